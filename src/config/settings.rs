@@ -1,0 +1,160 @@
+//! The settings: their names, defaults and ranges.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use super::units::{GIB, KIB, MIB, Size, Time, parse_size, parse_time};
+use crate::rules::{Flaw, Quoted, keyword};
+
+/// Which lanes a connection may take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LaneChoice {
+    /// shm for a peer on this host, else rdma.
+    #[default]
+    Auto,
+    Rdma,
+    Shm,
+}
+
+impl Display for LaneChoice {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            LaneChoice::Auto => "auto",
+            LaneChoice::Rdma => "rdma",
+            LaneChoice::Shm => "shm",
+        })
+    }
+}
+
+/// What `set` statements and variables tune.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub lane: LaneChoice,
+    /// Buffer the first bytes for the lane, so that even tiny exchanges use it.
+    pub eager: bool,
+    /// How long an eager connection waits for shm. It waits ten times as long for rdma.
+    pub eager_wait: Duration,
+    /// The smallest write that goes by zcopy. Zero turns zcopy off.
+    pub zcopy_threshold: usize,
+    /// Bytes in each direction's ring. A power of two.
+    pub ring_size: usize,
+    /// The longest that a waiter spins before it sleeps.
+    pub spin: Duration,
+    /// A connection seeks a lane after this many bytes, `switch_calls` or `switch_age`, whichever comes first.
+    pub switch_bytes: u64,
+    pub switch_calls: u32,
+    pub switch_age: Duration,
+    /// How long an `sdp` connection waits for its lane before it is reset.
+    pub handshake_timeout: Duration,
+    /// The most memory to register with RDMA devices. `None` is half of RLIMIT_MEMLOCK.
+    pub locked_memory: Option<usize>,
+    /// The RDMA type of service. `None` follows the socket's IP_TOS.
+    pub tos: Option<u8>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings {
+            lane: LaneChoice::Auto,
+            eager: false,
+            eager_wait: Duration::from_millis(200),
+            zcopy_threshold: 64 << 10,
+            ring_size: 256 << 10,
+            spin: Duration::from_micros(50),
+            switch_bytes: 64 << 10,
+            switch_calls: 16,
+            switch_age: Duration::from_millis(20),
+            handshake_timeout: Duration::from_secs(5),
+            locked_memory: None,
+            tos: None,
+        }
+    }
+}
+
+/// Parses a value into its field. It changes nothing if the value is bad.
+pub(super) type Setter = fn(&mut Settings, &str) -> Result<(), Flaw>;
+
+const ZERO: Duration = Duration::ZERO;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// Every setting, by its name in the rule file.
+pub(super) const SETTERS: &[(&str, Setter)] = &[
+    ("lane", |to, text| lane(text).map(|value| to.lane = value)),
+    ("eager", |to, text| switch(text).map(|value| to.eager = value)),
+    ("eager-wait", |to, text| time(text, MILLISECOND, MINUTE).map(|value| to.eager_wait = value)),
+    ("zcopy-threshold", |to, text| size(text, 0, GIB).map(|value| to.zcopy_threshold = value)),
+    ("ring-size", |to, text| ring_size(text).map(|value| to.ring_size = value)),
+    ("spin", |to, text| time(text, ZERO, SECOND).map(|value| to.spin = value)),
+    ("switch-bytes", |to, text| parse_size(text).map(|value| to.switch_bytes = value)),
+    ("switch-calls", |to, text| number(text, u32::MAX).map(|value| to.switch_calls = value)),
+    ("switch-age", |to, text| time(text, ZERO, HOUR).map(|value| to.switch_age = value)),
+    ("handshake-timeout", |to, text| time(text, MILLISECOND, HOUR).map(|value| to.handshake_timeout = value)),
+    ("locked-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.locked_memory = value)),
+    ("tos", |to, text| or_auto(text, |text| number(text, u8::MAX)).map(|value| to.tos = value)),
+];
+
+/// The variable that overrides a setting: `ring-size` has `SIDELANE_RING_SIZE`.
+pub(super) fn variable_for(name: &str) -> String {
+    format!("SIDELANE_{}", name.replace('-', "_").to_ascii_uppercase())
+}
+
+fn lane(text: &str) -> Result<LaneChoice, Flaw> {
+    keyword(text, "lane", &[("auto", LaneChoice::Auto), ("rdma", LaneChoice::Rdma), ("shm", LaneChoice::Shm)])
+}
+
+fn switch(text: &str) -> Result<bool, Flaw> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "yes" | "true" | "1" => Ok(true),
+        "off" | "no" | "false" | "0" => Ok(false),
+        _ => Err(Flaw::new(format_args!("{} is neither on nor off", Quoted(text)), "write `on` or `off`")),
+    }
+}
+
+fn time(text: &str, low: Duration, high: Duration) -> Result<Duration, Flaw> {
+    within(text, Time(parse_time(text)?), Time(low), Time(high)).map(|time| time.0)
+}
+
+fn size(text: &str, low: u64, high: u64) -> Result<usize, Flaw> {
+    let Size(bytes) = within(text, Size(parse_size(text)?), Size(low), Size(high))?;
+    Ok(bytes.try_into().unwrap_or(usize::MAX))
+}
+
+fn ring_size(text: &str) -> Result<usize, Flaw> {
+    let bytes = size(text, 16 * KIB, 2 * MIB)?;
+    if bytes.is_power_of_two() {
+        return Ok(bytes);
+    }
+    let above = bytes.next_power_of_two() as u64;
+    let fix = format!("write {} or {}", Size(above / 2), Size(above));
+    Err(Flaw::new(format_args!("{} is not a power of two", Quoted(text)), fix))
+}
+
+/// Decimal, or hexadecimal after `0x`, as a type of service is often given.
+fn number<T: TryFrom<u64> + Display>(text: &str, high: T) -> Result<T, Flaw> {
+    let parsed = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    parsed.ok().and_then(|value| value.try_into().ok()).ok_or_else(|| {
+        Flaw::new(
+            format_args!("{} is not a number from 0 to {high}", Quoted(text)),
+            "write a whole number in that range",
+        )
+    })
+}
+
+fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Result<T, Flaw>) -> Result<Option<T>, Flaw> {
+    if text.eq_ignore_ascii_case("auto") { Ok(None) } else { parse(text).map(Some) }
+}
+
+fn within<T: PartialOrd + Display>(text: &str, value: T, low: T, high: T) -> Result<T, Flaw> {
+    if low <= value && value <= high {
+        return Ok(value);
+    }
+    let nearest = if value < low { &low } else { &high };
+    let cause = format_args!("{} is outside the range {low} to {high}", Quoted(text));
+    Err(Flaw::new(cause, format_args!("the nearest allowed value is {nearest}")))
+}

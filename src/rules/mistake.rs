@@ -1,0 +1,112 @@
+//! What is wrong with a statement, where, and how to mend it.
+
+use std::fmt::{self, Display};
+
+use super::words::is_space;
+use crate::observe::text::{Printable, is_control};
+
+/// Characters shown of a quoted word, and on each side of a mistake in its line.
+const SHOWN: usize = 60;
+
+/// A cause and a likely fix. Both are safe to print.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flaw {
+    pub cause: String,
+    pub fix: String,
+}
+
+impl Flaw {
+    pub fn new(cause: impl Display, fix: impl Display) -> Flaw {
+        Flaw { cause: Printable(cause).to_string(), fix: Printable(fix).to_string() }
+    }
+}
+
+/// A position in a rule file. Lines and columns count from 1, and columns count characters.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub line: usize,
+    pub column: usize,
+    pub(super) width: usize,
+    pub(super) source: Box<str>,
+}
+
+/// Two lines: the source, and carets under the mistake.
+impl Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let before = (self.column - 1).min(SHOWN);
+        let shown = self.source.chars().skip(self.column - 1 - before).take(before + SHOWN);
+        // One character for one, so that the carets stay in line.
+        let harmless = |c| match c {
+            c if is_space(c) => ' ',
+            c if is_control(c) => char::REPLACEMENT_CHARACTER,
+            c => c,
+        };
+        writeln!(out, "{:>5} | {}", self.line, shown.map(harmless).collect::<String>().trim_end())?;
+        write!(out, "{:>5} | {:before$}{}", "", "", "^".repeat(self.width.min(SHOWN)))
+    }
+}
+
+/// A flaw at a place.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mistake {
+    pub place: Place,
+    pub flaw: Flaw,
+}
+
+/// The user's text in a message, cut to a readable length.
+pub(crate) struct Quoted<'a>(pub &'a str);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.char_indices().nth(SHOWN) {
+            Some((end, _)) => write!(out, "`{}...`", &self.0[..end]),
+            None => write!(out, "`{}`", self.0),
+        }
+    }
+}
+
+/// Looks `text` up among `choices`, in any case, and with `_` for `-`. `what` names the field in the flaw.
+pub(crate) fn keyword<T: Copy>(text: &str, what: &str, choices: &[(&str, T)]) -> Result<T, Flaw> {
+    let same = |name: &str| text.bytes().map(fold).eq(name.bytes());
+    if let Some((_, value)) = choices.iter().find(|(name, _)| same(name)) {
+        return Ok(*value);
+    }
+    let names = choices.iter().map(|(name, _)| *name);
+    let fix = match nearest(text, names.clone()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("write one of: {}", names.collect::<Vec<_>>().join(", ")),
+    };
+    Err(match text {
+        "" => Flaw::new(format_args!("the {what} is missing"), fix),
+        _ => Flaw::new(format_args!("unknown {what} {}", Quoted(text)), fix),
+    })
+}
+
+fn fold(byte: u8) -> u8 {
+    if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() }
+}
+
+/// The name that `text` is most likely a slip for.
+fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let plausible = names.filter(|name| name.len().abs_diff(text.len()) <= 2);
+    let scored = plausible.map(|name| (edit_distance(text.as_bytes(), name.as_bytes()), name));
+    scored.filter(|(distance, name)| *distance <= name.len().div_ceil(4)).min().map(|(_, name)| name)
+}
+
+/// Insertions, deletions, replacements, and swaps of neighbours.
+fn edit_distance(typed: &[u8], name: &[u8]) -> usize {
+    let mut table = vec![vec![0; name.len() + 1]; typed.len() + 1];
+    for i in 0..=typed.len() {
+        for j in 0..=name.len() {
+            table[i][j] = if i == 0 || j == 0 {
+                i + j
+            } else if i > 1 && j > 1 && [fold(typed[i - 1]), fold(typed[i - 2])] == name[j - 2..j] {
+                (table[i - 2][j - 2] + 1).min(table[i - 1][j - 1] + usize::from(fold(typed[i - 1]) != name[j - 1]))
+            } else {
+                let replaced = table[i - 1][j - 1] + usize::from(fold(typed[i - 1]) != name[j - 1]);
+                replaced.min(table[i - 1][j] + 1).min(table[i][j - 1] + 1)
+            };
+        }
+    }
+    table[typed.len()][name.len()]
+}
