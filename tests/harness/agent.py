@@ -1,0 +1,139 @@
+"""Runs commands for the harness inside a network namespace or a lab guest.
+
+Each line of standard input is a JSON request that names a method of `Agent`, and each line of
+standard output is the reply. One long-lived interpreter serves every case, because starting Python
+takes seconds in an emulated guest. This file imports nothing else from the harness.
+"""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+NOBODY = 65534
+RXE_COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
+TCP_LISTEN = "0A"
+
+
+class Agent:
+    def __init__(self, in_lab: bool) -> None:
+        self.in_lab = in_lab
+        self.user = NOBODY if os.geteuid() == 0 else None
+        self.children: dict[int, subprocess.Popen[bytes]] = {}
+        self.folders: list[str] = []
+
+    def make_folder(self) -> str:
+        # A guest's /tmp sits on the host's files, where every look-up is slow.
+        folder = tempfile.mkdtemp(prefix="sidelane-", dir="/dev/shm" if self.in_lab else None)
+        self.folders.append(folder)
+        if self.user is not None:
+            os.chown(folder, self.user, self.user)
+        return folder
+
+    def start(self, argv: list[str], env: dict[str, str], cwd: str, streams: list[str]) -> int:
+        """Starts a command as an ordinary user; `streams` names its stdin, stdout and stderr."""
+        with contextlib.ExitStack() as stack:
+            stdin, stdout, stderr = (
+                stack.enter_context(Path(cwd, name).open(mode))
+                for name, mode in zip(streams, ("rb", "wb", "wb"), strict=True)
+            )
+            child = subprocess.Popen(
+                argv,
+                env=env,
+                cwd=cwd,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                user=self.user,
+                group=self.user,
+                extra_groups=None if self.user is None else [],
+                start_new_session=True,
+            )
+        self.children[child.pid] = child
+        return child.pid
+
+    def wait(self, pid: int, seconds: float) -> int | None:
+        """Gives the exit status, or None if the command still runs."""
+        # Popen.wait polls, which would disturb a benchmark on a guest's only core.
+        pidfd = os.pidfd_open(pid)
+        select.select([pidfd], [], [], seconds)
+        os.close(pidfd)
+        # The child stays a zombie until clean_up, so that its group's id cannot be reused.
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended is None:
+            return None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    def await_listener(self, pid: int, port: int, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while port not in listening_ports():
+            if self.wait(pid, 0.1 if self.in_lab else 0.005) is not None or time.monotonic() > deadline:
+                return False
+        return True
+
+    def signal(self, pid: int, number: int) -> None:
+        os.kill(self.children[pid].pid, number)
+
+    def read(self, path: str) -> str:
+        return Path(path).read_text(errors="replace") if Path(path).exists() else ""
+
+    def write(self, path: str, text: str) -> None:
+        Path(path).write_text(text)
+        Path(path).chmod(0o644)
+
+    def counters(self) -> dict[str, int]:
+        """What this host has sent so far, by the kernel's own count."""
+        if not self.in_lab:
+            loopback = Path("/proc/net/dev").read_text().split(" lo:")[1].split()
+            return {"tcp_bytes": int(loopback[8]), "rdma_packets": 0}
+        # tests/lab/guest sets this action up.
+        shown = json.loads(
+            subprocess.check_output(["tc", "-s", "-j", "actions", "get", "action", "gact", "index", "1"])
+        )
+        return {
+            "tcp_bytes": shown[-1]["actions"][0]["stats"]["bytes"],
+            "rdma_packets": int((RXE_COUNTERS / "sent_pkts").read_text()),
+        }
+
+    def clean_up(self) -> None:
+        for pid, child in self.children.items():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            child.wait()
+        for folder in self.folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.children.clear()
+        self.folders.clear()
+
+
+def listening_ports() -> set[int]:
+    tables = (Path("/proc/net", name).read_text() for name in ("tcp", "tcp6"))
+    rows = (line.split() for table in tables for line in table.splitlines()[1:])
+    return {int(row[1].split(":")[1], 16) for row in rows if row[3] == TCP_LISTEN}
+
+
+def serve(agent: Agent) -> None:
+    for line in sys.stdin:
+        request = json.loads(line)
+        reply: dict[str, Any]
+        try:
+            reply = {"result": getattr(agent, request["method"])(**request["arguments"])}
+        except (OSError, subprocess.SubprocessError) as error:
+            reply = {"error": str(error)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    this_agent = Agent(in_lab="--lab" in sys.argv)
+    try:
+        serve(this_agent)
+    finally:
+        this_agent.clean_up()

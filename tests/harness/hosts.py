@@ -1,0 +1,105 @@
+"""The places where commands run: a private network namespace, or the lab's two guests."""
+
+import contextlib
+import json
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .stage import PYTHON, ROOT, SYSTEM_PATH
+
+AGENT = [PYTHON, "-I", "-S", str(Path(__file__).with_name("agent.py"))]
+REPLY_SECONDS = 60
+BOOT_SECONDS = 180
+LAB_LIFETIME_SECONDS = 3600
+
+
+class HostError(Exception):
+    """The agent refused a request or stopped answering."""
+
+
+class Host:
+    """The harness's end of the conversation with one agent."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.alive = True
+        self._channel = channel
+        self._replies = channel.makefile("rb")
+
+    def call(self, method: str, patience: float = REPLY_SECONDS, **arguments: Any) -> Any:
+        if not self.alive:
+            raise HostError(f"{method}: the agent stopped answering earlier")
+        # An interrupted call leaves its reply in the channel, so only a whole call revives the host.
+        self.alive = False
+        self._channel.settimeout(patience + arguments.get("seconds", 0))
+        try:
+            self._channel.sendall(json.dumps({"method": method, "arguments": arguments}).encode() + b"\n")
+            reply = json.loads(self._replies.readline())
+        except (OSError, ValueError) as error:
+            raise HostError(f"{method}: no reply from the agent") from error
+        self.alive = True
+        if "error" in reply:
+            raise HostError(f"{method}: {reply['error']}")
+        return reply["result"]
+
+    def close(self) -> None:
+        self._replies.close()
+        self._channel.close()
+
+
+@contextlib.contextmanager
+def namespace() -> Iterator[Host]:
+    """A host with loopback alone: ports never collide, and its counters see no other traffic."""
+    unshare = ["unshare", "--net"]
+    if os.geteuid() != 0:
+        unshare += ["--map-current-user", "--keep-caps"]
+    script = f"ip link set lo up && exec setpriv --ambient-caps=-all {shlex.join(AGENT)}"
+    ours, theirs = socket.socketpair()
+    with theirs:
+        agent = subprocess.Popen(
+            [*unshare, "sh", "-c", script], stdin=theirs.fileno(), stdout=theirs.fileno(), env={"PATH": SYSTEM_PATH}
+        )
+    with agent, contextlib.closing(Host(ours)) as host:
+        yield host
+
+
+class Lab:
+    """Two Soft-RoCE guests. They boot on first use, and again only if one stops answering."""
+
+    def __init__(self) -> None:
+        self._guests: list[Host] = []
+        self._resources = contextlib.ExitStack()
+
+    def guests(self) -> list[Host]:
+        if not (self._guests and all(guest.alive for guest in self._guests)):
+            self.close()
+            self._boot()
+        return self._guests
+
+    def close(self) -> None:
+        self._guests = []
+        self._resources.close()
+
+    def _boot(self) -> None:
+        lab = str(ROOT / "tests/lab/lab")
+        subprocess.run([lab, "--prepare"], check=True)
+        ports = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="sidelane-lab-"))
+        listeners = [
+            self._resources.enter_context(socket.create_server(f"{ports}/port.{number}", family=socket.AF_UNIX))
+            for number in (1, 2)
+        ]
+        command = f"exec {shlex.join(AGENT)} --lab <>/dev/vport0p1 >&0"
+        settings = {"LAB_PORTS": ports, "LAB_TIMEOUT": str(LAB_LIFETIME_SECONDS)}
+        process = self._resources.enter_context(subprocess.Popen([lab, command, command], env=os.environ | settings))
+        self._resources.callback(process.terminate)
+        for listener in listeners:
+            listener.settimeout(BOOT_SECONDS)
+            self._guests.append(self._resources.enter_context(contextlib.closing(Host(listener.accept()[0]))))
+        for guest in self._guests:
+            # QEMU holds the request until the agent opens its port, so the reply marks the end of the boot.
+            guest.call("clean_up", patience=BOOT_SECONDS)

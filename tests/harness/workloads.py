@@ -1,0 +1,76 @@
+"""Standard tools, each run once between a bed's two ends. Tests and benchmarks share them."""
+
+import re
+from dataclasses import dataclass
+
+from .bed import Bed
+from .commands import Mode
+
+NETPIPE_TRIALS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    value: float
+    payload: int  # Bytes that arrived, in both directions together.
+    connections: int = 1
+
+
+def number_after(label: str, text: str) -> float:
+    match = re.search(rf"{label}\s*([0-9.]+)", text)
+    if match is None:
+        raise AssertionError(f"the output has no number after '{label}'")
+    return float(match[1])
+
+
+def iperf3(bed: Bed, mode: Mode, options: str, *, ipv6: bool = False) -> Result:
+    """The value is throughput in MB/s."""
+    server = bed.server.start(f"iperf3 --server --one-off --port {bed.port} --interval 0", mode, port=bed.port)
+    address = bed.address6 if ipv6 else bed.address
+    end = bed.client.run(f"iperf3 --client {address} --port {bed.port} --json {options}", mode).json()["end"]
+    server.wait()
+    received = end["sum_received"]
+    return Result(received["bits_per_second"] / 8e6, received["bytes"], connections=len(end["streams"]) + 1)
+
+
+def sockperf(bed: Bed, mode: Mode, size: int, seconds: int) -> Result:
+    """The value is the mean round trip in microseconds."""
+    target = f"--tcp --ip {bed.address} --port {bed.port}"
+    # It sizes its table of timestamps by this rate, and aborts if a run is faster. Its own guess is 600,000.
+    rate = bed.size(shm=10_000_000, rdma=600_000)
+    bed.server.start(f"sockperf server {target}", mode, port=bed.port)
+    client = bed.client.run(f"sockperf ping-pong {target} -m {size} -t {seconds} --mps {rate} --full-rtt", mode)
+    exchanges = int(number_after("ReceivedMessages=", client.stdout))
+    return Result(number_after("Round trip is", client.stdout), 2 * size * exchanges)
+
+
+def netpipe(bed: Bed, mode: Mode, size: int, repeats: int) -> Result:
+    """The value is the one-way time in microseconds, from NetPIPE's best trial."""
+    command = f"NPtcp -P {bed.port} -l {size} -u {size} -p 0 -n {repeats}"
+    bed.server.start(command, mode, port=bed.port)
+    bed.client.run(f"{command} -h {bed.address}", mode)
+    _size, _rate, seconds = bed.client.read("np.out").split()
+    return Result(float(seconds) * 1e6, 2 * size * repeats * NETPIPE_TRIALS)
+
+
+def netpipe_verified_bytes(log: str) -> int:
+    """Reads the log of NetPIPE's integrity check, where each repeat is one round trip."""
+    rows = re.findall(r"(\d+) bytes\s+(\d+) times -->\s+Integrity check (\w+)", log)
+    if not rows or any(verdict != "passed" for _, _, verdict in rows):
+        raise AssertionError("NetPIPE's integrity check did not pass")
+    return sum(2 * int(size) * int(repeats) for size, repeats, _ in rows)
+
+
+def talk(
+    bed: Bed,
+    server: str,
+    client: str,
+    modes: tuple[Mode, Mode] = (Mode.EAGER, Mode.EAGER),
+    env: dict[str, str] | None = None,
+    wrapper: str = "",
+) -> None:
+    """Runs two scripts of tests/programs/talk.c against each other, and insists that both succeed."""
+    target = f"{bed.address} {bed.port}"
+    listener = bed.server.start(f"{wrapper} talk listen {target} accept {server}", modes[0], port=bed.port, env=env)
+    bed.client.run(f"{wrapper} talk connect {target} {client}", modes[1], env=env)
+    listener.wait()
