@@ -1,0 +1,61 @@
+"""epoll, fork, exec and stdio lose no byte, though the peer has sent more than the program has read."""
+
+import pytest
+
+from harness import KIB, MIB, Mode
+from harness.workloads import talk
+
+BEFORE = 2 * MIB
+UNREAD = 16 * KIB
+AFTER = 512 * KIB
+PAYLOAD = 2 * (BEFORE + AFTER)
+
+either_end = pytest.mark.parametrize("side", ["server", "client"])
+
+
+def change_in_mid_stream(bed, side, change, mode=Mode.EAGER):
+    """One end makes `change` with bytes unread. Gives that end."""
+    # The peer sends the unread bytes in one call with the last that are read, so they are there at the change.
+    changer = f"send {BEFORE} recv {BEFORE} {change} recv {UNREAD} send {AFTER} recv {AFTER} shutdown eof"
+    peer = f"recv {BEFORE} send {BEFORE - KIB} send {KIB + UNREAD} recv {AFTER} send {AFTER} eof"
+    talk(bed, *((changer, peer) if side == "server" else (peer, changer)), (mode, mode))
+    return getattr(bed, side)
+
+
+@either_end
+@pytest.mark.parametrize("change", ["epoll", "fork-idle"])
+def test_the_stream_keeps_its_lane_through(bed, side, change):
+    change_in_mid_stream(bed, side, change)
+    bed.assert_on_lane(PAYLOAD)
+
+
+@either_end
+@pytest.mark.parametrize(
+    ("change", "reason"), [("fork", "forked"), ("exec", "exec"), ("unload exec", "exec"), ("stdio", "stdio")]
+)
+def test_the_stream_goes_on_over_tcp_after(bed, side, change, reason):
+    end = change_in_mid_stream(bed, side, change)
+    peer = bed.client if end is bed.server else bed.server
+    bed.assert_reported(peer, 2 * BEFORE)
+    assert bed.traffic().tcp_bytes < PAYLOAD - BEFORE, "the bytes before the change were on TCP too"
+    assert reason in end.reasons() | peer.reasons()
+
+
+@either_end
+@pytest.mark.parametrize("change", ["epoll", "fork", "fork exec", "stdio"])
+def test_a_switch_in_progress_loses_nothing_to(bed, side, change):
+    end = change_in_mid_stream(bed, side, change, Mode.LAZY)
+    [line] = (bed.client if end is bed.server else bed.server).report()
+    assert sum(line["received"].values()) == BEFORE + AFTER
+
+
+def test_a_child_forked_after_accept_serves_every_byte(bed):
+    talk(bed, f"fork recv {AFTER} send {AFTER} eof", f"send {AFTER} recv {AFTER}")
+    [line] = bed.client.report()
+    assert sum(line["received"].values()) == AFTER
+
+
+def test_an_inetd_style_server_echoes_every_byte(bed):
+    bed.server.start(f"socat TCP-LISTEN:{bed.port},fork EXEC:cat,nofork", port=bed.port)
+    bed.client.run(f"talk connect {bed.address} {bed.port} {f'send {UNREAD} recv {UNREAD} ' * 8} shutdown eof")
+    bed.assert_on_tcp(2 * 7 * UNREAD)

@@ -1,0 +1,74 @@
+"""Ends with and without Sidelane meet, and each sees exactly the other's bytes."""
+
+import pytest
+
+from harness import KIB, Mode
+from harness.workloads import talk
+
+# A short greeting, then enough bytes and turns that even a lazy end goes looking for a lane.
+TURNS = [5, *[48 * KIB] * 10]
+PAYLOAD = 2 * sum(TURNS)
+SPEAKS = " ".join(f"send {size} recv {size}" for size in TURNS) + " shutdown eof"
+ANSWERS = " ".join(f"recv {size} send {size}" for size in TURNS) + " eof"
+
+either_speaks_first = pytest.mark.parametrize(
+    "scripts", [(SPEAKS, ANSWERS), (ANSWERS, SPEAKS)], ids=["server_first", "client_first"]
+)
+
+
+@either_speaks_first
+def test_two_plain_ends_use_tcp(bed, scripts):
+    talk(bed, *scripts, (Mode.PLAIN, Mode.PLAIN))
+    bed.assert_on_tcp(PAYLOAD)
+
+
+@either_speaks_first
+def test_two_preloaded_ends_use_the_lane(bed, scripts):
+    talk(bed, *scripts)
+    bed.assert_on_lane(PAYLOAD)
+
+
+@either_speaks_first
+@pytest.mark.parametrize("preloaded", ["server", "client"])
+@pytest.mark.parametrize(
+    ("mode", "reasons"), [(Mode.EAGER, {"no-answer"}), (Mode.LAZY, {"no-answer", "short-lived"})], ids=["eager", "lazy"]
+)
+def test_a_plain_peer_sees_only_the_applications_bytes(bed, scripts, preloaded, mode, reasons):
+    modes = (mode, Mode.PLAIN) if preloaded == "server" else (Mode.PLAIN, mode)
+    talk(bed, *scripts, modes, env={"SIDELANE_EAGER_WAIT": "200ms"})
+    bed.assert_on_tcp(PAYLOAD)
+    [line] = getattr(bed, preloaded).report()
+    assert line["lane"] == "tcp"
+    assert line["reason"] in reasons
+    assert line["sent"] == line["received"] == {"tcp": sum(TURNS), "bcopy": 0, "zcopy": 0}
+
+
+@pytest.mark.parametrize(
+    ("modes", "scripts"),
+    [((Mode.EAGER, Mode.LAZY), (SPEAKS, ANSWERS)), ((Mode.LAZY, Mode.EAGER), (ANSWERS, SPEAKS))],
+    ids=["eager_server", "eager_client"],
+)
+def test_a_lazy_end_answers_an_eager_one(bed, modes, scripts):
+    talk(bed, *scripts, modes)
+    bed.assert_on_lane(PAYLOAD)
+
+
+@pytest.mark.parametrize(
+    ("server", "client", "scripts"),
+    [("sdp", "sdp", (ANSWERS, SPEAKS)), ("sdp", "both", (SPEAKS, ANSWERS)), ("both", "sdp", (ANSWERS, SPEAKS))],
+    ids=["both_ends", "server_only", "client_only"],
+)
+def test_an_sdp_rule_gets_the_lane_without_eager(bed, server, client, scripts):
+    for end in (bed.server, bed.client):
+        end.write("rules.conf", f"use {server} server * *:*\nuse {client} client * *:*\n")
+    talk(bed, *scripts, (Mode.LAZY, Mode.LAZY), env={"SIDELANE_CONFIG": "rules.conf"})
+    bed.assert_on_lane(PAYLOAD)
+
+
+def test_an_sdp_rule_resets_a_connection_to_a_plain_peer(bed):
+    target = f"{bed.address} {bed.port}"
+    server = bed.server.start(f"talk listen {target} accept recv 5 send 5", Mode.PLAIN, port=bed.port)
+    rules = bed.client.write("rules.conf", "use sdp client * *:*\n")
+    env = {"SIDELANE_CONFIG": rules, "SIDELANE_HANDSHAKE_TIMEOUT": "500ms"}
+    bed.client.run(f"talk connect {target} send 5 recv 5", Mode.LAZY, env=env, status=1)
+    assert "Connection reset by peer" in server.wait(status=1).stderr
