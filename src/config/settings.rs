@@ -71,6 +71,25 @@ impl Default for Settings {
     }
 }
 
+/// One `set` statement a line, which parse back to the same settings.
+impl Display for Settings {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let or_auto = |value: Option<String>| value.unwrap_or_else(|| "auto".into());
+        writeln!(out, "set lane {}", self.lane)?;
+        writeln!(out, "set eager {}", if self.eager { "on" } else { "off" })?;
+        writeln!(out, "set eager-wait {}", Time(self.eager_wait))?;
+        writeln!(out, "set zcopy-threshold {}", Size(self.zcopy_threshold as u64))?;
+        writeln!(out, "set ring-size {}", Size(self.ring_size as u64))?;
+        writeln!(out, "set spin {}", Time(self.spin))?;
+        writeln!(out, "set switch-bytes {}", Size(self.switch_bytes))?;
+        writeln!(out, "set switch-calls {}", self.switch_calls)?;
+        writeln!(out, "set switch-age {}", Time(self.switch_age))?;
+        writeln!(out, "set handshake-timeout {}", Time(self.handshake_timeout))?;
+        writeln!(out, "set locked-memory {}", or_auto(self.locked_memory.map(|bytes| Size(bytes as u64).to_string())))?;
+        write!(out, "set tos {}", or_auto(self.tos.map(|tos| tos.to_string())))
+    }
+}
+
 /// Parses a value into its field. It changes nothing if the value is bad.
 pub(super) type Setter = fn(&mut Settings, &str) -> Result<(), Flaw>;
 

@@ -66,6 +66,13 @@ pub struct Time(pub Duration);
 
 impl fmt::Display for Time {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_zero() { out.write_str("0") } else { write!(out, "{:?}", self.0) }
+        let nanoseconds = self.0.as_nanos();
+        let (factor, unit) = match nanoseconds {
+            0 => return out.write_str("0"),
+            1..1_000_000 => (1e3, "us"),
+            1_000_000..1_000_000_000 => (1e6, "ms"),
+            _ => (1e9, "s"),
+        };
+        write!(out, "{} {unit}", nanoseconds as f64 / factor)
     }
 }

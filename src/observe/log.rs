@@ -84,6 +84,18 @@ impl Default for Options {
     }
 }
 
+/// As it would follow `log` in a rule file.
+impl fmt::Display for Options {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "min-level {} destination ", self.min_level)?;
+        match &self.destination {
+            Destination::Stderr => out.write_str("stderr"),
+            Destination::Syslog => out.write_str("syslog"),
+            Destination::File(name) => write!(out, "file {}", name.display()),
+        }
+    }
+}
+
 static MIN_LEVEL: AtomicU8 = AtomicU8::new(DEFAULT_MIN_LEVEL);
 static DESTINATION: AtomicPtr<Destination> = AtomicPtr::new(ptr::null_mut());
 

@@ -1,0 +1,68 @@
+//! The options that `run` and `ttcp` share. Each one only sets a variable.
+
+use std::ffi::CString;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sidelane_core::config::Config;
+
+use crate::launch::Environment;
+
+#[derive(clap::Args)]
+#[group(id = "lane_options")]
+#[command(next_help_heading = "Lane options")]
+pub struct LaneOptions {
+    /// The rule file [default: $SIDELANE_CONFIG, $LIBSDP_CONFIG_FILE, /etc/sidelane.conf, /etc/libsdp.conf]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Which lane to use; auto is shm for a peer on this host, else rdma
+    #[arg(long, value_parser = ["auto", "rdma", "shm"], ignore_case = true)]
+    lane: Option<String>,
+    /// Buffer the first bytes briefly for the lane, so that even tiny exchanges use it
+    #[arg(long)]
+    eager: bool,
+    /// Append one JSON line to FILE for each connection that closes
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+impl LaneOptions {
+    /// The environment that preloads the library with these options.
+    ///
+    /// Fails on whatever the library would reject, because there a mistake can only mean a fall back to TCP.
+    pub fn environment(&self) -> Result<Environment> {
+        let mut environment = Environment::default();
+        if let Some(lane) = &self.lane {
+            environment.set("SIDELANE_LANE", lane);
+        }
+        if self.eager {
+            environment.set("SIDELANE_EAGER", "1");
+        }
+        let files =
+            [("SIDELANE_CONFIG", &self.config), ("LIBSDP_CONFIG_FILE", &None), ("SIDELANE_REPORT", &self.report)];
+        for (variable, option) in files {
+            // Absolute, since the program's children read the variables again, perhaps from another directory.
+            let inherited = || environment.get(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
+            if let Some(path) = option.clone().or_else(inherited) {
+                environment.set(variable, path::absolute(path).context("cannot find the current directory")?);
+            }
+        }
+        if let Some(report) = Config::from_variables(&|name| environment.get(name))?.report {
+            check_writable(&report).with_context(|| format!("cannot write the report to {}", report.display()))?;
+        }
+        environment.preload()?;
+        Ok(environment)
+    }
+}
+
+/// Leaves the file for the library to create.
+fn check_writable(file: &Path) -> Result<()> {
+    ensure!(!file.is_dir(), "it is a directory");
+    let target = if file.exists() { file } else { file.parent().unwrap_or(file) };
+    let target = CString::new(target.as_os_str().as_bytes())?;
+    // SAFETY: the path is NUL-terminated and outlives the call.
+    ensure!(unsafe { libc::access(target.as_ptr(), libc::W_OK) } == 0, io::Error::last_os_error());
+    Ok(())
+}

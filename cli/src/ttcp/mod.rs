@@ -1,0 +1,54 @@
+//! `sidelane ttcp`: a throughput and latency test on ordinary blocking sockets.
+
+mod args;
+mod endpoint;
+mod meter;
+mod pattern;
+mod summary;
+mod transfer;
+mod witness;
+
+use std::env;
+use std::io::{self, Write};
+
+use anyhow::{Context, Error, Result};
+
+pub use args::Args;
+use meter::Meter;
+use summary::Summary;
+use transfer::Job;
+
+use crate::launch::Environment;
+
+pub fn run(args: Args) -> Result<()> {
+    restart_if_needed(&args)?;
+    let mut job = Job::new(&args)?;
+    let mut stream = if args.transmit { endpoint::connect(&args)? } else { endpoint::accept(&args)? };
+    stream.set_nodelay(args.nodelay || args.round_trip).context("cannot set TCP_NODELAY")?;
+    let ends = (stream.local_addr()?, stream.peer_addr().context("the peer has already gone")?);
+
+    let mut meter = Meter::start(args.planned_bytes());
+    job.run(&mut stream, &mut meter).with_context(|| format!("failed after {} bytes", meter.bytes()))?;
+    let summary = Summary::new(&args, ends, meter.stop(), &stream)?;
+    drop(stream);
+
+    let text = if args.json { serde_json::to_string(&summary)? } else { summary.to_string() };
+    let stdout_holds_data = args.receive && !args.uses_pattern();
+    Ok(if stdout_holds_data { writeln!(io::stderr(), "{text}") } else { writeln!(io::stdout(), "{text}") }?)
+}
+
+/// Starts this command again in the environment that the options ask for. The second time, it is already there.
+fn restart_if_needed(args: &Args) -> Result<()> {
+    let environment = if args.kernel {
+        let mut environment = Environment::default();
+        environment.unload();
+        environment
+    } else {
+        args.lane_options.environment()?
+    };
+    if environment.is_current() {
+        return Ok(());
+    }
+    let argv: Vec<_> = env::args_os().collect();
+    Err(Error::new(environment.exec(env::current_exe()?.as_os_str(), &argv)).context("cannot restart with the library"))
+}

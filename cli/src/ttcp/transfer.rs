@@ -1,0 +1,152 @@
+//! The loops that move the bytes: one write for each buffer.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Args;
+use super::meter::Meter;
+use super::pattern::{Checker, Pattern};
+
+const PAGE: usize = 4096;
+
+/// What this end does with the connection.
+enum Mode {
+    SendInput(File),
+    ReceiveOutput(File),
+    Source,
+    Sink,
+    Ping,
+    /// Echoing half a message while the peer still writes the rest deadlocks once messages outgrow the socket's
+    /// buffers. So an echo that was given a length waits for whole messages.
+    Echo {
+        whole_messages: bool,
+    },
+}
+
+/// Everything is prepared before the connection is made, so that the measurement holds none of it.
+pub struct Job {
+    mode: Mode,
+    count: u64,
+    length: usize,
+    storage: Vec<u8>,
+    /// With `--verify`, the sender makes each buffer afresh: a lane that reads it late then delivers wrong bytes.
+    pattern: Option<Pattern>,
+    checker: Option<Checker>,
+}
+
+impl Job {
+    pub fn new(args: &Args) -> Result<Job> {
+        // A `File`, because std's own handles would cut the data into lines or small reads.
+        let unbuffered = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned().map(File::from);
+        let mode = match (args.transmit, args.round_trip, args.uses_pattern()) {
+            (true, true, _) => Mode::Ping,
+            (false, true, _) => Mode::Echo { whole_messages: args.has_length() },
+            (true, _, true) => Mode::Source,
+            (false, _, true) => Mode::Sink,
+            (true, ..) => Mode::SendInput(unbuffered(&io::stdin()).context("cannot use stdin")?),
+            (false, ..) => Mode::ReceiveOutput(unbuffered(&io::stdout()).context("cannot use stdout")?),
+        };
+        let mut storage = vec![0; args.length() + PAGE];
+        // This also makes the pages real: untouched ones would all be the kernel's zero page, and always in cache.
+        Pattern::new().fill(&mut storage, false);
+        let pattern = (args.verify && args.transmit).then(Pattern::new);
+        let checker = (args.verify && !matches!(mode, Mode::Source)).then(Checker::new);
+        Ok(Job { mode, count: args.count(), length: args.length(), storage, pattern, checker })
+    }
+
+    pub fn run(&mut self, stream: &mut TcpStream, meter: &mut Meter) -> Result<()> {
+        let start = self.storage.as_ptr().align_offset(PAGE);
+        let buffer = &mut self.storage[start..][..self.length];
+        let mut refill = |buffer: &mut [u8], remaining: u64| {
+            if let Some(pattern) = &mut self.pattern {
+                pattern.fill(buffer, remaining == 0);
+            }
+        };
+        let mut check = |bytes: &[u8]| self.checker.as_mut().map_or(Ok(()), |checker| checker.check(bytes));
+        match &mut self.mode {
+            Mode::SendInput(input) => {
+                drain(input, buffer, false, meter, |bytes| stream.write_all(bytes).context("cannot send"))?;
+                await_close(stream)?;
+            }
+            Mode::ReceiveOutput(output) => {
+                drain(stream, buffer, false, meter, |bytes| output.write_all(bytes).context("cannot write to stdout"))?;
+            }
+            Mode::Source => {
+                for remaining in (0..self.count).rev() {
+                    refill(buffer, remaining);
+                    stream.write_all(buffer).context("cannot send")?;
+                    meter.count(buffer.len());
+                }
+                await_close(stream)?;
+            }
+            Mode::Sink => drain(stream, buffer, false, meter, check)?,
+            Mode::Ping => {
+                for remaining in (0..self.count).rev() {
+                    refill(buffer, remaining);
+                    ping(stream, buffer, meter)?;
+                    check(buffer)?;
+                }
+                await_close(stream)?;
+            }
+            Mode::Echo { whole_messages } => drain(&*stream, buffer, *whole_messages, meter, |bytes| {
+                check(bytes)?;
+                (&*stream).write_all(bytes).context("cannot send")
+            })?,
+        }
+        self.checker.as_ref().map_or(Ok(()), Checker::finish)
+    }
+}
+
+/// Hands what `source` gives to `consume` until it ends: each read, or with `whole` each full buffer.
+fn drain(
+    mut source: impl Read,
+    buffer: &mut [u8],
+    whole: bool,
+    meter: &mut Meter,
+    mut consume: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let least = if whole { buffer.len() } else { 1 };
+        let length = read_at_least(&mut source, buffer, least).context("cannot read")?;
+        if length == 0 {
+            return Ok(());
+        }
+        consume(&buffer[..length])?;
+        meter.count(length);
+    }
+}
+
+fn ping(stream: &mut TcpStream, buffer: &mut [u8], meter: &mut Meter) -> Result<()> {
+    let sent_at = Instant::now();
+    stream.write_all(buffer).context("cannot send")?;
+    let echoed = read_at_least(stream, buffer, buffer.len()).context("cannot read the echo")?;
+    meter.record_round_trip(sent_at.elapsed());
+    ensure!(echoed == buffer.len(), "the receiver closed the connection before it had echoed everything");
+    meter.count(echoed);
+    Ok(())
+}
+
+/// Gives fewer than `least` bytes only at the end of the stream.
+fn read_at_least(source: &mut impl Read, buffer: &mut [u8], least: usize) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < least {
+        match source.read(&mut buffer[filled..]) {
+            Ok(0) => break,
+            Ok(length) => filled += length,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(filled)
+}
+
+/// Waits for the receiver to close, so that the time covers delivery and not just buffering.
+fn await_close(stream: &mut TcpStream) -> Result<()> {
+    let closed = stream.shutdown(Shutdown::Write).and_then(|()| io::copy(stream, &mut io::sink()));
+    closed.map(drop).context("the receiver did not take everything")
+}
