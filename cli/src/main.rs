@@ -43,9 +43,11 @@ extern "C" fn main() -> c_int {
         Command::Rules(command) => (rules::run(command), 1),
     };
     let Err(error) = outcome else { return 0 };
-    match error.downcast_ref::<config::Error>() {
-        Some(mistakes) => eprintln!("{mistakes:#}"),
-        None => eprintln!("sidelane: {}", Printable(format_args!("{error:#}"))),
-    }
+    // Formatted first, since stderr has no buffer and would take it a character at a time.
+    let message = match error.downcast_ref::<config::Error>() {
+        Some(mistakes) => format!("{mistakes:#}\n"),
+        None => format!("sidelane: {}\n", Printable(format_args!("{error:#}"))),
+    };
+    eprint!("{message}");
     failure
 }

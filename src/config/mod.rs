@@ -4,6 +4,8 @@ mod error;
 mod file;
 mod load;
 mod settings;
+#[cfg(test)]
+mod tests;
 pub mod units;
 
 use std::ffi::CString;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::rules::{Flaw, Quoted};
+use crate::rules::{Flaw, Quoted, is_space};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -36,8 +36,8 @@ pub fn parse_time(text: &str) -> Result<Duration, Flaw> {
 /// A decimal number times its unit, if that is whole and fits.
 fn scaled(text: &str, units: &[(&[&str], u64)]) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let (_, factor) =
-        units.iter().find(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(unit.trim())))?;
+    let unit = unit.trim_start_matches(is_space);
+    let (_, factor) = units.iter().find(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(unit)))?;
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     // Much of the world writes a thousand as 1.000, so without a multiple that is no safe way to write one.
     if *factor == 1 && !fraction.is_empty() {

@@ -20,6 +20,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::text::Printable;
 
+#[cfg(test)]
+mod tests;
+
 const SYSLOG_SOCKET: &str = "/dev/log";
 const DEFAULT_MIN_LEVEL: u8 = Level::Warning as u8;
 /// Small enough for a signal handler's stack, and below PIPE_BUF, so that a write to a pipe is atomic.

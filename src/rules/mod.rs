@@ -22,6 +22,7 @@ pub(crate) use mistake::{Quoted, keyword};
 pub use parse::{Resolver, Statement, parse};
 pub use program::Program;
 pub use words::Word;
+pub(crate) use words::is_space;
 
 /// What becomes of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
