@@ -45,7 +45,7 @@ pub struct Args {
     /// Use IPv6 only
     #[arg(short = '6')]
     pub ipv6: bool,
-    /// Have each buffer echoed before the next is sent, and report percentiles (both ends; implies -s and -D)
+    /// Have each buffer echoed before the next is sent, and report percentiles (both ends, with the same -l; implies -s, -D)
     #[arg(long)]
     pub round_trip: bool,
     /// Fail on any wrong or missing byte (both ends; implies -s)
