@@ -8,7 +8,7 @@ SHELL_SCRIPTS := .ci/run scripts/install-packages $(wildcard tests/lab/* tests/p
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread
-TEST_PROGRAMS := $(patsubst tests/programs/%.c,target/tests/%,$(wildcard tests/programs/*.c))
+TEST_PROGRAMS := $(addprefix target/tests/,talk differential libintruder.so Echo.class)
 
 .PHONY: build test test-programs lint demo demo-rdma bench clean
 # Package installs take turns, and cargo already uses every core.
@@ -58,3 +58,12 @@ target/tests:
 
 target/tests/%: tests/programs/%.c | target/tests
 	$(CC) $(TEST_CFLAGS) $< -o $@
+
+target/tests/lib%.so: tests/programs/%.c | target/tests
+	$(CC) $(TEST_CFLAGS) -shared -fPIC $< -o $@
+
+target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c) | target/tests
+	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@
+
+target/tests/%.class: tests/programs/%.java | target/tests
+	javac -Xlint:all -Werror -d $(@D) $<

@@ -1,0 +1,101 @@
+// Proves from the kernel's TCP_INFO that a connection's bytes left TCP.
+#include <err.h>
+#include <linux/tcp.h>
+#include <sys/syscall.h>
+
+#include "suite.h"
+
+enum { WARM_UP_ROUNDS = 100, WARM_UP_PAUSE_MS = 50 };
+
+static struct watch {
+  bool active;
+  int fds[2];
+  uint64_t written[2];
+} watches[256];
+static size_t watch_count;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool failed;
+
+// Sidelane hooks libc's getsockopt and syscall, so the question goes straight to the kernel.
+static long kernel_getsockopt(int fd, int level, int name, void *value, socklen_t *size) {
+  long result;
+  register void *r10 __asm__("r10") = value;
+  register socklen_t *r8 __asm__("r8") = size;
+  __asm__ volatile("syscall"
+                   : "=a"(result)
+                   : "0"((long)SYS_getsockopt), "D"((long)fd), "S"((long)level), "d"((long)name), "r"(r10), "r"(r8)
+                   : "rcx", "r11", "memory");
+  return result;
+}
+
+static uint64_t written_to_tcp(int fd) {
+  struct tcp_info info = {0};
+  long result = kernel_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+  if (result < 0) errx(1, "TCP_INFO of descriptor %d: %s", fd, strerror(-result));
+  return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
+}
+
+static struct watch watch_from_now(struct pair pair) {
+  return (struct watch){true, {pair.a, pair.b}, {written_to_tcp(pair.a), written_to_tcp(pair.b)}};
+}
+
+// A FIN that is not sent yet counts as one byte.
+static bool avoided_tcp(const struct watch *watch) {
+  for (int end = 0; end < 2; end++)
+    if (written_to_tcp(watch->fds[end]) > watch->written[end] + 1) return false;
+  return true;
+}
+
+static void fail(const char *why) {
+  warnx("not on a lane: %s", why);
+  failed = true;
+}
+
+static void round_trip(struct pair pair) {
+  put(pair.a, "ping");
+  drain(pair.b, 4);
+  put(pair.b, "pong");
+  drain(pair.a, 4);
+}
+
+void warm_up(struct pair pair) {
+  round_trip(pair);
+  if (!settings.on_lane || failed) return;
+  for (int round = 0; round < WARM_UP_ROUNDS; round++) {
+    struct watch watch = watch_from_now(pair);
+    round_trip(pair);
+    if (avoided_tcp(&watch)) {
+      pthread_mutex_lock(&lock);
+      if (watch_count == COUNT(watches)) errx(2, "too many connections in one case");
+      watches[watch_count++] = watch;
+      pthread_mutex_unlock(&lock);
+      return;
+    }
+    usleep(WARM_UP_PAUSE_MS * 1000);
+  }
+  fail("a connection never left TCP");
+}
+
+enum { EVERY_PAIR = -1 };
+
+static void take_proof(int fd) {
+  pthread_mutex_lock(&lock);
+  for (struct watch *watch = watches; watch < watches + watch_count; watch++) {
+    if (!watch->active || (fd != EVERY_PAIR && fd != watch->fds[0] && fd != watch->fds[1])) continue;
+    watch->active = false;
+    if (!avoided_tcp(watch)) fail("a connection went back to TCP");
+  }
+  pthread_mutex_unlock(&lock);
+}
+
+int hang_up(int fd) {
+  take_proof(fd);
+  return close(fd);
+}
+
+void allow_hand_back(void) { take_proof(EVERY_PAIR); }
+
+bool every_proof_held(void) {
+  take_proof(EVERY_PAIR);
+  return !failed;
+}
