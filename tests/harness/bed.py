@@ -43,7 +43,6 @@ class Bed:
         self.server = End("server", server, stage, seconds)
         self.client = End("client", client, stage, seconds)
         self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if in_lab else ("127.0.0.1", "::1")
-        self.client_address = "198.51.100.2" if in_lab else "127.0.0.1"
         self.port = next(_ports)  # It and the next three are free.
         self._hosts = {server, client}
         self._before = self._counters()

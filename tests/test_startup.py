@@ -1,0 +1,36 @@
+"""The library works whenever it is called, and keeps out of the program's output and environment."""
+
+import pytest
+
+from harness import LIBRARY, MIB, Mode
+from harness.workloads import talk
+
+JEMALLOC = "libjemalloc.so.2"
+
+# The loader runs the constructors of preloads from last to first, and their destructors from first to last.
+either_order = pytest.mark.parametrize("order", ["{sidelane} {other}", "{other} {sidelane}"], ids=["first", "last"])
+
+
+def talk_beside(bed, other, order):
+    preload = order.format(sidelane=bed.server.stage / LIBRARY.name, other=other)
+    talk(bed, f"recv {MIB} send {MIB} eof", f"send {MIB} recv {MIB}", env={"LD_PRELOAD": preload})
+    bed.assert_on_lane(2 * MIB, connections=3)
+    return bed.client.processes[0]
+
+
+@either_order
+def test_hooks_work_in_constructors_destructors_and_malloc(bed, order):
+    client = talk_beside(bed, bed.server.stage / "libintruder.so", order)
+    assert client.stderr == "constructor: ok\ndestructor: ok\n"
+
+
+@either_order
+def test_a_program_on_jemalloc_gets_its_lane(bed, order):
+    client = talk_beside(bed, JEMALLOC, order)
+    assert (client.stdout, client.stderr) == ("", "")
+
+
+@pytest.mark.lanes("shm")
+def test_a_program_sees_only_the_environment_that_it_was_given(bed):
+    seen = dict(line.split("=", 1) for line in bed.client.run("env").stdout.splitlines())
+    assert seen == bed.client.environment(Mode.EAGER)
