@@ -16,7 +16,9 @@ from .stage import PYTHON, ROOT, SYSTEM_PATH
 AGENT = [PYTHON, "-I", "-S", str(Path(__file__).with_name("agent.py"))]
 REPLY_SECONDS = 60
 BOOT_SECONDS = 180
+POWER_OFF_SECONDS = 10
 LAB_LIFETIME_SECONDS = 3600
+KERNEL_BUG_STATUS = 125
 
 
 class HostError(Exception):
@@ -68,6 +70,15 @@ def namespace() -> Iterator[Host]:
         yield host
 
 
+def _await_power_off(lab: subprocess.Popen[bytes]) -> None:
+    """A guest checks its kernel's log and powers off once its agent's channel closes."""
+    try:
+        if lab.wait(POWER_OFF_SECONDS) == KERNEL_BUG_STATUS:
+            raise HostError("a guest's kernel logged a bug")
+    except subprocess.TimeoutExpired:
+        lab.terminate()
+
+
 class Lab:
     """Two Soft-RoCE guests. They boot on first use, and again only if one stops answering."""
 
@@ -96,7 +107,7 @@ class Lab:
         command = f"exec {shlex.join(AGENT)} --lab <>/dev/vport0p1 >&0"
         settings = {"LAB_PORTS": ports, "LAB_TIMEOUT": str(LAB_LIFETIME_SECONDS)}
         process = self._resources.enter_context(subprocess.Popen([lab, command, command], env=os.environ | settings))
-        self._resources.callback(process.terminate)
+        self._resources.callback(_await_power_off, process)
         for listener in listeners:
             listener.settimeout(BOOT_SECONDS)
             self._guests.append(self._resources.enter_context(contextlib.closing(Host(listener.accept()[0]))))
