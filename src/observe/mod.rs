@@ -1,4 +1,8 @@
 //! What the library tells the outside world.
 
+mod counts;
 pub mod log;
+pub mod report;
 pub mod text;
+
+pub use counts::Counts;

@@ -1,0 +1,274 @@
+//! One TCP socket of the program, under all its descriptors.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::interest::Interests;
+use super::service::Watched;
+use super::share::Share;
+use super::waker::Sleepers;
+use super::{Handle, Tcp, setup};
+use crate::lane::{Endpoints, Kind};
+use crate::observe::log::{self, Level};
+use crate::observe::{Counts, report};
+use crate::stream::{Start, Stream};
+use crate::sys::clock::Instant;
+use crate::sys::private::PrivateFd;
+use crate::sys::{fd, net};
+use crate::wire::Reason;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Fresh,
+    Listening,
+    Connected,
+    /// The program is done with it. It lives on until its stream has settled.
+    Closed,
+}
+
+pub struct Connection {
+    pub stream: Stream,
+    pub tcp: Tcp,
+    pub stage: Stage,
+    pub endpoints: Option<Endpoints>,
+    /// The program's descriptors.
+    pub fds: SmallVec<[RawFd; 2]>,
+    /// Keeps the socket open while it is `Closed`.
+    pub keeper: Option<PrivateFd>,
+    /// Whether it was made with AF_INET_SDP or AF_INET6_SDP.
+    pub by_family: bool,
+    /// Why it will stay on TCP once it is connected. A listener passes this on.
+    pub veto: Option<Reason>,
+    /// Whether the TCP handshake is known to have succeeded.
+    pub established: bool,
+    pub zcopy_threshold: usize,
+    pub interests: Interests,
+    pub sleepers: Sleepers,
+    pub(super) start: Start,
+    pub(super) share: Option<Share>,
+    pub(super) watched: Watched,
+    /// Copies of the kernel's settings, read at first need.
+    nonblocking: Option<bool>,
+    timeouts: [Option<Option<Duration>>; 2],
+    /// The stream's revision that watchers know of.
+    published: u32,
+    /// Whether unlocking has work to do whatever the revision.
+    pub(super) dirty: bool,
+    /// Whether calls go straight to the kernel.
+    direct: bool,
+    logged: (bool, Option<Reason>),
+    reported: bool,
+}
+
+impl Connection {
+    pub fn new(fd: RawFd, nonblocking: bool) -> Self {
+        let setup = setup::get();
+        let stream = Stream::new(setup.policy(Start::Lazy, None), Instant::default());
+        Self {
+            published: stream.revision(),
+            stream,
+            tcp: Tcp { fd, saved_linger: None },
+            stage: Stage::Fresh,
+            endpoints: None,
+            fds: [fd].into_iter().collect(),
+            keeper: None,
+            by_family: false,
+            veto: (fd <= 2).then_some(Reason::Stdio),
+            established: false,
+            zcopy_threshold: setup.settings.zcopy_threshold,
+            interests: Interests::default(),
+            sleepers: Sleepers::default(),
+            start: Start::Lazy,
+            share: None,
+            watched: Watched::default(),
+            nonblocking: Some(nonblocking),
+            timeouts: [None; 2],
+            dirty: false,
+            direct: true,
+            logged: (false, None),
+            reported: false,
+        }
+    }
+
+    /// Starts the stream of a socket that is connected, or connecting.
+    pub fn begin(&mut self, endpoints: Endpoints, verdict: Result<Start, Reason>) {
+        let verdict = verdict.and_then(|start| self.veto.or_else(setup::vetoed).map_or(Ok(start), Err));
+        self.start = verdict.unwrap_or(Start::Lazy);
+        self.stream = Stream::new(setup::get().policy(self.start, Some(&endpoints)), Instant::now());
+        if let Err(reason) = verdict {
+            self.stream.pin(reason);
+        }
+        (self.stage, self.endpoints, self.direct, self.dirty) =
+            (Stage::Connected, Some(endpoints), verdict.is_err(), true);
+        self.log(Level::Connection, format_args!("connecting"));
+    }
+
+    /// Makes it fresh again, after a connect that failed.
+    pub fn abandon(&mut self) {
+        self.stream = Stream::new(setup::get().policy(Start::Lazy, None), Instant::default());
+        self.stream.pin(Reason::ShortLived);
+        (self.stage, self.endpoints, self.direct, self.dirty) = (Stage::Fresh, None, true, true);
+    }
+
+    /// Whether the kernel alone serves it.
+    #[inline]
+    pub fn is_direct(&self) -> bool {
+        self.direct
+    }
+
+    /// Whether this process may use the stream without asking another.
+    #[inline]
+    pub fn is_ours(&self) -> bool {
+        self.share.as_ref().is_none_or(|share| share.is_owned() || self.direct)
+    }
+
+    pub fn is_nonblocking(&mut self) -> bool {
+        *self.nonblocking.get_or_insert_with(|| fd::is_nonblocking(self.tcp.fd))
+    }
+
+    /// SO_RCVTIMEO or SO_SNDTIMEO.
+    pub fn timeout(&mut self, option: i32) -> Option<Duration> {
+        *self.timeouts[usize::from(option == libc::SO_SNDTIMEO)].get_or_insert_with(|| {
+            let limit: libc::timeval = net::option(self.tcp.fd, libc::SOL_SOCKET, option).ok()?;
+            Some(Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000)).filter(|limit| !limit.is_zero())
+        })
+    }
+
+    /// The kernel's settings may have changed.
+    pub fn forget_settings(&mut self) {
+        (self.nonblocking, self.timeouts) = (None, [None; 2]);
+    }
+
+    /// The lane's bell is readable. Quieting it hides it from all other waiters, so they are woken.
+    pub fn answer_bell(&mut self, handle: Handle) {
+        self.stream.handle_bell(&mut self.tcp);
+        self.notify(handle);
+    }
+
+    fn notify(&mut self, handle: Handle) {
+        self.sleepers.wake();
+        self.interests.heat(handle);
+    }
+
+    /// Makes unlocking look at everything.
+    pub fn touch(&mut self) {
+        self.dirty = true;
+    }
+
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.dirty || self.stream.revision() != self.published
+    }
+
+    /// Tells all who watch the connection what has changed. Returns whether it has ended.
+    pub(super) fn publish(&mut self, handle: Handle) -> bool {
+        self.dirty = false;
+        let is_open = matches!(self.stage, Stage::Connected | Stage::Closed) && !self.direct && self.is_ours();
+        if self.stage == Stage::Closed && (!is_open || self.stream.is_settled()) {
+            self.watched.clear(handle);
+            self.leave_share();
+            self.report();
+            self.sleepers.wake();
+            // At exit the descriptors stay open, and other threads must keep finding the connection closed.
+            self.published = self.stream.revision();
+            return self.fds.is_empty();
+        }
+        if is_open {
+            if self.watched.follow(handle, &self.stream, self.tcp.fd).is_err() {
+                self.stream.handle_no_lane(&mut self.tcp, Reason::NoResources);
+                self.stream.hand_back(&mut self.tcp, Reason::NoResources);
+            }
+            self.direct = self.stream.is_kernel_only();
+            self.log_changes();
+            self.offer_share();
+        } else if self.direct {
+            self.watched.clear(handle);
+        }
+        let stream = (!self.direct).then_some(&self.stream);
+        if self.stage != Stage::Closed && (is_open || self.direct) {
+            self.interests.follow(handle, stream, self.stage == Stage::Fresh);
+        }
+        if std::mem::replace(&mut self.published, self.stream.revision()) != self.published {
+            self.notify(handle);
+        }
+        false
+    }
+
+    /// Starts afresh in a forked child. The parent's lane is not mapped here, and must not be destroyed from here.
+    pub fn reset_in_child(&mut self, handle: Handle) {
+        if self.stage == Stage::Closed {
+            std::mem::forget(self.share.take());
+            self.fds.clear();
+            (self.direct, self.reported) = (true, true);
+        }
+        let (reason, policy) = (self.stream.reason(), setup::get().policy(self.start, self.endpoints.as_ref()));
+        std::mem::forget(std::mem::replace(&mut self.stream, Stream::new(policy, Instant::default())));
+        if let Some(reason) = reason.filter(|_| self.direct) {
+            self.stream.pin(reason);
+        }
+        self.published = self.stream.revision();
+        (self.watched, self.sleepers, self.tcp.saved_linger) = Default::default();
+        self.established = false;
+        if let Some(share) = &mut self.share {
+            share.reset_in_child();
+        }
+        self.interests.reset_in_child(handle);
+    }
+
+    fn log(&self, level: Level, what: std::fmt::Arguments) {
+        if let Some(Endpoints { local, peer, .. }) = self.endpoints.filter(|_| log::enabled(level)) {
+            log::write(level, format_args!("{local} to {peer}: {what}"));
+        }
+    }
+
+    fn log_changes(&mut self) {
+        let now = (self.stream.is_live(), self.stream.reason().filter(|_| !self.stream.needs().seeking));
+        let (was_live, old_reason) = std::mem::replace(&mut self.logged, now);
+        let required = self.start == Start::Required;
+        match now {
+            (true, _) if !was_live => self.log(Level::Connection, format_args!("on the {} lane", self.lane_name())),
+            (false, Some(reason)) if old_reason != Some(reason) && reason != Reason::ShortLived => {
+                let (level, what) = match self.stream.best_lane() {
+                    _ if reason == Reason::BadPeer => (Level::Error, "reset"),
+                    None if required && self.stream.is_clear() => (Level::Error, "reset, as sdp requires a lane"),
+                    Some(_) if was_live && required => (Level::Warning, "handed back to TCP"),
+                    _ => (Level::Connection, "on TCP"),
+                };
+                self.log(level, format_args!("{what}: {}", reason.name()));
+            }
+            _ => {}
+        }
+    }
+
+    fn lane_name(&self) -> &'static str {
+        match self.stream.best_lane() {
+            Some(Kind::Shm) => "shm",
+            Some(Kind::Rdma) => "rdma",
+            None => "tcp",
+        }
+    }
+
+    pub fn report_line(&self) -> Option<report::Line<'static>> {
+        let (Endpoints { local, peer, .. }, (sent, received)) = (self.endpoints?, self.stream.counts());
+        let (lane, reason) = (self.lane_name(), self.stream.reason());
+        Some(report::Line { pid: setup::pid(), program: setup::program(), local, peer, lane, reason, sent, received })
+    }
+
+    /// Writes the report line, once. A process that only held the socket for another writes none.
+    pub fn report(&mut self) {
+        let Some(path) = &setup::get().report else { return };
+        let used = self.stream.counts() != (Counts::default(), Counts::default()) || self.stream.best_lane().is_some();
+        if !std::mem::replace(&mut self.reported, true)
+            && (used || self.established)
+            && let Some(line) = self.report_line()
+            && let Err(error) = fd::append(path, format!("{line}\n").as_bytes())
+        {
+            self.log(
+                Level::Error,
+                format_args!("cannot write the report: {}", std::io::Error::from_raw_os_error(error.0)),
+            );
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Joins a stream to its TCP socket, its descriptors, the threads that wait for it, and the background thread.
+//!
+//! Locks are taken in this order, always inside a [`crate::sys::task::Section`]: the pool, one connection, the list of
+//! epoll sets, one epoll set, the service, the RDMA libraries, the private descriptors, the heap.
+
+mod connection;
+pub mod interest;
+mod pool;
+mod searches;
+pub mod service;
+pub mod setup;
+pub mod share;
+pub mod table;
+mod tcp;
+pub mod waker;
+
+pub use connection::{Connection, Stage};
+pub use pool::{Handle, Held, all, each_held, hold_all, release_all};
+pub use searches::could_reach;
+pub use tcp::Tcp;

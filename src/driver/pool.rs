@@ -1,0 +1,194 @@
+//! Where connections live. A slot is reused but never freed, so a stale handle is safe to hold.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Connection;
+use crate::sys::lock::{Guard, Lock};
+use crate::sys::task::Section;
+
+pub struct Slot {
+    connection: Lock<Option<Connection>>,
+    /// Changes, under the lock, when a connection ends. Without the lock it is a hint.
+    generation: AtomicU32,
+    index: u32,
+}
+
+struct Pool {
+    slots: Vec<&'static Slot>,
+    free: Vec<&'static Slot>,
+}
+
+static POOL: Lock<Pool> = Lock::new(Pool { slots: Vec::new(), free: Vec::new() });
+
+/// Names one connection, which may have ended since.
+#[derive(Clone, Copy)]
+pub struct Handle {
+    pub(super) slot: &'static Slot,
+    generation: u32,
+}
+
+impl Handle {
+    pub fn create(connection: Connection) -> Held {
+        let _section = Section::enter();
+        let slot = {
+            let mut pool = POOL.lock();
+            pool.free.pop().unwrap_or_else(|| {
+                let slot =
+                    Slot { connection: Lock::new(None), generation: AtomicU32::new(0), index: pool.slots.len() as u32 };
+                let slot = &*Box::leak(Box::new(slot));
+                pool.slots.push(slot);
+                slot
+            })
+        };
+        let mut held = Held::of(slot);
+        *held.guard = Some(connection);
+        held
+    }
+
+    /// Whatever lives at `index` now. A forked child has the same indexes as its parent.
+    pub fn at(index: u32) -> Option<Self> {
+        let _section = Section::enter();
+        POOL.lock().slots.get(index as usize).copied().map(Self::of)
+    }
+
+    #[inline]
+    pub(super) fn of(slot: &'static Slot) -> Self {
+        Self { slot, generation: slot.generation.load(Relaxed) }
+    }
+
+    pub fn index(self) -> u32 {
+        self.slot.index
+    }
+
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.slot.generation.load(Relaxed) == self.generation
+    }
+
+    /// Locks the connection. If forked processes share it, its stream may be out of date, and must not be used.
+    #[inline]
+    pub fn lock(self) -> Option<Held> {
+        let held = Held::of(self.slot);
+        (self.is_current() && held.guard.is_some()).then_some(held)
+    }
+
+    /// Locks the connection for use, and waits for any other process to let go of it.
+    #[inline]
+    pub fn claim(self) -> Option<Held> {
+        self.lock()?.claimed()
+    }
+}
+
+/// A locked connection. Unlocking it passes its changes on to all who watch it.
+pub struct Held {
+    guard: Guard<'static, Option<Connection>>,
+    // Dropped after the guard, as it takes the pool's lock.
+    vacancy: Vacancy,
+    _section: Section,
+}
+
+struct Vacancy {
+    slot: &'static Slot,
+    is_open: bool,
+}
+
+impl Held {
+    #[inline]
+    fn of(slot: &'static Slot) -> Self {
+        let section = Section::enter();
+        Self { guard: slot.connection.lock(), vacancy: Vacancy { slot, is_open: false }, _section: section }
+    }
+
+    #[inline]
+    pub fn handle(&self) -> Handle {
+        Handle::of(self.vacancy.slot)
+    }
+
+    /// As [`Handle::claim`], which may unlock meanwhile.
+    #[inline]
+    pub fn claimed(self) -> Option<Self> {
+        if self.is_ours() { Some(self) } else { super::share::claim(self) }
+    }
+
+    #[cold]
+    fn publish(&mut self) {
+        let handle = self.handle();
+        if self.guard.as_mut().is_some_and(|connection| connection.publish(handle)) {
+            *self.guard = None;
+            self.vacancy.slot.generation.fetch_add(1, Relaxed);
+            self.vacancy.is_open = true;
+        }
+    }
+}
+
+impl Deref for Held {
+    type Target = Connection;
+
+    #[inline]
+    fn deref(&self) -> &Connection {
+        self.guard.as_ref().expect("only an occupied slot is handed out")
+    }
+}
+
+impl DerefMut for Held {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Connection {
+        self.guard.as_mut().expect("only an occupied slot is handed out")
+    }
+}
+
+impl Drop for Held {
+    #[inline]
+    fn drop(&mut self) {
+        if self.guard.as_ref().is_some_and(Connection::has_news) {
+            self.publish();
+        }
+    }
+}
+
+impl Drop for Vacancy {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_open {
+            POOL.lock().free.push(self.slot);
+        }
+    }
+}
+
+/// A handle for every connection, and for some free slots.
+pub fn all() -> Vec<Handle> {
+    let _section = Section::enter();
+    POOL.lock().slots.iter().copied().map(Handle::of).collect()
+}
+
+/// Takes the pool's lock and every connection's, for a fork.
+pub fn hold_all() {
+    let pool = POOL.lock();
+    pool.slots.iter().for_each(|slot| slot.connection.hold());
+    std::mem::forget(pool);
+}
+
+/// Visits every connection.
+///
+/// # Safety
+/// Only between [`hold_all`] and [`release_all`].
+pub unsafe fn each_held(mut visit: impl FnMut(Handle, &mut Connection)) {
+    // SAFETY: the caller's promise. No guard is dropped, so every lock stays held.
+    let pool = std::mem::ManuallyDrop::new(unsafe { POOL.resume() });
+    for &slot in &pool.slots {
+        // SAFETY: as above.
+        let mut guard = std::mem::ManuallyDrop::new(unsafe { slot.connection.resume() });
+        if let Some(connection) = guard.as_mut() {
+            visit(Handle::of(slot), connection);
+        }
+    }
+}
+
+/// # Safety
+/// Once after each [`hold_all`], in the parent and in the child.
+pub unsafe fn release_all() {
+    // SAFETY: the caller's promise.
+    unsafe { POOL.resume().slots.iter().for_each(|slot| drop(slot.connection.resume())) };
+}

@@ -1,0 +1,151 @@
+//! The background thread's rendezvous. They run without any connection's lock, since verbs calls are slow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::service::{Descriptors, Source, lock_own};
+use super::{Handle, setup};
+use crate::config::LaneChoice;
+use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
+use crate::sys::clock::Instant;
+use crate::sys::{net, task};
+use crate::wire::Reason;
+
+/// A dial can come before the listener. The pause doubles from the first value to the second.
+const FIRST_PAUSE: Duration = Duration::from_micros(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+struct Search {
+    handle: Handle,
+    endpoints: Endpoints,
+    tos: u8,
+    attempt: Option<Box<dyn Rendezvous>>,
+    watched: Option<RawFd>,
+    pause: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Searches {
+    /// By the connection's index.
+    open: BTreeMap<u32, Search>,
+    retries: BTreeSet<(Instant, u32)>,
+}
+
+fn choose_lane(peer: SocketAddr) -> Result<Kind, Reason> {
+    match setup::get().settings.lane {
+        LaneChoice::Rdma => Ok(Kind::Rdma),
+        _ if net::is_local(peer) => Ok(Kind::Shm),
+        LaneChoice::Auto => Ok(Kind::Rdma),
+        LaneChoice::Shm => Err(Reason::RemotePeer),
+    }
+}
+
+/// Whether this host has any lane towards `peer`. It sends nothing, and says nothing of what is at the other end.
+pub fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
+    let _section = task::Section::enter();
+    match choose_lane(peer)? {
+        Kind::Shm => Ok(()),
+        Kind::Rdma => task::without_cancellation(|| rdma::could_reach(peer)),
+    }
+}
+
+impl Search {
+    fn begin(&self) -> Result<Box<dyn Rendezvous>, Reason> {
+        let settings = &setup::get().settings;
+        Ok(match choose_lane(self.endpoints.peer)? {
+            Kind::Shm => shm::start(&self.endpoints, settings.ring_size),
+            Kind::Rdma => {
+                let half_the_limit = || task::limit(libc::RLIMIT_MEMLOCK).rlim_cur as usize / 2;
+                let locked_memory = settings.locked_memory.unwrap_or_else(half_the_limit);
+                rdma::start(
+                    &self.endpoints,
+                    rdma::Options { ring_size: settings.ring_size, locked_memory, tos: self.tos },
+                )
+            }
+        })
+    }
+}
+
+/// The program's own IP_TOS or IPV6_TCLASS, without the bits that belong to congestion control.
+fn type_of_service(socket: RawFd, endpoints: &Endpoints) -> u8 {
+    let (level, name) = match endpoints.peer {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+    };
+    net::option::<i32>(socket, level, name).unwrap_or(0) as u8 & !3
+}
+
+impl Searches {
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.retries.first().map(|retry| retry.0)
+    }
+
+    /// Starts or ends a connection's search, as its stream now wants.
+    pub fn update(&mut self, descriptors: &Descriptors, handle: Handle) {
+        let index = handle.index();
+        let wanted = handle.lock().filter(|held| held.watched.seeking).and_then(|held| {
+            let endpoints = held.endpoints?;
+            Some((endpoints, setup::get().settings.tos.unwrap_or_else(|| type_of_service(held.tcp.fd, &endpoints))))
+        });
+        let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
+        match wanted {
+            Some((endpoints, tos)) if !is_open => {
+                self.open
+                    .insert(index, Search { handle, endpoints, tos, attempt: None, watched: None, pause: FIRST_PAUSE });
+                self.step(descriptors, index);
+            }
+            None if handle.is_current() || !is_open => drop(self.open.remove(&index)),
+            _ => {}
+        }
+    }
+
+    pub fn retry_due(&mut self, descriptors: &Descriptors) {
+        let later = self.retries.split_off(&(Instant::now(), u32::MAX));
+        for (_, index) in std::mem::replace(&mut self.retries, later) {
+            self.step(descriptors, index);
+        }
+    }
+
+    pub fn step(&mut self, descriptors: &Descriptors, index: u32) {
+        let Some(mut search) = self.open.remove(&index) else { return };
+        // The descriptor may become a lane's, so it leaves the set before it can change hands.
+        if let Some(fd) = search.watched.take() {
+            descriptors.unwatch(fd);
+        }
+        let progress = match search.attempt.take().map_or_else(|| search.begin(), Ok) {
+            Ok(attempt) => search.attempt.insert(attempt).step(),
+            Err(reason) => Progress::Failed(reason),
+        };
+        let outcome = match progress {
+            Progress::Found(lane) => Ok(lane),
+            Progress::Failed(reason) => Err(reason),
+            Progress::Retry => {
+                self.retries.insert((Instant::now() + search.pause, index));
+                (search.attempt, search.pause) = (None, (search.pause * 2).min(LONGEST_PAUSE));
+                return drop(self.open.insert(index, search));
+            }
+            Progress::Waiting => {
+                search.watched = search.attempt.as_ref().and_then(|attempt| attempt.fd());
+                match search.watched.map(|fd| descriptors.watch(fd, libc::EPOLLIN, Source::Rendezvous, index)) {
+                    Some(Ok(())) => return drop(self.open.insert(index, search)),
+                    _ => Err(Reason::NoResources),
+                }
+            }
+        };
+        search.attempt = None;
+        let Some(mut held) = lock_own(search.handle) else { return };
+        let connection = &mut *held;
+        connection.watched.seeking = false;
+        connection.touch();
+        match outcome.and_then(|lane| connection.interests.prepare_wakes().map(|()| lane).or(Err(Reason::NoResources)))
+        {
+            Ok(lane) => {
+                connection.engage_share();
+                connection.stream.handle_lane(&mut connection.tcp, lane);
+            }
+            Err(reason) => connection.stream.handle_no_lane(&mut connection.tcp, reason),
+        }
+    }
+}

@@ -1,0 +1,394 @@
+//! The background thread. It serves rendezvous, hand-back and timers, so that none of them waits for the program.
+//!
+//! It starts when a connection first needs it, blocks all signals, and is never on the data path.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ffi::c_void;
+use std::os::fd::RawFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN};
+use once_cell::race::OnceBox;
+
+use super::searches::Searches;
+use super::{Handle, Held, setup};
+use crate::stream::Stream;
+use crate::sys::address::Address;
+use crate::sys::clock::Instant;
+use crate::sys::lock::Lock;
+use crate::sys::poll::{self, Event};
+use crate::sys::private::PrivateFd;
+use crate::sys::task::{self, Section};
+use crate::sys::{Errno, Result, net};
+
+/// What an event in the thread's epoll set is about. The low half of its data is a connection's index.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(super) enum Source {
+    Wake,
+    Mailbox,
+    Tcp,
+    Bell,
+    Alarm,
+    Rendezvous,
+}
+
+pub(super) struct Descriptors {
+    epoll: PrivateFd,
+    wake: Event,
+    /// Where other processes ask for a socket that they share with this one.
+    mailbox: PrivateFd,
+}
+
+impl Descriptors {
+    fn new() -> Result<Self> {
+        let made =
+            Self { epoll: poll::epoll_create()?, wake: Event::new()?, mailbox: net::unix_socket(libc::SOCK_DGRAM)? };
+        net::bind(made.mailbox.get(), &mailbox_name(setup::pid()))?;
+        made.watch(made.wake.fd(), EPOLLIN, Source::Wake, 0)?;
+        made.watch(made.mailbox.get(), EPOLLIN, Source::Mailbox, 0)?;
+        Ok(made)
+    }
+
+    pub fn watch(&self, fd: RawFd, events: i32, source: Source, index: u32) -> Result<()> {
+        let data = (source as u64) << 32 | u64::from(index);
+        let control = |operation| poll::epoll_control(self.epoll.get(), operation, fd, events as u32, data);
+        control(EPOLL_CTL_ADD).or_else(|_| control(EPOLL_CTL_MOD))
+    }
+
+    pub fn unwatch(&self, fd: RawFd) {
+        poll::epoll_remove(self.epoll.get(), fd);
+    }
+}
+
+/// Process ids repeat across pid namespaces, so the name also has a number that only one family of processes knows.
+fn mailbox_name(process: i32) -> Address {
+    static FAMILY: OnceBox<u64> = OnceBox::new();
+    let family = FAMILY.get_or_init(|| Box::new(task::random().map_or_else(|| Instant::now().0, u64::from_ne_bytes)));
+    Address::abstract_unix(format!("sidelane/process/{family:016x}/{process}").as_bytes())
+}
+
+/// Settles the mailbox's name before a fork, so that parent and child agree on it.
+pub fn prepare_fork() {
+    mailbox_name(0);
+}
+
+/// Asks another process to let go of the connection at `index`.
+pub(super) fn nudge(process: i32, index: u32) {
+    let _ = net::send_datagram(&mailbox_name(process), &index.to_ne_bytes());
+}
+
+struct Timer(Instant, Handle);
+
+impl PartialEq for Timer {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl Eq for Timer {}
+
+impl PartialOrd for Timer {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Timer {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.0.cmp(&other.0)
+    }
+}
+
+pub(crate) struct Service {
+    running: Option<(Arc<Descriptors>, libc::pthread_t)>,
+    /// Counts the threads that have been started, so that a connection can tell that it is watched by none.
+    epoch: u32,
+    timers: BinaryHeap<Reverse<Timer>>,
+    /// Connections that have begun or ended a search.
+    requests: Vec<Handle>,
+    /// When the thread wakes by itself, while it sleeps.
+    asleep_until: Option<Instant>,
+    /// Whether the thread ends once it is the process's last.
+    main_has_exited: bool,
+}
+
+pub(crate) static SERVICE: Lock<Service> = Lock::new(Service::new(0));
+
+impl Service {
+    const fn new(epoch: u32) -> Self {
+        Self {
+            running: None,
+            epoch,
+            timers: BinaryHeap::new(),
+            requests: Vec::new(),
+            asleep_until: None,
+            main_has_exited: false,
+        }
+    }
+
+    /// A forked child has no thread, and its copies of the descriptors are closed already.
+    pub(crate) fn reset_in_child(&mut self) {
+        *self = Self::new(self.epoch);
+    }
+
+    fn start(&mut self) -> Result<Arc<Descriptors>> {
+        if let Some((descriptors, _)) = &self.running {
+            return Ok(descriptors.clone());
+        }
+        let descriptors = Arc::new(Descriptors::new()?);
+        self.running = Some((descriptors.clone(), spawn(descriptors.clone())?));
+        self.epoch += 1;
+        Ok(descriptors)
+    }
+
+    fn wake_by(&mut self, time: Instant) {
+        if let (Some((descriptors, _)), Some(_)) = (&self.running, self.asleep_until.take_if(|until| time < *until)) {
+            descriptors.wake.set();
+        }
+    }
+}
+
+fn spawn(descriptors: Arc<Descriptors>) -> Result<libc::pthread_t> {
+    extern "C" fn main(descriptors: *mut c_void) -> *mut c_void {
+        let _section = Section::enter();
+        // SAFETY: the name is short enough, and `spawn` gave this thread one count of the descriptors.
+        let descriptors = unsafe {
+            libc::pthread_setname_np(libc::pthread_self(), c"sidelane".as_ptr());
+            Arc::from_raw(descriptors.cast::<Descriptors>())
+        };
+        serve(&descriptors);
+        null_mut()
+    }
+    // The thread inherits the mask. glibc unblocks the signal with which it changes every thread's credentials.
+    let mask = task::change_signal_mask(libc::SIG_BLOCK, !(task::signal_bit(32) | task::signal_bit(33)));
+    let (mut thread, argument) = (0, Arc::into_raw(descriptors));
+    // SAFETY: `thread` is writable, and `main` takes over the argument.
+    let error = unsafe { libc::pthread_create(&mut thread, std::ptr::null(), main, argument.cast_mut().cast()) };
+    task::change_signal_mask(libc::SIG_SETMASK, mask);
+    if error != 0 {
+        // SAFETY: no thread took it over.
+        drop(unsafe { Arc::from_raw(argument) });
+        return Err(Errno(error));
+    }
+    Ok(thread)
+}
+
+/// Ends the thread, and waits until it is gone. The next connection that needs it starts another.
+pub fn stop() {
+    let _section = Section::enter();
+    let Some((descriptors, thread)) = ({
+        let mut service = SERVICE.lock();
+        (service.timers, service.requests) = Default::default();
+        service.running.take()
+    }) else {
+        return;
+    };
+    let threads = task::thread_count();
+    descriptors.wake.set();
+    // SAFETY: the thread is joinable, and only this caller has its handle.
+    task::without_cancellation(|| unsafe { libc::pthread_join(thread, null_mut()) });
+    // The join returns a moment before the kernel stops counting the thread, which unshare would mind.
+    let patience = Instant::now() + Duration::from_millis(100);
+    while threads == Some(2) && task::thread_count() == threads && Instant::now() < patience {
+        task::yield_now();
+    }
+}
+
+/// The main thread is leaving by pthread_exit. From here on, ours must not keep the process alive.
+pub fn note_main_exit() {
+    let _section = Section::enter();
+    let mut service = SERVICE.lock();
+    service.main_has_exited = true;
+    service.wake_by(Instant::default());
+}
+
+/// What the thread has been told to watch for one connection.
+#[derive(Default)]
+pub(super) struct Watched {
+    epoch: u32,
+    tcp: Option<(RawFd, i16)>,
+    /// The numbers of the lanes whose descriptors are watched. Closing a descriptor ends its watch.
+    bell: Option<u32>,
+    alarm: Option<u32>,
+    timer: Option<Instant>,
+    pub seeking: bool,
+}
+
+impl Watched {
+    /// Brings the thread up to date with what the stream needs.
+    pub fn follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd) -> Result<()> {
+        let (needs, lane) = (stream.needs(), stream.lane_number());
+        let wanted_tcp = (needs.tcp != 0).then_some((tcp, needs.tcp));
+        let wanted_bell = lane.filter(|_| needs.bell);
+        let is_earlier = needs.deadline.is_some_and(|deadline| self.timer.is_none_or(|timer| deadline < timer));
+        if (wanted_tcp, wanted_bell, lane, needs.seeking) == (self.tcp, self.bell, self.alarm, self.seeking)
+            && !is_earlier
+        {
+            return Ok(());
+        }
+        let mut service = SERVICE.lock();
+        let descriptors = service.start()?;
+        if self.epoch != service.epoch {
+            *self = Self { epoch: service.epoch, ..Self::default() };
+        }
+        let watch = |fd, events: i32, source| descriptors.watch(fd, events | EPOLLET, source, handle.index());
+        if let Some(deadline) = needs.deadline.filter(|&deadline| self.timer.is_none_or(|timer| deadline < timer)) {
+            self.timer = Some(deadline);
+            service.timers.push(Reverse(Timer(deadline, handle)));
+            service.wake_by(deadline);
+        }
+        if std::mem::replace(&mut self.seeking, needs.seeking) != needs.seeking {
+            service.requests.push(handle);
+            service.wake_by(Instant::default());
+        }
+        drop(service);
+        match (std::mem::replace(&mut self.tcp, wanted_tcp), wanted_tcp) {
+            (old, Some((fd, events))) if old != wanted_tcp => watch(fd, events.into(), Source::Tcp)?,
+            (Some((fd, _)), None) => descriptors.unwatch(fd),
+            _ => {}
+        }
+        match (std::mem::replace(&mut self.bell, wanted_bell), stream.bell()) {
+            (old, Some(bell)) if needs.bell && old != lane => watch(bell, EPOLLIN, Source::Bell)?,
+            (old, Some(bell)) if !needs.bell && old == lane => descriptors.unwatch(bell),
+            _ => {}
+        }
+        match (std::mem::replace(&mut self.alarm, lane), stream.alarm()) {
+            (old, Some(alarm)) if old != lane => watch(alarm, EPOLLIN, Source::Alarm),
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops watching the TCP socket by the descriptor in use, which is about to be closed.
+    pub fn release_tcp(&mut self) {
+        if let Some((fd, _)) = self.tcp.take()
+            && let Some((descriptors, _)) = &SERVICE.lock().running
+        {
+            descriptors.unwatch(fd);
+        }
+    }
+
+    pub fn clear(&mut self, handle: Handle) {
+        self.release_tcp();
+        if std::mem::take(self).seeking {
+            let mut service = SERVICE.lock();
+            service.requests.push(handle);
+            service.wake_by(Instant::default());
+        }
+    }
+}
+
+impl super::Connection {
+    /// Makes the library use the socket through `fd`, since the descriptor that it used is about to be closed.
+    pub fn use_descriptor(&mut self, fd: RawFd) {
+        self.watched.release_tcp();
+        self.tcp.fd = fd;
+        self.touch();
+    }
+
+    /// The thread has been stopped. Whatever the stream needs later starts a new one.
+    pub fn forget_service(&mut self) {
+        self.watched = Watched::default();
+    }
+}
+
+/// Locks a connection whose stream the thread may drive.
+pub(super) fn lock_own(handle: Handle) -> Option<Held> {
+    let mut held = handle.lock()?;
+    (!held.is_direct() && held.resume_share()).then_some(held)
+}
+
+fn serve(descriptors: &Arc<Descriptors>) {
+    /// How often the thread looks whether it is the last, once the main thread is gone.
+    const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
+    let mut searches = Searches::default();
+    let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+    loop {
+        let now = Instant::now();
+        let mut service = SERVICE.lock();
+        if !service.running.as_ref().is_some_and(|running| Arc::ptr_eq(&running.0, descriptors)) {
+            return;
+        }
+        // Most connections end before their first timer, and no wake-up is spent on those.
+        let mut due = Vec::new();
+        while service.timers.peek().is_some_and(|timer| timer.0.0 <= now || !timer.0.1.is_current()) {
+            due.extend(service.timers.pop().map(|timer| timer.0).filter(|timer| timer.1.is_current()));
+        }
+        let requests = std::mem::take(&mut service.requests);
+        let main_has_exited = service.main_has_exited;
+        let next = [
+            service.timers.peek().map(|timer| timer.0.0),
+            searches.next_retry(),
+            main_has_exited.then(|| now + LAST_THREAD_CHECK),
+        ];
+        let next = if due.is_empty() && requests.is_empty() { next.into_iter().flatten().min() } else { Some(now) };
+        service.asleep_until = (next != Some(now)).then_some(next.unwrap_or(Instant(u64::MAX)));
+        drop(service);
+        // The main thread's zombie still counts.
+        if main_has_exited && task::thread_count() == Some(2) {
+            return exit_as_last_thread();
+        }
+        let count = poll::epoll_wait(descriptors.epoll.get(), &mut events, next.map(|next| next.since(now)));
+        SERVICE.lock().asleep_until = None;
+        for event in &events[..count.unwrap_or(0)] {
+            handle_event(descriptors, &mut searches, event.u64);
+        }
+        for Timer(time, handle) in due {
+            handle_timer(time, handle);
+        }
+        for handle in requests {
+            searches.update(descriptors, handle);
+        }
+        searches.retry_due(descriptors);
+    }
+}
+
+/// glibc calls `exit(0)` when the last thread ends. Exit needs this thread's work, so another takes its place.
+fn exit_as_last_thread() {
+    extern "C" fn last(_: *mut c_void) -> *mut c_void {
+        std::process::exit(0)
+    }
+    SERVICE.lock().main_has_exited = false;
+    // SAFETY: the handle is writable, and the function takes no argument.
+    if unsafe { libc::pthread_create(&mut 0, std::ptr::null(), last, null_mut()) } == 0 {
+        let running = SERVICE.lock().running.as_ref().map(|running| running.0.clone());
+        running.iter().for_each(serve);
+    }
+}
+
+fn handle_timer(time: Instant, handle: Handle) {
+    let Some(mut held) = handle.lock() else { return };
+    if held.watched.timer.take_if(|timer| *timer == time).is_some() && !held.is_direct() && held.resume_share() {
+        let connection = &mut *held;
+        connection.stream.handle_timeout(&mut connection.tcp);
+    }
+}
+
+fn handle_event(descriptors: &Descriptors, searches: &mut Searches, data: u64) {
+    let is = |source: Source| data >> 32 == source as u64;
+    if is(Source::Wake) {
+        descriptors.wake.clear();
+    } else if is(Source::Mailbox) {
+        let mut index = [0; 4];
+        // Anyone can write here. Only the shared seat says whether the request is real.
+        if net::receive(descriptors.mailbox.get(), &mut index) == Ok(index.len())
+            && let Some(mut held) = Handle::at(u32::from_ne_bytes(index)).and_then(Handle::lock)
+        {
+            held.answer_request();
+        }
+    } else if is(Source::Rendezvous) {
+        searches.step(descriptors, data as u32);
+    } else if let Some(mut held) = Handle::at(data as u32).and_then(lock_own) {
+        let (handle, connection) = (held.handle(), &mut *held);
+        if is(Source::Bell) {
+            connection.answer_bell(handle);
+        } else if is(Source::Tcp) {
+            connection.stream.advance(&mut connection.tcp);
+        } else if connection.stream.alarm().is_some_and(|alarm| poll::now(alarm, libc::POLLIN) != 0) {
+            connection.stream.handle_lane_down(&mut connection.tcp);
+        }
+    }
+}

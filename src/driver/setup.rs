@@ -1,0 +1,175 @@
+//! What is the same for all of a process's connections.
+
+use std::ffi::{CStr, CString, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU8};
+
+use once_cell::race::OnceBox;
+
+use crate::config::{Config, LaneChoice, Settings};
+use crate::lane::Endpoints;
+use crate::observe::log::{self, Level};
+use crate::observe::text::Printable;
+use crate::rules::{Role, Verdict};
+use crate::stream::{Policy, Start};
+use crate::sys::{fd, task};
+use crate::wire::Reason;
+
+/// The program's name and our variables, from before `main` could clear or overwrite them.
+struct Origin {
+    program: Vec<u8>,
+    variables: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+pub struct Setup {
+    /// `None` if it has a mistake.
+    config: Option<Config>,
+    pub settings: Settings,
+    pub report: Option<CString>,
+}
+
+static ORIGIN: OnceBox<Origin> = OnceBox::new();
+static SETUP: OnceBox<Setup> = OnceBox::new();
+// Each of these stands alone, and guards no other memory.
+static PID: AtomicI32 = AtomicI32::new(0);
+static VETO: AtomicU8 = AtomicU8::new(0);
+
+unsafe extern "C" {
+    static program_invocation_short_name: *const libc::c_char;
+    static environ: *const *const libc::c_char;
+}
+
+fn origin() -> &'static Origin {
+    ORIGIN.get_or_init(|| {
+        note_pid();
+        let ours = |entry: &[u8]| {
+            [&b"SIDELANE_"[..], b"LIBSDP_", b"SIMPLE_LIBSDP", b"ALWAYS_USE_SDP"]
+                .iter()
+                .any(|start| entry.starts_with(start))
+        };
+        // SAFETY: libc keeps both as null or as NUL-terminated strings, and ends the list with a null.
+        unsafe {
+            let text = |string: *const libc::c_char| (!string.is_null()).then(|| CStr::from_ptr(string).to_bytes());
+            // A set-user-ID program's caller must not make it read, or append to, a file of their choice.
+            let trusted = !environ.is_null() && libc::getauxval(libc::AT_SECURE) == 0;
+            let entries = (0..).take_while(|_| trusted).map_while(|index| text(*environ.add(index)));
+            let variables = entries.filter(|entry| ours(entry)).filter_map(|entry| {
+                let split = entry.iter().position(|&byte| byte == b'=')?;
+                Some((entry[..split].to_vec(), entry[split + 1..].to_vec()))
+            });
+            Box::new(Origin {
+                program: text(program_invocation_short_name).unwrap_or_default().to_vec(),
+                variables: variables.collect(),
+            })
+        }
+    })
+}
+
+/// Call this as early as possible.
+pub fn remember_origin() {
+    origin();
+}
+
+pub fn program() -> &'static [u8] {
+    &origin().program
+}
+
+/// The process that the library's memory describes.
+pub fn pid() -> i32 {
+    PID.load(Relaxed)
+}
+
+pub fn note_pid() {
+    PID.store(task::pid(), Relaxed);
+}
+
+/// Whether the caller is a child that no fork handler ran for. It may share the parent's memory, so it changes nothing.
+pub fn is_stray_child() -> bool {
+    pid() != task::pid()
+}
+
+/// Keeps all later connections on TCP.
+pub fn veto(reason: Reason) {
+    VETO.store(reason as u8, Relaxed);
+}
+
+pub fn vetoed() -> Option<Reason> {
+    Reason::from_code(VETO.load(Relaxed))
+}
+
+/// The configuration, which is read at the first socket.
+#[inline]
+pub fn get() -> &'static Setup {
+    SETUP.get_or_init(load)
+}
+
+#[cold]
+fn load() -> Box<Setup> {
+    let _section = task::Section::enter();
+    let variable = |name: &str| {
+        let found = origin().variables.iter().find(|variable| variable.0 == name.as_bytes());
+        found.map(|variable| OsString::from_vec(variable.1.clone()))
+    };
+    let config = Config::from_variables(&variable).map(|config| config.for_program(program()));
+    let report = match &config {
+        Ok(config) => {
+            log::init(&config.log);
+            config.report.clone().map(OsString::from)
+        }
+        Err(error) => {
+            let _ = fd::write(2, format!("sidelane: {error}; using TCP\n").as_bytes());
+            variable("SIDELANE_REPORT")
+        }
+    };
+    Box::new(Setup {
+        settings: config.as_ref().map(|config| config.settings).unwrap_or_default(),
+        report: report.and_then(|path| CString::new(path.as_bytes()).ok()),
+        config: config.ok(),
+    })
+}
+
+impl Setup {
+    /// How a connection starts, or why it stays on TCP.
+    pub fn judge(&self, role: Role, address: std::net::SocketAddr, by_family: bool) -> Result<Start, Reason> {
+        let verdict = match &self.config {
+            _ if by_family => Some(Verdict::Sdp),
+            Some(config) => config.verdict(role, address),
+            None => return Err(Reason::BadConfig),
+        };
+        let (level, word, start) = match verdict {
+            None => (Level::NoMatch, "no rule", Err(Reason::NoRule)),
+            Some(Verdict::Tcp) => (Level::Match, "tcp", Err(Reason::Rule)),
+            Some(Verdict::Both) if self.settings.eager => (Level::Match, "both", Ok(Start::Eager)),
+            Some(Verdict::Both) => (Level::Match, "both", Ok(Start::Lazy)),
+            Some(Verdict::Sdp) => (Level::Match, "sdp", Ok(Start::Required)),
+        };
+        if log::enabled(level) {
+            let (role, name) =
+                (if role == Role::Client { "client" } else { "server" }, String::from_utf8_lossy(program()));
+            log::write(level, format_args!("{role} {} {address}: {word}", Printable(name)));
+        }
+        start
+    }
+
+    pub fn policy(&self, start: Start, endpoints: Option<&Endpoints>) -> Policy {
+        let settings = &self.settings;
+        let is_near = |ends: &Endpoints| ends.peer.ip().is_loopback() || ends.peer.ip() == ends.local.ip();
+        // An rdma lane takes several round trips, and loads libraries the first time.
+        let slowness = if settings.lane != LaneChoice::Rdma && endpoints.is_some_and(is_near) { 1 } else { 10 };
+        Policy {
+            start,
+            first_wait: if start == Start::Required {
+                settings.handshake_timeout
+            } else {
+                settings.eager_wait * slowness
+            },
+            drain_wait: std::time::Duration::from_millis(25) * slowness.min(4),
+            handshake_timeout: settings.handshake_timeout,
+            ring_size: settings.ring_size,
+            switch_bytes: settings.switch_bytes,
+            switch_calls: settings.switch_calls,
+            switch_age: settings.switch_age,
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The real kernel socket under a stream.
+
+use std::os::fd::RawFd;
+
+use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
+
+use crate::stream::{Kernel, TcpState};
+use crate::sys::address::Address;
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::sys::{Result, fd, net, poll, task};
+use crate::wire::Nonce;
+
+pub struct Tcp {
+    /// Any descriptor of the socket.
+    pub fd: RawFd,
+    /// The program's SO_LINGER, while the kernel has ours.
+    pub saved_linger: Option<libc::linger>,
+}
+
+/// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
+type Info = [u8; 216];
+const NOTSENT_BYTES: usize = 144;
+const BYTES_SENT: usize = 200;
+const BYTES_RETRANS: usize = 208;
+
+impl Tcp {
+    pub fn linger(&self) -> libc::linger {
+        let current = || net::option(self.fd, SOL_SOCKET, SO_LINGER).ok();
+        self.saved_linger.or_else(current).unwrap_or(libc::linger { l_onoff: 0, l_linger: 0 })
+    }
+}
+
+impl Kernel for Tcp {
+    fn now(&mut self) -> Instant {
+        Instant::now()
+    }
+
+    fn nonce(&mut self) -> Option<Nonce> {
+        task::random()
+    }
+
+    fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+        from.send_on(self.fd, flags)
+    }
+
+    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+        into.receive_on(self.fd, flags)
+    }
+
+    fn shutdown(&mut self, how: i32) -> Result<()> {
+        net::shutdown(self.fd, how)
+    }
+
+    fn poll(&mut self, events: i16) -> i16 {
+        poll::now(self.fd, events)
+    }
+
+    fn state(&mut self) -> TcpState {
+        const ESTABLISHED: u8 = 1;
+        const SYN_SENT: u8 = 2;
+        const SYN_RECV: u8 = 3;
+        match net::option::<[u8; 1]>(self.fd, IPPROTO_TCP, libc::TCP_INFO) {
+            Ok([ESTABLISHED]) => TcpState::Open,
+            Ok([SYN_SENT | SYN_RECV]) => TcpState::Connecting,
+            _ => TcpState::Ending,
+        }
+    }
+
+    fn written(&mut self) -> Option<u64> {
+        let info: Info = net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()?;
+        let wide = |offset: usize| info[offset..].first_chunk().copied().map(u64::from_ne_bytes);
+        let unsent = u32::from_ne_bytes(*info[NOTSENT_BYTES..].first_chunk()?);
+        Some(wide(BYTES_SENT)?.checked_sub(wide(BYTES_RETRANS)?)? + u64::from(unsent))
+    }
+
+    fn unacknowledged(&mut self) -> usize {
+        fd::query(self.fd, libc::TIOCOUTQ).unwrap_or(0) as usize
+    }
+
+    fn push(&mut self) {
+        // Setting TCP_NODELAY sends what is pending, even under a cork.
+        let before = net::option(self.fd, IPPROTO_TCP, libc::TCP_NODELAY);
+        let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NODELAY, 1);
+        if before == Ok(0) {
+            let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NODELAY, 0);
+        }
+    }
+
+    fn enlarge(&mut self) {
+        let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
+        // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
+        let most =
+            std::fs::read_to_string("/proc/sys/net/core/wmem_max").ok().and_then(|text| text.trim().parse().ok());
+        let most = most.unwrap_or(212_992i32).min(4 << 20);
+        if net::option(self.fd, SOL_SOCKET, libc::SO_SNDBUF).is_ok_and(|granted: i32| granted / 2 < most) {
+            let _ = net::set_option(self.fd, SOL_SOCKET, libc::SO_SNDBUF, most);
+        }
+    }
+
+    fn set_abortive(&mut self, abortive: bool) {
+        let own = self.linger();
+        self.saved_linger = abortive.then_some(own);
+        let linger = if abortive { libc::linger { l_onoff: 1, l_linger: 0 } } else { own };
+        let _ = net::set_option(self.fd, SOL_SOCKET, SO_LINGER, linger);
+    }
+
+    fn program_aborts(&mut self) -> bool {
+        matches!(self.linger(), libc::linger { l_onoff: 1.., l_linger: 0 })
+    }
+
+    fn reset(&mut self) {
+        // Connecting to no address resets a connection whoever else holds it. The shutdown makes later calls end.
+        let _ = net::connect(self.fd, &Address::empty());
+        let _ = net::option::<i32>(self.fd, SOL_SOCKET, libc::SO_ERROR);
+        let _ = net::shutdown(self.fd, libc::SHUT_RDWR);
+    }
+}

@@ -1,0 +1,163 @@
+//! The fast path of one connection, and how two ends find each other to make one.
+
+pub mod rdma;
+mod ring;
+pub mod shm;
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use crate::rules::Role;
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::wire::{Flags, Reason, Status};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Shm,
+    Rdma,
+}
+
+/// What never changes about a lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    pub kind: Kind,
+    /// The size of the ring that this end sends into.
+    pub capacity: usize,
+    /// Who this end is on the lane, as the peer's kernel or device sees it.
+    pub identity: u64,
+    pub peer_identity: u64,
+}
+
+impl Traits {
+    /// Whether a written byte reaches the peer even if this process dies at once.
+    #[inline]
+    pub fn is_immediate(&self) -> bool {
+        self.kind == Kind::Shm
+    }
+
+    /// The room that makes a socket writable.
+    #[inline]
+    pub fn low_water(&self) -> usize {
+        self.capacity / 4
+    }
+}
+
+/// What a sleeper wants the bell for. It always rings for a change of status.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Interest {
+    pub data: bool,
+    pub room: bool,
+}
+
+/// Two rings, a status in each direction, and a bell.
+///
+/// No method fails: a fault is kept, and shows as `DOWN` or `BROKEN` from [`Lane::refresh`].
+pub trait Lane: Send {
+    fn traits(&self) -> Traits;
+
+    /// Takes in what the peer has sent, and returns its flags.
+    fn refresh(&mut self) -> Flags;
+    /// The peer's status, at least as new as the last refresh.
+    fn peer_status(&self) -> Status;
+    /// Shows the peer a status, after all payload so far and with the exact count of consumed bytes.
+    fn publish(&mut self, status: Status);
+
+    /// Copies as much as fits into the peer's ring.
+    fn write(&mut self, from: &mut Buffers) -> usize;
+    /// Whether at least the low-water mark is free.
+    fn is_writable(&mut self) -> bool;
+    /// The stream offset up to which the peer's program is known to have consumed, and the bytes held beyond it.
+    fn unconsumed(&mut self) -> (u64, usize);
+    /// Appends the held bytes to `to`, and returns their stream offset.
+    fn recall(&mut self, to: &mut Vec<u8>) -> u64;
+
+    /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them.
+    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize;
+    /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
+    fn unread(&mut self) -> (u64, usize);
+    /// A number that grows whenever there is something new to read.
+    fn arrivals(&mut self) -> u64;
+
+    /// The descriptor that becomes readable when the bell rings.
+    fn bell(&self) -> RawFd;
+    /// Asks for one ring of the bell. The caller must look at the lane again before it sleeps.
+    fn arm(&mut self, interest: Interest);
+    /// Makes the bell's descriptor unreadable again.
+    fn hush(&mut self);
+
+    /// A descriptor that becomes readable when the lane has failed, if the bell does not tell.
+    fn alarm(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Whether all that was written and published has reached the peer. If not, the bell rings when it has.
+    fn confirm(&mut self) -> bool {
+        true
+    }
+
+    /// Whether the lane has something to send once the peer allows, so that someone must answer its bell.
+    fn is_backed_up(&self) -> bool {
+        false
+    }
+
+    /// Ends all traffic. What the peer has been told has arrived can still be read.
+    fn stop(&mut self) {}
+
+    /// Zero copy, if the lane has it.
+    fn zcopy(&mut self) -> Option<&mut dyn Zcopy> {
+        None
+    }
+}
+
+/// Moves a large write between the two programs' own buffers.
+pub trait Zcopy {
+    /// Offers the next piece of `from`. Nothing else may be written until [`Zcopy::withdraw`].
+    ///
+    /// # Safety
+    /// The memory stays readable until `withdraw`.
+    unsafe fn offer(&mut self, from: &Buffers) -> bool;
+    /// How long the offer is worth waiting for, or `None` once it is taken or declined.
+    fn offer_expiry(&mut self) -> Option<Instant>;
+    /// Ends the offer, and returns how many of its bytes count as sent.
+    fn withdraw(&mut self) -> usize;
+    /// Whether the next bytes of the stream are on offer.
+    fn is_offered(&self) -> bool;
+    /// Takes from the peer's offer if `into` is worth it, and declines it otherwise. It may use up a ring of the bell.
+    fn take(&mut self, into: &mut Buffers, peek: bool) -> usize;
+}
+
+/// The TCP connection that a lane is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoints {
+    pub role: Role,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+impl Endpoints {
+    /// The client's address, then the server's.
+    pub fn in_order(&self) -> (SocketAddr, SocketAddr) {
+        match self.role {
+            Role::Client => (self.local, self.peer),
+            Role::Server => (self.peer, self.local),
+        }
+    }
+}
+
+/// Where a rendezvous stands.
+pub enum Progress {
+    /// Step again when its descriptor is readable, or an event comes for it.
+    Waiting,
+    /// Nobody is there yet. Start a new one after a pause.
+    Retry,
+    Found(Box<dyn Lane>),
+    Failed(Reason),
+}
+
+/// One try at finding the other end. The client listens, and the server dials.
+pub trait Rendezvous: Send {
+    fn step(&mut self) -> Progress;
+    /// The descriptor to wait on, if it has one of its own.
+    fn fd(&self) -> Option<RawFd>;
+}

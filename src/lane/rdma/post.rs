@@ -1,0 +1,136 @@
+//! Decides what to post, and spends credit on it.
+//!
+//! Every message uses up one of the peer's receives. Payload leaves a reserve, so that a close needs nothing from the
+//! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
+//! ring, and goes as one write when some comes.
+
+use super::{Rdma, SENDS};
+use crate::lane::Lane;
+use crate::sys::verbs::{QueuePair, Request};
+use crate::wire::Flags;
+use crate::wire::rdma::{Credit, Message, RECEIVES};
+
+pub(super) const PAYLOAD_RESERVE: u32 = 16;
+const MESSAGE_RESERVE: u32 = 2;
+/// Receives are returned on a message of their own only in batches of this size.
+const RETURN_BATCH: u32 = RECEIVES / 4;
+/// One request in this many asks for a completion, which frees its place in the queue and those before it.
+const SIGNAL_INTERVAL: u64 = 32;
+/// No honest exchange leaves this many messages waiting.
+const MOST_MESSAGES: usize = 64;
+
+/// Counts work requests. A request's id is its number, from 1.
+#[derive(Default)]
+pub(super) struct Requests {
+    posted: u64,
+    signalled: u64,
+    completed: u64,
+}
+
+impl Requests {
+    pub fn complete(&mut self, id: u64) {
+        self.completed = id;
+    }
+
+    pub fn are_done(&self) -> bool {
+        self.completed == self.posted
+    }
+
+    fn have_room(&self) -> bool {
+        self.posted - self.completed + QueuePair::BATCH as u64 <= SENDS.into()
+    }
+
+    fn number(&mut self, request: Request, signalled: bool) -> Request {
+        self.posted += 1;
+        let signalled = signalled || self.posted - self.signalled >= SIGNAL_INTERVAL;
+        if signalled {
+            self.signalled = self.posted;
+        }
+        Request { id: self.posted, signalled, ..request }
+    }
+}
+
+impl Rdma {
+    pub(super) fn send_message(&mut self, message: Message) {
+        if self.messages.len() == MOST_MESSAGES {
+            self.fault |= Flags::DOWN;
+        } else {
+            self.messages.push_back(message);
+            self.transmit(false);
+        }
+    }
+
+    /// Posts all that credit allows. With `confirm`, a completion will come for everything that is posted.
+    #[inline]
+    pub(super) fn transmit(&mut self, confirm: bool) {
+        if confirm || self.is_backed_up() || self.owes_credit() {
+            while self.fault.is_empty() && self.requests.have_room() && self.post_batch(confirm) {}
+        }
+    }
+
+    fn owes_credit(&self) -> bool {
+        let bytes = (self.consumed - self.credited) as usize >= self.traits.low_water();
+        (bytes && self.credits > MESSAGE_RESERVE) || (self.reposted >= RETURN_BATCH && self.credits > 0)
+    }
+
+    /// Spends one credit, and returns the immediate data that pays back ours.
+    fn spend_credit(&mut self) -> Option<u32> {
+        self.credits -= 1;
+        let bytes = (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as u32;
+        Some(Credit { bytes, receives: std::mem::take(&mut self.reposted) }.encode())
+    }
+
+    fn write_to_ring(&mut self, count: usize) -> Request {
+        let (index, len) = self.outgoing.span(self.posted, count);
+        self.posted += len as u64;
+        Request {
+            start: self.outgoing.at(index) as usize,
+            len: len as u32,
+            local_key: self.memory.local_key(),
+            remote: Some((self.peer_ring.address.wrapping_add(index as u64), self.peer_ring.key)),
+            ..Request::default()
+        }
+    }
+
+    /// Rings one doorbell for payload, a message, or credit. Returns whether there may be more to post.
+    fn post_batch(&mut self, confirm: bool) -> bool {
+        let mut batch = [Request::default(); 4];
+        let mut count = 0;
+        let mut add = |lane: &mut Self, request, signalled| {
+            batch[count] = lane.requests.number(request, signalled);
+            count += 1;
+        };
+        let reserve = if self.messages.is_empty() { PAYLOAD_RESERVE } else { MESSAGE_RESERVE };
+        while self.posted != self.written && self.credits > reserve {
+            let write = self.write_to_ring((self.written - self.posted) as usize);
+            let immediate = self.spend_credit();
+            add(self, Request { immediate, ..write }, false);
+        }
+        let may_send = self.posted == self.written && self.credits > MESSAGE_RESERVE;
+        let message = if may_send { self.messages.pop_front() } else { None };
+        let bytes = message.map(Message::encode);
+        if let Some(bytes) = &bytes {
+            if let Some(Message::Filled { .. }) = message {
+                let fill = self.zcopy.fill_request();
+                add(self, fill, false);
+            }
+            let send = Request { start: bytes.as_ptr() as usize, len: Message::LEN as u32, ..Request::default() };
+            let immediate = self.spend_credit();
+            let awaited = matches!(message, Some(Message::Filled { .. } | Message::Status(_)));
+            add(self, Request { immediate, ..send }, awaited);
+        } else if self.owes_credit() {
+            let (nothing, immediate) = (self.write_to_ring(0), self.spend_credit());
+            add(self, Request { immediate, ..nothing }, confirm);
+        } else if confirm && self.requests.signalled != self.requests.posted {
+            // A write of no bytes and no immediate data needs no credit, and the peer's program never hears of it.
+            let nothing = self.write_to_ring(0);
+            add(self, nothing, true);
+        }
+        // SAFETY: the ring is registered for as long as the queue pair exists, an offer is withdrawn only once its
+        // writes are done, and a message is short enough to be copied during the call.
+        if count != 0 && unsafe { self.pair.post(&batch[..count]) }.is_err() {
+            self.fault |= Flags::DOWN;
+        }
+        message.is_some()
+    }
+}

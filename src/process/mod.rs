@@ -1,0 +1,1 @@
+//! Fork, exec, exit, signal handlers, and changes of credentials.

@@ -1,0 +1,1 @@
+//! poll, select and epoll; spin, then sleep.

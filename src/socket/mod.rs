@@ -1,0 +1,1 @@
+//! What each call on a descriptor means.

@@ -1,0 +1,191 @@
+//! The end of this process's use of a stream: by the last close, or by giving the socket to someone else.
+
+use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream};
+use crate::sys::Errno;
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::wire::{Flags, Reason};
+
+pub(super) struct Ending {
+    /// Whether the socket is about to be closed for good.
+    closing: bool,
+    /// When to stop waiting for a peer that does not answer.
+    until: Instant,
+    overdue: bool,
+    enlarged: bool,
+}
+
+impl Ending {
+    pub fn deadline(&self) -> Option<Instant> {
+        (!self.overdue).then_some(self.until)
+    }
+
+    /// True once: the send buffer may now be raised, to be rid of the spool.
+    pub fn first_enlargement(&mut self) -> bool {
+        !std::mem::replace(&mut self.enlarged, true)
+    }
+}
+
+/// What the next user of a socket must know, besides what the kernel does.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Parcel {
+    pub tcp_written: u64,
+    pub tcp_read: u64,
+    /// Set if the connection must stay on TCP.
+    pub pinned: Option<Reason>,
+    /// Whether the stream ends after the leftover, whatever the kernel socket holds.
+    pub ended: bool,
+    pub leftover: Vec<u8>,
+    pub error: Option<Errno>,
+}
+
+impl Stream {
+    pub(super) fn is_closing(&self) -> bool {
+        self.ending.as_ref().is_some_and(|ending| ending.closing)
+    }
+
+    fn begin_ending(&mut self, kernel: &mut dyn Kernel, closing: bool) {
+        let until = kernel.now() + self.policy.handshake_timeout;
+        self.ending = Some(Ending { closing, until, overdue: false, enlarged: false });
+        self.revise();
+    }
+
+    /// The last descriptor of the last holder is being closed. Keep the socket open until [`Stream::is_settled`].
+    pub fn close(&mut self, kernel: &mut dyn Kernel) {
+        if self.is_clear() {
+            if !self.leftover.is_empty() {
+                kernel.set_abortive(true);
+            }
+            return self.search.end();
+        }
+        self.advance(kernel);
+        self.begin_ending(kernel, true);
+        let first_bytes_wait = self.policy.start != Start::Lazy && self.best.is_none() && !self.spool.is_empty();
+        if !self.is_live() && !(self.is_holding() && first_bytes_wait) {
+            self.stop_seeking(kernel);
+        }
+        self.advance(kernel);
+    }
+
+    /// Gives up for a close, which is no cause to reset a connection that has nothing left to send.
+    fn stop_seeking(&mut self, kernel: &mut dyn Kernel) {
+        let reason = self.reason;
+        self.policy.start = Start::Lazy;
+        self.give_up(kernel, Reason::ShortLived);
+        self.search.end();
+        self.reason = reason;
+    }
+
+    /// Someone else is about to use the socket, or may later. They can once [`Stream::is_settled`].
+    pub fn release(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        if self.ending.is_none() {
+            self.begin_ending(kernel, false);
+        }
+        if self.spool.is_empty() && reason == Reason::Forked {
+            // Whoever comes next holds their own first bytes for the lane.
+            self.policy.start = Start::Lazy;
+        }
+        self.hand_back(kernel, reason);
+    }
+
+    /// Whether a close or a release has done all that it can.
+    pub fn is_settled(&self) -> bool {
+        let overdue = self.ending.as_ref().is_some_and(|ending| ending.closing && ending.overdue);
+        (self.is_clear() && !self.search.is_seeking()) || (overdue && self.spool.is_empty())
+    }
+
+    /// Ends a release. What only this process knows moves into the parcel.
+    pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Parcel {
+        self.ending = None;
+        if self.read_shut && self.receiving == Receiving::Tcp {
+            let _ = kernel.shutdown(libc::SHUT_RD);
+        }
+        Parcel {
+            tcp_written: self.tcp_written,
+            tcp_read: self.tcp_read,
+            pinned: self.reason.filter(|_| self.search.is_over()),
+            ended: std::mem::replace(&mut self.receiving, Receiving::Tcp) == Receiving::Ended,
+            leftover: std::mem::take(&mut self.leftover).as_slice().to_vec(),
+            error: self.error.take(),
+        }
+    }
+
+    /// Forgets all but the totals, since another process has used the socket meanwhile.
+    pub fn restart(&mut self, policy: Policy, now: Instant) {
+        let fresh = Self::new(policy, now);
+        let (sent, received, best, lanes, edges) = (self.sent, self.received, self.best, self.lanes, self.edges);
+        *self = Self { sent, received, best, lanes, edges, revision: self.revision, ..fresh };
+        self.announce();
+    }
+
+    /// Takes up a stream that this or another process has packed.
+    pub fn unpack(&mut self, parcel: Parcel) {
+        (self.tcp_written, self.tcp_read) = (parcel.tcp_written, parcel.tcp_read);
+        (self.leftover, self.error) = (parcel.leftover.into(), parcel.error);
+        if parcel.ended {
+            self.search.end();
+            self.set_receiving(Receiving::Ended);
+        }
+        if let Some(reason) = parcel.pinned.filter(|_| !self.search.is_over()) {
+            self.pin(reason);
+        }
+    }
+
+    /// Keeps a stream that is still clear on TCP for good.
+    pub fn pin(&mut self, reason: Reason) {
+        self.policy.start = Start::Lazy;
+        self.reason = Some(reason);
+        self.search.end();
+        self.revise();
+    }
+
+    pub(super) fn ending_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
+        let Some(ending) = self.ending.as_mut().filter(|ending| now >= ending.until) else { return };
+        if self.sending != Sending::Tcp {
+            ending.until = now + self.policy.handshake_timeout;
+            return self.give_up(kernel, Reason::Stalled);
+        }
+        ending.overdue = true;
+        // A peer seals only before its own deadline, so one that has not by now never will.
+        if self.receiving == Receiving::Expecting {
+            self.expect_no_seal();
+        }
+    }
+
+    pub(super) fn step_ending(&mut self, kernel: &mut dyn Kernel) {
+        if !self.is_closing() {
+            return;
+        }
+        if self.is_live() {
+            return self.close_lane(kernel);
+        }
+        if self.sending == Sending::Tcp && !self.search.is_over() {
+            self.search.end();
+            self.revise();
+        }
+        // As in the kernel, payload that nobody will read resets the connection, and what is unsent goes with it.
+        let mut peek = || kernel.receive(&mut Buffers::sink(&mut [0]), libc::MSG_PEEK) == Ok(1);
+        if self.has_leftover() || (self.receiving == Receiving::Tcp && !self.is_clear() && peek()) {
+            self.abort(kernel, self.reason.unwrap_or(Reason::HalfClosed));
+        }
+    }
+
+    fn close_lane(&mut self, kernel: &mut dyn Kernel) {
+        self.end_offer();
+        if !self.our_flags().contains(Flags::CLOSED) {
+            let unread = self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
+            if unread {
+                kernel.set_abortive(true);
+            }
+            let resets = unread || kernel.program_aborts();
+            self.publish(if resets { Flags::CLOSED } else { Flags::CLOSED | Flags::ENDED });
+        }
+        if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
+            self.lane = None;
+            self.search.end();
+            (self.sending, self.receiving, self.fin) = (Sending::Tcp, Receiving::Ended, Fin::Sent);
+            self.link = None;
+            self.revise();
+        }
+    }
+}

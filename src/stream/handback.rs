@@ -1,0 +1,333 @@
+//! From a lane back to TCP.
+//!
+//! A sender keeps every byte until the other program has consumed it. To hand back, it writes a marker on TCP and then
+//! those bytes. The receiver drops what its program has had, and answers with its own marker. This needs nothing from
+//! the lane, so it works over a dead one.
+
+use super::watch::Watch;
+use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
+use crate::sys::Errno;
+use crate::sys::buffers::Buffers;
+use crate::wire::{Flags, Reason, Record};
+
+impl Stream {
+    /// Moves the stream to TCP. It has arrived when [`Stream::is_clear`].
+    pub fn hand_back(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        self.advance(kernel);
+        self.engage_if_required(kernel);
+        if self.lacks_required_lane() && self.is_holding() {
+            self.search.deferred = self.search.deferred.filter(|earlier| earlier.is_lasting()).or(Some(reason));
+        } else if reason.is_lasting() || self.search.is_seeking() || self.sending != Sending::Tcp {
+            self.give_up(kernel, reason);
+        }
+        self.advance(kernel);
+    }
+
+    fn engage_if_required(&mut self, kernel: &mut dyn Kernel) {
+        if self.lacks_required_lane() && self.ending.is_none() {
+            self.engage(kernel);
+        }
+    }
+
+    /// The lane has failed in a way that only its owner could see.
+    pub fn handle_lane_down(&mut self, kernel: &mut dyn Kernel) {
+        if let (Some(_), Some(link)) = (&self.lane, &mut self.link) {
+            link.theirs.flags |= Flags::DOWN;
+            self.advance(kernel);
+        }
+    }
+
+    /// Leaves the lane or the search for one, and sends by TCP from here on.
+    pub(super) fn give_up(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        if self.lacks_required_lane() && self.sending != Sending::Sealed {
+            return self.fail_required(kernel, reason);
+        }
+        if matches!(self.sending, Sending::Sealed | Sending::Lane) {
+            self.recall(Some(reason));
+        }
+        self.set_sending(Sending::Tcp);
+        self.say_left(reason);
+        self.rest(kernel.now(), reason);
+    }
+
+    /// As [`Stream::give_up`], for news from the peer, which may repeat what this end has acted on.
+    pub(super) fn leave_once(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        if self.our_flags().contains(Flags::LEFT) {
+            if reason.is_lasting() && !self.lacks_required_lane() {
+                self.rest(kernel.now(), reason);
+            }
+        } else if self.lacks_required_lane() && self.sending == Sending::Holding && !reason.is_lasting() {
+            self.say_left(reason);
+            self.rest(kernel.now(), reason);
+        } else {
+            self.give_up(kernel, reason);
+        }
+    }
+
+    fn say_left(&mut self, reason: Reason) {
+        if let Some(link) = self.link.as_mut().filter(|link| !link.ours.flags.contains(Flags::LEFT)) {
+            link.ours.reason = Some(reason);
+            self.publish(Flags::LEFT);
+        }
+    }
+
+    fn fail_required(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        if reason == Reason::HalfClosed && self.spool.is_empty() {
+            // What the peer sent before its FIN can still be read. A send resets the connection.
+            self.set_sending(Sending::Tcp);
+            self.say_left(reason);
+            self.rest(kernel.now(), reason);
+        } else {
+            self.abort(kernel, reason);
+        }
+    }
+
+    /// Resets the connection. The program gets ECONNRESET, so no loss is silent.
+    pub(super) fn abort(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        self.end_offer();
+        self.lane = None;
+        self.leftover.clear();
+        self.reason = Some(reason);
+        self.end_with(kernel, Some(Errno::CONNRESET));
+    }
+
+    /// Puts what the peer has not consumed in front of the spool, behind a marker if there is a reason for one.
+    fn recall(&mut self, marker: Option<Reason>) {
+        self.end_offer();
+        let Some(link) = &mut self.link else { return };
+        let mut held = Vec::new();
+        let offset = self.lane.as_mut().map_or(0, |lane| lane.recall(&mut held));
+        link.left_unread = !held.is_empty();
+        self.sent.shift_to_tcp(held.len());
+        let marker = marker.map(|reason| Record::Marker { offset, reason }.encode(&link.ours.nonce));
+        self.spool = [marker.as_ref().map_or(&[][..], |bytes| bytes), &held, self.spool.as_slice()].concat().into();
+    }
+
+    /// Gives the kernel what the spool holds, and then any FIN that is owed.
+    pub(super) fn flush(&mut self, kernel: &mut dyn Kernel) {
+        if self.sending == Sending::Tcp && !self.spool.is_empty() {
+            self.guard_spool(kernel);
+            self.write_spool(kernel);
+            if !self.spool.is_empty() && self.ending.as_mut().is_some_and(|ending| ending.first_enlargement()) {
+                kernel.enlarge();
+                self.write_spool(kernel);
+            }
+            kernel.push();
+        }
+        self.guard_spool(kernel);
+        if self.sending == Sending::Tcp && self.spool.is_empty() && self.fin == Fin::Owed {
+            let _ = kernel.shutdown(libc::SHUT_WR);
+            self.fin = Fin::Sent;
+            self.revise();
+        }
+    }
+
+    fn write_spool(&mut self, kernel: &mut dyn Kernel) {
+        while !self.spool.is_empty() {
+            match kernel.send(&mut Buffers::source(self.spool.as_slice()), 0) {
+                Ok(count) => {
+                    self.tcp_written += count as u64;
+                    self.spool.pop(count);
+                }
+                Err(Errno::AGAIN) => return,
+                Err(error) => {
+                    self.latch(error);
+                    self.spool.clear();
+                }
+            }
+        }
+        self.announce();
+    }
+
+    /// While accepted bytes exist only in this process, its death must show as a reset, and not as a clean end.
+    pub(super) fn guard_spool(&mut self, kernel: &mut dyn Kernel) {
+        if self.abortive == self.spool.is_empty() {
+            self.abortive = !self.abortive;
+            kernel.set_abortive(self.abortive);
+        }
+    }
+
+    /// Keeps an error for the program: the kernel reports each only once. EPIPE comes again by itself.
+    pub(super) fn latch(&mut self, error: Errno) {
+        if error != Errno::PIPE && self.receiving != Receiving::Ended {
+            self.error.get_or_insert(error);
+            self.announce();
+        }
+    }
+
+    /// Acts on the peer's status, and on the lane's own faults.
+    pub(super) fn heed_peer(&mut self, kernel: &mut dyn Kernel) {
+        self.update_peer_status();
+        let Some(link) = &self.link else { return };
+        let (flags, reason) = (link.theirs.flags, link.theirs.reason.unwrap_or(Reason::LinkDown));
+        if !flags.intersects(TROUBLE) {
+            return;
+        }
+        let proven = self.receiving == Receiving::Lane;
+        if flags.contains(Flags::BROKEN) && proven {
+            return self.abort(kernel, Reason::BadPeer);
+        }
+        if flags.contains(Flags::CLOSED) && proven {
+            return self.peer_gone(kernel, None);
+        }
+        if flags.contains(Flags::CLOSED) && self.receiving == Receiving::Expecting {
+            // Its seal is still on the way. No marker may be sent to its closed socket meanwhile.
+            if flags.contains(Flags::DOWN) {
+                self.drop_lane();
+            }
+            return;
+        }
+        if self.receiving == Receiving::Expecting
+            && flags & (Flags::LEFT | Flags::SEALED) == Flags::LEFT
+            && link.ours.flags.contains(Flags::DRAINED)
+        {
+            self.expect_no_seal();
+        }
+        let failed = flags.intersects(Flags::DOWN | Flags::BROKEN);
+        // An end that has said CLOSED only waits for that to arrive.
+        if self.lane.is_some() && (failed || !self.our_flags().contains(Flags::CLOSED)) {
+            self.leave_once(kernel, reason);
+            if failed {
+                self.drop_lane();
+            }
+        }
+    }
+
+    /// Lets the lane go, and keeps its unread bytes. What it held for sending must have been recalled.
+    pub(super) fn drop_lane(&mut self) {
+        self.end_offer();
+        if let Some(lane) = &mut self.lane {
+            lane.stop();
+        }
+        self.update_peer_status();
+        let (Some(mut lane), Some(link)) = (self.lane.take(), &mut self.link) else { return };
+        if matches!(self.receiving, Receiving::Expecting | Receiving::Lane) && link.ours.flags.contains(Flags::DRAINED)
+        {
+            let (consumed, count) = lane.unread();
+            let mut bytes = vec![0; count];
+            let count = lane.read(&mut Buffers::sink(&mut bytes), true);
+            bytes.truncate(count);
+            link.received = consumed + count as u64;
+            self.leftover = bytes.into();
+        }
+        self.watch = Watch::default();
+        self.announce();
+    }
+
+    /// Drops a lane that neither direction uses, once the peer no longer needs our status.
+    pub(super) fn retire_lane(&mut self) {
+        let flags = self.our_flags();
+        let unused = flags.contains(Flags::LEFT) && !matches!(self.receiving, Receiving::Expecting | Receiving::Lane);
+        if unused && self.lane.as_mut().is_some_and(|lane| flags.contains(Flags::SEALED) || lane.confirm()) {
+            self.drop_lane();
+        }
+    }
+
+    /// Reads what TCP brings while it carries no payload for the program.
+    pub(super) fn read_records(&mut self, kernel: &mut dyn Kernel) {
+        if self.receiving == Receiving::Expecting {
+            self.read_seal(kernel);
+        }
+        if self.receiving == Receiving::Lane {
+            self.read_marker(kernel);
+        }
+        while let Receiving::Skipping(count) = self.receiving {
+            match kernel.receive(&mut Buffers::discard(count as usize), 0) {
+                Ok(skipped @ 1..) => {
+                    self.tcp_read += skipped as u64;
+                    self.skip(count - skipped as u64);
+                }
+                Err(Errno::AGAIN) => break,
+                end => {
+                    self.latch(end.err().unwrap_or(Errno::CONNRESET));
+                    self.skip(0);
+                }
+            }
+        }
+    }
+
+    fn skip(&mut self, count: u64) {
+        self.set_receiving(if count == 0 { Receiving::Tcp } else { Receiving::Skipping(count) });
+        if count == 0 {
+            self.announce();
+        }
+    }
+
+    fn read_marker(&mut self, kernel: &mut dyn Kernel) {
+        let mut bytes = [0; Record::LEN];
+        while let Some(link) = &mut self.link {
+            let count = match kernel.receive(&mut Buffers::sink(&mut bytes[link.record.len()..]), 0) {
+                Ok(count @ 1..) => count,
+                Err(Errno::AGAIN) => return,
+                end => return self.peer_gone(kernel, end.err()),
+            };
+            self.tcp_read += count as u64;
+            link.record.extend_from_slice(&bytes[link.record.len()..][..count]);
+            let whole = <&[u8; Record::LEN]>::try_from(link.record.as_slice()).ok();
+            match whole.map(|whole| Record::decode(whole, &link.theirs.nonce)) {
+                Some(Some(Record::Marker { offset, reason })) => return self.resume_at(kernel, offset, reason),
+                None if Record::may_start_with(&link.record, &link.theirs.nonce) => {}
+                _ => return self.abort(kernel, Reason::BadPeer),
+            }
+        }
+    }
+
+    fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64, reason: Reason) {
+        if self.our_flags() & (Flags::CLOSED | Flags::LEFT) == Flags::CLOSED {
+            // Nobody will read the rest, and the peer takes our CLOSED for an answer.
+            return self.set_receiving(Receiving::Ended);
+        }
+        self.leave_once(kernel, reason);
+        self.drop_lane();
+        let Some(link) = self.link.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
+        // TCP repeats the leftover. Taking it from there gets the bytes to where an escape needs them.
+        let consumed = link.received - self.leftover.len() as u64;
+        self.leftover.clear();
+        match consumed.checked_sub(offset) {
+            Some(repeated) => self.skip(repeated),
+            None => self.abort(kernel, Reason::BadPeer),
+        }
+    }
+
+    /// The peer has closed its socket, or died, without a marker.
+    fn peer_gone(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
+        let wrote_marker = self.sending == Sending::Tcp;
+        self.update_peer_status();
+        if !wrote_marker {
+            self.recall(None);
+        }
+        self.drop_lane();
+        let Some(link) = &self.link else { return };
+        let flags = link.theirs.flags;
+        let immediate = link.traits.is_immediate();
+        // Our own marker draws a reset from a closed socket, so after one a reset says nothing.
+        let error = error.or(self.error.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
+        let died_whole = immediate && flags & (Flags::LIVE | Flags::LEFT | Flags::CLOSED) == Flags::LIVE;
+        let error = match error.filter(|&error| error != Errno::PIPE) {
+            _ if flags.contains(Flags::ENDED) => None,
+            None if died_whole && !link.left_unread => None,
+            error => Some(error.unwrap_or(Errno::CONNRESET)),
+        };
+        if flags.contains(Flags::LIVE) {
+            self.best = Some(link.traits.kind);
+            self.reason = self.reason.filter(|&reason| wrote_marker && reason != Reason::LinkDown);
+        }
+        self.end_with(kernel, error);
+    }
+
+    /// Nothing more will arrive. Without an error, what the peer never read goes to the kernel, and draws its reset.
+    fn end_with(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
+        if error.is_some() {
+            self.spool.clear();
+            kernel.reset();
+        }
+        self.error = error;
+        self.search.end();
+        self.watch = Watch::default();
+        if let Some(link) = &mut self.link {
+            link.ours.flags |= Flags::LEFT;
+        }
+        (self.sending, self.receiving) = (Sending::Tcp, Receiving::Ended);
+        self.announce();
+    }
+}

@@ -1,0 +1,43 @@
+//! What a stream asks of its TCP socket and its host.
+
+use crate::sys::Result;
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::wire::Nonce;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TcpState {
+    Connecting,
+    Open,
+    /// A FIN or a reset has passed, in either direction.
+    Ending,
+}
+
+/// No method blocks.
+pub trait Kernel {
+    fn now(&mut self) -> Instant;
+    fn nonce(&mut self) -> Option<Nonce>;
+
+    fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize>;
+    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize>;
+    fn shutdown(&mut self, how: i32) -> Result<()>;
+    /// The poll events that the socket has now.
+    fn poll(&mut self, events: i16) -> i16;
+    fn state(&mut self) -> TcpState;
+
+    /// How many bytes have ever been written to the socket, by any route.
+    fn written(&mut self) -> Option<u64>;
+    /// How many of them the peer's kernel has yet to acknowledge.
+    fn unacknowledged(&mut self) -> usize;
+    /// Sends what Nagle's algorithm or a cork holds back.
+    fn push(&mut self);
+    /// Raises the send buffer as far as allowed.
+    fn enlarge(&mut self);
+
+    /// While set, closing the socket resets the connection. Clearing it restores the program's own SO_LINGER.
+    fn set_abortive(&mut self, abortive: bool);
+    /// Whether the program's own SO_LINGER asks for a reset on close.
+    fn program_aborts(&mut self) -> bool;
+    /// Resets the connection now, and leaves no error pending.
+    fn reset(&mut self);
+}

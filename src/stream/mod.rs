@@ -1,0 +1,364 @@
+//! One connection's state machine. It has no descriptors and no clock: all goes through [`Kernel`] and [`Lane`].
+//!
+//! The two directions move on their own:
+//!
+//! ```text
+//! sending    Tcp -> Holding -> Sealed -> Lane -> (marker) Tcp
+//! receiving  Tcp -> Expecting -> Lane -> (marker) Skipping -> Tcp
+//!                                     -> (peer gone) Ended
+//! ```
+//!
+//! Whoever owns a stream calls it for the program, and between calls watches what [`Stream::needs`] names.
+
+mod close;
+mod handback;
+mod kernel;
+mod offer;
+mod queue;
+mod readiness;
+mod search;
+mod switch;
+mod transfer;
+mod watch;
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+pub use close::Parcel;
+pub use kernel::{Kernel, TcpState};
+use queue::Queue;
+pub use readiness::Edges;
+use search::Search;
+
+use crate::lane::{Interest, Kind, Lane, Traits};
+use crate::observe::Counts;
+use crate::sys::Errno;
+use crate::sys::clock::Instant;
+use crate::wire::{Flags, Reason, Status};
+
+/// When a stream seeks a lane, and how long it waits for one.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub start: Start,
+    /// How long the first bytes wait for the lane, when they do.
+    pub first_wait: Duration,
+    /// How long sends wait for both programs to read what went by TCP.
+    pub drain_wait: Duration,
+    pub handshake_timeout: Duration,
+    pub ring_size: usize,
+    pub switch_bytes: u64,
+    pub switch_calls: u32,
+    pub switch_age: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// On TCP, until there is some traffic or age.
+    Lazy,
+    /// The first bytes wait for a lane, and then go by TCP.
+    Eager,
+    /// The first bytes wait for a lane, and without one the connection is reset.
+    Required,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sending {
+    /// To the kernel, after whatever the spool holds.
+    Tcp,
+    /// Into the spool, until the lane is up or `hold_until`.
+    Holding,
+    /// As `Holding`, but the seal is written, so only a marker can reopen TCP.
+    Sealed,
+    Lane,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Receiving {
+    Tcp,
+    /// The next bytes on TCP are the peer's seal, or payload if it gave up.
+    Expecting,
+    /// From the lane, or from what was left in it. TCP brings a marker or the end.
+    Lane,
+    /// This many bytes on TCP repeat what the program has had.
+    Skipping(u64),
+    /// The peer closed while on the lane. Only the leftover remains.
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fin {
+    Open,
+    /// The program has shut down its side. The FIN waits, since no marker could follow it.
+    Owed,
+    Sent,
+}
+
+/// What is known of the latest lane. It outlives the lane, until the peer's last record has been read.
+struct Link {
+    traits: Traits,
+    ours: Status,
+    theirs: Status,
+    /// The stream offset of the leftover's end, once the lane is gone.
+    received: u64,
+    /// Whether the peer had bytes unread when this side left the lane.
+    left_unread: bool,
+    /// The part of a marker that has come so far.
+    record: Vec<u8>,
+}
+
+pub struct Stream {
+    sending: Sending,
+    receiving: Receiving,
+    fin: Fin,
+    read_shut: bool,
+    lane: Option<Box<dyn Lane>>,
+    link: Option<Box<Link>>,
+    /// Accepted bytes that neither the kernel nor the lane has yet.
+    spool: Queue,
+    /// How much the spool may hold while sends wait for a lane.
+    spool_limit: usize,
+    hold_until: Instant,
+    /// Unread bytes from a lane that is gone.
+    leftover: Queue,
+    /// An error that the program has yet to see.
+    error: Option<Errno>,
+    /// Bytes through the kernel socket, records included.
+    tcp_written: u64,
+    tcp_read: u64,
+    abortive: bool,
+    search: Search,
+    watch: watch::Watch,
+    offer: offer::Offer,
+    ending: Option<close::Ending>,
+    policy: Policy,
+    sent: Counts,
+    received: Counts,
+    best: Option<Kind>,
+    reason: Option<Reason>,
+    lanes: u32,
+    revision: u32,
+    edges: Edges,
+}
+
+/// What must be watched for a stream between the program's calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Needs {
+    /// Call [`Stream::advance`] on any of these poll events of the TCP socket.
+    pub tcp: i16,
+    /// Call [`Stream::handle_bell`] when the bell rings.
+    pub bell: bool,
+    /// Look for a lane, for [`Stream::handle_lane`] or [`Stream::handle_no_lane`].
+    pub seeking: bool,
+    /// Call [`Stream::handle_timeout`] then.
+    pub deadline: Option<Instant>,
+}
+
+/// Any of these takes a call off the fast path.
+const TROUBLE: Flags = Flags::CLOSED.union(Flags::LEFT).union(Flags::DOWN).union(Flags::BROKEN);
+
+impl Stream {
+    pub fn new(policy: Policy, now: Instant) -> Self {
+        Self {
+            sending: Sending::Tcp,
+            receiving: Receiving::Tcp,
+            fin: Fin::Open,
+            read_shut: false,
+            lane: None,
+            link: None,
+            spool: Queue::default(),
+            spool_limit: policy.ring_size,
+            hold_until: now,
+            leftover: Queue::default(),
+            error: None,
+            tcp_written: 0,
+            tcp_read: 0,
+            abortive: false,
+            search: Search::new(&policy, now),
+            watch: watch::Watch::default(),
+            offer: offer::Offer::None,
+            ending: None,
+            policy,
+            sent: Counts::default(),
+            received: Counts::default(),
+            best: None,
+            reason: Some(Reason::ShortLived),
+            lanes: 0,
+            revision: 1,
+            edges: Edges::default(),
+        }
+    }
+
+    /// Does all that can be done without waiting.
+    pub fn advance(&mut self, kernel: &mut dyn Kernel) {
+        loop {
+            let (revision, armed) = (self.revision, self.wants_bell());
+            if let (true, Some(lane)) = (armed, &mut self.lane) {
+                lane.arm(Interest::default());
+            }
+            self.read_records(kernel);
+            self.heed_peer(kernel);
+            self.step_switch(kernel);
+            self.flush(kernel);
+            self.retire_lane();
+            self.step_ending(kernel);
+            if revision == self.revision && armed == self.wants_bell() {
+                break;
+            }
+        }
+    }
+
+    /// Call this when the bell's descriptor is readable, and then wake all others who wait for it.
+    pub fn handle_bell(&mut self, kernel: &mut dyn Kernel) {
+        let Some(lane) = &mut self.lane else { return };
+        lane.hush();
+        if lane.refresh().intersects(TROUBLE) || self.wants_bell() {
+            self.advance(kernel);
+        }
+    }
+
+    pub fn handle_timeout(&mut self, kernel: &mut dyn Kernel) {
+        self.advance(kernel);
+        let now = kernel.now();
+        if self.is_holding() && now >= self.hold_until {
+            self.end_hold(kernel);
+        }
+        self.search_timeout(kernel, now);
+        self.watch_timeout(kernel, now);
+        self.ending_timeout(kernel, now);
+        self.revise();
+        self.advance(kernel);
+    }
+
+    pub fn needs(&self) -> Needs {
+        let reads_records = !matches!(self.receiving, Receiving::Tcp | Receiving::Ended);
+        let when = |wanted: bool, events: i16| if wanted { events } else { 0 };
+        let deadlines = [
+            self.is_holding().then_some(self.hold_until),
+            self.search.deadline(),
+            self.watch.deadline(),
+            self.ending.as_ref().and_then(close::Ending::deadline),
+        ];
+        Needs {
+            tcp: when(reads_records || self.is_closing(), libc::POLLIN)
+                | when(self.sending == Sending::Holding, libc::POLLRDHUP)
+                | when((self.sending == Sending::Tcp && !self.spool.is_empty()) || self.may_seal(), libc::POLLOUT),
+            bell: self.wants_bell(),
+            seeking: self.search.is_seeking(),
+            deadline: deadlines.into_iter().flatten().min(),
+        }
+    }
+
+    /// Changes whenever [`Stream::needs`] does, or the program's view for any cause but traffic on the lane.
+    #[inline]
+    pub fn revision(&self) -> u32 {
+        self.revision
+    }
+
+    /// Whether payload goes by the lane in both directions.
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        self.sending == Sending::Lane
+    }
+
+    /// Whether the kernel socket carries nothing of ours, and we owe it nothing.
+    pub fn is_clear(&self) -> bool {
+        self.sending == Sending::Tcp
+            && matches!(self.receiving, Receiving::Tcp | Receiving::Ended)
+            && self.lane.is_none()
+            && self.spool.is_empty()
+            && self.fin != Fin::Owed
+    }
+
+    /// Whether the kernel socket alone gives the program the right answers.
+    pub fn is_plain(&self) -> bool {
+        self.is_clear() && self.receiving == Receiving::Tcp && self.leftover.is_empty() && self.error.is_none()
+    }
+
+    /// Whether it is plain, and will stay so.
+    pub fn is_kernel_only(&self) -> bool {
+        self.search.is_over() && self.is_plain()
+    }
+
+    /// Tells one lane from the next, whose descriptors may have the same numbers.
+    pub fn lane_number(&self) -> Option<u32> {
+        self.lane.as_ref().map(|_| self.lanes)
+    }
+
+    pub fn bell(&self) -> Option<RawFd> {
+        self.lane.as_ref().map(|lane| lane.bell())
+    }
+
+    /// Call [`Stream::handle_lane_down`] when this is readable.
+    pub fn alarm(&self) -> Option<RawFd> {
+        self.lane.as_ref().and_then(|lane| lane.alarm())
+    }
+
+    /// The bytes sent and received so far.
+    pub fn counts(&self) -> (Counts, Counts) {
+        (self.sent, self.received)
+    }
+
+    /// Counts bytes that went straight to the kernel, once the stream is kernel-only.
+    pub fn count_direct(&mut self, sent: usize, received: usize) {
+        self.sent.tcp += sent as u64;
+        self.received.tcp += received as u64;
+    }
+
+    /// The best lane that it has had.
+    pub fn best_lane(&self) -> Option<Kind> {
+        self.best
+    }
+
+    /// Why it is on TCP, if it is.
+    pub fn reason(&self) -> Option<Reason> {
+        self.reason
+    }
+
+    fn is_holding(&self) -> bool {
+        matches!(self.sending, Sending::Holding | Sending::Sealed)
+    }
+
+    fn wants_bell(&self) -> bool {
+        self.lane.is_some() && (!self.is_live() || self.watch.backed_up || self.is_closing())
+    }
+
+    fn revise(&mut self) {
+        self.revision = self.revision.wrapping_add(1);
+    }
+
+    /// Notes a change that an edge-triggered waiter must hear of.
+    fn announce(&mut self) {
+        self.edges.changes = self.edges.changes.wrapping_add(1);
+        self.revise();
+    }
+
+    fn set_sending(&mut self, sending: Sending) {
+        self.sending = sending;
+        self.revise();
+    }
+
+    fn set_receiving(&mut self, receiving: Receiving) {
+        self.receiving = receiving;
+        self.revise();
+    }
+
+    /// Adds to this end's status, and shows it to the peer if the lane is still there.
+    fn publish(&mut self, flags: Flags) {
+        let Some(link) = &mut self.link else { return };
+        link.ours.flags |= flags;
+        if let Some(lane) = &mut self.lane {
+            lane.publish(link.ours);
+            self.watch.backed_up = lane.is_backed_up();
+        }
+        self.revise();
+    }
+
+    fn our_flags(&self) -> Flags {
+        self.link.as_ref().map_or(Flags::empty(), |link| link.ours.flags)
+    }
+
+    /// The peer's flags, as last seen off the fast path.
+    fn peer_flags(&self) -> Flags {
+        self.link.as_ref().map_or(Flags::empty(), |link| link.theirs.flags)
+    }
+}

@@ -1,0 +1,187 @@
+//! When a stream looks for a lane, and when it stops looking.
+
+use std::time::Duration;
+
+use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpState};
+use crate::sys::clock::Instant;
+use crate::wire::Reason;
+
+/// A peer that has never answered is given up on after this many searches.
+const UNANSWERED_SEARCHES: u32 = 2;
+/// A connection that has never had a lane is given up on after this many failures of any kind.
+const FAILURES: u32 = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// Traffic starts a search, and so does the time `wake`.
+    Resting {
+        wake: Option<Instant>,
+    },
+    Seeking {
+        until: Instant,
+    },
+    /// A lane is being set up, or is in use.
+    Found,
+    Over,
+}
+
+pub(super) struct Search {
+    phase: Phase,
+    /// Whether the first bytes have yet to be held for a lane.
+    holds_first: bool,
+    not_before: Instant,
+    bytes: u64,
+    calls: u32,
+    pub failures: u32,
+    /// A hand-back that waits for a required lane to come up first.
+    pub deferred: Option<Reason>,
+}
+
+impl Search {
+    pub fn new(policy: &Policy, now: Instant) -> Self {
+        Self {
+            phase: Phase::Resting { wake: Some(now + policy.switch_age) },
+            holds_first: policy.start != Start::Lazy,
+            not_before: now,
+            bytes: 0,
+            calls: 0,
+            failures: 0,
+            deferred: None,
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Resting { wake } => wake,
+            Phase::Seeking { until } => Some(until),
+            Phase::Found | Phase::Over => None,
+        }
+    }
+
+    pub fn is_seeking(&self) -> bool {
+        matches!(self.phase, Phase::Seeking { .. })
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.phase == Phase::Over
+    }
+
+    pub fn found(&mut self) {
+        self.phase = Phase::Found;
+    }
+
+    pub fn end(&mut self) {
+        self.phase = Phase::Over;
+        self.holds_first = false;
+    }
+}
+
+impl Stream {
+    /// The program is using the socket. If first bytes wait for a lane, the search starts now.
+    #[inline]
+    pub fn engage(&mut self, kernel: &mut dyn Kernel) {
+        if self.search.holds_first {
+            self.seek(kernel);
+        }
+    }
+
+    /// Whether the first bytes must wait, and the connection is not even made yet.
+    pub(super) fn is_too_early(&self) -> bool {
+        self.search.holds_first
+    }
+
+    /// Whether payload may not go by TCP yet.
+    pub(super) fn lacks_required_lane(&self) -> bool {
+        self.policy.start == Start::Required && self.best.is_none()
+    }
+
+    pub(super) fn note_traffic(&mut self, kernel: &mut dyn Kernel, bytes: usize) {
+        let search = &mut self.search;
+        if let Phase::Resting { .. } = search.phase {
+            search.bytes += bytes as u64;
+            search.calls += 1;
+            if search.bytes >= self.policy.switch_bytes || search.calls >= self.policy.switch_calls {
+                self.seek(kernel);
+            }
+        }
+    }
+
+    fn seek(&mut self, kernel: &mut dyn Kernel) {
+        let now = kernel.now();
+        (self.search.bytes, self.search.calls) = (0, 0);
+        let state = kernel.state();
+        if state == TcpState::Ending || (self.fin != Fin::Open && !self.is_holding()) {
+            return self.give_up(kernel, Reason::HalfClosed);
+        }
+        let tidy = self.lane.is_none()
+            && matches!(self.receiving, Receiving::Tcp | Receiving::Expecting)
+            && (self.spool.is_empty() || self.is_holding());
+        if state == TcpState::Connecting || !tidy || now < self.search.not_before {
+            let pause = self.policy.switch_age.max(Duration::from_millis(if tidy { 1 } else { 100 }));
+            let wake = Some((now + pause).max(self.search.not_before));
+            if !matches!(self.search.phase, Phase::Resting { wake: Some(set) } if set > now) {
+                self.search.phase = Phase::Resting { wake };
+                self.revise();
+            }
+            return;
+        }
+        if std::mem::take(&mut self.search.holds_first) {
+            self.hold_until = now + self.policy.first_wait;
+            self.set_sending(Sending::Holding);
+        }
+        self.search.phase = Phase::Seeking { until: now + self.policy.handshake_timeout };
+        if self.reason == Some(Reason::ShortLived) {
+            self.reason = Some(Reason::NoAnswer);
+        }
+        self.revise();
+    }
+
+    pub(super) fn search_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
+        match self.search.phase {
+            Phase::Resting { wake: Some(wake) } if now >= wake => self.seek(kernel),
+            Phase::Seeking { until } if now >= until => self.give_up(kernel, Reason::NoAnswer),
+            _ => {}
+        }
+    }
+
+    /// The search that [`super::Needs::seeking`] asked for has failed.
+    pub fn handle_no_lane(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
+        if self.search.is_seeking() {
+            self.give_up(kernel, reason);
+            self.advance(kernel);
+        }
+    }
+
+    /// Records why there is no lane, and decides when to look again.
+    pub(super) fn rest(&mut self, now: Instant, reason: Reason) {
+        if self.search.is_over() {
+            return;
+        }
+        // An unanswered search says less than whatever went before it.
+        if reason != Reason::NoAnswer || self.reason.is_none() {
+            self.reason = Some(reason);
+        }
+        let search = &mut self.search;
+        if !matches!(reason, Reason::Idle | Reason::Quiesced) {
+            search.failures += 1;
+        }
+        let hopeless = self.best.is_none()
+            && search.failures >= if self.reason == Some(Reason::NoAnswer) { UNANSWERED_SEARCHES } else { FAILURES };
+        if reason.is_lasting() || hopeless {
+            search.end();
+            return self.revise();
+        }
+        let backed_off = |milliseconds: u64| Duration::from_millis(milliseconds << search.failures.min(6));
+        // Where this end caused the trouble by waiting too little, the peer may be waiting with no traffic to show.
+        let (pause, timed) = match reason {
+            Reason::NoAnswer | Reason::Idle => (Duration::ZERO, false),
+            Reason::Forked | Reason::Quiesced => (backed_off(2), true),
+            Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.best.is_none()),
+            Reason::LinkDown => (backed_off(15), self.best.is_none()),
+            _ => (backed_off(250), false),
+        };
+        (search.bytes, search.calls, search.not_before) = (0, 0, now + pause);
+        search.phase = Phase::Resting { wake: timed.then_some(search.not_before) };
+        self.revise();
+    }
+}

@@ -1,0 +1,213 @@
+//! From TCP to a lane: pause, drain, seal.
+//!
+//! Each end stops sending and says on the lane how much it has written. Once both programs have read that much, each
+//! end writes a seal on TCP. The seal starts with the nonce that the end showed on the lane, and names the end as the
+//! lane sees it. So it proves that the lane leads to the TCP peer, and to nobody in between.
+
+use super::{Fin, Kernel, Link, Receiving, Sending, Stream, TcpState};
+use crate::lane::Lane;
+use crate::sys::Errno;
+use crate::sys::buffers::Buffers;
+use crate::wire::{Flags, Reason, Record, Status};
+
+impl Stream {
+    /// Takes a lane that claims to lead to the peer. Nothing goes on it until the peer has proved that.
+    pub fn handle_lane(&mut self, kernel: &mut dyn Kernel, lane: Box<dyn Lane>) {
+        if !self.search.is_seeking() {
+            return;
+        }
+        self.read_records(kernel);
+        match self.check_for_pause(kernel) {
+            Ok(nonce) if self.search.is_seeking() => self.pause(kernel, lane, nonce),
+            Ok(_) => {}
+            Err(reason) => self.give_up(kernel, reason),
+        }
+        self.advance(kernel);
+    }
+
+    fn check_for_pause(&mut self, kernel: &mut dyn Kernel) -> Result<[u8; 16], Reason> {
+        if kernel.state() != TcpState::Open {
+            Err(Reason::HalfClosed)
+        } else if self.sending == Sending::Tcp && !self.spool.is_empty() {
+            Err(Reason::NotDrained)
+        } else if kernel.written() != Some(self.tcp_written) {
+            Err(Reason::UntrackedIo)
+        } else {
+            kernel.nonce().ok_or(Reason::NoResources)
+        }
+    }
+
+    fn pause(&mut self, kernel: &mut dyn Kernel, lane: Box<dyn Lane>, nonce: [u8; 16]) {
+        let traits = lane.traits();
+        let until = kernel.now() + self.policy.drain_wait * (1 << self.search.failures.min(2));
+        self.hold_until = if self.is_holding() { self.hold_until.max(until) } else { until };
+        // What is held must fit in the kernel if the switch fails, behind what is there already.
+        self.spool_limit = traits.capacity.min(self.policy.ring_size).saturating_sub(kernel.unacknowledged());
+        kernel.push();
+        // A seal from an earlier try may still be on its way, and only that try's nonce can tell.
+        let earlier = self.link.take().filter(|_| self.receiving == Receiving::Expecting);
+        let theirs = Status { nonce: earlier.map(|link| link.theirs.nonce).unwrap_or_default(), ..Status::default() };
+        let ours = Status { nonce, tcp_written: self.tcp_written, ..Status::default() };
+        self.link = Some(Box::new(Link { traits, ours, theirs, received: 0, left_unread: false, record: Vec::new() }));
+        self.lane = Some(lane);
+        self.lanes = self.lanes.wrapping_add(1);
+        self.watch = Default::default();
+        self.search.found();
+        self.set_sending(Sending::Holding);
+        self.publish(Flags::PAUSED);
+    }
+
+    /// Copies the peer's status from the lane.
+    pub(super) fn update_peer_status(&mut self) {
+        let (Some(lane), Some(link)) = (&mut self.lane, &mut self.link) else { return };
+        let flags = link.theirs.flags | lane.refresh();
+        let status = lane.peer_status();
+        if flags.contains(Flags::PAUSED) && !link.theirs.flags.contains(Flags::PAUSED) {
+            // A count that matches ours shows that no earlier seal is on its way.
+            let doubtful = self.receiving == Receiving::Expecting && status.tcp_written != self.tcp_read;
+            link.theirs.tcp_written = if doubtful { u64::MAX } else { status.tcp_written };
+            link.theirs.nonce = if doubtful { link.theirs.nonce } else { status.nonce };
+        }
+        link.theirs.reason = status.reason;
+        let changed = std::mem::replace(&mut link.theirs.flags, flags) != flags;
+        if std::mem::replace(&mut self.watch.backed_up, lane.is_backed_up()) != self.watch.backed_up || changed {
+            self.revise();
+        }
+    }
+
+    pub(super) fn may_seal(&self) -> bool {
+        let peer_drained = self.peer_flags().contains(Flags::DRAINED) || self.receiving == Receiving::Lane;
+        self.sending == Sending::Holding
+            && self.lane.is_some()
+            && self.our_flags() == Flags::PAUSED | Flags::DRAINED
+            && peer_drained
+    }
+
+    pub(super) fn step_switch(&mut self, kernel: &mut dyn Kernel) {
+        if self.sending == Sending::Holding && kernel.poll(libc::POLLRDHUP) != 0 {
+            return self.give_up(kernel, Reason::HalfClosed);
+        }
+        let Some(link) = self.link.as_deref().filter(|_| self.is_holding() && self.lane.is_some()) else { return };
+        if link.ours.flags == Flags::PAUSED && link.theirs.flags.contains(Flags::PAUSED) {
+            if self.tcp_read > link.theirs.tcp_written {
+                return self.give_up(kernel, Reason::UntrackedIo);
+            } else if self.tcp_read == link.theirs.tcp_written {
+                self.set_receiving(Receiving::Expecting);
+                self.publish(Flags::DRAINED);
+            }
+        }
+        if self.may_seal() {
+            self.seal(kernel);
+        }
+        if self.sending == Sending::Sealed && self.receiving == Receiving::Lane {
+            self.go_live(kernel);
+        }
+    }
+
+    fn seal(&mut self, kernel: &mut dyn Kernel) {
+        let Some(link) = &self.link else { return };
+        // The peer may have stopped expecting it.
+        if kernel.now() >= self.hold_until {
+            return self.end_hold(kernel);
+        }
+        let seal = Record::Seal { identity: link.traits.identity }.encode(&link.ours.nonce);
+        match kernel.send(&mut Buffers::source(&seal), 0) {
+            Ok(Record::LEN) => {
+                kernel.push();
+                self.tcp_written += Record::LEN as u64;
+                self.set_sending(Sending::Sealed);
+                self.publish(Flags::SEALED);
+            }
+            Err(Errno::AGAIN) => {}
+            // The send queue is empty, so the kernel takes all or nothing.
+            Ok(_) => self.abort(kernel, Reason::NoResources),
+            Err(error) => {
+                self.latch(error);
+                self.give_up(kernel, Reason::HalfClosed);
+            }
+        }
+    }
+
+    /// Looks for the peer's seal, and consumes nothing else.
+    pub(super) fn read_seal(&mut self, kernel: &mut dyn Kernel) {
+        let Some(link) = &self.link else { return };
+        let mut bytes = [0; Record::LEN];
+        let peeked = kernel.receive(&mut Buffers::sink(&mut bytes), libc::MSG_PEEK);
+        let record = Record::decode(&bytes, &link.theirs.nonce).filter(|_| peeked == Ok(Record::LEN));
+        match (peeked, record) {
+            (Err(Errno::AGAIN), _) => {}
+            (_, Some(Record::Seal { identity })) => {
+                let current = link.ours.flags.contains(Flags::DRAINED);
+                let proven = identity == link.traits.peer_identity;
+                let _ = kernel.receive(&mut Buffers::discard(Record::LEN), 0);
+                self.tcp_read += Record::LEN as u64;
+                self.set_receiving(Receiving::Lane);
+                if !(current && proven) {
+                    self.disown_lane();
+                    self.give_up(kernel, if current { Reason::Unproven } else { Reason::LinkDown });
+                }
+            }
+            // A seal travels in one segment, so a part of one is worth waiting for only while the peer is at work.
+            (Ok(count @ 1..Record::LEN), _)
+                if self.lane.is_some() && Record::may_start_with(&bytes[..count], &link.theirs.nonce) => {}
+            (outcome, _) => {
+                if let Err(error) = outcome {
+                    self.latch(error);
+                }
+                self.update_peer_status();
+                let reason = self.link.as_ref().and_then(|link| link.theirs.reason);
+                self.expect_no_seal();
+                let fallback = if matches!(outcome, Ok(1..)) { Reason::NotDrained } else { Reason::HalfClosed };
+                self.leave_once(kernel, reason.unwrap_or(fallback));
+            }
+        }
+    }
+
+    pub(super) fn expect_no_seal(&mut self) {
+        self.leftover.clear();
+        self.set_receiving(Receiving::Tcp);
+    }
+
+    /// Drops a lane that the peer's seal does not vouch for, with all that came by it.
+    fn disown_lane(&mut self) {
+        self.lane = None;
+        self.leftover.clear();
+        if let Some(link) = &mut self.link {
+            (link.theirs.flags, link.received) = (Flags::empty(), 0);
+        }
+    }
+
+    fn go_live(&mut self, kernel: &mut dyn Kernel) {
+        let (Some(lane), Some(link)) = (&mut self.lane, &self.link) else { return };
+        // The peer's ring can be smaller than ours. Then the held bytes move over as it drains.
+        let moved = lane.write(&mut Buffers::source(self.spool.as_slice()));
+        self.spool.pop(moved);
+        self.sent.shift_to_lane(moved);
+        (self.best, self.reason) = (Some(link.traits.kind), None);
+        if !self.spool.is_empty() {
+            lane.arm(crate::lane::Interest { data: false, room: true });
+            if lane.is_writable() {
+                self.revise();
+            }
+            return;
+        }
+        self.set_sending(Sending::Lane);
+        self.publish(if self.fin == Fin::Open { Flags::LIVE } else { Flags::LIVE | Flags::ENDED });
+        self.start_watch(kernel);
+        if let Some(reason) = self.search.deferred.take() {
+            self.give_up(kernel, reason);
+        }
+    }
+
+    /// The time that sends may wait for a lane has run out.
+    pub(super) fn end_hold(&mut self, kernel: &mut dyn Kernel) {
+        if self.search.is_seeking() && !self.lacks_required_lane() {
+            self.set_sending(Sending::Tcp);
+        } else if self.lane.is_none() {
+            self.give_up(kernel, self.reason.unwrap_or(Reason::NoAnswer));
+        } else {
+            let answered = self.peer_flags().contains(Flags::PAUSED);
+            self.give_up(kernel, if answered { Reason::NotDrained } else { Reason::NoAnswer });
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The program's sends, receives and shutdowns. None blocks: each gives EAGAIN instead.
+
+use super::offer::Offer;
+use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
+use crate::sys::buffers::Buffers;
+use crate::sys::{Errno, Result};
+use crate::wire::{Flags, Reason};
+
+impl Stream {
+    /// The peer's flags, if the lane is in use and all is well with it.
+    #[inline]
+    pub(super) fn on_fast_path(&mut self) -> Option<Flags> {
+        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane)?;
+        Some(lane.refresh()).filter(|flags| !flags.intersects(TROUBLE))
+    }
+
+    /// Brings the state up to date for a call that is off the fast path.
+    #[cold]
+    pub(super) fn catch_up(&mut self, kernel: &mut dyn Kernel) {
+        self.engage(kernel);
+        if !self.is_clear() {
+            self.advance(kernel);
+        }
+    }
+
+    /// Takes what there is room for. `flags` matter only to the kernel.
+    #[inline]
+    pub fn send(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers, flags: i32) -> Result<usize> {
+        if self.on_fast_path().is_some() && self.fin == Fin::Open {
+            self.send_on_lane(kernel, from)
+        } else {
+            self.send_otherwise(kernel, from, flags)
+        }
+    }
+
+    #[inline]
+    fn send_on_lane(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers) -> Result<usize> {
+        let (Some(lane), Some(link), Offer::None) = (&mut self.lane, &self.link, self.offer) else {
+            return self.refuse(0, from);
+        };
+        if from.is_null() {
+            return Err(Errno::FAULT);
+        }
+        let count = lane.write(from);
+        self.sent.bcopy += count as u64;
+        if !link.traits.is_immediate() {
+            if lane.is_backed_up() && !self.watch.backed_up {
+                self.advance(kernel);
+            }
+            self.start_watch(kernel);
+        }
+        if from.remaining() != 0 {
+            self.watch.refused = true;
+            self.start_watch(kernel);
+        }
+        self.refuse(count, from)
+    }
+
+    /// The result of a send that took `count` bytes, and left the rest of `from`.
+    #[inline]
+    fn refuse(&mut self, count: usize, from: &Buffers) -> Result<usize> {
+        if from.remaining() == 0 {
+            return Ok(count);
+        }
+        self.note_refusal();
+        if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
+    }
+
+    fn send_otherwise(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers, flags: i32) -> Result<usize> {
+        self.catch_up(kernel);
+        if self.lacks_required_lane() && self.reason == Some(Reason::HalfClosed) && kernel.poll(0) == 0 {
+            self.abort(kernel, Reason::HalfClosed);
+        }
+        if let Some(error) = self.take_error() {
+            return Err(error);
+        }
+        let count = match self.sending {
+            _ if self.fin != Fin::Open => return Err(Errno::PIPE),
+            _ if self.is_too_early() => 0,
+            Sending::Lane => return self.send_on_lane(kernel, from),
+            Sending::Tcp if self.spool.is_empty() => {
+                let sent = kernel.send(from, flags);
+                if from.remaining() != 0 {
+                    self.note_refusal();
+                }
+                let count = sent?;
+                self.tcp_written += count as u64;
+                self.sent.tcp += count as u64;
+                self.note_traffic(kernel, count);
+                return Ok(count);
+            }
+            Sending::Tcp => 0,
+            Sending::Holding | Sending::Sealed if from.is_null() => return Err(Errno::FAULT),
+            Sending::Holding | Sending::Sealed => self.spool.push(from, self.spool_room()),
+        };
+        self.sent.tcp += count as u64;
+        self.guard_spool(kernel);
+        self.refuse(count, from)
+    }
+
+    pub(super) fn spool_room(&self) -> usize {
+        self.spool_limit.saturating_sub(self.spool.len())
+    }
+
+    /// Gives what has arrived, or 0 at the end of the stream. Of `flags`, only MSG_PEEK counts.
+    #[inline]
+    pub fn receive(&mut self, kernel: &mut dyn Kernel, into: &mut Buffers, flags: i32) -> Result<usize> {
+        let peek = flags & libc::MSG_PEEK != 0;
+        match self.on_fast_path() {
+            Some(peer) => self.receive_from_lane(into, peek, peer),
+            None => self.receive_otherwise(kernel, into, peek),
+        }
+    }
+
+    #[inline]
+    fn receive_from_lane(&mut self, into: &mut Buffers, peek: bool, peer: Flags) -> Result<usize> {
+        if let Some(lane) = &mut self.lane {
+            if into.remaining() == 0 || into.is_null() {
+                if lane.unread().1 != 0 {
+                    return if into.is_null() { Err(Errno::FAULT) } else { Ok(0) };
+                }
+            } else if let count @ 1.. = lane.read(into, peek) {
+                self.received.bcopy += if peek { 0 } else { count as u64 };
+                return Ok(count);
+            } else if let Some(zcopy) = lane.zcopy().filter(|zcopy| zcopy.is_offered()) {
+                let count = zcopy.take(into, peek);
+                self.received.zcopy += count as u64;
+                self.revise();
+                return if count == 0 { Err(Errno::AGAIN) } else { Ok(count) };
+            }
+        }
+        if peer.contains(Flags::ENDED) || self.read_shut { Ok(0) } else { Err(Errno::AGAIN) }
+    }
+
+    fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Buffers, peek: bool) -> Result<usize> {
+        self.catch_up(kernel);
+        if self.has_leftover() {
+            if into.is_null() {
+                return Err(Errno::FAULT);
+            }
+            let count = into.fill(self.leftover.as_slice());
+            if !peek {
+                self.leftover.pop(count);
+                self.received.bcopy += count as u64;
+                self.revise();
+            }
+            return Ok(count);
+        }
+        match self.receiving {
+            Receiving::Lane => self.receive_from_lane(into, peek, self.peer_flags()),
+            Receiving::Expecting | Receiving::Skipping(_) if self.read_shut => Ok(0),
+            Receiving::Expecting | Receiving::Skipping(_) => Err(Errno::AGAIN),
+            Receiving::Ended => self.take_error().map_or(Ok(0), Err),
+            Receiving::Tcp => match kernel.receive(into, if peek { libc::MSG_PEEK } else { 0 }) {
+                Ok(count @ 1..) if !peek => {
+                    self.tcp_read += count as u64;
+                    self.received.tcp += count as u64;
+                    self.note_traffic(kernel, count);
+                    if self.lane.is_some() {
+                        self.advance(kernel);
+                    }
+                    Ok(count)
+                }
+                Ok(0) => self.take_error().map_or(Ok(0), Err),
+                Err(Errno::AGAIN) if self.read_shut => Ok(0),
+                other => other,
+            },
+        }
+    }
+
+    /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them.
+    pub(super) fn has_leftover(&self) -> bool {
+        !self.leftover.is_empty() && self.receiving != Receiving::Expecting
+    }
+
+    /// The error that the library's own calls took from the kernel, or that a lane's end caused.
+    pub fn take_error(&mut self) -> Option<Errno> {
+        let error = self.error.take()?;
+        self.revise();
+        Some(error)
+    }
+
+    pub fn shutdown(&mut self, kernel: &mut dyn Kernel, how: i32) -> Result<()> {
+        let (reading, writing) = match how {
+            libc::SHUT_RD => (true, false),
+            libc::SHUT_WR => (false, true),
+            libc::SHUT_RDWR => (true, true),
+            _ => return Err(Errno::INVAL),
+        };
+        if !self.is_clear() {
+            self.advance(kernel);
+        }
+        if self.is_clear() {
+            kernel.shutdown(how)?;
+            self.fin = if writing { Fin::Sent } else { self.fin };
+            self.read_shut |= reading;
+            self.give_up(kernel, Reason::HalfClosed);
+        } else {
+            // The kernel must not know yet: it would report an end of stream where a record is still to come.
+            self.read_shut |= reading;
+            if writing && self.fin == Fin::Open {
+                self.fin = Fin::Owed;
+                if self.is_live() {
+                    self.end_offer();
+                    self.publish(Flags::ENDED);
+                    self.start_watch(kernel);
+                }
+            }
+            self.advance(kernel);
+        }
+        self.announce();
+        Ok(())
+    }
+
+    /// FIONREAD: the bytes that the library holds, and whether those in the kernel are the program's too.
+    pub fn unread(&mut self, kernel: &mut dyn Kernel) -> (usize, bool) {
+        if self.on_fast_path().is_none() {
+            self.catch_up(kernel);
+        }
+        let on_lane =
+            self.lane.as_mut().filter(|_| self.receiving == Receiving::Lane).map_or(0, |lane| lane.unread().1);
+        (on_lane + if self.has_leftover() { self.leftover.len() } else { 0 }, self.receiving == Receiving::Tcp)
+    }
+
+    /// SIOCOUTQ: as [`Stream::unread`]. Bytes in the peer's ring count as acknowledged.
+    pub fn unsent(&self) -> (usize, bool) {
+        (self.spool.len(), matches!(self.sending, Sending::Tcp | Sending::Holding))
+    }
+}

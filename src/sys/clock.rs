@@ -1,0 +1,47 @@
+//! Monotonic time as a plain number, which a simulator can make up.
+
+use std::ops::Add;
+use std::time::Duration;
+
+/// Nanoseconds on the monotonic clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Instant(pub u64);
+
+impl Instant {
+    #[inline]
+    pub fn now() -> Self {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `time` is writable.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+        Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+    }
+
+    /// The time from `earlier` to this instant, or zero.
+    #[inline]
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
+    /// The time left until this instant, or zero.
+    pub fn remaining(self) -> Duration {
+        self.since(Self::now())
+    }
+
+    /// The earlier of two optional deadlines.
+    pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        a.into_iter().chain(b).min()
+    }
+}
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+pub fn timespec(span: Duration) -> libc::timespec {
+    libc::timespec { tv_sec: span.as_secs().min(i64::MAX as u64) as _, tv_nsec: span.subsec_nanos() as _ }
+}

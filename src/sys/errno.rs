@@ -1,0 +1,39 @@
+//! The kernel's error numbers.
+
+/// An `errno` value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub i32);
+
+pub type Result<T> = std::result::Result<T, Errno>;
+
+impl Errno {
+    pub const AGAIN: Self = Self(libc::EAGAIN);
+    pub const BADF: Self = Self(libc::EBADF);
+    pub const CONNRESET: Self = Self(libc::ECONNRESET);
+    pub const FAULT: Self = Self(libc::EFAULT);
+    pub const INTR: Self = Self(libc::EINTR);
+    pub const INVAL: Self = Self(libc::EINVAL);
+    pub const MFILE: Self = Self(libc::EMFILE);
+    pub const NOMEM: Self = Self(libc::ENOMEM);
+    pub const PIPE: Self = Self(libc::EPIPE);
+
+    /// The calling thread's `errno`.
+    #[inline]
+    pub fn last() -> Self {
+        // SAFETY: libc returns the address of this thread's errno.
+        Self(unsafe { *libc::__errno_location() })
+    }
+
+    /// Stores this value in the calling thread's `errno`.
+    #[inline]
+    pub fn set(self) {
+        // SAFETY: libc returns the address of this thread's errno.
+        unsafe { *libc::__errno_location() = self.0 }
+    }
+
+    /// Turns a libc function's "-1 and errno" into a `Result`.
+    #[inline]
+    pub fn check(returned: isize) -> Result<usize> {
+        usize::try_from(returned).map_err(|_| Self::last())
+    }
+}

@@ -1,0 +1,181 @@
+//! The calling thread and process: critical sections, signal masks, identity.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
+
+use super::{Errno, fd, poll, syscall};
+
+/// What the library knows about one thread. Only that thread and its signal handlers touch it.
+pub struct Thread {
+    depth: Cell<u32>,
+    /// Signals that arrived inside a section, and stay blocked until it ends. Bit 0 is signal 1.
+    deferred: Cell<u64>,
+    /// How many signal handlers have run.
+    pub handlers: Cell<u32>,
+    /// How many of those lacked `SA_RESTART`.
+    pub interruptions: Cell<u32>,
+    /// An eventfd for a handler to set, while the thread is on its way to sleep on it. Otherwise -1.
+    pub alarm: Cell<i32>,
+}
+
+thread_local! {
+    static THREAD: Thread = const {
+        Thread { depth: Cell::new(0), deferred: Cell::new(0), handlers: Cell::new(0), interruptions: Cell::new(0), alarm: Cell::new(-1) }
+    };
+}
+
+impl Thread {
+    #[inline]
+    pub fn current() -> &'static Self {
+        // SAFETY: the value has no destructor, so it lives as long as the thread, and `Thread` is not `Sync`.
+        THREAD.with(|thread| unsafe { &*std::ptr::from_ref(thread) })
+    }
+
+    /// Whether the thread runs the library's own code, so that a hooked call comes from a dependency.
+    #[inline]
+    pub fn is_inside(&self) -> bool {
+        self.depth.get() != 0
+    }
+
+    /// Notes that `signal` is blocked and pending, to be unblocked when the section ends.
+    pub fn defer(&self, signal: i32) {
+        self.deferred.set(self.deferred.get() | signal_bit(signal));
+    }
+
+    pub fn has_deferred_signals(&self) -> bool {
+        self.deferred.get() != 0
+    }
+}
+
+/// While one exists, the program's signal handlers wait. Every lock is taken inside one.
+pub struct Section(&'static Thread, PhantomData<*const ()>);
+
+impl Section {
+    #[inline]
+    pub fn enter() -> Self {
+        let thread = Thread::current();
+        thread.depth.set(thread.depth.get() + 1);
+        // The fences order the depth against this thread's own signal handlers.
+        compiler_fence(SeqCst);
+        Self(thread, PhantomData)
+    }
+
+    /// Takes back a section that was forgotten, as across a fork.
+    pub fn resume() -> Self {
+        Self(Thread::current(), PhantomData)
+    }
+}
+
+impl Drop for Section {
+    #[inline]
+    fn drop(&mut self) {
+        compiler_fence(SeqCst);
+        let depth = self.0.depth.get() - 1;
+        self.0.depth.set(depth);
+        compiler_fence(SeqCst);
+        if depth == 0 && self.0.has_deferred_signals() {
+            change_signal_mask(libc::SIG_UNBLOCK, self.0.deferred.take());
+        }
+    }
+}
+
+pub fn signal_bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// Changes the thread's signal mask, and returns the old one.
+#[cold]
+pub fn change_signal_mask(how: i32, signals: u64) -> u64 {
+    let mut old = 0u64;
+    // SAFETY: both sets are the kernel's eight bytes.
+    let _ = unsafe { syscall!(SYS_rt_sigprocmask, how, &raw const signals, &raw mut old, 8) };
+    old
+}
+
+pub fn pid() -> i32 {
+    // SAFETY: no arguments.
+    unsafe { syscall!(SYS_getpid) }.unwrap_or(0) as i32
+}
+
+pub fn tid() -> i32 {
+    // SAFETY: no arguments.
+    unsafe { syscall!(SYS_gettid) }.unwrap_or(0) as i32
+}
+
+pub fn effective_uid() -> u32 {
+    // SAFETY: no arguments.
+    unsafe { syscall!(SYS_geteuid) }.unwrap_or(0) as u32
+}
+
+/// Sends `signal` to the calling thread.
+pub fn raise(signal: i32) {
+    // SAFETY: no pointers.
+    let _ = unsafe { syscall!(SYS_tgkill, pid(), tid(), signal) };
+}
+
+pub fn yield_now() {
+    // SAFETY: no arguments.
+    let _ = unsafe { syscall!(SYS_sched_yield) };
+}
+
+/// Whether the process has ended. A zombie has.
+pub fn has_ended(process: i32) -> bool {
+    // SAFETY: no pointers.
+    match unsafe { syscall!(SYS_pidfd_open, process, 0) } {
+        Ok(handle) => {
+            let ended = poll::now(handle as i32, libc::POLLIN) != 0;
+            fd::close(handle as i32);
+            ended
+        }
+        // SAFETY: no pointers; signal 0 only tests for existence.
+        Err(_) => (unsafe { syscall!(SYS_kill, process, 0) }) == Err(Errno(libc::ESRCH)),
+    }
+}
+
+/// How many threads the kernel counts in this process, if /proc is there to say.
+pub fn thread_count() -> Option<u64> {
+    use std::os::unix::fs::MetadataExt;
+    std::fs::metadata("/proc/self/task").ok()?.nlink().checked_sub(2)
+}
+
+/// Runs code that calls libc's cancellation points, and could not be unwound from there.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    const DISABLE: i32 = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+    }
+    let mut old = 0;
+    // SAFETY: `old` is writable.
+    unsafe { pthread_setcancelstate(DISABLE, &mut old) };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(old, &mut old) };
+    result
+}
+
+/// Ends the thread here if it has been cancelled, as each of libc's blocking calls would.
+#[inline]
+pub fn cancellation_point() {
+    unsafe extern "C-unwind" {
+        fn pthread_testcancel();
+    }
+    // SAFETY: no arguments.
+    unsafe { pthread_testcancel() }
+}
+
+/// Bytes from the kernel's random number generator.
+pub fn random<const N: usize>() -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    // SAFETY: `bytes` is writable for N bytes.
+    let filled = unsafe { syscall!(SYS_getrandom, bytes.as_mut_ptr(), N, libc::GRND_NONBLOCK) };
+    (filled == Ok(N)).then_some(bytes)
+}
+
+pub fn limit(resource: u32) -> libc::rlimit {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    let _ = unsafe { syscall!(SYS_prlimit64, 0, resource, 0, &raw mut limit) };
+    limit
+}

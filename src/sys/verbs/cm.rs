@@ -1,0 +1,275 @@
+//! rdma_cm: finds a path by IP address, and connects queue pairs that it does not own.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rdma_sys::{
+    ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_cm_event_type, rdma_cm_id, rdma_conn_param, rdma_event_channel,
+    rdma_port_space,
+};
+
+use super::{Domain, LIBRARY, created, functions, make_private, succeeded};
+use crate::sys::address::Address;
+use crate::sys::lock::Lock;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Errno, Result, fd};
+
+// From rdma_cma.h; rdma-sys lacks them.
+const RDMA_OPTION_ID: i32 = 0;
+const RDMA_OPTION_ID_TOS: i32 = 0;
+const RDMA_OPTION_ID_ACK_TIMEOUT: i32 = 3;
+
+/// 4.096 µs × 2^14 is 67 ms. With `RETRIES`, a dead link shows in half a second; 10 gives false failures.
+const ACK_TIMEOUT: u8 = 14;
+/// Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
+const RESOLVE_MILLISECONDS: i32 = 2000;
+
+/// What the other side said while connecting.
+pub struct Greeting {
+    pub data: Vec<u8>,
+    pub queue_pair: u32,
+}
+
+pub enum CmEvent {
+    AddressResolved,
+    RouteResolved,
+    /// RDMA cannot reach the address.
+    NoRoute,
+    Request(CmId, Greeting),
+    Response(Greeting),
+    Established,
+    /// A rejection, a time-out, or any other end.
+    Ended,
+}
+
+pub struct EventChannel {
+    channel: *mut rdma_event_channel,
+    fd: Option<PrivateFd>,
+}
+
+// SAFETY: rdma_cm objects may be used from any thread.
+unsafe impl Send for EventChannel {}
+// SAFETY: as above.
+unsafe impl Sync for EventChannel {}
+
+impl EventChannel {
+    pub fn new() -> Result<Arc<Self>> {
+        let channel = {
+            let _library = LIBRARY.lock();
+            // SAFETY: no arguments.
+            created(unsafe { (functions().rdma_create_event_channel)() })?
+        };
+        let mut events = Self { channel, fd: None };
+        // SAFETY: the channel is ours alone so far.
+        events.fd = Some(make_private(unsafe { &mut (*channel).fd })?);
+        fd::control(events.fd(), libc::F_SETFL, libc::O_NONBLOCK)?;
+        Ok(Arc::new(events))
+    }
+
+    /// Readable while an event waits.
+    pub fn fd(&self) -> RawFd {
+        self.fd.as_ref().map_or(-1, PrivateFd::get)
+    }
+
+    pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
+        let _library = LIBRARY.lock();
+        let mut event = null_mut();
+        // SAFETY: the channel is live. The event, and its private data, are read before they are acknowledged.
+        unsafe {
+            succeeded((functions().rdma_get_cm_event)(self.channel, &mut event)).ok()?;
+            let greeting = || {
+                let said = &(*event).param.conn;
+                let len = if said.private_data.is_null() { 0 } else { said.private_data_len.into() };
+                let data = (0..len).map(|index| said.private_data.cast::<u8>().add(index).read()).collect();
+                Greeting { data, queue_pair: said.qp_num }
+            };
+            let decoded = match (*event).event {
+                rdma_cm_event_type::RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
+                rdma_cm_event_type::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
+                rdma_cm_event_type::RDMA_CM_EVENT_ADDR_ERROR | rdma_cm_event_type::RDMA_CM_EVENT_ROUTE_ERROR => {
+                    CmEvent::NoRoute
+                }
+                rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                    CmEvent::Request(CmId { id: (*event).id, channel: self.clone() }, greeting())
+                }
+                rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response(greeting()),
+                rdma_cm_event_type::RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established,
+                _ => CmEvent::Ended,
+            };
+            (functions().rdma_ack_cm_event)(event);
+            Some(decoded)
+        }
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        // SAFETY: every identifier holds its channel, so none is left.
+        unsafe {
+            if let Some(fd) = &self.fd {
+                (*self.channel).fd = fd.disown();
+            }
+            (functions().rdma_destroy_event_channel)(self.channel);
+        }
+    }
+}
+
+/// rdma_cm's counterpart of a socket. Dropping it rejects or disconnects.
+pub struct CmId {
+    id: *mut rdma_cm_id,
+    channel: Arc<EventChannel>,
+}
+
+// SAFETY: rdma_cm objects may be used from any thread.
+unsafe impl Send for CmId {}
+
+/// The contexts of librdmacm that have an anchor. Taken only under `LIBRARY`, and kept across a fork.
+static ANCHORED: Lock<Vec<usize>> = Lock::new(Vec::new());
+
+impl CmId {
+    pub fn new(channel: &Arc<EventChannel>) -> Result<Self> {
+        let _library = LIBRARY.lock();
+        let mut id = null_mut();
+        // SAFETY: the channel is live.
+        succeeded(unsafe {
+            (functions().rdma_create_id)(channel.channel, &mut id, null_mut(), rdma_port_space::RDMA_PS_TCP)
+        })?;
+        Ok(Self { id, channel: channel.clone() })
+    }
+
+    pub fn channel(&self) -> &Arc<EventChannel> {
+        &self.channel
+    }
+
+    fn call(&self, function: impl FnOnce(&super::Functions, *mut rdma_cm_id) -> i32) -> Result<()> {
+        let _library = LIBRARY.lock();
+        succeeded(function(functions(), self.id))
+    }
+
+    fn set_option(&self, name: i32, value: u8) -> Result<()> {
+        // SAFETY: both options take one byte.
+        self.call(|cm, id| unsafe { (cm.rdma_set_option)(id, RDMA_OPTION_ID, name, (&raw const value).cast(), 1) })
+    }
+
+    /// Sets the type of service, and the time-out that finds a dead link. Older kernels keep their defaults.
+    pub fn tune(&self, tos: u8) {
+        let _ = self.set_option(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
+        if tos != 0 {
+            let _ = self.set_option(RDMA_OPTION_ID_TOS, tos);
+        }
+    }
+
+    /// Binds to a local address, and returns whether a device that can carry a lane has it.
+    pub fn bind(&self, address: SocketAddr) -> Result<bool> {
+        // SAFETY: the identifier is live, and the address is whole.
+        self.call(|cm, id| unsafe { (cm.rdma_bind_addr)(id, Address::from(address).as_ptr()) })?;
+        // SAFETY: the identifier is live, and so is the context that librdmacm gave it.
+        let Some(context) = (unsafe { (*self.id).verbs.as_mut() }) else { return Ok(false) };
+        self.anchor(context, address);
+        // iWARP has no immediate data, and shares its ports with TCP.
+        // SAFETY: a context's device is live.
+        Ok(unsafe { (*context.device).transport_type } == ibv_transport_type::IBV_TRANSPORT_IB)
+    }
+
+    /// librdmacm makes a call on its own context whenever a device gets its first identifier. That fails after a fork
+    /// or a change of credentials, so one identifier for each device is never given back.
+    fn anchor(&self, context: &mut rdma_sys::ibv_context, mut address: SocketAddr) {
+        let key = std::ptr::from_mut(context) as usize;
+        let is_new = {
+            let _library = LIBRARY.lock();
+            !ANCHORED.lock().contains(&key)
+        };
+        let Some(anchor) = is_new.then(|| Self::new(&self.channel).ok()).flatten() else { return };
+        address.set_port(0);
+        // SAFETY: the identifier is live, and the address is whole.
+        if anchor.call(|cm, id| unsafe { (cm.rdma_bind_addr)(id, Address::from(address).as_ptr()) }).is_ok() {
+            let _library = LIBRARY.lock();
+            ANCHORED.lock().push(key);
+            // Nothing uses the context from here on, so the program can have its descriptors' numbers.
+            for descriptor in [&mut context.cmd_fd, &mut context.async_fd] {
+                fd::close(std::mem::replace(descriptor, -1));
+            }
+            let anchor = std::mem::ManuallyDrop::new(anchor);
+            // SAFETY: the field is read once, and never dropped in place. The kernel's half goes with the channel.
+            drop(unsafe { std::ptr::read(&anchor.channel) });
+        }
+    }
+
+    pub fn listen(&self) -> Result<()> {
+        // SAFETY: the identifier is live.
+        self.call(|cm, id| unsafe { (cm.rdma_listen)(id, 4) })
+    }
+
+    pub fn resolve_address(&self, peer: SocketAddr) -> Result<()> {
+        let peer = Address::from(peer);
+        // SAFETY: the identifier is live and bound, and the address is whole.
+        self.call(|cm, id| unsafe { (cm.rdma_resolve_addr)(id, std::ptr::null(), peer.as_ptr(), RESOLVE_MILLISECONDS) })
+    }
+
+    pub fn resolve_route(&self) -> Result<()> {
+        // SAFETY: the identifier is live.
+        self.call(|cm, id| unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MILLISECONDS) })
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        // SAFETY: the identifier is live, and the union is as large as any address.
+        unsafe {
+            let address = &raw const (*self.id).route.addr.dst_addr_union;
+            Address::read(address.cast(), size_of::<libc::sockaddr_in6>() as u32).to_ip()
+        }
+    }
+
+    /// A new protection domain on the identifier's device.
+    pub fn domain(&self) -> Result<Arc<Domain>> {
+        // SAFETY: the identifier is live, and so is the context that librdmacm gave it, with its device.
+        unsafe { Domain::new((*self.id).verbs.as_ref().ok_or(Errno(libc::ENODEV))?.device) }
+    }
+
+    pub(super) fn queue_pair_attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, i32)> {
+        // SAFETY: all zeroes is a valid `ibv_qp_attr`.
+        let (mut attributes, mut mask): (ibv_qp_attr, _) = (unsafe { std::mem::zeroed() }, 0);
+        attributes.qp_state = state;
+        // SAFETY: the identifier is live, and both results are writable.
+        self.call(|cm, id| unsafe { (cm.rdma_init_qp_attr)(id, &mut attributes, &mut mask) })?;
+        Ok((attributes, mask))
+    }
+
+    pub fn connect(&self, queue_pair: u32, data: &[u8]) -> Result<()> {
+        // SAFETY: the identifier is live, and the data outlives the call.
+        self.call(|cm, id| unsafe { (cm.rdma_connect)(id, &mut parameters(queue_pair, data)) })
+    }
+
+    pub fn accept(&self, queue_pair: u32, data: &[u8]) -> Result<()> {
+        // SAFETY: the identifier is live, and the data outlives the call.
+        self.call(|cm, id| unsafe { (cm.rdma_accept)(id, &mut parameters(queue_pair, data)) })
+    }
+
+    pub fn establish(&self) -> Result<()> {
+        // SAFETY: the identifier is live.
+        self.call(|cm, id| unsafe { (cm.rdma_establish)(id) })
+    }
+}
+
+fn parameters(queue_pair: u32, data: &[u8]) -> rdma_conn_param {
+    rdma_conn_param {
+        private_data: data.as_ptr().cast(),
+        private_data_len: data.len() as u8,
+        responder_resources: 0,
+        initiator_depth: 0,
+        flow_control: 0,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        srq: 0,
+        qp_num: queue_pair,
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        // SAFETY: the identifier is live, and all its events were acknowledged at once.
+        let _ = self.call(|cm, id| unsafe { (cm.rdma_destroy_id)(id) });
+    }
+}

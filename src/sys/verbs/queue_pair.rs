@@ -1,0 +1,249 @@
+//! An RC queue pair with its completion queue and channel.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rdma_sys::{
+    ibv_access_flags, ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_init_attr, ibv_qp_state,
+    ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_flags, ibv_wc_opcode, ibv_wc_status,
+    ibv_wr_opcode,
+};
+
+use super::{CmId, Domain, created, functions, make_private, succeeded};
+use crate::sys::private::PrivateFd;
+use crate::sys::{Errno, Result, fd};
+
+/// One work request.
+#[derive(Clone, Copy, Default)]
+pub struct Request {
+    /// Comes back in the completion, if it is signalled.
+    pub id: u64,
+    pub signalled: bool,
+    pub start: usize,
+    pub len: u32,
+    pub local_key: u32,
+    /// The address and key to write to. Without them the request is a send.
+    pub remote: Option<(u64, u32)>,
+    /// A request with immediate data uses up one of the peer's receives.
+    pub immediate: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Completion {
+    /// All requests up to this one are done.
+    Sent {
+        id: u64,
+    },
+    Written {
+        len: u32,
+        immediate: u32,
+    },
+    Received {
+        len: u32,
+        immediate: u32,
+    },
+    /// Something arrived without immediate data.
+    Unexpected,
+    Failed,
+}
+
+pub struct QueuePair {
+    qp: *mut ibv_qp,
+    cq: *mut ibv_cq,
+    channel: *mut ibv_comp_channel,
+    bell: Option<PrivateFd>,
+    inline: u32,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: verbs objects may be used from any thread.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// The most requests in one `post`, and completions in one `poll`.
+    pub const BATCH: usize = 8;
+
+    pub fn new(domain: &Arc<Domain>, sends: u32, receives: u32) -> Result<Self> {
+        let (verbs, context) = (functions(), domain.device.context);
+        let mut pair = Self {
+            qp: null_mut(),
+            cq: null_mut(),
+            channel: null_mut(),
+            bell: None,
+            inline: 0,
+            _domain: domain.clone(),
+        };
+        // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
+        unsafe {
+            pair.channel = created((verbs.ibv_create_comp_channel)(context))?;
+            pair.bell = Some(make_private(&mut (*pair.channel).fd)?);
+            fd::control(pair.bell(), libc::F_SETFL, libc::O_NONBLOCK)?;
+            pair.cq = created((verbs.ibv_create_cq)(context, (sends + receives) as i32, null_mut(), pair.channel, 0))?;
+        }
+        // No call tells a device's inline limit: a larger request just fails.
+        for inline in [256, 64, 32] {
+            // SAFETY: all zeroes is a valid `ibv_qp_init_attr`.
+            let mut wanted: ibv_qp_init_attr = unsafe { std::mem::zeroed() };
+            (wanted.send_cq, wanted.recv_cq, wanted.qp_type) = (pair.cq, pair.cq, ibv_qp_type::IBV_QPT_RC);
+            (wanted.cap.max_send_wr, wanted.cap.max_recv_wr) = (sends, receives);
+            (wanted.cap.max_send_sge, wanted.cap.max_recv_sge, wanted.cap.max_inline_data) = (1, 1, inline);
+            // SAFETY: the domain and the queue are live.
+            pair.qp = unsafe { (verbs.ibv_create_qp)(domain.pd, &mut wanted) };
+            if !pair.qp.is_null() {
+                pair.inline = inline;
+                return Ok(pair);
+            }
+        }
+        Err(Errno::last())
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is live.
+        unsafe { (*self.qp).qp_num }
+    }
+
+    /// Enters INIT, where receives can be posted.
+    pub fn initialise(&self, id: &CmId) -> Result<()> {
+        self.enter(id, ibv_qp_state::IBV_QPS_INIT)
+    }
+
+    /// Goes on to RTS. INIT comes again, since only now does rdma_cm give the access flags.
+    pub fn activate(&self, id: &CmId) -> Result<()> {
+        [ibv_qp_state::IBV_QPS_INIT, ibv_qp_state::IBV_QPS_RTR, ibv_qp_state::IBV_QPS_RTS]
+            .into_iter()
+            .try_for_each(|state| self.enter(id, state))
+    }
+
+    fn enter(&self, id: &CmId, state: ibv_qp_state::Type) -> Result<()> {
+        let (mut attributes, mask) = id.queue_pair_attributes(state)?;
+        // rdma_cm's default is 655 ms; 12 means 0.64 ms.
+        attributes.min_rnr_timer = 12;
+        attributes.qp_access_flags &= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+        // SAFETY: the queue pair is live.
+        succeeded(unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, mask) })
+    }
+
+    /// Ends all access to local memory. Unfinished requests complete as failed.
+    pub fn stop(&self) {
+        // SAFETY: all zeroes is a valid `ibv_qp_attr`.
+        let mut attributes: ibv_qp_attr = unsafe { std::mem::zeroed() };
+        attributes.qp_state = ibv_qp_state::IBV_QPS_ERR;
+        // SAFETY: the queue pair is live.
+        unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32) };
+    }
+
+    /// Posts up to [`Self::BATCH`] requests with one doorbell. Those of 32 bytes or less are always copied at once.
+    ///
+    /// # Safety
+    /// Each request's memory stays readable, and registered under its key, until it completes.
+    #[inline]
+    pub unsafe fn post(&self, requests: &[Request]) -> Result<()> {
+        let mut pieces = [const { MaybeUninit::<ibv_sge>::uninit() }; Self::BATCH];
+        let mut chain = [const { MaybeUninit::<ibv_send_wr>::uninit() }; Self::BATCH];
+        let mut next = null_mut();
+        for ((request, piece), slot) in requests.iter().zip(&mut pieces).zip(&mut chain).rev() {
+            // SAFETY: all zeroes is a valid `ibv_send_wr`.
+            let work = slot.write(unsafe { std::mem::zeroed() });
+            work.sg_list =
+                piece.write(ibv_sge { addr: request.start as u64, length: request.len, lkey: request.local_key });
+            (work.wr_id, work.next, work.num_sge) = (request.id, next, i32::from(request.len != 0));
+            work.opcode = match (request.remote, request.immediate) {
+                (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
+                (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+                (None, _) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+            };
+            work.imm_data_invalidated_rkey_union.imm_data = request.immediate.unwrap_or(0).to_be();
+            (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = request.remote.unwrap_or_default();
+            if request.signalled {
+                work.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            }
+            if (1..=self.inline).contains(&request.len) {
+                work.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+            }
+            next = work;
+        }
+        // SAFETY: the chain is well formed, and the caller vouches for the memory.
+        succeeded(unsafe { rdma_sys::ibv_post_send(self.qp, next, &mut null_mut()) })
+    }
+
+    /// # Safety
+    /// The memory stays writable, and registered under the key, as long as the queue pair.
+    #[inline]
+    pub unsafe fn post_receive(&self, start: *mut u8, len: u32, local_key: u32) -> Result<()> {
+        let mut piece = ibv_sge { addr: start as u64, length: len, lkey: local_key };
+        let mut work = ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: &mut piece, num_sge: 1 };
+        // SAFETY: the caller's promise.
+        succeeded(unsafe { rdma_sys::ibv_post_recv(self.qp, &mut work, &mut null_mut()) })
+    }
+
+    /// Takes a batch of completions, with no system call.
+    #[inline]
+    pub fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<> {
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; Self::BATCH];
+        // SAFETY: the queue is live, and the batch has room.
+        let count = unsafe { rdma_sys::ibv_poll_cq(self.cq, Self::BATCH as i32, batch.as_mut_ptr().cast()) };
+        (0..if count < 0 { 1 } else { count as usize }).map(move |index| match count {
+            ..0 => Completion::Failed,
+            // SAFETY: the call filled `count` entries.
+            _ => decode(unsafe { batch[index].assume_init_ref() }),
+        })
+    }
+
+    /// Readable once a completion has come after [`Self::arm`].
+    pub fn bell(&self) -> RawFd {
+        self.bell.as_ref().map_or(-1, PrivateFd::get)
+    }
+
+    pub fn arm(&self) {
+        // SAFETY: the queue is live.
+        unsafe { rdma_sys::ibv_req_notify_cq(self.cq, 0) };
+    }
+
+    /// Takes one event off the channel, and returns whether there was one.
+    pub fn hush(&self) -> bool {
+        // SAFETY: the channel is live and does not block. Its only queue is ours.
+        unsafe {
+            let rang = (functions().ibv_get_cq_event)(self.channel, &mut null_mut(), &mut null_mut()) == 0;
+            if rang {
+                (functions().ibv_ack_cq_events)(self.cq, 1);
+            }
+            rang
+        }
+    }
+}
+
+#[inline]
+fn decode(done: &ibv_wc) -> Completion {
+    // SAFETY: both members of the union are 32-bit integers.
+    let (len, immediate) = (done.byte_len, u32::from_be(unsafe { done.imm_data_invalidated_rkey_union.imm_data }));
+    match done.opcode {
+        _ if done.status != ibv_wc_status::IBV_WC_SUCCESS => Completion::Failed,
+        opcode if opcode & ibv_wc_opcode::IBV_WC_RECV == 0 => Completion::Sent { id: done.wr_id },
+        _ if done.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Completion::Unexpected,
+        ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => Completion::Written { len, immediate },
+        _ => Completion::Received { len, immediate },
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let verbs = functions();
+        // SAFETY: each object is live or null, and goes before those that it uses.
+        unsafe {
+            if !self.qp.is_null() {
+                (verbs.ibv_destroy_qp)(self.qp);
+            }
+            if !self.cq.is_null() {
+                (verbs.ibv_destroy_cq)(self.cq);
+            }
+            if let Some(bell) = &self.bell {
+                (*self.channel).fd = bell.disown();
+            }
+            if !self.channel.is_null() {
+                (verbs.ibv_destroy_comp_channel)(self.channel);
+            }
+        }
+    }
+}

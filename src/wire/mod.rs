@@ -1,0 +1,24 @@
+//! Everything that one end of a connection shows the other. A change to any layout here raises [`VERSION`].
+
+pub mod rdma;
+mod reason;
+mod record;
+pub mod shm;
+mod status;
+
+pub use reason::Reason;
+pub use record::{Nonce, Record};
+pub use status::{Flags, Status};
+
+/// Part of every rendezvous, so ends of different versions never meet, and stay on TCP.
+pub const VERSION: u8 = 1;
+
+/// The ring sizes that an end accepts from its peer.
+pub fn is_ring_size(size: usize) -> bool {
+    size.is_power_of_two() && (16 << 10..=2 << 20).contains(&size)
+}
+
+/// The `N` bytes at `offset`, for `from_le_bytes`.
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[offset + index])
+}

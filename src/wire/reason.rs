@@ -1,0 +1,98 @@
+//! Why a connection is on TCP.
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $code:literal, $name:literal, $lasting:literal;)*) => {
+        /// The numbers go on the wire, and the names into reports. Neither ever changes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub enum Reason {
+            $($(#[$doc])* $variant = $code,)*
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// Whether the connection stays on TCP for good.
+            pub fn is_lasting(self) -> bool {
+                match self {
+                    $(Self::$variant => $lasting,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// No rule matches.
+    NoRule = 1, "no-rule", true;
+    /// A rule says `tcp`.
+    Rule = 2, "rule", true;
+    /// The rule file or a variable has a mistake.
+    BadConfig = 3, "bad-config", true;
+    /// The connection ended before it had earned a lane.
+    ShortLived = 4, "short-lived", false;
+    /// No Sidelane answered at the other end.
+    NoAnswer = 5, "no-answer", false;
+    /// libibverbs or librdmacm is not installed.
+    NoRdmaLibrary = 6, "no-rdma-library", true;
+    /// The host has no RDMA device that Sidelane can use.
+    NoRdmaDevice = 7, "no-rdma-device", true;
+    /// RDMA cannot use the connection's addresses.
+    NoRdmaRoute = 8, "no-rdma-route", true;
+    /// The lane is set to shm, and the peer is on another host.
+    RemotePeer = 9, "remote-peer", true;
+    /// No descriptor, thread, memory or lockable memory to spare.
+    NoResources = 10, "no-resources", false;
+    /// A program did not read what had gone by TCP in time for the switch.
+    NotDrained = 11, "not-drained", false;
+    /// A FIN or a reset came before the switch.
+    HalfClosed = 12, "half-closed", true;
+    /// Bytes passed the hooks unseen.
+    UntrackedIo = 13, "untracked-io", false;
+    /// The other end of the lane is not the TCP peer.
+    Unproven = 14, "unproven", true;
+    /// The ring was full, and did not move.
+    Stalled = 15, "stalled", false;
+    /// The lane failed.
+    LinkDown = 16, "link-down", false;
+    /// Another process used the socket, or may go on using it.
+    Forked = 17, "forked", false;
+    /// Processes keep taking turns on the socket.
+    Shared = 18, "shared", true;
+    /// The descriptor was left open for another program.
+    Exec = 19, "exec", true;
+    /// The descriptor was given to stdio, or is one of 0 to 2.
+    Stdio = 20, "stdio", true;
+    /// The descriptor was sent over a unix socket.
+    Passed = 21, "passed", true;
+    /// The descriptor was given to splice.
+    Splice = 22, "splice", true;
+    /// The process set up io_uring.
+    IoUring = 23, "io-uring", true;
+    /// The descriptor was given to asynchronous I/O.
+    Aio = 24, "aio", true;
+    /// The program sent urgent data.
+    UrgentData = 25, "urgent-data", true;
+    /// The program asked for something that only the kernel can do.
+    SocketOption = 26, "socket-option", true;
+    /// The process changed its credentials or namespaces, or tried an exec.
+    Quiesced = 27, "quiesced", false;
+    /// The process restricted its system calls.
+    Seccomp = 28, "seccomp", true;
+    /// The peer broke the protocol, and the connection was reset.
+    BadPeer = 29, "bad-peer", true;
+    /// The connection was idle, and gave its memory back.
+    Idle = 30, "idle", false;
+}
+
+impl Reason {
+    pub fn from_code(code: u8) -> Option<Self> {
+        Self::ALL.iter().copied().find(|&reason| reason as u8 == code)
+    }
+}

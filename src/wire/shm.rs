@@ -1,0 +1,51 @@
+//! The layout of an shm lane's memory file: a header page, then the dialler's ring, then the listener's.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use super::VERSION;
+
+pub const HEADER_LEN: usize = 4096;
+
+/// Keeps a value off its neighbours' cache lines. Processors fetch lines in pairs.
+#[repr(C, align(128))]
+pub struct Line<T>(pub T);
+
+/// What one end writes. Its peer writes only to `waits`, to clear it.
+#[repr(C)]
+pub struct Side {
+    /// How many bytes the end has put in its ring.
+    pub written: Line<AtomicU64>,
+    /// How many bytes its program has taken from the peer's ring.
+    pub consumed: Line<AtomicU64>,
+    /// The `WAITS_*` bits: what the end wants its bell rung for.
+    pub waits: Line<AtomicU32>,
+    pub status: Line<SharedStatus>,
+}
+
+pub const WAITS_FOR_DATA: u32 = 1;
+pub const WAITS_FOR_ROOM: u32 = 2;
+pub const WAITS_FOR_STATUS: u32 = 4;
+
+/// A [`super::Status`]. The flags are stored last and loaded first.
+#[repr(C)]
+pub struct SharedStatus {
+    pub flags: AtomicU32,
+    pub reason: AtomicU32,
+    pub nonce: [AtomicU64; 2],
+    pub tcp_written: AtomicU64,
+}
+
+/// The dialler's side, then the listener's.
+pub type Header = [Side; 2];
+
+const _: () = assert!(size_of::<Header>() <= HEADER_LEN);
+
+/// The abstract unix name under which a connection's client listens. Local ports repeat, so it has all four parts.
+pub fn rendezvous_name(client: SocketAddr, server: SocketAddr) -> String {
+    let part = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => format!("{ip}:{}", address.port()),
+        IpAddr::V6(ip) => format!("{:x}:{}", ip.to_bits(), address.port()),
+    };
+    format!("sidelane/{VERSION}/{}-{}", part(client), part(server))
+}

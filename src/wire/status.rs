@@ -1,0 +1,44 @@
+//! What an end tells its peer on the lane, besides payload.
+
+use super::{Nonce, Reason};
+
+bitflags::bitflags! {
+    /// Facts about one end. Each is only ever set, and each is seen after the payload that was written before it.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u32 {
+        /// It has stopped sending by TCP. The nonce and the count are valid.
+        const PAUSED = 1;
+        /// Its program has read all that the peer sent by TCP.
+        const DRAINED = 1 << 1;
+        /// It has written its seal.
+        const SEALED = 1 << 2;
+        /// Every byte that it accepted is on the lane.
+        const LIVE = 1 << 3;
+        /// It will send no more payload.
+        const ENDED = 1 << 4;
+        /// It is closing the socket, and will write no marker.
+        const CLOSED = 1 << 5;
+        /// It is giving the lane up. The reason is valid, and a marker follows if it has sealed.
+        const LEFT = 1 << 6;
+        /// Never on the wire: the lane has failed.
+        const DOWN = 1 << 30;
+        /// Never on the wire: the peer wrote nonsense.
+        const BROKEN = 1 << 31;
+    }
+}
+
+impl Flags {
+    #[inline]
+    pub fn from_peer(bits: u32) -> Self {
+        Self::from_bits_truncate(bits) - Self::DOWN - Self::BROKEN
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub flags: Flags,
+    pub nonce: Nonce,
+    /// How many bytes the end has written to its TCP socket in all.
+    pub tcp_written: u64,
+    pub reason: Option<Reason>,
+}
