@@ -3,6 +3,8 @@
 pub mod rdma;
 mod ring;
 pub mod shm;
+#[cfg(test)]
+pub mod sim;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;

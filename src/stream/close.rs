@@ -1,5 +1,7 @@
 //! The end of this process's use of a stream: by the last close, or by giving the socket to someone else.
 
+use super::switch::SEAL_WAIT;
+use super::watch::TICK;
 use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream};
 use crate::sys::Errno;
 use crate::sys::buffers::Buffers;
@@ -9,6 +11,8 @@ use crate::wire::{Flags, Reason};
 pub(super) struct Ending {
     /// Whether the socket is about to be closed for good.
     closing: bool,
+    /// When it began, or last left a lane.
+    since: Instant,
     /// When to stop waiting for a peer that does not answer.
     until: Instant,
     overdue: bool,
@@ -45,8 +49,9 @@ impl Stream {
     }
 
     fn begin_ending(&mut self, kernel: &mut dyn Kernel, closing: bool) {
-        let until = kernel.now() + self.policy.handshake_timeout;
-        self.ending = Some(Ending { closing, until, overdue: false, enlarged: false });
+        let since = kernel.now();
+        let until = since + self.policy.handshake_timeout;
+        self.ending = Some(Ending { closing, since, until, overdue: false, enlarged: false });
         self.revise();
     }
 
@@ -56,12 +61,13 @@ impl Stream {
             if !self.leftover.is_empty() {
                 kernel.set_abortive(true);
             }
-            return self.search.end();
+            return self.end_search();
         }
         self.advance(kernel);
         self.begin_ending(kernel, true);
         let first_bytes_wait = self.policy.start != Start::Lazy && self.best.is_none() && !self.spool.is_empty();
-        if !self.is_live() && !(self.is_holding() && first_bytes_wait) {
+        let goes_on = self.is_live() || (self.is_holding() && first_bytes_wait);
+        if !goes_on {
             self.stop_seeking(kernel);
         }
         self.advance(kernel);
@@ -72,7 +78,7 @@ impl Stream {
         let reason = self.reason;
         self.policy.start = Start::Lazy;
         self.give_up(kernel, Reason::ShortLived);
-        self.search.end();
+        self.end_search();
         self.reason = reason;
     }
 
@@ -91,15 +97,13 @@ impl Stream {
     /// Whether a close or a release has done all that it can.
     pub fn is_settled(&self) -> bool {
         let overdue = self.ending.as_ref().is_some_and(|ending| ending.closing && ending.overdue);
-        (self.is_clear() && !self.search.is_seeking()) || (overdue && self.spool.is_empty())
+        (self.is_clear() && !self.search.is_seeking()) || overdue
     }
 
     /// Ends a release. What only this process knows moves into the parcel.
     pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Parcel {
         self.ending = None;
-        if self.read_shut && self.receiving == Receiving::Tcp {
-            let _ = kernel.shutdown(libc::SHUT_RD);
-        }
+        self.shut_reading(kernel);
         Parcel {
             tcp_written: self.tcp_written,
             tcp_read: self.tcp_read,
@@ -114,7 +118,7 @@ impl Stream {
     pub fn restart(&mut self, policy: Policy, now: Instant) {
         let fresh = Self::new(policy, now);
         let (sent, received, best, lanes, edges) = (self.sent, self.received, self.best, self.lanes, self.edges);
-        *self = Self { sent, received, best, lanes, edges, revision: self.revision, ..fresh };
+        *self = Self { sent, received, best, lanes, edges, revision: self.revision, offer: self.offer, ..fresh };
         self.announce();
     }
 
@@ -123,7 +127,7 @@ impl Stream {
         (self.tcp_written, self.tcp_read) = (parcel.tcp_written, parcel.tcp_read);
         (self.leftover, self.error) = (parcel.leftover.into(), parcel.error);
         if parcel.ended {
-            self.search.end();
+            self.end_search();
             self.set_receiving(Receiving::Ended);
         }
         if let Some(reason) = parcel.pinned.filter(|_| !self.search.is_over()) {
@@ -135,19 +139,26 @@ impl Stream {
     pub fn pin(&mut self, reason: Reason) {
         self.policy.start = Start::Lazy;
         self.reason = Some(reason);
-        self.search.end();
-        self.revise();
+        self.end_search();
     }
 
     pub(super) fn ending_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         let Some(ending) = self.ending.as_mut().filter(|ending| now >= ending.until) else { return };
         if self.sending != Sending::Tcp {
-            ending.until = now + self.policy.handshake_timeout;
+            (ending.since, ending.until) = (now, now + self.policy.handshake_timeout);
             return self.give_up(kernel, Reason::Stalled);
         }
+        // A late answer would draw a reset from the closed socket, and with it would go all that is unacknowledged.
+        if ending.closing && (!self.spool.is_empty() || kernel.unacknowledged() != 0) {
+            ending.until = now + TICK;
+            return;
+        }
+        if self.receiving == Receiving::Expecting && now < ending.since + SEAL_WAIT {
+            ending.until = ending.since + SEAL_WAIT;
+            return;
+        }
         ending.overdue = true;
-        // A peer seals only before its own deadline, so one that has not by now never will.
-        if self.receiving == Receiving::Expecting {
+        if self.receiving == Receiving::Expecting && !self.peer_flags().contains(Flags::SEALED) {
             self.expect_no_seal();
         }
     }
@@ -160,8 +171,7 @@ impl Stream {
             return self.close_lane(kernel);
         }
         if self.sending == Sending::Tcp && !self.search.is_over() {
-            self.search.end();
-            self.revise();
+            self.end_search();
         }
         // As in the kernel, payload that nobody will read resets the connection, and what is unsent goes with it.
         let mut peek = || kernel.receive(&mut Buffers::sink(&mut [0]), libc::MSG_PEEK) == Ok(1);
@@ -180,9 +190,13 @@ impl Stream {
             let resets = unread || kernel.program_aborts();
             self.publish(if resets { Flags::CLOSED } else { Flags::CLOSED | Flags::ENDED });
         }
-        if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
+        // The lane's bytes count only with the seal, which a reset could still overtake.
+        let has_seal = self.peer_flags().contains(Flags::LIVE) || kernel.unacknowledged() == 0;
+        if !has_seal {
+            self.start_watch(kernel);
+        } else if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
             self.lane = None;
-            self.search.end();
+            self.end_search();
             (self.sending, self.receiving, self.fin) = (Sending::Tcp, Receiving::Ended, Fin::Sent);
             self.link = None;
             self.revise();

@@ -5,7 +5,7 @@
 //! the lane, so it works over a dead one.
 
 use super::watch::Watch;
-use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
+use super::{Fin, Kernel, Receiving, Sending, Start, Stream, TROUBLE};
 use crate::sys::Errno;
 use crate::sys::buffers::Buffers;
 use crate::wire::{Flags, Reason, Record};
@@ -39,7 +39,10 @@ impl Stream {
 
     /// Leaves the lane or the search for one, and sends by TCP from here on.
     pub(super) fn give_up(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        if self.lacks_required_lane() && self.sending != Sending::Sealed {
+        if self.sending == Sending::Sealed && reason != Reason::Unproven {
+            // The peer may have used the lane already, so this is a hand-back, which even a required lane allows.
+            self.policy.start = Start::Lazy;
+        } else if self.lacks_required_lane() && !self.search.is_over() {
             return self.fail_required(kernel, reason);
         }
         if matches!(self.sending, Sending::Sealed | Sending::Lane) {
@@ -85,6 +88,8 @@ impl Stream {
     /// Resets the connection. The program gets ECONNRESET, so no loss is silent.
     pub(super) fn abort(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
         self.end_offer();
+        // A peer that has written a marker expects a reset, and would take this one for a clean end.
+        self.say_left(reason);
         self.lane = None;
         self.leftover.clear();
         self.reason = Some(reason);
@@ -149,7 +154,7 @@ impl Stream {
 
     /// Keeps an error for the program: the kernel reports each only once. EPIPE comes again by itself.
     pub(super) fn latch(&mut self, error: Errno) {
-        if error != Errno::PIPE && self.receiving != Receiving::Ended {
+        if error != Errno::PIPE && !self.has_shown_reset && self.receiving != Receiving::Ended {
             self.error.get_or_insert(error);
             self.announce();
         }
@@ -167,15 +172,8 @@ impl Stream {
         if flags.contains(Flags::BROKEN) && proven {
             return self.abort(kernel, Reason::BadPeer);
         }
-        if flags.contains(Flags::CLOSED) && proven {
+        if flags & (Flags::CLOSED | Flags::LEFT) == Flags::CLOSED && proven {
             return self.peer_gone(kernel, None);
-        }
-        if flags.contains(Flags::CLOSED) && self.receiving == Receiving::Expecting {
-            // Its seal is still on the way. No marker may be sent to its closed socket meanwhile.
-            if flags.contains(Flags::DOWN) {
-                self.drop_lane();
-            }
-            return;
         }
         if self.receiving == Receiving::Expecting
             && flags & (Flags::LEFT | Flags::SEALED) == Flags::LEFT
@@ -267,16 +265,14 @@ impl Stream {
             match whole.map(|whole| Record::decode(whole, &link.theirs.nonce)) {
                 Some(Some(Record::Marker { offset, reason })) => return self.resume_at(kernel, offset, reason),
                 None if Record::may_start_with(&link.record, &link.theirs.nonce) => {}
+                // A peer that has heard of our close sends its payload without a marker.
+                _ if link.ours.flags.contains(Flags::CLOSED) => return self.peer_gone(kernel, None),
                 _ => return self.abort(kernel, Reason::BadPeer),
             }
         }
     }
 
     fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64, reason: Reason) {
-        if self.our_flags() & (Flags::CLOSED | Flags::LEFT) == Flags::CLOSED {
-            // Nobody will read the rest, and the peer takes our CLOSED for an answer.
-            return self.set_receiving(Receiving::Ended);
-        }
         self.leave_once(kernel, reason);
         self.drop_lane();
         let Some(link) = self.link.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
@@ -296,6 +292,7 @@ impl Stream {
         if !wrote_marker {
             self.recall(None);
         }
+        let has_failed = self.lane.as_mut().is_none_or(|lane| lane.refresh().contains(Flags::DOWN));
         self.drop_lane();
         let Some(link) = &self.link else { return };
         let flags = link.theirs.flags;
@@ -304,13 +301,19 @@ impl Stream {
         let error = error.or(self.error.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
         let died_whole = immediate && flags & (Flags::LIVE | Flags::LEFT | Flags::CLOSED) == Flags::LIVE;
         let error = match error.filter(|&error| error != Errno::PIPE) {
-            _ if flags.contains(Flags::ENDED) => None,
+            _ if flags.contains(Flags::ENDED) || self.is_closing() => None,
             None if died_whole && !link.left_unread => None,
             error => Some(error.unwrap_or(Errno::CONNRESET)),
         };
         if flags.contains(Flags::LIVE) {
             self.best = Some(link.traits.kind);
             self.reason = self.reason.filter(|&reason| wrote_marker && reason != Reason::LinkDown);
+        }
+        // Only bytes that the peer surely never read may draw a reset.
+        let is_sure = !wrote_marker && (immediate || !has_failed);
+        self.hides_reset = error.is_none() && !is_sure;
+        if self.hides_reset || self.is_closing() {
+            self.spool.clear();
         }
         self.end_with(kernel, error);
     }
@@ -321,8 +324,8 @@ impl Stream {
             self.spool.clear();
             kernel.reset();
         }
-        self.error = error;
-        self.search.end();
+        self.error = error.filter(|_| !self.has_shown_reset);
+        self.end_search();
         self.watch = Watch::default();
         if let Some(link) = &mut self.link {
             link.ours.flags |= Flags::LEFT;

@@ -18,6 +18,8 @@ mod queue;
 mod readiness;
 mod search;
 mod switch;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod watch;
 
@@ -85,10 +87,11 @@ enum Receiving {
     Ended,
 }
 
+/// How far the shutdown of one direction has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fin {
     Open,
-    /// The program has shut down its side. The FIN waits, since no marker could follow it.
+    /// The program has asked for it. The kernel hears later, since no marker could pass after that.
     Owed,
     Sent,
 }
@@ -98,6 +101,8 @@ struct Link {
     traits: Traits,
     ours: Status,
     theirs: Status,
+    /// No seal is written after this, since the peer may have stopped expecting one.
+    seal_by: Instant,
     /// The stream offset of the leftover's end, once the lane is gone.
     received: u64,
     /// Whether the peer had bytes unread when this side left the lane.
@@ -110,7 +115,7 @@ pub struct Stream {
     sending: Sending,
     receiving: Receiving,
     fin: Fin,
-    read_shut: bool,
+    read_fin: Fin,
     lane: Option<Box<dyn Lane>>,
     link: Option<Box<Link>>,
     /// Accepted bytes that neither the kernel nor the lane has yet.
@@ -122,6 +127,10 @@ pub struct Stream {
     leftover: Queue,
     /// An error that the program has yet to see.
     error: Option<Errno>,
+    /// Whether the program has seen ECONNRESET, which a connection gives once.
+    has_shown_reset: bool,
+    /// The peer has closed, and any reset from it may be our own doing. The program sees none until it sends.
+    hides_reset: bool,
     /// Bytes through the kernel socket, records included.
     tcp_written: u64,
     tcp_read: u64,
@@ -162,7 +171,7 @@ impl Stream {
             sending: Sending::Tcp,
             receiving: Receiving::Tcp,
             fin: Fin::Open,
-            read_shut: false,
+            read_fin: Fin::Open,
             lane: None,
             link: None,
             spool: Queue::default(),
@@ -170,6 +179,8 @@ impl Stream {
             hold_until: now,
             leftover: Queue::default(),
             error: None,
+            has_shown_reset: false,
+            hides_reset: false,
             tcp_written: 0,
             tcp_read: 0,
             abortive: false,
@@ -200,6 +211,7 @@ impl Stream {
             self.step_switch(kernel);
             self.flush(kernel);
             self.retire_lane();
+            self.shut_reading(kernel);
             self.step_ending(kernel);
             if revision == self.revision && armed == self.wants_bell() {
                 break;
@@ -230,7 +242,6 @@ impl Stream {
     }
 
     pub fn needs(&self) -> Needs {
-        let reads_records = !matches!(self.receiving, Receiving::Tcp | Receiving::Ended);
         let when = |wanted: bool, events: i16| if wanted { events } else { 0 };
         let deadlines = [
             self.is_holding().then_some(self.hold_until),
@@ -239,7 +250,7 @@ impl Stream {
             self.ending.as_ref().and_then(close::Ending::deadline),
         ];
         Needs {
-            tcp: when(reads_records || self.is_closing(), libc::POLLIN)
+            tcp: when(self.reads_records() || self.is_closing(), libc::POLLIN)
                 | when(self.sending == Sending::Holding, libc::POLLRDHUP)
                 | when((self.sending == Sending::Tcp && !self.spool.is_empty()) || self.may_seal(), libc::POLLOUT),
             bell: self.wants_bell(),
@@ -263,7 +274,7 @@ impl Stream {
     /// Whether the kernel socket carries nothing of ours, and we owe it nothing.
     pub fn is_clear(&self) -> bool {
         self.sending == Sending::Tcp
-            && matches!(self.receiving, Receiving::Tcp | Receiving::Ended)
+            && !self.reads_records()
             && self.lane.is_none()
             && self.spool.is_empty()
             && self.fin != Fin::Owed
@@ -312,6 +323,15 @@ impl Stream {
     /// Why it is on TCP, if it is.
     pub fn reason(&self) -> Option<Reason> {
         self.reason
+    }
+
+    #[inline]
+    fn is_read_shut(&self) -> bool {
+        self.read_fin != Fin::Open
+    }
+
+    fn reads_records(&self) -> bool {
+        !matches!(self.receiving, Receiving::Tcp | Receiving::Ended)
     }
 
     fn is_holding(&self) -> bool {

@@ -27,7 +27,7 @@ impl Stream {
     /// The events for which the kernel socket speaks for the stream.
     pub fn delegated(&self) -> i16 {
         let input = self.receiving == Receiving::Tcp;
-        let output = self.sending == Sending::Tcp && self.spool.is_empty();
+        let output = self.sending == Sending::Tcp && self.spool.is_empty() && !self.hides_reset;
         (if input { INPUT } else { 0 }) | (if output { OUTPUT } else { 0 })
     }
 
@@ -44,7 +44,7 @@ impl Stream {
 
     #[inline]
     fn poll_lane_input(&mut self, wanted: i16, peer: Flags) -> i16 {
-        if peer.contains(Flags::ENDED) || self.read_shut {
+        if peer.contains(Flags::ENDED) || self.is_read_shut() {
             READABLE | POLLRDHUP
         } else if wanted & READABLE != 0 && self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0) {
             READABLE
@@ -60,7 +60,7 @@ impl Stream {
             _ if self.fin != Fin::Open => true,
             Sending::Lane => self.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable()),
             Sending::Holding | Sending::Sealed => self.spool_room() >= self.policy.ring_size / 4,
-            Sending::Tcp => false,
+            Sending::Tcp => self.hides_reset,
         };
         if writable {
             return WRITABLE;
@@ -79,10 +79,12 @@ impl Stream {
         self.catch_up(kernel);
         let delegated = self.delegated();
         let from_kernel = if delegated == 0 { 0 } else { kernel.poll(delegated & (wanted | POLLRDHUP)) };
+        // While a record may come, a reset says nothing until it has been read in its turn.
+        let from_kernel = if self.reads_records() { from_kernel & delegated } else { from_kernel };
         let input = match self.receiving {
             Receiving::Lane => self.poll_lane_input(wanted, self.peer_flags()),
             Receiving::Ended => READABLE | POLLRDHUP,
-            _ if self.read_shut => READABLE | POLLRDHUP,
+            _ if self.is_read_shut() => READABLE | POLLRDHUP,
             _ => 0,
         };
         let leftover = if self.has_leftover() { READABLE } else { 0 };

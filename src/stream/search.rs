@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpState};
 use crate::sys::clock::Instant;
-use crate::wire::Reason;
+use crate::wire::{Flags, Reason};
 
 /// A peer that has never answered is given up on after this many searches.
 const UNANSWERED_SEARCHES: u32 = 2;
@@ -69,14 +69,14 @@ impl Search {
     pub fn found(&mut self) {
         self.phase = Phase::Found;
     }
-
-    pub fn end(&mut self) {
-        self.phase = Phase::Over;
-        self.holds_first = false;
-    }
 }
 
 impl Stream {
+    pub(super) fn end_search(&mut self) {
+        (self.search.phase, self.search.holds_first) = (Phase::Over, false);
+        self.revise();
+    }
+
     /// The program is using the socket. If first bytes wait for a lane, the search starts now.
     #[inline]
     pub fn engage(&mut self, kernel: &mut dyn Kernel) {
@@ -106,6 +106,16 @@ impl Stream {
         }
     }
 
+    /// Whether all business with an earlier lane is done. A seal that may never come is no reason to wait.
+    pub(super) fn is_tidy(&self) -> bool {
+        let awaits_record = match self.receiving {
+            Receiving::Tcp => false,
+            Receiving::Expecting => self.peer_flags().contains(Flags::SEALED),
+            _ => true,
+        };
+        self.lane.is_none() && !awaits_record && (self.spool.is_empty() || self.is_holding())
+    }
+
     fn seek(&mut self, kernel: &mut dyn Kernel) {
         let now = kernel.now();
         (self.search.bytes, self.search.calls) = (0, 0);
@@ -113,9 +123,7 @@ impl Stream {
         if state == TcpState::Ending || (self.fin != Fin::Open && !self.is_holding()) {
             return self.give_up(kernel, Reason::HalfClosed);
         }
-        let tidy = self.lane.is_none()
-            && matches!(self.receiving, Receiving::Tcp | Receiving::Expecting)
-            && (self.spool.is_empty() || self.is_holding());
+        let tidy = self.is_tidy();
         if state == TcpState::Connecting || !tidy || now < self.search.not_before {
             let pause = self.policy.switch_age.max(Duration::from_millis(if tidy { 1 } else { 100 }));
             let wake = Some((now + pause).max(self.search.not_before));
@@ -168,8 +176,7 @@ impl Stream {
         let hopeless = self.best.is_none()
             && search.failures >= if self.reason == Some(Reason::NoAnswer) { UNANSWERED_SEARCHES } else { FAILURES };
         if reason.is_lasting() || hopeless {
-            search.end();
-            return self.revise();
+            return self.end_search();
         }
         let backed_off = |milliseconds: u64| Duration::from_millis(milliseconds << search.failures.min(6));
         // Where this end caused the trouble by waiting too little, the peer may be waiting with no traffic to show.

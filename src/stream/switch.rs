@@ -4,11 +4,18 @@
 //! end writes a seal on TCP. The seal starts with the nonce that the end showed on the lane, and names the end as the
 //! lane sees it. So it proves that the lane leads to the TCP peer, and to nobody in between.
 
+use std::time::Duration;
+
 use super::{Fin, Kernel, Link, Receiving, Sending, Stream, TcpState};
 use crate::lane::Lane;
 use crate::sys::Errno;
 use crate::sys::buffers::Buffers;
 use crate::wire::{Flags, Reason, Record, Status};
+
+/// An end seals within this time of its pause, or not at all. The peer relies on that, so no setting changes it.
+const SEAL_WINDOW: Duration = Duration::from_secs(2);
+/// How long an end expects a seal when the lane no longer says whether one is coming. The rest is for its journey.
+pub(super) const SEAL_WAIT: Duration = SEAL_WINDOW.saturating_add(Duration::from_secs(3));
 
 impl Stream {
     /// Takes a lane that claims to lead to the peer. Nothing goes on it until the peer has proved that.
@@ -28,7 +35,7 @@ impl Stream {
     fn check_for_pause(&mut self, kernel: &mut dyn Kernel) -> Result<[u8; 16], Reason> {
         if kernel.state() != TcpState::Open {
             Err(Reason::HalfClosed)
-        } else if self.sending == Sending::Tcp && !self.spool.is_empty() {
+        } else if !self.is_tidy() {
             Err(Reason::NotDrained)
         } else if kernel.written() != Some(self.tcp_written) {
             Err(Reason::UntrackedIo)
@@ -48,7 +55,9 @@ impl Stream {
         let earlier = self.link.take().filter(|_| self.receiving == Receiving::Expecting);
         let theirs = Status { nonce: earlier.map(|link| link.theirs.nonce).unwrap_or_default(), ..Status::default() };
         let ours = Status { nonce, tcp_written: self.tcp_written, ..Status::default() };
-        self.link = Some(Box::new(Link { traits, ours, theirs, received: 0, left_unread: false, record: Vec::new() }));
+        let seal_by = kernel.now() + SEAL_WINDOW;
+        let link = Link { traits, ours, theirs, seal_by, received: 0, left_unread: false, record: Vec::new() };
+        self.link = Some(Box::new(link));
         self.lane = Some(lane);
         self.lanes = self.lanes.wrapping_add(1);
         self.watch = Default::default();
@@ -106,9 +115,8 @@ impl Stream {
 
     fn seal(&mut self, kernel: &mut dyn Kernel) {
         let Some(link) = &self.link else { return };
-        // The peer may have stopped expecting it.
-        if kernel.now() >= self.hold_until {
-            return self.end_hold(kernel);
+        if kernel.now() >= link.seal_by {
+            return self.leave_once(kernel, Reason::NotDrained);
         }
         let seal = Record::Seal { identity: link.traits.identity }.encode(&link.ours.nonce);
         match kernel.send(&mut Buffers::source(&seal), 0) {

@@ -78,12 +78,13 @@ impl Stream {
             _ if self.fin != Fin::Open => return Err(Errno::PIPE),
             _ if self.is_too_early() => 0,
             Sending::Lane => return self.send_on_lane(kernel, from),
+            Sending::Tcp if self.hides_reset => self.send_to_closed(kernel, from),
             Sending::Tcp if self.spool.is_empty() => {
                 let sent = kernel.send(from, flags);
                 if from.remaining() != 0 {
                     self.note_refusal();
                 }
-                let count = sent?;
+                let count = sent.map_err(|error| self.show(error))?;
                 self.tcp_written += count as u64;
                 self.sent.tcp += count as u64;
                 self.note_traffic(kernel, count);
@@ -96,6 +97,18 @@ impl Stream {
         self.sent.tcp += count as u64;
         self.guard_spool(kernel);
         self.refuse(count, from)
+    }
+
+    /// As on plain TCP, the first send to a closed socket succeeds, and draws the reset.
+    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers) -> usize {
+        let count = from.remaining();
+        if count != 0 {
+            from.advance(count);
+            kernel.reset();
+            self.hides_reset = false;
+            self.announce();
+        }
+        count
     }
 
     pub(super) fn spool_room(&self) -> usize {
@@ -129,7 +142,7 @@ impl Stream {
                 return if count == 0 { Err(Errno::AGAIN) } else { Ok(count) };
             }
         }
-        if peer.contains(Flags::ENDED) || self.read_shut { Ok(0) } else { Err(Errno::AGAIN) }
+        if peer.contains(Flags::ENDED) || self.is_read_shut() { Ok(0) } else { Err(Errno::AGAIN) }
     }
 
     fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Buffers, peek: bool) -> Result<usize> {
@@ -148,7 +161,7 @@ impl Stream {
         }
         match self.receiving {
             Receiving::Lane => self.receive_from_lane(into, peek, self.peer_flags()),
-            Receiving::Expecting | Receiving::Skipping(_) if self.read_shut => Ok(0),
+            Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() => Ok(0),
             Receiving::Expecting | Receiving::Skipping(_) => Err(Errno::AGAIN),
             Receiving::Ended => self.take_error().map_or(Ok(0), Err),
             Receiving::Tcp => match kernel.receive(into, if peek { libc::MSG_PEEK } else { 0 }) {
@@ -162,8 +175,8 @@ impl Stream {
                     Ok(count)
                 }
                 Ok(0) => self.take_error().map_or(Ok(0), Err),
-                Err(Errno::AGAIN) if self.read_shut => Ok(0),
-                other => other,
+                Err(Errno::AGAIN) if self.is_read_shut() => Ok(0),
+                other => other.map_err(|error| self.show(error)),
             },
         }
     }
@@ -177,7 +190,12 @@ impl Stream {
     pub fn take_error(&mut self) -> Option<Errno> {
         let error = self.error.take()?;
         self.revise();
-        Some(error)
+        Some(self.show(error))
+    }
+
+    fn show(&mut self, error: Errno) -> Errno {
+        self.has_shown_reset |= error == Errno::CONNRESET;
+        error
     }
 
     pub fn shutdown(&mut self, kernel: &mut dyn Kernel, how: i32) -> Result<()> {
@@ -191,13 +209,15 @@ impl Stream {
             self.advance(kernel);
         }
         if self.is_clear() {
-            kernel.shutdown(how)?;
+            kernel.shutdown(how).or_else(|error| if self.hides_reset { Ok(()) } else { Err(error) })?;
             self.fin = if writing { Fin::Sent } else { self.fin };
-            self.read_shut |= reading;
+            self.read_fin = if reading { Fin::Sent } else { self.read_fin };
             self.give_up(kernel, Reason::HalfClosed);
         } else {
             // The kernel must not know yet: it would report an end of stream where a record is still to come.
-            self.read_shut |= reading;
+            if reading && self.read_fin == Fin::Open {
+                self.read_fin = Fin::Owed;
+            }
             if writing && self.fin == Fin::Open {
                 self.fin = Fin::Owed;
                 if self.is_live() {
@@ -210,6 +230,15 @@ impl Stream {
         }
         self.announce();
         Ok(())
+    }
+
+    /// Tells the kernel of a SHUT_RD, once no record can come.
+    pub(super) fn shut_reading(&mut self, kernel: &mut dyn Kernel) {
+        if self.read_fin == Fin::Owed && self.is_clear() {
+            let _ = kernel.shutdown(libc::SHUT_RD);
+            self.read_fin = Fin::Sent;
+            self.give_up(kernel, Reason::HalfClosed);
+        }
     }
 
     /// FIONREAD: the bytes that the library holds, and whether those in the kernel are the program's too.

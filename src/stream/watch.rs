@@ -6,7 +6,7 @@ use super::{Kernel, Stream};
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
-const TICK: Duration = Duration::from_millis(250);
+pub(super) const TICK: Duration = Duration::from_millis(250);
 /// A full ring that has not moved for this many ticks is handed back: TCP would have buffered more.
 const STALL_TICKS: u32 = 4;
 

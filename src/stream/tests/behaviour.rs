@@ -1,0 +1,228 @@
+//! The main behaviours, each under many schedules. The world checks every byte and every error on the way.
+
+use std::time::Duration;
+
+use libc::SHUT_WR;
+
+use super::host::Heir;
+use super::plan::{Cue, Fault, Plan};
+use super::program::{Op, RECEIVE_ALL};
+use super::schedules::for_each_seed;
+use super::world::World;
+use crate::lane::Kind;
+use crate::stream::Start;
+use crate::wire::{Reason, Record};
+
+const BOTH: &[Kind] = &[Kind::Shm, Kind::Rdma];
+const STARTS: [Start; 3] = [Start::Lazy, Start::Eager, Start::Required];
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Runs eager ends, as `arrange` sets them up, and lets `check` see the outcome.
+fn simulate(kinds: &[Kind], arrange: impl Fn(&mut Plan), check: impl Fn(&World)) {
+    for_each_seed(100, |mut random| {
+        let kind = random.pick(kinds);
+        let mut plan = Plan::blank(&mut random, kind);
+        arrange(&mut plan);
+        check(&World::run(&plan, random));
+    });
+}
+
+/// Requests and answers, with a pause before each.
+fn chat(plan: &mut Plan, rounds: usize, pause: Duration) {
+    for _ in 0..rounds {
+        plan.push(0, Op::Sleep(pause));
+        plan.say(0, 200);
+        plan.say(1, 30);
+    }
+}
+
+fn expect_lane(plan: &mut Plan) {
+    plan.push(0, Op::ExpectLane);
+    plan.say(0, 1);
+}
+
+fn end_in_order(plan: &mut Plan) {
+    for side in 0..2 {
+        plan.push(side, Op::Shutdown(SHUT_WR));
+        plan.push(side, RECEIVE_ALL);
+    }
+}
+
+fn ended_cleanly(world: &World) {
+    assert!(world.ledger.accounts.iter().all(|account| account.saw_end && !account.saw_reset));
+}
+
+#[test]
+fn every_pairing_of_starts_reaches_the_lane() {
+    for (client, server) in STARTS.into_iter().flat_map(|client| STARTS.map(|server| (client, server))) {
+        let arrange = |plan: &mut Plan| {
+            plan.set_starts([client, server]);
+            chat(plan, 4, SECOND / 10);
+            expect_lane(plan);
+            end_in_order(plan);
+        };
+        simulate(BOTH, arrange, ended_cleanly);
+    }
+}
+
+#[test]
+fn eager_ends_put_no_payload_on_tcp() {
+    let arrange = |plan: &mut Plan| {
+        chat(plan, 3, Duration::ZERO);
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, |world| {
+        for host in &world.hosts {
+            assert!(host.socket.end().written <= 2 * Record::LEN as u64, "more than a seal and a last marker");
+            assert_eq!((host.stream.counts().0.tcp, host.stream.reason()), (0, None));
+        }
+    });
+}
+
+#[test]
+fn a_plain_peer_gets_only_the_programs_bytes() {
+    let arrange = |plan: &mut Plan| {
+        plan.ends[1].is_plain = true;
+        chat(plan, 8, 2 * SECOND);
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, |world| {
+        ended_cleanly(world);
+        assert_eq!(world.hosts[0].socket.end().written, world.ledger.accounts[0].sent as u64);
+        assert_eq!(world.hosts[0].stream.reason(), Some(Reason::NoAnswer));
+    });
+}
+
+#[test]
+fn a_required_lane_that_never_comes_resets_the_connection() {
+    let arrange = |plan: &mut Plan| {
+        plan.set_starts([Start::Required, Start::Lazy]);
+        plan.ends[1].is_plain = true;
+        chat(plan, 1, Duration::ZERO);
+    };
+    simulate(BOTH, arrange, |world| {
+        assert!(world.ledger.accounts.iter().all(|account| account.saw_reset && account.received == 0));
+    });
+}
+
+#[test]
+fn a_lane_through_an_impostor_is_refused() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::Start, 0, Fault::Relay));
+        chat(plan, 3, Duration::ZERO);
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, |world| {
+        ended_cleanly(world);
+        assert!(world.hosts.iter().all(|host| host.stream.best_lane().is_none()));
+        assert!(world.hosts.iter().any(|host| host.stream.reason() == Some(Reason::Unproven)));
+    });
+}
+
+#[test]
+fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::Live, 0, Fault::Cut(3 * SECOND)));
+        chat(plan, 12, SECOND);
+        expect_lane(plan);
+        end_in_order(plan);
+    };
+    simulate(&[Kind::Rdma], arrange, |world| {
+        ended_cleanly(world);
+        assert!(world.hosts.iter().all(|host| host.stream.lanes >= 2));
+    });
+}
+
+#[test]
+fn a_hand_back_by_both_ends_at_once_is_followed_by_a_new_lane() {
+    let arrange = |plan: &mut Plan| {
+        let hand_back = Fault::HandBack(Reason::Quiesced);
+        plan.faults.extend([(Cue::Live, 0, hand_back), (Cue::Steps(0), 1, hand_back)]);
+        chat(plan, 5, SECOND);
+        expect_lane(plan);
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, ended_cleanly);
+}
+
+#[test]
+fn the_next_holder_earns_a_lane_of_its_own() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::Live, 1, Fault::Release(Heir::Holder, Reason::Forked)));
+        chat(plan, 5, SECOND);
+        expect_lane(plan);
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, ended_cleanly);
+}
+
+#[test]
+fn both_ends_can_escape_with_bytes_unread() {
+    let arrange = |plan: &mut Plan| {
+        let escape = Fault::Release(Heir::Stranger, Reason::Exec);
+        plan.faults.extend([(Cue::Live, 0, escape), (Cue::Steps(0), 1, escape)]);
+        for side in 0..2 {
+            plan.ends[side].threads[0].extend([Op::Send(16), Op::Sleep(SECOND), Op::Receive(16)]);
+        }
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, |world| {
+        ended_cleanly(world);
+        assert!(world.hosts.iter().all(|host| host.stream.counts().1.tcp == 16));
+    });
+}
+
+#[test]
+fn programs_that_lean_on_tcps_buffers_do_not_deadlock() {
+    let arrange = |plan: &mut Plan| {
+        for end in &mut plan.ends {
+            end.receive_buffer = 2000;
+            end.threads[0].extend([Op::Send(1500), Op::Receive(1500)]);
+        }
+        end_in_order(plan);
+    };
+    simulate(BOTH, arrange, ended_cleanly);
+}
+
+#[test]
+fn a_close_on_the_lane_needs_nothing_from_a_stopped_peer() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::Live, 1, Fault::Stop(60 * SECOND)));
+        plan.ends[0].threads[0].extend([Op::Send(10), Op::Sleep(SECOND), Op::Send(10)]);
+        plan.push(1, RECEIVE_ALL);
+    };
+    simulate(BOTH, arrange, |world| {
+        assert!(world.hosts[0].exited_at < world.hosts[1].stopped_until);
+        assert!(world.ledger.accounts[1].saw_end && world.ledger.accounts[1].received == 20);
+    });
+}
+
+#[test]
+fn a_close_with_bytes_unread_resets_the_peer() {
+    let arrange = |plan: &mut Plan| {
+        plan.ends[0].threads[0].extend([Op::Send(10), RECEIVE_ALL]);
+        plan.ends[1].threads[0].extend([Op::Receive(5), Op::Sleep(SECOND)]);
+    };
+    simulate(BOTH, arrange, |world| assert!(world.ledger.accounts[0].saw_reset));
+}
+
+#[test]
+fn a_killed_peer_is_a_clean_end_on_shm_and_a_reset_on_rdma() {
+    for kind in [Kind::Shm, Kind::Rdma] {
+        let arrange = |plan: &mut Plan| {
+            plan.faults.push((Cue::Live, 0, Fault::Kill));
+            plan.ends[0].threads[0].extend([Op::Send(10), Op::Sleep(SECOND)]);
+            plan.push(1, RECEIVE_ALL);
+        };
+        simulate(&[kind], arrange, |world| assert_eq!(world.ledger.accounts[1].saw_reset, kind == Kind::Rdma));
+    }
+}
+
+#[test]
+fn large_writes_go_by_zero_copy() {
+    let arrange = |plan: &mut Plan| {
+        (0..30).for_each(|_| plan.say(0, 1000));
+        end_in_order(plan);
+    };
+    simulate(&[Kind::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.counts().1.zcopy, 0));
+}

@@ -1,0 +1,231 @@
+//! A model of the driver. Between the program's calls it watches what the stream names, and nothing else.
+
+use std::fmt;
+
+use super::tcp::Socket;
+use crate::lane::Lane;
+use crate::lane::sim::{Cable, Port};
+use crate::stream::{Kernel, Needs, Parcel, Policy, Start, Stream};
+use crate::sys::clock::Instant;
+use crate::wire::Reason;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Heir {
+    /// A program without the library.
+    Stranger,
+    /// Another process that holds the socket.
+    Holder,
+    /// Nobody, in the end: this process goes on.
+    Nobody,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Driven,
+    Releasing(Heir),
+    /// Calls go to the kernel, after whatever the parcel holds.
+    Direct(Parcel),
+    Closing,
+    Gone,
+}
+
+/// What the background thread can be woken by.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    Tcp,
+    Bell,
+    Alarm,
+    Timer,
+    Lane,
+}
+
+pub struct Host {
+    pub stream: Stream,
+    pub socket: Socket,
+    pub stage: Stage,
+    pub policy: Policy,
+    /// Grows whenever the program's sleeping threads are woken.
+    pub wakes: u32,
+    pub stopped_until: Instant,
+    pub exited_at: Instant,
+    /// A lane that the rendezvous has found, and that the stream has yet to get.
+    pub found: Option<(Cable, Box<dyn Lane>)>,
+    pub cable: Option<Cable>,
+    pub needs: Needs,
+    pub timer: Option<Instant>,
+    /// The two documented cases in which a program can see the reset that a marker drew from a closed socket: the
+    /// socket has changed hands since, or the marker came from a peer that was stopped while a close waited for it.
+    pub shows_stray_reset: bool,
+    revision: u32,
+}
+
+impl Host {
+    /// A plain host has no Sidelane.
+    pub fn new(mut socket: Socket, policy: Policy, is_plain: bool) -> Self {
+        let mut host = Self {
+            stream: Stream::new(policy, socket.now()),
+            socket,
+            stage: Stage::Driven,
+            policy,
+            wakes: 0,
+            stopped_until: Instant::default(),
+            exited_at: Instant::default(),
+            found: None,
+            cable: None,
+            needs: Needs::default(),
+            timer: None,
+            shows_stray_reset: false,
+            revision: 0,
+        };
+        host.call(|stream, _| is_plain.then(|| stream.pin(Reason::Rule)));
+        host
+    }
+
+    pub fn is_driven(&self) -> bool {
+        matches!(self.stage, Stage::Driven | Stage::Releasing(_) | Stage::Closing)
+    }
+
+    /// Calls the stream under its lock. Unlocking tells the watchers what has changed.
+    pub fn call<T>(&mut self, action: impl FnOnce(&mut Stream, &mut dyn Kernel) -> T) -> T {
+        let view = |stream: &Stream| (stream.needs(), stream.delegated(), stream.lane_number(), stream.is_settled());
+        let before = view(&self.stream);
+        let result = action(&mut self.stream, &mut self.socket);
+        if std::mem::replace(&mut self.revision, self.stream.revision()) == self.revision {
+            assert_eq!(view(&self.stream), before, "the needs changed, and the revision did not");
+        } else {
+            self.wakes += 1;
+            self.publish();
+        }
+        result
+    }
+
+    fn publish(&mut self) {
+        match self.stage {
+            Stage::Closing if self.stream.is_settled() => {
+                self.shows_stray_reset |= !self.stream.is_clear();
+                self.exit();
+            }
+            Stage::Releasing(heir) if self.stream.is_settled() => self.bequeath(heir),
+            Stage::Driven if self.stream.is_kernel_only() => self.stage = Stage::Direct(Parcel::default()),
+            _ => {}
+        }
+        self.revision = self.stream.revision();
+        let needs = if self.is_driven() { self.stream.needs() } else { Needs::default() };
+        let before = std::mem::replace(&mut self.needs, needs);
+        // A new or changed watch reports what is ready already.
+        if needs.tcp != before.tcp {
+            self.socket.end().edges = needs.tcp;
+        }
+        if needs.bell && !before.bell {
+            self.with_port(|port| port.bell.edge = true);
+        }
+        self.timer = Instant::earliest(self.timer, needs.deadline).filter(|_| self.is_driven());
+        self.found.take_if(|_| !needs.seeking);
+        self.cable.take_if(|_| self.stream.lane_number().is_none());
+    }
+
+    fn bequeath(&mut self, heir: Heir) {
+        self.shows_stray_reset |= self.stream.hides_reset;
+        let parcel = self.stream.pack(&mut self.socket);
+        trace!("    packed {parcel:?}");
+        self.stage = Stage::Driven;
+        if heir == Heir::Stranger {
+            self.stage = Stage::Direct(parcel);
+        } else if heir == Heir::Holder || parcel.ended || parcel.error.is_some() {
+            let had_lane = self.policy.start == Start::Required && parcel.tcp_written != 0;
+            let start = if had_lane { Start::Eager } else { self.policy.start };
+            self.stream.restart(Policy { start, ..self.policy }, self.socket.now());
+            self.stream.unpack(parcel);
+        }
+    }
+
+    pub fn release(&mut self, heir: Heir, reason: Reason) {
+        if self.stage == Stage::Driven {
+            self.stage = Stage::Releasing(heir);
+            self.call(|stream, kernel| stream.release(kernel, reason));
+            self.publish();
+        }
+    }
+
+    pub fn close(&mut self) {
+        if self.is_driven() {
+            self.stage = Stage::Closing;
+            self.call(|stream, kernel| stream.close(kernel));
+        } else {
+            self.exit();
+        }
+        self.publish();
+    }
+
+    pub fn kill(&mut self) {
+        self.exit();
+        self.publish();
+    }
+
+    /// The kernel closes the process's descriptors.
+    fn exit(&mut self) {
+        (self.stage, self.exited_at) = (Stage::Gone, self.socket.now());
+        self.stream.lane = None;
+        self.socket.close();
+    }
+
+    pub fn with_port<T>(&self, action: impl FnOnce(&mut Port) -> T) -> Option<T> {
+        self.cable.as_ref().map(|cable| action(&mut cable.wire().ports[self.socket.side]))
+    }
+
+    pub fn events(&self, now: Instant) -> impl Iterator<Item = Event> + use<> {
+        let edges = self.socket.end().edges & self.needs.tcp;
+        let (bell, alarm) = self.with_port(|port| (port.bell, port.alarm)).unwrap_or_default();
+        let events = [
+            (edges != 0 && self.socket.events(self.needs.tcp) != 0, Event::Tcp),
+            (self.needs.bell && bell.edge && bell.level, Event::Bell),
+            (alarm.edge, Event::Alarm),
+            (self.timer.is_some_and(|timer| timer <= now), Event::Timer),
+            (self.found.is_some(), Event::Lane),
+        ];
+        events.into_iter().filter(|event| event.0).map(|event| event.1)
+    }
+
+    pub fn handle(&mut self, event: Event) {
+        match event {
+            Event::Tcp => {
+                self.socket.end().edges = 0;
+                self.call(|stream, kernel| stream.advance(kernel));
+            }
+            Event::Bell => {
+                self.with_port(|port| port.bell.edge = false);
+                self.answer_bell();
+            }
+            Event::Alarm => {
+                self.with_port(|port| port.alarm.edge = false);
+                self.call(|stream, kernel| stream.handle_lane_down(kernel));
+            }
+            Event::Timer => {
+                self.timer = None;
+                self.call(|stream, kernel| stream.handle_timeout(kernel));
+            }
+            Event::Lane => {
+                let (cable, lane) = self.found.take().expect("a lane was found");
+                self.cable = Some(cable);
+                self.call(|stream, kernel| stream.handle_lane(kernel, lane));
+                self.publish();
+            }
+        }
+    }
+
+    pub fn answer_bell(&mut self) {
+        self.call(|stream, kernel| stream.handle_bell(kernel));
+        self.wakes += 1;
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Stream { sending, receiving, fin, error, reason, tcp_written, tcp_read, offer, .. } = &self.stream;
+        let (stream, stage) = (&self.stream, &self.stage);
+        write!(out, "{stage:?} {sending:?}/{receiving:?} {fin:?} {offer:?} lane {:?} ", stream.lane_number())?;
+        write!(out, "flags {:#x}/{:#x} ", stream.our_flags().bits(), stream.peer_flags().bits())?;
+        write!(out, "spool {} leftover {} tcp {tcp_written}/{tcp_read} ", stream.spool.len(), stream.leftover.len())?;
+        write!(out, "{error:?} {reason:?}{}", if self.needs.seeking { " seeking" } else { "" })
+    }
+}

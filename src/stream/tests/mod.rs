@@ -1,0 +1,28 @@
+//! A deterministic simulator: two programs, their streams, TCP and a lane, stepped in a seeded order on a virtual clock.
+//!
+//! A [`plan::Plan`] says what the programs do and what goes wrong. The [`world::World`] runs it, and the
+//! [`ledger::Ledger`] holds every result against what plain TCP could have given.
+
+/// Prints a line of the schedule, when one seed is replayed.
+macro_rules! trace {
+    ($($argument:tt)*) => {
+        if super::TRACING.get() {
+            println!($($argument)*);
+        }
+    };
+}
+
+mod behaviour;
+mod calls;
+mod host;
+mod ledger;
+mod plan;
+mod program;
+mod random;
+mod schedules;
+mod tcp;
+mod world;
+
+thread_local! {
+    static TRACING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}

@@ -1,0 +1,289 @@
+//! One TCP connection as Linux has it, and the clock.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
+
+use super::random::Random;
+use crate::stream::{Kernel, TcpState};
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::sys::{Errno, Result};
+use crate::wire::{Nonce, Record};
+
+/// More system calls than this in one step mean an endless loop.
+const MOST_CALLS: u32 = 10_000;
+const EVERY_EVENT: i16 = -1;
+
+#[derive(Default)]
+pub struct Endpoint {
+    pub send_buffer: usize,
+    pub receive_buffer: usize,
+    pub program_aborts: bool,
+    /// The events that an edge-triggered waiter has been woken for.
+    pub edges: i16,
+    pub written: u64,
+    pub closed: bool,
+    /// Nothing that it sends arrives before this.
+    pub delayed_until: Instant,
+    outgoing: VecDeque<u8>,
+    incoming: VecDeque<u8>,
+    /// The first bytes of a write to an empty queue, which share a segment.
+    first_segment: usize,
+    /// A writer is woken only after it has found the buffer full.
+    wants_room: bool,
+    abortive: bool,
+    write_shut: bool,
+    read_shut: bool,
+    fin_due: bool,
+    fin_received: bool,
+    reset_due: bool,
+    /// Its bytes have drawn a reset, and will never be acknowledged.
+    refused: bool,
+    /// It has sent or received a reset.
+    dead: bool,
+    error: Option<Errno>,
+}
+
+impl Endpoint {
+    fn is_writable(&self) -> bool {
+        self.outgoing.len() <= self.send_buffer * 2 / 3
+    }
+
+    /// Whether both FINs have passed, so that there is nothing left to reset.
+    fn is_finished(&self) -> bool {
+        self.dead || (self.write_shut && !self.fin_due && self.fin_received)
+    }
+
+    fn die(&mut self) {
+        (self.dead, self.write_shut, self.read_shut, self.fin_due) = (true, true, true, false);
+        self.edges = EVERY_EVENT;
+    }
+
+    fn receive_reset(&mut self) {
+        if !self.is_finished() {
+            self.error = Some(if self.fin_received && !self.write_shut { Errno::PIPE } else { Errno::CONNRESET });
+            self.outgoing.clear();
+            self.die();
+        }
+    }
+}
+
+pub struct Network {
+    pub now: Instant,
+    pub ends: [Endpoint; 2],
+    pub connected: bool,
+    /// Whether segments can arrive between the system calls of one step.
+    pub racy: bool,
+    pub calls: u32,
+    random: Random,
+}
+
+impl Network {
+    pub fn new(random: Random) -> Self {
+        Self { now: Instant::default(), ends: Default::default(), connected: true, racy: false, calls: 0, random }
+    }
+
+    /// How many of `side`'s bytes its peer has room for.
+    fn deliverable(&self, side: usize) -> usize {
+        let (from, to) = (&self.ends[side], &self.ends[1 - side]);
+        let window = if to.closed || to.dead { usize::MAX } else { to.receive_buffer - to.incoming.len() };
+        if from.refused || window < from.first_segment { 0 } else { from.outgoing.len().min(window) }
+    }
+
+    pub fn has_segment(&self, side: usize) -> bool {
+        let from = &self.ends[side];
+        self.connected && (self.deliverable(side) != 0 || from.reset_due || (from.fin_due && from.outgoing.is_empty()))
+    }
+
+    pub fn deliver(&mut self, side: usize) {
+        let most = self.deliverable(side);
+        let count = if most == 0 || !self.random.one_in(3) { most } else { self.random.size(most) };
+        let [from, to] = self.ends.get_disjoint_mut([side, 1 - side]).expect("the sides differ");
+        if count != 0 {
+            let count = count.max(std::mem::take(&mut from.first_segment).min(most));
+            if to.dead || to.closed || (to.read_shut && to.write_shut) {
+                from.refused = true;
+                to.receive_reset();
+                to.reset_due = true;
+                return;
+            }
+            to.incoming.extend(from.outgoing.drain(..count));
+            to.edges |= POLLIN;
+            if from.is_writable() && std::mem::take(&mut from.wants_room) {
+                from.edges |= POLLOUT;
+            }
+        } else if std::mem::take(&mut from.reset_due) {
+            from.outgoing.clear();
+            from.first_segment = 0;
+            to.receive_reset();
+        } else if to.dead {
+            (from.fin_due, to.reset_due) = (false, true);
+        } else {
+            from.fin_due = false;
+            (to.fin_received, to.read_shut, to.edges) = (true, true, EVERY_EVENT);
+        }
+    }
+
+    /// What is on the wire already still arrives, and the rest is lost.
+    fn send_reset(&mut self, side: usize) {
+        let sent = self.random.below(self.deliverable(side) + 1);
+        let end = &mut self.ends[side];
+        if !end.is_finished() {
+            end.outgoing.truncate(if sent < end.first_segment { 0 } else { sent });
+            end.reset_due = true;
+        }
+        end.incoming.clear();
+        end.die();
+    }
+}
+
+/// One end's descriptor.
+#[derive(Clone)]
+pub struct Socket {
+    pub network: Rc<RefCell<Network>>,
+    pub side: usize,
+}
+
+impl Socket {
+    pub fn end(&self) -> RefMut<'_, Endpoint> {
+        RefMut::map(self.network.borrow_mut(), |network| &mut network.ends[self.side])
+    }
+
+    /// Starts a system call.
+    fn enter(&self) -> RefMut<'_, Endpoint> {
+        let (mut network, peer) = (self.network.borrow_mut(), 1 - self.side);
+        network.calls += 1;
+        assert!(network.calls < MOST_CALLS, "a call loops without end");
+        let is_due = network.racy && network.has_segment(peer) && network.ends[peer].delayed_until <= network.now;
+        if is_due && network.random.one_in(4) {
+            network.deliver(peer);
+        }
+        drop(network);
+        self.end()
+    }
+
+    fn is_connected(&self) -> bool {
+        self.network.borrow().connected
+    }
+
+    /// As [`Kernel::poll`], for a waiter that is already asleep.
+    pub fn events(&self, wanted: i16) -> i16 {
+        let (connected, mut end) = (self.is_connected(), self.end());
+        end.wants_room |= !end.is_writable();
+        let events = [
+            (!end.incoming.is_empty(), POLLIN),
+            (end.read_shut, POLLIN | POLLRDHUP),
+            (end.write_shut || (connected && end.is_writable()), POLLOUT),
+            (end.read_shut && end.write_shut, POLLHUP),
+            (end.error.is_some(), POLLERR),
+        ];
+        events.iter().filter(|event| event.0).fold(0, |all, event| all | event.1) & (wanted | POLLERR | POLLHUP)
+    }
+
+    pub fn close(&mut self) {
+        let mut end = self.end();
+        end.closed = true;
+        if end.abortive || end.program_aborts || !end.incoming.is_empty() {
+            drop(end);
+            self.network.borrow_mut().send_reset(self.side);
+        } else {
+            end.fin_due |= !std::mem::replace(&mut end.write_shut, true);
+        }
+    }
+}
+
+impl Kernel for Socket {
+    fn now(&mut self) -> Instant {
+        self.network.borrow().now
+    }
+
+    fn nonce(&mut self) -> Option<Nonce> {
+        let random = &mut self.network.borrow_mut().random;
+        Some((u128::from(random.next()) << 64 | u128::from(random.next() << 8)).to_le_bytes())
+    }
+
+    fn send(&mut self, from: &mut Buffers, _flags: i32) -> Result<usize> {
+        let (connected, mut end) = (self.is_connected(), self.enter());
+        if let Some(error) = end.error.take().or(end.write_shut.then_some(Errno::PIPE)) {
+            return Err(error);
+        }
+        let mut bytes = Vec::new();
+        let count = from.append_to(&mut bytes, if connected { end.send_buffer - end.outgoing.len() } else { 0 });
+        end.wants_room |= from.remaining() != 0;
+        if end.outgoing.is_empty() {
+            end.first_segment = count.min(Record::LEN);
+        }
+        end.outgoing.extend(bytes);
+        end.written += count as u64;
+        if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
+    }
+
+    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+        let mut end = self.enter();
+        if end.incoming.is_empty() {
+            let error = if end.fin_received { None } else { end.error.take() };
+            return error.or((!end.read_shut).then_some(Errno::AGAIN)).map_or(Ok(0), Err);
+        }
+        let count = into.fill(end.incoming.make_contiguous());
+        if flags & libc::MSG_PEEK == 0 {
+            end.incoming.drain(..count);
+        }
+        Ok(count)
+    }
+
+    fn shutdown(&mut self, how: i32) -> Result<()> {
+        let mut end = self.enter();
+        let was_finished = end.is_finished();
+        end.read_shut |= how != libc::SHUT_WR;
+        if how != libc::SHUT_RD {
+            end.fin_due |= !std::mem::replace(&mut end.write_shut, true);
+        }
+        end.edges = EVERY_EVENT;
+        if was_finished { Err(Errno(libc::ENOTCONN)) } else { Ok(()) }
+    }
+
+    fn poll(&mut self, events: i16) -> i16 {
+        drop(self.enter());
+        self.events(events)
+    }
+
+    fn state(&mut self) -> TcpState {
+        let (connected, end) = (self.is_connected(), self.enter());
+        match connected {
+            _ if end.write_shut || end.fin_received => TcpState::Ending,
+            true => TcpState::Open,
+            false => TcpState::Connecting,
+        }
+    }
+
+    fn written(&mut self) -> Option<u64> {
+        Some(self.enter().written)
+    }
+
+    fn unacknowledged(&mut self) -> usize {
+        self.enter().outgoing.len()
+    }
+
+    fn push(&mut self) {}
+
+    fn enlarge(&mut self) {
+        let mut end = self.enter();
+        end.send_buffer = end.send_buffer.max(256);
+    }
+
+    fn set_abortive(&mut self, abortive: bool) {
+        self.enter().abortive = abortive;
+    }
+
+    fn program_aborts(&mut self) -> bool {
+        self.enter().program_aborts
+    }
+
+    fn reset(&mut self) {
+        self.network.borrow_mut().send_reset(self.side);
+        self.end().error = None;
+    }
+}

@@ -1,0 +1,298 @@
+//! Runs a plan: picks one of the things that can happen next, until nothing can.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::host::{Event, Host, Stage};
+use super::ledger::Ledger;
+use super::plan::{Cue, Fault, Plan};
+use super::program::Thread;
+use super::random::Random;
+use super::tcp::{Network, Socket};
+use crate::lane::Kind;
+use crate::lane::sim::{Cable, Move};
+use crate::stream::{Receiving, Start};
+use crate::sys::clock::Instant;
+use crate::wire::Flags;
+
+const MOST_STEPS: usize = 50_000;
+const STEP: Duration = Duration::from_micros(10);
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Connect,
+    Segment(usize),
+    Packet(usize, Move),
+    Meet,
+    Serve(usize, Event),
+    Run(usize, usize),
+    Close(usize),
+}
+
+impl Action {
+    /// Who does it. Each actor has its own speed in a run, so that some lag far behind.
+    fn actor(self) -> usize {
+        match self {
+            Self::Connect | Self::Meet => 0,
+            Self::Packet(_, Move::Deliver(side)) => 1 + side,
+            Self::Packet(..) => 3,
+            Self::Segment(side) => 4 + side,
+            Self::Serve(side, _) => 6 + side,
+            Self::Close(side) => 8 + side,
+            Self::Run(side, thread) => 8 + side + 2 * thread,
+        }
+    }
+}
+
+pub struct World {
+    pub hosts: [Host; 2],
+    pub ledger: Ledger,
+    network: Rc<RefCell<Network>>,
+    threads: [Vec<Thread>; 2],
+    kind: Kind,
+    cables: Vec<Cable>,
+    relayed: Vec<Cable>,
+    relays_next: bool,
+    cut_until: Instant,
+    lane_delayed_until: Instant,
+    faults: VecDeque<(Cue, usize, Fault)>,
+    speeds: [usize; 12],
+    /// Whether sleepers are checked whenever all is quiet. The check is a call itself, so most runs go without.
+    probes: bool,
+    random: Random,
+}
+
+impl World {
+    /// Runs until both sockets are closed, and panics if an invariant breaks on the way.
+    pub fn run(plan: &Plan, mut random: Random) -> Self {
+        trace!("{plan:?}");
+        let mut network = Network::new(random.fork());
+        (network.racy, network.connected) = (random.one_in(2), !random.one_in(8));
+        for (socket, end) in network.ends.iter_mut().zip(&plan.ends) {
+            (socket.send_buffer, socket.receive_buffer) = (end.send_buffer, end.receive_buffer);
+        }
+        let network = Rc::new(RefCell::new(network));
+        let host = |side: usize| {
+            Host::new(Socket { network: network.clone(), side }, plan.ends[side].policy, plan.ends[side].is_plain)
+        };
+        let mut world = Self {
+            hosts: [0, 1].map(host),
+            ledger: Ledger::default(),
+            network,
+            threads: plan.ends.each_ref().map(|end| end.threads.iter().map(|script| Thread::new(script)).collect()),
+            kind: plan.kind,
+            cables: Vec::new(),
+            relayed: Vec::new(),
+            relays_next: false,
+            cut_until: Instant::default(),
+            lane_delayed_until: Instant::default(),
+            faults: plan.faults.iter().copied().collect(),
+            speeds: std::array::from_fn(|_| random.pick(&[1, 8, 8, 40])),
+            probes: random.one_in(3),
+            random,
+        };
+        for (account, end) in world.ledger.accounts.iter_mut().zip(&plan.ends) {
+            account.lacks_lane = end.policy.start == Start::Required && !end.is_plain;
+        }
+        let mut actions = Vec::new();
+        assert!((0..MOST_STEPS).any(|_| !world.step(&mut actions)), "the run never comes to rest");
+        assert!(world.hosts.iter().all(|host| host.stage == Stage::Gone), "deadlock");
+        for cable in &world.relayed {
+            assert!(cable.wire().ports.iter().all(|port| port.written.is_empty()), "an impostor got payload");
+        }
+        world
+    }
+
+    fn now(&self) -> Instant {
+        self.network.borrow().now
+    }
+
+    /// Returns false once nothing can happen any more.
+    fn step(&mut self, actions: &mut Vec<Action>) -> bool {
+        self.network.borrow_mut().calls = 0;
+        self.strike_due_faults();
+        actions.clear();
+        self.list_actions(actions);
+        let now = if actions.is_empty() {
+            self.probe_sleepers();
+            match self.list_actions(actions) {
+                _ if !actions.is_empty() => self.now(),
+                Some(next) => next,
+                None => return false,
+            }
+        } else {
+            let mut ticket = self.random.below(actions.iter().map(|action| self.speeds[action.actor()]).sum());
+            let chosen = actions
+                .iter()
+                .find(|action| ticket.checked_sub(self.speeds[action.actor()]).map(|rest| ticket = rest).is_none());
+            self.perform(*chosen.expect("the ticket is one of theirs"));
+            self.now() + STEP
+        };
+        self.network.borrow_mut().now = now;
+        true
+    }
+
+    /// Lists what can happen now, and returns when something else can.
+    fn list_actions(&mut self, actions: &mut Vec<Action>) -> Option<Instant> {
+        let (now, network) = (self.now(), self.network.borrow());
+        let mut next = None;
+        let mut is_due = |time: Instant| {
+            next = Instant::earliest(next, Some(time).filter(|&time| time > now));
+            time <= now
+        };
+        let connected = network.connected;
+        actions.extend((!connected).then_some(Action::Connect));
+        let has_segment = |&side: &usize| network.has_segment(side) && is_due(network.ends[side].delayed_until);
+        actions.extend((0..2).filter(has_segment).map(Action::Segment));
+        drop(network);
+        let (is_whole, is_prompt) = (is_due(self.cut_until), is_due(self.lane_delayed_until));
+        self.cables.retain(|cable| !cable.wire().is_abandoned());
+        for (index, cable) in self.cables.iter().enumerate() {
+            let mut wire = cable.wire();
+            wire.cut = !is_whole;
+            let time_out = wire.moves(now, |next| actions.extend(is_prompt.then_some(Action::Packet(index, next))));
+            time_out.map(&mut is_due);
+        }
+        let mut seekers = 0;
+        for (side, host) in self.hosts.iter().enumerate() {
+            // The server has no socket until the handshake is over.
+            let is_running = host.stage != Stage::Gone && is_due(host.stopped_until) && (connected || side == 0);
+            host.with_port(|port| port.frozen = !is_running);
+            if !is_running {
+                continue;
+            }
+            seekers += usize::from(host.needs.seeking && host.found.is_none());
+            host.timer.map(&mut is_due);
+            actions.extend(host.events(now).map(|event| Action::Serve(side, event)));
+            for (index, thread) in self.threads[side].iter().enumerate() {
+                thread.until.map(&mut is_due);
+                actions.extend(thread.can_run(host, now).then_some(Action::Run(side, index)));
+            }
+            let can_close = connected && matches!(host.stage, Stage::Driven | Stage::Direct(_));
+            actions
+                .extend((can_close && self.threads[side].iter().all(Thread::is_done)).then_some(Action::Close(side)));
+        }
+        actions.extend((seekers == 2 && is_whole && is_prompt).then_some(Action::Meet));
+        next
+    }
+
+    fn perform(&mut self, action: Action) {
+        trace!("{:?} {action:?}", self.now().since(Instant::default()));
+        match action {
+            Action::Connect => self.network.borrow_mut().connected = true,
+            Action::Segment(side) => self.network.borrow_mut().deliver(side),
+            Action::Packet(index, chosen) => self.cables[index].wire().make(chosen),
+            Action::Meet => self.meet(),
+            Action::Serve(side, event) => self.hosts[side].handle(event),
+            Action::Run(side, _)
+                if !self.network.borrow().connected && self.threads[side].iter().any(Thread::shuts) =>
+            {
+                self.network.borrow_mut().connected = true;
+            }
+            Action::Run(side, index) => {
+                self.threads[side][index].step(&mut self.hosts[side], &mut self.ledger, &mut self.random);
+            }
+            Action::Close(side) => {
+                self.note_exit(side);
+                self.hosts[side].close();
+            }
+        }
+        if let Action::Serve(side, _) | Action::Run(side, _) | Action::Close(side) = action {
+            self.audit(side);
+        }
+    }
+
+    fn audit(&mut self, side: usize) {
+        let host = &self.hosts[side];
+        trace!("        [{side}] {host}");
+        host.check_counts(&self.ledger);
+        self.ledger.may_hang_up |= host.shows_stray_reset;
+        self.ledger.accounts[side].lacks_lane &= !host.stream.is_live();
+    }
+
+    fn note_exit(&mut self, side: usize) {
+        let account = &mut self.ledger.accounts[side];
+        (account.ended, account.deaf) = (true, true);
+    }
+
+    fn meet(&mut self) {
+        let [client, server] = self.hosts.each_ref().map(|host| host.policy.ring_size);
+        let capacity = if self.kind == Kind::Shm { server } else { client.min(server) };
+        let relayed = std::mem::take(&mut self.relays_next);
+        let (cable, lanes) = Cable::connect(self.kind, capacity, relayed);
+        for (host, lane) in self.hosts.iter_mut().zip(lanes) {
+            host.found = Some((cable.clone(), lane));
+        }
+        self.relayed.extend(relayed.then(|| cable.clone()));
+        self.cables.push(cable);
+    }
+
+    /// All is quiet, so nobody may be asleep on something that has come about.
+    fn probe_sleepers(&mut self) {
+        let now = self.now();
+        for (host, threads) in self.hosts.iter_mut().zip(&self.threads) {
+            if self.probes && host.stage != Stage::Gone && host.stopped_until <= now {
+                for wanted in threads.iter().filter_map(Thread::awaited) {
+                    assert!(host.poll(&mut self.ledger, wanted) & wanted == 0, "a lost wake-up");
+                }
+            }
+        }
+    }
+
+    fn strike_due_faults(&mut self) {
+        while let Some((cue, side, fault)) = self.faults.front_mut() {
+            let is_due = match cue {
+                Cue::Start => true,
+                _ if !self.network.borrow().connected => false,
+                Cue::Steps(steps) => steps.checked_sub(1).map(|rest| *steps = rest).is_none(),
+                Cue::Lane => self.hosts[*side].cable.is_some(),
+                Cue::Live => self.hosts.iter().all(|host| host.stream.is_live()),
+            };
+            let (side, fault) = (*side, *fault);
+            if !is_due {
+                return;
+            }
+            self.faults.pop_front();
+            trace!("{:?} {fault:?} at {side}", self.now().since(Instant::default()));
+            self.strike(side, fault);
+            self.audit(side);
+        }
+    }
+
+    fn strike(&mut self, side: usize, fault: Fault) {
+        let now = self.now();
+        let host = &mut self.hosts[side];
+        let can_act = host.stage == Stage::Driven && host.stopped_until <= now;
+        match fault {
+            Fault::Cut(span) => self.cut_until = now + span,
+            Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),
+            Fault::Corrupt if can_act => {
+                self.ledger.may_reset |= host.with_port(|port| port.fault |= Flags::BROKEN).is_some();
+                host.answer_bell();
+            }
+            Fault::Relay => self.relays_next = true,
+            Fault::FailSearch(reason) if can_act => host.call(|stream, kernel| stream.handle_no_lane(kernel, reason)),
+            Fault::DelayTcp(span) => host.socket.end().delayed_until = now + span,
+            Fault::DelayLane(span) => self.lane_delayed_until = now + span,
+            Fault::HandBack(reason) if can_act => host.call(|stream, kernel| stream.hand_back(kernel, reason)),
+            Fault::Release(heir, reason) if can_act => host.release(heir, reason),
+            Fault::Stop(span) => host.stopped_until = now + span,
+            Fault::Kill if host.stage != Stage::Gone => {
+                self.ledger.may_reset |= self.kill_may_reset(side);
+                self.note_exit(side);
+                self.hosts[side].kill();
+            }
+            _ => {}
+        }
+    }
+
+    /// The documented cases: the victim holds accepted bytes, is on rdma, or has a record to write or to read.
+    fn kill_may_reset(&self, side: usize) -> bool {
+        let (victim, peer) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
+        let is_safe_on_lane = self.kind == Kind::Shm && victim.is_live() && peer.is_live();
+        let is_on_tcp = victim.spool.is_empty() && matches!(victim.receiving, Receiving::Tcp | Receiving::Ended);
+        !is_safe_on_lane && !is_on_tcp
+    }
+}
