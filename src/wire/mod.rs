@@ -5,6 +5,8 @@ mod reason;
 mod record;
 pub mod shm;
 mod status;
+#[cfg(test)]
+mod tests;
 
 pub use reason::Reason;
 pub use record::{Nonce, Record};

@@ -1,0 +1,137 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::rdma::{Credit, Hello, Message, RECEIVES, Remote};
+use super::*;
+
+fn reason() -> impl Strategy<Value = Reason> {
+    select(Reason::ALL)
+}
+
+fn record() -> impl Strategy<Value = Record> {
+    prop_oneof![
+        any::<u64>().prop_map(|identity| Record::Seal { identity }),
+        (any::<u64>(), reason()).prop_map(|(offset, reason)| Record::Marker { offset, reason }),
+    ]
+}
+
+fn remote() -> impl Strategy<Value = Remote> {
+    any::<(u64, u32, u32)>().prop_map(|(address, key, len)| Remote { address, key, len })
+}
+
+fn hello() -> impl Strategy<Value = Hello> {
+    (any::<u16>(), remote(), 14..=21u32)
+        .prop_map(|(server_port, ring, bits)| Hello { server_port, ring: Remote { len: 1 << bits, ..ring } })
+}
+
+fn message() -> impl Strategy<Value = Message> {
+    let status = (any::<(u32, Nonce, u64)>(), proptest::option::of(reason()));
+    prop_oneof![
+        status.prop_map(|((bits, nonce, tcp_written), reason)| {
+            Message::Status(Status { flags: Flags::from_peer(bits), nonce, tcp_written, reason })
+        }),
+        any::<(u32, u32)>().prop_map(|(id, len)| Message::Offer { id, len }),
+        (any::<u32>(), remote()).prop_map(|(id, buffer)| Message::Target { id, buffer }),
+        any::<u32>().prop_map(|len| Message::Filled { len }),
+        any::<u32>().prop_map(|id| Message::Decline { id }),
+        Just(Message::Withdraw),
+    ]
+}
+
+proptest! {
+    #[test]
+    fn a_record_decodes_to_itself(record in record(), nonce: Nonce) {
+        prop_assert_eq!(Record::decode(&record.encode(&nonce), &nonce), Some(record));
+    }
+
+    #[test]
+    fn one_wrong_bit_in_the_nonce_makes_a_record_payload(record in record(), nonce: Nonce, bit in 0..128usize) {
+        let mut bytes = record.encode(&nonce);
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        prop_assert_eq!(Record::decode(&bytes, &nonce), None);
+        prop_assert!(Record::may_start_with(&bytes[..bit / 8], &nonce));
+        prop_assert!(!Record::may_start_with(&bytes[..=bit / 8], &nonce));
+    }
+
+    #[test]
+    fn a_message_decodes_to_itself(message in message()) {
+        prop_assert_eq!(Message::decode(&message.encode()), Some(message));
+    }
+
+    #[test]
+    fn any_bytes_are_refused_or_are_a_message(mut bytes: [u8; Message::LEN], kind in 0..8u8) {
+        bytes[0] = kind;
+        if let Some(message) = Message::decode(&bytes) {
+            prop_assert_eq!(Message::decode(&message.encode()), Some(message));
+        }
+    }
+
+    #[test]
+    fn a_peer_cannot_claim_a_local_fault(bits: u32) {
+        prop_assert!(!Flags::from_peer(bits).intersects(Flags::DOWN | Flags::BROKEN));
+    }
+
+    #[test]
+    fn a_hello_decodes_to_itself(hello in hello()) {
+        prop_assert_eq!(Hello::decode(&hello.encode()), Some(hello));
+    }
+
+    #[test]
+    fn a_hello_with_another_magic_or_version_is_refused(hello in hello(), index in 0..6usize, change in 1..=255u8) {
+        let mut bytes = hello.encode();
+        bytes[index] ^= change;
+        prop_assert_eq!(Hello::decode(&bytes), None);
+    }
+
+    #[test]
+    fn credit_holds_the_largest_ring_and_every_receive(bytes in 0..=2u32 << 20, receives in 0..=RECEIVES) {
+        let credit = Credit { bytes, receives };
+        prop_assert_eq!(Credit::decode(credit.encode()), credit);
+    }
+}
+
+#[test]
+fn a_marker_has_a_fixed_layout() {
+    let bytes = Record::Marker { offset: 0x0102, reason: Reason::Exec }.encode(&[7; 16]);
+    assert_eq!(bytes[..16], [7; 16]);
+    assert_eq!(bytes[16..], [2, 19, 0, 0, 0, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0, 0]);
+}
+
+#[test]
+fn a_marker_with_an_unknown_reason_still_hands_back() {
+    let mut bytes = Record::Marker { offset: 5, reason: Reason::Exec }.encode(&[7; 16]);
+    bytes[17] = u8::MAX;
+    assert_eq!(Record::decode(&bytes, &[7; 16]), Some(Record::Marker { offset: 5, reason: Reason::LinkDown }));
+}
+
+#[test]
+fn a_length_beyond_32_bits_is_refused() {
+    for message in [Message::Offer { id: 1, len: 1 }, Message::Filled { len: 1 }] {
+        let mut bytes = message.encode();
+        bytes[28] = 1;
+        assert_eq!(Message::decode(&bytes), None);
+    }
+}
+
+#[test]
+fn a_hello_with_an_impossible_ring_is_refused() {
+    for len in [0, 8 << 10, 48 << 10, 4 << 20] {
+        let hello = Hello { server_port: 80, ring: Remote { address: 0, key: 0, len } };
+        assert_eq!(Hello::decode(&hello.encode()), None);
+    }
+}
+
+#[test]
+fn every_reason_has_its_own_code_and_name() {
+    assert_eq!(Reason::from_code(0), None);
+    for &reason in Reason::ALL {
+        assert_eq!(Reason::from_code(reason as u8), Some(reason));
+        assert_eq!(Reason::ALL.iter().filter(|other| other.name() == reason.name()).count(), 1);
+    }
+}
+
+#[test]
+fn the_longest_rendezvous_name_fits_a_unix_address() {
+    let address = "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff]:65535".parse().unwrap();
+    assert!(shm::rendezvous_name(address, address).len() < 108);
+}
