@@ -53,6 +53,8 @@ impl Stream {
         kernel.push();
         // A seal from an earlier try may still be on its way, and only that try's nonce can tell.
         let earlier = self.link.take().filter(|_| self.receiving == Receiving::Expecting);
+        // This lane's seal must not vouch for what came by an unproven one.
+        self.leftover.clear();
         let theirs = Status { nonce: earlier.map(|link| link.theirs.nonce).unwrap_or_default(), ..Status::default() };
         let ours = Status { nonce, tcp_written: self.tcp_written, ..Status::default() };
         let seal_by = kernel.now() + SEAL_WINDOW;

@@ -193,6 +193,16 @@ impl Stream {
         Some(self.show(error))
     }
 
+    /// Takes back an error that a call could not report, since it had moved bytes already.
+    pub fn keep_error(&mut self, error: Errno) {
+        // EPIPE comes again by itself.
+        if error != Errno::PIPE {
+            self.has_shown_reset &= error != Errno::CONNRESET;
+            self.error = Some(error);
+            self.announce();
+        }
+    }
+
     fn show(&mut self, error: Errno) -> Errno {
         self.has_shown_reset |= error == Errno::CONNRESET;
         error

@@ -33,8 +33,8 @@ pub struct Port {
     pub written: Vec<u8>,
     /// Whether the end's process is stopped, and so cannot help a transfer along.
     pub frozen: bool,
+    pub dropped: bool,
     consumed: usize,
-    dropped: bool,
     /// Immediate lanes only: the end's status, and what it wants its bell rung for.
     status: Status,
     waits: u32,

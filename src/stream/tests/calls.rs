@@ -13,7 +13,11 @@ impl Host {
         let side = self.socket.side;
         let bytes = ledger.next_bytes(side, count);
         let mut from = Buffers::source(&bytes);
+        let is_unseen = self.stream.is_plain() && !self.stream.is_too_early() && std::mem::take(&mut self.bypasses);
         let result = match &mut self.stage {
+            Stage::Driven if is_unseen => {
+                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.count_direct(sent, 0))
+            }
             Stage::Direct(parcel) => {
                 let result = parcel.error.take().map_or_else(|| self.socket.send(&mut from, 0), Err);
                 result.inspect(|&sent| self.stream.count_direct(sent, 0))
@@ -102,9 +106,9 @@ impl Host {
         call: impl FnOnce(&mut Self, &mut Ledger) -> Result<usize>,
     ) -> Result<usize> {
         let racy = std::mem::take(&mut self.socket.network.borrow_mut().racy);
-        let was_releasing = matches!(self.stage, Stage::Releasing(_));
+        let releases = self.releases;
         let is_ready = self.poll(ledger, wanted) != 0;
-        let has_changed_hands = was_releasing && !matches!(self.stage, Stage::Releasing(_));
+        let has_changed_hands = releases != self.releases;
         // An offer can be declined or withdrawn, and then its bytes come a little later.
         let is_offered = self.stream.lane.as_mut().and_then(|lane| lane.zcopy()).is_some_and(|lane| lane.is_offered());
         let result = call(self, ledger);

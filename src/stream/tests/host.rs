@@ -17,6 +17,8 @@ pub enum Heir {
     Holder,
     /// Nobody, in the end: this process goes on.
     Nobody,
+    /// This process goes on, on TCP for good.
+    Pinned,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +50,9 @@ pub struct Host {
     pub wakes: u32,
     pub stopped_until: Instant,
     pub exited_at: Instant,
+    pub bypasses: bool,
+    /// How many releases have settled. One can do so as any call ends, and that call's answer is then out of date.
+    pub releases: u32,
     /// A lane that the rendezvous has found, and that the stream has yet to get.
     pub found: Option<(Cable, Box<dyn Lane>)>,
     pub cable: Option<Cable>,
@@ -70,6 +75,8 @@ impl Host {
             wakes: 0,
             stopped_until: Instant::default(),
             exited_at: Instant::default(),
+            bypasses: false,
+            releases: 0,
             found: None,
             cable: None,
             needs: Needs::default(),
@@ -125,12 +132,15 @@ impl Host {
     }
 
     fn bequeath(&mut self, heir: Heir) {
-        self.shows_stray_reset |= self.stream.hides_reset;
+        self.shows_stray_reset |= self.stream.hides_reset && heir != Heir::Pinned;
         let parcel = self.stream.pack(&mut self.socket);
         trace!("    packed {parcel:?}");
-        self.stage = Stage::Driven;
+        (self.stage, self.releases) = (Stage::Driven, self.releases + 1);
         if heir == Heir::Stranger {
             self.stage = Stage::Direct(parcel);
+        } else if heir == Heir::Pinned {
+            self.stream.unpack(parcel);
+            self.stream.pin(Reason::SocketOption);
         } else if heir == Heir::Holder || parcel.ended || parcel.error.is_some() {
             let had_lane = self.policy.start == Start::Required && parcel.tcp_written != 0;
             let start = if had_lane { Start::Eager } else { self.policy.start };
@@ -140,7 +150,7 @@ impl Host {
     }
 
     pub fn release(&mut self, heir: Heir, reason: Reason) {
-        if self.stage == Stage::Driven {
+        if matches!(self.stage, Stage::Driven | Stage::Releasing(_)) && self.stage != Stage::Releasing(Heir::Stranger) {
             self.stage = Stage::Releasing(heir);
             self.call(|stream, kernel| stream.release(kernel, reason));
             self.publish();

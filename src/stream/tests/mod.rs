@@ -19,6 +19,7 @@ mod ledger;
 mod plan;
 mod program;
 mod random;
+mod relay;
 mod schedules;
 mod tcp;
 mod world;

@@ -20,6 +20,8 @@ pub enum Fault {
     Corrupt,
     /// The next rendezvous leads through someone in between.
     Relay,
+    /// The program's next send on plain TCP passes the hooks unseen.
+    Bypass,
     FailSearch(Reason),
     DelayTcp(Duration),
     DelayLane(Duration),
@@ -210,6 +212,7 @@ impl Fault {
             3 => Self::Unplug,
             4 if random.one_in(3) => Self::Corrupt,
             4 => Self::Relay,
+            5 if random.one_in(2) => Self::Bypass,
             5 => Self::FailSearch(random.pick(&[Reason::NoResources, Reason::NoRdmaDevice])),
             6..=7 => Self::DelayTcp(random.milliseconds(600)),
             8..=9 => Self::DelayLane(random.milliseconds(400)),
@@ -217,6 +220,7 @@ impl Fault {
             13 => Self::HandBack(random.pick(Reason::ALL)),
             14..=15 => Self::Release(Heir::Stranger, Reason::Exec),
             16..=17 => Self::Release(Heir::Holder, Reason::Forked),
+            18 if random.one_in(2) => Self::Release(Heir::Pinned, Reason::SocketOption),
             18 => Self::Release(Heir::Nobody, random.pick(&[Reason::Forked, Reason::Quiesced])),
             19..=21 => Self::Stop(random.milliseconds(20_000)),
             _ => Self::Kill,

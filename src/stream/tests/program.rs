@@ -115,9 +115,10 @@ impl Thread {
     /// Goes to sleep, unless a last look finds one of `wanted`.
     fn block(&mut self, host: &mut Host, ledger: &mut Ledger, wanted: i16) -> bool {
         host.call(|stream, _| stream.arm(wanted));
+        let releases = host.releases;
         let is_ready = host.poll(ledger, wanted) != 0;
         let delegated = if let Stage::Direct(_) = host.stage { wanted } else { host.stream.delegated() & wanted };
-        self.wait = (!is_ready).then_some(Wait { wanted, delegated, wakes: host.wakes });
+        self.wait = (!is_ready && releases == host.releases).then_some(Wait { wanted, delegated, wakes: host.wakes });
         is_ready
     }
 

@@ -10,6 +10,7 @@ use super::ledger::Ledger;
 use super::plan::{Cue, Fault, Plan};
 use super::program::Thread;
 use super::random::Random;
+use super::relay::Relay;
 use super::tcp::{Network, Socket};
 use crate::lane::Kind;
 use crate::lane::sim::{Cable, Move};
@@ -53,7 +54,7 @@ pub struct World {
     threads: [Vec<Thread>; 2],
     kind: Kind,
     cables: Vec<Cable>,
-    relayed: Vec<Cable>,
+    relays: Vec<Relay>,
     relays_next: bool,
     cut_until: Instant,
     lane_delayed_until: Instant,
@@ -84,7 +85,7 @@ impl World {
             threads: plan.ends.each_ref().map(|end| end.threads.iter().map(|script| Thread::new(script)).collect()),
             kind: plan.kind,
             cables: Vec::new(),
-            relayed: Vec::new(),
+            relays: Vec::new(),
             relays_next: false,
             cut_until: Instant::default(),
             lane_delayed_until: Instant::default(),
@@ -99,9 +100,6 @@ impl World {
         let mut actions = Vec::new();
         assert!((0..MOST_STEPS).any(|_| !world.step(&mut actions)), "the run never comes to rest");
         assert!(world.hosts.iter().all(|host| host.stage == Stage::Gone), "deadlock");
-        for cable in &world.relayed {
-            assert!(cable.wire().ports.iter().all(|port| port.written.is_empty()), "an impostor got payload");
-        }
         world
     }
 
@@ -113,6 +111,7 @@ impl World {
     fn step(&mut self, actions: &mut Vec<Action>) -> bool {
         self.network.borrow_mut().calls = 0;
         self.strike_due_faults();
+        self.relays.retain_mut(Relay::pass_on);
         actions.clear();
         self.list_actions(actions);
         let now = if actions.is_empty() {
@@ -170,7 +169,7 @@ impl World {
                 thread.until.map(&mut is_due);
                 actions.extend(thread.can_run(host, now).then_some(Action::Run(side, index)));
             }
-            let can_close = connected && matches!(host.stage, Stage::Driven | Stage::Direct(_));
+            let can_close = connected && host.stage != Stage::Closing;
             actions
                 .extend((can_close && self.threads[side].iter().all(Thread::is_done)).then_some(Action::Close(side)));
         }
@@ -220,13 +219,19 @@ impl World {
     fn meet(&mut self) {
         let [client, server] = self.hosts.each_ref().map(|host| host.policy.ring_size);
         let capacity = if self.kind == Kind::Shm { server } else { client.min(server) };
-        let relayed = std::mem::take(&mut self.relays_next);
-        let (cable, lanes) = Cable::connect(self.kind, capacity, relayed);
-        for (host, lane) in self.hosts.iter_mut().zip(lanes) {
-            host.found = Some((cable.clone(), lane));
+        let found = if std::mem::take(&mut self.relays_next) {
+            let (relay, found) = Relay::new(self.kind, capacity);
+            self.relays.push(relay);
+            self.cables.extend(found.iter().map(|found| found.0.clone()));
+            found
+        } else {
+            let (cable, lanes) = Cable::connect(self.kind, capacity, false);
+            self.cables.push(cable.clone());
+            lanes.map(|lane| (cable.clone(), lane))
+        };
+        for (host, found) in self.hosts.iter_mut().zip(found) {
+            host.found = Some(found);
         }
-        self.relayed.extend(relayed.then(|| cable.clone()));
-        self.cables.push(cable);
     }
 
     /// All is quiet, so nobody may be asleep on something that has come about.
@@ -264,7 +269,7 @@ impl World {
     fn strike(&mut self, side: usize, fault: Fault) {
         let now = self.now();
         let host = &mut self.hosts[side];
-        let can_act = host.stage == Stage::Driven && host.stopped_until <= now;
+        let can_act = host.is_driven() && host.stopped_until <= now;
         match fault {
             Fault::Cut(span) => self.cut_until = now + span,
             Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),
@@ -272,6 +277,7 @@ impl World {
                 self.ledger.may_reset |= host.with_port(|port| port.fault |= Flags::BROKEN).is_some();
                 host.answer_bell();
             }
+            Fault::Bypass => host.bypasses = true,
             Fault::Relay => self.relays_next = true,
             Fault::FailSearch(reason) if can_act => host.call(|stream, kernel| stream.handle_no_lane(kernel, reason)),
             Fault::DelayTcp(span) => host.socket.end().delayed_until = now + span,

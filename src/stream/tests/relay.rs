@@ -1,0 +1,39 @@
+//! An impostor between two ends. It passes each one's status on to the other, and adds payload of its own.
+
+use crate::lane::sim::Cable;
+use crate::lane::{Kind, Lane};
+use crate::sys::buffers::Buffers;
+use crate::wire::{Flags, Status};
+
+pub struct Relay {
+    /// For each side, its cable and the impostor's end of that.
+    legs: [(Cable, Box<dyn Lane>); 2],
+    shown: [Flags; 2],
+}
+
+impl Relay {
+    /// Also gives each side's lane.
+    pub fn new(kind: Kind, capacity: usize) -> (Self, [(Cable, Box<dyn Lane>); 2]) {
+        let (client_cable, [client, mut facing_client]) = Cable::connect(kind, capacity, true);
+        let (server_cable, [mut facing_server, server]) = Cable::connect(kind, capacity, true);
+        for lane in [&mut facing_client, &mut facing_server] {
+            lane.write(&mut Buffers::source(b"forged payload"));
+        }
+        let legs = [(client_cable.clone(), facing_client), (server_cable.clone(), facing_server)];
+        (Self { legs, shown: Default::default() }, [(client_cable, client), (server_cable, server)])
+    }
+
+    /// Returns false once an end has let go.
+    pub fn pass_on(&mut self) -> bool {
+        for side in 0..2 {
+            let (cable, lane) = &mut self.legs[side];
+            assert!(cable.wire().ports[side].written.is_empty(), "an impostor got payload");
+            lane.refresh();
+            let status = lane.peer_status();
+            if std::mem::replace(&mut self.shown[side], status.flags) != status.flags {
+                self.legs[1 - side].1.publish(Status { flags: status.flags | Flags::LIVE, ..status });
+            }
+        }
+        (0..2).all(|side| !self.legs[side].0.wire().ports[side].dropped)
+    }
+}
