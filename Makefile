@@ -7,8 +7,9 @@ LINTERS := target/venv/bin
 SHELL_SCRIPTS := .ci/run scripts/install-packages $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
-TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread
-TEST_PROGRAMS := $(addprefix target/tests/,talk differential libintruder.so Echo.class)
+TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
+TEST_PROGRAMS := $(addprefix target/tests/,talk differential ported ported-linked libintruder.so Echo.class)
+BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
 .PHONY: build test test-programs lint demo demo-rdma bench clean
 # Package installs take turns, and cargo already uses every core.
@@ -22,7 +23,7 @@ test: lint build test-programs
 	cargo test --workspace
 	$(PYTHON) -m pytest
 
-test-programs: packages-build packages-lab packages-bench packages-demo packages-test $(TEST_PROGRAMS)
+test-programs: build packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
 
 lint: packages-build packages-lint $(LINTERS)/ruff
 	cargo fmt --all --check
@@ -32,15 +33,16 @@ lint: packages-build packages-lint $(LINTERS)/ruff
 	$(LINTERS)/ruff check bench tests
 	$(LINTERS)/mypy
 
-demo: build packages-demo
+demo: build packages-demo target/bench/pair
 	@$(BENCH) --runs 1 shm-sockperf shm-iperf3
 
 demo-rdma: build packages-demo packages-lab
 	@$(BENCH) --runs 1 rdma-sockperf rdma-iperf3
 
-# ROWS selects by name, with wildcards: make bench ROWS='shm-*'
-bench: build packages-demo packages-lab packages-bench
-	@set -f; $(BENCH) $(ROWS)
+# ROWS selects by name, with wildcards: make bench ROWS='shm-*' RUNS=1
+RUNS := 5
+bench: build packages-demo packages-lab packages-tools packages-bench $(BENCH_PROGRAMS) target/tests/talk
+	@set -f; $(BENCH) --runs $(RUNS) $(ROWS)
 
 clean:
 	rm -rf target
@@ -53,7 +55,7 @@ $(LINTERS)/ruff: scripts/linters.txt
 	$(LINTERS)/pip install --quiet --requirement $<
 	@touch $@
 
-target/tests:
+target/tests target/bench:
 	mkdir -p $@
 
 target/tests/%: tests/programs/%.c | target/tests
@@ -62,8 +64,23 @@ target/tests/%: tests/programs/%.c | target/tests
 target/tests/lib%.so: tests/programs/%.c | target/tests
 	$(CC) $(TEST_CFLAGS) -shared -fPIC $< -o $@
 
-target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c) | target/tests
+target/tests/talk: $(wildcard tests/talk/*)
+target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)
+target/tests/talk target/tests/differential: tests/programs/tcp_info.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@
+
+target/tests/ported: include/sdp_sock.h
+
+# The tests run it from a folder that also holds the library.
+target/tests/ported-linked: tests/programs/ported.c include/sdp_sock.h target/release/libsidelane.so | target/tests
+	$(CC) $(TEST_CFLAGS) $< -Ltarget/release -lsidelane -Wl,-rpath,'$$ORIGIN' -o $@
 
 target/tests/%.class: tests/programs/%.java | target/tests
 	javac -Xlint:all -Werror -d $(@D) $<
+
+target/bench/reqrep: LDLIBS := -lzmq
+target/bench/%: bench/programs/%.c | target/bench
+	$(CC) $(TEST_CFLAGS) -O2 $< $(LDLIBS) -o $@
+
+target/bench/lib%.so: bench/programs/%.c | target/bench
+	$(CC) $(TEST_CFLAGS) -O2 -shared -fPIC $< -o $@

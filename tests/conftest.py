@@ -1,4 +1,4 @@
-"""Gives each test a `bed`, once for each lane, or only for those named by `@pytest.mark.lanes`."""
+"""Gives each test a `bed`, once for each lane, or only for those named by `@pytest.mark.lanes` or by its own table."""
 
 import contextlib
 
@@ -26,7 +26,8 @@ def bed(request, stage, lab):
 
 
 def pytest_generate_tests(metafunc):
-    if "bed" in metafunc.fixturenames:
+    tables = (marker.args[0] for marker in metafunc.definition.iter_markers("parametrize"))
+    if "bed" in metafunc.fixturenames and not any("bed" in names for names in tables):
         marker = metafunc.definition.get_closest_marker("lanes")
         metafunc.parametrize("bed", marker.args if marker else LANES, indirect=True)
 
@@ -41,3 +42,10 @@ def pytest_runtest_makereport(item):
     report = (yield).get_result()
     if report.when == "call" and report.failed and "bed" in item.funcargs:
         report.sections.append(("commands and reports", item.funcargs["bed"].describe()))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints what tests recorded under the name "summary"."""
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for text in (value for name, value in report.user_properties if name == "summary"):
+            terminalreporter.write_line(text)

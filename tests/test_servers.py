@@ -6,37 +6,13 @@ import shlex
 import pytest
 
 from harness import KIB, MIB, eventually
+from harness.servers import start_nginx, start_redis
 from harness.workloads import netpipe_verified_bytes
 
 CLIENTS = 4
 VALUE = "".join(f"{number:07} " for number in range(64 * KIB))
 
-NGINX_CONFIG = """
-daemon off;
-worker_processes 3;
-pid nginx.pid;
-events {{}}
-http {{
-    access_log off;
-    sendfile on;
-    keepalive_requests 1000000;
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
-    server {{ listen {listen}; root .; }}
-}}
-"""
-
 either_listener = pytest.mark.parametrize("option", ["", "reuseport"], ids=["shared", "reuseport"])
-
-
-def start_redis(bed):
-    """Gives the options by which its clients reach it."""
-    bed.server.start(f"redis-server --port {bed.port} --protected-mode no --save ''", port=bed.port)
-    return f"-h {bed.address} -p {bed.port}"
-
-
-def start_nginx(bed, option):
-    config = bed.server.write("nginx.conf", NGINX_CONFIG.format(listen=f"{bed.port} {option}"))
-    bed.server.start(f"nginx -e stderr -p {bed.server.folder} -c {config}", port=bed.port)
 
 
 def assert_curl_downloads_on_the_lane(bed):

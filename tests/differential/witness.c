@@ -1,8 +1,7 @@
 // Proves from the kernel's TCP_INFO that a connection's bytes left TCP.
 #include <err.h>
-#include <linux/tcp.h>
-#include <sys/syscall.h>
 
+#include "../programs/tcp_info.h"
 #include "suite.h"
 
 enum { WARM_UP_ROUNDS = 100, WARM_UP_PAUSE_MS = 50 };
@@ -15,25 +14,6 @@ static struct watch {
 static size_t watch_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool failed;
-
-// Sidelane hooks libc's getsockopt and syscall, so the question goes straight to the kernel.
-static long kernel_getsockopt(int fd, int level, int name, void *value, socklen_t *size) {
-  long result;
-  register void *r10 __asm__("r10") = value;
-  register socklen_t *r8 __asm__("r8") = size;
-  __asm__ volatile("syscall"
-                   : "=a"(result)
-                   : "0"((long)SYS_getsockopt), "D"((long)fd), "S"((long)level), "d"((long)name), "r"(r10), "r"(r8)
-                   : "rcx", "r11", "memory");
-  return result;
-}
-
-static uint64_t written_to_tcp(int fd) {
-  struct tcp_info info = {0};
-  long result = kernel_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-  if (result < 0) errx(1, "TCP_INFO of descriptor %d: %s", fd, strerror(-result));
-  return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
-}
 
 static struct watch watch_from_now(struct pair pair) {
   return (struct watch){true, {pair.a, pair.b}, {written_to_tcp(pair.a), written_to_tcp(pair.b)}};

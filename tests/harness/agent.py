@@ -21,6 +21,7 @@ from typing import Any
 NOBODY = 65534
 RXE_COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 TCP_LISTEN = "0A"
+PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
 
 
 class Agent:
@@ -38,8 +39,9 @@ class Agent:
             os.chown(folder, self.user, self.user)
         return folder
 
-    def start(self, argv: list[str], env: dict[str, str], cwd: str, streams: list[str]) -> int:
-        """Starts a command as an ordinary user; `streams` names its stdin, stdout and stderr."""
+    def start(self, argv: list[str], env: dict[str, str], cwd: str, streams: list[str], privileged: bool) -> int:
+        """Starts a command, by default as an ordinary user; `streams` names its stdin, stdout and stderr."""
+        user = None if privileged else self.user
         with contextlib.ExitStack() as stack:
             stdin, stdout, stderr = (
                 stack.enter_context(Path(cwd, name).open(mode))
@@ -52,9 +54,10 @@ class Agent:
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                user=self.user,
-                group=self.user,
-                extra_groups=None if self.user is None else [],
+                user=user,
+                group=user,
+                extra_groups=None if user is None else [],
+                preexec_fn=drop_capabilities if self.user is None and not privileged else None,
                 start_new_session=True,
             )
         self.children[child.pid] = child
@@ -79,6 +82,15 @@ class Agent:
                 return False
         return True
 
+    def await_line(self, path: str, seconds: float) -> str:
+        """Gives the file once it ends in a newline, or nothing."""
+        deadline = time.monotonic() + seconds
+        while not (text := self.read(path)).endswith("\n"):
+            if time.monotonic() > deadline:
+                return ""
+            time.sleep(0.1 if self.in_lab else 0.005)
+        return text
+
     def signal(self, pid: int, number: int) -> None:
         os.kill(self.children[pid].pid, number)
 
@@ -100,18 +112,28 @@ class Agent:
         )
         return {
             "tcp_bytes": shown[-1]["actions"][0]["stats"]["bytes"],
-            "rdma_packets": int((RXE_COUNTERS / "sent_pkts").read_text()),
+            "rdma_packets": int(self.read(str(RXE_COUNTERS / "sent_pkts")) or 0),
         }
 
-    def clean_up(self) -> None:
+    def kill_all(self) -> None:
         for pid, child in self.children.items():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
             child.wait()
+        self.children.clear()
+
+    def clean_up(self) -> None:
+        self.kill_all()
         for folder in self.folders:
             shutil.rmtree(folder, ignore_errors=True)
-        self.children.clear()
         self.folders.clear()
+
+
+def drop_capabilities() -> None:
+    """An agent that is not root has those of its user namespace."""
+    import ctypes  # Slow to load in a guest, which never needs it.
+
+    ctypes.CDLL(None).prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
 
 
 def listening_ports() -> set[int]:

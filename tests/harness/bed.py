@@ -46,10 +46,24 @@ class Bed:
         self.port = next(_ports)  # It and the next three are free.
         self._hosts = {server, client}
         self._before = self._counters()
+        self._repairs: list[tuple[End, str]] = []
 
     def size(self, *, shm: int, rdma: int) -> int:
         """Picks an amount of work: the guests are emulated, and far slower."""
         return shm if self.lane == "shm" else rdma
+
+    def alter(self, end: End, change: str, repair: str) -> None:
+        """Runs a privileged script on an end's host. The guests outlive the test, so `repair` runs after it."""
+        self._repairs.append((end, repair))
+        end.shell(change, privileged=True)
+
+    def set_mtu(self, mtu: int) -> None:
+        device, usual = ("eth0", 9000) if self.lane == "rdma" else ("lo", 65536)
+        for end in (self.server, self.client):
+            self.alter(end, f"ip link set {device} mtu {mtu}", f"ip link set {device} mtu {usual}")
+
+    def forget_traffic(self) -> None:
+        self._before = self._counters()
 
     def traffic(self) -> Traffic:
         now = self._counters()
@@ -81,6 +95,12 @@ class Bed:
         for end in (self.server, self.client):
             self.assert_reported(end, payload * (1 - tcp_share))
 
+    def assert_probed_lane(self, end: End, times: int = 1) -> None:
+        """The word of the socket's TCP_INFO, from each of talk's `probe` steps at this end."""
+        verdicts = end.read("probes").split()
+        if verdicts != ["lane"] * times:
+            raise NotOnLane(f"the {end.name}'s {times} probes found {verdicts}")
+
     def assert_on_tcp(self, payload: int) -> None:
         traffic = self.traffic()
         if traffic.tcp_bytes < payload:
@@ -92,6 +112,10 @@ class Bed:
         return "\n".join([self.server.describe(), self.client.describe(), str(self.traffic())])
 
     def close(self) -> None:
+        for end, repair in reversed(self._repairs):
+            if end.host.alive:
+                end.host.call("kill_all")
+                end.shell(repair, privileged=True)
         for host in self._hosts:
             if host.alive:
                 host.call("clean_up")

@@ -26,6 +26,7 @@ class Mode(enum.Enum):
     LAZY = enum.auto()  # Sidelane as it comes: it starts on TCP and switches.
     PLAIN = enum.auto()
     RSOCKETS = enum.auto()
+    SMC = enum.auto()
 
 
 class CommandFailed(AssertionError):
@@ -74,8 +75,11 @@ class Process:
             raise CommandFailed(f"`{self.command}` ended with status {actual}, not {status}")
         return self
 
-    def stop(self, number: signal.Signals = signal.SIGTERM) -> "Process":
+    def send_signal(self, number: signal.Signals) -> None:
         self.end.host.call("signal", pid=self.pid, number=number)
+
+    def stop(self, number: signal.Signals = signal.SIGTERM) -> "Process":
+        self.send_signal(number)
         return self.wait(status=None)
 
     def describe(self) -> str:
@@ -105,6 +109,7 @@ class End:
             # The long wait keeps a loaded machine from sending the first bytes by TCP.
             Mode.EAGER: lazy | {"SIDELANE_EAGER": "1", "SIDELANE_EAGER_WAIT": "5s"},
             Mode.RSOCKETS: {"LD_PRELOAD": RSOCKETS_LIBRARY},
+            Mode.SMC: {"LD_PRELOAD": str(self.stage / "libsmc.so")},
         }
         return plain | preloads[mode]
 
@@ -117,6 +122,7 @@ class End:
         env: dict[str, str] | None = None,
         stdin: str = "/dev/null",
         stdout: str | None = None,
+        privileged: bool = False,
     ) -> Process:
         """Starts a command, with no shell, in this end's folder. With `port`, waits until it listens."""
         log = f"command-{len(self.processes)}"
@@ -126,6 +132,7 @@ class End:
             env=self.environment(mode) | (env or {}),
             cwd=self.folder,
             streams=[stdin, stdout or f"{log}.out", f"{log}.err"],
+            privileged=privileged,
         )
         process = Process(self, command, pid, log)
         self.processes.append(process)
@@ -136,9 +143,9 @@ class End:
     def run(self, command: str, mode: Mode = Mode.EAGER, *, status: int | None = 0, **options: Any) -> Process:
         return self.start(command, mode, **options).wait(status)
 
-    def shell(self, script: str) -> str:
+    def shell(self, script: str, *, privileged: bool = False) -> str:
         """Runs a step of set-up or inspection, without Sidelane, and gives its output."""
-        return self.run(shlex.join(["sh", "-ec", script]), Mode.PLAIN).stdout
+        return self.run(shlex.join(["sh", "-ec", script]), Mode.PLAIN, privileged=privileged).stdout
 
     def read(self, name: str) -> str:
         text: str = self.host.call("read", path=f"{self.folder}/{name}")
@@ -148,6 +155,13 @@ class End:
         path = f"{self.folder}/{name}"
         self.host.call("write", path=path, text=text)
         return path
+
+    def posted(self, name: str, seconds: float | None = None) -> Any:
+        """Waits for what talk's `post` step writes."""
+        line = self.host.call("await_line", path=f"{self.folder}/{name}", seconds=seconds or self.seconds)
+        if not line:
+            raise CommandFailed(f"the {self.name} never posted '{name}'")
+        return json.loads(line)
 
     def random_file(self, name: str, size: int) -> str:
         """Makes a file and gives its checksum."""

@@ -60,7 +60,7 @@ def namespace() -> Iterator[Host]:
     unshare = ["unshare", "--net"]
     if os.geteuid() != 0:
         unshare += ["--map-current-user", "--keep-caps"]
-    script = f"ip link set lo up && exec setpriv --ambient-caps=-all {shlex.join(AGENT)}"
+    script = f"ip link set lo up && exec {shlex.join(AGENT)}"
     ours, theirs = socket.socketpair()
     with theirs:
         agent = subprocess.Popen(

@@ -18,7 +18,13 @@ LIBRARY = ROOT / "target/release/libsidelane.so"
 @contextlib.contextmanager
 def staged() -> Iterator[Path]:
     """Gives a flat folder with the product, the compiled test programs and the scripts."""
-    files = [COMMAND, LIBRARY, *ROOT.glob("target/tests/*"), *ROOT.glob("tests/programs/*.*")]
+    files = [
+        COMMAND,
+        LIBRARY,
+        *ROOT.glob("target/tests/*"),
+        *ROOT.glob("target/bench/*"),
+        *ROOT.glob("tests/programs/*.*"),
+    ]
     with tempfile.TemporaryDirectory(prefix="sidelane-stage-") as folder:
         Path(folder).chmod(0o755)
         for file in files:

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 
 from .bed import Bed
-from .commands import Mode
+from .commands import Mode, Process
 
 NETPIPE_TRIALS = 3
+# talk's step that waits for a lane, and records whether it came.
+PROBE = "probe 20"
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,26 @@ def iperf3(bed: Bed, mode: Mode, options: str, *, ipv6: bool = False) -> Result:
     return Result(received["bits_per_second"] / 8e6, received["bytes"], connections=len(end["streams"]) + 1)
 
 
-def sockperf(bed: Bed, mode: Mode, size: int, seconds: int) -> Result:
-    """The value is the mean round trip in microseconds."""
+def sockperf_output(bed: Bed, mode: Mode, test: str, wrapper: str = "") -> str:
     target = f"--tcp --ip {bed.address} --port {bed.port}"
     # It sizes its table of timestamps by this rate, and aborts if a run is faster. Its own guess is 600,000.
-    rate = bed.size(shm=10_000_000, rdma=600_000)
-    bed.server.start(f"sockperf server {target}", mode, port=bed.port)
-    client = bed.client.run(f"sockperf ping-pong {target} -m {size} -t {seconds} --mps {rate} --full-rtt", mode)
-    exchanges = int(number_after("ReceivedMessages=", client.stdout))
-    return Result(number_after("Round trip is", client.stdout), 2 * size * exchanges)
+    rate = f"--mps {bed.size(shm=10_000_000, rdma=600_000)}" if test.startswith("ping-pong") else ""
+    bed.server.start(f"{wrapper} sockperf server {target}", mode, port=bed.port)
+    return bed.client.run(f"{wrapper} sockperf {test} {target} {rate}", mode).stdout
+
+
+def sockperf(bed: Bed, mode: Mode, size: int, seconds: int) -> Result:
+    """The value is the mean round trip in microseconds."""
+    output = sockperf_output(bed, mode, f"ping-pong -m {size} -t {seconds} --full-rtt")
+    exchanges = int(number_after("ReceivedMessages=", output))
+    return Result(number_after("Round trip is", output), 2 * size * exchanges)
+
+
+def qperf(bed: Bed, mode: Mode, test: str, options: str) -> str:
+    """Gives its output, with plain numbers of bytes and nanoseconds."""
+    bed.server.start(f"qperf --listen_port {bed.port}", mode, port=bed.port)
+    common = f"--listen_port {bed.port} --verbose_more_stat --unify_units --precision 15"
+    return bed.client.run(f"qperf {bed.address} {common} {options} {test}", mode).stdout.replace(",", "")
 
 
 def netpipe(bed: Bed, mode: Mode, size: int, repeats: int) -> Result:
@@ -61,6 +74,21 @@ def netpipe_verified_bytes(log: str) -> int:
     return sum(2 * int(size) * int(repeats) for size, repeats, _ in rows)
 
 
+def start_talk(
+    bed: Bed,
+    server: str,
+    client: str,
+    modes: tuple[Mode, Mode] = (Mode.EAGER, Mode.EAGER),
+    env: dict[str, str] | None = None,
+    wrapper: str = "",
+    prelude: str = "",
+) -> tuple[Process, Process]:
+    """Starts two scripts of tests/talk against each other. Both take the steps of `prelude` before they meet."""
+    talk, target = f"{wrapper} talk {prelude}", f"{bed.address} {bed.port}"
+    listener = bed.server.start(f"{talk} listen {target} accept {server}", modes[0], port=bed.port, env=env)
+    return listener, bed.client.start(f"{talk} connect {target} {client}", modes[1], env=env)
+
+
 def talk(
     bed: Bed,
     server: str,
@@ -68,9 +96,8 @@ def talk(
     modes: tuple[Mode, Mode] = (Mode.EAGER, Mode.EAGER),
     env: dict[str, str] | None = None,
     wrapper: str = "",
+    prelude: str = "",
 ) -> None:
-    """Runs two scripts of tests/programs/talk.c against each other, and insists that both succeed."""
-    target = f"{bed.address} {bed.port}"
-    listener = bed.server.start(f"{wrapper} talk listen {target} accept {server}", modes[0], port=bed.port, env=env)
-    bed.client.run(f"{wrapper} talk connect {target} {client}", modes[1], env=env)
-    listener.wait()
+    """As `start_talk`, and insists that both succeed."""
+    for process in reversed(start_talk(bed, server, client, modes, env, wrapper, prelude)):
+        process.wait()

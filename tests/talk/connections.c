@@ -1,0 +1,73 @@
+// Steps that make and end connections. All other steps work on the one that was made last.
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include "talk.h"
+
+struct stream current = {.fd = -1}, previous;
+int listener = -1;
+static int buffer_size, type_of_service;
+
+struct addrinfo *next_address(void) {
+  struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
+  char *host = next_word(), *port = next_word();
+  if (getaddrinfo(host, port, &hints, &found)) errx(2, "bad address %s %s", host, port);
+  return found;
+}
+
+static void set_unless_zero(int fd, int level, int name, int value) {
+  if (value) CHECK(setsockopt(fd, level, name, &value, sizeof value));
+}
+
+static int new_socket(const struct addrinfo *address) {
+  int fd = socket(address->ai_family, SOCK_STREAM, 0);
+  if (fd < 0 && errno == EMFILE) return -1;
+  set_unless_zero(CHECK(fd), SOL_SOCKET, SO_SNDBUF, buffer_size);
+  set_unless_zero(fd, SOL_SOCKET, SO_RCVBUF, buffer_size);
+  set_unless_zero(fd, IPPROTO_IP, IP_TOS, type_of_service);
+  return fd;
+}
+
+int dial(const struct addrinfo *address) {
+  int fd = new_socket(address);
+  if (fd >= 0) CHECK(connect(fd, address->ai_addr, address->ai_addrlen));
+  return fd;
+}
+
+static void use(int fd) {
+  previous = current;
+  current = (struct stream){.fd = fd};
+}
+
+// SIZE: SO_SNDBUF and SO_RCVBUF of the sockets made from here on.
+STEP(buffers) { buffer_size = next_number(); }
+
+// VALUE: IP_TOS of the sockets made from here on.
+STEP(tos) { type_of_service = next_number(); }
+
+// ADDRESS PORT
+STEP(listen) {
+  struct addrinfo *address = next_address();
+  listener = CHECK(new_socket(address));
+  CHECK(bind(listener, address->ai_addr, address->ai_addrlen));
+  CHECK(listen(listener, SOMAXCONN));
+}
+
+STEP(accept) { use(CHECK(accept(listener, NULL, NULL))); }
+
+// ADDRESS PORT
+STEP(connect) { use(CHECK(dial(next_address()))); }
+
+// Goes back to the connection before this one.
+STEP(swap) {
+  struct stream other = previous;
+  previous = current;
+  current = other;
+}
+
+STEP(cloexec) { CHECK(fcntl(current.fd, F_SETFD, FD_CLOEXEC)); }
+
+// Ends the outgoing stream.
+STEP(shutdown) { CHECK(shutdown(current.fd, SHUT_WR)); }
+
+STEP(close) { CHECK(close(current.fd)); }

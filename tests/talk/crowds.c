@@ -1,0 +1,94 @@
+// Steps for many connections at once.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+
+#include "talk.h"
+
+// An exchange goes in pieces that any socket buffers, so that a blocking echo cannot deadlock.
+enum { PIECE = 16 * 1024, PROBE_SECONDS = 10 };
+
+static struct stream *crowd;
+static size_t crowd_size;
+
+static void watch(int epoll, int fd) {
+  CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
+}
+
+static void echo(int fd) {
+  static char bytes[PIECE];
+  ssize_t count = read(fd, bytes, sizeof bytes);
+  if (CHECK(count) == 0) CHECK(close(fd));
+  for (ssize_t done = 0; done < count;) done += CHECK(write(fd, bytes + done, count - done));
+}
+
+// Echoes on every connection that comes, for ever.
+STEP(serve) {
+  int epoll = CHECK(epoll_create1(0));
+  CHECK(setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
+  watch(epoll, listener);
+  for (struct epoll_event events[64];;) {
+    for (int i = 0, count = CHECK(epoll_wait(epoll, events, COUNT(events), -1)); i < count; i++) {
+      if (events[i].data.fd == listener)
+        watch(epoll, CHECK(accept(listener, NULL, NULL)));
+      else
+        echo(events[i].data.fd);
+    }
+  }
+}
+
+static void exchange(struct stream *stream, size_t size) {
+  struct stream outer = current;
+  current = *stream;
+  for (size_t piece; (piece = size < PIECE ? size : PIECE) > 0; size -= piece) {
+    send_pattern(piece);
+    receive_pattern(piece);
+  }
+  *stream = current;
+  current = outer;
+}
+
+// ADDRESS PORT COUNT SIZE: opens COUNT connections, or as many as there are descriptors, and has SIZE echoed on each.
+STEP(crowd) {
+  struct addrinfo *address = next_address();
+  size_t count = next_number(), size = next_number();
+  crowd = calloc(count, sizeof *crowd);
+  for (crowd_size = 0; crowd_size < count && (crowd[crowd_size].fd = dial(address)) >= 0; crowd_size++)
+    exchange(&crowd[crowd_size], size);
+  findings.count = crowd_size;
+}
+
+// SIZE: has it echoed on each of the crowd's connections.
+STEP(crowd_echo) {
+  size_t size = next_number();
+  for (size_t i = 0; i < crowd_size; i++) exchange(&crowd[i], size);
+}
+
+STEP(crowd_close) {
+  while (crowd_size > 0) CHECK(close(crowd[--crowd_size].fd));
+}
+
+// ADDRESS PORT COUNT EVERY: makes COUNT connections in turn. One in EVERY stays until it is on a lane.
+STEP(churn) {
+  struct addrinfo *address = next_address();
+  size_t count = next_number(), every = next_number();
+  bool on_lanes = true;
+  for (size_t i = 0; i < count; i++) {
+    struct stream stream = {.fd = CHECK(dial(address))};
+    if (i % every == 0) on_lanes = on_lanes && reaches_lane(stream.fd, PROBE_SECONDS);
+    exchange(&stream, 100);
+    CHECK(close(stream.fd));
+  }
+  record_probe(on_lanes);
+}
+
+// Counts how many more files the program can open, for `post`.
+STEP(files) {
+  int *opened = calloc(getdtablesize(), sizeof *opened);
+  size_t count = 0;
+  while ((opened[count] = open("/dev/null", O_RDONLY)) >= 0) count++;
+  if (errno != EMFILE) err(1, "open");
+  findings.count = count;
+  while (count > 0) CHECK(close(opened[--count]));
+  free(opened);
+}

@@ -1,0 +1,43 @@
+// Steps that ask the kernel whether a connection is off TCP at this point of the script.
+// The verdict goes to the file `probes`, and the script goes on either way. Its bytes are not part of the pattern.
+#include <time.h>
+
+#include "../programs/tcp_info.h"
+#include "talk.h"
+
+enum { AGAIN = '?', LAST = '.' };
+
+static void round_trip(int fd, char sent) {
+  char echoed;
+  CHECK(write(fd, &sent, 1));
+  if (CHECK(read(fd, &echoed, 1)) != 1 || echoed != sent) errx(1, "a probe was not echoed");
+}
+
+bool reaches_lane(int fd, size_t seconds) {
+  time_t deadline = time(NULL) + seconds;
+  for (useconds_t pause = 1;; pause += pause < 20000 ? pause / 4 + 1 : 0) {
+    uint64_t before = carried_by_tcp(fd);
+    round_trip(fd, AGAIN);
+    if (carried_by_tcp(fd) == before) return true;
+    if (time(NULL) >= deadline) return false;
+    usleep(pause);
+  }
+}
+
+void record_probe(bool on_lane) {
+  FILE *file = fopen("probes", "a");
+  if (!file) err(1, "probes");
+  fputs(on_lane ? "lane\n" : "tcp\n", file);
+  CHECK(fclose(file));
+}
+
+// SECONDS: the peer must `answer` or `serve`.
+STEP(probe) {
+  record_probe(reaches_lane(current.fd, next_number()));
+  round_trip(current.fd, LAST);
+}
+
+STEP(answer) {
+  for (char byte = AGAIN; byte != LAST; CHECK(write(current.fd, &byte, 1)))
+    if (CHECK(read(current.fd, &byte, 1)) != 1 || (byte != AGAIN && byte != LAST)) errx(1, "that is no probe");
+}
