@@ -1,4 +1,4 @@
-"""Compares Sidelane with a peer: the median of interleaved runs, with the least and the greatest."""
+"""Compares Sidelane with its peers: the median of interleaved runs, with the least and the greatest."""
 
 import argparse
 import contextlib
@@ -10,7 +10,8 @@ from fnmatch import fnmatch
 from harness import Lab, staged
 
 from . import table
-from .rows import ROWS, Row
+from .model import Row
+from .rows import ROWS
 from .runner import RunFailed, compare
 
 LAB_NOTE = """
@@ -41,10 +42,10 @@ def main() -> int:
     with staged() as stage, contextlib.closing(Lab()) as lab:
         for row in rows:
             try:
-                print(table.line(compare(row, runs, lab, stage)), flush=True)
+                print(table.lines(row, compare(row, runs, lab, stage)), flush=True)
             except RunFailed as failure:
                 failures.append(failure)
-                print(table.cells(row.name, row.title, "failed", "", ""), flush=True)
+                print(table.cells(row.name, row.title, "failed"), flush=True)
     if any(row.lane == "rdma" for row in rows):
         print(LAB_NOTE)
     for reason in failures:

@@ -1,40 +1,126 @@
-"""What is measured. A new row is one entry in `ROWS`."""
+"""What is measured, against what, and the targets. A new row is one entry in a list here."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
-from harness import MIB, Bed, Mode
-from harness.workloads import Result, iperf3, netpipe, sockperf
+from harness import KIB, MIB, Mode
+from harness.workloads import iperf3, netpipe
+
+from . import costs, speeds
+from .model import Better, Measure, Path, Row, Side, Unit
+
+TIME = Unit("µs", Better.LESS)
+THROUGHPUT = Unit("MB/s", Better.MORE)
+RATE = Unit("/s", Better.MORE)
+LOAD = Unit("% of a core", Better.LESS)
+COUNT = Unit("", Better.LESS)
+ADDED_COUNT = Unit("", Better.LESS_ADDED)
+ADDED_TIME = Unit("µs", Better.LESS_ADDED)
+
+DEFAULT = Side("Sidelane", Mode.LAZY)
+# For runs that are too short to outlast the switch, as all are in the lab.
+EAGER = Side("Sidelane", Mode.EAGER)
+UNCONNECTED = replace(DEFAULT, path=Path.NOWHERE)
 
 
-@dataclass(frozen=True)
-class Unit:
-    name: str
-    more_is_better: bool
+def tcp(target: str = "") -> Side:
+    return Side("TCP", Mode.PLAIN, Path.TCP, target=target)
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str  # It starts with the lane.
-    title: str
-    unit: Unit
-    peer: Mode
-    measure: Callable[[Bed, Mode], Result]
-
-    @property
-    def lane(self) -> str:
-        return self.name.split("-")[0]
+def libc(target: str) -> Side:
+    return Side("no preload", Mode.PLAIN, Path.NOWHERE, target=target)
 
 
-TIME = Unit("µs", more_is_better=False)
-RATE = Unit("MB/s", more_is_better=True)
+def unix(measure: Measure) -> Side:
+    return Side("unix socket", Mode.PLAIN, measure=measure)
 
-ROWS = [
-    Row("shm-sockperf", "64 B round trip", TIME, Mode.PLAIN, partial(sockperf, size=64, seconds=1)),
-    Row("shm-iperf3", "one stream", RATE, Mode.PLAIN, partial(iperf3, options="--time 2")),
-    Row("rdma-netpipe-64", "64 B one way", TIME, Mode.RSOCKETS, partial(netpipe, size=64, repeats=300)),
-    Row("rdma-netpipe-1m", "1 MiB one way", TIME, Mode.RSOCKETS, partial(netpipe, size=MIB, repeats=5)),
-    Row("rdma-sockperf", "64 B round trip", TIME, Mode.PLAIN, partial(sockperf, size=64, seconds=2)),
-    Row("rdma-iperf3", "one stream", RATE, Mode.PLAIN, partial(iperf3, options="--time 3")),
+
+def unix_and_ring(work: str, figure: str, size: int = speeds.MESSAGE) -> tuple[Side, Side]:
+    bare = partial(speeds.bare, work=work, figure=figure, size=size)
+    return unix(partial(bare, channel="unix")), Side("bare ring", Mode.PLAIN, measure=partial(bare, channel="ring"))
+
+
+def smc(target: str = "") -> Side:
+    return Side("SMC-R", Mode.SMC, target=target)
+
+
+def rdma_peers(target: str = "") -> tuple[Side, Side]:
+    return Side("rsockets", Mode.RSOCKETS, target=target), smc(target)
+
+
+def verbs(test: str, size: int, target: str = "") -> Side:
+    return Side("bare verbs", Mode.PLAIN, measure=partial(speeds.verbs, test=test, size=size), target=target)
+
+
+def shm(name: str, title: str, unit: Unit, measure: Measure, *peers: Side, ours: Side = DEFAULT) -> Row:
+    return Row(f"shm-{name}", title, unit, measure, ours, peers)
+
+
+def rdma(name: str, title: str, unit: Unit, measure: Measure, *peers: Side) -> Row:
+    return Row(f"rdma-{name}", title, unit, measure, EAGER, peers)
+
+
+def netpipe_row(size: int, repeats: int, target: str, verbs_target: str = "") -> Row:
+    name = f"{size // MIB}m" if size >= MIB else f"{size // KIB}k" if size >= KIB else str(size)
+    measure, peers = partial(netpipe, size=size, repeats=repeats), rdma_peers(target)
+    return rdma(f"netpipe-{name}", f"{size:,} B one way", TIME, measure, *peers, verbs("rc_lat", size, verbs_target))
+
+
+ONE_CORE = speeds.on_cores(1)
+median = partial(speeds.round_trip, percentile=50)
+
+# fmt: off
+SHM_ROWS = [
+    shm("sockperf", "64 B round trip, median", TIME, median, tcp("20x"), *unix_and_ring("round-trip", "p50")),
+    shm("sockperf-p99", "the same, 99th percentile", TIME, partial(speeds.round_trip, percentile=99),
+        tcp("10x"), *unix_and_ring("round-trip", "p99")),
+    shm("messages", "64 B messages, one way", RATE, speeds.message_rate,
+        tcp("25x"), *unix_and_ring("stream", "messages")),
+    shm("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 2"),
+        tcp("3x"), *unix_and_ring("stream", "MB", 128 * KIB)),
+    shm("redis-1", "GET, 1 client", RATE, partial(speeds.redis_get, clients=1),
+        tcp("5x"), unix(partial(speeds.redis_get, clients=1, unix=True))),
+    shm("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50),
+        tcp("3x"), unix(partial(speeds.redis_get, clients=50, unix=True))),
+    shm("nginx", "1 KiB file, keep-alive", RATE, speeds.nginx, tcp("1.5x")),
+    shm("zeromq", "REQ/REP round trip", TIME, speeds.zeromq, tcp("1.5x"), unix(partial(speeds.zeromq, unix=True))),
+    shm("one-core", "round trip on one core", TIME, partial(median, wrapper=ONE_CORE),
+        tcp("1x"), unix(partial(speeds.bare, channel="unix", work="round-trip", figure="p50", wrapper=ONE_CORE))),
+    shm("16-pairs", "round trips on two cores", RATE, partial(speeds.busy_pairs, count=16),
+        tcp("1x"), unix(partial(speeds.busy_pairs, count=16, channel="unix"))),
+    # Such connections end before they seek a lane, so this measures what the hooks add.
+    shm("connections", "one request a connection", RATE, partial(speeds.nginx, options="--header 'Connection: close'"),
+        tcp("0.9x"), ours=replace(DEFAULT, path=Path.TCP)),
 ]
+
+COST_ROWS = [
+    *(shm(f"cost-{call}", f"instructions, 64 B {call}", ADDED_COUNT,
+          partial(costs.instructions, channel="socket", call=call), tcp("+300"), ours=EAGER)
+      for call in ("send", "recv")),
+    shm("cost-syscalls", "system calls in both", COUNT, costs.system_calls, ours=replace(EAGER, target="0")),
+    shm("cost-allocations", "allocations in both", COUNT, costs.allocations, ours=replace(EAGER, target="0")),
+    *(shm(f"cost-{call}", f"instructions, pipe {call}", ADDED_COUNT,
+          partial(costs.instructions, channel="pipe", call=call), libc("+30"), ours=UNCONNECTED)
+      for call in ("write", "read")),
+    shm("cost-start", "starting /bin/true", ADDED_TIME, costs.start_up, libc("+300"), ours=UNCONNECTED),
+    shm("cost-idle", "1,000 idle in epoll_wait", LOAD, costs.idle, ours=replace(EAGER, target="0.2")),
+    shm("cost-light", "100 requests a second", LOAD, costs.light_load, tcp("0.67x"), ours=EAGER),
+    shm("cost-crowd", "one busy, 10,000 idle", RATE, partial(costs.busy_among, idlers=10_000),
+        replace(DEFAULT, name="alone", measure=partial(costs.busy_among, idlers=0), target="0.9x")),
+]
+
+RDMA_ROWS = [
+    netpipe_row(64, 300, "1.1x"),
+    *(netpipe_row(size * KIB, repeats, "1x") for size, repeats in [(1, 200), (4, 200), (16, 100), (64, 40), (256, 15)]),
+    netpipe_row(MIB, 5, "1.3x", verbs_target="0.85x"),
+    rdma("messages", "64 B messages, one way", RATE, speeds.plain_message_rate, *rdma_peers("2x"), verbs("rc_bw", 64)),
+    rdma("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50), smc("1.1x")),
+    *(rdma(f"cost-{name}", f"{name} a message", COUNT, partial(costs.device_work, function=function), *rdma_peers())
+      for name, function in
+      [("doorbells", "rxe_post_send"), ("completions", "rxe_cq_post"), ("packets", "rxe_xmit_packet")]),
+    rdma("sockperf", "64 B round trip, median", TIME, median, tcp()),
+    rdma("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 3"), tcp()),
+]
+# fmt: on
+
+ROWS = SHM_ROWS + COST_ROWS + RDMA_ROWS

@@ -1,51 +1,40 @@
-"""Runs a row: Sidelane and its peer in turns, each run proven to have gone the way that it claims."""
+"""Runs a row: Sidelane and its peers in turns, each run proven to have gone the way that it claims."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import median
+import pathlib
 
 from harness import Lab, Mode, open_bed
 
-from .rows import Row
+from .model import Path, Row, Side
+
+Figures = dict[Side, list[float]]
 
 
 class RunFailed(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Comparison:
-    row: Row
-    ours: list[float]
-    theirs: list[float]
-
-    @property
-    def speed_up(self) -> float:
-        ratio = median(self.ours) / median(self.theirs)
-        return ratio if self.row.unit.more_is_better else 1 / ratio
-
-
-def run_once(row: Row, mode: Mode, lab: Lab, stage: Path) -> float:
+def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> float:
     with open_bed(row.lane, lab, stage) as bed:
         try:
-            result = row.measure(bed, mode)
-            if mode is Mode.PLAIN:
+            if side.mode is Mode.SMC:
+                for end in (bed.server, bed.client):
+                    end.run("smc-eid", Mode.PLAIN, privileged=True)
+            result = (side.measure or row.measure)(bed, side.mode)
+            if side.path is Path.TCP:
                 bed.assert_on_tcp(result.payload)
-            elif mode is Mode.RSOCKETS:
+            elif side.path is Path.OFF_TCP:
                 bed.assert_left_tcp(result.payload, connections=result.connections)
-            else:
-                bed.assert_on_lane(result.payload, connections=result.connections)
         except AssertionError as error:
-            raise RunFailed(f"{row.name}: {error}\n{bed.describe()}") from error
+            raise RunFailed(f"{row.name}, {side.name}: {error}\n{bed.describe()}") from error
         return result.value
 
 
-def compare(row: Row, runs: int, lab: Lab, stage: Path) -> Comparison:
-    values: dict[Mode, list[float]] = {row.peer: [], Mode.EAGER: []}
-    order = list(values)
+def compare(row: Row, runs: int, lab: Lab, stage: pathlib.Path) -> Figures:
+    order = [*row.peers, row.ours]
+    figures: Figures = {side: [] for side in order}
     for _ in range(runs):
-        for mode in order:
-            values[mode].append(run_once(row, mode, lab, stage))
-        # Neither side always runs on the caches that the other has warmed.
+        for side in order:
+            figures[side].append(run_once(row, side, lab, stage))
+        # No side always runs on the caches that the same other has warmed.
         order.reverse()
-    return Comparison(row, values[Mode.EAGER], values[row.peer])
+    return figures

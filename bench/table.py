@@ -1,18 +1,16 @@
-"""The results as a Markdown table, a line at a time."""
+"""The results as a Markdown table, a row at a time."""
 
 from statistics import median
 
-from harness import Mode
+from .model import Better, Row, Side, Unit
+from .runner import Figures
 
-from .rows import Unit
-from .runner import Comparison
-
-COLUMNS = {"Row": 15, "Measure": 15, "Sidelane": 30, "Peer": 39, "Speed-up": 8}
-PEER_NAMES = {Mode.PLAIN: "TCP", Mode.RSOCKETS: "rsockets"}
+COLUMNS = {"Row": 21, "Measure": 25, "Path": 11, "Result": 40, "Sidelane is": 11, "Target": 6}
 
 
 def cells(*texts: str) -> str:
-    return "| " + " | ".join(text.ljust(width) for text, width in zip(texts, COLUMNS.values(), strict=True)) + " |"
+    padded = (text.ljust(width) for text, width in zip((*texts, *[""] * len(COLUMNS)), COLUMNS.values(), strict=False))
+    return f"| {' | '.join(padded)} |"
 
 
 def header() -> str:
@@ -25,10 +23,21 @@ def number(value: float) -> str:
 
 def summary(values: list[float], unit: Unit) -> str:
     spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
-    return f"{number(median(values))} {unit.name}{spread}"
+    return f"{number(median(values))} {unit.name}".rstrip() + spread
 
 
-def line(result: Comparison) -> str:
-    row = result.row
-    theirs = f"{PEER_NAMES[row.peer]} {summary(result.theirs, row.unit)}"
-    return cells(row.name, row.title, summary(result.ours, row.unit), theirs, f"{result.speed_up:.2f}x")
+def comparison(ours: float, theirs: float, better: Better) -> str:
+    """A ratio above 1 is in Sidelane's favour."""
+    if better is Better.LESS_ADDED:
+        return f"{ours - theirs:+,.0f}"
+    above, below = (ours, theirs) if better is Better.MORE else (theirs, ours)
+    return f"{above / below:.2f}x" if below else ""
+
+
+def lines(row: Row, figures: Figures) -> str:
+    def peer_line(peer: Side) -> str:
+        verdict = comparison(median(figures[row.ours]), median(figures[peer]), row.unit.better)
+        return cells("", "", peer.name, summary(figures[peer], row.unit), verdict, peer.target)
+
+    first = cells(row.name, row.title, row.ours.name, summary(figures[row.ours], row.unit), "", row.ours.target)
+    return "\n".join([first, *map(peer_line, row.peers)])

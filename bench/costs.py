@@ -1,0 +1,108 @@
+"""Measures of what Sidelane costs: instructions, start-up, idle time, and work for the RDMA device."""
+
+import re
+import time
+from dataclasses import replace
+
+from harness import Bed, Mode, Process
+from harness.workloads import NETPIPE_TRIALS, Result, netpipe, number_after
+
+from .speeds import MESSAGE, pair_result
+
+CALLS = 20_000
+WATCHED_SECONDS = 3
+# Long enough for every new connection to have settled.
+SETTLING_SECONDS = 2
+TRACING = "/sys/kernel/tracing"
+RAISED_LIMIT = "sh -c 'ulimit -n $(ulimit -Hn) && exec \"$@\"' -"
+
+
+def profile(bed: Bed, mode: Mode, channel: str, call: str) -> str:
+    """Gives callgrind's account of programs/calls.c's calls whose names match."""
+    options = f"--toggle-collect=measured_{call} --collect-systime=yes --compress-strings=no --callgrind-out-file=out"
+    bed.client.run(f"valgrind --tool=callgrind --fair-sched=yes {options} calls {channel} {CALLS}", mode)
+    return bed.client.read("out")
+
+
+def instructions(bed: Bed, mode: Mode, channel: str, call: str) -> Result:
+    return Result(number_after("totals:", profile(bed, mode, channel, call)) / CALLS, CALLS * MESSAGE)
+
+
+def system_calls(bed: Bed, mode: Mode) -> Result:
+    """The value is for one send and its recv."""
+    totals = re.findall(r"totals: (.*)", profile(bed, mode, "socket", "*"))[0].split()
+    return Result(int([*totals, "0"][1]) / CALLS, CALLS * MESSAGE)
+
+
+def allocations(bed: Bed, mode: Mode) -> Result:
+    """The value is for one send and its recv."""
+    counts = re.findall(r"^cfn=.*alloc.*\ncalls=(\d+)", profile(bed, mode, "socket", "*"), re.MULTILINE)
+    return Result(sum(map(int, counts)) / CALLS, CALLS * MESSAGE)
+
+
+def start_up(bed: Bed, mode: Mode) -> Result:
+    """The value is the microseconds that /bin/true takes."""
+    return Result(float(bed.client.run("calls start 500", mode).stdout), 0)
+
+
+def start_echo(bed: Bed, mode: Mode) -> Process:
+    return bed.server.start(f"{RAISED_LIMIT} talk listen {bed.address} {bed.port} serve", mode, port=bed.port)
+
+
+def start_idlers(bed: Bed, mode: Mode, count: int, size: int) -> None:
+    bed.client.start(f"{RAISED_LIMIT} talk crowd {bed.address} {bed.port} {count} {size} post idle await never", mode)
+    if bed.client.posted("idle", seconds=120)["count"] != count:
+        raise AssertionError(f"the limit on descriptors is too low for {count} connections")
+    time.sleep(SETTLING_SECONDS)
+
+
+def processor_share(*processes: Process) -> float:
+    """Watches all their threads for a while, and gives the percentage of one core that they use."""
+    files = " ".join(f"/proc/{process.pid}/task/*/schedstat" for process in processes)
+
+    def used() -> float:
+        return sum(int(line.split()[0]) for line in processes[0].end.shell(f"cat {files}").splitlines()) / 1e9
+
+    before, started = used(), time.monotonic()
+    time.sleep(WATCHED_SECONDS)
+    return 100 * (used() - before) / (time.monotonic() - started)
+
+
+def idle(bed: Bed, mode: Mode) -> Result:
+    count, size = 1000, 8192
+    server = start_echo(bed, mode)
+    start_idlers(bed, mode, count, size)
+    return Result(processor_share(server), 2 * count * size, count)
+
+
+def light_load(bed: Bed, mode: Mode) -> Result:
+    """talk's `duplex` step makes a request every 10 ms."""
+    server = start_echo(bed, mode)
+    client = bed.client.start(f"talk connect {bed.address} {bed.port} duplex {MESSAGE} stop post end", mode)
+    time.sleep(SETTLING_SECONDS)
+    share = processor_share(server, client)
+    bed.client.write("stop", "")
+    return Result(share, 2 * bed.client.posted("end")["sent"])
+
+
+def busy_among(bed: Bed, mode: Mode, idlers: int) -> Result:
+    """The value is round trips a second with a server that waits in epoll."""
+    start_echo(bed, mode)
+    start_idlers(bed, mode, idlers, MESSAGE)
+    bed.forget_traffic()
+    found = bed.client.run(f"pair round-trip {MESSAGE} 2 connect {bed.address} {bed.port}", mode).json()
+    return pair_result("round-trip", MESSAGE, "messages", found)
+
+
+def device_work(bed: Bed, mode: Mode, function: str) -> Result:
+    """The value is how often both guests' kernels enter a function of Soft-RoCE, for each 64-byte message."""
+    repeats, ends = 300, (bed.server, bed.client)
+    switch = f"{TRACING}/events/kprobes/counted/enable"
+    for end in ends:
+        probe = f"mountpoint -q {TRACING} || mount -t tracefs none {TRACING}; echo p:counted {function} >"
+        bed.alter(
+            end, f"{probe}{TRACING}/kprobe_events; echo 1 >{switch}", f"echo 0 >{switch}; >{TRACING}/kprobe_events"
+        )
+    result = netpipe(bed, mode, MESSAGE, repeats)
+    hits = sum(number_after("counted", end.shell(f"cat {TRACING}/kprobe_profile", privileged=True)) for end in ends)
+    return replace(result, value=hits / (2 * repeats * NETPIPE_TRIALS))

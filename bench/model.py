@@ -1,0 +1,55 @@
+"""What a row of the comparison is made of."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness import Bed, Mode
+from harness.workloads import Result
+
+Measure = Callable[[Bed, Mode], Result]
+
+
+class Path(enum.Enum):
+    """Where the kernel's counters must find a run's payload."""
+
+    TCP = enum.auto()
+    OFF_TCP = enum.auto()
+    NOWHERE = enum.auto()  # The run opens no connection.
+
+
+class Better(enum.Enum):
+    MORE = enum.auto()
+    LESS = enum.auto()
+    LESS_ADDED = enum.auto()  # The difference from the peer counts, and not the ratio.
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    better: Better
+
+
+@dataclass(frozen=True)
+class Side:
+    """Sidelane, or something that it is compared with."""
+
+    name: str
+    mode: Mode
+    path: Path = Path.OFF_TCP
+    measure: Measure | None = None  # In place of the row's, where that tool cannot use this path.
+    target: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str  # It starts with the lane.
+    title: str
+    unit: Unit
+    measure: Measure
+    ours: Side
+    peers: tuple[Side, ...]
+
+    @property
+    def lane(self) -> str:
+        return self.name.split("-")[0]

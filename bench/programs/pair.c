@@ -1,0 +1,157 @@
+// The same two loops over TCP, a unix socket, or a bare shared-memory ring. It prints its result as JSON.
+//   pair round-trip|stream SIZE SECONDS unix|ring
+//   pair round-trip|stream SIZE SECONDS listen|connect ADDRESS PORT
+#include <arpa/inet.h>
+#include <err.h>
+#include <netinet/tcp.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CHECK(call) ({ __auto_type result_ = (call); if (result_ < 0) err(1, "%s", #call); result_; })
+
+enum { RING_SIZE = 256 << 10, BUFFER_SIZE = 128 << 10, MOST_SAMPLES = 4 << 20, STREAM_BATCH = 64 };
+
+// It spins and never sleeps, checks nothing, and cannot hand back: the limit for any lane.
+struct ring {
+  _Alignas(128) atomic_size_t written;
+  _Alignas(128) atomic_size_t consumed;
+  _Alignas(128) atomic_bool ended;
+  _Alignas(128) char bytes[RING_SIZE];
+};
+
+static int fd;
+static struct ring *outgoing, *incoming;
+static char buffer[BUFFER_SIZE];
+
+static size_t ring_write(const char *bytes, size_t size) {
+  static size_t written, consumed;
+  while (written - consumed == RING_SIZE) consumed = atomic_load_explicit(&outgoing->consumed, memory_order_acquire);
+  size = MIN(size, MIN(RING_SIZE - (written - consumed), RING_SIZE - written % RING_SIZE));
+  memcpy(outgoing->bytes + written % RING_SIZE, bytes, size);
+  atomic_store_explicit(&outgoing->written, written += size, memory_order_release);
+  return size;
+}
+
+static size_t ring_read(char *bytes, size_t size) {
+  static size_t written, consumed;
+  for (bool ended = false; written == consumed && !ended;) {
+    ended = incoming->ended;
+    written = atomic_load_explicit(&incoming->written, memory_order_acquire);
+  }
+  size = MIN(size, MIN(written - consumed, RING_SIZE - consumed % RING_SIZE));
+  memcpy(bytes, incoming->bytes + consumed % RING_SIZE, size);
+  atomic_store_explicit(&incoming->consumed, consumed += size, memory_order_release);
+  return size;
+}
+
+static void send_all(size_t size) {
+  for (size_t done = 0; done < size;)
+    done += outgoing ? ring_write(buffer + done, size - done) : (size_t)CHECK(write(fd, buffer + done, size - done));
+}
+
+static size_t receive_some(size_t size) {
+  return incoming ? ring_read(buffer, size) : (size_t)CHECK(read(fd, buffer, size));
+}
+
+static bool receive_all(size_t size) {
+  for (size_t count; size > 0; size -= count)
+    if ((count = receive_some(size)) == 0) return false;
+  return true;
+}
+
+static void end_stream(void) {
+  if (outgoing)
+    outgoing->ended = true;
+  else
+    CHECK(shutdown(fd, SHUT_WR));
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static int by_value(const void *left, const void *right) {
+  return (*(const float *)left > *(const float *)right) - (*(const float *)left < *(const float *)right);
+}
+
+static void follow(bool echoes, size_t size) {
+  while (echoes ? receive_all(size) : receive_some(BUFFER_SIZE) > 0)
+    if (echoes) send_all(size);
+  end_stream();
+}
+
+// The clock stops when the peer has read everything.
+static void lead(bool echoes, size_t size, double seconds) {
+  static float samples[MOST_SAMPLES];
+  size_t count = 0;
+  double start = now();
+  for (double before = start, after; before - start < seconds; before = after) {
+    for (int i = 0; i < (echoes ? 1 : STREAM_BATCH); i++, count++) send_all(size);
+    if (echoes && !receive_all(size)) errx(1, "the peer is gone");
+    after = now();
+    if (echoes) samples[(count - 1) % MOST_SAMPLES] = (after - before) * 1e6;
+  }
+  end_stream();
+  receive_some(1);
+  seconds = now() - start;
+  size_t kept = echoes ? MIN(count, MOST_SAMPLES) : 0;
+  qsort(samples, kept, sizeof *samples, by_value);
+  printf("{\"count\": %zu, \"seconds\": %f, \"p50\": %f, \"p99\": %f}\n", count, seconds, samples[kept / 2],
+         samples[kept * 99 / 100]);
+}
+
+// Each of these sets up the channel, and gives whether this process leads.
+
+static bool over_unix_socket(void) {
+  int ends[2];
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+  bool leads = CHECK(fork()) != 0;
+  fd = ends[leads];
+  return leads;
+}
+
+static bool over_ring(void) {
+  struct ring *rings = mmap(NULL, 2 * sizeof *rings, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (rings == MAP_FAILED) err(1, "mmap");
+  bool leads = CHECK(fork()) != 0;
+  outgoing = &rings[leads];
+  incoming = &rings[!leads];
+  return leads;
+}
+
+static bool over_tcp(bool leads, const char *host, const char *port) {
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(port)), .sin_addr = {inet_addr(host)}};
+  fd = CHECK(socket(AF_INET, SOCK_STREAM, 0));
+  if (leads) {
+    CHECK(connect(fd, (struct sockaddr *)&address, sizeof address));
+  } else {
+    CHECK(bind(fd, (struct sockaddr *)&address, sizeof address));
+    CHECK(listen(fd, 1));
+    fd = CHECK(accept(fd, NULL, NULL));
+  }
+  CHECK(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
+  return leads;
+}
+
+int main(int argc, char **argv) {
+  if (argc != 5 && argc != 7)
+    errx(2, "usage: pair round-trip|stream SIZE SECONDS unix|ring|listen|connect [ADDRESS PORT]");
+  bool echoes = strcmp(argv[1], "round-trip") == 0;
+  size_t size = MIN(strtoul(argv[2], NULL, 10), BUFFER_SIZE);
+  bool leads = argc == 7                      ? over_tcp(strcmp(argv[4], "connect") == 0, argv[5], argv[6])
+               : strcmp(argv[4], "ring") == 0 ? over_ring()
+                                              : over_unix_socket();
+  if (leads)
+    lead(echoes, size, atof(argv[3]));
+  else
+    follow(echoes, size);
+}
