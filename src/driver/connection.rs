@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::idle::Idleness;
 use super::interest::Interests;
 use super::service::Watched;
 use super::share::Share;
@@ -44,11 +45,17 @@ pub struct Connection {
     /// Whether the TCP handshake is known to have succeeded.
     pub established: bool,
     pub zcopy_threshold: usize,
+    /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
+    pub low_water: usize,
+    pub(super) kernel_low_water: usize,
+    /// Calls that are in the kernel by themselves. One that began before connect could swallow a record.
+    pub direct_calls: u32,
     pub interests: Interests,
     pub sleepers: Sleepers,
     pub(super) start: Start,
     pub(super) share: Option<Share>,
     pub(super) watched: Watched,
+    pub(super) idleness: Option<Idleness>,
     /// Copies of the kernel's settings, read at first need.
     nonblocking: Option<bool>,
     timeouts: [Option<Option<Duration>>; 2],
@@ -78,6 +85,10 @@ impl Connection {
             veto: (fd <= 2).then_some(Reason::Stdio),
             established: false,
             zcopy_threshold: setup.settings.zcopy_threshold,
+            low_water: 1,
+            kernel_low_water: 1,
+            direct_calls: 0,
+            idleness: None,
             interests: Interests::default(),
             sleepers: Sleepers::default(),
             start: Start::Lazy,
@@ -94,7 +105,8 @@ impl Connection {
 
     /// Starts the stream of a socket that is connected, or connecting.
     pub fn begin(&mut self, endpoints: Endpoints, verdict: Result<Start, Reason>) {
-        let verdict = verdict.and_then(|start| self.veto.or_else(setup::vetoed).map_or(Ok(start), Err));
+        let veto = self.veto.or_else(setup::vetoed).or((self.direct_calls != 0).then_some(Reason::UntrackedIo));
+        let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
         self.start = verdict.unwrap_or(Start::Lazy);
         self.stream = Stream::new(setup::get().policy(self.start, Some(&endpoints)), Instant::now());
         if let Err(reason) = verdict {
@@ -102,7 +114,7 @@ impl Connection {
         }
         (self.stage, self.endpoints, self.direct, self.dirty) =
             (Stage::Connected, Some(endpoints), verdict.is_err(), true);
-        self.log(Level::Connection, format_args!("connecting"));
+        self.log(Level::Connection, format_args!("opened"));
     }
 
     /// Makes it fresh again, after a connect that failed.
@@ -118,17 +130,30 @@ impl Connection {
         self.direct
     }
 
+    /// Whether the program's calls go through the stream.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.stage == Stage::Connected && !self.direct
+    }
+
+    /// Whether it is closed, and still needs its socket.
+    pub fn is_unsettled(&self) -> bool {
+        self.stage == Stage::Closed && !self.direct && self.is_ours() && !self.stream.is_settled()
+    }
+
     /// Whether this process may use the stream without asking another.
     #[inline]
     pub fn is_ours(&self) -> bool {
         self.share.as_ref().is_none_or(|share| share.is_owned() || self.direct)
     }
 
+    #[inline]
     pub fn is_nonblocking(&mut self) -> bool {
         *self.nonblocking.get_or_insert_with(|| fd::is_nonblocking(self.tcp.fd))
     }
 
     /// SO_RCVTIMEO or SO_SNDTIMEO.
+    #[inline]
     pub fn timeout(&mut self, option: i32) -> Option<Duration> {
         *self.timeouts[usize::from(option == libc::SO_SNDTIMEO)].get_or_insert_with(|| {
             let limit: libc::timeval = net::option(self.tcp.fd, libc::SOL_SOCKET, option).ok()?;
@@ -141,15 +166,21 @@ impl Connection {
         (self.nonblocking, self.timeouts) = (None, [None; 2]);
     }
 
-    /// The lane's bell is readable. Quieting it hides it from all other waiters, so they are woken.
-    pub fn answer_bell(&mut self, handle: Handle) {
-        self.stream.handle_bell(&mut self.tcp);
-        self.notify(handle);
+    pub fn forget_timeouts(&mut self) {
+        self.timeouts = [None; 2];
     }
 
-    fn notify(&mut self, handle: Handle) {
+    /// The lane's bell is readable. Quieting it hides it from all other waiters, so they are woken.
+    pub fn answer_bell(&mut self) {
+        if self.is_ours() {
+            self.stream.handle_bell(&mut self.tcp);
+        }
+        self.notify();
+    }
+
+    fn notify(&mut self) {
         self.sleepers.wake();
-        self.interests.heat(handle);
+        self.interests.heat();
     }
 
     /// Makes unlocking look at everything.
@@ -176,9 +207,10 @@ impl Connection {
             return self.fds.is_empty();
         }
         if is_open {
-            if self.watched.follow(handle, &self.stream, self.tcp.fd).is_err() {
-                self.stream.handle_no_lane(&mut self.tcp, Reason::NoResources);
-                self.stream.hand_back(&mut self.tcp, Reason::NoResources);
+            self.follow_low_water();
+            let idle_check = self.next_idle_check();
+            if self.watched.follow(handle, &self.stream, self.tcp.fd, idle_check).is_err() {
+                self.go_unserved();
             }
             self.direct = self.stream.is_kernel_only();
             self.log_changes();
@@ -186,22 +218,36 @@ impl Connection {
         } else if self.direct {
             self.watched.clear(handle);
         }
-        let stream = (!self.direct).then_some(&self.stream);
         if self.stage != Stage::Closed && (is_open || self.direct) {
-            self.interests.follow(handle, stream, self.stage == Stage::Fresh);
+            self.update_interests();
         }
         if std::mem::replace(&mut self.published, self.stream.revision()) != self.published {
-            self.notify(handle);
+            self.notify();
         }
         false
     }
 
+    pub(super) fn update_interests(&mut self) {
+        self.interests.follow((!self.direct).then_some(&self.stream), self.stage == Stage::Fresh);
+    }
+
+    /// There is no background thread to be had, so there can be no lane.
+    fn go_unserved(&mut self) {
+        self.stream.engage(&mut self.tcp);
+        self.stream.handle_no_lane(&mut self.tcp, Reason::NoResources);
+        self.stream.hand_back(&mut self.tcp, Reason::NoResources);
+        if self.stream.is_plain() {
+            self.stream.pin(Reason::NoResources);
+        }
+        self.sleepers.wake_caller();
+    }
+
     /// Starts afresh in a forked child. The parent's lane is not mapped here, and must not be destroyed from here.
-    pub fn reset_in_child(&mut self, handle: Handle) {
-        if self.stage == Stage::Closed {
-            std::mem::forget(self.share.take());
+    pub fn reset_in_child(&mut self) {
+        if self.stage == Stage::Closed || self.fds.is_empty() {
+            self.share = None;
             self.fds.clear();
-            (self.direct, self.reported) = (true, true);
+            (self.stage, self.direct, self.reported) = (Stage::Closed, true, true);
         }
         let (reason, policy) = (self.stream.reason(), setup::get().policy(self.start, self.endpoints.as_ref()));
         std::mem::forget(std::mem::replace(&mut self.stream, Stream::new(policy, Instant::default())));
@@ -209,15 +255,15 @@ impl Connection {
             self.stream.pin(reason);
         }
         self.published = self.stream.revision();
-        (self.watched, self.sleepers, self.tcp.saved_linger) = Default::default();
-        self.established = false;
+        (self.watched, self.idleness, self.sleepers, self.tcp.saved_linger) = Default::default();
+        (self.established, self.direct_calls, self.dirty) = (false, 0, true);
         if let Some(share) = &mut self.share {
             share.reset_in_child();
         }
-        self.interests.reset_in_child(handle);
+        self.interests.reset_in_child();
     }
 
-    fn log(&self, level: Level, what: std::fmt::Arguments) {
+    pub fn log(&self, level: Level, what: std::fmt::Arguments) {
         if let Some(Endpoints { local, peer, .. }) = self.endpoints.filter(|_| log::enabled(level)) {
             log::write(level, format_args!("{local} to {peer}: {what}"));
         }

@@ -3,7 +3,9 @@
 //! Locks are taken in this order, always inside a [`crate::sys::task::Section`]: the pool, one connection, the list of
 //! epoll sets, one epoll set, the service, the RDMA libraries, the private descriptors, the heap.
 
+mod calls;
 mod connection;
+mod idle;
 pub mod interest;
 mod pool;
 mod searches;
@@ -15,6 +17,6 @@ mod tcp;
 pub mod waker;
 
 pub use connection::{Connection, Stage};
-pub use pool::{Handle, Held, all, each_held, hold_all, release_all};
+pub use pool::{Handle, Held, all, each_held, hold_all, is_unused, release_all};
 pub use searches::could_reach;
 pub use tcp::Tcp;

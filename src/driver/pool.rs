@@ -1,8 +1,8 @@
 //! Where connections live. A slot is reused but never freed, so a stale handle is safe to hold.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::Connection;
 use crate::sys::lock::{Guard, Lock};
@@ -12,6 +12,8 @@ pub struct Slot {
     connection: Lock<Option<Connection>>,
     /// Changes, under the lock, when a connection ends. Without the lock it is a hint.
     generation: AtomicU32,
+    /// Whether the connection is open, as of the last unlock. It guards no other memory.
+    is_followed: AtomicBool,
     index: u32,
 }
 
@@ -21,6 +23,13 @@ struct Pool {
 }
 
 static POOL: Lock<Pool> = Lock::new(Pool { slots: Vec::new(), free: Vec::new() });
+
+/// Whether a connection has ever been made. It guards no other memory.
+static IS_USED: AtomicBool = AtomicBool::new(false);
+
+pub fn is_unused() -> bool {
+    !IS_USED.load(Relaxed)
+}
 
 /// Names one connection, which may have ended since.
 #[derive(Clone, Copy)]
@@ -32,11 +41,16 @@ pub struct Handle {
 impl Handle {
     pub fn create(connection: Connection) -> Held {
         let _section = Section::enter();
+        IS_USED.store(true, Relaxed);
         let slot = {
             let mut pool = POOL.lock();
             pool.free.pop().unwrap_or_else(|| {
-                let slot =
-                    Slot { connection: Lock::new(None), generation: AtomicU32::new(0), index: pool.slots.len() as u32 };
+                let slot = Slot {
+                    connection: Lock::new(None),
+                    generation: AtomicU32::new(0),
+                    is_followed: AtomicBool::new(false),
+                    index: pool.slots.len() as u32,
+                };
                 let slot = &*Box::leak(Box::new(slot));
                 pool.slots.push(slot);
                 slot
@@ -65,6 +79,12 @@ impl Handle {
     #[inline]
     pub fn is_current(self) -> bool {
         self.slot.generation.load(Relaxed) == self.generation
+    }
+
+    /// [`Connection::is_open`], without the lock.
+    #[inline]
+    pub fn is_followed(self) -> bool {
+        self.slot.is_followed.load(Relaxed)
     }
 
     /// Locks the connection. If forked processes share it, its stream may be out of date, and must not be used.
@@ -112,6 +132,14 @@ impl Held {
         if self.is_ours() { Some(self) } else { super::share::claim(self) }
     }
 
+    /// Brings the epoll registrations up to date before the lock is given up.
+    #[inline]
+    pub fn follow_interests(&mut self) {
+        if self.has_news() {
+            self.update_interests();
+        }
+    }
+
     #[cold]
     fn publish(&mut self) {
         let handle = self.handle();
@@ -120,6 +148,7 @@ impl Held {
             self.vacancy.slot.generation.fetch_add(1, Relaxed);
             self.vacancy.is_open = true;
         }
+        handle.slot.is_followed.store(self.guard.as_ref().is_some_and(Connection::is_open), Relaxed);
     }
 }
 
@@ -174,14 +203,14 @@ pub fn hold_all() {
 ///
 /// # Safety
 /// Only between [`hold_all`] and [`release_all`].
-pub unsafe fn each_held(mut visit: impl FnMut(Handle, &mut Connection)) {
+pub unsafe fn each_held(mut visit: impl FnMut(&mut Connection)) {
     // SAFETY: the caller's promise. No guard is dropped, so every lock stays held.
     let pool = std::mem::ManuallyDrop::new(unsafe { POOL.resume() });
     for &slot in &pool.slots {
         // SAFETY: as above.
         let mut guard = std::mem::ManuallyDrop::new(unsafe { slot.connection.resume() });
         if let Some(connection) = guard.as_mut() {
-            visit(Handle::of(slot), connection);
+            visit(connection);
         }
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::service::{Descriptors, Source, lock_own};
-use super::{Handle, setup};
+use super::service::{self, Descriptors, Source, lock_own};
+use super::{Connection, Handle, setup};
 use crate::config::LaneChoice;
 use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
 use crate::sys::clock::Instant;
@@ -51,8 +53,27 @@ pub fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
     }
 }
 
+/// Whether the process has a ring that was set up past the hooks, as by a static liburing. The answer keeps for a while.
+fn has_io_uring() -> bool {
+    /// When to look again. Only the background thread uses it.
+    static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
+    const RING: &[u8] = b"anon_inode:[io_uring]";
+    let now = Instant::now();
+    if now.0 >= NEXT_LOOK.load(Relaxed) {
+        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+        if maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(RING)) {
+            setup::veto(Reason::IoUring);
+        }
+        NEXT_LOOK.store((now + (Instant::now().since(now) * 100).max(Duration::from_secs(1))).0, Relaxed);
+    }
+    setup::vetoed() == Some(Reason::IoUring)
+}
+
 impl Search {
     fn begin(&self) -> Result<Box<dyn Rendezvous>, Reason> {
+        if has_io_uring() {
+            return Err(Reason::IoUring);
+        }
         let settings = &setup::get().settings;
         Ok(match choose_lane(self.endpoints.peer)? {
             Kind::Shm => shm::start(&self.endpoints, settings.ring_size),
@@ -75,6 +96,17 @@ fn type_of_service(socket: RawFd, endpoints: &Endpoints) -> u8 {
         SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
     };
     net::option::<i32>(socket, level, name).unwrap_or(0) as u8 & !3
+}
+
+/// Whether anything outside the stream speaks against a lane now.
+fn admit(connection: &mut Connection) -> Result<(), Reason> {
+    if service::is_refusing_lanes() && !connection.lacks_required_lane() {
+        Err(Reason::Quiesced)
+    } else if connection.is_awaited_elsewhere() {
+        Err(Reason::Forked)
+    } else {
+        connection.interests.prepare_wakes().or(Err(Reason::NoResources))
+    }
 }
 
 impl Searches {
@@ -139,8 +171,7 @@ impl Searches {
         let connection = &mut *held;
         connection.watched.seeking = false;
         connection.touch();
-        match outcome.and_then(|lane| connection.interests.prepare_wakes().map(|()| lane).or(Err(Reason::NoResources)))
-        {
+        match outcome.and_then(|lane| admit(connection).map(|()| lane)) {
             Ok(lane) => {
                 connection.engage_share();
                 connection.stream.handle_lane(&mut connection.tcp, lane);

@@ -114,6 +114,8 @@ pub(crate) struct Service {
     asleep_until: Option<Instant>,
     /// Whether the thread ends once it is the process's last.
     main_has_exited: bool,
+    /// How many threads want no lane to begin. Once the thread has stopped, they also keep it from starting.
+    quiet: u32,
 }
 
 pub(crate) static SERVICE: Lock<Service> = Lock::new(Service::new(0));
@@ -127,6 +129,7 @@ impl Service {
             requests: Vec::new(),
             asleep_until: None,
             main_has_exited: false,
+            quiet: 0,
         }
     }
 
@@ -177,7 +180,25 @@ fn spawn(descriptors: Arc<Descriptors>) -> Result<libc::pthread_t> {
     Ok(thread)
 }
 
-/// Ends the thread, and waits until it is gone. The next connection that needs it starts another.
+/// Lets no lane begin until [`resume`].
+pub fn refuse_lanes() {
+    let _section = Section::enter();
+    SERVICE.lock().quiet += 1;
+}
+
+pub(super) fn is_refusing_lanes() -> bool {
+    SERVICE.lock().quiet != 0
+}
+
+/// Returns whether a thread may start again.
+pub fn resume() -> bool {
+    let _section = Section::enter();
+    let mut service = SERVICE.lock();
+    service.quiet = service.quiet.saturating_sub(1);
+    service.quiet == 0
+}
+
+/// Ends the thread, and waits until it is gone.
 pub fn stop() {
     let _section = Section::enter();
     let Some((descriptors, thread)) = ({
@@ -216,12 +237,20 @@ pub(super) struct Watched {
     alarm: Option<u32>,
     timer: Option<Instant>,
     pub seeking: bool,
+    pub has_failed: bool,
 }
 
 impl Watched {
     /// Brings the thread up to date with what the stream needs.
-    pub fn follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd) -> Result<()> {
-        let (needs, lane) = (stream.needs(), stream.lane_number());
+    pub fn follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also_at: Option<Instant>) -> Result<()> {
+        let followed = self.try_follow(handle, stream, tcp, also_at);
+        self.has_failed = followed.is_err();
+        followed
+    }
+
+    fn try_follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also_at: Option<Instant>) -> Result<()> {
+        let (mut needs, lane) = (stream.needs(), stream.lane_number());
+        needs.deadline = Instant::earliest(needs.deadline, also_at);
         let wanted_tcp = (needs.tcp != 0).then_some((tcp, needs.tcp));
         let wanted_bell = lane.filter(|_| needs.bell);
         let is_earlier = needs.deadline.is_some_and(|deadline| self.timer.is_none_or(|timer| deadline < timer));
@@ -231,6 +260,9 @@ impl Watched {
             return Ok(());
         }
         let mut service = SERVICE.lock();
+        if service.quiet != 0 && service.running.is_none() {
+            return Ok(());
+        }
         let descriptors = service.start()?;
         if self.epoch != service.epoch {
             *self = Self { epoch: service.epoch, ..Self::default() };
@@ -289,9 +321,10 @@ impl super::Connection {
         self.touch();
     }
 
-    /// The thread has been stopped. Whatever the stream needs later starts a new one.
+    /// The thread has been stopped. If the stream needs one, unlocking starts another.
     pub fn forget_service(&mut self) {
         self.watched = Watched::default();
+        self.touch();
     }
 }
 
@@ -336,8 +369,9 @@ fn serve(descriptors: &Arc<Descriptors>) {
         for event in &events[..count.unwrap_or(0)] {
             handle_event(descriptors, &mut searches, event.u64);
         }
+        let mut is_tight = None;
         for Timer(time, handle) in due {
-            handle_timer(time, handle);
+            handle_timer(time, handle, &mut || *is_tight.get_or_insert_with(super::idle::are_descriptors_tight));
         }
         for handle in requests {
             searches.update(descriptors, handle);
@@ -359,11 +393,15 @@ fn exit_as_last_thread() {
     }
 }
 
-fn handle_timer(time: Instant, handle: Handle) {
+fn handle_timer(time: Instant, handle: Handle, is_tight: &mut dyn FnMut() -> bool) {
     let Some(mut held) = handle.lock() else { return };
     if held.watched.timer.take_if(|timer| *timer == time).is_some() && !held.is_direct() && held.resume_share() {
-        let connection = &mut *held;
-        connection.stream.handle_timeout(&mut connection.tcp);
+        let (connection, now) = (&mut *held, Instant::now());
+        if connection.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
+            connection.stream.handle_timeout(&mut connection.tcp);
+        }
+        connection.check_idleness(now, is_tight);
+        connection.touch();
     }
 }
 
@@ -382,9 +420,9 @@ fn handle_event(descriptors: &Descriptors, searches: &mut Searches, data: u64) {
     } else if is(Source::Rendezvous) {
         searches.step(descriptors, data as u32);
     } else if let Some(mut held) = Handle::at(data as u32).and_then(lock_own) {
-        let (handle, connection) = (held.handle(), &mut *held);
+        let connection = &mut *held;
         if is(Source::Bell) {
-            connection.answer_bell(handle);
+            connection.answer_bell();
         } else if is(Source::Tcp) {
             connection.stream.advance(&mut connection.tcp);
         } else if connection.stream.alarm().is_some_and(|alarm| poll::now(alarm, libc::POLLIN) != 0) {

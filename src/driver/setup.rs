@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
 
 use once_cell::race::OnceBox;
 
@@ -13,7 +13,7 @@ use crate::observe::log::{self, Level};
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Policy, Start};
-use crate::sys::{fd, task};
+use crate::sys::{fd, private, task};
 use crate::wire::Reason;
 
 /// The program's name and our variables, from before `main` could clear or overwrite them.
@@ -34,6 +34,7 @@ static SETUP: OnceBox<Setup> = OnceBox::new();
 // Each of these stands alone, and guards no other memory.
 static PID: AtomicI32 = AtomicI32::new(0);
 static VETO: AtomicU8 = AtomicU8::new(0);
+static IS_CONFINED: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     static program_invocation_short_name: *const libc::c_char;
@@ -86,7 +87,7 @@ pub fn note_pid() {
 
 /// Whether the caller is a child that no fork handler ran for. It may share the parent's memory, so it changes nothing.
 pub fn is_stray_child() -> bool {
-    pid() != task::pid()
+    !is_confined() && pid() != task::pid()
 }
 
 /// Keeps all later connections on TCP.
@@ -95,7 +96,16 @@ pub fn veto(reason: Reason) {
 }
 
 pub fn vetoed() -> Option<Reason> {
-    Reason::from_code(VETO.load(Relaxed))
+    Reason::from_code(VETO.load(Relaxed)).or_else(|| private::is_crowded().then_some(Reason::NoResources))
+}
+
+/// The process has restricted its system calls, so the library makes none that it can do without.
+pub fn note_confinement() {
+    IS_CONFINED.store(true, Relaxed);
+}
+
+pub fn is_confined() -> bool {
+    IS_CONFINED.load(Relaxed)
 }
 
 /// The configuration, which is read at the first socket.

@@ -24,6 +24,7 @@ const MOST_TURNS: u32 = 16;
 /// How often a waiting process asks again, and checks that the owner is alive.
 const ASK_INTERVAL: Duration = Duration::from_millis(20);
 const BUSY: u32 = 1;
+const MANY: u32 = u32::MAX;
 
 /// One connection's place in memory that all holders share. `owner` is `SeqCst`, and orders all the other fields.
 #[repr(C)]
@@ -36,6 +37,8 @@ struct Seat {
     turns: AtomicU32,
     /// Whether the owner knows something that the kernel socket does not.
     engaged: AtomicU32,
+    /// The pid of a process that may be asleep on the kernel socket, or `MANY`. It would not hear of a lane.
+    awaited: AtomicU32,
     // The parcel.
     pinned: AtomicU32,
     ended: AtomicU32,
@@ -76,13 +79,19 @@ impl Attic {
     }
 }
 
-/// Closes the private descriptors in a forked child, but for the one that it has in common with its parent.
-///
-/// # Safety
-/// The fork handler holds the lock of the private descriptors, and gives it up here.
-pub unsafe fn close_private_descriptors() {
-    // SAFETY: the caller's promise.
-    unsafe { private::OPEN.resume() }.close_all_but(ATTIC.get().map(|attic| attic.file.get()));
+fn attic_fd() -> Option<i32> {
+    ATTIC.get().map(|attic| attic.file.get())
+}
+
+/// Closes the private descriptors, but for the one that the process has in common with its relatives.
+pub fn close_private_descriptors() {
+    let _section = task::Section::enter();
+    private::OPEN.lock().close_all_but(attic_fd());
+}
+
+/// Whether [`close_private_descriptors`] would free a number that the program can use.
+pub fn crowds_program() -> bool {
+    private::count_below_limit() > usize::from(attic_fd().is_some_and(private::is_below_limit))
 }
 
 pub(super) struct Share {
@@ -93,6 +102,8 @@ pub(super) struct Share {
     turn: Option<u32>,
     /// Whether the stream is on its way to another process.
     releasing: bool,
+    /// Whether this process is counted among the holders.
+    holds: bool,
 }
 
 impl Share {
@@ -137,7 +148,7 @@ impl Seating {
 
 impl Connection {
     pub fn needs_seat(&self) -> bool {
-        self.stage == Stage::Connected && !self.is_direct() && self.share.is_none()
+        self.is_open() && !self.fds.is_empty() && self.share.is_none()
     }
 
     /// Counts the child that is about to be forked as a holder.
@@ -152,21 +163,40 @@ impl Connection {
                 self.stream.hand_back(&mut self.tcp, Reason::Shared);
                 return self.touch();
             };
-            let share = Share { seats, index: seating.next, owned: true, turn: Some(0), releasing: false };
+            let share = Share { seats, index: seating.next, owned: true, turn: Some(0), releasing: false, holds: true };
             seating.next += 1;
             share.seat().holders.store(1, Relaxed);
             share.seat().owner.store(own_mark() | BUSY, SeqCst);
             self.share = Some(share);
             self.offer_share();
         }
-        if let Some(share) = self.share.as_ref().filter(|_| self.stage == Stage::Connected) {
+        if let Some(share) = self.share.as_ref().filter(|_| self.stage == Stage::Connected && !self.fds.is_empty()) {
             share.seat().holders.fetch_add(1, SeqCst);
         }
     }
 
     /// Takes this process off the holders. Returns whether it was the last.
     pub fn drop_holder(&mut self) -> bool {
-        self.share.as_ref().is_none_or(|share| share.seat().holders.fetch_sub(1, SeqCst) == 1)
+        let Some(share) = &mut self.share else { return true };
+        let counted = u32::from(std::mem::take(&mut share.holds));
+        let _ = share.seat().awaited.compare_exchange(setup::pid() as u32, 0, SeqCst, SeqCst);
+        share.seat().holders.fetch_sub(counted, SeqCst) == counted
+    }
+
+    /// Undoes [`Connection::drop_holder`], after an exec that failed.
+    pub fn add_holder(&mut self) {
+        if let Some(share) = self.share.as_mut().filter(|share| !share.holds) {
+            share.holds = true;
+            share.seat().holders.fetch_add(1, SeqCst);
+        }
+    }
+
+    pub(super) fn is_awaited_elsewhere(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| match share.seat().awaited.load(SeqCst) {
+            0 => false,
+            MANY => true,
+            process => process as i32 != setup::pid() && !task::has_ended(process as i32),
+        })
     }
 
     /// Notes that the stream is about to get a lane, so that this process's death cannot pass for a clean state.
@@ -204,6 +234,10 @@ impl Connection {
     }
 
     pub(super) fn leave_share(&mut self) {
+        if self.is_open() && !(self.sleepers.is_empty() && self.interests.is_empty()) {
+            let mark = if self.is_awaited_elsewhere() { MANY } else { setup::pid() as u32 };
+            self.share.iter().for_each(|share| share.seat().awaited.store(mark, SeqCst));
+        }
         let Some(share) = self.share.as_mut().filter(|share| share.owned) else { return };
         (share.owned, share.releasing) = (false, false);
         let mut parcel = self.stream.pack(&mut self.tcp);

@@ -1,6 +1,7 @@
 //! The real kernel socket under a stream.
 
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
 
@@ -28,6 +29,22 @@ impl Tcp {
     pub fn linger(&self) -> libc::linger {
         let current = || net::option(self.fd, SOL_SOCKET, SO_LINGER).ok();
         self.saved_linger.or_else(current).unwrap_or(libc::linger { l_onoff: 0, l_linger: 0 })
+    }
+
+    /// Keeps the last close from blocking, and gives the time for which the program wanted it to.
+    pub fn stop_lingering(&mut self) -> Option<Duration> {
+        let libc::linger { l_onoff: 1.., l_linger: seconds @ 1.. } = self.linger() else { return None };
+        let off = libc::linger { l_onoff: 0, l_linger: 0 };
+        match &mut self.saved_linger {
+            Some(saved) => *saved = off,
+            None => drop(net::set_option(self.fd, SOL_SOCKET, SO_LINGER, off)),
+        }
+        Some(Duration::from_secs(seconds as u64))
+    }
+
+    /// Resets the connection, and leaves ECONNRESET for whoever reads next.
+    pub fn leave_reset(&mut self) {
+        let _ = net::connect(self.fd, &Address::empty());
     }
 }
 
@@ -90,8 +107,9 @@ impl Kernel for Tcp {
     fn enlarge(&mut self) {
         let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
         // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
-        let most =
-            std::fs::read_to_string("/proc/sys/net/core/wmem_max").ok().and_then(|text| text.trim().parse().ok());
+        let most = task::without_cancellation(|| std::fs::read_to_string("/proc/sys/net/core/wmem_max"))
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
         let most = most.unwrap_or(212_992i32).min(4 << 20);
         if net::option(self.fd, SOL_SOCKET, libc::SO_SNDBUF).is_ok_and(|granted: i32| granted / 2 < most) {
             let _ = net::set_option(self.fd, SOL_SOCKET, libc::SO_SNDBUF, most);
@@ -111,7 +129,7 @@ impl Kernel for Tcp {
 
     fn reset(&mut self) {
         // Connecting to no address resets a connection whoever else holds it. The shutdown makes later calls end.
-        let _ = net::connect(self.fd, &Address::empty());
+        self.leave_reset();
         let _ = net::option::<i32>(self.fd, SOL_SOCKET, libc::SO_ERROR);
         let _ = net::shutdown(self.fd, libc::SHUT_RDWR);
     }

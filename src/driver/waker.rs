@@ -5,21 +5,31 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::ptr::null;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
+use super::Handle;
 use crate::sys::poll::Event;
-use crate::sys::task::Section;
+use crate::sys::task::{Section, Thread};
+
+struct Waker {
+    event: Event,
+    /// The index of the connection on which the thread's call is blocked, plus one. It guards no other memory.
+    call: AtomicU32,
+}
 
 thread_local! {
     /// From `Arc::into_raw`. A pthread key frees it: a Rust destructor would be registered through malloc.
-    static OWN: Cell<*const Event> = const { Cell::new(null()) };
+    static OWN: Cell<*const Waker> = const { Cell::new(null()) };
 }
 
 extern "C" fn free_own(_: *mut c_void) {
     let _section = Section::enter();
+    Thread::current().call.set(null());
     let event = OWN.replace(null());
     if !event.is_null() {
         // SAFETY: the pointer came from `Arc::into_raw`, and is taken back once.
@@ -27,7 +37,7 @@ extern "C" fn free_own(_: *mut c_void) {
     }
 }
 
-fn make_own() -> Option<*const Event> {
+fn make_own() -> Option<*const Waker> {
     static KEY: OnceBox<Option<libc::pthread_key_t>> = OnceBox::new();
     let key = (*KEY.get_or_init(|| {
         let mut key = 0;
@@ -35,7 +45,7 @@ fn make_own() -> Option<*const Event> {
         Box::new((unsafe { libc::pthread_key_create(&mut key, Some(free_own)) } == 0).then_some(key))
     }))?;
     free_own(std::ptr::null_mut());
-    let event = Arc::into_raw(Arc::new(Event::new().ok()?));
+    let event = Arc::into_raw(Arc::new(Waker { event: Event::new().ok()?, call: AtomicU32::new(0) }));
     OWN.set(event);
     // SAFETY: the key exists.
     unsafe { libc::pthread_setspecific(key, event.cast()) };
@@ -43,9 +53,9 @@ fn make_own() -> Option<*const Event> {
 }
 
 /// The calling thread's event. Use it only inside a section.
-fn own() -> Option<ManuallyDrop<Arc<Event>>> {
+fn own() -> Option<ManuallyDrop<Arc<Waker>>> {
     // SAFETY: the pointer is null, or its count is held by this thread. A fork closes the descriptor.
-    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|event| event.fd() >= 0);
+    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| own.event.fd() >= 0);
     let event = if is_usable { OWN.get() } else { make_own()? };
     // SAFETY: as above, and the count is never given up through this copy.
     Some(ManuallyDrop::new(unsafe { Arc::from_raw(event) }))
@@ -54,36 +64,69 @@ fn own() -> Option<ManuallyDrop<Arc<Event>>> {
 /// The descriptor that wakes the calling thread, if there is one to spare.
 pub fn fd() -> Option<RawFd> {
     let _section = Section::enter();
-    own().map(|event| event.fd())
+    own().map(|own| own.event.fd())
 }
 
 pub fn clear() {
     let _section = Section::enter();
-    if let Some(event) = own() {
-        event.clear();
+    if let Some(own) = own() {
+        own.event.clear();
     }
+}
+
+/// The calling thread is about to sleep in a call on this connection. Use it only inside a section.
+pub fn enter_call(handle: Handle) {
+    if let Some(own) = own() {
+        own.call.store(handle.index() + 1, Relaxed);
+        Thread::current().call.set(&raw const own.call);
+    }
+}
+
+pub fn leave_call() {
+    Thread::current().interrupt();
 }
 
 /// Threads to wake at a connection's next change. Nobody takes itself off the list, so a thread that is cancelled or
 /// jumps out of its sleep leaves nothing behind but one needless wake-up.
 #[derive(Default)]
-pub struct Sleepers(SmallVec<[Weak<Event>; 2]>);
+pub struct Sleepers(SmallVec<[Weak<Waker>; 2]>);
 
 impl Sleepers {
-    pub fn add_current(&mut self) {
-        let Some(event) = own() else { return };
-        if !self.0.iter().any(|known| known.as_ptr() == Arc::as_ptr(&event)) {
+    /// Returns whether the calling thread can be woken.
+    pub fn add_current(&mut self) -> bool {
+        let Some(own) = own() else { return false };
+        if !self.0.iter().any(|known| known.as_ptr() == Arc::as_ptr(&own)) {
             self.0.retain(|known| known.strong_count() != 0);
-            self.0.push(Arc::downgrade(&event));
+            self.0.push(Arc::downgrade(&own));
         }
+        true
     }
 
-    /// Wakes all but the caller, who is awake.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether a thread's call is blocked on the connection.
+    pub fn has_call_in(&self, handle: Handle) -> bool {
+        self.0.iter().filter_map(Weak::upgrade).any(|sleeper| sleeper.call.load(Relaxed) == handle.index() + 1)
+    }
+
+    /// Wakes all but the caller, who is awake and stays on the list.
     pub fn wake(&mut self) {
-        for sleeper in self.0.drain(..).filter(|sleeper| sleeper.as_ptr() != OWN.get()) {
-            if let Some(event) = sleeper.upgrade() {
-                event.set();
+        self.wake_where(|sleeper| sleeper != OWN.get());
+    }
+
+    pub fn wake_caller(&mut self) {
+        self.wake_where(|sleeper| sleeper == OWN.get());
+    }
+
+    fn wake_where(&mut self, is_meant: impl Fn(*const Waker) -> bool) {
+        self.0.retain(|sleeper| {
+            let is_woken = is_meant(sleeper.as_ptr());
+            if let Some(sleeper) = sleeper.upgrade().filter(|_| is_woken) {
+                sleeper.event.set();
             }
-        }
+            !is_woken
+        });
     }
 }

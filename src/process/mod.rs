@@ -1,1 +1,63 @@
 //! Fork, exec, exit, signal handlers, and changes of credentials.
+
+pub mod fork;
+pub mod signals;
+
+use std::ffi::c_void;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::driver::setup;
+use crate::socket::quiesce::Quiet;
+use crate::socket::{self, escape};
+use crate::sys::task::Thread;
+use crate::wire::Reason;
+
+pub use crate::driver::service::note_main_exit;
+
+/// Registers the fork and exit handlers. The constructor calls it, and so do hooks that may run before that.
+#[inline]
+pub fn init() {
+    /// It guards no memory: what the handlers use has locks of its own.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.load(Relaxed) && !DONE.swap(true, Relaxed) {
+        register();
+    }
+}
+
+#[cold]
+fn register() {
+    unsafe extern "C" {
+        fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> i32;
+    }
+    extern "C" fn at_exit(_: *mut c_void) {
+        socket::close_at_exit();
+    }
+    setup::remember_origin();
+    // SAFETY: the handlers live as long as the process, since the library is never unloaded.
+    unsafe {
+        // An allocator registers its fork handlers at its first use. Ours must come later, and so run earlier: they
+        // wait for threads that may be inside malloc.
+        libc::free(std::hint::black_box(libc::malloc(1)));
+        libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child));
+        // A handler that belongs to no library, and is registered this early, runs after all destructors.
+        __cxa_atexit(at_exit, std::ptr::null_mut(), std::ptr::null_mut());
+    }
+}
+
+/// Makes a call that changes credentials or namespaces, which verbs descriptors and a second thread do not survive.
+pub fn quiesced<T>(call: impl FnOnce() -> T) -> T {
+    let _quiet = Quiet::begin(None);
+    call()
+}
+
+/// Makes a call that restricts system calls. From then on the library makes none that the program would not.
+pub fn confined<T>(call: impl FnOnce() -> T) -> T {
+    if !Thread::current().is_inside() && !setup::is_stray_child() {
+        setup::veto(Reason::Seccomp);
+        let _quiet = Quiet::begin(Some(Reason::Seccomp));
+        escape::escape_all(Reason::Seccomp);
+        setup::note_confinement();
+    }
+    call()
+}

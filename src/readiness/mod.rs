@@ -1,1 +1,14 @@
-//! poll, select and epoll; spin, then sleep.
+//! poll, select and epoll, and the wait inside a blocking call. Each spins for a bounded time, and then sleeps.
+
+pub mod epoll;
+mod pace;
+mod poll;
+mod select;
+mod sleep;
+mod spin;
+mod waiter;
+
+pub use poll::{concerns, poll};
+pub use select::{Sets, select};
+pub use sleep::{Limit, Patience};
+pub use waiter::{Stop, Waiter};

@@ -1,1 +1,61 @@
 //! What each call on a descriptor means.
+//!
+//! A function that takes `real` calls it where the kernel alone gives the right answer. It is the hooked libc function
+//! with the program's own arguments.
+
+mod closing;
+mod control;
+mod descriptors;
+pub mod escape;
+pub mod family;
+mod messages;
+mod opening;
+mod options;
+pub mod quiesce;
+mod sendfile;
+mod transfer;
+
+use std::os::fd::RawFd;
+
+pub use closing::{close, close_at_exit, close_range, close_stream};
+pub use control::{fcntl, ioctl};
+pub use descriptors::{dup, dup_onto, with_room};
+pub use messages::{pass_descriptors, receive_message, receive_messages, send_message, send_messages, vectored};
+pub use opening::{accept, bind, connect, epoll_create, listen, socket};
+pub use options::{get_option, set_option};
+pub use sendfile::sendfile;
+pub use transfer::{receive, send, shutdown};
+
+use crate::driver::table;
+use crate::sys::{Errno, Result, private, task};
+
+/// The hooked function.
+pub trait Real: FnMut() -> Result<usize> {}
+
+impl<F: FnMut() -> Result<usize>> Real for F {}
+
+/// Whether a call on `fd` needs the library at all.
+#[inline]
+pub fn concerns(fd: RawFd) -> bool {
+    table::is_tracked(fd) || private::is_private(fd)
+}
+
+/// Answers a call on one of the library's own descriptors, which the program must find closed.
+///
+/// The verbs libraries do use them. Their call is made directly, as cancellation could not unwind through them.
+///
+/// # Safety
+/// The arguments are valid for that system call, and the first is the descriptor.
+#[inline]
+pub unsafe fn on_private(call: libc::c_long, [fd, second, third]: [usize; 3]) -> Option<Result<usize>> {
+    private::is_private(fd as RawFd).then(|| match task::Thread::current().is_inside() {
+        // SAFETY: the caller's promise.
+        true => unsafe { crate::sys::raw(call, [fd, second, third, 0, 0, 0]) },
+        false => Err(Errno::BADF),
+    })
+}
+
+/// Whether `fd` is one that the program must find closed.
+fn is_hidden(fd: RawFd) -> bool {
+    private::is_private(fd) && !task::Thread::current().is_inside()
+}

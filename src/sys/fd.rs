@@ -52,6 +52,15 @@ pub fn read_at(fd: RawFd, into: &mut [u8], offset: u64) -> Result<usize> {
     unsafe { syscall!(SYS_pread64, fd, into.as_mut_ptr(), into.len(), offset) }
 }
 
+/// As [`read_at`], into memory that need not be initialised. Gives the part that is.
+pub fn read_fresh_at(fd: RawFd, into: &mut [std::mem::MaybeUninit<u8>], offset: u64) -> Result<&[u8]> {
+    // SAFETY: the slice is writable, and the kernel has written `count` bytes of it.
+    unsafe {
+        let count = syscall!(SYS_pread64, fd, into.as_mut_ptr(), into.len(), offset)?;
+        Ok(std::slice::from_raw_parts(into.as_ptr().cast(), count))
+    }
+}
+
 pub fn write_at(fd: RawFd, from: &[u8], offset: u64) -> Result<usize> {
     // SAFETY: the slice is readable.
     unsafe { syscall!(SYS_pwrite64, fd, from.as_ptr(), from.len(), offset) }

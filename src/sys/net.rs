@@ -1,4 +1,4 @@
-//! Socket calls. None of them blocks or raises SIGPIPE.
+//! Socket calls. Unless one says so, it neither blocks nor raises SIGPIPE.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -121,6 +121,24 @@ pub fn shutdown(socket: RawFd, how: i32) -> Result<()> {
 pub fn send(socket: RawFd, from: &[u8]) -> Result<usize> {
     // SAFETY: the slice is readable.
     unsafe { syscall!(SYS_sendto, socket, from.as_ptr(), from.len(), MSG_DONTWAIT | MSG_NOSIGNAL) }
+}
+
+/// sendmsg, with the program's own flags.
+///
+/// # Safety
+/// All that the message points to is readable.
+pub unsafe fn send_message(socket: RawFd, message: &msghdr, flags: i32) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { syscall!(SYS_sendmsg, socket, std::ptr::from_ref(message), flags) }
+}
+
+/// recvmsg, with the program's own flags.
+///
+/// # Safety
+/// The message, and all that it points to, is writable.
+pub unsafe fn receive_message(socket: RawFd, message: *mut msghdr, flags: i32) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { syscall!(SYS_recvmsg, socket, message, flags) }
 }
 
 pub fn receive(socket: RawFd, into: &mut [u8]) -> Result<usize> {

@@ -1,14 +1,19 @@
 //! Descriptors that the library owns and the program knows nothing of.
 //!
 //! They sit far above the numbers that programs use, so `open` still returns the lowest free number that the program
-//! expects, and the hooks hide them from `close` and its relatives.
+//! expects, and the hooks hide them from `close` and its relatives. Where the hard limit allows, they sit above the
+//! soft limit, and so take nothing from the program.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 
+use libc::RLIMIT_NOFILE;
+
+use super::clock::Instant;
 use super::lock::Lock;
+use super::task::Section;
 use super::{Errno, Result, fd, task};
 
 /// Descriptors from this number up are left to the kernel.
@@ -16,6 +21,11 @@ pub const FD_LIMIT: usize = 1 << 20;
 
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
 static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT / 64];
+
+/// A higher start would make the kernel's table for this process, and so every fork, much larger.
+const HIGHEST_START: u64 = 1 << 16;
+/// Until this instant, the program's own range is left alone. It guards no other memory.
+static CROWDED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) static OPEN: Lock<Registry> = Lock::new(Registry(std::collections::BTreeMap::new()));
 
@@ -35,7 +45,7 @@ impl Registry {
         Some(cell)
     }
 
-    /// Closes the private descriptors, in a forked child. Their owners find -1 from then on.
+    /// Closes the private descriptors. Their owners find -1 from then on.
     pub(crate) fn close_all_but(&mut self, kept: Option<RawFd>) {
         while let Some(&fd) = self.0.keys().find(|&&fd| Some(fd) != kept) {
             self.remove(fd);
@@ -43,11 +53,15 @@ impl Registry {
         }
     }
 
-    /// Copies `fd` into the library's range, which never takes more than half of the program's limit.
     fn copy_up(&self, fd: RawFd) -> Result<RawFd> {
-        let limit = task::limit(libc::RLIMIT_NOFILE).rlim_cur.min(FD_LIMIT as u64) as i32;
+        let limit = task::limit(RLIMIT_NOFILE);
+        copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, limit.rlim_cur.min(FD_LIMIT as u64) as i32))
+    }
+
+    /// Copies `fd` into the upper part of the program's range, and never takes more than half of that.
+    fn copy_within(&self, fd: RawFd, limit: RawFd) -> Result<RawFd> {
         let (base, budget) = if limit >= 2048 { (1024, limit / 2) } else { (limit - limit / 4, limit / 4) };
-        if self.0.len() >= budget as usize {
+        if is_crowded() || self.0.len() >= budget as usize {
             return Err(Errno::MFILE);
         }
         let copy = fd::control(fd, libc::F_DUPFD_CLOEXEC, base)?;
@@ -64,20 +78,64 @@ pub fn is_private(fd: RawFd) -> bool {
     BITS.get(fd as usize / 64).is_some_and(|word| word.load(Relaxed) & (1 << (fd as usize % 64)) != 0)
 }
 
-/// The private descriptors in a range, in order.
-pub fn within(range: std::ops::RangeInclusive<RawFd>) -> Vec<RawFd> {
-    OPEN.lock().0.range(range).map(|(&fd, _)| fd).collect()
+/// Copies `fd` above the soft limit, which is raised for that one call.
+fn copy_beyond(fd: RawFd, limit: libc::rlimit) -> Result<RawFd> {
+    let raised = libc::rlimit { rlim_cur: limit.rlim_max.min(FD_LIMIT as u64), ..limit };
+    if limit.rlim_cur > HIGHEST_START || raised.rlim_cur <= limit.rlim_cur {
+        return Err(Errno::MFILE);
+    }
+    let before = task::swap_limit(RLIMIT_NOFILE, Some(raised))?;
+    let copy = fd::control(fd, libc::F_DUPFD_CLOEXEC, limit.rlim_cur as RawFd);
+    // Another thread may have set a limit meanwhile, and that one must stand.
+    match task::swap_limit(RLIMIT_NOFILE, Some(before)) {
+        Ok(found) if found.rlim_cur != raised.rlim_cur => drop(task::swap_limit(RLIMIT_NOFILE, Some(found))),
+        _ => {}
+    }
+    copy
 }
 
-/// Frees the number `fd` for the program, by moving the descriptor elsewhere.
-pub fn vacate(fd: RawFd) {
-    let mut open = OPEN.lock();
-    if let Some(cell) = open.remove(fd) {
-        if let Ok(copy) = open.copy_up(fd) {
-            open.insert(copy, cell);
+pub fn is_below_limit(fd: RawFd) -> bool {
+    (fd as u64) < task::limit(RLIMIT_NOFILE).rlim_cur
+}
+
+/// How many private descriptors the program could have had for itself.
+pub fn count_below_limit() -> usize {
+    let (_section, limit) = (Section::enter(), task::limit(RLIMIT_NOFILE).rlim_cur.min(FD_LIMIT as u64));
+    OPEN.lock().0.range(..limit as RawFd).count()
+}
+
+/// The program has run out of descriptors, and is likely to again.
+pub fn note_crowding() {
+    CROWDED_UNTIL.store((Instant::now() + std::time::Duration::from_secs(10)).0, Relaxed);
+}
+
+pub fn is_crowded() -> bool {
+    matches!(CROWDED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until)
+}
+
+/// Gives `visit` each range from `first` to `last` that has no private descriptor.
+pub fn between(mut first: u32, last: u32, visit: &mut dyn FnMut(u32, u32) -> Result<usize>) -> Result<usize> {
+    let _section = Section::enter();
+    let open = OPEN.lock();
+    for fd in open.0.keys().map(|&fd| fd as u32).filter(|&fd| fd <= last) {
+        if fd > first {
+            visit(first, fd - 1)?;
         }
-        fd::close(fd);
+        first = first.max(fd + 1);
     }
+    if first <= last { visit(first, last) } else { Ok(0) }
+}
+
+/// Frees the number `fd` for the program, by moving the descriptor elsewhere. It has both numbers during `meanwhile`.
+pub fn vacate(fd: RawFd, meanwhile: impl FnOnce()) {
+    let mut open = OPEN.lock();
+    let Some(cell) = open.remove(fd) else { return };
+    if let Ok(copy) = open.copy_up(fd) {
+        open.insert(copy, cell);
+    }
+    drop(open);
+    meanwhile();
+    fd::close(fd);
 }
 
 /// An owned private descriptor. Ask for its number at each use: [`vacate`] can change it.

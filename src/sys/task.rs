@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use super::{Errno, fd, poll, syscall};
 
@@ -17,12 +17,14 @@ pub struct Thread {
     /// How many of those lacked `SA_RESTART`.
     pub interruptions: Cell<u32>,
     /// An eventfd for a handler to set, while the thread is on its way to sleep on it. Otherwise -1.
-    pub alarm: Cell<i32>,
+    alarm: Cell<i32>,
+    /// Null, or a word that tells other threads which call this one is blocked in. A handler takes it out of the call.
+    pub call: Cell<*const AtomicU32>,
 }
 
 thread_local! {
     static THREAD: Thread = const {
-        Thread { depth: Cell::new(0), deferred: Cell::new(0), handlers: Cell::new(0), interruptions: Cell::new(0), alarm: Cell::new(-1) }
+        Thread { depth: Cell::new(0), deferred: Cell::new(0), handlers: Cell::new(0), interruptions: Cell::new(0), alarm: Cell::new(-1), call: Cell::new(std::ptr::null()) }
     };
 }
 
@@ -44,6 +46,29 @@ impl Thread {
         self.deferred.set(self.deferred.get() | signal_bit(signal));
     }
 
+    #[inline]
+    pub fn set_alarm(&self, eventfd: i32) {
+        self.alarm.set(eventfd);
+        compiler_fence(SeqCst);
+    }
+
+    /// A handler is about to run, and may never return. Gives the alarm, for [`Thread::sound`].
+    pub fn interrupt(&self) -> i32 {
+        // SAFETY: whoever sets the pointer clears it before the word is freed.
+        if let Some(call) = unsafe { self.call.get().as_ref() } {
+            call.store(0, Relaxed);
+        }
+        self.alarm.replace(-1)
+    }
+
+    /// Ends the sleep that the thread was about to begin when a handler ran.
+    pub fn sound(&self, alarm: i32) {
+        if alarm >= 0 {
+            let _ = fd::write(alarm, &1u64.to_ne_bytes());
+        }
+    }
+
+    #[inline]
     pub fn has_deferred_signals(&self) -> bool {
         self.deferred.get() != 0
     }
@@ -174,8 +199,13 @@ pub fn random<const N: usize>() -> Option<[u8; N]> {
 }
 
 pub fn limit(resource: u32) -> libc::rlimit {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    let _ = unsafe { syscall!(SYS_prlimit64, 0, resource, 0, &raw mut limit) };
-    limit
+    swap_limit(resource, None).unwrap_or(libc::rlimit { rlim_cur: 0, rlim_max: 0 })
+}
+
+/// Sets a limit, if one is given, and returns the old one.
+pub fn swap_limit(resource: u32, new: Option<libc::rlimit>) -> super::Result<libc::rlimit> {
+    let mut old = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    let new = new.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: `new` is null or readable, and `old` is writable.
+    unsafe { syscall!(SYS_prlimit64, 0, resource, new, &raw mut old) }.map(|_| old)
 }

@@ -8,6 +8,8 @@ mod set;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 pub use set::{Member, Set};
@@ -28,6 +30,8 @@ pub enum Cookie {
     Socket(RawFd),
     /// The connection's index.
     Bell(u32),
+    /// The index of a connection whose registration has outlived its descriptor.
+    Detached(u32),
 }
 
 impl Cookie {
@@ -40,6 +44,7 @@ impl Cookie {
                 Self::Wake => 0,
                 Self::Socket(fd) => 1 << 20 | fd as u64,
                 Self::Bell(index) => 2 << 20 | u64::from(index),
+                Self::Detached(index) => 3 << 20 | u64::from(index),
             }
     }
 
@@ -50,6 +55,7 @@ impl Cookie {
             0 => Some(Self::Wake),
             1 => Some(Self::Socket(value as RawFd)),
             2 => Some(Self::Bell(value)),
+            3 => Some(Self::Detached(value)),
             _ => None,
         }
     }
@@ -57,6 +63,8 @@ impl Cookie {
 
 pub struct Interest {
     set: Arc<Set>,
+    handle: Handle,
+    /// Once the descriptor is closed, a negative number that no other registration has.
     fd: RawFd,
     /// The program's events and data.
     pub wanted: epoll_event,
@@ -64,8 +72,8 @@ pub struct Interest {
     pub is_spent: bool,
     /// Whether the stream, and not the kernel, says what is ready.
     pub is_managed: bool,
-    /// Whether it is on the set's hot list, or in the hands of a thread that took it from there.
-    pub is_hot: bool,
+    /// Whether it is on the set's hot list.
+    is_hot: bool,
     /// Calls in a row that have found it hot and not ready.
     pub idle_calls: u32,
     /// The edges that were last reported. `None` makes the next readiness an edge.
@@ -112,10 +120,11 @@ impl Interest {
         let _ = self.set.lock().control(EPOLL_CTL_MOD, self.fd, self.plain_events(), self.wanted.u64);
     }
 
-    fn follow(&mut self, handle: Handle, stream: Option<&Stream>) {
+    fn follow(&mut self, stream: Option<&Stream>) {
         let events = self.kernel_events(stream);
-        self.is_managed = stream.is_some_and(|stream| !stream.is_plain());
-        if self.in_kernel != Some(events)
+        self.is_managed = self.is_detached() || stream.is_some_and(|stream| !stream.is_plain());
+        if !self.is_detached()
+            && self.in_kernel != Some(events)
             && !(self.is_spent && !self.is_managed && self.in_kernel.is_some_and(|old| old & ONESHOT != 0))
         {
             let _ = self.put_in_kernel(EPOLL_CTL_MOD, events);
@@ -128,20 +137,71 @@ impl Interest {
         {
             // The bell stays in the set as long as the lane lives. It rings only for someone who has armed it.
             let control = |operation| {
-                set.control(operation, bell, libc::EPOLLIN as u32 | EDGE, Cookie::Bell(handle.index()).encode())
+                set.control(operation, bell, libc::EPOLLIN as u32 | EDGE, Cookie::Bell(self.handle.index()).encode())
             };
             let _ = control(EPOLL_CTL_ADD).or_else(|_| control(EPOLL_CTL_MOD));
         }
     }
 
+    fn is_detached(&self) -> bool {
+        self.fd < 0
+    }
+
+    /// The descriptor is about to be closed, and the kernel's entry can never be changed again. So from here on that
+    /// entry only gives hints.
+    fn detach(&mut self) {
+        /// It only has to give different numbers.
+        static LAST: AtomicI32 = AtomicI32::new(0);
+        let (events, cookie) =
+            (self.wanted.events & !(ONESHOT | EXCLUSIVE) | EDGE, Cookie::Detached(self.handle.index()));
+        let _ = self.set.lock().control(EPOLL_CTL_MOD, self.fd, events, cookie.encode());
+        self.cool();
+        (self.fd, self.is_managed) = (LAST.fetch_add(1, Relaxed) | RawFd::MIN, true);
+        self.heat();
+    }
+
+    /// EPOLL_CTL_MOD.
+    pub fn modify(&mut self, stream: Option<&Stream>, wanted: epoll_event) {
+        (self.wanted, self.is_spent, self.reported) = (wanted, false, None);
+        if !self.is_managed {
+            // The kernel takes even an unchanged MOD as a new edge, and as re-arming.
+            self.in_kernel = None;
+        }
+        self.follow(stream);
+        self.heat();
+    }
+
+    /// The kernel has reported the socket. Gives the event for the program, unless it is only a hint.
+    pub fn take_kernel_event(&mut self, events: u32) -> Option<epoll_event> {
+        if self.is_managed {
+            self.reported = None;
+            self.heat();
+        }
+        (!self.is_managed && !self.is_spent).then(|| self.fire(events))
+    }
+
     /// Puts it on the hot list.
-    pub fn heat(&mut self, handle: Handle) {
+    fn heat(&mut self) {
         self.idle_calls = 0;
         if self.is_managed && !self.is_spent && !std::mem::replace(&mut self.is_hot, true) {
             let mut set = self.set.lock();
-            set.hot.push_back((handle, self.fd));
+            set.hot.push_back((self.handle, self.fd));
             set.wake_sleepers();
         }
+    }
+
+    /// Takes it off the hot list.
+    pub fn cool(&mut self) {
+        if std::mem::take(&mut self.is_hot) {
+            let hot = &mut self.set.lock().hot;
+            hot.iter().position(|member| member.1 == self.fd).and_then(|place| hot.remove(place));
+        }
+    }
+}
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        self.cool();
     }
 }
 
@@ -153,6 +213,7 @@ impl Interests {
         self.0.is_empty()
     }
 
+    #[inline]
     pub fn find(&mut self, set: &Set, fd: RawFd) -> Option<&mut Interest> {
         self.0.iter_mut().find(|interest| interest.fd == fd && std::ptr::eq(&*interest.set, set))
     }
@@ -174,6 +235,7 @@ impl Interests {
     ) -> Result<()> {
         let mut interest = Interest {
             set,
+            handle,
             fd,
             wanted,
             is_spent: false,
@@ -185,31 +247,11 @@ impl Interests {
             bell_of_lane: None,
         };
         interest.put_in_kernel(EPOLL_CTL_ADD, interest.kernel_events(stream))?;
-        interest.follow(handle, stream);
-        interest.heat(handle);
+        interest.follow(stream);
+        interest.heat();
         self.0.retain(|old| !old.set.lock().is_closed());
         self.0.push(interest);
         Ok(())
-    }
-
-    /// Returns `None` if there is no such registration.
-    pub fn modify(
-        &mut self,
-        handle: Handle,
-        stream: Option<&Stream>,
-        set: &Set,
-        fd: RawFd,
-        wanted: epoll_event,
-    ) -> Option<()> {
-        let interest = self.find(set, fd)?;
-        (interest.wanted, interest.is_spent, interest.reported) = (wanted, false, None);
-        if !interest.is_managed {
-            // The kernel takes even an unchanged MOD as a new edge, and as re-arming.
-            interest.in_kernel = None;
-        }
-        interest.follow(handle, stream);
-        interest.heat(handle);
-        Some(())
     }
 
     /// Forgets a registration. The caller takes it out of the kernel's set.
@@ -218,32 +260,41 @@ impl Interests {
     }
 
     /// Brings the kernel's sets up to date. With no stream, the socket is either fresh or the kernel's for good.
-    pub(super) fn follow(&mut self, handle: Handle, stream: Option<&Stream>, is_fresh: bool) {
+    pub(super) fn follow(&mut self, stream: Option<&Stream>, is_fresh: bool) {
         if stream.is_none() && !is_fresh {
-            self.0.drain(..).for_each(|interest| interest.give_back());
+            self.0.extract_if(.., |interest| !interest.is_detached()).for_each(|interest| interest.give_back());
         }
-        self.0.iter_mut().for_each(|interest| interest.follow(handle, stream));
+        self.0.iter_mut().for_each(|interest| interest.follow(stream));
     }
 
-    pub(super) fn heat(&mut self, handle: Handle) {
-        self.0.iter_mut().for_each(|interest| interest.heat(handle));
-    }
-
-    pub fn has_descriptor(&self, fd: RawFd) -> bool {
-        self.0.iter().any(|interest| interest.fd == fd && interest.in_kernel.is_some())
+    pub(super) fn heat(&mut self) {
+        self.0.iter_mut().for_each(Interest::heat);
     }
 
     /// `fd` is about to be closed. The kernel keeps a registration for as long as anything holds the socket.
     pub fn close_descriptor(&mut self, fd: RawFd, fate: Fate) {
-        for interest in
-            self.0.extract_if(.., |interest| interest.fd == fd).filter(|interest| interest.in_kernel.is_some())
-        {
+        if fate == Fate::StaysWithProgram {
+            self.0
+                .iter_mut()
+                .filter(|interest| interest.fd == fd && interest.in_kernel.is_some())
+                .for_each(Interest::detach);
+        }
+        let is_gone = |interest: &mut Interest| interest.fd == fd || fate != Fate::StaysWithProgram;
+        for interest in self.0.extract_if(.., is_gone).filter(|interest| interest.in_kernel.is_some()) {
             match fate {
-                Fate::Closes => {}
-                Fate::StaysWithProgram => interest.give_back(),
-                Fate::StaysWithLibrary => drop(interest.set.lock().control(EPOLL_CTL_DEL, fd, 0, 0)),
+                Fate::Closes | Fate::StaysWithProgram => {}
+                Fate::StaysWithRelative => interest.give_back(),
+                Fate::StaysWithLibrary => drop(interest.set.lock().control(EPOLL_CTL_DEL, interest.fd, 0, 0)),
             }
         }
+    }
+
+    /// The kernel has reported an entry of [`Cookie::Detached`].
+    pub fn take_detached_hint(&mut self) {
+        self.0
+            .iter_mut()
+            .filter(|interest| interest.is_detached())
+            .for_each(|interest| _ = interest.take_kernel_event(0));
     }
 
     /// Registers again after `replace` has put another socket behind the descriptors.
@@ -263,11 +314,11 @@ impl Interests {
     }
 
     /// A child that waits on an inherited set takes over its members. Until then it leaves the set alone.
-    pub(super) fn reset_in_child(&mut self, handle: Handle) {
+    pub(super) fn reset_in_child(&mut self) {
         self.forget_kernel_state();
         for interest in &mut self.0 {
             (interest.is_managed, interest.is_hot) = (true, false);
-            interest.heat(handle);
+            interest.heat();
         }
     }
 }
@@ -277,5 +328,7 @@ impl Interests {
 pub enum Fate {
     Closes,
     StaysWithProgram,
+    /// A forked process may hold it.
+    StaysWithRelative,
     StaysWithLibrary,
 }

@@ -30,6 +30,8 @@ pub struct State {
     pub is_nested: bool,
     /// Sets that are members of this one.
     pub children: Vec<Weak<Set>>,
+    /// Whether the kernel's events filled the last wait's array, so that the hot members have the next turn.
+    pub lanes_first: bool,
     wake: Option<Event>,
     is_awake: bool,
 }
@@ -115,10 +117,10 @@ impl State {
 
     /// Makes sure that the set can be woken.
     pub fn prepare_wake(&mut self) -> Result<()> {
-        if self.wake.is_none() {
+        if self.wake_fd() < 0 {
             let wake = Event::new()?;
             self.control(libc::EPOLL_CTL_ADD, wake.fd(), libc::EPOLLIN as u32, Cookie::Wake.encode())?;
-            self.wake = Some(wake);
+            (self.wake, self.is_awake) = (Some(wake), false);
         }
         Ok(())
     }
@@ -133,9 +135,24 @@ impl State {
         self.is_awake = awake;
     }
 
+    pub fn wake_fd(&self) -> RawFd {
+        self.wake.as_ref().map_or(-1, Event::fd)
+    }
+
+    /// The kernel has reported the wake, which a signal handler can also set.
+    pub fn clear_wake(&mut self) {
+        self.is_awake = true;
+        self.set_awake(false);
+    }
+
+    /// Whether someone may be waiting for the kernel's set to turn ready.
+    pub fn is_watched(&self) -> bool {
+        self.sleepers != 0 || self.is_nested
+    }
+
     /// Call this after adding to `hot`.
     pub fn wake_sleepers(&mut self) {
-        if !self.hot.is_empty() && (self.sleepers != 0 || self.is_nested) {
+        if !self.hot.is_empty() && self.is_watched() {
             self.set_awake(true);
         }
     }

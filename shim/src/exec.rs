@@ -1,0 +1,58 @@
+//! Starting other programs. glibc's own exec and spawn functions call no hook on their way, so each has its own.
+
+use std::ffi::{c_char, c_void};
+
+use libc::FILE;
+use sidelane_core::socket::escape::{escape, escape_inherited};
+use sidelane_core::socket::quiesce::before_exec;
+use sidelane_core::socket::{Real, concerns};
+use sidelane_core::sys::Result;
+use sidelane_core::wire::Reason;
+
+type Text = *const c_char;
+type List = *const Text;
+
+pub fn exec(mut real: impl Real) -> Result<usize> {
+    let _undo = before_exec();
+    real()
+}
+
+fn spawn(mut real: impl Real) -> Result<usize> {
+    escape_inherited();
+    real()
+}
+
+hooks! {
+    fn execve | execvpe(path: Text, arguments: List, environment: List) -> i32 => |real| exec(real);
+    fn execv | execvp(path: Text, arguments: List) -> i32 => |real| exec(real);
+    fn fexecve(fd: i32, arguments: List, environment: List) -> i32 => |real| exec(real);
+    fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32 => |real| exec(real);
+
+    fn posix_spawn | posix_spawnp(
+        child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,
+    ) -> i32 => |real| spawn(real);
+    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: i32, target: i32) -> i32, if concerns(fd) => |mut real| {
+        escape(fd, Reason::Exec);
+        real()
+    };
+    fn system(command: Text) -> i32, if !command.is_null() => |real| spawn(real);
+    fn popen(command: Text, mode: Text) -> *mut FILE => |real| spawn(real);
+}
+
+unsafe extern "C" fn execl_with(path: Text, arguments: List) -> i32 {
+    execv(path, arguments)
+}
+
+unsafe extern "C" fn execlp_with(path: Text, arguments: List) -> i32 {
+    execvp(path, arguments)
+}
+
+/// The environment follows the null that ends the arguments.
+unsafe extern "C" fn execle_with(path: Text, arguments: List) -> i32 {
+    let count = (0..).take_while(|&index| !arguments.add(index).read().is_null()).count();
+    execve(path, arguments, arguments.add(count + 1).read().cast())
+}
+
+listed!(execl => execl_with);
+listed!(execlp => execlp_with);
+listed!(execle => execle_with);

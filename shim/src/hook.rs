@@ -1,0 +1,92 @@
+//! Defines hooks.
+
+use sidelane_core::sys::{Errno, Result};
+
+/// A C return type whose failure is -1 or null, with `errno` set.
+pub trait Returned: Copy {
+    const FAILURE: Self;
+    fn from_count(count: usize) -> Self;
+    fn to_result(self) -> Result<usize>;
+}
+
+macro_rules! integers {
+    ($($integer:ty),*) => {$(
+        impl Returned for $integer {
+            const FAILURE: Self = -1;
+
+            #[inline]
+            fn from_count(count: usize) -> Self {
+                count as Self
+            }
+
+            #[inline]
+            fn to_result(self) -> Result<usize> {
+                if self == -1 { Err(Errno::last()) } else { Ok(self as usize) }
+            }
+        }
+    )*};
+}
+integers!(i32, i64, isize);
+
+impl<T> Returned for *mut T {
+    const FAILURE: Self = std::ptr::null_mut();
+
+    fn from_count(address: usize) -> Self {
+        address as Self
+    }
+
+    fn to_result(self) -> Result<usize> {
+        if self.is_null() { Err(Errno::last()) } else { Ok(self as usize) }
+    }
+}
+
+/// Turns the outcome of `work` into C's form. A success leaves `errno` as it was.
+#[inline]
+pub fn answer<T: Returned>(work: impl FnOnce() -> Result<usize>) -> T {
+    // SAFETY: libc returns the address of this thread's errno.
+    let errno = unsafe { &mut *libc::__errno_location().cast::<std::cell::Cell<i32>>() };
+    let before = errno.get();
+    let outcome = work();
+    errno.set(outcome.err().map_or(before, |error| error.0));
+    outcome.map_or(T::FAILURE, T::from_count)
+}
+
+/// `fn NAMES(ARGUMENTS) -> TYPE, if CONDITION => |real| BODY;`
+///
+/// Each name is exported. Unless the condition holds, the call goes straight to the next definition of that name.
+/// Otherwise the body gives a `Result`, and `real()` makes the program's call as it came.
+macro_rules! hooks {
+    ($(fn $($name:ident)|+ ($($arguments:tt)*) -> $returned:ty $(, if $condition:expr)? => |$real:pat_param| $body:expr;)*) => {
+        $(hooks!(@names [$($name)+] ($($arguments)*) $returned, [$($condition)?] $real, $body);)*
+    };
+    (@names [$($name:ident)+] $arguments:tt $returned:ty, $condition:tt $real:pat_param, $body:expr) => {
+        $(hooks!(@one $name $arguments $returned, $condition $real, $body);)+
+    };
+    (@one $name:ident ($($argument:ident: $type:ty),* $(,)?) $returned:ty, [$($condition:expr)?] $real:pat_param, $body:expr) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $returned {
+            #[inline(always)]
+            unsafe fn next($($argument: $type),*) -> $returned {
+                sidelane_core::next!($name($($type),*) -> $returned)($($argument),*)
+            }
+
+            // Kept apart, so that other descriptors' calls set up no stack frame.
+            #[inline(never)]
+            unsafe extern "C-unwind" fn ours($($argument: $type),*) -> $returned {
+                #[allow(unused_mut)]
+                let $real = || $crate::hook::Returned::to_result(next($($argument),*));
+                $crate::hook::answer(|| $body)
+            }
+
+            let is_ours = true $(&& $condition)?;
+            if is_ours { ours($($argument),*) } else { next($($argument),*) }
+        }
+    };
+}
+
+/// Calls the next definition of a function with other arguments than the program's.
+macro_rules! call_next {
+    ($name:ident($($argument:expr => $type:ty),*) -> $returned:ty) => {
+        $crate::hook::Returned::to_result(sidelane_core::next!($name($($type),*) -> $returned)($($argument),*))
+    };
+}

@@ -1,0 +1,72 @@
+//! The beginning and the end of processes. fork and exit have handlers, and need no hook.
+
+use std::ffi::c_void;
+
+use sidelane_core::process::{self, fork};
+use sidelane_core::sys::next::Symbol;
+use sidelane_core::sys::{Errno, Result, fd, task};
+use sidelane_core::{next, socket};
+
+use crate::hook::Returned;
+
+extern "C" fn choose_fork() -> *mut c_void {
+    static VFORK: Symbol = Symbol::new("vfork\0");
+    if fork::must_copy() { _Fork as *mut c_void } else { VFORK.address() }
+}
+
+detour!(vfork => choose_fork);
+detour!(__vfork => choose_fork);
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn _Fork() -> i32 {
+    // Before glibc 2.34 there is only the fork that runs the handlers by itself.
+    match fork::around(|| next!(_Fork() -> i32)() as isize) {
+        -1 if Errno::last() == Errno(libc::ENOSYS) => libc::fork(),
+        child => child as i32,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn _exit(status: i32) -> ! {
+    socket::close_at_exit();
+    next!(_exit(i32) -> !)(status)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn _Exit(status: i32) -> ! {
+    _exit(status)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pthread_exit(result: *mut c_void) -> ! {
+    if task::tid() == task::pid() {
+        process::note_main_exit();
+    }
+    next!(pthread_exit(*mut c_void) -> !)(result)
+}
+
+/// glibc's own would end the parent, and replace the standard descriptors, past the hooks.
+unsafe fn become_daemon(keeps_folder: bool, keeps_descriptors: bool) -> Result<usize> {
+    if libc::fork().to_result()? != 0 {
+        _exit(0);
+    }
+    libc::setsid().to_result()?;
+    if !keeps_folder {
+        libc::chdir(c"/".as_ptr());
+    }
+    if !keeps_descriptors {
+        let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR).to_result()? as i32;
+        for standard in 0..3 {
+            crate::descriptors::dup2(null, standard);
+        }
+        if null > 2 {
+            fd::close(null);
+        }
+    }
+    Ok(0)
+}
+
+hooks! {
+    fn daemon(keeps_folder: i32, keeps_descriptors: i32) -> i32, if fork::must_copy()
+        => |_| become_daemon(keeps_folder != 0, keeps_descriptors != 0);
+}

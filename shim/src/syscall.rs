@@ -1,0 +1,145 @@
+//! libc's `syscall`, which reaches everything that the other hooks cover.
+
+use libc::{c_long, timespec};
+use sidelane_core::process::{self, fork};
+use sidelane_core::readiness::{self as waiting, Patience, Sets};
+use sidelane_core::socket::escape::{escape, escape_all};
+use sidelane_core::socket::{self, concerns};
+use sidelane_core::sys::task::Thread;
+use sidelane_core::sys::{Result, clock};
+use sidelane_core::wire::Reason;
+
+use crate::hook::{Returned, answer};
+use crate::{credentials, descriptors, exec, readiness, sockets, transfer};
+
+type Arguments = [usize; 6];
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn syscall(
+    number: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    let next = sidelane_core::next!(syscall(c_long, usize, usize, usize, usize, usize, usize) -> c_long);
+    if number == libc::SYS_futex || Thread::current().is_inside() {
+        return next(number, a, b, c, d, e, f);
+    }
+    let (arguments, real) = ([a, b, c, d, e, f], || next(number, a, b, c, d, e, f));
+    by_hook(number, arguments).or_else(|| around(number, arguments, &real)).unwrap_or_else(real)
+}
+
+/// Calls whose libc function takes the kernel's own arguments.
+unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_long> {
+    let (fd, on_ours) = (a as i32, concerns(a as i32));
+    macro_rules! via {
+        ($hook:path $(, $argument:ident)*) => { $hook($($argument as _),*) as c_long };
+    }
+    Some(match number {
+        libc::SYS_read if on_ours => via!(transfer::read, fd, b, c),
+        libc::SYS_write if on_ours => via!(transfer::write, fd, b, c),
+        libc::SYS_readv if on_ours => via!(transfer::readv, fd, b, c),
+        libc::SYS_writev if on_ours => via!(transfer::writev, fd, b, c),
+        libc::SYS_preadv2 if on_ours => via!(transfer::preadv2, fd, b, c, d, f),
+        libc::SYS_pwritev2 if on_ours => via!(transfer::pwritev2, fd, b, c, d, f),
+        libc::SYS_recvfrom if on_ours => via!(transfer::recvfrom, fd, b, c, d, e, f),
+        libc::SYS_sendto if on_ours => via!(transfer::sendto, fd, b, c, d, e, f),
+        libc::SYS_recvmsg if on_ours => via!(transfer::recvmsg, fd, b, c),
+        libc::SYS_recvmmsg if on_ours => via!(transfer::recvmmsg, fd, b, c, d, e),
+        libc::SYS_sendmsg => via!(transfer::sendmsg, fd, b, c),
+        libc::SYS_sendmmsg => via!(transfer::sendmmsg, fd, b, c, d),
+        libc::SYS_sendfile => via!(transfer::sendfile, fd, b, c, d),
+        libc::SYS_splice => via!(crate::escapes::splice, fd, b, c, d, e, f),
+        libc::SYS_socket => via!(sockets::socket, a, b, c),
+        libc::SYS_bind if on_ours => via!(sockets::bind, fd, b, c),
+        libc::SYS_connect if on_ours => via!(sockets::connect, fd, b, c),
+        libc::SYS_listen if on_ours => via!(sockets::listen, fd, b),
+        libc::SYS_accept => via!(sockets::accept, fd, b, c),
+        libc::SYS_accept4 => via!(sockets::accept4, fd, b, c, d),
+        libc::SYS_shutdown if on_ours => via!(sockets::shutdown, fd, b),
+        libc::SYS_setsockopt if on_ours => via!(sockets::setsockopt, fd, b, c, d, e),
+        libc::SYS_getsockopt if on_ours => via!(sockets::getsockopt, fd, b, c, d, e),
+        libc::SYS_close if on_ours => via!(descriptors::close, fd),
+        libc::SYS_close_range => via!(descriptors::close_range, a, b, c),
+        libc::SYS_dup => via!(descriptors::dup, fd),
+        libc::SYS_dup3 => via!(descriptors::dup3, fd, b, c),
+        libc::SYS_fcntl if on_ours => via!(descriptors::fcntl, fd, b, c),
+        libc::SYS_ioctl if on_ours => via!(descriptors::ioctl, fd, b, c),
+        libc::SYS_epoll_create1 => via!(readiness::epoll_create1, a),
+        libc::SYS_epoll_ctl => via!(readiness::epoll_ctl, fd, b, c, d),
+        libc::SYS_epoll_pwait if on_ours => via!(readiness::epoll_pwait, fd, b, c, d, e),
+        libc::SYS_epoll_pwait2 if on_ours => via!(readiness::epoll_pwait2, fd, b, c, d, e),
+        libc::SYS_prctl => via!(credentials::prctl, a, b, c, d, e),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_dup2 => via!(descriptors::dup2, fd, b),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_poll => via!(readiness::poll, a, b, c),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_select => via!(readiness::select, a, b, c, d, e),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_epoll_create => via!(readiness::epoll_create, a),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_epoll_wait if on_ours => via!(readiness::epoll_wait, fd, b, c, d),
+        _ => return None,
+    })
+}
+
+/// Unlike libc's ppoll and pselect, the kernel's leave the time that is left in the time-out.
+unsafe fn timed(timeout: usize, mask: usize, wait: impl FnOnce(&mut Patience) -> Result<usize>) -> Result<usize> {
+    let mut patience = readiness::patience(timeout as _, mask as _)?;
+    let count = wait(&mut patience);
+    if let Some(left) = patience.remaining() {
+        (timeout as *mut timespec).write(clock::timespec(left));
+    }
+    count
+}
+
+/// Calls that the library must act before or after.
+unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() -> c_long) -> Option<c_long> {
+    const SHARING: usize = (libc::CLONE_VM | libc::CLONE_FILES) as usize;
+    let real = || call().to_result();
+    let sets = || Sets::new(a as i32, [b as _, c as _, d as _]);
+    let forked = || fork::around(|| call() as isize) as c_long;
+    Some(match number {
+        libc::SYS_ppoll if readiness::any_concerns(a as _, b as _) => {
+            answer(|| timed(c, d, |patience| readiness::poll_all(a as _, b as _, patience)))
+        }
+        libc::SYS_pselect6 if sets().is_of_concern() => {
+            let mask = (f as *const usize).as_ref().copied().unwrap_or(0);
+            answer(|| timed(e, mask, |patience| waiting::select(&sets(), patience)))
+        }
+        libc::SYS_io_uring_setup => answer(|| real().inspect(|_| escape_all(Reason::IoUring))),
+        libc::SYS_io_submit if c != 0 => answer(|| {
+            let requests =
+                (0..b as isize).filter_map(|index| (c as *const *const libc::iocb).offset(index).read().as_ref());
+            requests.for_each(|request| escape(request.aio_fildes as i32, Reason::Aio));
+            real()
+        }),
+        libc::SYS_execve | libc::SYS_execveat => answer(|| exec::exec(real)),
+        libc::SYS_exit_group => {
+            socket::close_at_exit();
+            call()
+        }
+        libc::SYS_clone if a & SHARING == 0 && b == 0 => forked(),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_fork => forked(),
+        libc::SYS_seccomp if (a, b) == (0, 0) || (a == libc::SECCOMP_SET_MODE_FILTER as usize && c != 0) => {
+            answer(|| process::confined(real))
+        }
+        libc::SYS_setuid
+        | libc::SYS_setgid
+        | libc::SYS_setreuid
+        | libc::SYS_setregid
+        | libc::SYS_setresuid
+        | libc::SYS_setresgid
+        | libc::SYS_setgroups
+        | libc::SYS_capset
+        | libc::SYS_unshare
+        | libc::SYS_setns
+        | libc::SYS_landlock_restrict_self => answer(|| process::quiesced(real)),
+        _ => return None,
+    })
+}

@@ -1,0 +1,99 @@
+//! The read, write, send and recv families.
+
+use std::ffi::c_void;
+
+use libc::{SYS_read, SYS_write, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+use sidelane_core::socket::{self, Real, concerns, on_private, vectored};
+use sidelane_core::sys::Result;
+use sidelane_core::sys::buffers::Buffers;
+
+#[inline]
+unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Buffers<'a> {
+    Buffers::from_raw(start.cast_mut().cast(), len)
+}
+
+#[inline]
+unsafe fn read_into(fd: i32, start: *mut c_void, len: usize, real: impl Real) -> Result<usize> {
+    on_private(SYS_read, [fd as usize, start as usize, len])
+        .unwrap_or_else(|| socket::receive(fd, &mut bytes(start, len), 0, real))
+}
+
+/// A connected TCP socket gives no address.
+#[inline]
+unsafe fn receive_from(
+    fd: i32,
+    mut into: Buffers,
+    flags: i32,
+    (address, address_len): (*mut sockaddr, *mut socklen_t),
+    mut real: impl Real,
+) -> Result<usize> {
+    let mut by_kernel = false;
+    let count = socket::receive(fd, &mut into, flags, || {
+        by_kernel = true;
+        real()
+    })?;
+    if let Some(len) = address_len.as_mut().filter(|_| !by_kernel && !address.is_null()) {
+        *len = 0;
+    }
+    Ok(count)
+}
+
+/// The flags of preadv2 and pwritev2 that mean something to a socket.
+fn message_flags(flags: i32) -> i32 {
+    const RWF_NOSIGNAL: i32 = 0x100;
+    let when = |flag: i32, meaning: i32| if flags & flag != 0 { meaning } else { 0 };
+    when(libc::RWF_NOWAIT, libc::MSG_DONTWAIT) | when(RWF_NOSIGNAL, libc::MSG_NOSIGNAL)
+}
+
+hooks! {
+    fn read | __read(fd: i32, start: *mut c_void, len: usize) -> isize, if concerns(fd) && len != 0
+        => |real| read_into(fd, start, len, real);
+    fn __read_chk(fd: i32, start: *mut c_void, len: usize, room: usize) -> isize, if concerns(fd) && (1..=room).contains(&len)
+        => |real| read_into(fd, start, len, real);
+    fn recv(fd: i32, start: *mut c_void, len: usize, flags: i32) -> isize, if concerns(fd)
+        => |real| socket::receive(fd, &mut bytes(start, len), flags, real);
+    fn __recv_chk(fd: i32, start: *mut c_void, len: usize, room: usize, flags: i32) -> isize, if concerns(fd) && len <= room
+        => |real| socket::receive(fd, &mut bytes(start, len), flags, real);
+    fn recvfrom(fd: i32, start: *mut c_void, len: usize, flags: i32, from: *mut sockaddr, from_len: *mut socklen_t)
+        -> isize, if concerns(fd)
+        => |real| receive_from(fd, bytes(start, len), flags, (from, from_len), real);
+    fn __recvfrom_chk(
+        fd: i32, start: *mut c_void, len: usize, room: usize, flags: i32, from: *mut sockaddr, from_len: *mut socklen_t,
+    ) -> isize, if concerns(fd) && len <= room
+        => |real| receive_from(fd, bytes(start, len), flags, (from, from_len), real);
+    fn readv(fd: i32, parts: *const iovec, count: i32) -> isize, if concerns(fd)
+        => |real| vectored(parts, count, |into| socket::receive(fd, into, 0, real));
+    fn preadv2 | preadv64v2(fd: i32, parts: *const iovec, count: i32, offset: off_t, flags: i32)
+        -> isize, if concerns(fd) && offset == -1
+        => |real| vectored(parts, count, |into| socket::receive(fd, into, message_flags(flags), real));
+    fn recvmsg(fd: i32, message: *mut msghdr, flags: i32) -> isize, if concerns(fd) && !message.is_null()
+        => |real| socket::receive_message(fd, message, flags, real);
+    fn recvmmsg(fd: i32, messages: *mut mmsghdr, count: u32, flags: i32, timeout: *mut timespec)
+        -> i32, if concerns(fd) && !messages.is_null()
+        => |real| {
+            let messages = std::slice::from_raw_parts_mut(messages, count as usize);
+            socket::receive_messages(fd, messages, flags, timeout.as_mut(), real)
+        };
+
+    fn write | __write(fd: i32, start: *const c_void, len: usize) -> isize, if concerns(fd)
+        => |real| on_private(SYS_write, [fd as usize, start as usize, len])
+            .unwrap_or_else(|| socket::send(fd, &mut bytes(start, len), 0, real));
+    fn send | __send(fd: i32, start: *const c_void, len: usize, flags: i32) -> isize, if concerns(fd)
+        => |real| socket::send(fd, &mut bytes(start, len), flags, real);
+    fn sendto(fd: i32, start: *const c_void, len: usize, flags: i32, to: *const sockaddr, to_len: socklen_t)
+        -> isize, if concerns(fd)
+        => |real| socket::send(fd, &mut bytes(start, len), flags, real);
+    fn writev(fd: i32, parts: *const iovec, count: i32) -> isize, if concerns(fd)
+        => |real| vectored(parts, count, |from| socket::send(fd, from, 0, real));
+    fn pwritev2 | pwritev64v2(fd: i32, parts: *const iovec, count: i32, offset: off_t, flags: i32)
+        -> isize, if concerns(fd) && offset == -1
+        => |real| vectored(parts, count, |from| socket::send(fd, from, message_flags(flags), real));
+    fn sendmsg(fd: i32, message: *const msghdr, flags: i32)
+        -> isize, if message.as_ref().is_some_and(|message| concerns(fd) || message.msg_controllen != 0)
+        => |real| socket::send_message(fd, &*message, flags, real);
+    fn sendmmsg | __sendmmsg(fd: i32, messages: *mut mmsghdr, count: u32, flags: i32) -> i32, if !messages.is_null()
+        => |real| socket::send_messages(fd, std::slice::from_raw_parts_mut(messages, count as usize), flags, real);
+    fn sendfile | sendfile64(to: i32, from: i32, offset: *mut off_t, count: usize)
+        -> isize, if concerns(to) || concerns(from)
+        => |real| socket::sendfile(to, from, offset, count, real);
+}

@@ -1,0 +1,97 @@
+//! The stream's calls, with what only the connection knows: its options, and who waits for it.
+
+use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
+
+use super::Connection;
+use crate::stream::Start;
+use crate::sys::buffers::Buffers;
+use crate::sys::{Result, fd, net, poll};
+use crate::wire::Reason;
+
+const READABLE: i16 = POLLIN | POLLRDNORM;
+
+impl Connection {
+    #[inline]
+    pub fn engage(&mut self) {
+        self.stream.engage(&mut self.tcp);
+    }
+
+    /// Whether payload may not go by TCP until there has been a lane.
+    pub fn lacks_required_lane(&self) -> bool {
+        self.start == Start::Required && self.stream.best_lane().is_none()
+    }
+
+    #[inline]
+    pub fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+        let sent = self.stream.send(&mut self.tcp, from, flags);
+        if from.remaining() != 0 {
+            // An edge-triggered waiter is now owed an event, and has armed no bell for it.
+            self.interests.heat();
+        }
+        sent
+    }
+
+    #[inline]
+    pub fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+        self.stream.receive(&mut self.tcp, into, flags)
+    }
+
+    /// Whether a blocking write of `len` contiguous bytes is one for zero copy.
+    #[inline]
+    pub fn may_offer(&self, len: usize) -> bool {
+        (1..=len).contains(&self.zcopy_threshold) && self.stream.best_lane() == Some(crate::lane::Kind::Rdma)
+    }
+
+    #[inline]
+    pub fn poll(&mut self, wanted: i16) -> i16 {
+        if self.low_water <= 1 { self.stream.poll(&mut self.tcp, wanted) } else { self.poll_with_low_water(wanted) }
+    }
+
+    #[cold]
+    fn poll_with_low_water(&mut self, wanted: i16) -> i16 {
+        let events = self.stream.poll(&mut self.tcp, wanted | POLLRDHUP);
+        let (ours, kernel_counts) = self.stream.unread(&mut self.tcp);
+        let in_kernel = if kernel_counts { fd::query(self.tcp.fd, libc::FIONREAD).unwrap_or(0) } else { 0 };
+        let is_low = events & POLLRDHUP == 0 && ours + (in_kernel as usize) < self.low_water;
+        events & (wanted | POLLERR | POLLHUP) & if is_low { !READABLE } else { !0 }
+    }
+
+    /// The kernel's SO_RCVLOWAT has been set to `bytes`, by the program or by inheritance.
+    pub fn note_low_water(&mut self, bytes: usize) {
+        (self.low_water, self.kernel_low_water) = (bytes, bytes);
+        self.touch();
+        self.sleepers.wake();
+        self.interests.heat();
+    }
+
+    pub(super) fn follow_low_water(&mut self) {
+        let wanted = if self.stream.delegated() & POLLIN != 0 { self.low_water } else { 1 };
+        if std::mem::replace(&mut self.kernel_low_water, wanted) != wanted {
+            let _ = net::set_option(self.tcp.fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, wanted as i32);
+        }
+    }
+
+    /// Arranges for the calling thread to be woken for `events`, or any change. It must look once more before it sleeps.
+    pub fn prepare_sleep(&mut self, events: i16) {
+        if !self.is_direct() && !self.sleepers.add_current() && self.stream.is_plain() && !self.lacks_required_lane() {
+            self.stream.pin(Reason::NoResources);
+        }
+        self.stream.arm(events);
+    }
+
+    /// What such a thread sleeps on, beside its waker: the bell, and the kernel socket. Either may be absent.
+    pub fn sources(&self, events: i16) -> [pollfd; 2] {
+        let delegated = self.stream.delegated();
+        let tcp = poll::entry(if delegated == 0 { -1 } else { self.tcp.fd }, delegated & events);
+        [poll::entry(self.stream.bell().unwrap_or(-1), POLLIN), tcp]
+    }
+
+    /// Does the background thread's work, if there is none. Returns whether that is so.
+    pub fn serve_itself(&mut self) -> bool {
+        let is_unserved = self.watched.has_failed && self.is_ours() && !self.stream.is_clear();
+        if is_unserved {
+            self.stream.advance(&mut self.tcp);
+        }
+        is_unserved
+    }
+}

@@ -1,0 +1,140 @@
+//! Sleeping in the kernel on behalf of a call, with that call's time-out and its way with signals.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use libc::{pollfd, sigset_t, timespec};
+
+use crate::driver::waker;
+use crate::next;
+use crate::sys::clock::{self, Instant};
+use crate::sys::task::Thread;
+use crate::sys::{Errno, Result, poll};
+
+/// How often a thread looks for itself, where nothing would wake it.
+const NAP: Duration = Duration::from_millis(1);
+
+/// What a sleep waits for, beside the time-out and signals.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Until {
+    /// Only the descriptors.
+    Ready,
+    /// Also another thread's news of a connection.
+    Woken,
+    /// Also a moment's passing.
+    Soon,
+}
+
+/// A call's time-out. `None` is for ever.
+#[derive(Clone, Copy)]
+pub struct Limit(pub Option<Duration>);
+
+impl Limit {
+    pub fn from_milliseconds(milliseconds: i32) -> Self {
+        Self(u64::try_from(milliseconds).ok().map(Duration::from_millis))
+    }
+
+    pub fn from_timespec(limit: Option<&timespec>) -> Result<Self> {
+        match limit {
+            None => Ok(Self(None)),
+            Some(&timespec { tv_sec: seconds @ 0.., tv_nsec: nanoseconds @ 0..1_000_000_000 }) => {
+                Ok(Self(Some(Duration::new(seconds as u64, nanoseconds as u32))))
+            }
+            Some(_) => Err(Errno::INVAL),
+        }
+    }
+}
+
+/// What ends a wait, apart from the event.
+pub struct Patience<'a> {
+    limit: Option<Duration>,
+    /// Fixed at first need, so that a call that does not wait reads no clock.
+    deadline: Option<Instant>,
+    pub(super) mask: Option<&'a sigset_t>,
+    thread: &'static Thread,
+    handlers: u32,
+    interruptions: u32,
+}
+
+impl<'a> Patience<'a> {
+    #[inline]
+    pub fn new(Limit(limit): Limit, mask: Option<&'a sigset_t>) -> Self {
+        let thread = Thread::current();
+        let (handlers, interruptions) = (thread.handlers.get(), thread.interruptions.get());
+        Self { limit, deadline: None, mask, thread, handlers, interruptions }
+    }
+
+    #[inline]
+    pub(super) fn is_instant(&self) -> bool {
+        self.limit == Some(Duration::ZERO)
+    }
+
+    #[inline]
+    pub(super) fn deadline(&mut self) -> Option<Instant> {
+        let limit = self.limit?;
+        Some(*self.deadline.get_or_insert_with(|| Instant::now() + limit))
+    }
+
+    /// The time left.
+    pub fn remaining(&self) -> Option<Duration> {
+        self.deadline.map(Instant::remaining).or(self.limit)
+    }
+
+    /// How long a sleep that starts now may last.
+    pub(super) fn allowance(&mut self) -> Option<Duration> {
+        let remaining = self.remaining();
+        self.deadline();
+        remaining
+    }
+
+    pub(super) fn has_run_out(&self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
+    }
+
+    /// Whether a signal handler has run since the call began, or is waiting to.
+    #[inline]
+    pub(super) fn is_signalled(&self) -> bool {
+        self.thread.handlers.get() != self.handlers || self.thread.has_deferred_signals()
+    }
+
+    /// Whether a call that SA_RESTART applies to goes on. If so, the handlers so far are forgotten.
+    pub(super) fn restart(&mut self) -> bool {
+        self.handlers = self.thread.handlers.get();
+        self.limit.is_none() && self.thread.interruptions.get() == self.interruptions
+    }
+
+    /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `alarm` instead.
+    pub(super) fn guard(&self, alarm: RawFd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        self.thread.set_alarm(alarm);
+        let woken = if self.is_signalled() { Err(Errno::INTR) } else { sleep() };
+        self.thread.set_alarm(-1);
+        woken
+    }
+
+    /// Sleeps on `entries`, whose last is overwritten with the thread's waker.
+    pub(super) fn sleep(&mut self, entries: &mut [pollfd], until: Until, cancellable: bool) -> Result<()> {
+        let (waker, last) = (if until == Until::Ready { None } else { waker::fd() }, entries.len() - 1);
+        entries[last] = poll::entry(waker.unwrap_or(-1), libc::POLLIN);
+        let naps = until == Until::Soon || (until == Until::Woken && waker.is_none());
+        let limit = [self.allowance(), naps.then_some(NAP)].into_iter().flatten().min();
+        self.guard(waker.unwrap_or(-1), || match cancellable {
+            true => cancellable_poll(entries, limit, self.mask),
+            false => poll::wait(entries, limit),
+        })?;
+        if entries[last].revents != 0 {
+            waker::clear();
+        }
+        Ok(())
+    }
+}
+
+/// libc's own ppoll, which pthread_cancel can end.
+fn cancellable_poll(entries: &mut [pollfd], limit: Option<Duration>, mask: Option<&sigset_t>) -> Result<usize> {
+    let limit = limit.map(clock::timespec);
+    // SAFETY: the type is ppoll's, and all that is pointed to outlives the call.
+    let count = unsafe {
+        let ppoll = next!(ppoll(*mut pollfd, usize, Option<&timespec>, Option<&sigset_t>) -> i32);
+        ppoll(entries.as_mut_ptr(), entries.len(), limit.as_ref(), mask)
+    };
+    Errno::check(count as isize)
+}

@@ -1,0 +1,116 @@
+//! How long a thread looks for an event before it sleeps. Each thread learns this from its own last waits.
+//!
+//! A spin starts busy, and goes on by yielding. The yields let a peer on the same core run, at a fraction of the
+//! cost of a sleep and a wake-up.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use crate::driver::setup;
+use crate::sys::clock::Instant;
+use crate::sys::task;
+
+/// A peer that is running on another core answers within this time.
+const BUSY: Duration = Duration::from_micros(3);
+/// A yield that takes longer has let another thread run.
+const QUICK_YIELD: Duration = Duration::from_nanos(1500);
+/// A yield that takes longer has lost the core for a time slice, where a sleeper would have been woken at once.
+const COSTLY_YIELD: Duration = Duration::from_millis(1);
+const MOST_SKIPS: u16 = 255;
+
+#[derive(Clone, Copy)]
+struct Habit {
+    /// Waits that go straight to sleep before the next spin.
+    skips: u16,
+    /// How many the next failure adds.
+    penalty: u16,
+    shares_core: bool,
+}
+
+thread_local! {
+    static HABIT: Cell<Habit> = const { Cell::new(Habit { skips: 0, penalty: 0, shares_core: false }) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Look at memory only.
+    Busy,
+    /// A system call has been spent, so another to look at kernel descriptors is in proportion.
+    Yielded,
+    Over,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Phase {
+    #[default]
+    New,
+    Spinning {
+        busy_until: Instant,
+        until: Instant,
+        last_yield: Duration,
+    },
+    Over,
+}
+
+/// One wait's spin. Dropping it before it is over counts as a success.
+#[derive(Default)]
+pub(super) struct Spinner(Phase);
+
+impl Spinner {
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        matches!(self.0, Phase::Over)
+    }
+
+    /// Lets a moment pass.
+    #[inline]
+    pub fn step(&mut self, deadline: Option<Instant>) -> Step {
+        if let Phase::New = self.0 {
+            self.0 = begin();
+        }
+        let Phase::Spinning { busy_until, until, last_yield } = &mut self.0 else { return Step::Over };
+        let now = Instant::now();
+        if now < *busy_until {
+            std::hint::spin_loop();
+            return Step::Busy;
+        }
+        if now >= *until || deadline.is_some_and(|deadline| now >= deadline) {
+            self.0 = Phase::Over;
+            learn_from_failure();
+            return Step::Over;
+        }
+        task::yield_now();
+        *last_yield = Instant::now().since(now);
+        Step::Yielded
+    }
+}
+
+#[inline]
+fn begin() -> Phase {
+    let (habit, limit) = (HABIT.get(), setup::get().settings.spin);
+    if habit.skips > 0 || limit.is_zero() {
+        HABIT.set(Habit { skips: habit.skips.saturating_sub(1), ..habit });
+        return Phase::Over;
+    }
+    let now = Instant::now();
+    let busy_until = if habit.shares_core { now } else { now + BUSY.min(limit) };
+    Phase::Spinning { busy_until, until: now + limit, last_yield: Duration::ZERO }
+}
+
+fn learn_from_failure() {
+    let habit = HABIT.get();
+    HABIT.set(Habit { skips: habit.penalty, penalty: (2 * habit.penalty + 1).min(MOST_SKIPS), ..habit });
+}
+
+impl Drop for Spinner {
+    #[inline]
+    fn drop(&mut self) {
+        match self.0 {
+            Phase::Spinning { last_yield, .. } if last_yield > COSTLY_YIELD => learn_from_failure(),
+            Phase::Spinning { last_yield, .. } => {
+                HABIT.set(Habit { skips: 0, penalty: HABIT.get().penalty / 2, shares_core: last_yield > QUICK_YIELD });
+            }
+            Phase::New | Phase::Over => {}
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The wait of a call that blocks on one connection.
+
+use super::sleep::Until;
+use super::spin::{Spinner, Step};
+use super::{Limit, Patience};
+use crate::driver::{Handle, Held, waker};
+use crate::sys::poll;
+
+/// Why a wait has ended without its event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    TimedOut,
+    /// A signal handler has run, or is waiting to.
+    Signalled,
+    /// The connection has ended.
+    Gone,
+}
+
+/// The caller tries its work, calls [`Waiter::pause`] if that would block, and repeats.
+pub struct Waiter {
+    events: i16,
+    patience: Patience<'static>,
+    spinner: Spinner,
+    /// Whether the bell was armed before the caller's last try.
+    is_armed: bool,
+    /// Whether this is the program's own blocking call, which can be cancelled and keeps its socket open.
+    is_call: bool,
+    /// Whether the kernel socket's readiness says nothing, since the caller leaves bytes in it.
+    pub peeks: bool,
+    has_slept: bool,
+}
+
+impl Waiter {
+    /// For the program's blocking call.
+    #[inline]
+    pub fn for_call(events: i16, limit: Limit) -> Self {
+        let (patience, spinner) = (Patience::new(limit, None), Spinner::default());
+        Self { events, patience, spinner, is_armed: false, is_call: true, peeks: false, has_slept: false }
+    }
+
+    /// For a wait of the library's own.
+    pub fn new(events: i16, limit: Limit) -> Self {
+        Self { is_call: false, ..Self::for_call(events, limit) }
+    }
+
+    /// The last try moved some bytes, so the next wait starts afresh.
+    #[inline]
+    pub fn note_progress(&mut self) {
+        (self.spinner, self.is_armed) = (Spinner::default(), false);
+    }
+
+    pub fn has_slept(&self) -> bool {
+        self.has_slept
+    }
+
+    /// After [`Stop::Signalled`]: whether SA_RESTART lets the call go on.
+    pub fn restart(&mut self) -> bool {
+        self.patience.restart()
+    }
+
+    /// Returns when another try is worth making. The connection is locked, and may have changed owner.
+    #[inline]
+    pub fn pause(&mut self, mut held: Held) -> Result<Held, Stop> {
+        let handle = held.handle();
+        if self.is_armed {
+            return self.sleep(held);
+        }
+        if self.events != 0 && held.stream.is_live() && !self.spinner.is_over() {
+            drop(held);
+            let step = self.spinner.step(self.patience.deadline());
+            if self.patience.is_signalled() {
+                return Err(Stop::Signalled);
+            }
+            held = handle.lock().ok_or(Stop::Gone)?;
+            if step != Step::Over || !held.is_ours() {
+                return Ok(held);
+            }
+        }
+        held.prepare_sleep(self.events);
+        self.is_armed = true;
+        Ok(held)
+    }
+
+    #[cold]
+    fn sleep(&mut self, mut held: Held) -> Result<Held, Stop> {
+        self.is_armed = false;
+        if self.patience.has_run_out() {
+            return Err(Stop::TimedOut);
+        }
+        let (handle, is_unserved, [bell, mut tcp]) = (held.handle(), held.serve_itself(), held.sources(self.events));
+        let until = match held.is_direct() {
+            _ if is_unserved || (self.peeks && tcp.fd >= 0) => Until::Soon,
+            true => Until::Ready,
+            false => Until::Woken,
+        };
+        if tcp.events == 0 || self.peeks {
+            tcp.fd = -1;
+        }
+        if self.is_call {
+            self.has_slept = true;
+            waker::enter_call(handle);
+        }
+        drop(held);
+        let mut entries = [bell, tcp, poll::entry(-1, 0)];
+        // The kernel's EINTR can also come from a handler of glibc's own, which restarts calls.
+        let _ = self.patience.sleep(&mut entries, until, self.is_call);
+        if entries[0].revents != 0 {
+            answer_bell(handle);
+        }
+        if self.patience.is_signalled() { Err(Stop::Signalled) } else { handle.lock().ok_or(Stop::Gone) }
+    }
+}
+
+pub(super) fn answer_bell(handle: Handle) {
+    if let Some(mut held) = handle.lock() {
+        held.answer_bell();
+    }
+}

@@ -1,0 +1,171 @@
+//! The calls that take lists of buffers: the vectored and the message forms.
+
+use std::os::fd::RawFd;
+
+use libc::{iovec, mmsghdr, msghdr};
+
+use super::{Real, escape, receive, send};
+use crate::driver::table;
+use crate::readiness::{self, Limit};
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::{self, Instant};
+use crate::sys::{Errno, Result, net};
+use crate::wire::Reason;
+
+const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
+
+/// # Safety
+/// `parts` is null, or lists `count` buffers that stay valid for the call.
+unsafe fn buffers<'a>(parts: *const iovec, count: usize, too_many: i32) -> Result<Buffers<'a>> {
+    match count {
+        0 => Ok(Buffers::source(&[])),
+        _ if count > MOST_PARTS => Err(Errno(too_many)),
+        _ if parts.is_null() => Err(Errno::FAULT),
+        // SAFETY: the caller's promise.
+        _ => unsafe { Buffers::from_parts(std::slice::from_raw_parts(parts, count)) },
+    }
+}
+
+/// readv or writev, as `transfer` says.
+///
+/// # Safety
+/// `parts` is null, or lists `count` buffers that stay valid for the call.
+#[inline]
+pub unsafe fn vectored(
+    parts: *const iovec,
+    count: i32,
+    transfer: impl FnOnce(&mut Buffers) -> Result<usize>,
+) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    let mut buffers = unsafe { buffers(parts, count as usize, libc::EINVAL) }?;
+    if buffers.remaining() == 0 { Ok(0) } else { transfer(&mut buffers) }
+}
+
+/// Lets the sockets in a message's SCM_RIGHTS escape.
+///
+/// # Safety
+/// The message's control data is readable.
+pub unsafe fn pass_descriptors(message: &msghdr) {
+    if message.msg_control.is_null() {
+        return;
+    }
+    // SAFETY: the caller's promise. The kernel refuses a header whose length passes the end, and so does this.
+    unsafe {
+        let end = message.msg_control as usize + message.msg_controllen;
+        let mut header = libc::CMSG_FIRSTHDR(message);
+        while let Some(control) = header.as_ref().filter(|control| control.cmsg_len <= end - header as usize) {
+            if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                let count = control.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
+                for index in 0..count {
+                    escape::escape(libc::CMSG_DATA(header).cast::<RawFd>().add(index).read_unaligned(), Reason::Passed);
+                }
+            }
+            header = libc::CMSG_NXTHDR(message, header);
+        }
+    }
+}
+
+/// # Safety
+/// All that the message points to is readable.
+pub unsafe fn send_message(fd: RawFd, message: &msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
+    if message.msg_controllen != 0 {
+        // SAFETY: the caller's promise.
+        unsafe { pass_descriptors(message) };
+        escape::pin(fd, Reason::SocketOption);
+    }
+    if !table::is_tracked(fd) {
+        return real();
+    }
+    // SAFETY: the caller's promise.
+    send(fd, &mut unsafe { buffers(message.msg_iov, message.msg_iovlen, libc::EMSGSIZE) }?, flags, real)
+}
+
+/// # Safety
+/// The message, and all that it points to, is writable.
+pub unsafe fn receive_message(fd: RawFd, message: *mut msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    let mut into = unsafe { buffers((*message).msg_iov, (*message).msg_iovlen, libc::EMSGSIZE) }?;
+    let mut by_kernel = false;
+    let count = receive(fd, &mut into, flags, || {
+        by_kernel = true;
+        real()
+    })?;
+    if !by_kernel {
+        // SAFETY: the caller's promise.
+        let message = unsafe { &mut *message };
+        (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+        if !message.msg_name.is_null() {
+            message.msg_namelen = 0;
+        }
+    }
+    Ok(count)
+}
+
+/// The result of a call on several messages: an error counts only if it came first.
+fn conclude(done: usize, error: Errno) -> Result<usize> {
+    if done == 0 { Err(error) } else { Ok(done) }
+}
+
+/// # Safety
+/// As for [`send_message`], for each message.
+pub unsafe fn send_messages(fd: RawFd, messages: &mut [mmsghdr], flags: i32, mut real: impl Real) -> Result<usize> {
+    if !readiness::concerns(fd) {
+        // SAFETY: the caller's promise.
+        messages.iter().for_each(|message| unsafe { pass_descriptors(&message.msg_hdr) });
+        return real();
+    }
+    for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().take(MOST_PARTS).enumerate() {
+        // SAFETY: the caller's promise.
+        let (sent, whole) = unsafe {
+            let sent = send_message(fd, message, flags, || net::send_message(fd, message, flags));
+            (sent, buffers(message.msg_iov, message.msg_iovlen, 0).map(|from| from.remaining()))
+        };
+        match sent {
+            Ok(count) => *msg_len = count as u32,
+            Err(error) => return conclude(done, error),
+        }
+        if sent != whole {
+            return Ok(done + 1);
+        }
+    }
+    Ok(messages.len().min(MOST_PARTS))
+}
+
+/// As in the kernel, the time-out is looked at only after each message.
+///
+/// # Safety
+/// As for [`receive_message`], for each message.
+pub unsafe fn receive_messages(
+    fd: RawFd,
+    messages: &mut [mmsghdr],
+    flags: i32,
+    mut timeout: Option<&mut libc::timespec>,
+    mut real: impl Real,
+) -> Result<usize> {
+    if !readiness::concerns(fd) {
+        return real();
+    }
+    let deadline = Limit::from_timespec(timeout.as_deref())?.0.map(|limit| Instant::now() + limit);
+    for (done, entry) in messages.iter_mut().enumerate() {
+        let hurried = done != 0 && flags & libc::MSG_WAITFORONE != 0;
+        let flags = flags & !libc::MSG_WAITFORONE | if hurried { libc::MSG_DONTWAIT } else { 0 };
+        let message = &raw mut entry.msg_hdr;
+        // SAFETY: the caller's promise.
+        match unsafe { receive_message(fd, message, flags, || net::receive_message(fd, message, flags)) } {
+            Ok(count) => entry.msg_len = count as u32,
+            Err(error) => {
+                if let Some(mut held) = table::lock(fd).filter(|held| done != 0 && held.is_open()) {
+                    held.stream.keep_error(error);
+                }
+                return conclude(done, error);
+            }
+        }
+        if let (Some(timeout), Some(left)) = (&mut timeout, deadline.map(Instant::remaining)) {
+            **timeout = clock::timespec(left);
+            if left.is_zero() {
+                return Ok(done + 1);
+            }
+        }
+    }
+    Ok(messages.len())
+}

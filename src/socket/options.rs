@@ -1,0 +1,140 @@
+//! Socket options. Nearly all are the kernel's, even while a lane carries the bytes.
+
+use std::ffi::c_void;
+use std::os::fd::RawFd;
+
+use libc::{IPPROTO_TCP, SO_LINGER, SO_RCVLOWAT, SOL_SOCKET, socklen_t};
+
+use super::{Real, escape};
+use crate::driver::{Held, setup, table};
+use crate::stream::Kernel;
+use crate::sys::{Errno, Result, net};
+use crate::wire::Reason;
+
+/// At level SOL_TCP: the smallest write that goes by zcopy. Zero turns zcopy off, and -1 is the default.
+const SDP_ZCOPY_THRESH: i32 = 80;
+/// A level of the library's own, and its one option: the connection's report line so far.
+const SOL_SIDELANE: i32 = 0x534c;
+const SIDELANE_REPORT: i32 = 1;
+/// Reads payload, though it looks like an option.
+const TCP_ZEROCOPY_RECEIVE: i32 = 35;
+/// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
+const LARGEST_LOW_WATER: usize = 8 << 10;
+
+/// Options that ask for what only the kernel's own data path gives.
+fn needs_kernel(level: i32, name: i32) -> bool {
+    const SO_TIMESTAMPS_NEW: std::ops::RangeInclusive<i32> = 63..=65;
+    match level {
+        SOL_SOCKET => {
+            use libc::{SO_ATTACH_FILTER, SO_PEEK_OFF, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SO_ZEROCOPY};
+            matches!(
+                name,
+                SO_ZEROCOPY | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING | SO_PEEK_OFF | SO_ATTACH_FILTER
+            ) || SO_TIMESTAMPS_NEW.contains(&name)
+        }
+        IPPROTO_TCP => {
+            use libc::{TCP_FASTOPEN_CONNECT, TCP_INQ, TCP_REPAIR, TCP_ULP};
+            matches!(name, TCP_ULP | TCP_REPAIR | TCP_INQ | TCP_FASTOPEN_CONNECT)
+        }
+        _ => false,
+    }
+}
+
+/// # Safety
+/// `value` is null, or readable for `len` bytes.
+unsafe fn read_integer(value: *const c_void, len: socklen_t) -> Result<i32> {
+    if (len as usize) < size_of::<i32>() {
+        return Err(Errno::INVAL);
+    }
+    // SAFETY: the caller's promise.
+    if value.is_null() { Err(Errno::FAULT) } else { Ok(unsafe { value.cast::<i32>().read_unaligned() }) }
+}
+
+/// # Safety
+/// `value` is null, or readable for `len` bytes.
+pub unsafe fn set_option(
+    fd: RawFd,
+    (level, name): (i32, i32),
+    value: *const c_void,
+    len: socklen_t,
+    mut real: impl Real,
+) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    let integer = || unsafe { read_integer(value, len) };
+    let is_large_mark = |bytes: i32| bytes as u32 as usize > LARGEST_LOW_WATER;
+    if (needs_kernel(level, name) && (integer() != Ok(0) || name == libc::SO_PEEK_OFF))
+        || ((level, name) == (SOL_SOCKET, SO_RCVLOWAT) && integer().is_ok_and(is_large_mark))
+    {
+        escape::pin(fd, Reason::SocketOption);
+    }
+    let Some(mut held) = table::lock(fd) else { return real() };
+    if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
+        held.zcopy_threshold = match integer()? {
+            -1 => setup::get().settings.zcopy_threshold,
+            bytes => usize::try_from(bytes).map_err(|_| Errno::INVAL)?,
+        };
+        return Ok(0);
+    }
+    real()?;
+    match (level, name) {
+        (SOL_SOCKET, SO_RCVLOWAT) => {
+            let granted: i32 = net::option(fd, SOL_SOCKET, SO_RCVLOWAT)?;
+            held.note_low_water(granted as usize);
+        }
+        (SOL_SOCKET, SO_LINGER) if held.tcp.saved_linger.take().is_some() => held.tcp.set_abortive(true),
+        (SOL_SOCKET, _) => held.forget_timeouts(),
+        _ => {}
+    }
+    Ok(0)
+}
+
+/// The library's own answer, if it has one.
+fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
+    let integer = |value: usize| Some((value.min(i32::MAX as usize) as i32).to_ne_bytes().to_vec());
+    match (level, name) {
+        (SOL_SIDELANE, SIDELANE_REPORT) => Some(held.report_line()?.to_string().into_bytes()),
+        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(held.zcopy_threshold),
+        (SOL_SOCKET, SO_RCVLOWAT) if held.is_open() => integer(held.low_water),
+        (SOL_SOCKET, SO_LINGER) => {
+            let linger = held.tcp.saved_linger?;
+            Some([linger.l_onoff.to_ne_bytes(), linger.l_linger.to_ne_bytes()].concat())
+        }
+        (SOL_SOCKET, libc::SO_ERROR) if held.is_open() => {
+            held = held.claimed()?;
+            let connection = &mut *held;
+            if !connection.stream.is_plain() {
+                connection.stream.advance(&mut connection.tcp);
+            }
+            // While the library reads the kernel socket, that socket's errors are for the library.
+            let error = connection.stream.take_error().map(|error| error.0 as usize);
+            integer(error.or((!connection.stream.is_clear()).then_some(0))?)
+        }
+        _ => None,
+    }
+}
+
+/// # Safety
+/// `len` is null or writable, and `value` is null or writable for that length.
+pub unsafe fn get_option(
+    fd: RawFd,
+    (level, name): (i32, i32),
+    value: *mut c_void,
+    len: *mut socklen_t,
+    mut real: impl Real,
+) -> Result<usize> {
+    if (level, name) == (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) {
+        escape::pin(fd, Reason::SocketOption);
+    }
+    // SAFETY: the caller's promise.
+    let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());
+    let Some((room, bytes)) = room.and_then(|room| Some((room, own_value(table::lock(fd)?, level, name)?))) else {
+        return real();
+    };
+    let count = bytes.len().min(room as usize);
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::ptr::copy_nonoverlapping(bytes.as_ptr(), value.cast(), count);
+        len.write(count as socklen_t);
+    }
+    Ok(0)
+}

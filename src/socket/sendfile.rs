@@ -1,0 +1,97 @@
+//! sendfile, through a buffer.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+
+use super::{Real, escape, send};
+use crate::driver::table;
+use crate::readiness::concerns;
+use crate::sys::buffers::Buffers;
+use crate::sys::{Errno, Result, fd};
+use crate::wire::Reason;
+
+const CHUNK: usize = 128 << 10;
+/// Up to this much needs no allocation.
+const SMALL: usize = 4 << 10;
+/// The kernel moves at most this much in one call.
+const MOST: usize = 0x7fff_f000;
+
+/// # Safety
+/// `offset` is null or writable.
+pub unsafe fn sendfile(
+    socket: RawFd,
+    file: RawFd,
+    offset: *mut i64,
+    count: usize,
+    mut real: impl Real,
+) -> Result<usize> {
+    escape::escape(file, Reason::Splice);
+    if concerns(socket) && count != 0 {
+        // SAFETY: the caller's promise.
+        let offset = unsafe { offset.as_mut() };
+        let start = match &offset {
+            Some(offset) => u64::try_from(**offset).map_err(|_| Errno::INVAL),
+            None => fd::seek(file, 0, libc::SEEK_CUR),
+        };
+        match start.map_err(Failure::File).and_then(|start| Ok((start, copy(socket, file, start, count.min(MOST))?))) {
+            Ok((start, sent)) => {
+                let end = (start + sent as u64) as i64;
+                match offset {
+                    Some(offset) => *offset = end,
+                    None => drop(fd::seek(file, end, libc::SEEK_SET)),
+                }
+                return Ok(sent);
+            }
+            Err(Failure::Socket(error) | Failure::File(error @ Errno::BADF)) => return Err(error),
+            // The kernel may manage what pread cannot, as with O_DIRECT.
+            Err(Failure::File(_)) => escape::pin(socket, Reason::Splice),
+        }
+    }
+    let sent = real()?;
+    if let Some(mut held) = table::lock(socket) {
+        held.stream.count_direct(sent, 0);
+    }
+    Ok(sent)
+}
+
+enum Failure {
+    File(Errno),
+    Socket(Errno),
+}
+
+fn copy(socket: RawFd, file: RawFd, start: u64, count: usize) -> std::result::Result<usize, Failure> {
+    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], Vec::new());
+    let buffer = if count <= SMALL {
+        &mut small[..]
+    } else {
+        large.reserve_exact(count.min(CHUNK));
+        large.spare_capacity_mut()
+    };
+    let mut sent = 0;
+    while sent < count {
+        let wanted = buffer.len().min(count - sent);
+        let step = fd::read_fresh_at(file, &mut buffer[..wanted], start + sent as u64).map_err(Failure::File).and_then(
+            |bytes| {
+                let taken = send(socket, &mut Buffers::source(bytes), 0, || fd::write(socket, bytes));
+                Ok((taken.map_err(Failure::Socket)?, bytes.len()))
+            },
+        );
+        match step {
+            Ok((taken, read)) => {
+                sent += taken;
+                if taken < read || read == 0 {
+                    break;
+                }
+            }
+            Err(failure) if sent == 0 => return Err(failure),
+            Err(Failure::File(_)) => break,
+            Err(Failure::Socket(error)) => {
+                if let Some(mut held) = table::lock(socket).filter(|held| held.is_open()) {
+                    held.stream.keep_error(error);
+                }
+                break;
+            }
+        }
+    }
+    Ok(sent)
+}

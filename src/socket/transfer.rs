@@ -1,0 +1,312 @@
+//! Sending, receiving and shutdown, with the kernel's ways of blocking.
+
+use std::os::fd::RawFd;
+
+use libc::{MSG_DONTWAIT, MSG_PEEK, POLLERR, POLLIN, POLLOUT};
+
+use super::{Real, closing, escape};
+use crate::driver::{Handle, Held, Stage, table, waker};
+use crate::observe::log::Level;
+use crate::readiness::{Limit, Stop, Waiter};
+use crate::sys::buffers::Buffers;
+use crate::sys::task::{self, Section};
+use crate::sys::{Errno, Result};
+use crate::wire::Reason;
+
+/// Locks the stream behind `fd`. Otherwise the call is the kernel's, and is counted if there is a handle.
+#[inline]
+fn stream_of(fd: RawFd) -> std::result::Result<Held, Option<Handle>> {
+    let held = table::lock(fd).ok_or(None)?;
+    if held.is_open() && held.is_ours() { Ok(held) } else { stream_otherwise(held) }
+}
+
+fn stream_otherwise(held: Held) -> std::result::Result<Held, Option<Handle>> {
+    let mut held = held.claimed().ok_or(None)?;
+    if held.is_open() {
+        return Ok(held);
+    }
+    if held.stage == Stage::Closed {
+        drop(held);
+        closing::wait_for_exit();
+        return Err(None);
+    }
+    held.direct_calls += 1;
+    Err(Some(held.handle()))
+}
+
+/// Makes a call that the kernel serves, and counts its bytes as `sent` and `received` times their number.
+fn direct(handle: Option<Handle>, mut real: impl Real, [sent, received]: [usize; 2]) -> Result<usize> {
+    let result = real();
+    if let Some(mut held) = handle.and_then(Handle::lock) {
+        held.direct_calls = held.direct_calls.saturating_sub(1);
+        let count = result.unwrap_or(0);
+        held.stream.count_direct(sent * count, received * count);
+    }
+    result
+}
+
+/// A call that has found that it must block.
+struct Blocked {
+    fd: RawFd,
+    handle: Handle,
+    waiter: Waiter,
+}
+
+/// How a blocked call ends if it has moved nothing.
+enum Halt {
+    Failed(Errno),
+    /// Its descriptor has changed its meaning, so it starts over as the kernel's call would.
+    Restart,
+}
+
+impl Blocked {
+    #[inline]
+    fn new(held: &mut Held, fd: RawFd, events: i16, timeout_option: i32) -> Self {
+        Self { fd, handle: held.handle(), waiter: Waiter::for_call(events, Limit(held.timeout(timeout_option))) }
+    }
+
+    #[inline]
+    fn pause(&mut self, held: Held, has_moved_bytes: bool) -> std::result::Result<Held, Halt> {
+        let held = match self.waiter.pause(held) {
+            Ok(held) => held.claimed(),
+            Err(Stop::Gone) => None,
+            Err(Stop::TimedOut) => return Err(Halt::Failed(Errno::AGAIN)),
+            Err(Stop::Signalled) if has_moved_bytes || !self.waiter.restart() => return Err(Halt::Failed(Errno::INTR)),
+            Err(Stop::Signalled) => {
+                Some(self.handle.claim().filter(|held| held.fds.contains(&self.fd)).ok_or(Halt::Restart)?)
+            }
+        };
+        match held {
+            Some(held) if held.stage == Stage::Connected => Ok(held),
+            other => {
+                drop(other);
+                closing::wait_for_exit();
+                Err(Halt::Failed(Errno::BADF))
+            }
+        }
+    }
+}
+
+impl Drop for Blocked {
+    #[inline]
+    fn drop(&mut self) {
+        if self.waiter.has_slept() {
+            waker::leave_call();
+            closing::close_orphan(self.handle);
+        }
+    }
+}
+
+/// Sends all of `from`, or as much as the socket's mode and `flags` allow.
+#[inline]
+pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> Result<usize> {
+    task::cancellation_point();
+    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
+        escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
+    }
+    let mut held = match stream_of(fd) {
+        Ok(held) => held,
+        Err(handle) => return direct(handle, real, [1, 0]),
+    };
+    let total = from.remaining();
+    if total >= held.zcopy_threshold && held.may_offer(total) && flags & MSG_DONTWAIT == 0 && !held.is_nonblocking() {
+        return send_rest(held, fd, from, flags, Err(Errno::AGAIN), &mut real);
+    }
+    match held.send(from, flags) {
+        Ok(count) if count == total => Ok(count),
+        first => send_rest(held, fd, from, flags, first, &mut real),
+    }
+}
+
+#[inline(never)]
+fn send_rest(
+    mut held: Held,
+    fd: RawFd,
+    from: &mut Buffers,
+    flags: i32,
+    first: Result<usize>,
+    real: &mut dyn Real,
+) -> Result<usize> {
+    let mut sent = first.unwrap_or(0);
+    let halt = match first {
+        Err(error) if error != Errno::AGAIN => {
+            drop(held);
+            Halt::Failed(error)
+        }
+        _ if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() => return first,
+        _ => match send_blocking(held, fd, from, flags, &mut sent) {
+            Err(halt) if sent == 0 => halt,
+            _ => return Ok(sent),
+        },
+    };
+    let Halt::Failed(error) = halt else { return send(fd, from, flags, real) };
+    if error == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
+        task::raise(libc::SIGPIPE);
+    }
+    Err(error)
+}
+
+fn send_blocking(
+    mut held: Held,
+    fd: RawFd,
+    from: &mut Buffers,
+    flags: i32,
+    sent: &mut usize,
+) -> std::result::Result<(), Halt> {
+    let mut blocked = Blocked::new(&mut held, fd, POLLOUT, libc::SO_SNDTIMEO);
+    // Declared after `blocked`, so that the lock is gone before that is dropped.
+    let mut held = held;
+    let mut may_offer = true;
+    loop {
+        while may_offer && held.may_offer(from.piece().1) {
+            let (after, count) = offer(held, from).ok_or(Halt::Failed(Errno::BADF))?;
+            (held, may_offer) = (after, count != 0);
+            *sent += count;
+        }
+        if from.remaining() == 0 {
+            return Ok(());
+        }
+        match held.send(from, flags) {
+            Ok(count) => {
+                *sent += count;
+                blocked.waiter.note_progress();
+                may_offer = true;
+            }
+            Err(Errno::AGAIN) => {}
+            Err(error) => return Err(fail(&mut held, error, *sent)),
+        }
+        if from.remaining() == 0 {
+            return Ok(());
+        }
+        held = blocked.pause(held, *sent != 0)?;
+    }
+}
+
+/// A call that has moved bytes returns their count, and leaves the error for the next.
+fn fail(held: &mut Held, error: Errno, moved: usize) -> Halt {
+    if moved != 0 {
+        held.stream.keep_error(error);
+    }
+    Halt::Failed(error)
+}
+
+/// Offers the next piece of `from` for zero copy, and passes over what the peer takes.
+fn offer(mut held: Held, from: &mut Buffers) -> Option<(Held, usize)> {
+    // No handler may run, and perhaps jump away, while the peer can still draw on the buffer.
+    let _section = Section::enter();
+    let (handle, connection) = (held.handle(), &mut *held);
+    // SAFETY: the offer is withdrawn below, or has ended with the connection.
+    if !unsafe { connection.stream.offer(&mut connection.tcp, from) } {
+        return Some((held, 0));
+    }
+    let (mut waiter, mut waits_until) = (Waiter::new(POLLOUT, Limit(None)), None);
+    while let Some(expiry) = held.stream.offer_expiry() {
+        if waits_until.replace(expiry) != Some(expiry) {
+            waiter = Waiter::new(POLLOUT, Limit(Some(expiry.remaining())));
+        }
+        match waiter.pause(held) {
+            Ok(again) => held = again,
+            Err(_) => {
+                held = handle.lock()?;
+                break;
+            }
+        }
+    }
+    let connection = &mut *held;
+    let count = connection.stream.withdraw(&mut connection.tcp);
+    from.advance(count);
+    Some((held.claimed()?, count))
+}
+
+/// Fills `into` as far as the socket's mode and `flags` ask.
+#[inline]
+pub fn receive(fd: RawFd, into: &mut Buffers, flags: i32, mut real: impl Real) -> Result<usize> {
+    task::cancellation_point();
+    if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE | libc::MSG_TRUNC) != 0 {
+        if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
+            return real();
+        }
+        *into = Buffers::discard(into.remaining());
+    }
+    let mut held = match stream_of(fd) {
+        Ok(held) => held,
+        Err(handle) => return direct(handle, real, [0, usize::from(flags & MSG_PEEK == 0)]),
+    };
+    if flags & libc::MSG_WAITALL == 0 && held.low_water <= 1 {
+        match held.receive(into, flags) {
+            Err(Errno::AGAIN) if flags & MSG_DONTWAIT == 0 && !held.is_nonblocking() => {}
+            result => return result,
+        }
+        return receive_rest(held, fd, into, flags, true, &mut real);
+    }
+    if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() {
+        return held.receive(into, flags);
+    }
+    receive_rest(held, fd, into, flags, false, &mut real)
+}
+
+#[inline(never)]
+fn receive_rest(
+    held: Held,
+    fd: RawFd,
+    into: &mut Buffers,
+    flags: i32,
+    has_tried: bool,
+    real: &mut dyn Real,
+) -> Result<usize> {
+    let mut received = 0;
+    match receive_blocking(held, fd, into, flags, has_tried, &mut received) {
+        Err(Halt::Restart) if received == 0 => receive(fd, into, flags, real),
+        Err(Halt::Failed(error)) if received == 0 => Err(error),
+        _ => Ok(received),
+    }
+}
+
+#[inline]
+fn receive_blocking(
+    mut held: Held,
+    fd: RawFd,
+    into: &mut Buffers,
+    flags: i32,
+    has_tried: bool,
+    received: &mut usize,
+) -> std::result::Result<(), Halt> {
+    let target = if flags & libc::MSG_WAITALL != 0 { into.remaining() } else { into.remaining().min(held.low_water) };
+    let mut blocked = Blocked::new(&mut held, fd, POLLIN, libc::SO_RCVTIMEO);
+    // Declared after `blocked`, so that the lock is gone before that is dropped.
+    let mut held = if has_tried { blocked.pause(held, false)? } else { held };
+    loop {
+        let peeks = flags & MSG_PEEK != 0;
+        // A peek sees the same bytes again, so only poll can tell it that no more will come.
+        let is_last = blocked.waiter.peeks && held.poll(libc::POLLRDHUP) & (libc::POLLRDHUP | POLLERR) != 0;
+        match if peeks { held.receive(&mut into.clone(), flags) } else { held.receive(into, flags) } {
+            Ok(0) => return Ok(()),
+            Ok(count) => {
+                *received = if peeks { count } else { *received + count };
+                if *received >= target || is_last {
+                    return Ok(());
+                }
+                if !peeks {
+                    blocked.waiter.note_progress();
+                    continue;
+                }
+                if !std::mem::replace(&mut blocked.waiter.peeks, true) {
+                    continue;
+                }
+            }
+            Err(Errno::AGAIN) => {}
+            Err(error) => return Err(fail(&mut held, error, *received)),
+        }
+        held = blocked.pause(held, *received != 0)?;
+    }
+}
+
+pub fn shutdown(fd: RawFd, how: i32, real: impl Real) -> Result<usize> {
+    let mut held = match stream_of(fd) {
+        Ok(held) => held,
+        Err(handle) => return direct(handle, real, [0, 0]),
+    };
+    held.log(Level::Call, format_args!("shutdown({fd}, {how})"));
+    let connection = &mut *held;
+    connection.stream.shutdown(&mut connection.tcp, how).map(|()| 0)
+}
