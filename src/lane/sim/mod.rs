@@ -67,6 +67,9 @@ impl Wire {
     }
 }
 
+/// One end of a lane, with its cable.
+pub type Plug = (Cable, Box<dyn Lane>);
+
 /// The simulator's handle on a lane.
 #[derive(Clone)]
 pub struct Cable(Arc<Mutex<Wire>>);

@@ -108,7 +108,7 @@ fn a_required_lane_that_never_comes_resets_the_connection() {
 #[test]
 fn a_lane_through_an_impostor_is_refused() {
     let arrange = |plan: &mut Plan| {
-        plan.faults.push((Cue::Start, 0, Fault::Relay));
+        plan.faults.push((Cue::At(Duration::ZERO), 0, Fault::Relay));
         chat(plan, 3, Duration::ZERO);
         end_in_order(plan);
     };
@@ -170,6 +170,35 @@ fn both_ends_can_escape_with_bytes_unread() {
         ended_cleanly(world);
         assert!(world.hosts.iter().all(|host| host.stream.counts().1.tcp == 16));
     });
+}
+
+#[test]
+fn a_late_reader_writes_no_seal_to_a_peer_that_has_escaped() {
+    let arrange = |plan: &mut Plan| {
+        plan.set_starts([Start::Eager, Start::Lazy]);
+        plan.ends[0].policy.first_wait = 50 * SECOND;
+        plan.ends[1].policy.switch_calls = 1;
+        plan.ends[1].policy.switch_age = SECOND;
+        let escape = Fault::Release(Heir::Stranger, Reason::Exec);
+        plan.faults.extend([(Cue::At(SECOND / 100), 0, Fault::Cut(60 * SECOND)), (Cue::Steps(0), 1, escape)]);
+        plan.ends[0].threads[0].extend([Op::Send(1), Op::Sleep(10 * SECOND), Op::Receive(10)]);
+        plan.ends[1].threads[0].extend([Op::Send(10), Op::Receive(1)]);
+        end_in_order(plan);
+    };
+    simulate(&[Kind::Rdma], arrange, ended_cleanly);
+}
+
+#[test]
+fn an_offer_counts_once_though_the_socket_changes_hands_under_it() {
+    let arrange = |plan: &mut Plan| {
+        let pass_on = Fault::Release(Heir::Holder, Reason::Forked);
+        for steps in [4, 8, 12] {
+            plan.faults.extend([(Cue::Offer, 0, Fault::DelayLane(Duration::ZERO)), (Cue::Steps(steps), 0, pass_on)]);
+        }
+        chat(plan, 12, SECOND);
+        end_in_order(plan);
+    };
+    simulate(&[Kind::Rdma], arrange, ended_cleanly);
 }
 
 #[test]

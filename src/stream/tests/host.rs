@@ -3,11 +3,10 @@
 use std::fmt;
 
 use super::tcp::Socket;
-use crate::lane::Lane;
-use crate::lane::sim::{Cable, Port};
+use crate::lane::sim::{Cable, Plug, Port};
 use crate::stream::{Kernel, Needs, Parcel, Policy, Start, Stream};
 use crate::sys::clock::Instant;
-use crate::wire::Reason;
+use crate::wire::{Flags, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Heir {
@@ -54,7 +53,7 @@ pub struct Host {
     /// How many releases have settled. One can do so as any call ends, and that call's answer is then out of date.
     pub releases: u32,
     /// A lane that the rendezvous has found, and that the stream has yet to get.
-    pub found: Option<(Cable, Box<dyn Lane>)>,
+    pub found: Option<Plug>,
     pub cable: Option<Cable>,
     pub needs: Needs,
     pub timer: Option<Instant>,
@@ -220,6 +219,28 @@ impl Host {
                 self.call(|stream, kernel| stream.handle_lane(kernel, lane));
                 self.publish();
             }
+        }
+    }
+
+    /// Checks that the stream has no work waiting. On a sound lane, news may wait for the program's next call.
+    pub fn check_idle(&mut self) {
+        let is_backed_up = |stream: &Stream| stream.lane.as_ref().is_some_and(|lane| lane.is_backed_up());
+        let view = |stream: &Stream| (stream.revision(), is_backed_up(stream));
+        let before = view(&self.stream);
+        // The kernel and the ring take bytes before they have room enough to wake a writer.
+        let is_ring_full =
+            self.stream.is_holding() && self.stream.lane.as_mut().is_some_and(|lane| !lane.is_writable());
+        let awaits_room = self.needs.tcp & libc::POLLOUT != 0 || is_ring_full;
+        // No event tells of an acknowledgement, so a close that waits for its seal's looks again on a timer.
+        let awaits_seal =
+            self.stage == Stage::Closing && self.stream.is_live() && !self.stream.peer_flags().contains(Flags::LIVE);
+        if self.is_driven()
+            && !awaits_room
+            && !awaits_seal
+            && (!self.stream.is_live() || self.stage == Stage::Closing || before.1)
+        {
+            self.call(|stream, kernel| stream.advance(kernel));
+            assert!(view(&self.stream) == before, "work that nothing would have woken the driver for");
         }
     }
 

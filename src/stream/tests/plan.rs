@@ -31,12 +31,14 @@ pub enum Fault {
     Kill,
 }
 
-/// When a fault strikes, counted from the one before it.
+/// When a fault strikes, once the one before it has.
 #[derive(Clone, Copy, Debug)]
 pub enum Cue {
     Steps(usize),
-    /// Even before the TCP handshake is over.
-    Start,
+    /// This long after the start of the run.
+    At(Duration),
+    /// The fault's side has an offer open.
+    Offer,
     /// The fault's side has a lane, proven or not.
     Lane,
     /// Both sides are on the lane.
@@ -111,6 +113,7 @@ impl Plan {
         for _ in 0..random.below(10) {
             let cue = match random.below(8) {
                 0 | 1 => Cue::Lane,
+                2 if kind == Kind::Rdma && random.one_in(2) => Cue::Offer,
                 2 => Cue::Live,
                 3..=5 => Cue::Steps(random.below(8)),
                 _ => Cue::Steps(random.size(100)),

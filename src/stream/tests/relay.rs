@@ -1,19 +1,19 @@
 //! An impostor between two ends. It passes each one's status on to the other, and adds payload of its own.
 
-use crate::lane::sim::Cable;
-use crate::lane::{Kind, Lane};
+use crate::lane::Kind;
+use crate::lane::sim::{Cable, Plug};
 use crate::sys::buffers::Buffers;
 use crate::wire::{Flags, Status};
 
 pub struct Relay {
     /// For each side, its cable and the impostor's end of that.
-    legs: [(Cable, Box<dyn Lane>); 2],
+    legs: [Plug; 2],
     shown: [Flags; 2],
 }
 
 impl Relay {
     /// Also gives each side's lane.
-    pub fn new(kind: Kind, capacity: usize) -> (Self, [(Cable, Box<dyn Lane>); 2]) {
+    pub fn new(kind: Kind, capacity: usize) -> (Self, [Plug; 2]) {
         let (client_cable, [client, mut facing_client]) = Cable::connect(kind, capacity, true);
         let (server_cable, [mut facing_server, server]) = Cable::connect(kind, capacity, true);
         for lane in [&mut facing_client, &mut facing_server] {

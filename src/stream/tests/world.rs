@@ -14,6 +14,7 @@ use super::relay::Relay;
 use super::tcp::{Network, Socket};
 use crate::lane::Kind;
 use crate::lane::sim::{Cable, Move};
+use crate::stream::offer::Offer;
 use crate::stream::{Receiving, Start};
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
@@ -141,6 +142,9 @@ impl World {
             next = Instant::earliest(next, Some(time).filter(|&time| time > now));
             time <= now
         };
+        if let Some(&(Cue::At(time), ..)) = self.faults.front() {
+            is_due(Instant::default() + time);
+        }
         let connected = network.connected;
         actions.extend((!connected).then_some(Action::Connect));
         let has_segment = |&side: &usize| network.has_segment(side) && is_due(network.ends[side].delayed_until);
@@ -234,11 +238,12 @@ impl World {
         }
     }
 
-    /// All is quiet, so nobody may be asleep on something that has come about.
+    /// All is quiet, so no thread, the driver's included, may be asleep on something that has come about.
     fn probe_sleepers(&mut self) {
         let now = self.now();
         for (host, threads) in self.hosts.iter_mut().zip(&self.threads) {
             if self.probes && host.stage != Stage::Gone && host.stopped_until <= now {
+                host.check_idle();
                 for wanted in threads.iter().filter_map(Thread::awaited) {
                     assert!(host.poll(&mut self.ledger, wanted) & wanted == 0, "a lost wake-up");
                 }
@@ -247,11 +252,13 @@ impl World {
     }
 
     fn strike_due_faults(&mut self) {
+        let now = self.now();
         while let Some((cue, side, fault)) = self.faults.front_mut() {
             let is_due = match cue {
-                Cue::Start => true,
+                Cue::At(time) => now >= Instant::default() + *time,
                 _ if !self.network.borrow().connected => false,
                 Cue::Steps(steps) => steps.checked_sub(1).map(|rest| *steps = rest).is_none(),
+                Cue::Offer => self.hosts[*side].stream.offer == Offer::Open,
                 Cue::Lane => self.hosts[*side].cable.is_some(),
                 Cue::Live => self.hosts.iter().all(|host| host.stream.is_live()),
             };
