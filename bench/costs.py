@@ -10,6 +10,8 @@ from harness.workloads import NETPIPE_TRIALS, Result, netpipe, number_after
 from .speeds import MESSAGE, pair_result
 
 CALLS = 20_000
+# Round trips that NetPIPE makes before its trials.
+NETPIPE_WARM_UP = 100
 WATCHED_SECONDS = 3
 # Long enough for every new connection to have settled.
 SETTLING_SECONDS = 2
@@ -105,4 +107,4 @@ def device_work(bed: Bed, mode: Mode, function: str) -> Result:
         )
     result = netpipe(bed, mode, MESSAGE, repeats)
     hits = sum(number_after("counted", end.shell(f"cat {TRACING}/kprobe_profile", privileged=True)) for end in ends)
-    return replace(result, value=hits / (2 * repeats * NETPIPE_TRIALS))
+    return replace(result, value=hits / (2 * (repeats * NETPIPE_TRIALS + NETPIPE_WARM_UP)))

@@ -66,6 +66,13 @@ def netpipe_row(size: int, repeats: int, target: str, verbs_target: str = "") ->
     return rdma(f"netpipe-{name}", f"{size:,} B one way", TIME, measure, *peers, verbs("rc_lat", size, verbs_target))
 
 
+# What Soft-RoCE calls once for each. At 64 bytes, a work request is one packet for the peer's responder.
+DEVICE_FUNCTIONS = {
+    "requests": "rxe_resp_queue_pkt",
+    "doorbells": "rxe_post_send",
+    "completions": "rxe_cq_post",
+    "packets": "rxe_xmit_packet",
+}
 ONE_CORE = speeds.on_cores(1)
 median = partial(speeds.round_trip, percentile=50)
 
@@ -116,8 +123,7 @@ RDMA_ROWS = [
     rdma("messages", "64 B messages, one way", RATE, speeds.plain_message_rate, *rdma_peers("2x"), verbs("rc_bw", 64)),
     rdma("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50), smc("1.1x")),
     *(rdma(f"cost-{name}", f"{name} a message", COUNT, partial(costs.device_work, function=function), *rdma_peers())
-      for name, function in
-      [("doorbells", "rxe_post_send"), ("completions", "rxe_cq_post"), ("packets", "rxe_xmit_packet")]),
+      for name, function in DEVICE_FUNCTIONS.items()),
     rdma("sockperf", "64 B round trip, median", TIME, median, tcp()),
     rdma("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 3"), tcp()),
 ]
