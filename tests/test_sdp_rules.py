@@ -126,7 +126,7 @@ def test_each_log_level_adds_its_kind_of_line(bed, level, kinds):
     rules = f"use both server * *:{bed.port}\nuse both client * *:{bed.port}\n"
     env = with_rules(bed, f"{rules}log min-level {level} destination file {bed.client.folder}/log\n")
     server = bed.server.start(f"talk listen {unmatched} listen {matched} accept answer eof", port=bed.port)
-    bed.client.run(f"talk connect {matched} {PROBE} close connect {unmatched}", env=env)
+    bed.client.run(f"talk connect {unmatched} connect {matched} {PROBE}", env=env)
     server.wait()
     bed.assert_probed_lane(bed.client)
 

@@ -119,8 +119,10 @@ def test_spin_trades_processor_time_for_sleeps(bed):
 
 @on_rdma
 def test_locked_memory_too_small_for_a_lane_keeps_the_connection_on_tcp(bed):
-    assert transfer(bed, {"locked-memory": 0})["reason"] == "no-resources"
+    assert transfer(bed, {"locked-memory": 0})["lane"] == "tcp"
     bed.assert_on_tcp(MIB)
+    # The server is the one that dials, so the client never gets as far as needing memory.
+    assert bed.server.reasons() == {"no-resources"}
 
 
 @on_rdma
