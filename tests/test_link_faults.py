@@ -8,6 +8,7 @@ from harness.workloads import PROBE, start_talk, talk
 pytestmark = pytest.mark.lanes("rdma")
 
 CUTS = 20
+RETURN_SECONDS = 60
 TURN = 16 * KIB
 # So much traffic on one path, with none on the other, shows where the stream is.
 WINDOW = 4 * TURN
@@ -31,7 +32,7 @@ def await_stream_on_tcp(bed):
     assert eventually(lambda: bed.traffic().tcp_bytes - before > 2 * WINDOW, bed.server.seconds), "TCP stays idle"
 
 
-def await_stream_on_rdma(bed):
+def reaches_rdma(bed):
     start = bed.traffic()
 
     def window_has_passed():
@@ -41,7 +42,7 @@ def await_stream_on_rdma(bed):
             start = now
         return (now.rdma_packets - start.rdma_packets) * RDMA_MTU > 2 * WINDOW
 
-    assert eventually(window_has_passed, bed.server.seconds), "the stream is not on RDMA"
+    return eventually(window_has_passed, RETURN_SECONDS)
 
 
 def assert_ends_whole(bed, processes):
@@ -56,12 +57,12 @@ def test_the_stream_survives_cuts_and_returns_to_rdma_after_each(bed):
     for end in (bed.server, bed.client):
         bed.alter(end, "true", f"{HEAL} || true")
     processes = start_stream(bed)
-    await_stream_on_rdma(bed)
+    assert reaches_rdma(bed)
     for end in [bed.server, bed.client] * (CUTS // 2):
         end.shell(CUT, privileged=True)
         await_stream_on_tcp(bed)
         end.shell(HEAL, privileged=True)
-        await_stream_on_rdma(bed)
+        assert reaches_rdma(bed)
     assert_ends_whole(bed, processes)
 
 
@@ -84,10 +85,11 @@ def test_the_stream_survives_one_percent_of_loss(bed):
 def test_the_stream_survives_the_removal_of_its_device(bed, side):
     end = getattr(bed, side)
     processes = start_stream(bed)
-    await_stream_on_rdma(bed)
+    assert reaches_rdma(bed)
     # The kernel finishes the removal only when the library has let go of the device.
     bed.alter(end, "rdma link delete rxe0", ADD_DEVICE)
     await_stream_on_tcp(bed)
     end.shell(ADD_DEVICE, privileged=True)
-    await_stream_on_rdma(bed)
+    returned = reaches_rdma(bed)
     assert_ends_whole(bed, processes)
+    assert returned, f"it stayed on TCP: {bed.server.reasons() | bed.client.reasons()}"
