@@ -3,7 +3,6 @@
 use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
 
 use super::Connection;
-use crate::stream::Start;
 use crate::sys::buffers::Buffers;
 use crate::sys::{Result, fd, net, poll};
 use crate::wire::Reason;
@@ -14,11 +13,6 @@ impl Connection {
     #[inline]
     pub fn engage(&mut self) {
         self.stream.engage(&mut self.tcp);
-    }
-
-    /// Whether payload may not go by TCP until there has been a lane.
-    pub fn lacks_required_lane(&self) -> bool {
-        self.start == Start::Required && self.stream.best_lane().is_none()
     }
 
     #[inline]
@@ -73,7 +67,11 @@ impl Connection {
 
     /// Arranges for the calling thread to be woken for `events`, or any change. It must look once more before it sleeps.
     pub fn prepare_sleep(&mut self, events: i16) {
-        if !self.is_direct() && !self.sleepers.add_current() && self.stream.is_plain() && !self.lacks_required_lane() {
+        if !self.is_direct()
+            && !self.sleepers.add_current()
+            && self.stream.is_plain()
+            && !self.stream.lacks_required_lane()
+        {
             self.stream.pin(Reason::NoResources);
         }
         self.stream.arm(events);

@@ -44,6 +44,7 @@ pub struct Connection {
     pub veto: Option<Reason>,
     /// Whether the TCP handshake is known to have succeeded.
     pub established: bool,
+    pub has_escaped: bool,
     pub zcopy_threshold: usize,
     /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
     pub low_water: usize,
@@ -84,6 +85,7 @@ impl Connection {
             by_family: false,
             veto: (fd <= 2).then_some(Reason::Stdio),
             established: false,
+            has_escaped: false,
             zcopy_threshold: setup.settings.zcopy_threshold,
             low_water: 1,
             kernel_low_water: 1,
@@ -256,7 +258,7 @@ impl Connection {
         }
         self.published = self.stream.revision();
         (self.watched, self.idleness, self.sleepers, self.tcp.saved_linger) = Default::default();
-        (self.established, self.direct_calls, self.dirty) = (false, 0, true);
+        (self.established, self.has_escaped, self.direct_calls, self.dirty) = (false, false, 0, true);
         if let Some(share) = &mut self.share {
             share.reset_in_child();
         }
@@ -278,8 +280,12 @@ impl Connection {
             (false, Some(reason)) if old_reason != Some(reason) && reason != Reason::ShortLived => {
                 let (level, what) = match self.stream.best_lane() {
                     _ if reason == Reason::BadPeer => (Level::Error, "reset"),
-                    None if required && self.stream.is_clear() => (Level::Error, "reset, as sdp requires a lane"),
-                    Some(_) if was_live && required => (Level::Warning, "handed back to TCP"),
+                    None if self.stream.lacks_required_lane() && self.stream.is_clear() => {
+                        (Level::Error, "reset, as sdp requires a lane")
+                    }
+                    _ if required && (was_live || self.stream.best_lane().is_none()) => {
+                        (Level::Warning, "handed back to TCP")
+                    }
                     _ => (Level::Connection, "on TCP"),
                 };
                 self.log(level, format_args!("{what}: {}", reason.name()));
@@ -307,7 +313,7 @@ impl Connection {
         let Some(path) = &setup::get().report else { return };
         let used = self.stream.counts() != (Counts::default(), Counts::default()) || self.stream.best_lane().is_some();
         if !std::mem::replace(&mut self.reported, true)
-            && (used || self.established)
+            && (used || self.established || self.has_escaped)
             && let Some(line) = self.report_line()
             && let Err(error) = fd::append(path, format!("{line}\n").as_bytes())
         {

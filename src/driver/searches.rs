@@ -100,7 +100,7 @@ fn type_of_service(socket: RawFd, endpoints: &Endpoints) -> u8 {
 
 /// Whether anything outside the stream speaks against a lane now.
 fn admit(connection: &mut Connection) -> Result<(), Reason> {
-    if service::is_refusing_lanes() && !connection.lacks_required_lane() {
+    if service::is_refusing_lanes() && !connection.stream.lacks_required_lane() {
         Err(Reason::Quiesced)
     } else if connection.is_awaited_elsewhere() {
         Err(Reason::Forked)

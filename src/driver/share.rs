@@ -242,7 +242,7 @@ impl Connection {
         (share.owned, share.releasing) = (false, false);
         let mut parcel = self.stream.pack(&mut self.tcp);
         let seat = seat(&share.seats, share.index);
-        if !parcel.leftover.is_empty() && seat.holders.load(SeqCst) != 0 {
+        if !parcel.leftover.is_empty() && (seat.holders.load(SeqCst) != 0 || self.stage != Stage::Closed) {
             match ATTIC.get().and_then(|attic| attic.store(&parcel.leftover)) {
                 Some(offset) => {
                     seat.leftover_at.store(offset, Relaxed);

@@ -8,10 +8,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::driver::setup;
-use crate::socket::quiesce::Quiet;
-use crate::socket::{self, escape};
-use crate::sys::task::Thread;
-use crate::wire::Reason;
+use crate::socket;
+use crate::socket::quiesce::{self, Quiet};
 
 pub use crate::driver::service::note_main_exit;
 
@@ -53,11 +51,6 @@ pub fn quiesced<T>(call: impl FnOnce() -> T) -> T {
 
 /// Makes a call that restricts system calls. From then on the library makes none that the program would not.
 pub fn confined<T>(call: impl FnOnce() -> T) -> T {
-    if !Thread::current().is_inside() && !setup::is_stray_child() {
-        setup::veto(Reason::Seccomp);
-        let _quiet = Quiet::begin(Some(Reason::Seccomp));
-        escape::escape_all(Reason::Seccomp);
-        setup::note_confinement();
-    }
+    quiesce::withdraw();
     call()
 }

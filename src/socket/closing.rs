@@ -11,6 +11,7 @@ use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
 use crate::observe::log::Level;
 use crate::readiness::{Limit, Stop, Waiter};
+use crate::sys::clock::Instant;
 use crate::sys::private::{self, PrivateFd};
 use crate::sys::task::{self, Thread};
 use crate::sys::{Errno, Result, lock, syscall};
@@ -142,7 +143,7 @@ pub(super) fn settle(mut held: Held, limit: Option<Duration>) -> Option<Held> {
     while held.is_unsettled() {
         held = match waiter.pause(held) {
             Ok(held) => held,
-            Err(Stop::Signalled) if limit.is_none() => {
+            Err(Stop::Signalled) => {
                 waiter.restart();
                 handle.lock()?
             }
@@ -177,6 +178,9 @@ pub(super) fn forget(fd: RawFd) {
     }
 }
 
+/// How long exit waits for peers that do not answer.
+const EXIT_PATIENCE: Duration = Duration::from_secs(30);
+
 /// The thread that is ending the process, or zero. It guards no other memory.
 static EXITING: AtomicI32 = AtomicI32::new(0);
 
@@ -195,8 +199,12 @@ pub fn close_at_exit() {
             held.report();
         }
     }
+    // Bytes that only this process has are worth any wait. Those in the kernel outlive it, if the peer is just slow.
+    let deadline = Instant::now() + EXIT_PATIENCE;
     for held in handles.into_iter().filter_map(Handle::lock) {
-        settle(held, None);
+        if let Some(held) = settle(held, Some(deadline.remaining())).filter(|held| held.stream.unsent().0 != 0) {
+            settle(held, None);
+        }
     }
 }
 

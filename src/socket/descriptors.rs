@@ -68,9 +68,7 @@ pub fn dup_onto(fd: RawFd, target: RawFd, flags: i32, mut real: impl Real) -> Re
     if !is_valid || Thread::current().is_inside() || setup::is_stray_child() {
         return real();
     }
-    if private::is_private(target) && private::is_below_limit(target) {
-        quiesce::vacate(target);
-    }
+    let _quiet = (private::is_private(target) && private::is_below_limit(target)).then(|| quiesce::vacate(target));
     // SAFETY: no pointers.
     let replace: Closer = &mut || unsafe { syscall!(SYS_dup3, fd, target, flags) };
     closing::close_with(target, replace, real)?;

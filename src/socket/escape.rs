@@ -6,7 +6,7 @@ use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
 use crate::readiness::{Limit, Stop, Waiter};
 use crate::stream::Parcel;
-use crate::sys::{Result, fd, net};
+use crate::sys::{Errno, Result, fd, net};
 use crate::wire::Reason;
 
 fn handle_of(fd: RawFd) -> Option<Handle> {
@@ -19,7 +19,7 @@ fn handle_of(fd: RawFd) -> Option<Handle> {
 /// Hands back, and waits until the kernel socket has all that the library owes it. Gives the stream's parcel.
 pub(super) fn release(handle: Handle, reason: Reason) -> Option<(Held, Parcel)> {
     let (mut held, mut waiter) = (handle.claim()?, Waiter::new(0, Limit(None)));
-    if held.is_open() && held.lacks_required_lane() && reason != Reason::Quiesced {
+    if held.is_open() && held.stream.lacks_required_lane() && reason != Reason::Quiesced {
         held.engage();
     }
     while held.is_open() {
@@ -69,6 +69,7 @@ pub fn escape(fd: RawFd, reason: Reason) {
 pub(super) fn escape_handle(handle: Handle, reason: Reason) {
     let Some((mut held, mut parcel)) = release(handle, reason) else { return };
     held.stream.pin(parcel.pinned.unwrap_or(reason));
+    held.has_escaped = true;
     if !parcel.ended && parcel.error.is_none() {
         return;
     }
@@ -99,7 +100,7 @@ fn stand_in(parcel: &Parcel, nonblocking: bool) -> Result<RawFd> {
         let _ = net::set_option(writer, libc::SOL_SOCKET, libc::SO_SNDBUF, wanted);
     }
     let is_whole = parcel.leftover.is_empty() || net::send(writer, &parcel.leftover) == Ok(parcel.leftover.len());
-    if !is_whole || parcel.error.is_some() {
+    if !is_whole || parcel.error.is_some_and(|error| error != Errno::PIPE) {
         // A unix socket that closes with bytes unread resets its peer.
         let _ = net::send(reader, &[0]);
     }

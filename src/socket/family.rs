@@ -1,8 +1,12 @@
 //! AF_INET_SDP and AF_INET6_SDP. Linux gives their numbers to families that have no stream sockets.
 
-use libc::{AF_INET, AF_INET6, sockaddr, socklen_t};
+use std::os::fd::RawFd;
 
+use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOL_SOCKET, sockaddr, socklen_t};
+
+use crate::driver::{Stage, table};
 use crate::sys::address::Address;
+use crate::sys::{Result, fd, net};
 
 pub const AF_INET_SDP: i32 = 27;
 pub const AF_INET6_SDP: i32 = 28;
@@ -28,4 +32,43 @@ pub unsafe fn translate(address: *const sockaddr, len: socklen_t) -> Option<Addr
         copy.set_family(family);
         copy
     })
+}
+
+/// The address that the kernel needs, for one that is given to an SDP socket.
+///
+/// Programs such as qperf use AF_INET_SDP for both IP versions, so a socket that is not bound yet takes the version of
+/// its first address.
+pub(super) fn adapt(fd: RawFd, mut address: Address) -> Result<Address> {
+    address.set_family(to_ip(address.family()));
+    let differs = address.to_ip().is_some() && net::option(fd, SOL_SOCKET, libc::SO_DOMAIN) != Ok(address.family());
+    let is_unbound = || net::local_address(fd).is_some_and(|local| local.port() == 0);
+    if let Some(mut held) = table::lock(fd).filter(|held| differs && held.stage == Stage::Fresh && is_unbound()) {
+        let (connection, other) = (&mut *held, net::socket(address.family(), libc::SOCK_STREAM)?);
+        copy_options(fd, other);
+        connection.interests.across_replacement(|| connection.fds.iter().for_each(|&fd| _ = fd::replace(other, fd)));
+        fd::close(other);
+    }
+    Ok(address)
+}
+
+fn copy_options(from: RawFd, to: RawFd) {
+    use libc::{SO_KEEPALIVE, SO_RCVBUF, SO_RCVLOWAT, SO_REUSEADDR, SO_REUSEPORT, SO_SNDBUF};
+    let _ = fd::control(from, libc::F_GETFL, 0).and_then(|flags| fd::control(to, libc::F_SETFL, flags));
+    let integers =
+        [SO_REUSEADDR, SO_REUSEPORT, SO_KEEPALIVE, SO_RCVLOWAT, SO_SNDBUF, SO_RCVBUF].map(|name| (SOL_SOCKET, name));
+    for (level, name) in integers.into_iter().chain([(IPPROTO_TCP, libc::TCP_NODELAY)]) {
+        // Setting a buffer's size ends its tuning, and the kernel doubles what it is given.
+        if let Some(value) =
+            net::option::<i32>(from, level, name).ok().filter(|&value| net::option(to, level, name) != Ok(value))
+        {
+            let is_size = level == SOL_SOCKET && matches!(name, SO_SNDBUF | SO_RCVBUF);
+            let _ = net::set_option(to, level, name, if is_size { value / 2 } else { value });
+        }
+    }
+    for name in [libc::SO_RCVTIMEO, libc::SO_SNDTIMEO] {
+        let _ = net::option::<libc::timeval>(from, SOL_SOCKET, name)
+            .and_then(|limit| net::set_option(to, SOL_SOCKET, name, limit));
+    }
+    let linger = net::option::<libc::linger>(from, SOL_SOCKET, libc::SO_LINGER);
+    let _ = linger.and_then(|linger| net::set_option(to, SOL_SOCKET, libc::SO_LINGER, linger));
 }

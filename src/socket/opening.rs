@@ -18,15 +18,11 @@ use crate::sys::task::Thread;
 use crate::sys::{Errno, Result, fd, net};
 use crate::wire::Reason;
 
-/// Under a seccomp filter, only a report is worth the system calls that following a socket takes.
-fn is_wanted() -> bool {
-    !setup::is_confined() || setup::get().report.is_some()
-}
-
 /// Starts to follow a new descriptor.
 fn track(fd: RawFd, nonblocking: bool) -> Option<Held> {
     evict(fd);
-    let held = (table::can_track(fd) && is_wanted()).then(|| Handle::create(Connection::new(fd, nonblocking)))?;
+    let held =
+        (table::can_track(fd) && !setup::is_confined()).then(|| Handle::create(Connection::new(fd, nonblocking)))?;
     table::set_socket(fd, held.handle());
     Some(held)
 }
@@ -50,7 +46,7 @@ pub fn socket(domain: i32, kind: i32, protocol: i32, real: impl Fn(i32) -> Resul
 
 pub fn epoll_create(real: impl Real) -> Result<usize> {
     let fd = with_room(real)?;
-    if !Thread::current().is_inside() {
+    if !Thread::current().is_inside() && !setup::is_confined() {
         evict(fd as RawFd);
         epoll::create(fd as RawFd);
     }
@@ -65,12 +61,12 @@ impl<F: FnOnce(*const sockaddr, socklen_t) -> Result<usize>> WithAddress for F {
 /// # Safety
 /// `address` is null, or readable for `len` bytes.
 pub unsafe fn bind(fd: RawFd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
-    let by_family = table::lock(fd).is_some_and(|held| held.by_family);
-    // SAFETY: the caller's promise.
-    match by_family.then(|| unsafe { family::translate(address, len) }).flatten() {
-        Some(translated) => real(translated.as_ptr(), translated.len),
-        None => real(address, len),
+    if address.is_null() || !table::lock(fd).is_some_and(|held| held.by_family) {
+        return real(address, len);
     }
+    // SAFETY: the caller's promise.
+    let address = family::adapt(fd, unsafe { Address::read(address, len) })?;
+    real(address.as_ptr(), address.len)
 }
 
 pub fn listen(fd: RawFd, mut real: impl Real) -> Result<usize> {
@@ -114,7 +110,7 @@ pub unsafe fn connect(fd: RawFd, address: *const sockaddr, len: socklen_t, real:
     // SAFETY: the caller's promise.
     let mut target = unsafe { Address::read(address, len) };
     if by_family {
-        target.set_family(family::to_ip(target.family()));
+        target = family::adapt(fd, target)?;
     }
     let real = || if by_family { real(target.as_ptr(), target.len) } else { real(address, len) };
     let Some(peer) = target.to_ip().filter(|_| stage == Stage::Fresh) else {
@@ -165,13 +161,13 @@ struct Heritage {
 fn heritage(listener: RawFd) -> Option<Heritage> {
     // A listener that came by exec or by a unix socket is met here first.
     let adopt = || {
-        let is_tcp = is_wanted() && net::option(listener, SOL_SOCKET, libc::SO_PROTOCOL) == Ok(IPPROTO_TCP);
+        let is_tcp = !setup::is_confined() && net::option(listener, SOL_SOCKET, libc::SO_PROTOCOL) == Ok(IPPROTO_TCP);
         let mut held = is_tcp.then(|| track(listener, fd::is_nonblocking(listener))).flatten()?;
         (held.stage, held.veto) = (Stage::Listening, None);
         held.low_water = net::option(listener, SOL_SOCKET, libc::SO_RCVLOWAT).map_or(1, |bytes: i32| bytes as usize);
         Some(held)
     };
-    let held = table::lock(listener).filter(|_| is_wanted()).or_else(adopt)?;
+    let held = table::lock(listener).or_else(adopt)?;
     let Connection { by_family, veto, low_water, zcopy_threshold, .. } = *held;
     Some(Heritage { by_family, veto, low_water, zcopy_threshold })
 }

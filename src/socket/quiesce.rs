@@ -4,7 +4,8 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use super::{closing, escape};
-use crate::driver::{self, Handle, Stage, service, setup, share};
+use crate::driver::{self, Handle, Stage, service, setup, share, table};
+use crate::observe::log::{self, Level};
 use crate::sys::task::{Section, Thread};
 use crate::sys::{poll, private};
 use crate::wire::Reason;
@@ -64,11 +65,26 @@ fn let_sleepers_wake() {
     let _ = poll::wait(&mut [], Some(GRACE));
 }
 
-/// Frees the number of one of the library's descriptors, which the program wants for itself.
-pub(super) fn vacate(fd: RawFd) {
-    let _quiet = Quiet::begin(None);
+/// Frees the number of one of the library's descriptors, and keeps it free as long as the result lives.
+pub(super) fn vacate(fd: RawFd) -> Quiet {
+    let quiet = Quiet::begin(None);
     let _section = Section::enter();
     private::vacate(fd, let_sleepers_wake);
+    quiet
+}
+
+/// Leaves every socket to the kernel, and follows none again. The program is about to restrict its system calls.
+pub fn withdraw() {
+    if Thread::current().is_inside() || setup::is_stray_child() {
+        return;
+    }
+    escape::escape_all(Reason::Seccomp);
+    let _quiet = Quiet::begin(None);
+    if !driver::is_unused() {
+        log::write(Level::Connection, format_args!("all connections stay on TCP: {}", Reason::Seccomp.name()));
+    }
+    table::within(0, RawFd::MAX).for_each(closing::forget);
+    setup::note_confinement();
 }
 
 /// The program has run out of descriptors. Gives up ours, and returns whether that has made room.

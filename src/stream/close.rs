@@ -188,7 +188,7 @@ impl Stream {
                 kernel.set_abortive(true);
             }
             let resets = unread || kernel.program_aborts();
-            self.publish(if resets { Flags::CLOSED } else { Flags::CLOSED | Flags::ENDED });
+            self.publish(Flags::CLOSED | if resets { Flags::RESET } else { Flags::ENDED });
         }
         // The lane's bytes count only with the seal, which a reset could still overtake.
         let has_seal = self.peer_flags().contains(Flags::LIVE) || kernel.unacknowledged() == 0;

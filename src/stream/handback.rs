@@ -301,7 +301,10 @@ impl Stream {
         let error = error.or(self.error.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
         let died_whole = immediate && flags & (Flags::LIVE | Flags::LEFT | Flags::CLOSED) == Flags::LIVE;
         let error = match error.filter(|&error| error != Errno::PIPE) {
-            _ if flags.contains(Flags::ENDED) || self.is_closing() => None,
+            _ if self.is_closing() => None,
+            // A reset after a FIN fails only sends.
+            _ if flags.contains(Flags::ENDED | Flags::RESET) && self.fin == Fin::Open => Some(Errno::PIPE),
+            _ if flags.contains(Flags::ENDED) => None,
             None if died_whole && !link.left_unread => None,
             error => Some(error.unwrap_or(Errno::CONNRESET)),
         };

@@ -91,7 +91,7 @@ impl Stream {
     }
 
     /// Whether payload may not go by TCP yet.
-    pub(super) fn lacks_required_lane(&self) -> bool {
+    pub fn lacks_required_lane(&self) -> bool {
         self.policy.start == Start::Required && self.best.is_none()
     }
 
@@ -165,8 +165,13 @@ impl Stream {
         if self.search.is_over() {
             return;
         }
-        // An unanswered search says less than whatever went before it.
-        if reason != Reason::NoAnswer || self.reason.is_none() {
+        // An unanswered search, or the stream's end, says less than whatever went before it.
+        let says_more = match reason {
+            Reason::NoAnswer => false,
+            Reason::HalfClosed => self.reason == Some(Reason::ShortLived) || self.lacks_required_lane(),
+            _ => true,
+        };
+        if says_more || self.reason.is_none() {
             self.reason = Some(reason);
         }
         let search = &mut self.search;

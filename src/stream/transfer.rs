@@ -163,6 +163,7 @@ impl Stream {
             Receiving::Lane => self.receive_from_lane(into, peek, self.peer_flags()),
             Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() => Ok(0),
             Receiving::Expecting | Receiving::Skipping(_) => Err(Errno::AGAIN),
+            Receiving::Ended if self.error == Some(Errno::PIPE) => Ok(0),
             Receiving::Ended => self.take_error().map_or(Ok(0), Err),
             Receiving::Tcp => match kernel.receive(into, if peek { libc::MSG_PEEK } else { 0 }) {
                 Ok(count @ 1..) if !peek => {

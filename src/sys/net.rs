@@ -62,7 +62,7 @@ pub fn peer_address(socket: RawFd) -> Option<SocketAddr> {
     })
 }
 
-fn socket(family: i32, kind: i32) -> Result<RawFd> {
+pub fn socket(family: i32, kind: i32) -> Result<RawFd> {
     // SAFETY: no pointers.
     unsafe { syscall!(SYS_socket, family, kind | QUIET, 0) }.map(|socket| socket as RawFd)
 }

@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const CLOSED = 1 << 5;
         /// It is giving the lane up. The reason is valid, and a marker follows if it has sealed.
         const LEFT = 1 << 6;
+        /// Its close resets the connection.
+        const RESET = 1 << 7;
         /// Never on the wire: the lane has failed.
         const DOWN = 1 << 30;
         /// Never on the wire: the peer wrote nonsense.
