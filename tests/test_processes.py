@@ -123,9 +123,10 @@ def test_ending_does_not_wait_for_an_unanswered_handshake(bed, side, ending):
 
 def test_killed_processes_leave_nothing_behind(bed):
     def leftovers():
-        queue_pairs = "rdma resource show qp; rdma resource show cm_id" if bed.lane == "rdma" else "true"
-        files = "ls -A /dev/shm . | grep -v -e ^command- -e ^probes -e ^live || true"
-        return bed.client.shell(f"{files}; grep -c sidelane /proc/net/unix || true; {queue_pairs}")
+        script = "ls -A /dev/shm . | grep -v -e ^command- -e ^probes -e ^live; grep sidelane /proc/net/unix || true"
+        if bed.lane == "rdma":
+            script += "; for kind in qp mr cm_id; do rdma resource show $kind; done | grep -w pid || true"
+        return set(bed.client.shell(script, privileged=True).splitlines())
 
     before = leftovers()
     processes = start_talk(bed, "answer await never", f"{PROBE} post live await never")
@@ -133,4 +134,4 @@ def test_killed_processes_leave_nothing_behind(bed):
     for process in reversed(processes):
         process.stop(signal.SIGKILL)
     bed.assert_probed_lane(bed.client)
-    assert eventually(lambda: leftovers() == before, bed.client.seconds), leftovers()
+    assert eventually(lambda: leftovers() <= before, 10), leftovers() - before
