@@ -63,10 +63,12 @@ def busy_pairs(bed: Bed, mode: Mode, count: int, channel: str = "tcp") -> Result
 def redis_get(bed: Bed, mode: Mode, clients: int, unix: bool = False) -> Result:
     """The value is requests a second."""
     path, requests = f"{bed.server.folder}/redis.sock", bed.size(shm=50_000 if clients == 1 else 300_000, rdma=10_000)
-    target = start_redis(bed, mode, f"--unixsocket {path}")
+    # A guest needs longer than the usual time-out to set up 50 lanes at once.
+    env = {"SIDELANE_HANDSHAKE_TIMEOUT": "60s"} if bed.lane == "rdma" else {}
+    target = start_redis(bed, mode, f"--unixsocket {path}", env)
     target = f"-s {path}" if unix else target
     bed.client.run(f"redis-cli {target} set key:__rand_int__ xxx", mode)
-    output = bed.client.run(f"redis-benchmark {target} --csv -t get -n {requests} -c {clients}", mode).stdout
+    output = bed.client.run(f"redis-benchmark {target} --csv -t get -n {requests} -c {clients}", mode, env=env).stdout
     return Result(number_after('"GET","', output), requests * REDIS_GET_BYTES, clients + 2)
 
 

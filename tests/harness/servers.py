@@ -18,9 +18,10 @@ http {{
 """
 
 
-def start_redis(bed: Bed, mode: Mode = Mode.EAGER, options: str = "") -> str:
+def start_redis(bed: Bed, mode: Mode = Mode.EAGER, options: str = "", env: dict[str, str] | None = None) -> str:
     """Gives the options by which its clients reach it."""
-    bed.server.start(f"redis-server --port {bed.port} --protected-mode no --save '' {options}", mode, port=bed.port)
+    command = f"redis-server --port {bed.port} --protected-mode no --save '' {options}"
+    bed.server.start(command, mode, port=bed.port, env=env)
     return f"-h {bed.address} -p {bed.port}"
 
 
