@@ -1,9 +1,9 @@
 //! The layout of an shm lane's memory file: a header page, then the dialler's ring, then the listener's.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::VERSION;
+use super::atomic::{AtomicU32, AtomicU64};
 
 pub const HEADER_LEN: usize = 4096;
 

@@ -1,0 +1,222 @@
+//! The offsets, statuses and wake-ups of an shm lane. `tests/loom` compiles this file and checks it.
+//!
+//! Sleeping is Dekker's protocol. One end stores an offset or its flags and then loads `waits`; the other stores
+//! `waits` and then loads the rest. Each has a `SeqCst` fence in between, so at least one sees the other's store.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::wire::atomic::fence;
+use crate::wire::shm::{Header, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
+use crate::wire::{Flags, Reason, Status};
+
+/// Wakes the peer.
+pub trait Bell {
+    fn ring(&self);
+}
+
+/// One end's view of the header. A long copy is shown to the peer in steps of `STEP`, so that both ends copy at once.
+pub struct Protocol<'a, B, const STEP: usize> {
+    ours: &'a Side,
+    theirs: &'a Side,
+    // Our own offsets, which the peer cannot change, and the last checked values of its offsets.
+    written: u64,
+    consumed: u64,
+    peer_written: u64,
+    peer_consumed: u64,
+    ring_size: usize,
+    low_water: usize,
+    pub fault: Flags,
+    pub bell: B,
+}
+
+impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
+    /// `side` is 0 for the dialler and 1 for the listener.
+    pub fn new(header: &'a Header, side: usize, ring_size: usize, low_water: usize, bell: B) -> Self {
+        Self {
+            ours: &header[side],
+            theirs: &header[1 - side],
+            written: 0,
+            consumed: 0,
+            peer_written: 0,
+            peer_consumed: 0,
+            ring_size,
+            low_water,
+            fault: Flags::empty(),
+            bell,
+        }
+    }
+
+    #[inline]
+    fn held(&self) -> usize {
+        (self.written - self.peer_consumed) as usize
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.ring_size - self.held()
+    }
+
+    #[inline]
+    fn available(&self) -> usize {
+        (self.peer_written - self.consumed) as usize
+    }
+
+    #[inline]
+    fn load_peer_consumed(&mut self) {
+        // Pairs with the store in `read`: the peer has finished copying what we may now overwrite.
+        match self.theirs.consumed.0.load(Acquire) {
+            offset if (self.peer_consumed..=self.written).contains(&offset) => self.peer_consumed = offset,
+            _ => self.fault |= Flags::BROKEN,
+        }
+    }
+
+    #[inline]
+    fn load_peer_written(&mut self) {
+        let most = self.consumed + self.ring_size as u64;
+        // Pairs with the stores in `write`: the bytes are in the ring.
+        match self.theirs.written.0.load(Acquire) {
+            offset if (self.peer_written..=most).contains(&offset) => self.peer_written = offset,
+            _ => self.fault |= Flags::BROKEN,
+        }
+    }
+
+    #[inline]
+    fn peer_waits_for(&self, event: u32) -> bool {
+        self.theirs.waits.0.load(Relaxed) & event != 0
+    }
+
+    #[cold]
+    fn ring_bell(&self) {
+        if self.theirs.waits.0.swap(0, Relaxed) != 0 {
+            self.bell.ring();
+        }
+    }
+
+    /// Wakes a blocked writer, once it would find the socket writable.
+    #[cold]
+    fn offer_room(&mut self) {
+        self.load_peer_written();
+        if self.ring_size - self.available() >= self.low_water {
+            self.ring_bell();
+        }
+    }
+
+    /// Writes up to `len` bytes. `put` copies a count of them into the ring, at a stream offset.
+    #[inline]
+    pub fn write(&mut self, len: usize, mut put: impl FnMut(u64, usize)) -> usize {
+        let mut left = len;
+        loop {
+            let wanted = left.min(STEP);
+            if self.room() < wanted {
+                self.load_peer_consumed();
+            }
+            let step = wanted.min(self.room());
+            put(self.written, step);
+            self.written += step as u64;
+            left -= step;
+            if step < STEP || left == 0 {
+                break;
+            }
+            // No fence: the last step settles the race with a sleeper.
+            self.ours.written.0.store(self.written, Release);
+            if self.peer_waits_for(WAITS_FOR_DATA) {
+                self.ring_bell();
+            }
+        }
+        if left != len {
+            self.ours.written.0.store(self.written, Release);
+            // Pairs with the fence in `arm`.
+            fence(SeqCst);
+            if self.peer_waits_for(WAITS_FOR_DATA) {
+                self.ring_bell();
+            }
+        }
+        len - left
+    }
+
+    /// Reads up to `len` bytes. `get` copies a count of them out of the ring, from a stream offset.
+    #[inline]
+    pub fn read(&mut self, len: usize, peek: bool, mut get: impl FnMut(u64, usize)) -> usize {
+        if self.available() < len {
+            self.load_peer_written();
+        }
+        let count = self.available().min(len);
+        if peek {
+            get(self.consumed, count);
+            return count;
+        }
+        let mut left = count;
+        while left > 0 {
+            let step = left.min(STEP);
+            get(self.consumed, step);
+            self.consumed += step as u64;
+            left -= step;
+            self.ours.consumed.0.store(self.consumed, Release);
+            // Pairs with the fence in `arm`.
+            fence(SeqCst);
+            if self.peer_waits_for(WAITS_FOR_ROOM) {
+                self.offer_room();
+            }
+        }
+        count
+    }
+
+    #[inline]
+    pub fn is_writable(&mut self) -> bool {
+        if self.room() < self.low_water {
+            self.load_peer_consumed();
+        }
+        self.room() >= self.low_water
+    }
+
+    /// The offset that the peer has consumed, and the bytes written beyond it.
+    #[inline]
+    pub fn unconsumed(&mut self) -> (u64, usize) {
+        self.load_peer_consumed();
+        (self.peer_consumed, self.held())
+    }
+
+    /// The offset that we have consumed, and the bytes that have arrived beyond it.
+    #[inline]
+    pub fn unread(&mut self) -> (u64, usize) {
+        self.load_peer_written();
+        (self.consumed, self.available())
+    }
+
+    #[inline]
+    pub fn peer_flags(&self) -> Flags {
+        // Pairs with the store in `publish`, which makes the rest of the status and all earlier payload visible.
+        Flags::from_peer(self.theirs.status.0.flags.load(Acquire))
+    }
+
+    pub fn peer_status(&self) -> Status {
+        let (flags, shared) = (self.peer_flags(), &self.theirs.status.0);
+        let nonce = u128::from(shared.nonce[0].load(Relaxed)) | u128::from(shared.nonce[1].load(Relaxed)) << 64;
+        Status {
+            flags,
+            nonce: nonce.to_le_bytes(),
+            tcp_written: shared.tcp_written.load(Relaxed),
+            reason: Reason::from_code(shared.reason.load(Relaxed) as u8),
+        }
+    }
+
+    pub fn publish(&mut self, status: Status) {
+        let shared = &self.ours.status.0;
+        let nonce = u128::from_le_bytes(status.nonce);
+        shared.nonce[0].store(nonce as u64, Relaxed);
+        shared.nonce[1].store((nonce >> 64) as u64, Relaxed);
+        shared.tcp_written.store(status.tcp_written, Relaxed);
+        shared.reason.store(status.reason.map_or(0, |reason| reason as u32), Relaxed);
+        shared.flags.store(status.flags.bits(), Release);
+        // Pairs with the fence in `arm`.
+        fence(SeqCst);
+        self.ring_bell();
+    }
+
+    /// Asks for one ring of the bell, at a change of status or one of the `WAITS_*` events.
+    pub fn arm(&mut self, events: u32) {
+        self.ours.waits.0.fetch_or(WAITS_FOR_STATUS | events, Relaxed);
+        // Pairs with the fences in `write`, `read` and `publish`.
+        fence(SeqCst);
+    }
+}

@@ -1,0 +1,115 @@
+//! One end of a modelled lane: the real protocol, over a ring whose every access loom checks.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use loom::cell::UnsafeCell;
+use loom::thread::{self, Thread};
+
+use crate::protocol::{Bell, Protocol};
+use crate::wire::shm::{Header, Line, SharedStatus, Side};
+
+pub const RING_SIZE: usize = 4;
+const LOW_WATER: usize = 2;
+const STEP: usize = 2;
+
+struct Memory {
+    header: Header,
+    rings: [[UnsafeCell<u8>; RING_SIZE]; 2],
+    /// Whether each end's bell is readable. loom runs one thread at a time and does not see these, so a ring orders
+    /// no more than the wake-up of a thread that really sleeps.
+    bells: [std::sync::atomic::AtomicBool; 2],
+    sleepers: [std::sync::Mutex<Option<Thread>>; 2],
+}
+
+// SAFETY: loom fails the model if two accesses to a cell race.
+unsafe impl Sync for Memory {}
+
+fn side() -> Side {
+    let status = SharedStatus { flags: 0.into(), reason: 0.into(), nonce: [0.into(), 0.into()], tcp_written: 0.into() };
+    Side { written: Line(0.into()), consumed: Line(0.into()), waits: Line(0.into()), status: Line(status) }
+}
+
+pub struct PeerBell<'a>(&'a Memory, usize);
+
+impl Bell for PeerBell<'_> {
+    fn ring(&self) {
+        let Self(memory, peer) = *self;
+        memory.bells[peer].store(true, Relaxed);
+        let sleeper = memory.sleepers[peer].lock().unwrap().take();
+        if let Some(sleeper) = sleeper {
+            sleeper.unpark();
+        }
+    }
+}
+
+/// The byte at each stream offset is that offset plus one.
+pub struct End<'a> {
+    pub protocol: Protocol<'a, PeerBell<'a>, STEP>,
+    memory: &'a Memory,
+    side: usize,
+}
+
+impl<'a> End<'a> {
+    fn new(memory: &'a Memory, side: usize) -> Self {
+        let protocol = Protocol::new(&memory.header, side, RING_SIZE, LOW_WATER, PeerBell(memory, 1 - side));
+        Self { protocol, memory, side }
+    }
+
+    pub fn write(&mut self, len: usize) -> usize {
+        let ring = &self.memory.rings[self.side];
+        self.protocol.write(len, |offset, count| {
+            for at in offset as usize..offset as usize + count {
+                // SAFETY: loom checks that nothing races with this.
+                ring[at % RING_SIZE].with_mut(|byte| unsafe { *byte = at as u8 + 1 });
+            }
+        })
+    }
+
+    pub fn read(&mut self, len: usize, peek: bool) -> usize {
+        let ring = &self.memory.rings[1 - self.side];
+        self.protocol.read(len, peek, |offset, count| {
+            for at in offset as usize..offset as usize + count {
+                // SAFETY: loom checks that nothing races with this.
+                assert_eq!(ring[at % RING_SIZE].with(|byte| unsafe { *byte }), at as u8 + 1);
+            }
+        })
+    }
+
+    /// Tries, arms, tries again and sleeps, as a blocking call does. loom reports a lost wake-up as a deadlock.
+    pub fn wait(&mut self, events: u32, mut is_done: impl FnMut(&mut Self) -> bool) {
+        while !is_done(self) {
+            self.protocol.arm(events);
+            if is_done(self) {
+                return;
+            }
+            while !self.memory.bells[self.side].swap(false, Relaxed) {
+                *self.memory.sleepers[self.side].lock().unwrap() = Some(thread::current());
+                thread::park();
+            }
+        }
+    }
+}
+
+/// Runs the two ends against each other in every order with up to three preemptions, or `LOOM_MAX_PREEMPTIONS`.
+pub fn check(first: fn(&mut End), second: fn(&mut End)) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(3);
+    model.check(move || {
+        let memory = Arc::new(Memory {
+            header: [side(), side()],
+            rings: Default::default(),
+            bells: Default::default(),
+            sleepers: Default::default(),
+        });
+        let run = move |memory: Arc<Memory>, side: usize| {
+            let mut end = End::new(&memory, side);
+            [first, second][side](&mut end);
+            assert!(end.protocol.fault.is_empty());
+        };
+        let shared = memory.clone();
+        let peer = thread::spawn(move || run(shared, 1));
+        run(memory, 0);
+        peer.join().unwrap();
+    });
+}
