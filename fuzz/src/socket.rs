@@ -1,0 +1,122 @@
+//! A TCP socket in memory.
+
+use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
+use sidelane_core::stream::{Kernel, TcpState};
+use sidelane_core::sys::buffers::Buffers;
+use sidelane_core::sys::clock::Instant;
+use sidelane_core::sys::{Errno, Result};
+use sidelane_core::wire::Nonce;
+
+#[derive(Default)]
+pub struct Socket {
+    pub now: Instant,
+    /// How many more bytes a send may take.
+    pub room: usize,
+    pub has_fin: bool,
+    /// All that the peer has sent.
+    pub arrived: u64,
+    /// What the stream has read since it last threw a seal away.
+    pub read_since_seal: usize,
+    pub is_reset_by_us: bool,
+    unread: Vec<u8>,
+    written: u64,
+    error: Option<Errno>,
+    is_reset: bool,
+    is_shut: bool,
+}
+
+impl Socket {
+    pub fn deliver(&mut self, bytes: &[u8]) {
+        if !self.has_fin && !self.is_reset {
+            self.unread.extend_from_slice(bytes);
+            self.arrived += bytes.len() as u64;
+        }
+    }
+
+    pub fn deliver_reset(&mut self) {
+        if !std::mem::replace(&mut self.is_reset, true) {
+            self.error = Some(if self.has_fin { Errno::PIPE } else { Errno::CONNRESET });
+        }
+    }
+}
+
+impl Kernel for Socket {
+    fn now(&mut self) -> Instant {
+        self.now
+    }
+
+    fn nonce(&mut self) -> Option<Nonce> {
+        Some([0xaa; 16])
+    }
+
+    fn send(&mut self, from: &mut Buffers, _: i32) -> Result<usize> {
+        if self.is_reset || self.is_shut {
+            return Err(self.error.take().unwrap_or(Errno::PIPE));
+        } else if self.room == 0 && from.remaining() != 0 {
+            return Err(Errno::AGAIN);
+        }
+        let count = from.append_to(&mut Vec::new(), self.room);
+        self.room -= count;
+        self.written += count as u64;
+        Ok(count)
+    }
+
+    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+        if self.unread.is_empty() {
+            return match self.error.take_if(|_| !self.has_fin) {
+                Some(error) => Err(error),
+                None if self.has_fin || self.is_reset => Ok(0),
+                None => Err(Errno::AGAIN),
+            };
+        }
+        let discards = into.piece().1 == 0;
+        let count = into.fill(&self.unread);
+        if flags & libc::MSG_PEEK == 0 {
+            self.unread.drain(..count);
+            self.read_since_seal = if discards { 0 } else { self.read_since_seal + count };
+        }
+        Ok(count)
+    }
+
+    fn shutdown(&mut self, how: i32) -> Result<()> {
+        self.is_shut |= how != libc::SHUT_RD;
+        if self.is_reset { Err(Errno(libc::ENOTCONN)) } else { Ok(()) }
+    }
+
+    fn poll(&mut self, events: i16) -> i16 {
+        let when = |is_so: bool, events: i16| if is_so { events } else { 0 };
+        let ready = when(!self.unread.is_empty(), POLLIN)
+            | when(self.has_fin, POLLIN | POLLRDHUP)
+            | when(self.room != 0 || self.is_shut, POLLOUT)
+            | when(self.is_reset, POLLIN | POLLRDHUP | POLLOUT | POLLHUP)
+            | when(self.error.is_some(), POLLERR);
+        ready & (events | POLLERR | POLLHUP)
+    }
+
+    fn state(&mut self) -> TcpState {
+        if self.has_fin || self.is_reset || self.is_shut { TcpState::Ending } else { TcpState::Open }
+    }
+
+    fn written(&mut self) -> Option<u64> {
+        Some(self.written)
+    }
+
+    fn unacknowledged(&mut self) -> usize {
+        0
+    }
+
+    fn push(&mut self) {}
+
+    fn enlarge(&mut self) {}
+
+    fn set_abortive(&mut self, _: bool) {}
+
+    fn program_aborts(&mut self) -> bool {
+        false
+    }
+
+    fn reset(&mut self) {
+        (self.is_reset, self.is_reset_by_us, self.error) = (true, true, None);
+        self.unread.clear();
+    }
+}

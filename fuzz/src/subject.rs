@@ -1,0 +1,234 @@
+//! The stream under test, the steps that the fuzzer chooses from, and what must hold after any of them.
+
+use std::time::Duration;
+
+use libfuzzer_sys::arbitrary::{self, Arbitrary};
+use sidelane_core::lane::Lane;
+use sidelane_core::stream::{Policy, Start, Stream};
+use sidelane_core::sys::buffers::Buffers;
+use sidelane_core::sys::{Errno, task};
+use sidelane_core::wire::{Flags, Reason, Record, Status};
+
+use crate::socket::Socket;
+
+pub const RING_SIZE: usize = 16 << 10;
+/// Every byte that the peer puts on a lane.
+pub const PAYLOAD: u8 = b'p';
+static OUR_BYTES: [u8; 1 << 16] = [b'o'; 1 << 16];
+
+/// The other end of the lane.
+pub trait Peer: Default {
+    type Move: for<'a> Arbitrary<'a>;
+
+    /// Makes a new lane, to which all later calls apply.
+    fn connect(&mut self, variant: u8) -> Box<dyn Lane>;
+    fn show(&mut self, status: Status);
+    fn make(&mut self, action: Self::Move);
+}
+
+#[derive(Arbitrary, Debug)]
+pub struct Input<M> {
+    start: u8,
+    steps: Vec<Step<M>>,
+}
+
+/// Nonces and counts are given in short forms, so that the fuzzer finds the right ones as well as the wrong.
+#[derive(Arbitrary, Debug)]
+enum Step<M> {
+    Lane(M),
+    Connect(u8),
+    /// All of an honest peer's part in a switch.
+    Switch(u8),
+    Status {
+        flags: u8,
+        nonce: bool,
+        count_error: i8,
+        reason: u8,
+    },
+    Seal {
+        nonce: bool,
+        is_honest: bool,
+    },
+    Marker {
+        nonce: bool,
+        offset: u64,
+        shift: u8,
+        reason: u8,
+        len: u8,
+    },
+    Bytes(Vec<u8>),
+    Fin,
+    Reset,
+    Room(u16),
+    Wait(u16),
+    Advance,
+    Bell,
+    LaneDown,
+    Close,
+    Program(Call),
+}
+
+#[derive(Arbitrary, Debug)]
+enum Call {
+    Send(u16),
+    Receive { len: u16, peek: bool },
+    Poll,
+    Shutdown(u8),
+    HandBack { escapes: bool },
+    Release { escapes: bool },
+}
+
+pub struct Subject<P> {
+    peer: P,
+    stream: Stream,
+    socket: Socket,
+    is_closed: bool,
+    is_released: bool,
+}
+
+impl<P: Peer> Subject<P> {
+    pub fn run(input: Input<P::Move>) -> Self {
+        let policy = Policy {
+            start: [Start::Eager, Start::Lazy, Start::Required][usize::from(input.start % 3)],
+            first_wait: Duration::from_millis(200),
+            drain_wait: Duration::from_millis(20),
+            handshake_timeout: Duration::from_secs(5),
+            ring_size: RING_SIZE << (input.start >> 7),
+            switch_bytes: 64,
+            switch_calls: 2,
+            switch_age: Duration::from_secs(1),
+        };
+        let mut socket = Socket::default();
+        socket.room = 1 << 20;
+        let stream = Stream::new(policy, socket.now);
+        let mut subject = Self { peer: P::default(), stream, socket, is_closed: false, is_released: false };
+        for step in input.steps {
+            if subject.is_closed && subject.stream.is_settled() {
+                break;
+            }
+            subject.step(step);
+        }
+        subject
+    }
+
+    fn step(&mut self, step: Step<P::Move>) {
+        let Self { stream, socket, peer, .. } = self;
+        match step {
+            Step::Lane(action) => peer.make(action),
+            Step::Connect(variant) => {
+                stream.engage(socket);
+                if stream.needs().seeking {
+                    stream.handle_lane(socket, peer.connect(variant));
+                }
+            }
+            Step::Switch(variant) => {
+                let flags = (Flags::PAUSED | Flags::DRAINED | Flags::SEALED | Flags::LIVE).bits() as u8;
+                self.step(Step::Connect(variant));
+                self.step(Step::Status { flags, nonce: true, count_error: 0, reason: 0 });
+                self.step(Step::Advance);
+                self.step(Step::Seal { nonce: true, is_honest: true });
+                self.step(Step::Advance);
+            }
+            Step::Status { flags, nonce, count_error, reason } => peer.show(Status {
+                flags: Flags::from_peer(flags.into()),
+                nonce: [nonce.into(); 16],
+                tcp_written: socket.arrived.wrapping_add_signed(count_error.into()),
+                reason: Reason::from_code(reason),
+            }),
+            Step::Seal { nonce, is_honest } => {
+                let identity = u64::from(task::effective_uid()) + u64::from(!is_honest);
+                socket.deliver(&Record::Seal { identity }.encode(&[nonce.into(); 16]));
+            }
+            Step::Marker { nonce, offset, shift, reason, len } => {
+                let reason = Reason::from_code(reason).unwrap_or(Reason::Stalled);
+                let marker = Record::Marker { offset: offset.unbounded_shr(shift.into()), reason };
+                socket.deliver(&marker.encode(&[nonce.into(); 16])[..Record::LEN.min(len.into())]);
+            }
+            Step::Bytes(bytes) => socket.deliver(&bytes),
+            Step::Fin => socket.has_fin = true,
+            Step::Reset => socket.deliver_reset(),
+            Step::Room(room) => socket.room = room.into(),
+            Step::Wait(milliseconds) => {
+                socket.now = socket.now + Duration::from_millis(milliseconds.into());
+                if stream.needs().deadline.is_some_and(|deadline| deadline <= socket.now) {
+                    stream.handle_timeout(socket);
+                }
+            }
+            Step::Advance => stream.advance(socket),
+            Step::Bell => stream.handle_bell(socket),
+            Step::LaneDown => stream.handle_lane_down(socket),
+            Step::Close | Step::Program(_) if self.is_closed => {}
+            Step::Close => {
+                (self.is_closed, self.is_released) = (true, false);
+                stream.close(socket);
+            }
+            Step::Program(call) => self.call(call),
+        }
+        if self.is_released && self.stream.is_settled() {
+            self.is_released = false;
+            let parcel = self.stream.pack(&mut self.socket);
+            assert!(parcel.leftover.iter().all(|&byte| byte == PAYLOAD));
+            self.stream.unpack(parcel);
+        }
+    }
+
+    fn call(&mut self, call: Call) {
+        let Self { stream, socket, .. } = self;
+        let reason = |escapes| if escapes { Reason::Exec } else { Reason::Forked };
+        match call {
+            Call::Send(len) => {
+                let sent = stream.send(socket, &mut Buffers::source(&OUR_BYTES[..len.into()]), 0);
+                assert!(sent.unwrap_or(0) <= len.into());
+            }
+            Call::Receive { len, peek } => {
+                let (mut bytes, before) = (vec![0; len.into()], stream.counts().1.bcopy);
+                let flags = if peek { libc::MSG_PEEK } else { 0 };
+                let count = stream.receive(socket, &mut Buffers::sink(&mut bytes), flags).unwrap_or(0);
+                if stream.counts().1.bcopy != before {
+                    assert!(bytes[..count] == [PAYLOAD; RING_SIZE][..count], "bytes from outside the peer's ring");
+                }
+            }
+            Call::Poll => {
+                stream.edges();
+                stream.arm(libc::POLLIN | libc::POLLOUT);
+                stream.poll(socket, libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP);
+                assert!(stream.unread(socket).0 <= RING_SIZE);
+            }
+            Call::Shutdown(how) => drop(stream.shutdown(socket, i32::from(how % 3))),
+            Call::HandBack { escapes } => stream.hand_back(socket, reason(escapes)),
+            Call::Release { escapes } => {
+                self.is_released = true;
+                stream.release(socket, reason(escapes));
+            }
+        }
+    }
+
+    /// If the stream is still on a lane, `spoil` must end it in a reset that the program sees.
+    pub fn expect_reset_after(&mut self, spoil: impl FnOnce(&mut P, &mut Socket)) {
+        let Self { stream, socket, peer, .. } = self;
+        stream.advance(socket);
+        if !self.is_closed && stream.is_live() && socket.read_since_seal == 0 {
+            spoil(peer, socket);
+            // A lane checks the peer's offset when it next needs it.
+            stream.unread(socket);
+            stream.advance(socket);
+            assert!(socket.is_reset_by_us);
+            assert_eq!(stream.receive(socket, &mut Buffers::sink(&mut [0]), 0), Err(Errno::CONNRESET));
+            assert_eq!(stream.reason(), Some(Reason::BadPeer));
+        }
+    }
+
+    /// Whatever the peer has done, a close ends though it says no more.
+    pub fn expect_close_to_end(mut self) {
+        self.socket.room = usize::MAX;
+        self.step(Step::Close);
+        for _ in 0..10 {
+            self.step(Step::Advance);
+            if self.stream.is_settled() {
+                return;
+            }
+            self.step(Step::Wait(5000));
+        }
+        panic!("the close never ends");
+    }
+}
