@@ -1,18 +1,23 @@
 //! libc's `syscall`, which reaches everything that the other hooks cover.
 
+use std::slice;
+
 use libc::{c_long, timespec};
 use sidelane_core::process::{self, fork};
 use sidelane_core::readiness::{self as waiting, Patience, Sets};
-use sidelane_core::socket::escape::{escape, escape_all};
-use sidelane_core::socket::{self, concerns};
+use sidelane_core::socket::escape::escape_all;
+use sidelane_core::socket::{self, aio, concerns};
+use sidelane_core::sys::aio::reveal;
 use sidelane_core::sys::task::Thread;
-use sidelane_core::sys::{Result, clock};
+use sidelane_core::sys::{Result, clock, watch};
 use sidelane_core::wire::Reason;
 
 use crate::hook::{Returned, answer};
 use crate::{credentials, descriptors, exec, readiness, sockets, transfer};
 
 type Arguments = [usize; 6];
+
+const SYS_IO_PGETEVENTS: c_long = if cfg!(target_arch = "x86_64") { 333 } else { 292 };
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn syscall(
@@ -112,12 +117,15 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
             answer(|| timed(e, mask, |patience| waiting::select(&sets(), patience)))
         }
         libc::SYS_io_uring_setup => answer(|| real().inspect(|_| escape_all(Reason::IoUring))),
-        libc::SYS_io_submit if c != 0 => answer(|| {
-            let requests =
-                (0..b as isize).filter_map(|index| (c as *const *const libc::iocb).offset(index).read().as_ref());
-            requests.for_each(|request| escape(request.aio_fildes as i32, Reason::Aio));
-            real()
-        }),
+        libc::SYS_io_submit if c != 0 && b as isize > 0 => {
+            answer(|| aio::submit(a, slice::from_raw_parts(c as _, b), real))
+        }
+        libc::SYS_io_cancel => answer(|| aio::cancel(a, b as u64, real)),
+        libc::SYS_io_destroy => answer(|| aio::destroy(a, real)),
+        libc::SYS_io_getevents | SYS_IO_PGETEVENTS if d != 0 => {
+            answer(|| real().inspect(|&count| reveal(slice::from_raw_parts_mut(d as _, count))))
+        }
+        libc::SYS_userfaultfd => answer(|| process::quiesced(|| real().inspect(|_| watch::stand_aside()))),
         libc::SYS_execve | libc::SYS_execveat => answer(|| exec::exec(real)),
         libc::SYS_exit_group => {
             socket::close_at_exit();

@@ -34,8 +34,8 @@ pub struct Settings {
     pub eager: bool,
     /// How long an eager connection waits for shm. It waits ten times as long for rdma.
     pub eager_wait: Duration,
-    /// The smallest write that goes by zcopy. Zero turns zcopy off.
-    pub zcopy_threshold: usize,
+    /// The smallest write that goes by zcopy. Zero turns zcopy off, and `None` follows measured costs.
+    pub zcopy_threshold: Option<usize>,
     /// Bytes in each direction's ring. A power of two.
     pub ring_size: usize,
     /// The longest that a waiter spins before it sleeps.
@@ -58,7 +58,7 @@ impl Default for Settings {
             lane: LaneChoice::Auto,
             eager: false,
             eager_wait: Duration::from_millis(200),
-            zcopy_threshold: 64 << 10,
+            zcopy_threshold: None,
             ring_size: 256 << 10,
             spin: Duration::from_micros(50),
             switch_bytes: 64 << 10,
@@ -78,7 +78,11 @@ impl Display for Settings {
         writeln!(out, "set lane {}", self.lane)?;
         writeln!(out, "set eager {}", if self.eager { "on" } else { "off" })?;
         writeln!(out, "set eager-wait {}", Time(self.eager_wait))?;
-        writeln!(out, "set zcopy-threshold {}", Size(self.zcopy_threshold as u64))?;
+        writeln!(
+            out,
+            "set zcopy-threshold {}",
+            or_auto(self.zcopy_threshold.map(|bytes| Size(bytes as u64).to_string()))
+        )?;
         writeln!(out, "set ring-size {}", Size(self.ring_size as u64))?;
         writeln!(out, "set spin {}", Time(self.spin))?;
         writeln!(out, "set switch-bytes {}", Size(self.switch_bytes))?;
@@ -104,7 +108,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("lane", |to, text| lane(text).map(|value| to.lane = value)),
     ("eager", |to, text| switch(text).map(|value| to.eager = value)),
     ("eager-wait", |to, text| time(text, MILLISECOND, MINUTE).map(|value| to.eager_wait = value)),
-    ("zcopy-threshold", |to, text| size(text, 0, GIB).map(|value| to.zcopy_threshold = value)),
+    ("zcopy-threshold", |to, text| or_auto(text, |text| size(text, 0, GIB)).map(|value| to.zcopy_threshold = value)),
     ("ring-size", |to, text| ring_size(text).map(|value| to.ring_size = value)),
     ("spin", |to, text| time(text, ZERO, SECOND).map(|value| to.spin = value)),
     ("switch-bytes", |to, text| parse_size(text).map(|value| to.switch_bytes = value)),

@@ -3,11 +3,15 @@
 use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
 
 use super::Connection;
+use crate::lane::{Caller, Kind, Terms};
 use crate::sys::buffers::Buffers;
-use crate::sys::{Result, fd, net, poll};
+use crate::sys::{Errno, Result, fd, net, poll};
 use crate::wire::Reason;
 
 const READABLE: i16 = POLLIN | POLLRDNORM;
+const WRITABLE: i16 = libc::POLLOUT | libc::POLLWRNORM;
+/// From this size up a buffer may go by zero copy, and a bad address is worth a system call to find.
+const LARGE: usize = 64 << 10;
 
 impl Connection {
     #[inline]
@@ -15,8 +19,25 @@ impl Connection {
         self.stream.engage(&mut self.tcp);
     }
 
+    /// Asynchronous requests come first, as they were made first.
+    #[inline]
+    fn behind_requests(&self) -> i16 {
+        let when = |pending: bool, events: i16| if pending { events } else { 0 };
+        self.requests
+            .as_ref()
+            .map_or(0, |requests| when(requests.has_reads(), READABLE) | when(requests.has_writes(), WRITABLE))
+    }
+
     #[inline]
     pub fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+        if self.behind_requests() & WRITABLE != 0 { Err(Errno::AGAIN) } else { self.send_now(from, flags) }
+    }
+
+    #[inline]
+    pub(super) fn send_now(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+        if from.piece().1 >= LARGE && self.stream.is_writable_by_copy() && !from.is_mapped() {
+            return Err(Errno::FAULT);
+        }
         let sent = self.stream.send(&mut self.tcp, from, flags);
         if from.remaining() != 0 {
             // An edge-triggered waiter is now owed an event, and has armed no bell for it.
@@ -27,23 +48,53 @@ impl Connection {
 
     #[inline]
     pub fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+        if self.behind_requests() & READABLE != 0 { Err(Errno::AGAIN) } else { self.receive_now(into, flags) }
+    }
+
+    #[inline]
+    pub(super) fn receive_now(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+        if into.piece().1 >= LARGE
+            && self.stream.is_live()
+            && self.stream.unread(&mut self.tcp).0 >= LARGE
+            && !into.is_mapped()
+        {
+            return Err(Errno::FAULT);
+        }
         self.stream.receive(&mut self.tcp, into, flags)
     }
 
-    /// Whether a blocking write of `len` contiguous bytes is one for zero copy.
+    /// The smallest piece that may go by zero copy. Zero means that none does.
+    #[inline]
+    pub fn smallest_offer(&self) -> usize {
+        self.zcopy_threshold.unwrap_or(LARGE)
+    }
+
+    /// Whether `len` contiguous bytes may go by zero copy.
     #[inline]
     pub fn may_offer(&self, len: usize) -> bool {
-        (1..=len).contains(&self.zcopy_threshold) && self.stream.best_lane() == Some(crate::lane::Kind::Rdma)
+        (1..=len).contains(&self.smallest_offer())
+            && self.stream.best_lane() == Some(Kind::Rdma)
+            && self.behind_requests() & WRITABLE == 0
+    }
+
+    pub fn terms(&self, caller: Caller) -> Terms {
+        Terms { caller, is_forced: self.zcopy_threshold.is_some() }
+    }
+
+    /// How many buffers were found registered already, and how many were not.
+    pub fn cache_counts(&mut self) -> (u64, u64) {
+        self.stream.cache_counts()
     }
 
     #[inline]
     pub fn poll(&mut self, wanted: i16) -> i16 {
-        if self.low_water <= 1 { self.stream.poll(&mut self.tcp, wanted) } else { self.poll_with_low_water(wanted) }
+        let is_simple = self.low_water <= 1 && self.requests.is_none();
+        if is_simple { self.stream.poll(&mut self.tcp, wanted) } else { self.poll_with_conditions(wanted) }
     }
 
     #[cold]
-    fn poll_with_low_water(&mut self, wanted: i16) -> i16 {
-        let events = self.stream.poll(&mut self.tcp, wanted | POLLRDHUP);
+    fn poll_with_conditions(&mut self, wanted: i16) -> i16 {
+        let events = self.stream.poll(&mut self.tcp, wanted | POLLRDHUP) & !self.behind_requests();
         let (ours, kernel_counts) = self.stream.unread(&mut self.tcp);
         let in_kernel = if kernel_counts { fd::query(self.tcp.fd, libc::FIONREAD).unwrap_or(0) } else { 0 };
         let is_low = events & POLLRDHUP == 0 && ours + (in_kernel as usize) < self.low_water;
@@ -80,7 +131,8 @@ impl Connection {
     /// What such a thread sleeps on, beside its waker: the bell, and the kernel socket. Either may be absent.
     pub fn sources(&self, events: i16) -> [pollfd; 2] {
         let delegated = self.stream.delegated();
-        let tcp = poll::entry(if delegated == 0 { -1 } else { self.tcp.fd }, delegated & events);
+        let tcp =
+            poll::entry(if delegated == 0 { -1 } else { self.tcp.fd }, delegated & events & !self.behind_requests());
         [poll::entry(self.stream.bell().unwrap_or(-1), POLLIN), tcp]
     }
 

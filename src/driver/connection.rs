@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::idle::Idleness;
 use super::interest::Interests;
+use super::requests::Requests;
 use super::service::Watched;
 use super::share::Share;
 use super::waker::Sleepers;
@@ -45,7 +46,9 @@ pub struct Connection {
     /// Whether the TCP handshake is known to have succeeded.
     pub established: bool,
     pub has_escaped: bool,
-    pub zcopy_threshold: usize,
+    /// `None` follows measured costs.
+    pub zcopy_threshold: Option<usize>,
+    pub requests: Option<Box<Requests>>,
     /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
     pub low_water: usize,
     pub(super) kernel_low_water: usize,
@@ -87,6 +90,7 @@ impl Connection {
             established: false,
             has_escaped: false,
             zcopy_threshold: setup.settings.zcopy_threshold,
+            requests: None,
             low_water: 1,
             kernel_low_water: 1,
             direct_calls: 0,
@@ -177,10 +181,11 @@ impl Connection {
         if self.is_ours() {
             self.stream.handle_bell(&mut self.tcp);
         }
+        self.dirty |= self.requests.is_some();
         self.notify();
     }
 
-    fn notify(&mut self) {
+    pub(super) fn notify(&mut self) {
         self.sleepers.wake();
         self.interests.heat();
     }
@@ -209,12 +214,13 @@ impl Connection {
             return self.fds.is_empty();
         }
         if is_open {
+            let mut needs = self.serve_requests();
             self.follow_low_water();
-            let idle_check = self.next_idle_check();
-            if self.watched.follow(handle, &self.stream, self.tcp.fd, idle_check).is_err() {
+            needs.deadline = Instant::earliest(needs.deadline, self.next_idle_check());
+            if self.watched.follow(handle, &self.stream, self.tcp.fd, needs).is_err() {
                 self.go_unserved();
             }
-            self.direct = self.stream.is_kernel_only();
+            self.direct = self.stream.is_kernel_only() && self.requests.is_none();
             self.log_changes();
             self.offer_share();
         } else if self.direct {
@@ -241,6 +247,7 @@ impl Connection {
         if self.stream.is_plain() {
             self.stream.pin(Reason::NoResources);
         }
+        self.abandon_requests(|_| true);
         self.sleepers.wake_caller();
     }
 
@@ -258,6 +265,7 @@ impl Connection {
         }
         self.published = self.stream.revision();
         (self.watched, self.idleness, self.sleepers, self.tcp.saved_linger) = Default::default();
+        self.requests = None;
         (self.established, self.has_escaped, self.direct_calls, self.dirty) = (false, false, 0, true);
         if let Some(share) = &mut self.share {
             share.reset_in_child();
@@ -302,10 +310,20 @@ impl Connection {
         }
     }
 
-    pub fn report_line(&self) -> Option<report::Line<'static>> {
+    pub fn report_line(&mut self) -> Option<report::Line<'static>> {
         let (Endpoints { local, peer, .. }, (sent, received)) = (self.endpoints?, self.stream.counts());
-        let (lane, reason) = (self.lane_name(), self.stream.reason());
-        Some(report::Line { pid: setup::pid(), program: setup::program(), local, peer, lane, reason, sent, received })
+        let (lane, reason, cache) = (self.lane_name(), self.stream.reason(), self.cache_counts());
+        Some(report::Line {
+            pid: setup::pid(),
+            program: setup::program(),
+            local,
+            peer,
+            lane,
+            reason,
+            sent,
+            received,
+            cache,
+        })
     }
 
     /// Writes the report line, once. A process that only held the socket for another writes none.

@@ -1,13 +1,14 @@
 //! Joins a stream to its TCP socket, its descriptors, the threads that wait for it, and the background thread.
 //!
 //! Locks are taken in this order, always inside a [`crate::sys::task::Section`]: the pool, one connection, the list of
-//! epoll sets, one epoll set, the service, the RDMA libraries, the private descriptors, the heap.
+//! epoll sets, one epoll set, the AIO outbox, the service, the RDMA libraries, the private descriptors, the heap.
 
 mod calls;
 mod connection;
 mod idle;
 pub mod interest;
 mod pool;
+pub mod requests;
 mod searches;
 pub mod service;
 pub mod setup;

@@ -82,7 +82,13 @@ impl Search {
                 let locked_memory = settings.locked_memory.unwrap_or_else(half_the_limit);
                 rdma::start(
                     &self.endpoints,
-                    rdma::Options { ring_size: settings.ring_size, locked_memory, tos: self.tos },
+                    rdma::Options {
+                        ring_size: settings.ring_size,
+                        locked_memory,
+                        tos: self.tos,
+                        spin: settings.spin,
+                        is_threshold_fixed: settings.zcopy_threshold.is_some(),
+                    },
                 )
             }
         })

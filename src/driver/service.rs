@@ -15,14 +15,14 @@ use once_cell::race::OnceBox;
 
 use super::searches::Searches;
 use super::{Handle, Held, setup};
-use crate::stream::Stream;
+use crate::stream::{Needs, Stream};
 use crate::sys::address::Address;
 use crate::sys::clock::Instant;
 use crate::sys::lock::Lock;
 use crate::sys::poll::{self, Event};
 use crate::sys::private::PrivateFd;
 use crate::sys::task::{self, Section};
-use crate::sys::{Errno, Result, net};
+use crate::sys::{Result, net};
 
 /// What an event in the thread's epoll set is about. The low half of its data is a connection's index.
 #[derive(Clone, Copy)]
@@ -158,26 +158,15 @@ impl Service {
 fn spawn(descriptors: Arc<Descriptors>) -> Result<libc::pthread_t> {
     extern "C" fn main(descriptors: *mut c_void) -> *mut c_void {
         let _section = Section::enter();
-        // SAFETY: the name is short enough, and `spawn` gave this thread one count of the descriptors.
-        let descriptors = unsafe {
-            libc::pthread_setname_np(libc::pthread_self(), c"sidelane".as_ptr());
-            Arc::from_raw(descriptors.cast::<Descriptors>())
-        };
+        task::name_thread(c"sidelane");
+        // SAFETY: `spawn` gave this thread one count of the descriptors.
+        let descriptors = unsafe { Arc::from_raw(descriptors.cast::<Descriptors>()) };
         serve(&descriptors);
         null_mut()
     }
-    // The thread inherits the mask. glibc unblocks the signal with which it changes every thread's credentials.
-    let mask = task::change_signal_mask(libc::SIG_BLOCK, !(task::signal_bit(32) | task::signal_bit(33)));
-    let (mut thread, argument) = (0, Arc::into_raw(descriptors));
-    // SAFETY: `thread` is writable, and `main` takes over the argument.
-    let error = unsafe { libc::pthread_create(&mut thread, std::ptr::null(), main, argument.cast_mut().cast()) };
-    task::change_signal_mask(libc::SIG_SETMASK, mask);
-    if error != 0 {
-        // SAFETY: no thread took it over.
-        drop(unsafe { Arc::from_raw(argument) });
-        return Err(Errno(error));
-    }
-    Ok(thread)
+    let argument = Arc::into_raw(descriptors);
+    // SAFETY: `main` takes over the argument, if there is a thread to run it.
+    unsafe { task::spawn(main, argument.cast_mut().cast()).inspect_err(|_| drop(Arc::from_raw(argument))) }
 }
 
 /// Lets no lane begin until [`resume`].
@@ -208,15 +197,7 @@ pub fn stop() {
     }) else {
         return;
     };
-    let threads = task::thread_count();
-    descriptors.wake.set();
-    // SAFETY: the thread is joinable, and only this caller has its handle.
-    task::without_cancellation(|| unsafe { libc::pthread_join(thread, null_mut()) });
-    // The join returns a moment before the kernel stops counting the thread, which unshare would mind.
-    let patience = Instant::now() + Duration::from_millis(100);
-    while threads == Some(2) && task::thread_count() == threads && Instant::now() < patience {
-        task::yield_now();
-    }
+    task::join(thread, || descriptors.wake.set());
 }
 
 /// The main thread is leaving by pthread_exit. From here on, ours must not keep the process alive.
@@ -241,16 +222,17 @@ pub(super) struct Watched {
 }
 
 impl Watched {
-    /// Brings the thread up to date with what the stream needs.
-    pub fn follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also_at: Option<Instant>) -> Result<()> {
-        let followed = self.try_follow(handle, stream, tcp, also_at);
+    /// Brings the thread up to date with what the stream needs, and `also` with the connection's own needs.
+    pub fn follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also: Needs) -> Result<()> {
+        let followed = self.try_follow(handle, stream, tcp, also);
         self.has_failed = followed.is_err();
         followed
     }
 
-    fn try_follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also_at: Option<Instant>) -> Result<()> {
+    fn try_follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also: Needs) -> Result<()> {
         let (mut needs, lane) = (stream.needs(), stream.lane_number());
-        needs.deadline = Instant::earliest(needs.deadline, also_at);
+        (needs.tcp, needs.bell) = (needs.tcp | also.tcp, needs.bell || also.bell);
+        needs.deadline = Instant::earliest(needs.deadline, also.deadline);
         let wanted_tcp = (needs.tcp != 0).then_some((tcp, needs.tcp));
         let wanted_bell = lane.filter(|_| needs.bell);
         let is_earlier = needs.deadline.is_some_and(|deadline| self.timer.is_none_or(|timer| deadline < timer));
@@ -421,6 +403,7 @@ fn handle_event(descriptors: &Descriptors, searches: &mut Searches, data: u64) {
         searches.step(descriptors, data as u32);
     } else if let Some(mut held) = Handle::at(data as u32).and_then(lock_own) {
         let connection = &mut *held;
+        connection.touch();
         if is(Source::Bell) {
             connection.answer_bell();
         } else if is(Source::Tcp) {

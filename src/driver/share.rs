@@ -217,6 +217,7 @@ impl Connection {
     pub fn release_share(&mut self) {
         if let Some(share) = self.share.as_mut().filter(|share| share.owned) {
             share.releasing = true;
+            self.abandon_requests(|_| true);
             self.stream.release(&mut self.tcp, Reason::Forked);
             self.touch();
         }
@@ -225,7 +226,7 @@ impl Connection {
     /// Lets go if the stream is idle on TCP, or has been released.
     pub(super) fn offer_share(&mut self) {
         let Some(share) = self.share.as_ref().filter(|share| share.owned) else { return };
-        let is_plain = self.stream.is_plain();
+        let is_plain = self.stream.is_plain() && self.requests.is_none();
         if self.stream.is_settled() && (is_plain || share.releasing) {
             self.leave_share();
         } else {

@@ -10,6 +10,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use crate::rules::Role;
+use crate::sys::Result;
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason, Status};
@@ -112,21 +113,65 @@ pub trait Lane: Send {
     }
 }
 
-/// Moves a large write between the two programs' own buffers.
+/// How long the call that makes an offer can wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Caller {
+    #[default]
+    Blocking,
+    NonBlocking,
+    Asynchronous,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    pub caller: Caller,
+    /// Whether the user has set the threshold, so that measured costs do not count.
+    pub is_forced: bool,
+}
+
+/// Moves large writes between the two programs' own buffers.
 pub trait Zcopy {
-    /// Offers the next piece of `from`. Nothing else may be written until [`Zcopy::withdraw`].
+    /// Whether `len` bytes are better offered than copied now.
+    fn is_worthwhile(&self, _len: usize, _terms: Terms) -> bool {
+        true
+    }
+    /// Offers the next piece of `from`, behind any that is open, and returns its length or zero. Nothing else may be
+    /// written until [`Zcopy::withdraw`].
     ///
     /// # Safety
-    /// The memory stays readable until `withdraw`.
-    unsafe fn offer(&mut self, from: &Buffers) -> bool;
-    /// How long the offer is worth waiting for, or `None` once it is taken or declined.
+    /// The piece stays readable until `take_sent` has counted it, or until `withdraw`.
+    unsafe fn offer(&mut self, from: &Buffers, terms: Terms) -> Result<usize>;
+    /// How long the offers are worth waiting for, or `None` once they are taken or declined.
     fn offer_expiry(&mut self) -> Option<Instant>;
-    /// Ends the offer, and returns how many of its bytes count as sent.
+    /// How many more offered bytes the peer has.
+    fn take_sent(&mut self) -> usize {
+        0
+    }
+    /// Ends the offers, and returns how many more of their bytes count as sent.
     fn withdraw(&mut self) -> usize;
+
     /// Whether the next bytes of the stream are on offer.
     fn is_offered(&self) -> bool;
     /// Takes from the peer's offer if `into` is worth it, and declines it otherwise. It may use up a ring of the bell.
     fn take(&mut self, into: &mut Buffers, peek: bool) -> usize;
+    /// As `take`, without waiting and behind any target that is open.
+    ///
+    /// # Safety
+    /// The next piece of `into` stays writable until it is collected, or the lane has stopped.
+    unsafe fn open_target(&mut self, _into: &Buffers) -> bool {
+        false
+    }
+    /// The bytes that the oldest target got, once the peer's access to it is over.
+    fn collect_target(&mut self) -> Option<usize> {
+        None
+    }
+    /// Waits until every target can be collected.
+    fn close_targets(&mut self) {}
+
+    /// How many buffers were found registered already, and how many were not.
+    fn cache_counts(&self) -> (u64, u64) {
+        (0, 0)
+    }
 }
 
 /// The TCP connection that a lane is for.

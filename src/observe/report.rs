@@ -17,6 +17,8 @@ pub struct Line<'a> {
     pub reason: Option<Reason>,
     pub sent: Counts,
     pub received: Counts,
+    /// The registration cache's hits and misses.
+    pub cache: (u64, u64),
 }
 
 impl Display for Line<'_> {
@@ -37,6 +39,6 @@ impl Display for Line<'_> {
         for (name, Counts { tcp, bcopy, zcopy }) in [("sent", self.sent), ("received", self.received)] {
             write!(out, r#","{name}":{{"tcp":{tcp},"bcopy":{bcopy},"zcopy":{zcopy}}}"#)?;
         }
-        out.write_char('}')
+        write!(out, r#","cache":{{"hits":{},"misses":{}}}}}"#, self.cache.0, self.cache.1)
     }
 }

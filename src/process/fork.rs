@@ -7,10 +7,12 @@ use crate::driver::service::{self, SERVICE};
 use crate::driver::share::{self, Seating};
 use crate::driver::{self, Handle, setup};
 use crate::lane::rdma;
+use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
 use crate::sys::private::OPEN;
 use crate::sys::task::{Section, Thread};
 use crate::sys::verbs::{self, LIBRARY};
+use crate::sys::watch;
 
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
@@ -35,6 +37,7 @@ pub extern "C" fn prepare() {
         driver::each_held(|connection| connection.prepare_fork(&mut seating));
     }
     Set::hold_all();
+    OUTBOX.hold();
     SERVICE.hold();
     LIBRARY.hold();
     OPEN.hold();
@@ -46,7 +49,7 @@ pub extern "C" fn in_parent() {
         let _section = Section::resume();
         // SAFETY: `prepare` holds them all.
         unsafe {
-            drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume(), SERVICE.resume()));
+            drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume(), SERVICE.resume(), OUTBOX.resume()));
             Set::release_all(false);
             driver::release_all();
         }
@@ -65,6 +68,8 @@ pub extern "C" fn in_child() {
         share::close_private_descriptors();
         verbs::forget_devices();
         rdma::forget_pinned();
+        watch::forget_watcher();
+        OUTBOX.resume().reset_in_child();
         SERVICE.resume().reset_in_child();
         Set::release_all(true);
         driver::each_held(|connection| connection.reset_in_child());

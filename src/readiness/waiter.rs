@@ -49,6 +49,10 @@ impl Waiter {
         (self.spinner, self.is_armed) = (Spinner::default(), false);
     }
 
+    pub fn is_signalled(&self) -> bool {
+        self.patience.is_signalled()
+    }
+
     pub fn has_slept(&self) -> bool {
         self.has_slept
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use super::{Real, escape, is_hidden};
+use super::{Real, aio, escape, is_hidden};
 use crate::driver::interest::{Fate, Set};
 use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
@@ -61,7 +61,7 @@ pub(super) fn close_with(fd: RawFd, closer: Closer, mut real: impl Real) -> Resu
     if let Some(Entry::Epoll) = table::entry(fd) {
         Set::remove_descriptor(fd);
     }
-    let Some(mut held) = table::lock(fd) else { return real() };
+    let Some(mut held) = table::lock(fd).and_then(aio::finish_writes) else { return real() };
     let handle = held.handle();
     held.log(Level::Call, format_args!("close({fd})"));
     held.fds.retain(|known| *known != fd);
@@ -126,6 +126,7 @@ fn keep(held: &mut Held) -> bool {
 /// This process is done with the socket. Returns whether it was the last to hold it.
 fn end(held: &mut Held) -> bool {
     let (is_last, connection) = (held.drop_holder(), &mut **held);
+    connection.abandon_requests(|_| true);
     if !is_last {
         connection.established = false;
         connection.release_share();
@@ -191,7 +192,7 @@ pub fn close_at_exit() {
     }
     EXITING.store(task::tid(), Relaxed);
     let handles = driver::all();
-    for mut held in handles.iter().copied().filter_map(Handle::lock) {
+    for mut held in handles.iter().copied().filter_map(Handle::lock).filter_map(aio::finish_writes) {
         if held.is_open() {
             end(&mut held);
         } else if held.stage == Stage::Connected {

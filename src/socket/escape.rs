@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 
+use super::aio;
 use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
 use crate::readiness::{Limit, Stop, Waiter};
@@ -18,7 +19,7 @@ fn handle_of(fd: RawFd) -> Option<Handle> {
 
 /// Hands back, and waits until the kernel socket has all that the library owes it. Gives the stream's parcel.
 pub(super) fn release(handle: Handle, reason: Reason) -> Option<(Held, Parcel)> {
-    let (mut held, mut waiter) = (handle.claim()?, Waiter::new(0, Limit(None)));
+    let (mut held, mut waiter) = (aio::finish_writes(handle.claim()?)?.claimed()?, Waiter::new(0, Limit(None)));
     if held.is_open() && held.stream.lacks_required_lane() && reason != Reason::Quiesced {
         held.engage();
     }

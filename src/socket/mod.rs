@@ -3,12 +3,14 @@
 //! A function that takes `real` calls it where the kernel alone gives the right answer. It is the hooked libc function
 //! with the program's own arguments.
 
+pub mod aio;
 mod closing;
 mod control;
 mod descriptors;
 pub mod escape;
 pub mod family;
 mod messages;
+mod offer;
 mod opening;
 mod options;
 pub mod quiesce;

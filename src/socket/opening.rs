@@ -155,7 +155,7 @@ struct Heritage {
     by_family: bool,
     veto: Option<Reason>,
     low_water: usize,
-    zcopy_threshold: usize,
+    zcopy_threshold: Option<usize>,
 }
 
 fn heritage(listener: RawFd) -> Option<Heritage> {

@@ -71,7 +71,7 @@ pub unsafe fn set_option(
     if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
         held.zcopy_threshold = match integer()? {
             -1 => setup::get().settings.zcopy_threshold,
-            bytes => usize::try_from(bytes).map_err(|_| Errno::INVAL)?,
+            bytes => Some(usize::try_from(bytes).map_err(|_| Errno::INVAL)?),
         };
         return Ok(0);
     }
@@ -93,7 +93,7 @@ fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
     let integer = |value: usize| Some((value.min(i32::MAX as usize) as i32).to_ne_bytes().to_vec());
     match (level, name) {
         (SOL_SIDELANE, SIDELANE_REPORT) => Some(held.report_line()?.to_string().into_bytes()),
-        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(held.zcopy_threshold),
+        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(held.smallest_offer()),
         (SOL_SOCKET, SO_RCVLOWAT) if held.is_open() => integer(held.low_water),
         (SOL_SOCKET, SO_LINGER) => {
             let linger = held.tcp.saved_linger?;

@@ -1,16 +1,21 @@
-//! sendfile, through a buffer.
+//! sendfile, through a buffer. A file's own pages cannot be lent: they do not register everywhere, and can vanish.
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::RawFd;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::AcqRel;
 
 use super::{Real, escape, send};
-use crate::driver::table;
+use crate::driver::{Held, table};
+use crate::lane::Caller;
 use crate::readiness::concerns;
 use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result, fd};
 use crate::wire::Reason;
 
 const CHUNK: usize = 128 << 10;
+const ZCOPY_CHUNK: usize = 1 << 20;
 /// Up to this much needs no allocation.
 const SMALL: usize = 4 << 10;
 /// The kernel moves at most this much in one call.
@@ -54,22 +59,54 @@ pub unsafe fn sendfile(
     Ok(sent)
 }
 
+type Block = [MaybeUninit<u8>; ZCOPY_CHUNK];
+
+/// A buffer that is used again, so that its registration is too. Putting it there (`Release`) pairs with taking it.
+static SPARE: AtomicPtr<Block> = AtomicPtr::new(null_mut());
+
+struct Bounce(ManuallyDrop<Box<Block>>);
+
+impl Bounce {
+    fn take() -> Self {
+        // SAFETY: the pointer is null or from `Box::into_raw`, and a block needs no initialising.
+        Self(ManuallyDrop::new(unsafe {
+            match SPARE.swap(null_mut(), AcqRel) {
+                spare if spare.is_null() => Box::<Block>::new_uninit().assume_init(),
+                spare => Box::from_raw(spare),
+            }
+        }))
+    }
+}
+
+impl Drop for Bounce {
+    fn drop(&mut self) {
+        // SAFETY: the box is taken once, and what it displaces is null or from `Box::into_raw`.
+        unsafe {
+            let displaced = SPARE.swap(Box::into_raw(ManuallyDrop::take(&mut self.0)), AcqRel);
+            if !displaced.is_null() {
+                drop(Box::from_raw(displaced));
+            }
+        }
+    }
+}
+
 enum Failure {
     File(Errno),
     Socket(Errno),
 }
 
 fn copy(socket: RawFd, file: RawFd, start: u64, count: usize) -> std::result::Result<usize, Failure> {
-    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], Vec::new());
-    let buffer = if count <= SMALL {
-        &mut small[..]
-    } else {
-        large.reserve_exact(count.min(CHUNK));
-        large.spare_capacity_mut()
-    };
+    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], (count > SMALL).then(Bounce::take));
+    let buffer = large.as_mut().map_or(&mut small[..], |large| &mut large.0[..]);
     let mut sent = 0;
     while sent < count {
-        let wanted = buffer.len().min(count - sent);
+        let is_for_zcopy = |mut held: Held| {
+            let terms = held.terms(Caller::Blocking);
+            held.is_ours() && held.may_offer(ZCOPY_CHUNK) && held.stream.would_offer(ZCOPY_CHUNK, terms)
+        };
+        let chunk =
+            if count - sent > CHUNK && table::lock(socket).is_some_and(is_for_zcopy) { ZCOPY_CHUNK } else { CHUNK };
+        let wanted = chunk.min(count - sent);
         let step = fd::read_fresh_at(file, &mut buffer[..wanted], start + sent as u64).map_err(Failure::File).and_then(
             |bytes| {
                 let taken = send(socket, &mut Buffers::source(bytes), 0, || fd::write(socket, bytes));

@@ -4,13 +4,13 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, POLLERR, POLLIN, POLLOUT};
 
-use super::{Real, closing, escape};
+use super::{Real, aio, closing, escape, offer};
 use crate::driver::{Handle, Held, Stage, table, waker};
+use crate::lane::Caller;
 use crate::observe::log::Level;
 use crate::readiness::{Limit, Stop, Waiter};
 use crate::sys::buffers::Buffers;
-use crate::sys::task::{self, Section};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, task};
 use crate::wire::Reason;
 
 /// Locks the stream behind `fd`. Otherwise the call is the kernel's, and is counted if there is a handle.
@@ -109,11 +109,9 @@ pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> R
         Err(handle) => return direct(handle, real, [1, 0]),
     };
     let total = from.remaining();
-    if total >= held.zcopy_threshold && held.may_offer(total) && flags & MSG_DONTWAIT == 0 && !held.is_nonblocking() {
-        return send_rest(held, fd, from, flags, Err(Errno::AGAIN), &mut real);
-    }
-    match held.send(from, flags) {
-        Ok(count) if count == total => Ok(count),
+    let first = if held.may_offer(total) { None } else { Some(held.send(from, flags)) };
+    match first {
+        Some(Ok(count)) if count == total => Ok(count),
         first => send_rest(held, fd, from, flags, first, &mut real),
     }
 }
@@ -124,98 +122,90 @@ fn send_rest(
     fd: RawFd,
     from: &mut Buffers,
     flags: i32,
-    first: Result<usize>,
+    first: Option<Result<usize>>,
     real: &mut dyn Real,
 ) -> Result<usize> {
-    let mut sent = first.unwrap_or(0);
-    let halt = match first {
-        Err(error) if error != Errno::AGAIN => {
+    let mut sent = first.map_or(0, |first| first.unwrap_or(0));
+    let caller =
+        if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() { Caller::NonBlocking } else { Caller::Blocking };
+    let outcome = match first {
+        Some(Err(error)) if error != Errno::AGAIN => {
             drop(held);
-            Halt::Failed(error)
+            Err(Halt::Failed(error))
         }
-        _ if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() => return first,
-        _ => match send_blocking(held, fd, from, flags, &mut sent) {
-            Err(halt) if sent == 0 => halt,
-            _ => return Ok(sent),
-        },
+        Some(first) if caller == Caller::NonBlocking => return first,
+        _ => send_all(held, fd, from, flags, caller, &mut sent),
     };
-    let Halt::Failed(error) = halt else { return send(fd, from, flags, real) };
-    if error == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
-        task::raise(libc::SIGPIPE);
+    match outcome {
+        Err(Halt::Restart) if sent == 0 => send(fd, from, flags, real),
+        Err(Halt::Failed(error)) if sent == 0 => {
+            if error == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
+                task::raise(libc::SIGPIPE);
+            }
+            Err(error)
+        }
+        _ => Ok(sent),
     }
-    Err(error)
 }
 
-fn send_blocking(
+fn send_all(
     mut held: Held,
     fd: RawFd,
     from: &mut Buffers,
     flags: i32,
+    caller: Caller,
     sent: &mut usize,
 ) -> std::result::Result<(), Halt> {
     let mut blocked = Blocked::new(&mut held, fd, POLLOUT, libc::SO_SNDTIMEO);
     // Declared after `blocked`, so that the lock is gone before that is dropped.
     let mut held = held;
-    let mut may_offer = true;
-    loop {
-        while may_offer && held.may_offer(from.piece().1) {
-            let (after, count) = offer(held, from).ok_or(Halt::Failed(Errno::BADF))?;
-            (held, may_offer) = (after, count != 0);
-            *sent += count;
+    let (mut is_new_piece, mut offers) = (true, 0);
+    while from.remaining() != 0 {
+        // The pieces go one way or the other, each as its size and the lane's state suggest.
+        let mut step = Ok(0);
+        if std::mem::take(&mut is_new_piece) && held.may_offer(from.piece().1) {
+            // A call that must not block waits for one piece, and leaves the rest to the next call.
+            if caller == Caller::NonBlocking && offers != 0 {
+                break;
+            }
+            (held, step) = offer::send(held, from, caller).ok_or(Halt::Failed(Errno::BADF))?;
+            offers += usize::from(step != Ok(0));
         }
-        if from.remaining() == 0 {
-            return Ok(());
+        let mut is_full = false;
+        if step == Ok(0) {
+            let mut next = if held.may_offer(from.remaining()) {
+                from.before_large_piece(held.smallest_offer())
+            } else {
+                from.clone()
+            };
+            step = held.send(&mut next, flags).inspect(|&count| from.advance(count));
+            is_full = next.remaining() != 0;
         }
-        match held.send(from, flags) {
+        match step {
             Ok(count) => {
-                *sent += count;
+                (*sent, is_new_piece) = (*sent + count, true);
                 blocked.waiter.note_progress();
-                may_offer = true;
             }
             Err(Errno::AGAIN) => {}
             Err(error) => return Err(fail(&mut held, error, *sent)),
         }
-        if from.remaining() == 0 {
-            return Ok(());
+        if is_full && caller == Caller::NonBlocking {
+            return Err(Halt::Failed(Errno::AGAIN));
+        } else if is_full {
+            held = blocked.pause(held, *sent != 0)?;
+        } else if *sent != 0 && blocked.waiter.is_signalled() {
+            break;
         }
-        held = blocked.pause(held, *sent != 0)?;
     }
+    Ok(())
 }
 
 /// A call that has moved bytes returns their count, and leaves the error for the next.
 fn fail(held: &mut Held, error: Errno, moved: usize) -> Halt {
-    if moved != 0 {
+    if moved != 0 && error != Errno::FAULT {
         held.stream.keep_error(error);
     }
     Halt::Failed(error)
-}
-
-/// Offers the next piece of `from` for zero copy, and passes over what the peer takes.
-fn offer(mut held: Held, from: &mut Buffers) -> Option<(Held, usize)> {
-    // No handler may run, and perhaps jump away, while the peer can still draw on the buffer.
-    let _section = Section::enter();
-    let (handle, connection) = (held.handle(), &mut *held);
-    // SAFETY: the offer is withdrawn below, or has ended with the connection.
-    if !unsafe { connection.stream.offer(&mut connection.tcp, from) } {
-        return Some((held, 0));
-    }
-    let (mut waiter, mut waits_until) = (Waiter::new(POLLOUT, Limit(None)), None);
-    while let Some(expiry) = held.stream.offer_expiry() {
-        if waits_until.replace(expiry) != Some(expiry) {
-            waiter = Waiter::new(POLLOUT, Limit(Some(expiry.remaining())));
-        }
-        match waiter.pause(held) {
-            Ok(again) => held = again,
-            Err(_) => {
-                held = handle.lock()?;
-                break;
-            }
-        }
-    }
-    let connection = &mut *held;
-    let count = connection.stream.withdraw(&mut connection.tcp);
-    from.advance(count);
-    Some((held.claimed()?, count))
 }
 
 /// Fills `into` as far as the socket's mode and `flags` ask.
@@ -303,7 +293,7 @@ fn receive_blocking(
 
 pub fn shutdown(fd: RawFd, how: i32, real: impl Real) -> Result<usize> {
     let mut held = match stream_of(fd) {
-        Ok(held) => held,
+        Ok(held) => aio::finish_writes(held).and_then(Held::claimed).ok_or(Errno::BADF)?,
         Err(handle) => return direct(handle, real, [0, 0]),
     };
     held.log(Level::Call, format_args!("shutdown({fd}, {how})"));

@@ -66,11 +66,16 @@ impl Stream {
         self.advance(kernel);
         self.begin_ending(kernel, true);
         let first_bytes_wait = self.policy.start != Start::Lazy && self.best.is_none() && !self.spool.is_empty();
-        let goes_on = self.is_live() || (self.is_holding() && first_bytes_wait);
+        // A program that asks for a reset gets it before close returns.
+        let aborts = !self.is_live() && !self.lacks_required_lane() && kernel.program_aborts();
+        let goes_on = self.is_live() || (self.is_holding() && first_bytes_wait && !aborts);
         if !goes_on {
             self.stop_seeking(kernel);
         }
         self.advance(kernel);
+        if let Some(ending) = self.ending.as_mut().filter(|_| aborts) {
+            ending.overdue = true;
+        }
     }
 
     /// Gives up for a close, which is no cause to reset a connection that has nothing left to send.
@@ -195,6 +200,7 @@ impl Stream {
         if !has_seal {
             self.start_watch(kernel);
         } else if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
+            self.settle_zcopy();
             self.lane = None;
             self.end_search();
             (self.sending, self.receiving, self.fin) = (Sending::Tcp, Receiving::Ended, Fin::Sent);

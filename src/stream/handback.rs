@@ -197,6 +197,7 @@ impl Stream {
         if let Some(lane) = &mut self.lane {
             lane.stop();
         }
+        self.settle_zcopy();
         self.update_peer_status();
         let (Some(mut lane), Some(link)) = (self.lane.take(), &mut self.link) else { return };
         if matches!(self.receiving, Receiving::Expecting | Receiving::Lane) && link.ours.flags.contains(Flags::DRAINED)

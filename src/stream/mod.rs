@@ -23,6 +23,7 @@ mod tests;
 mod transfer;
 mod watch;
 
+use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -138,6 +139,10 @@ pub struct Stream {
     search: Search,
     watch: watch::Watch,
     offer: offer::Offer,
+    /// Targets that the lane still has, and the counts of those before them.
+    open_targets: usize,
+    closed_targets: VecDeque<usize>,
+    past_cache_counts: (u64, u64),
     ending: Option<close::Ending>,
     policy: Policy,
     sent: Counts,
@@ -187,6 +192,9 @@ impl Stream {
             search: Search::new(&policy, now),
             watch: watch::Watch::default(),
             offer: offer::Offer::None,
+            open_targets: 0,
+            closed_targets: VecDeque::new(),
+            past_cache_counts: (0, 0),
             ending: None,
             policy,
             sent: Counts::default(),

@@ -155,7 +155,9 @@ impl Stream {
     /// The search that [`super::Needs::seeking`] asked for has failed.
     pub fn handle_no_lane(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
         if self.search.is_seeking() {
-            self.give_up(kernel, reason);
+            // A device that has been there may come back.
+            let was_there = self.best.is_some() && matches!(reason, Reason::NoRdmaDevice | Reason::NoRdmaRoute);
+            self.give_up(kernel, if was_there { Reason::LinkDown } else { reason });
             self.advance(kernel);
         }
     }

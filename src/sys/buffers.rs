@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use libc::iovec;
 
-use super::{Errno, Result, net};
+use super::{Errno, Result, net, syscall};
 
 /// The kernel moves at most this much in one call.
 const MOST: usize = 0x7fff_f000;
@@ -77,6 +77,24 @@ impl<'a> Buffers<'a> {
     pub fn is_null(&self) -> bool {
         let in_later_part = || self.later.iter().any(|part| part.iov_base.is_null() && part.iov_len != 0);
         (self.start.is_null() && self.len != 0 && !self.discards) || in_later_part()
+    }
+
+    /// Whether the next piece is mapped memory. It takes a system call, so it is for large pieces.
+    pub fn is_mapped(&self) -> bool {
+        let (start, len) = self.piece();
+        // SAFETY: getauxval only reads, and MS_ASYNC does nothing but look the range up.
+        unsafe {
+            let skew = start as usize % libc::getauxval(libc::AT_PAGESZ) as usize;
+            syscall!(SYS_msync, start as usize - skew, len + skew, libc::MS_ASYNC) != Err(Errno::NOMEM)
+        }
+    }
+
+    /// The bytes before the next piece of `large` bytes or more, not counting the present one.
+    pub fn before_large_piece(&self, large: usize) -> Self {
+        let count = self.later.iter().take_while(|part| part.iov_len < large).count();
+        let later = &self.later[..count];
+        let remaining = self.remaining.min(self.len + later.iter().map(|part| part.iov_len).sum::<usize>());
+        Self { later, remaining, ..self.clone() }
     }
 
     fn next_part(&mut self) {

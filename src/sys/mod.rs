@@ -3,6 +3,7 @@
 //! Nothing here goes through a libc function that the shim hooks, and nothing sets `errno`.
 
 pub mod address;
+pub mod aio;
 pub mod allocator;
 pub mod buffers;
 pub mod clock;
@@ -16,19 +17,23 @@ pub mod poll;
 pub mod private;
 pub mod task;
 pub mod verbs;
+pub mod watch;
 
 pub use errno::{Errno, Result};
 
-/// Makes a system call with up to six arguments, each cast to a machine word.
+/// Makes a system call with up to six arguments, each cast to a machine word. It is one expression, so that a
+/// temporary that an argument points to lives until the call has returned.
 macro_rules! syscall {
-    ($number:ident $(, $argument:expr)* $(,)?) => {{
-        let given: &[usize] = &[$($argument as usize),*];
-        let mut words = [0; 6];
-        words[..given.len()].copy_from_slice(given);
-        $crate::sys::raw(libc::$number, words)
-    }};
+    ($number:ident $(, $argument:expr)* $(,)?) => {
+        $crate::sys::raw(libc::$number, $crate::sys::padded([$($argument as usize),*]))
+    };
 }
 pub(crate) use syscall;
+
+#[inline]
+pub(crate) fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
+    std::array::from_fn(|index| given.get(index).copied().unwrap_or(0))
+}
 
 /// Enters the kernel. Unlike libc's wrappers, this is never a cancellation point.
 ///

@@ -1,6 +1,8 @@
 //! The calling thread and process: critical sections, signal masks, identity.
 
 use std::cell::Cell;
+use std::ffi::c_void;
+use std::io::Read;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
@@ -180,6 +182,40 @@ pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Starts a thread of the library's own, which takes none of the program's signals.
+///
+/// # Safety
+/// `main` may use `argument` on another thread.
+pub unsafe fn spawn(
+    main: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> super::Result<libc::pthread_t> {
+    // The thread inherits the mask. glibc needs two signals, to cancel and to change every thread's credentials.
+    let (mask, mut thread) = (change_signal_mask(libc::SIG_BLOCK, !(signal_bit(32) | signal_bit(33))), 0);
+    // SAFETY: `thread` is writable, and the caller vouches for the argument.
+    let error = unsafe { libc::pthread_create(&mut thread, std::ptr::null(), main, argument) };
+    change_signal_mask(libc::SIG_SETMASK, mask);
+    if error == 0 { Ok(thread) } else { Err(Errno(error)) }
+}
+
+/// Waits for the end of a thread from [`spawn`], once. The kernel goes on counting it for a moment after the join,
+/// which unshare would mind.
+pub fn join(thread: libc::pthread_t, stop: impl FnOnce()) {
+    let before = thread_count();
+    stop();
+    // SAFETY: the thread is joinable, and only this caller has its handle.
+    without_cancellation(|| unsafe { libc::pthread_join(thread, std::ptr::null_mut()) });
+    let patience = super::clock::Instant::now() + std::time::Duration::from_millis(100);
+    while matches!(before, Some(..=3)) && thread_count() == before && !patience.remaining().is_zero() {
+        yield_now();
+    }
+}
+
+pub fn name_thread(name: &std::ffi::CStr) {
+    // SAFETY: the name ends in a NUL.
+    let _ = unsafe { syscall!(SYS_prctl, libc::PR_SET_NAME, name.as_ptr()) };
+}
+
 /// Ends the thread here if it has been cancelled, as each of libc's blocking calls would.
 #[inline]
 pub fn cancellation_point() {
@@ -194,8 +230,10 @@ pub fn cancellation_point() {
 pub fn random<const N: usize>() -> Option<[u8; N]> {
     let mut bytes = [0; N];
     // SAFETY: `bytes` is writable for N bytes.
-    let filled = unsafe { syscall!(SYS_getrandom, bytes.as_mut_ptr(), N, libc::GRND_NONBLOCK) };
-    (filled == Ok(N)).then_some(bytes)
+    let mut fill = || unsafe { syscall!(SYS_getrandom, bytes.as_mut_ptr(), N, libc::GRND_NONBLOCK) } == Ok(N);
+    // Soon after boot, a read of this device makes the kernel gather entropy, and unlike getrandom never waits for ever.
+    let stir = || without_cancellation(|| std::fs::File::open("/dev/urandom")?.read(&mut [0])).is_ok();
+    (fill() || (stir() && fill())).then_some(bytes)
 }
 
 pub fn limit(resource: u32) -> libc::rlimit {

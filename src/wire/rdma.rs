@@ -5,6 +5,9 @@ use super::{Flags, Reason, Status, VERSION, field, is_ring_size};
 /// Receives that each end keeps posted. Every message uses one up.
 pub const RECEIVES: u32 = 128;
 
+/// The most offers that an end has open at once.
+pub const OFFERS: usize = 4;
+
 /// Memory that the peer may write to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
@@ -81,12 +84,12 @@ impl Credit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
     Status(Status),
-    /// A blocked sender has `len` bytes that follow those in the ring.
+    /// The sender has `len` bytes that follow those in the ring, and earlier offers with this id.
     Offer {
         id: u32,
         len: u32,
     },
-    /// The receiver has emptied the ring, and wants the offer's next bytes here.
+    /// The receiver has emptied the ring, and wants the next bytes of one offer here.
     Target {
         id: u32,
         buffer: Remote,

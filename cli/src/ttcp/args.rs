@@ -51,6 +51,12 @@ pub struct Args {
     /// Fail on any wrong or missing byte (both ends; implies -s)
     #[arg(long)]
     pub verify: bool,
+    /// Keep DEPTH buffers in flight, by Linux AIO (implies -s)
+    #[arg(long = "async", value_name = "DEPTH", conflicts_with = "round_trip", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub depth: Option<u16>,
+    /// Give each buffer new pages, so that the registration cache misses (implies -s)
+    #[arg(long, conflicts_with = "round_trip")]
+    pub fresh: bool,
     /// Print the result as one JSON object
     #[arg(long)]
     pub json: bool,
@@ -63,7 +69,7 @@ pub struct Args {
 
 impl Args {
     pub fn uses_pattern(&self) -> bool {
-        self.source_sink || self.verify || self.round_trip
+        self.source_sink || self.verify || self.round_trip || self.depth.is_some() || self.fresh
     }
 
     pub fn length(&self) -> usize {

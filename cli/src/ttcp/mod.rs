@@ -1,6 +1,8 @@
-//! `sidelane ttcp`: a throughput and latency test on ordinary blocking sockets.
+//! `sidelane ttcp`: a throughput and latency test on ordinary sockets.
 
+mod aio;
 mod args;
+mod buffer;
 mod endpoint;
 mod meter;
 mod pattern;

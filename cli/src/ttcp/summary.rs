@@ -11,7 +11,7 @@ use sidelane_core::observe::text::Printable;
 
 use super::Args;
 use super::meter::Measurement;
-use super::witness::{KernelTcp, Paths, Report};
+use super::witness::{Cache, KernelTcp, Paths, Report};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -105,6 +105,7 @@ fn without_library(args: &Args, bytes: u64) -> Report {
         reason: Some(reason.into()),
         sent: by_tcp(args.transmit),
         received: by_tcp(args.receive),
+        cache: Cache::default(),
     }
 }
 
@@ -130,6 +131,9 @@ impl fmt::Display for Summary {
         }
         let (bcopy, zcopy) = (100.0 * self.bcopy_share, 100.0 * self.zcopy_share);
         writeln!(out, ": {bcopy:.1}% bcopy, {zcopy:.1}% zcopy, {:.1}% tcp", (100.0 - bcopy - zcopy).max(0.0))?;
+        if let Cache { hits, misses: misses @ 1.. } = self.report.cache {
+            writeln!(out, "{name}: registration cache: {hits} hits, {misses} misses")?;
+        }
         let load = 100.0 * (user + system) / seconds;
         write!(out, "{name}: CPU {user:.3} s user + {system:.3} s system = {load:.0}% of one core")
     }

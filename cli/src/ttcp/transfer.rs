@@ -9,10 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::Args;
+use super::aio::Pipeline;
+use super::buffer::Buffer;
 use super::meter::Meter;
 use super::pattern::{Checker, Pattern};
-
-const PAGE: usize = 4096;
 
 /// What this end does with the connection.
 enum Mode {
@@ -20,6 +20,8 @@ enum Mode {
     ReceiveOutput(File),
     Source,
     Sink,
+    AsyncSource(Pipeline),
+    AsyncSink(Pipeline),
     Ping,
     /// Echoing half a message while the peer still writes the rest deadlocks once messages outgrow the socket's
     /// buffers. So an echo that was given a length waits for whole messages.
@@ -32,8 +34,7 @@ enum Mode {
 pub struct Job {
     mode: Mode,
     count: u64,
-    length: usize,
-    storage: Vec<u8>,
+    buffer: Buffer,
     /// With `--verify`, the sender makes each buffer afresh: a lane that reads it late then delivers wrong bytes.
     pattern: Option<Pattern>,
     checker: Option<Checker>,
@@ -43,7 +44,11 @@ impl Job {
     pub fn new(args: &Args) -> Result<Job> {
         // A `File`, because std's own handles would cut the data into lines or small reads.
         let unbuffered = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned().map(File::from);
+        let buffer = || Buffer::new(args.length(), args.fresh);
+        let pipeline = || Pipeline::new((0..args.depth.unwrap_or(1)).map(|_| buffer()).collect::<Result<_>>()?);
         let mode = match (args.transmit, args.round_trip, args.uses_pattern()) {
+            (true, ..) if args.depth.is_some() => Mode::AsyncSource(pipeline()?),
+            (false, ..) if args.depth.is_some() => Mode::AsyncSink(pipeline()?),
             (true, true, _) => Mode::Ping,
             (false, true, _) => Mode::Echo { whole_messages: args.has_length() },
             (true, _, true) => Mode::Source,
@@ -51,21 +56,17 @@ impl Job {
             (true, ..) => Mode::SendInput(unbuffered(&io::stdin()).context("cannot use stdin")?),
             (false, ..) => Mode::ReceiveOutput(unbuffered(&io::stdout()).context("cannot use stdout")?),
         };
-        let mut storage = vec![0; args.length() + PAGE];
-        // This also makes the pages real: untouched ones would all be the kernel's zero page, and always in cache.
-        Pattern::new().fill(&mut storage, false);
         let pattern = (args.verify && args.transmit).then(Pattern::new);
-        let checker = (args.verify && !matches!(mode, Mode::Source)).then(Checker::new);
-        Ok(Job { mode, count: args.count(), length: args.length(), storage, pattern, checker })
+        let checker = (args.verify && (args.receive || args.round_trip)).then(Checker::new);
+        Ok(Job { mode, count: args.count(), buffer: buffer()?, pattern, checker })
     }
 
     pub fn run(&mut self, stream: &mut TcpStream, meter: &mut Meter) -> Result<()> {
-        let start = self.storage.as_ptr().align_offset(PAGE);
-        let buffer = &mut self.storage[start..][..self.length];
-        let mut refill = |buffer: &mut [u8], remaining: u64| {
-            if let Some(pattern) = &mut self.pattern {
-                pattern.fill(buffer, remaining == 0);
-            }
+        let buffer = &mut self.buffer;
+        let mut refill = |buffer: &mut Buffer, remaining: u64| {
+            buffer
+                .renew()
+                .map(|()| self.pattern.iter_mut().for_each(|pattern| pattern.fill(buffer.bytes(), remaining == 0)))
         };
         let mut check = |bytes: &[u8]| self.checker.as_mut().map_or(Ok(()), |checker| checker.check(bytes));
         match &mut self.mode {
@@ -78,18 +79,25 @@ impl Job {
             }
             Mode::Source => {
                 for remaining in (0..self.count).rev() {
-                    refill(buffer, remaining);
-                    stream.write_all(buffer).context("cannot send")?;
-                    meter.count(buffer.len());
+                    refill(buffer, remaining)?;
+                    stream.write_all(buffer.bytes()).context("cannot send")?;
+                    meter.count(buffer.bytes().len());
                 }
                 await_close(stream)?;
+            }
+            Mode::AsyncSource(pipeline) => {
+                pipeline.send(stream, self.count, refill, |length| meter.count(length))?;
+                await_close(stream)?;
+            }
+            Mode::AsyncSink(pipeline) => {
+                pipeline.receive(stream, |bytes| check(bytes).map(|()| meter.count(bytes.len())))?
             }
             Mode::Sink => drain(stream, buffer, false, meter, check)?,
             Mode::Ping => {
                 for remaining in (0..self.count).rev() {
-                    refill(buffer, remaining);
-                    ping(stream, buffer, meter)?;
-                    check(buffer)?;
+                    refill(buffer, remaining)?;
+                    ping(stream, buffer.bytes(), meter)?;
+                    check(buffer.bytes())?;
                 }
                 await_close(stream)?;
             }
@@ -105,18 +113,19 @@ impl Job {
 /// Hands what `source` gives to `consume` until it ends: each read, or with `whole` each full buffer.
 fn drain(
     mut source: impl Read,
-    buffer: &mut [u8],
+    buffer: &mut Buffer,
     whole: bool,
     meter: &mut Meter,
     mut consume: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     loop {
-        let least = if whole { buffer.len() } else { 1 };
-        let length = read_at_least(&mut source, buffer, least).context("cannot read")?;
+        let least = if whole { buffer.bytes().len() } else { 1 };
+        let length = read_at_least(&mut source, buffer.bytes(), least).context("cannot read")?;
         if length == 0 {
             return Ok(());
         }
-        consume(&buffer[..length])?;
+        consume(&buffer.bytes()[..length])?;
+        buffer.renew()?;
         meter.count(length);
     }
 }

@@ -25,6 +25,15 @@ pub struct Report {
     pub reason: Option<String>,
     pub sent: Paths,
     pub received: Paths,
+    #[serde(default)]
+    pub cache: Cache,
+}
+
+/// How many buffers were found registered already, and how many were not.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Cache {
+    pub hits: u64,
+    pub misses: u64,
 }
 
 impl Report {

@@ -14,7 +14,7 @@ fn every_setting_reaches_its_field_and_prints_back() {
         lane: LaneChoice::Rdma,
         eager: true,
         eager_wait: Duration::from_secs(1),
-        zcopy_threshold: 0,
+        zcopy_threshold: Some(0),
         ring_size: 2 << 20,
         spin: Duration::ZERO,
         switch_bytes: 1 << 30,

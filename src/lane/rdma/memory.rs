@@ -21,6 +21,25 @@ pub(crate) fn forget_pinned() {
     PINNED.store(0, Relaxed);
 }
 
+/// A share of the budget.
+pub(super) struct Pin(usize);
+
+impl Pin {
+    /// `None` if the process would then have more than `limit` pinned.
+    pub fn new(len: usize, limit: usize) -> Option<Self> {
+        PINNED
+            .fetch_update(Relaxed, Relaxed, |pinned| pinned.checked_add(len).filter(|&sum| sum <= limit))
+            .ok()
+            .map(|_| Self(len))
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        PINNED.fetch_sub(self.0, Relaxed);
+    }
+}
+
 fn total_len(ring_size: usize) -> usize {
     2 * ring_size + SLOTS_LEN
 }
@@ -32,6 +51,7 @@ pub(super) struct Memory {
     mapping: Mapping,
     ring_size: usize,
     pub domain: Arc<Domain>,
+    _pin: Pin,
 }
 
 impl Memory {
@@ -41,9 +61,7 @@ impl Memory {
         while total_len(ring_size) > left / 4 && is_ring_size(ring_size / 2) {
             ring_size /= 2;
         }
-        if total_len(ring_size) > left {
-            return Err(Errno::NOMEM);
-        }
+        let pin = Pin::new(total_len(ring_size), budget).ok_or(Errno::NOMEM)?;
         let mapping = Mapping::anonymous(total_len(ring_size))?;
         // SAFETY: the mapping outlives both regions, and is reached only through raw pointers.
         let (incoming, local) = unsafe {
@@ -52,8 +70,7 @@ impl Memory {
                 Region::new(domain, mapping.at(ring_size), ring_size + SLOTS_LEN, Region::INBOX)?,
             )
         };
-        PINNED.fetch_add(total_len(ring_size), Relaxed);
-        Ok(Self { incoming, local, mapping, ring_size, domain: domain.clone() })
+        Ok(Self { incoming, local, mapping, ring_size, domain: domain.clone(), _pin: pin })
     }
 
     pub fn ring_size(&self) -> usize {
@@ -91,11 +108,5 @@ impl Memory {
     pub fn message(&self, slot: u32) -> [u8; Message::LEN] {
         // SAFETY: the slot lies inside the mapping.
         unsafe { self.slot(slot).cast::<[u8; Message::LEN]>().read_volatile() }
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        PINNED.fetch_sub(total_len(self.ring_size), Relaxed);
     }
 }

@@ -56,6 +56,7 @@ struct Rdma {
     id: CmId,
     peer_ring: Remote,
     traits: Traits,
+    options: Options,
 
     written: u64,
     /// How much of `written` has been given to the device.
@@ -79,10 +80,12 @@ struct Rdma {
     peer: Status,
     fault: Flags,
     armed: bool,
+    /// Whether the device has let go of all memory.
+    is_stopped: bool,
 }
 
 impl Rdma {
-    fn new(id: CmId, own: Unconnected, peer_ring: Remote, peer_number: u32, setup: Duration) -> Self {
+    fn new(id: CmId, own: Unconnected, peer_ring: Remote, peer_number: u32, setup: Duration, options: Options) -> Self {
         let Unconnected { pair, memory } = own;
         let capacity = memory.ring_size().min(peer_ring.len as usize);
         // SAFETY: the memory lives beside the rings.
@@ -91,7 +94,9 @@ impl Rdma {
             Traits { kind: Kind::Rdma, capacity, identity: pair.number().into(), peer_identity: peer_number.into() };
         Self {
             pair,
-            zcopy: zcopy::Transfers::new(setup),
+            zcopy: zcopy::Transfers::new(setup, options.locked_memory),
+            options,
+            is_stopped: false,
             outgoing,
             incoming,
             memory,
@@ -152,7 +157,9 @@ impl Rdma {
     fn complete(&mut self, completion: Completion) -> Option<()> {
         match completion {
             _ if self.fault.contains(Flags::BROKEN) => {}
-            Completion::Sent { id } => self.requests.complete(id),
+            Completion::Sent { id } => {
+                self.requests.complete(id).into_iter().for_each(|time| self.zcopy.costs.note_round_trip(time))
+            }
             Completion::Written { len, immediate } => {
                 self.take_receive(immediate)?;
                 (self.available() + len as usize <= self.traits.capacity).then(|| self.arrived += u64::from(len))?;
@@ -205,7 +212,7 @@ impl Lane for Rdma {
 
     fn write(&mut self, from: &mut Buffers) -> usize {
         let count = from.remaining().min(self.room());
-        self.outgoing.put(self.written, from, count);
+        self.zcopy.costs.time_copy(count, || self.outgoing.put(self.written, from, count));
         self.written += count as u64;
         self.transmit(false);
         count
@@ -216,18 +223,18 @@ impl Lane for Rdma {
     }
 
     fn unconsumed(&mut self) -> (u64, usize) {
-        (self.peer_consumed + self.zcopy.sent, self.held() + self.zcopy.doubtful.len())
+        (self.peer_consumed + self.zcopy.outgoing.sent, self.held() + self.zcopy.outgoing.doubtful.len())
     }
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
-        to.append(&mut self.zcopy.doubtful);
+        to.append(&mut self.zcopy.outgoing.doubtful);
         self.outgoing.append_to(self.peer_consumed, to, self.held());
-        self.peer_consumed + self.zcopy.sent
+        self.peer_consumed + self.zcopy.outgoing.sent
     }
 
     fn read(&mut self, into: &mut Buffers, peek: bool) -> usize {
         let count = into.remaining().min(self.available());
-        self.incoming.get(self.consumed, into, count);
+        self.zcopy.costs.time_copy(count, || self.incoming.get(self.consumed, into, count));
         if !peek && count != 0 {
             self.consumed += count as u64;
             self.transmit(false);
@@ -236,12 +243,12 @@ impl Lane for Rdma {
     }
 
     fn unread(&mut self) -> (u64, usize) {
-        let offered = if self.fault.is_empty() { self.zcopy.offered() } else { 0 };
-        (self.consumed + self.zcopy.received, self.available() + offered)
+        let offered = if self.fault.is_empty() { self.zcopy.incoming.offered() } else { 0 };
+        (self.consumed + self.zcopy.incoming.received, self.available() + offered)
     }
 
     fn arrivals(&mut self) -> u64 {
-        self.arrived + self.zcopy.offers_seen
+        self.arrived + self.zcopy.incoming.offers_seen
     }
 
     fn bell(&self) -> RawFd {
@@ -277,6 +284,7 @@ impl Lane for Rdma {
         self.pair.stop();
         self.fault |= Flags::DOWN;
         self.poll_completions();
+        self.is_stopped = true;
     }
 
     fn zcopy(&mut self) -> Option<&mut dyn Zcopy> {

@@ -4,8 +4,12 @@
 //! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
 //! ring, and goes as one write when some comes.
 
+use std::time::Duration;
+
 use super::{Rdma, SENDS};
 use crate::lane::Lane;
+use crate::sys::Result;
+use crate::sys::clock::Instant;
 use crate::sys::verbs::{QueuePair, Request};
 use crate::wire::Flags;
 use crate::wire::rdma::{Credit, Message, RECEIVES};
@@ -25,11 +29,19 @@ pub(super) struct Requests {
     posted: u64,
     signalled: u64,
     completed: u64,
+    /// A short request whose completion will tell the round trip, and when it was posted.
+    timed: Option<(u64, Instant)>,
 }
 
 impl Requests {
-    pub fn complete(&mut self, id: u64) {
+    /// Gives the round trip, if this tells it.
+    pub fn complete(&mut self, id: u64) -> Option<Duration> {
         self.completed = id;
+        self.timed.take_if(|timed| timed.0 <= id).map(|timed| Instant::now().since(timed.1))
+    }
+
+    pub fn is_done(&self, id: u64) -> bool {
+        id <= self.completed
     }
 
     pub fn are_done(&self) -> bool {
@@ -37,7 +49,8 @@ impl Requests {
     }
 
     fn have_room(&self) -> bool {
-        self.posted - self.completed + QueuePair::BATCH as u64 <= SENDS.into()
+        // The rest is kept for windows.
+        self.posted - self.completed + 4 * QueuePair::BATCH as u64 <= SENDS.into()
     }
 
     fn number(&mut self, request: Request, signalled: bool) -> Request {
@@ -58,6 +71,19 @@ impl Rdma {
             self.messages.push_back(message);
             self.transmit(false);
         }
+    }
+
+    /// Posts a request that sends nothing, and returns its number.
+    pub(super) fn post_local(&mut self, post: impl FnOnce(&QueuePair, u64) -> Result<()>, signalled: bool) -> u64 {
+        let (has_room, requests) = (self.requests.posted - self.requests.completed < SENDS.into(), &mut self.requests);
+        requests.posted += 1;
+        if signalled {
+            requests.signalled = requests.posted;
+        }
+        if !(self.fault.is_empty() && has_room && post(&self.pair, requests.posted).is_ok()) {
+            self.fault |= Flags::DOWN;
+        }
+        requests.posted
     }
 
     /// Posts all that credit allows. With `confirm`, a completion will come for everything that is posted.
@@ -110,9 +136,13 @@ impl Rdma {
         let message = if may_send { self.messages.pop_front() } else { None };
         let bytes = message.map(Message::encode);
         if let Some(bytes) = &bytes {
-            if let Some(Message::Filled { .. }) = message {
-                let fill = self.zcopy.fill_request();
-                add(self, fill, false);
+            match message {
+                Some(Message::Filled { .. }) => {
+                    let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2);
+                    fill.into_iter().for_each(|fill| add(self, fill, false));
+                }
+                Some(Message::Status(_)) => self.requests.timed = Some((self.requests.posted + 1, Instant::now())),
+                _ => {}
             }
             let send = Request { start: bytes.as_ptr() as usize, len: Message::LEN as u32, ..Request::default() };
             let immediate = self.spend_credit();

@@ -19,6 +19,9 @@ pub struct Options {
     /// The most that all of the process's lanes may pin.
     pub locked_memory: usize,
     pub tos: u8,
+    pub spin: std::time::Duration,
+    /// Whether the user has set the zcopy threshold, so that measured costs do not count.
+    pub is_threshold_fixed: bool,
 }
 
 pub fn start(endpoints: &Endpoints, options: Options) -> Box<dyn Rendezvous> {
@@ -110,7 +113,14 @@ impl Meeting {
 
     fn handle(&self, stage: Stage, event: CmEvent) -> Step {
         let found = |id, own, peer_ring, peer_number, since: Instant| {
-            Err(Progress::Found(Box::new(Rdma::new(id, own, peer_ring, peer_number, Instant::now().since(since)))))
+            Err(Progress::Found(Box::new(Rdma::new(
+                id,
+                own,
+                peer_ring,
+                peer_number,
+                Instant::now().since(since),
+                self.options,
+            ))))
         };
         match (stage, event) {
             (Stage::Listening(listener), CmEvent::Request(id, greeting)) => {

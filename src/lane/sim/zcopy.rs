@@ -114,12 +114,12 @@ impl Wire {
 }
 
 impl Zcopy for Delayed {
-    unsafe fn offer(&mut self, from: &Buffers) -> bool {
+    unsafe fn offer(&mut self, from: &Buffers, _: crate::lane::Terms) -> crate::sys::Result<usize> {
         let mut wire = self.cable.wire();
         let expiry = Some(wire.now + PATIENCE);
         let port = &mut wire.ports[self.side];
         if port.transfers.incoming.is_some() || port.queues.credits() <= PAYLOAD_RESERVE {
-            return false;
+            return Ok(0);
         }
         let mut bytes = Vec::new();
         let len = from.clone().append_to(&mut bytes, usize::MAX);
@@ -127,7 +127,7 @@ impl Zcopy for Delayed {
         port.transfers.last_id += 1;
         let id = port.transfers.last_id;
         wire.send_message(self.side, Body::Zcopy(Message::Offer { id, len }));
-        true
+        Ok(len)
     }
 
     fn offer_expiry(&mut self) -> Option<Instant> {

@@ -131,7 +131,9 @@ impl Thread {
         if part >= ZCOPY_THRESHOLD && !std::mem::take(&mut self.must_copy) && host.is_driven() && random.one_in(2) {
             let bytes = ledger.next_bytes(host.socket.side, part);
             // SAFETY: the thread keeps the bytes until it has withdrawn them.
-            if host.call(|stream, kernel| unsafe { stream.offer(kernel, &Buffers::source(&bytes)) }) {
+            if host.call(|stream, kernel| unsafe { stream.offer(kernel, &Buffers::source(&bytes), Default::default()) })
+                != Ok(0)
+            {
                 trace!("    offer {part}");
                 let account = &mut ledger.accounts[host.socket.side];
                 account.offered = account.offered.max(account.sent + part);

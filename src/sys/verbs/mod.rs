@@ -11,7 +11,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 pub use cm::{CmEvent, CmId, EventChannel, Greeting};
 pub(crate) use objects::forget_devices;
-pub use objects::{Domain, Region};
+pub use objects::{Domain, Region, Window};
 use once_cell::race::OnceBox;
 pub use queue_pair::{Completion, QueuePair, Request};
 use rdma_sys::{

@@ -1,8 +1,9 @@
-//! Devices, protection domains and memory regions.
+//! Devices, protection domains, memory regions and windows.
 
 use std::sync::{Arc, Weak};
 
-use rdma_sys::{ibv_access_flags, ibv_context, ibv_device, ibv_mr, ibv_pd};
+use once_cell::race::OnceBool;
+use rdma_sys::{ibv_access_flags, ibv_context, ibv_device, ibv_mr, ibv_mw, ibv_mw_type, ibv_pd};
 
 use super::{LIBRARY, created, functions, make_private};
 use crate::sys::Result;
@@ -70,6 +71,7 @@ impl Drop for Device {
 pub struct Domain {
     pub(super) pd: *mut ibv_pd,
     pub(super) device: Arc<Device>,
+    has_windows: OnceBool,
 }
 
 // SAFETY: verbs objects may be used from any thread.
@@ -85,7 +87,16 @@ impl Domain {
         let device = unsafe { Device::open(device) }?;
         // SAFETY: the context is open.
         let pd = created(unsafe { (functions().ibv_alloc_pd)(device.context) })?;
-        Ok(Arc::new(Self { pd, device }))
+        Ok(Arc::new(Self { pd, device, has_windows: OnceBool::new() }))
+    }
+
+    /// The access that lets a region take windows, on a device that has them.
+    pub fn window_access(self: &Arc<Self>) -> u32 {
+        if self.has_windows.get_or_init(|| Window::new(self).is_some()) {
+            ibv_access_flags::IBV_ACCESS_MW_BIND.0
+        } else {
+            0
+        }
     }
 }
 
@@ -98,12 +109,14 @@ impl Drop for Domain {
 
 /// Registered memory. Dropping it revokes the peer's access.
 pub struct Region {
-    mr: *mut ibv_mr,
+    pub(super) mr: *mut ibv_mr,
     _domain: Arc<Domain>,
 }
 
 // SAFETY: verbs objects may be used from any thread.
 unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
 
 impl Region {
     /// Memory that the device only reads.
@@ -137,5 +150,36 @@ impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: the region is live, and is not used again.
         unsafe { (functions().ibv_dereg_mr)(self.mr) };
+    }
+}
+
+/// A type 2 memory window: the peer's access to part of a region, which a work request opens and another ends.
+pub struct Window {
+    pub(super) mw: *mut ibv_mw,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: verbs objects may be used from any thread.
+unsafe impl Send for Window {}
+
+impl Window {
+    pub fn new(domain: &Arc<Domain>) -> Option<Self> {
+        // SAFETY: the domain is live.
+        let allocate = || unsafe { rdma_sys::ibv_alloc_mw(domain.pd, ibv_mw_type::IBV_MW_TYPE_2) };
+        let mw = (domain.has_windows.get() != Some(false)).then(allocate)?.filter(|mw| !mw.is_null())?;
+        Some(Self { mw, _domain: domain.clone() })
+    }
+
+    /// The key of its latest binding.
+    pub fn key(&self) -> u32 {
+        // SAFETY: the window is live.
+        unsafe { (*self.mw).rkey }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: the window is live, and is not used again.
+        unsafe { rdma_sys::ibv_dealloc_mw(self.mw) };
     }
 }

@@ -11,7 +11,7 @@ use rdma_sys::{
     ibv_wr_opcode,
 };
 
-use super::{CmId, Domain, created, functions, make_private, succeeded};
+use super::{CmId, Domain, Region, Window, created, functions, make_private, succeeded};
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd};
 
@@ -166,6 +166,45 @@ impl QueuePair {
         }
         // SAFETY: the chain is well formed, and the caller vouches for the memory.
         succeeded(unsafe { rdma_sys::ibv_post_send(self.qp, next, &mut null_mut()) })
+    }
+
+    fn post_local(&self, id: u64, opcode: ibv_wr_opcode::Type, describe: impl FnOnce(&mut ibv_send_wr)) -> Result<()> {
+        // SAFETY: all zeroes is a valid `ibv_send_wr`.
+        let mut work = ibv_send_wr { wr_id: id, opcode, ..unsafe { std::mem::zeroed() } };
+        describe(&mut work);
+        // SAFETY: the request names only live objects.
+        succeeded(unsafe { rdma_sys::ibv_post_send(self.qp, &mut work, &mut null_mut()) })
+    }
+
+    /// Lets the peer write to `range` under the window's new key. It gives no completion.
+    ///
+    /// # Safety
+    /// The region outlives the binding, and the peer may write to the range until then.
+    pub unsafe fn bind(
+        &self,
+        id: u64,
+        window: &mut Window,
+        region: &Region,
+        range: std::ops::Range<usize>,
+    ) -> Result<()> {
+        // Only the low byte is ours to choose, and the library leaves it to us to remember it.
+        let rkey = window.key() & !0xff | window.key().wrapping_add(1) & 0xff;
+        // SAFETY: the window is live.
+        unsafe { (*window.mw).rkey = rkey };
+        let (addr, length, mw_access_flags) =
+            (range.start as u64, range.len() as u64, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0);
+        let bind_info = rdma_sys::ibv_mw_bind_info { mr: region.mr, addr, length, mw_access_flags };
+        self.post_local(id, ibv_wr_opcode::IBV_WR_BIND_MW, |work| {
+            work.bind_mw_tso_union.bind_mw = rdma_sys::bind_mw_t { mw: window.mw, rkey, bind_info };
+        })
+    }
+
+    /// Makes a window's key void, by the time of its completion.
+    pub fn invalidate(&self, id: u64, key: u32) -> Result<()> {
+        self.post_local(id, ibv_wr_opcode::IBV_WR_LOCAL_INV, |work| {
+            work.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+            work.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+        })
     }
 
     /// # Safety

@@ -1,0 +1,136 @@
+//! Large writes, straight from the sender's buffers to the receiver's.
+//!
+//! ```text
+//! sender    Offer, Offer ->            RDMA write, Filled ->   ...   Withdraw, if any is left
+//! receiver                  <- Target                 <- Target
+//! ```
+//!
+//! The sender writes, so its memory is never open to the peer, and it can withdraw without asking. The receiver opens
+//! a buffer through a memory window, which is void again before the program hears of the bytes.
+
+mod cache;
+mod costs;
+mod receive;
+mod send;
+
+use std::time::Duration;
+
+use super::Rdma;
+use crate::lane::{Interest, Lane, Terms, Zcopy};
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::sys::{Result, poll};
+use crate::wire::rdma::Message;
+
+/// A transfer that has begun and takes this long means that the peer is stopped, or the link is dead.
+const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Transfers {
+    // A window must go before the memory that it was bound to.
+    pub incoming: receive::Incoming,
+    pub outgoing: send::Outgoing,
+    cache: cache::Cache,
+    pub costs: costs::Costs,
+}
+
+impl Transfers {
+    /// `setup` is how long connecting took, and `budget` what all of the process's lanes may pin.
+    pub fn new(setup: Duration, budget: usize) -> Self {
+        let (incoming, outgoing) = Default::default();
+        Self { incoming, outgoing, cache: cache::Cache::new(budget), costs: costs::Costs::new(setup) }
+    }
+}
+
+impl Rdma {
+    /// `None` if the peer has broken the protocol.
+    pub(super) fn handle_zcopy(&mut self, message: Message) -> Option<()> {
+        match message {
+            Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len),
+            Message::Filled { len } => self.handle_filled(len),
+            Message::Withdraw => self.handle_withdrawal(),
+            Message::Target { id, buffer } => self.handle_target(id, buffer),
+            Message::Decline { id } => self.handle_refusal(id),
+            Message::Status(_) => None,
+        }
+    }
+
+    /// Sleeps until `done`, which depends on the device or on a peer at work. Otherwise the lane stops.
+    fn finish(&mut self, done: impl Fn(&mut Self) -> bool) {
+        let (start, spin) = (Instant::now(), self.options.spin);
+        loop {
+            let may_spin = Instant::now().since(start) < spin;
+            if !may_spin {
+                self.arm(Interest::default());
+            }
+            self.poll_completions();
+            if done(self) {
+                return;
+            }
+            if may_spin {
+                continue;
+            }
+            let mut entries = [self.bell(), self.id.channel().fd()].map(|fd| poll::entry(fd, libc::POLLIN));
+            let left = (start + TRANSFER_LIMIT).remaining();
+            if !self.fault.is_empty() || poll::wait(&mut entries, Some(left)) == Ok(0) || entries[1].revents != 0 {
+                return self.stop();
+            }
+            self.hush();
+        }
+    }
+}
+
+impl Zcopy for Rdma {
+    fn is_worthwhile(&self, len: usize, terms: Terms) -> bool {
+        self.may_offer(len, terms)
+    }
+
+    unsafe fn offer(&mut self, from: &Buffers, terms: Terms) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.add_offer(from, terms) }
+    }
+
+    fn offer_expiry(&mut self) -> Option<Instant> {
+        self.expiry()
+    }
+
+    fn take_sent(&mut self) -> usize {
+        self.take_confirmed()
+    }
+
+    fn withdraw(&mut self) -> usize {
+        self.end_offers()
+    }
+
+    fn is_offered(&self) -> bool {
+        self.can_open_target() && !self.zcopy.incoming.has_targets()
+    }
+
+    fn take(&mut self, into: &mut Buffers, peek: bool) -> usize {
+        // SAFETY: the target is closed before this returns.
+        if peek || !unsafe { self.add_target(into, false) } {
+            self.decline();
+            return 0;
+        }
+        self.close_targets();
+        let count = self.collect().unwrap_or(0);
+        into.advance(count);
+        count
+    }
+
+    unsafe fn open_target(&mut self, into: &Buffers) -> bool {
+        // SAFETY: the caller's promise.
+        self.can_open_target() && unsafe { self.add_target(into, true) }
+    }
+
+    fn collect_target(&mut self) -> Option<usize> {
+        self.collect()
+    }
+
+    fn close_targets(&mut self) {
+        self.finish(Self::are_targets_closed);
+    }
+
+    fn cache_counts(&self) -> (u64, u64) {
+        (self.zcopy.cache.hits, self.zcopy.cache.misses)
+    }
+}

@@ -1,0 +1,196 @@
+//! The receiver's half: targets for the peer's offers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::cache::{Purpose, Registration};
+use crate::lane::rdma::Rdma;
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::sys::verbs::Window;
+use crate::wire::rdma::{Message, OFFERS, Remote};
+
+/// A smaller buffer is not worth a round trip, unless it finishes the offer.
+const SMALLEST_TARGET: usize = 32 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// It got this many bytes. The peer's access ends with the request of this number.
+    Closing {
+        count: usize,
+        request: u64,
+    },
+}
+
+struct Target {
+    // A window must go before the memory that it is bound to.
+    window: Option<Window>,
+    _registration: Arc<Registration>,
+    len: u32,
+    state: State,
+    since: Instant,
+}
+
+#[derive(Default)]
+pub(in crate::lane::rdma) struct Incoming {
+    /// Bytes that have landed in the program's buffers.
+    pub received: u64,
+    pub offers_seen: u64,
+    /// The peer's name for its open offers, and what of each has no target yet.
+    id: u32,
+    offers: VecDeque<u32>,
+    is_declined: bool,
+    targets: VecDeque<Target>,
+    spare_windows: Vec<Window>,
+}
+
+impl Incoming {
+    pub fn offered(&self) -> usize {
+        self.offers.iter().map(|&left| left as usize).sum()
+    }
+
+    pub(super) fn has_targets(&self) -> bool {
+        !self.targets.is_empty()
+    }
+
+    pub(super) fn handle_offer(&mut self, id: u32, len: u32) -> Option<()> {
+        if std::mem::replace(&mut self.id, id) != id {
+            self.offers.is_empty().then(|| self.is_declined = false)?;
+        }
+        if !self.is_declined {
+            (len != 0 && self.offers.len() < OFFERS).then(|| self.offers.push_back(len))?;
+            self.offers_seen += 1;
+        }
+        Some(())
+    }
+}
+
+impl Rdma {
+    /// Whether the next bytes of the stream, after those that have targets, are on offer.
+    pub(super) fn can_open_target(&self) -> bool {
+        let incoming = &self.zcopy.incoming;
+        // A void target's read comes first again.
+        let is_void = |target: &Target| matches!(target.state, State::Closing { count: 0, .. });
+        !incoming.targets.iter().any(is_void)
+            && !incoming.offers.is_empty()
+            && incoming.targets.len() < OFFERS
+            && self.available() == 0
+            && self.fault.is_empty()
+    }
+
+    /// Opens the next piece of `into` to the peer, if it is worth it. Where several overlap, round trips are free.
+    ///
+    /// # Safety
+    /// The memory stays writable until the target is collected, or the lane has stopped.
+    pub(super) unsafe fn add_target(&mut self, into: &Buffers, overlaps: bool) -> bool {
+        let (transfers, is_forced) = (&mut self.zcopy, self.options.is_threshold_fixed);
+        let Some(&left) = transfers.incoming.offers.front() else { return false };
+        let (start, room) = into.piece();
+        let (start, room) = (start as usize, room.min(transfers.cache.largest_piece()));
+        let len = room.min(left as usize);
+        let is_worth = len >= SMALLEST_TARGET && (overlaps || is_forced || transfers.costs.repays_handshake(len));
+        if len != left as usize && !is_worth {
+            return false;
+        }
+        let domain = &self.memory.domain;
+        let mut window = transfers.incoming.spare_windows.pop().or_else(|| Window::new(domain));
+        let (range, purpose) = match window {
+            // The whole buffer is likely to come again, with other lengths.
+            Some(_) => (start..start + room, Purpose::Windowed),
+            None => (start..start + len, Purpose::Open),
+        };
+        // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
+        let Ok(registration) = (unsafe {
+            transfers.cache.register(
+                domain,
+                &mut transfers.costs,
+                range,
+                purpose,
+                is_forced || len == left as usize && len < SMALLEST_TARGET,
+            )
+        }) else {
+            transfers.incoming.spare_windows.extend(window);
+            return false;
+        };
+        let mut buffer = Remote { address: start as u64, key: registration.region.remote_key(), len: len as u32 };
+        if let Some(window) = &mut window {
+            // SAFETY: the target keeps the region for as long as the window is bound.
+            self.post_local(
+                |pair, number| unsafe { pair.bind(number, window, &registration.region, start..start + len) },
+                false,
+            );
+            buffer.key = window.key();
+        }
+        let incoming = &mut self.zcopy.incoming;
+        incoming.offers[0] -= buffer.len;
+        if incoming.offers[0] == 0 {
+            incoming.offers.pop_front();
+        }
+        let since = Instant::now();
+        incoming.targets.push_back(Target {
+            window,
+            _registration: registration,
+            len: buffer.len,
+            state: State::Open,
+            since,
+        });
+        let id = incoming.id;
+        self.send_message(Message::Target { id, buffer });
+        true
+    }
+
+    /// Asks for the rest of the offers through the ring.
+    pub(super) fn decline(&mut self) {
+        let incoming = &mut self.zcopy.incoming;
+        incoming.offers.clear();
+        incoming.is_declined = true;
+        let id = incoming.id;
+        self.send_message(Message::Decline { id });
+    }
+
+    /// Ends the peer's access to the oldest open target, which got `count` bytes.
+    fn close_target(&mut self, count: usize) -> Option<()> {
+        let place = self.zcopy.incoming.targets.iter().position(|target| target.state == State::Open)?;
+        let key = self.zcopy.incoming.targets[place].window.as_ref().map(Window::key);
+        let request = key.map_or(0, |key| self.post_local(|pair, number| pair.invalidate(number, key), true));
+        self.zcopy.incoming.targets[place].state = State::Closing { count, request };
+        self.zcopy.incoming.received += count as u64;
+        Some(())
+    }
+
+    pub(super) fn handle_filled(&mut self, len: u32) -> Option<()> {
+        let target = self.zcopy.incoming.targets.iter().find(|target| target.state == State::Open)?;
+        (target.len == len)
+            .then(|| self.zcopy.costs.note_transfer(len as usize, Instant::now().since(target.since)))?;
+        self.close_target(len as usize)
+    }
+
+    pub(super) fn handle_withdrawal(&mut self) -> Option<()> {
+        self.zcopy.incoming.offers.clear();
+        while self.close_target(0).is_some() {}
+        Some(())
+    }
+
+    /// The bytes that a target got, once the peer cannot reach it any more.
+    fn outcome(&self, target: &Target) -> Option<usize> {
+        match target.state {
+            State::Closing { count, request } if self.is_stopped || self.requests.is_done(request) => Some(count),
+            _ => self.is_stopped.then_some(0),
+        }
+    }
+
+    pub(super) fn are_targets_closed(&mut self) -> bool {
+        self.zcopy.incoming.targets.iter().all(|target| self.outcome(target).is_some())
+    }
+
+    pub(super) fn collect(&mut self) -> Option<usize> {
+        let count = self.outcome(self.zcopy.incoming.targets.front()?)?;
+        let mut target = self.zcopy.incoming.targets.pop_front()?;
+        // On a stopped lane the window may still be bound.
+        if !self.is_stopped {
+            self.zcopy.incoming.spare_windows.extend(target.window.take());
+        }
+        Some(count)
+    }
+}

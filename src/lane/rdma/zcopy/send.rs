@@ -1,0 +1,218 @@
+//! The sender's half: offers, and the writes that fill the peer's targets.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::TRANSFER_LIMIT;
+use super::cache::{Purpose, Registration};
+use crate::lane::rdma::Rdma;
+use crate::lane::rdma::post::PAYLOAD_RESERVE;
+use crate::lane::{Caller, Terms};
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
+use crate::sys::verbs::Request;
+use crate::sys::{Errno, Result};
+use crate::wire::rdma::{Message, OFFERS, Remote};
+
+/// No honest peer has this many targets waiting.
+const MOST_FILLS: usize = 16;
+
+/// One offered piece of the program's memory.
+struct Source {
+    registration: Arc<Registration>,
+    start: usize,
+    len: usize,
+    /// How much has been promised to targets, and how much of that the peer is known to have.
+    filled: usize,
+    confirmed: usize,
+}
+
+/// The write for one target.
+struct Fill {
+    request: Request,
+    /// The number of the `Filled` that follows it, and when that was posted.
+    posted: Option<(u64, Instant)>,
+}
+
+#[derive(Default)]
+pub(in crate::lane::rdma) struct Outgoing {
+    /// Bytes that the peer's program is known to have.
+    pub sent: u64,
+    /// Bytes that count as sent, though the lane failed before it could say whether they arrived.
+    pub doubtful: Vec<u8>,
+    /// Names the offers from one that finds none open up to their withdrawal.
+    id: u32,
+    sources: VecDeque<Source>,
+    fills: VecDeque<Fill>,
+    /// Confirmed bytes that the caller has yet to hear of.
+    untold: usize,
+    is_open: bool,
+    patience: Duration,
+    /// `None` once the offers are declined.
+    expiry: Option<Instant>,
+    /// An offer expired with this much consumed. There is no point in another until the peer reads on.
+    ignored_at: Option<u64>,
+    /// Offers in a row that came to nothing, and the pause that they have earned.
+    failures: u32,
+    paused_until: Instant,
+}
+
+impl Outgoing {
+    /// The write that goes just before a `Filled`, which is about to be posted as request number `then`.
+    pub fn fill_request(&mut self, then: u64) -> Option<Request> {
+        let fill = self.fills.iter_mut().find(|fill| fill.posted.is_none())?;
+        fill.posted = Some((then, Instant::now()));
+        Some(fill.request)
+    }
+
+    fn note_failure(&mut self, pause: Duration) {
+        self.paused_until = Instant::now() + pause * ((1 << self.failures.min(7)) - 1);
+        self.failures += 1;
+    }
+}
+
+impl Rdma {
+    pub(super) fn may_offer(&self, len: usize, terms: Terms) -> bool {
+        let (outgoing, costs) = (&self.zcopy.outgoing, &self.zcopy.costs);
+        if self.credits <= PAYLOAD_RESERVE {
+            return false;
+        } else if outgoing.is_open {
+            return outgoing.expiry.is_some() && outgoing.sources.len() < OFFERS;
+        }
+        // While the peer is offering too, each program may be waiting for the other to read.
+        (terms.caller == Caller::Asynchronous || self.zcopy.incoming.offered() == 0)
+            && (terms.caller != Caller::NonBlocking || self.room() >= self.traits.low_water())
+            && (terms.caller == Caller::Asynchronous || terms.is_forced || costs.repays_handshake(len))
+            && outgoing.ignored_at != Some(self.peer_consumed)
+            && Instant::now() >= outgoing.paused_until
+    }
+
+    /// # Safety
+    /// The memory stays readable until its bytes count as sent, or the offers have ended.
+    pub(super) unsafe fn add_offer(&mut self, from: &Buffers, terms: Terms) -> Result<usize> {
+        self.confirm_fills();
+        let (start, len) = from.piece();
+        let (start, len) = (start as usize, len.min(self.zcopy.cache.largest_piece()));
+        if len == 0 || !self.may_offer(len, terms) {
+            return Ok(0);
+        }
+        let (backlog, transfers) = (self.held(), &mut self.zcopy);
+        // SAFETY: the caller's promise; `end_offers` waits for every write.
+        let registration = match unsafe {
+            transfers.cache.register(
+                &self.memory.domain,
+                &mut transfers.costs,
+                start..start + len,
+                Purpose::Source,
+                terms.is_forced,
+            )
+        } {
+            Ok(registration) => registration,
+            Err(Errno::FAULT) if !from.is_mapped() => return Err(Errno::FAULT),
+            Err(_) => return Ok(0),
+        };
+        let outgoing = &mut transfers.outgoing;
+        if !std::mem::replace(&mut outgoing.is_open, true) {
+            outgoing.id = outgoing.id.wrapping_add(1);
+            outgoing.patience = match terms.caller {
+                Caller::NonBlocking => transfers.costs.brief_patience(backlog),
+                Caller::Blocking | Caller::Asynchronous => transfers.costs.patience(),
+            };
+        }
+        if outgoing.sources.is_empty() {
+            outgoing.expiry = Some(Instant::now() + outgoing.patience);
+        }
+        outgoing.sources.push_back(Source { registration, start, len, filled: 0, confirmed: 0 });
+        let id = outgoing.id;
+        self.send_message(Message::Offer { id, len: len as u32 });
+        Ok(len)
+    }
+
+    pub(super) fn handle_target(&mut self, id: u32, buffer: Remote) -> Option<()> {
+        let (drained, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
+        // Otherwise it has crossed our withdrawal.
+        if id == outgoing.id && outgoing.expiry.is_some() {
+            let source = outgoing.sources.iter_mut().find(|source| source.filled < source.len)?;
+            let fits = (1..=source.len - source.filled).contains(&(buffer.len as usize));
+            (drained && fits && outgoing.fills.len() < MOST_FILLS).then_some(())?;
+            let request = Request {
+                start: source.start + source.filled,
+                len: buffer.len,
+                local_key: source.registration.region.local_key(),
+                remote: Some((buffer.address, buffer.key)),
+                ..Request::default()
+            };
+            source.filled += buffer.len as usize;
+            outgoing.fills.push_back(Fill { request, posted: None });
+            (outgoing.expiry, outgoing.failures) = (Some(Instant::now() + TRANSFER_LIMIT), 0);
+            self.messages.push_back(Message::Filled { len: buffer.len });
+        }
+        Some(())
+    }
+
+    pub(super) fn handle_refusal(&mut self, id: u32) -> Option<()> {
+        let outgoing = &mut self.zcopy.outgoing;
+        if id == outgoing.id && outgoing.expiry.take().is_some() {
+            outgoing.note_failure(self.zcopy.costs.patience());
+        }
+        Some(())
+    }
+
+    /// Returns whether every target so far is known to be filled.
+    fn confirm_fills(&mut self) -> bool {
+        let outgoing = &mut self.zcopy.outgoing;
+        while let Some(&Fill { request, posted: Some((number, since)) }) = outgoing.fills.front()
+            && self.requests.is_done(number)
+            && let Some(source) = outgoing.sources.front_mut()
+        {
+            let (len, now) = (request.len as usize, Instant::now());
+            self.zcopy.costs.note_transfer(len, now.since(since));
+            outgoing.fills.pop_front();
+            source.confirmed += len;
+            if source.confirmed == source.len {
+                outgoing.sources.pop_front();
+            }
+            (outgoing.sent, outgoing.untold) = (outgoing.sent + len as u64, outgoing.untold + len);
+            let wait = if outgoing.fills.is_empty() { outgoing.patience } else { TRANSFER_LIMIT };
+            outgoing.expiry = outgoing.expiry.map(|_| now + wait);
+        }
+        outgoing.fills.is_empty()
+    }
+
+    pub(super) fn take_confirmed(&mut self) -> usize {
+        self.confirm_fills();
+        std::mem::take(&mut self.zcopy.outgoing.untold)
+    }
+
+    pub(super) fn expiry(&mut self) -> Option<Instant> {
+        self.confirm_fills();
+        self.zcopy.outgoing.expiry.filter(|_| !self.zcopy.outgoing.sources.is_empty())
+    }
+
+    pub(super) fn end_offers(&mut self) -> usize {
+        let outgoing = &mut self.zcopy.outgoing;
+        let declined = outgoing.expiry.take().is_none();
+        if std::mem::take(&mut outgoing.is_open) && outgoing.sources.iter().any(|source| source.filled != source.len) {
+            if !declined {
+                outgoing.ignored_at = Some(self.peer_consumed);
+                outgoing.note_failure(outgoing.patience);
+            }
+            self.send_message(Message::Withdraw);
+        }
+        if !self.confirm_fills() {
+            self.finish(Self::confirm_fills);
+        }
+        let mut count = self.take_confirmed();
+        let outgoing = &mut self.zcopy.outgoing;
+        outgoing.fills.clear();
+        for Source { start, filled, confirmed, .. } in outgoing.sources.drain(..) {
+            // SAFETY: `add_offer`'s caller keeps the memory readable until this returns.
+            outgoing.doubtful.extend_from_slice(unsafe {
+                std::slice::from_raw_parts((start + confirmed) as *const u8, filled - confirmed)
+            });
+            count += filled - confirmed;
+        }
+        count
+    }
+}

@@ -1,0 +1,203 @@
+//! Tells when memory stops being what it was, by userfaultfd. No page is ever protected, so no access ever faults.
+//!
+//! A thread that unmaps watched memory sleeps until the event has been read, and may hold any lock meanwhile, even
+//! malloc's. So the reader is a thread of its own, which takes one lock that nobody allocates under.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use super::lock::Lock;
+use super::memory::Mapping;
+use super::poll::{self, Event};
+use super::private::PrivateFd;
+use super::task::{self, Section};
+use super::{Errno, Result, fd, syscall};
+
+// From linux/userfaultfd.h.
+const USER_MODE_ONLY: i32 = 1;
+const API: u64 = 0xaa;
+const IOCTL_API: usize = 0xc018_aa3f;
+const IOCTL_REGISTER: usize = 0xc020_aa00;
+const IOCTL_WRITEPROTECT: usize = 0xc018_aa06;
+/// Write protection, and the events for mremap, madvise and munmap.
+const FEATURES: u64 = 1 | 1 << 2 | 1 << 3 | 1 << 6;
+const REGISTER_MODE_WP: u64 = 2;
+const EVENT_REMAP: u8 = 0x14;
+const MESSAGE_LEN: usize = 32;
+
+const TICKETS: usize = 256;
+
+#[derive(Clone, PartialEq, Eq)]
+enum Place {
+    Free,
+    Valid(Range<usize>),
+    Void,
+}
+
+struct Shared {
+    /// Held from before an event is read until it is acted on, since reading it lets the unmapping thread go on.
+    places: Lock<[Place; TICKETS]>,
+    /// The reader closes it, which ends all watching.
+    faults: PrivateFd,
+    stop: Event,
+}
+
+pub struct Watcher {
+    shared: Arc<Shared>,
+    thread: libc::pthread_t,
+    /// Watched memory of our own, to ask the kernel about.
+    probe: Mapping,
+    page: usize,
+}
+
+/// The process's watcher while any cache uses it, or `None` if there can be none. Taken only under `LIBRARY`.
+static CURRENT: Lock<Option<Weak<Watcher>>> = Lock::new(Some(Weak::new()));
+
+/// A forked child's memory is not watched, and it has no reader.
+pub(crate) fn forget_watcher() {
+    if let Some(current) = &mut *CURRENT.lock() {
+        *current = Weak::new();
+    }
+}
+
+/// The program uses userfaultfd itself, and a mapping can have only one.
+pub fn stand_aside() {
+    let (_section, _library) = (Section::enter(), super::verbs::LIBRARY.lock());
+    *CURRENT.lock() = None;
+}
+
+fn control<const N: usize>(faults: &PrivateFd, request: usize, mut argument: [u64; N]) -> Result<usize> {
+    // SAFETY: each request takes a structure of that many 64-bit words.
+    unsafe { syscall!(SYS_ioctl, faults.get(), request, argument.as_mut_ptr()) }
+}
+
+impl Watcher {
+    pub fn get() -> Option<Arc<Self>> {
+        let _library = super::verbs::LIBRARY.lock();
+        let mut current = CURRENT.lock();
+        let watcher = current.as_ref()?.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok);
+        match &watcher {
+            Ok(watcher) => *current = Some(Arc::downgrade(watcher)),
+            Err(Errno::MFILE | Errno::NOMEM | Errno::AGAIN) => {}
+            Err(_) => *current = None,
+        }
+        watcher.ok()
+    }
+
+    fn start() -> Result<Self> {
+        // SAFETY: no pointers.
+        let (faults, page) = unsafe {
+            let faults = syscall!(SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY)?;
+            (PrivateFd::adopt(faults as i32)?, libc::getauxval(libc::AT_PAGESZ) as usize)
+        };
+        control(&faults, IOCTL_API, [API, FEATURES, 0])?;
+        let probe = Mapping::anonymous(page)?;
+        let shared =
+            Arc::new(Shared { places: Lock::new([const { Place::Free }; TICKETS]), faults, stop: Event::new()? });
+        // SAFETY: `drop` joins the thread before the shared part goes.
+        let thread = unsafe { task::spawn(read_events, Arc::as_ptr(&shared).cast_mut().cast()) }?;
+        let watcher = Self { shared, thread, probe, page };
+        watcher.register(watcher.probe.at(0) as usize..watcher.probe.at(page) as usize)?;
+        Ok(watcher)
+    }
+
+    fn register(&self, range: Range<usize>) -> Result<usize> {
+        control(&self.shared.faults, IOCTL_REGISTER, [range.start as u64, range.len() as u64, REGISTER_MODE_WP, 0])
+    }
+
+    /// Starts to watch a buffer in private, writable, anonymous memory. Any other can change with no event.
+    pub fn watch(self: &Arc<Self>, buffer: Range<usize>) -> Option<Ticket> {
+        let pages = buffer.start / self.page * self.page..buffer.end.next_multiple_of(self.page);
+        let index = {
+            let mut places = self.shared.places.lock();
+            let index = places.iter().position(|place| *place == Place::Free)?;
+            places[index] = Place::Valid(pages.clone());
+            index
+        };
+        let ticket = Ticket { watcher: self.clone(), index };
+        // Watching part of a mapping would split it, and the program's mremap would then fail.
+        self.register(whole_mappings(pages)?).ok().map(|_| ticket)
+    }
+
+    /// Whether no event is on its way. munmap reports only afterwards, when the address may be in use again.
+    fn is_quiet(&self) -> bool {
+        control(&self.shared.faults, IOCTL_WRITEPROTECT, [self.probe.at(0) as u64, self.page as u64, 0]).is_ok()
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        task::join(self.thread, || self.shared.stop.set());
+    }
+}
+
+/// The extent of the mappings that hold `pages`, if all are of the kind that can be watched.
+fn whole_mappings(pages: Range<usize>) -> Option<Range<usize>> {
+    let maps = task::without_cancellation(|| std::fs::read("/proc/self/maps")).ok()?;
+    let mut whole: Option<Range<usize>> = None;
+    for line in maps.split(|&byte| byte == b'\n') {
+        let mut fields = line.split(|&byte| byte == b' ');
+        let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
+        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+        if end <= pages.start {
+            continue;
+        }
+        let (access, inode) = (fields.next()?, fields.nth(2)?);
+        let has_no_gap = start <= whole.as_ref().map_or(pages.start, |whole| whole.end);
+        (has_no_gap && access.starts_with(b"rw") && access.ends_with(b"p") && inode == b"0").then_some(())?;
+        whole = Some(whole.map_or(start, |whole| whole.start)..end);
+        if end >= pages.end {
+            break;
+        }
+    }
+    whole
+}
+
+extern "C" fn read_events(shared: *mut c_void) -> *mut c_void {
+    let _section = Section::enter();
+    task::name_thread(c"sidelane-watch");
+    // SAFETY: `Watcher::start` passed it, and keeps it until this thread has ended.
+    let shared = unsafe { &*shared.cast::<Shared>() };
+    loop {
+        let mut entries = [shared.faults.get(), shared.stop.fd()].map(|fd| poll::entry(fd, libc::POLLIN));
+        let _ = poll::wait(&mut entries, None);
+        if entries[1].revents != 0 {
+            // A thread's own end unmaps memory, and nobody would read that event. This closes it without a lock.
+            let _ = fd::replace(shared.stop.fd(), shared.faults.get());
+            return std::ptr::null_mut();
+        }
+        let (mut places, mut message) = (shared.places.lock(), [0; MESSAGE_LEN]);
+        while fd::read(shared.faults.get(), &mut message) == Ok(MESSAGE_LEN) {
+            let word = |at: usize| usize::from_ne_bytes(std::array::from_fn(|index| message[8 * at + index]));
+            let gone = word(1)..if message[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) };
+            let overlaps = |place: &&mut Place| matches!(place, Place::Valid(pages) if pages.start < gone.end && gone.start < pages.end);
+            places.iter_mut().filter(overlaps).for_each(|place| *place = Place::Void);
+        }
+    }
+}
+
+/// One watched buffer.
+pub struct Ticket {
+    watcher: Arc<Watcher>,
+    index: usize,
+}
+
+impl Ticket {
+    /// Whether the buffer is known to have changed. It makes no system call, and may lag.
+    pub fn is_void(&self) -> bool {
+        self.watcher.shared.places.lock()[self.index] == Place::Void
+    }
+
+    /// Whether the buffer still has the pages that it had when the ticket was made.
+    pub fn is_valid(&self) -> bool {
+        let places = self.watcher.shared.places.lock();
+        places[self.index] != Place::Void && self.watcher.is_quiet()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.watcher.shared.places.lock()[self.index] = Place::Free;
+    }
+}
