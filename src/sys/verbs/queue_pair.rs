@@ -189,14 +189,15 @@ impl QueuePair {
     ) -> Result<()> {
         // Only the low byte is ours to choose, and the library leaves it to us to remember it.
         let rkey = window.key() & !0xff | window.key().wrapping_add(1) & 0xff;
-        // SAFETY: the window is live.
-        unsafe { (*window.mw).rkey = rkey };
         let (addr, length, mw_access_flags) =
             (range.start as u64, range.len() as u64, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0);
         let bind_info = rdma_sys::ibv_mw_bind_info { mr: region.mr, addr, length, mw_access_flags };
         self.post_local(id, ibv_wr_opcode::IBV_WR_BIND_MW, |work| {
             work.bind_mw_tso_union.bind_mw = rdma_sys::bind_mw_t { mw: window.mw, rkey, bind_info };
-        })
+        })?;
+        // SAFETY: the window is live.
+        unsafe { (*window.mw).rkey = rkey };
+        Ok(())
     }
 
     /// Makes a window's key void, by the time of its completion.
