@@ -2,7 +2,7 @@
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
 
-use super::Connection;
+use super::{Connection, Stage};
 use crate::lane::{Caller, Kind, Terms};
 use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result, fd, net, poll};
@@ -26,6 +26,28 @@ impl Connection {
         self.requests
             .as_ref()
             .map_or(0, |requests| when(requests.has_reads(), READABLE) | when(requests.has_writes(), WRITABLE))
+    }
+
+    /// Whether nothing but the stream has a say in a transfer.
+    #[inline]
+    fn is_simple(&self) -> bool {
+        self.stage == Stage::Connected && self.requests.is_none() && self.low_water <= 1
+    }
+
+    /// Sends all of a short message in the fewest steps, or does nothing. A stream with a lane is this process's.
+    #[inline]
+    pub fn send_short(&mut self, from: &Buffers) -> bool {
+        // SAFETY: the buffers are readable.
+        self.is_simple() && from.as_whole().is_some_and(|message| self.stream.send_short(unsafe { &*message }))
+    }
+
+    /// As [`Connection::send_short`], for a few bytes that have arrived. It leaves the cursor where it is.
+    #[inline]
+    pub fn receive_short(&mut self, into: &mut Buffers) -> usize {
+        // SAFETY: the buffers are writable, and borrowed for the call.
+        into.as_whole()
+            .filter(|_| self.is_simple())
+            .map_or(0, |room| self.stream.receive_short(unsafe { &mut *(room as *mut _) }))
     }
 
     #[inline]

@@ -49,6 +49,8 @@ pub struct Connection {
     /// `None` follows measured costs.
     pub zcopy_threshold: Option<usize>,
     pub requests: Option<Box<Requests>>,
+    /// The program's SO_SNDBUF, if it has set one.
+    pub send_limit: usize,
     /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
     pub low_water: usize,
     pub(super) kernel_low_water: usize,
@@ -91,6 +93,7 @@ impl Connection {
             has_escaped: false,
             zcopy_threshold: setup.settings.zcopy_threshold,
             requests: None,
+            send_limit: usize::MAX,
             low_water: 1,
             kernel_low_water: 1,
             direct_calls: 0,
@@ -115,6 +118,7 @@ impl Connection {
         let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
         self.start = verdict.unwrap_or(Start::Lazy);
         self.stream = Stream::new(setup::get().policy(self.start, Some(&endpoints)), Instant::now());
+        self.stream.limit_sending(self.send_limit);
         if let Err(reason) = verdict {
             self.stream.pin(reason);
         }
@@ -263,6 +267,7 @@ impl Connection {
         if let Some(reason) = reason.filter(|_| self.direct) {
             self.stream.pin(reason);
         }
+        self.stream.limit_sending(self.send_limit);
         self.published = self.stream.revision();
         (self.watched, self.idleness, self.sleepers, self.tcp.saved_linger) = Default::default();
         self.requests = None;

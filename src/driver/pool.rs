@@ -169,7 +169,7 @@ impl DerefMut for Held {
 }
 
 impl Drop for Held {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.guard.as_ref().is_some_and(Connection::has_news) {
             self.publish();

@@ -41,7 +41,7 @@ pub fn entry(fd: RawFd) -> Option<Entry> {
 }
 
 /// Locks the connection behind `fd`, as [`Handle::lock`] does.
-#[inline]
+#[inline(always)]
 pub fn lock(fd: RawFd) -> Option<Held> {
     loop {
         let Entry::Socket(handle) = entry(fd)? else { return None };

@@ -6,6 +6,7 @@ pub mod shm;
 #[cfg(test)]
 pub mod sim;
 
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
@@ -68,6 +69,13 @@ pub trait Lane: Send {
 
     /// Copies as much as fits into the peer's ring.
     fn write(&mut self, from: &mut Buffers) -> usize;
+    /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
+    /// the `unwelcome` flags, or does nothing. Only an immediate lane may have it.
+    fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> bool {
+        false
+    }
+    /// From here on, holds no more unconsumed bytes than about `limit`.
+    fn limit(&mut self, _limit: usize) {}
     /// Whether at least the low-water mark is free.
     fn is_writable(&mut self) -> bool;
     /// The stream offset up to which the peer's program is known to have consumed, and the bytes held beyond it.
@@ -77,6 +85,10 @@ pub trait Lane: Send {
 
     /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them.
     fn read(&mut self, into: &mut Buffers, peek: bool) -> usize;
+    /// As [`Lane::write_short`], for a read that finds a few bytes.
+    fn read_short(&mut self, _into: &mut [MaybeUninit<u8>], _unwelcome: Flags) -> usize {
+        0
+    }
     /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
     fn unread(&mut self) -> (u64, usize);
     /// A number that grows whenever there is something new to read.

@@ -1,5 +1,7 @@
 //! Copies into and out of a ring. The lanes keep the offsets.
 
+use std::mem::MaybeUninit;
+
 use crate::sys::buffers::Buffers;
 use crate::sys::memory::Mapping;
 
@@ -56,6 +58,30 @@ impl Ring {
     pub fn get(&self, offset: u64, into: &mut Buffers, count: usize) {
         // SAFETY: each span lies inside the ring. A peer that writes to it meanwhile only spoils its own payload.
         self.each_span(offset, count, |span, len| unsafe { into.fill_from(span, len) });
+    }
+
+    #[inline]
+    pub fn put_slice(&self, offset: u64, from: &[u8]) {
+        let (index, first) = self.span(offset, from.len());
+        // SAFETY: each span lies inside the ring, and inside the slice.
+        unsafe {
+            std::ptr::copy_nonoverlapping(from.as_ptr(), self.at(index), first);
+            if first < from.len() {
+                std::ptr::copy_nonoverlapping(from.as_ptr().add(first), self.start, (from.len() - first).min(index));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn get_slice(&self, offset: u64, into: &mut [MaybeUninit<u8>]) {
+        let ((index, first), to) = (self.span(offset, into.len()), into.as_mut_ptr().cast::<u8>());
+        // SAFETY: each span lies inside the ring, and inside the slice.
+        unsafe {
+            std::ptr::copy_nonoverlapping(self.at(index), to, first);
+            if first < into.len() {
+                std::ptr::copy_nonoverlapping(self.start, to.add(first), (into.len() - first).min(index));
+            }
+        }
     }
 
     pub fn append_to(&self, offset: u64, to: &mut Vec<u8>, count: usize) {

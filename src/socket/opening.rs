@@ -155,6 +155,7 @@ struct Heritage {
     by_family: bool,
     veto: Option<Reason>,
     low_water: usize,
+    send_limit: usize,
     zcopy_threshold: Option<usize>,
 }
 
@@ -168,8 +169,8 @@ fn heritage(listener: RawFd) -> Option<Heritage> {
         Some(held)
     };
     let held = table::lock(listener).or_else(adopt)?;
-    let Connection { by_family, veto, low_water, zcopy_threshold, .. } = *held;
-    Some(Heritage { by_family, veto, low_water, zcopy_threshold })
+    let Connection { by_family, veto, low_water, send_limit, zcopy_threshold, .. } = *held;
+    Some(Heritage { by_family, veto, low_water, send_limit, zcopy_threshold })
 }
 
 pub fn accept(listener: RawFd, flags: i32, mut real: impl Real) -> Result<usize> {
@@ -196,6 +197,7 @@ fn begin_accepted(listener: RawFd, fd: RawFd, flags: i32) -> Result<()> {
     if let Some(mut held) = track(fd, flags & SOCK_NONBLOCK != 0) {
         (held.by_family, held.veto) = (heritage.by_family, heritage.veto.or(held.veto));
         (held.zcopy_threshold, held.established) = (heritage.zcopy_threshold, true);
+        held.send_limit = heritage.send_limit;
         held.note_low_water(heritage.low_water);
         held.begin(Endpoints { role: Role::Server, local, peer }, verdict);
     }

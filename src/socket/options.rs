@@ -81,6 +81,11 @@ pub unsafe fn set_option(
             let granted: i32 = net::option(fd, SOL_SOCKET, SO_RCVLOWAT)?;
             held.note_low_water(granted as usize);
         }
+        (SOL_SOCKET, libc::SO_SNDBUF) => {
+            let granted = net::option::<i32>(fd, SOL_SOCKET, libc::SO_SNDBUF)? as usize;
+            held.send_limit = granted;
+            held.stream.limit_sending(granted);
+        }
         (SOL_SOCKET, SO_LINGER) if held.tcp.saved_linger.take().is_some() => held.tcp.set_abortive(true),
         (SOL_SOCKET, _) => held.forget_timeouts(),
         _ => {}

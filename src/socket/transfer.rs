@@ -13,15 +13,10 @@ use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result, task};
 use crate::wire::Reason;
 
-/// Locks the stream behind `fd`. Otherwise the call is the kernel's, and is counted if there is a handle.
+/// Claims a connection's stream. Otherwise the call is the kernel's, and is counted if there is a handle.
 #[inline]
-fn stream_of(fd: RawFd) -> std::result::Result<Held, Option<Handle>> {
-    let held = table::lock(fd).ok_or(None)?;
-    if held.is_open() && held.is_ours() { Ok(held) } else { stream_otherwise(held) }
-}
-
-fn stream_otherwise(held: Held) -> std::result::Result<Held, Option<Handle>> {
-    let mut held = held.claimed().ok_or(None)?;
+fn stream_of(held: Option<Held>) -> std::result::Result<Held, Option<Handle>> {
+    let mut held = held.and_then(Held::claimed).ok_or(None)?;
     if held.is_open() {
         return Ok(held);
     }
@@ -98,13 +93,19 @@ impl Drop for Blocked {
 }
 
 /// Sends all of `from`, or as much as the socket's mode and `flags` allow.
-#[inline]
+#[inline(always)]
 pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> Result<usize> {
     task::cancellation_point();
     if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
         escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
     }
-    let mut held = match stream_of(fd) {
+    let Some(mut held) = table::lock(fd) else { return real() };
+    if held.send_short(from) { Ok(from.remaining()) } else { send_first(held, fd, &mut from.clone(), flags, &mut real) }
+}
+
+#[inline(never)]
+fn send_first(held: Held, fd: RawFd, from: &mut Buffers, flags: i32, real: &mut dyn Real) -> Result<usize> {
+    let mut held = match stream_of(Some(held)) {
         Ok(held) => held,
         Err(handle) => return direct(handle, real, [1, 0]),
     };
@@ -112,7 +113,7 @@ pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> R
     let first = if held.may_offer(total) { None } else { Some(held.send(from, flags)) };
     match first {
         Some(Ok(count)) if count == total => Ok(count),
-        first => send_rest(held, fd, from, flags, first, &mut real),
+        first => send_rest(held, fd, from, flags, first, real),
     }
 }
 
@@ -209,16 +210,24 @@ fn fail(held: &mut Held, error: Errno, moved: usize) -> Halt {
 }
 
 /// Fills `into` as far as the socket's mode and `flags` ask.
-#[inline]
+#[inline(always)]
 pub fn receive(fd: RawFd, into: &mut Buffers, flags: i32, mut real: impl Real) -> Result<usize> {
+    const SPECIAL: i32 = MSG_PEEK | libc::MSG_TRUNC | libc::MSG_WAITALL;
     task::cancellation_point();
-    if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE | libc::MSG_TRUNC) != 0 {
-        if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
-            return real();
-        }
+    let held = if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0 { table::lock(fd) } else { None };
+    let Some(mut held) = held else { return real() };
+    match if flags & SPECIAL == 0 { held.receive_short(into) } else { 0 } {
+        0 => receive_first(held, fd, &mut into.clone(), flags, &mut real),
+        count => Ok(count),
+    }
+}
+
+#[inline(never)]
+fn receive_first(held: Held, fd: RawFd, into: &mut Buffers, flags: i32, real: &mut dyn Real) -> Result<usize> {
+    if flags & libc::MSG_TRUNC != 0 {
         *into = Buffers::discard(into.remaining());
     }
-    let mut held = match stream_of(fd) {
+    let mut held = match stream_of(Some(held)) {
         Ok(held) => held,
         Err(handle) => return direct(handle, real, [0, usize::from(flags & MSG_PEEK == 0)]),
     };
@@ -227,12 +236,12 @@ pub fn receive(fd: RawFd, into: &mut Buffers, flags: i32, mut real: impl Real) -
             Err(Errno::AGAIN) if flags & MSG_DONTWAIT == 0 && !held.is_nonblocking() => {}
             result => return result,
         }
-        return receive_rest(held, fd, into, flags, true, &mut real);
+        return receive_rest(held, fd, into, flags, true, real);
     }
     if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() {
         return held.receive(into, flags);
     }
-    receive_rest(held, fd, into, flags, false, &mut real)
+    receive_rest(held, fd, into, flags, false, real)
 }
 
 #[inline(never)]
@@ -266,6 +275,13 @@ fn receive_blocking(
     // Declared after `blocked`, so that the lock is gone before that is dropped.
     let mut held = if has_tried { blocked.pause(held, false)? } else { held };
     loop {
+        if has_tried
+            && flags & MSG_PEEK == 0
+            && let count @ 1.. = held.receive_short(into)
+        {
+            *received = count;
+            return Ok(());
+        }
         let peeks = flags & MSG_PEEK != 0;
         // A peek sees the same bytes again, so only poll can tell it that no more will come.
         let is_last = blocked.waiter.peeks && held.poll(libc::POLLRDHUP) & (libc::POLLRDHUP | POLLERR) != 0;
@@ -292,7 +308,7 @@ fn receive_blocking(
 }
 
 pub fn shutdown(fd: RawFd, how: i32, real: impl Real) -> Result<usize> {
-    let mut held = match stream_of(fd) {
+    let mut held = match stream_of(table::lock(fd)) {
         Ok(held) => aio::finish_writes(held).and_then(Held::claimed).ok_or(Errno::BADF)?,
         Err(handle) => return direct(handle, real, [0, 0]),
     };

@@ -121,9 +121,10 @@ impl Stream {
 
     /// Forgets all but the totals, since another process has used the socket meanwhile.
     pub fn restart(&mut self, policy: Policy, now: Instant) {
-        let fresh = Self::new(policy, now);
+        let (fresh, send_limit) = (Self::new(policy, now), self.send_limit);
         let (sent, received, best, lanes, edges) = (self.sent, self.received, self.best, self.lanes, self.edges);
         *self = Self { sent, received, best, lanes, edges, revision: self.revision, offer: self.offer, ..fresh };
+        self.limit_sending(send_limit);
         self.announce();
     }
 

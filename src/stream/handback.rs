@@ -102,9 +102,10 @@ impl Stream {
         let Some(link) = &mut self.link else { return };
         let mut held = Vec::new();
         let offset = self.lane.as_mut().map_or(0, |lane| lane.recall(&mut held));
-        link.left_unread = !held.is_empty();
+        link.recalled = offset..offset + held.len() as u64;
+        let consumed = self.lane.as_mut().map_or(0, |lane| lane.unread().0 as u32);
         self.sent.shift_to_tcp(held.len());
-        let marker = marker.map(|reason| Record::Marker { offset, reason }.encode(&link.ours.nonce));
+        let marker = marker.map(|reason| Record::Marker { offset, reason, consumed }.encode(&link.ours.nonce));
         self.spool = [marker.as_ref().map_or(&[][..], |bytes| bytes), &held, self.spool.as_slice()].concat().into();
     }
 
@@ -264,12 +265,24 @@ impl Stream {
             link.record.extend_from_slice(&bytes[link.record.len()..][..count]);
             let whole = <&[u8; Record::LEN]>::try_from(link.record.as_slice()).ok();
             match whole.map(|whole| Record::decode(whole, &link.theirs.nonce)) {
-                Some(Some(Record::Marker { offset, reason })) => return self.resume_at(kernel, offset, reason),
+                Some(Some(Record::Marker { offset, reason, consumed })) => {
+                    self.resume_at(kernel, offset, reason);
+                    return self.correct_counts(consumed);
+                }
                 None if Record::may_start_with(&link.record, &link.theirs.nonce) => {}
                 // A peer that has heard of our close sends its payload without a marker.
                 _ if link.ours.flags.contains(Flags::CLOSED) => return self.peer_gone(kernel, None),
                 _ => return self.abort(kernel, Reason::BadPeer),
             }
+        }
+    }
+
+    /// Credit lags, so bytes that the peer had read from the lane may have been recalled, and counted for TCP.
+    fn correct_counts(&mut self, consumed: u32) {
+        let Some(recalled) = self.link.as_ref().map(|link| link.recalled.clone()) else { return };
+        let repeated = u64::from(consumed.wrapping_sub(recalled.start as u32));
+        if repeated <= recalled.end - recalled.start {
+            self.sent.shift_to_lane(repeated as usize);
         }
     }
 
@@ -306,7 +319,7 @@ impl Stream {
             // A reset after a FIN fails only sends.
             _ if flags.contains(Flags::ENDED | Flags::RESET) && self.fin == Fin::Open => Some(Errno::PIPE),
             _ if flags.contains(Flags::ENDED) => None,
-            None if died_whole && !link.left_unread => None,
+            None if died_whole && link.recalled.is_empty() => None,
             error => Some(error.unwrap_or(Errno::CONNRESET)),
         };
         if flags.contains(Flags::LIVE) {

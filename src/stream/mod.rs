@@ -106,8 +106,8 @@ struct Link {
     seal_by: Instant,
     /// The stream offset of the leftover's end, once the lane is gone.
     received: u64,
-    /// Whether the peer had bytes unread when this side left the lane.
-    left_unread: bool,
+    /// What the peer was not known to have read when this side left the lane.
+    recalled: std::ops::Range<u64>,
     /// The part of a marker that has come so far.
     record: Vec<u8>,
 }
@@ -123,6 +123,7 @@ pub struct Stream {
     spool: Queue,
     /// How much the spool may hold while sends wait for a lane.
     spool_limit: usize,
+    send_limit: usize,
     hold_until: Instant,
     /// Unread bytes from a lane that is gone.
     leftover: Queue,
@@ -181,6 +182,7 @@ impl Stream {
             link: None,
             spool: Queue::default(),
             spool_limit: policy.ring_size,
+            send_limit: usize::MAX,
             hold_until: now,
             leftover: Queue::default(),
             error: None,

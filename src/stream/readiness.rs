@@ -59,7 +59,7 @@ impl Stream {
             _ if wanted & WRITABLE == 0 => return 0,
             _ if self.fin != Fin::Open => true,
             Sending::Lane => self.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable()),
-            Sending::Holding | Sending::Sealed => self.spool_room() >= self.policy.ring_size / 4,
+            Sending::Holding | Sending::Sealed => self.spool_room() >= self.policy.ring_size.min(self.send_limit) / 4,
             Sending::Tcp => self.hides_reset,
         };
         if writable {

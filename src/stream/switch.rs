@@ -44,12 +44,14 @@ impl Stream {
         }
     }
 
-    fn pause(&mut self, kernel: &mut dyn Kernel, lane: Box<dyn Lane>, nonce: [u8; 16]) {
+    fn pause(&mut self, kernel: &mut dyn Kernel, mut lane: Box<dyn Lane>, nonce: [u8; 16]) {
         let traits = lane.traits();
+        lane.limit(self.send_limit);
         let until = kernel.now() + self.policy.drain_wait * (1 << self.search.failures.min(2));
         self.hold_until = if self.is_holding() { self.hold_until.max(until) } else { until };
         // What is held must fit in the kernel if the switch fails, behind what is there already.
-        self.spool_limit = traits.capacity.min(self.policy.ring_size).saturating_sub(kernel.unacknowledged());
+        self.spool_limit =
+            traits.capacity.min(self.policy.ring_size).min(self.send_limit).saturating_sub(kernel.unacknowledged());
         kernel.push();
         // A seal from an earlier try may still be on its way, and only that try's nonce can tell.
         let earlier = self.link.take().filter(|_| self.receiving == Receiving::Expecting);
@@ -58,7 +60,7 @@ impl Stream {
         let theirs = Status { nonce: earlier.map(|link| link.theirs.nonce).unwrap_or_default(), ..Status::default() };
         let ours = Status { nonce, tcp_written: self.tcp_written, ..Status::default() };
         let seal_by = kernel.now() + SEAL_WINDOW;
-        let link = Link { traits, ours, theirs, seal_by, received: 0, left_unread: false, record: Vec::new() };
+        let link = Link { traits, ours, theirs, seal_by, received: 0, recalled: 0..0, record: Vec::new() };
         self.link = Some(Box::new(link));
         self.lane = Some(lane);
         self.lanes = self.lanes.wrapping_add(1);

@@ -1,10 +1,14 @@
 //! The program's sends, receives and shutdowns. None blocks: each gives EAGAIN instead.
 
+use std::mem::MaybeUninit;
+
 use super::offer::Offer;
 use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
 use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result};
 use crate::wire::{Flags, Reason};
+
+const SMALLEST_LIMIT: usize = 64 << 10;
 
 impl Stream {
     /// The peer's flags, if the lane is in use and all is well with it.
@@ -21,6 +25,34 @@ impl Stream {
         if !self.is_clear() {
             self.advance(kernel);
         }
+    }
+
+    /// Sends all of a short message in the fewest steps, or does nothing.
+    #[inline]
+    pub fn send_short(&mut self, message: &[u8]) -> bool {
+        let is_free = self.sending == Sending::Lane && self.fin == Fin::Open;
+        let is_sent = is_free && self.lane.as_mut().is_some_and(|lane| lane.write_short(message, TROUBLE));
+        self.sent.bcopy += if is_sent { message.len() as u64 } else { 0 };
+        is_sent
+    }
+
+    /// Receives a few bytes in the fewest steps, or none.
+    #[inline]
+    pub fn receive_short(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
+        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane);
+        let count = lane.map_or(0, |lane| lane.read_short(into, TROUBLE));
+        self.received.bcopy += count as u64;
+        count
+    }
+
+    /// The program has set its send buffer to `limit`, and wants to feel back-pressure that early.
+    pub fn limit_sending(&mut self, limit: usize) {
+        self.send_limit = limit.max(SMALLEST_LIMIT);
+        self.spool_limit = self.spool_limit.min(self.send_limit);
+        if let Some(lane) = &mut self.lane {
+            lane.limit(self.send_limit);
+        }
+        self.revise();
     }
 
     /// Takes what there is room for. `flags` matter only to the kernel.

@@ -72,6 +72,13 @@ impl<'a> Buffers<'a> {
         (self.start, if self.discards { 0 } else { self.len })
     }
 
+    /// All that remains, if it is one piece of real memory.
+    #[inline]
+    pub fn as_whole(&self) -> Option<*mut [u8]> {
+        (self.len == self.remaining && !self.start.is_null())
+            .then(|| std::ptr::slice_from_raw_parts_mut(self.start, self.len))
+    }
+
     /// Whether a copy would go through a null pointer, for which the kernel gives EFAULT.
     #[inline]
     pub fn is_null(&self) -> bool {

@@ -11,7 +11,11 @@ fn reason() -> impl Strategy<Value = Reason> {
 fn record() -> impl Strategy<Value = Record> {
     prop_oneof![
         any::<u64>().prop_map(|identity| Record::Seal { identity }),
-        (any::<u64>(), reason()).prop_map(|(offset, reason)| Record::Marker { offset, reason }),
+        (any::<u64>(), reason(), any::<u32>()).prop_map(|(offset, reason, consumed)| Record::Marker {
+            offset,
+            reason,
+            consumed
+        }),
     ]
 }
 
@@ -92,16 +96,19 @@ proptest! {
 
 #[test]
 fn a_marker_has_a_fixed_layout() {
-    let bytes = Record::Marker { offset: 0x0102, reason: Reason::Exec }.encode(&[7; 16]);
+    let bytes = Record::Marker { offset: 0x0102, reason: Reason::Exec, consumed: 0 }.encode(&[7; 16]);
     assert_eq!(bytes[..16], [7; 16]);
     assert_eq!(bytes[16..], [2, 19, 0, 0, 0, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0, 0]);
 }
 
 #[test]
 fn a_marker_with_an_unknown_reason_still_hands_back() {
-    let mut bytes = Record::Marker { offset: 5, reason: Reason::Exec }.encode(&[7; 16]);
+    let mut bytes = Record::Marker { offset: 5, reason: Reason::Exec, consumed: 0 }.encode(&[7; 16]);
     bytes[17] = u8::MAX;
-    assert_eq!(Record::decode(&bytes, &[7; 16]), Some(Record::Marker { offset: 5, reason: Reason::LinkDown }));
+    assert_eq!(
+        Record::decode(&bytes, &[7; 16]),
+        Some(Record::Marker { offset: 5, reason: Reason::LinkDown, consumed: 0 })
+    );
 }
 
 #[test]

@@ -58,6 +58,8 @@ struct Rdma {
     traits: Traits,
     options: Options,
 
+    /// How much of the ring this end fills.
+    window: usize,
     written: u64,
     /// How much of `written` has been given to the device.
     posted: u64,
@@ -103,6 +105,7 @@ impl Rdma {
             id,
             peer_ring,
             traits,
+            window: capacity,
             written: 0,
             posted: 0,
             peer_consumed: 0,
@@ -125,7 +128,7 @@ impl Rdma {
     }
 
     fn room(&self) -> usize {
-        self.traits.capacity - self.held()
+        self.window.saturating_sub(self.held())
     }
 
     fn available(&self) -> usize {
@@ -216,6 +219,11 @@ impl Lane for Rdma {
         self.written += count as u64;
         self.transmit(false);
         count
+    }
+
+    fn limit(&mut self, limit: usize) {
+        // Credit comes back in steps of the low-water mark.
+        self.window = limit.clamp(2 * self.traits.low_water(), self.traits.capacity);
     }
 
     fn is_writable(&mut self) -> bool {

@@ -3,6 +3,7 @@
 mod protocol;
 mod rendezvous;
 
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use protocol::{Bell, Protocol};
@@ -74,6 +75,24 @@ impl Lane for Shm {
 
     fn write(&mut self, from: &mut Buffers) -> usize {
         self.protocol.write(from.remaining(), |offset, count| self.outgoing.put(offset, from, count))
+    }
+
+    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> bool {
+        let is_easy =
+            message.len() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.len());
+        is_easy && self.protocol.write(message.len(), |offset, _| self.outgoing.put_slice(offset, message)) != 0
+    }
+
+    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> usize {
+        let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.len()) };
+        if count >= STEP {
+            return 0;
+        }
+        self.protocol.read(count, false, |offset, _| self.incoming.get_slice(offset, &mut into[..count]))
+    }
+
+    fn limit(&mut self, limit: usize) {
+        self.protocol.window = limit.min(self.outgoing.size());
     }
 
     fn is_writable(&mut self) -> bool {

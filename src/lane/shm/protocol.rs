@@ -25,6 +25,8 @@ pub struct Protocol<'a, B, const STEP: usize> {
     peer_consumed: u64,
     ring_size: usize,
     low_water: usize,
+    /// How much of the ring this end fills.
+    pub window: usize,
     pub fault: Flags,
     pub bell: B,
 }
@@ -41,6 +43,7 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
             peer_consumed: 0,
             ring_size,
             low_water,
+            window: ring_size,
             fault: Flags::empty(),
             bell,
         }
@@ -53,7 +56,7 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
 
     #[inline]
     fn room(&self) -> usize {
-        self.ring_size - self.held()
+        self.window.saturating_sub(self.held())
     }
 
     #[inline]
@@ -137,10 +140,7 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     /// Reads up to `len` bytes. `get` copies a count of them out of the ring, from a stream offset.
     #[inline]
     pub fn read(&mut self, len: usize, peek: bool, mut get: impl FnMut(u64, usize)) -> usize {
-        if self.available() < len {
-            self.load_peer_written();
-        }
-        let count = self.available().min(len);
+        let count = self.readable(len);
         if peek {
             get(self.consumed, count);
             return count;
@@ -162,11 +162,25 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     }
 
     #[inline]
-    pub fn is_writable(&mut self) -> bool {
-        if self.room() < self.low_water {
+    pub fn has_room(&mut self, len: usize) -> bool {
+        if self.room() < len {
             self.load_peer_consumed();
         }
-        self.room() >= self.low_water
+        self.room() >= len
+    }
+
+    /// How many of `len` bytes have arrived.
+    #[inline]
+    pub fn readable(&mut self, len: usize) -> usize {
+        if self.available() < len {
+            self.load_peer_written();
+        }
+        self.available().min(len)
+    }
+
+    #[inline]
+    pub fn is_writable(&mut self) -> bool {
+        self.has_room(self.low_water.min(self.window / 2))
     }
 
     /// The offset that the peer has consumed, and the bytes written beyond it.
