@@ -33,6 +33,13 @@ impl fmt::Display for Problem {
     }
 }
 
+impl Problem {
+    /// What to do about it.
+    pub fn fix(&self) -> &str {
+        &self.flaw.fix
+    }
+}
+
 /// Why there is no configuration. Half a file is never used.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {

@@ -4,6 +4,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
 
 use super::{Connection, Stage};
 use crate::lane::{Caller, Kind, Terms};
+use crate::observe::tap;
 use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result, fd, net, poll};
 use crate::wire::Reason;
@@ -60,7 +61,8 @@ impl Connection {
         if from.piece().1 >= LARGE && self.stream.is_writable_by_copy() && !from.is_mapped() {
             return Err(Errno::FAULT);
         }
-        let sent = self.stream.send(&mut self.tcp, from, flags);
+        let sent =
+            if tap::is_on() { self.send_tapped(from, flags) } else { self.stream.send(&mut self.tcp, from, flags) };
         if from.remaining() != 0 {
             // An edge-triggered waiter is now owed an event, and has armed no bell for it.
             self.interests.heat();
@@ -82,7 +84,7 @@ impl Connection {
         {
             return Err(Errno::FAULT);
         }
-        self.stream.receive(&mut self.tcp, into, flags)
+        if tap::is_on() { self.receive_tapped(into, flags) } else { self.stream.receive(&mut self.tcp, into, flags) }
     }
 
     /// The smallest piece that may go by zero copy. Zero means that none does.

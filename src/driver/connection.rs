@@ -8,9 +8,10 @@ use smallvec::SmallVec;
 use super::idle::Idleness;
 use super::interest::Interests;
 use super::requests::Requests;
-use super::service::Watched;
 use super::share::Share;
+use super::tapped::Tapped;
 use super::waker::Sleepers;
+use super::watched::Watched;
 use super::{Handle, Tcp, setup};
 use crate::lane::{Endpoints, Kind};
 use crate::observe::log::{self, Level};
@@ -62,6 +63,7 @@ pub struct Connection {
     pub(super) share: Option<Share>,
     pub(super) watched: Watched,
     pub(super) idleness: Option<Idleness>,
+    pub(super) tapped: Tapped,
     /// Copies of the kernel's settings, read at first need.
     nonblocking: Option<bool>,
     timeouts: [Option<Option<Duration>>; 2],
@@ -98,6 +100,7 @@ impl Connection {
             kernel_low_water: 1,
             direct_calls: 0,
             idleness: None,
+            tapped: Tapped::default(),
             interests: Interests::default(),
             sleepers: Sleepers::default(),
             start: Start::Lazy,

@@ -1,11 +1,13 @@
 //! Joins a stream to its TCP socket, its descriptors, the threads that wait for it, and the background thread.
 //!
 //! Locks are taken in this order, always inside a [`crate::sys::task::Section`]: the pool, one connection, the list of
-//! epoll sets, one epoll set, the AIO outbox, the service, the RDMA libraries, the private descriptors, the heap.
+//! epoll sets, one epoll set, the AIO outbox, the service, the tap, the RDMA libraries, the private descriptors,
+//! the heap.
 
 mod calls;
 mod connection;
 mod idle;
+mod inspect;
 pub mod interest;
 mod pool;
 pub mod requests;
@@ -14,8 +16,10 @@ pub mod service;
 pub mod setup;
 pub mod share;
 pub mod table;
+mod tapped;
 mod tcp;
 pub mod waker;
+mod watched;
 
 pub use connection::{Connection, Stage};
 pub use pool::{Handle, Held, all, each_held, hold_all, is_unused, release_all};

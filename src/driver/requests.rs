@@ -7,6 +7,7 @@ use libc::{POLLIN, POLLOUT};
 
 use super::Connection;
 use crate::lane::Caller;
+use crate::observe::tap;
 use crate::stream::Needs;
 use crate::sys::aio::Receipt;
 use crate::sys::buffers::Buffers;
@@ -112,7 +113,8 @@ impl Connection {
     pub fn abandon_requests(&mut self, is_meant: impl Fn(&Receipt) -> bool) {
         let Some(mut requests) = self.requests.take() else { return };
         if requests.offered.take().is_some() {
-            requests.note_sent(self.stream.withdraw(&mut self.tcp));
+            let sent = self.stream.withdraw(&mut self.tcp);
+            self.note_taken(&mut requests, sent);
         }
         self.stream.close_targets();
         self.collect_targets(&mut requests);
@@ -169,7 +171,7 @@ impl Connection {
         if let Some(offered) = requests.offered {
             let sent = self.stream.take_sent();
             requests.offered = Some(offered - sent);
-            requests.note_sent(sent);
+            self.note_taken(requests, sent);
         }
         while let Some(next) = requests.unoffered().filter(|next| self.may_offer(next.piece().1)) {
             // SAFETY: a write is completed only once its bytes count as sent, or the offer is withdrawn.
@@ -190,10 +192,23 @@ impl Connection {
         requests.expiry = self.stream.offer_expiry().filter(|&expiry| expiry > Instant::now());
         if requests.expiry.is_none() {
             let sent = self.stream.withdraw(&mut self.tcp);
-            requests.note_sent(sent);
+            self.note_taken(requests, sent);
             return requests.offered.take() == Some(sent) && sent != 0 && self.serve_offer(requests);
         }
         true
+    }
+
+    /// The peer has taken `count` of the bytes on offer.
+    fn note_taken(&mut self, requests: &mut Requests, count: usize) {
+        if tap::is_on() {
+            let mut left = count;
+            for write in &requests.writes {
+                let step = left.min(write.buffers.remaining());
+                self.tap_sent(&write.buffers, step);
+                left -= step;
+            }
+        }
+        requests.note_sent(count);
     }
 
     fn collect_targets(&mut self, requests: &mut Requests) {
@@ -201,6 +216,7 @@ impl Connection {
         while let Some(count) = self.stream.collect_target(&mut self.tcp) {
             requests.targets -= 1;
             if let Some(read) = requests.reads.pop_front_if(|_| count != 0) {
+                self.tap_received(&read.buffers, count);
                 Request { done: count, ..read }.complete(Ok(()));
             }
         }

@@ -10,12 +10,13 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN};
 use once_cell::race::OnceBox;
 
+use super::inspect::{self, Callers};
 use super::searches::Searches;
 use super::{Handle, Held, setup};
-use crate::stream::{Needs, Stream};
+use crate::observe::tap;
 use crate::sys::address::Address;
 use crate::sys::clock::Instant;
 use crate::sys::lock::Lock;
@@ -34,6 +35,7 @@ pub(super) enum Source {
     Bell,
     Alarm,
     Rendezvous,
+    Caller,
 }
 
 pub(super) struct Descriptors {
@@ -41,15 +43,22 @@ pub(super) struct Descriptors {
     wake: Event,
     /// Where other processes ask for a socket that they share with this one.
     mailbox: PrivateFd,
+    /// Where `sidelane stat` and `sidelane tap` call. Lanes work without it.
+    pub inspection: Option<PrivateFd>,
 }
 
 impl Descriptors {
     fn new() -> Result<Self> {
-        let made =
-            Self { epoll: poll::epoll_create()?, wake: Event::new()?, mailbox: net::unix_socket(libc::SOCK_DGRAM)? };
+        let made = Self {
+            epoll: poll::epoll_create()?,
+            wake: Event::new()?,
+            mailbox: net::unix_socket(libc::SOCK_DGRAM)?,
+            inspection: inspect::listen().ok(),
+        };
         net::bind(made.mailbox.get(), &mailbox_name(setup::pid()))?;
         made.watch(made.wake.fd(), EPOLLIN, Source::Wake, 0)?;
         made.watch(made.mailbox.get(), EPOLLIN, Source::Mailbox, 0)?;
+        made.inspection.iter().try_for_each(|listener| Callers::watch_listener(&made, listener))?;
         Ok(made)
     }
 
@@ -104,9 +113,9 @@ impl Ord for Timer {
 }
 
 pub(crate) struct Service {
-    running: Option<(Arc<Descriptors>, libc::pthread_t)>,
+    pub(super) running: Option<(Arc<Descriptors>, libc::pthread_t)>,
     /// Counts the threads that have been started, so that a connection can tell that it is watched by none.
-    epoch: u32,
+    pub(super) epoch: u32,
     timers: BinaryHeap<Reverse<Timer>>,
     /// Connections that have begun or ended a search.
     requests: Vec<Handle>,
@@ -115,7 +124,7 @@ pub(crate) struct Service {
     /// Whether the thread ends once it is the process's last.
     main_has_exited: bool,
     /// How many threads want no lane to begin. Once the thread has stopped, they also keep it from starting.
-    quiet: u32,
+    pub(super) quiet: u32,
 }
 
 pub(crate) static SERVICE: Lock<Service> = Lock::new(Service::new(0));
@@ -136,9 +145,11 @@ impl Service {
     /// A forked child has no thread, and its copies of the descriptors are closed already.
     pub(crate) fn reset_in_child(&mut self) {
         *self = Self::new(self.epoch);
+        // The ring is not mapped here.
+        std::mem::forget(tap::replace(None));
     }
 
-    fn start(&mut self) -> Result<Arc<Descriptors>> {
+    pub(super) fn start(&mut self) -> Result<Arc<Descriptors>> {
         if let Some((descriptors, _)) = &self.running {
             return Ok(descriptors.clone());
         }
@@ -146,6 +157,17 @@ impl Service {
         self.running = Some((descriptors.clone(), spawn(descriptors.clone())?));
         self.epoch += 1;
         Ok(descriptors)
+    }
+
+    pub(super) fn set_timer(&mut self, time: Instant, handle: Handle) {
+        self.timers.push(Reverse(Timer(time, handle)));
+        self.wake_by(time);
+    }
+
+    /// The connection has begun or ended a search.
+    pub(super) fn request_search(&mut self, handle: Handle) {
+        self.requests.push(handle);
+        self.wake_by(Instant::default());
     }
 
     fn wake_by(&mut self, time: Instant) {
@@ -208,108 +230,6 @@ pub fn note_main_exit() {
     service.wake_by(Instant::default());
 }
 
-/// What the thread has been told to watch for one connection.
-#[derive(Default)]
-pub(super) struct Watched {
-    epoch: u32,
-    tcp: Option<(RawFd, i16)>,
-    /// The numbers of the lanes whose descriptors are watched. Closing a descriptor ends its watch.
-    bell: Option<u32>,
-    alarm: Option<u32>,
-    timer: Option<Instant>,
-    pub seeking: bool,
-    pub has_failed: bool,
-}
-
-impl Watched {
-    /// Brings the thread up to date with what the stream needs, and `also` with the connection's own needs.
-    pub fn follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also: Needs) -> Result<()> {
-        let followed = self.try_follow(handle, stream, tcp, also);
-        self.has_failed = followed.is_err();
-        followed
-    }
-
-    fn try_follow(&mut self, handle: Handle, stream: &Stream, tcp: RawFd, also: Needs) -> Result<()> {
-        let (mut needs, lane) = (stream.needs(), stream.lane_number());
-        (needs.tcp, needs.bell) = (needs.tcp | also.tcp, needs.bell || also.bell);
-        needs.deadline = Instant::earliest(needs.deadline, also.deadline);
-        let wanted_tcp = (needs.tcp != 0).then_some((tcp, needs.tcp));
-        let wanted_bell = lane.filter(|_| needs.bell);
-        let is_earlier = needs.deadline.is_some_and(|deadline| self.timer.is_none_or(|timer| deadline < timer));
-        if (wanted_tcp, wanted_bell, lane, needs.seeking) == (self.tcp, self.bell, self.alarm, self.seeking)
-            && !is_earlier
-        {
-            return Ok(());
-        }
-        let mut service = SERVICE.lock();
-        if service.quiet != 0 && service.running.is_none() {
-            return Ok(());
-        }
-        let descriptors = service.start()?;
-        if self.epoch != service.epoch {
-            *self = Self { epoch: service.epoch, ..Self::default() };
-        }
-        let watch = |fd, events: i32, source| descriptors.watch(fd, events | EPOLLET, source, handle.index());
-        if let Some(deadline) = needs.deadline.filter(|&deadline| self.timer.is_none_or(|timer| deadline < timer)) {
-            self.timer = Some(deadline);
-            service.timers.push(Reverse(Timer(deadline, handle)));
-            service.wake_by(deadline);
-        }
-        if std::mem::replace(&mut self.seeking, needs.seeking) != needs.seeking {
-            service.requests.push(handle);
-            service.wake_by(Instant::default());
-        }
-        drop(service);
-        match (std::mem::replace(&mut self.tcp, wanted_tcp), wanted_tcp) {
-            (old, Some((fd, events))) if old != wanted_tcp => watch(fd, events.into(), Source::Tcp)?,
-            (Some((fd, _)), None) => descriptors.unwatch(fd),
-            _ => {}
-        }
-        match (std::mem::replace(&mut self.bell, wanted_bell), stream.bell()) {
-            (old, Some(bell)) if needs.bell && old != lane => watch(bell, EPOLLIN, Source::Bell)?,
-            (old, Some(bell)) if !needs.bell && old == lane => descriptors.unwatch(bell),
-            _ => {}
-        }
-        match (std::mem::replace(&mut self.alarm, lane), stream.alarm()) {
-            (old, Some(alarm)) if old != lane => watch(alarm, EPOLLIN, Source::Alarm),
-            _ => Ok(()),
-        }
-    }
-
-    /// Stops watching the TCP socket by the descriptor in use, which is about to be closed.
-    pub fn release_tcp(&mut self) {
-        if let Some((fd, _)) = self.tcp.take()
-            && let Some((descriptors, _)) = &SERVICE.lock().running
-        {
-            descriptors.unwatch(fd);
-        }
-    }
-
-    pub fn clear(&mut self, handle: Handle) {
-        self.release_tcp();
-        if std::mem::take(self).seeking {
-            let mut service = SERVICE.lock();
-            service.requests.push(handle);
-            service.wake_by(Instant::default());
-        }
-    }
-}
-
-impl super::Connection {
-    /// Makes the library use the socket through `fd`, since the descriptor that it used is about to be closed.
-    pub fn use_descriptor(&mut self, fd: RawFd) {
-        self.watched.release_tcp();
-        self.tcp.fd = fd;
-        self.touch();
-    }
-
-    /// The thread has been stopped. If the stream needs one, unlocking starts another.
-    pub fn forget_service(&mut self) {
-        self.watched = Watched::default();
-        self.touch();
-    }
-}
-
 /// Locks a connection whose stream the thread may drive.
 pub(super) fn lock_own(handle: Handle) -> Option<Held> {
     let mut held = handle.lock()?;
@@ -319,7 +239,7 @@ pub(super) fn lock_own(handle: Handle) -> Option<Held> {
 fn serve(descriptors: &Arc<Descriptors>) {
     /// How often the thread looks whether it is the last, once the main thread is gone.
     const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
-    let mut searches = Searches::default();
+    let (mut searches, mut callers) = (Searches::default(), Callers::default());
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
     loop {
         let now = Instant::now();
@@ -349,7 +269,7 @@ fn serve(descriptors: &Arc<Descriptors>) {
         let count = poll::epoll_wait(descriptors.epoll.get(), &mut events, next.map(|next| next.since(now)));
         SERVICE.lock().asleep_until = None;
         for event in &events[..count.unwrap_or(0)] {
-            handle_event(descriptors, &mut searches, event.u64);
+            handle_event(descriptors, &mut searches, &mut callers, event.u64);
         }
         let mut is_tight = None;
         for Timer(time, handle) in due {
@@ -387,7 +307,7 @@ fn handle_timer(time: Instant, handle: Handle, is_tight: &mut dyn FnMut() -> boo
     }
 }
 
-fn handle_event(descriptors: &Descriptors, searches: &mut Searches, data: u64) {
+fn handle_event(descriptors: &Descriptors, searches: &mut Searches, callers: &mut Callers, data: u64) {
     let is = |source: Source| data >> 32 == source as u64;
     if is(Source::Wake) {
         descriptors.wake.clear();
@@ -399,6 +319,8 @@ fn handle_event(descriptors: &Descriptors, searches: &mut Searches, data: u64) {
         {
             held.answer_request();
         }
+    } else if is(Source::Caller) {
+        callers.step(descriptors, data as u32);
     } else if is(Source::Rendezvous) {
         searches.step(descriptors, data as u32);
     } else if let Some(mut held) = Handle::at(data as u32).and_then(lock_own) {

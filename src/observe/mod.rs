@@ -3,6 +3,7 @@
 mod counts;
 pub mod log;
 pub mod report;
+pub mod tap;
 pub mod text;
 
 pub use counts::Counts;

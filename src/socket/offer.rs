@@ -46,6 +46,7 @@ pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option
     }
     let connection = &mut *held;
     let count = connection.stream.withdraw(&mut connection.tcp);
+    connection.tap_sent(from, count);
     from.advance(count);
     Some((held.claimed()?, Ok(count)))
 }

@@ -1,6 +1,7 @@
 //! Everything that one end of a connection shows the other. A change to any layout here raises [`VERSION`].
 
 pub mod atomic;
+pub mod inspect;
 pub mod rdma;
 mod reason;
 mod record;
