@@ -1,14 +1,15 @@
-//! Finds the library, and replaces this process with one that has it preloaded.
+//! Replaces this process with one that has the library preloaded.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, io, ptr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-const LIBRARY: &str = "libsidelane.so";
+use crate::library::{self, NAME as LIBRARY};
+
 const PRELOAD: &str = "LD_PRELOAD";
 
 /// This process's variables, with changes for the next program.
@@ -26,6 +27,10 @@ impl Environment {
         self.changes.insert(name, value.into());
     }
 
+    pub fn changes(&self) -> impl Iterator<Item = (&str, &OsString)> {
+        self.changes.iter().map(|(name, value)| (*name, value))
+    }
+
     /// Whether this process already runs with the changes.
     pub fn is_current(&self) -> bool {
         self.changes.iter().all(|(name, value)| env::var_os(name).as_ref() == Some(value))
@@ -37,7 +42,7 @@ impl Environment {
         if self.preloaded().iter().any(is_library) {
             return Ok(());
         }
-        let folder = library_folder()?;
+        let folder = library::folder()?;
         let has = |characters: &[u8]| folder.as_os_str().as_bytes().iter().any(|byte| characters.contains(byte));
         ensure!(
             !has(b":;"),
@@ -97,13 +102,4 @@ impl Environment {
 
 fn is_library(entry: &OsString) -> bool {
     Path::new(entry).file_name() == Some(LIBRARY.as_ref())
-}
-
-/// Beside the executable, as in a build tree, or in ../lib, as under a prefix.
-fn library_folder() -> Result<PathBuf> {
-    let executable = env::current_exe().context("cannot find this executable")?;
-    let beside = executable.parent().unwrap_or(&executable).to_owned();
-    let lib = beside.with_file_name("lib");
-    let missing = || format!("cannot find {LIBRARY} in {} or {}; `make` builds it", beside.display(), lib.display());
-    [&beside, &lib].into_iter().find(|folder| folder.join(LIBRARY).is_file()).cloned().with_context(missing)
 }

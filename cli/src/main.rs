@@ -3,15 +3,23 @@
 // Rust's own start-up ignores SIGPIPE and reopens closed standard descriptors. `run` must pass both on as it got them.
 #![cfg_attr(not(test), no_main)]
 
+mod account;
+mod doctor;
 mod launch;
+mod library;
+mod manuals;
 mod options;
+mod process;
+mod reasons;
 mod rules;
 mod run;
+mod stat;
+mod tap;
 mod ttcp;
 
 use std::ffi::c_int;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use sidelane_core::config;
 use sidelane_core::observe::text::Printable;
 
@@ -26,9 +34,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Stat(stat::Args),
+    Doctor(doctor::Args),
+    Tap(tap::Args),
     Ttcp(ttcp::Args),
     #[command(subcommand)]
     Rules(rules::Command),
+    Manuals(manuals::Args),
 }
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -39,6 +51,10 @@ extern "C" fn main() -> c_int {
             let status = run::exit_status(&error);
             (Err(error), status)
         }
+        Command::Stat(args) => (stat::run(args), 1),
+        Command::Doctor(args) => (doctor::run(args), 1),
+        Command::Tap(args) => (tap::run(args), 1),
+        Command::Manuals(args) => (manuals::run(args, Cli::command()), 1),
         Command::Ttcp(args) => (ttcp::run(args), 1),
         Command::Rules(command) => (rules::run(command), 1),
     };

@@ -1,4 +1,4 @@
-//! The options that `run` and `ttcp` share. Each one only sets a variable.
+//! The options that `run`, `ttcp` and `doctor` share. Each one only sets a variable.
 
 use std::ffi::CString;
 use std::io;
@@ -29,10 +29,8 @@ pub struct LaneOptions {
 }
 
 impl LaneOptions {
-    /// The environment that preloads the library with these options.
-    ///
-    /// Fails on whatever the library would reject, because there a mistake can only mean a fall back to TCP.
-    pub fn environment(&self) -> Result<Environment> {
+    /// The variables that these options set.
+    pub fn variables(&self) -> Result<Environment> {
         let mut environment = Environment::default();
         if let Some(lane) = &self.lane {
             environment.set("SIDELANE_LANE", lane);
@@ -49,6 +47,14 @@ impl LaneOptions {
                 environment.set(variable, path::absolute(path).context("cannot find the current directory")?);
             }
         }
+        Ok(environment)
+    }
+
+    /// The environment that preloads the library with these options.
+    ///
+    /// Fails on whatever the library would reject, because there a mistake can only mean a fall back to TCP.
+    pub fn environment(&self) -> Result<Environment> {
+        let mut environment = self.variables()?;
         if let Some(report) = Config::from_variables(&|name| environment.get(name))?.report {
             check_writable(&report).with_context(|| format!("cannot write the report to {}", report.display()))?;
         }

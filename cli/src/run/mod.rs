@@ -1,12 +1,20 @@
 //! `sidelane run`.
 
+mod obstacles;
+mod summary;
+mod supervisor;
+
 use std::convert::Infallible;
 use std::ffi::{OsString, c_int};
+use std::io::Write;
 use std::{fmt, io};
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
+use sidelane_core::observe::text::Printable;
 
+use crate::launch::Environment;
 use crate::options::LaneOptions;
+use summary::Report;
 
 /// Run a program with its TCP streams on RDMA or shared memory
 #[derive(clap::Args)]
@@ -15,6 +23,9 @@ pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    /// When the program ends, say what went on which lane, and why the rest did not
+    #[arg(long)]
+    summary: bool,
     #[command(flatten)]
     lane_options: LaneOptions,
 }
@@ -22,8 +33,33 @@ pub struct Args {
 /// Becomes the program, which thus keeps this process's id, signals and descriptors, and gives the exit status itself.
 pub fn run(args: Args) -> Result<Infallible> {
     let program = &args.command[0];
-    let cause = args.lane_options.environment()?.exec(program, &args.command);
+    let mut environment = args.lane_options.environment()?;
+    if let Some((file, obstacle)) = obstacles::find(program) {
+        let file = Printable(file.display());
+        tell(&format!("sidelane: warning: {file} {obstacle}; its connections stay on TCP\n"));
+    }
+    if args.summary {
+        stay_for_summary(&mut environment)?;
+    }
+    let cause = environment.exec(program, &args.command);
     Err(CannotExec { program: program.clone(), cause }.into())
+}
+
+/// Returns only in a child, which is to become the program.
+fn stay_for_summary(environment: &mut Environment) -> Result<()> {
+    let report = Report::arrange(environment)?;
+    let Some(child) = supervisor::fork().context("cannot start a process")? else {
+        let _ = report.folder.map(tempfile::TempDir::keep);
+        return Ok(());
+    };
+    let status = child.wait();
+    tell(&report.summarise(status.code().is_none()));
+    supervisor::end_as(status)
+}
+
+/// A stderr that takes nothing is no reason to change how the program runs or ends.
+fn tell(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
 }
 
 /// The statuses of env(1) and the shell, which programs seldom use for anything else.

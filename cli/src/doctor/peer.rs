@@ -1,0 +1,150 @@
+//! The path to another host, and the proof of a lane on it.
+
+use std::env;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Deserialize;
+use sidelane_core::config::{Config, LaneChoice};
+use sidelane_core::lane::rdma;
+use sidelane_core::rules::{Role, Verdict};
+use sidelane_core::sys::net;
+use sidelane_core::wire::Reason;
+
+use super::{Args, Findings, devices};
+use crate::account::Bytes;
+use crate::reasons;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The part of ttcp's result that shows which way the bytes went.
+#[derive(Deserialize)]
+struct Trial {
+    lane: String,
+    reason: Option<String>,
+    sent: Bytes,
+    kernel_tcp: Option<KernelCount>,
+}
+
+#[derive(Deserialize)]
+struct KernelCount {
+    sent: u64,
+}
+
+pub fn check(findings: &mut Findings, args: &Args, host: &str, config: Config) -> Result<()> {
+    let peers: Vec<_> = match (host.trim_matches(['[', ']']), args.port).to_socket_addrs() {
+        Ok(peers) => peers.collect(),
+        Err(error) => {
+            findings.fault(
+                "path",
+                format_args!("cannot resolve {host}: {error}"),
+                "Check the name, or give an address.",
+            );
+            return Ok(());
+        }
+    };
+    let config = config.for_program(b"sidelane");
+    let mut has_path = false;
+    for peer in peers {
+        has_path |= check_path(findings, peer, &config);
+    }
+    if has_path { prove(findings, args, host) } else { Ok(()) }
+}
+
+/// Returns whether a lane could reach `peer`. It sends nothing.
+fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> bool {
+    let Some(source) = net::source_address(peer).map(|source| source.ip()) else {
+        findings.fault(
+            "path",
+            format_args!("no route to {}", peer.ip()),
+            "Add a route, or use another of its addresses.",
+        );
+        return false;
+    };
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let interface = interfaces.iter().find(|interface| interface.ip() == source).map_or("?", |found| &found.name);
+    let lane = match (config.verdict(Role::Client, peer), config.settings.lane) {
+        (None, _) => Err(Reason::NoRule),
+        (Some(Verdict::Tcp), _) => Err(Reason::Rule),
+        (_, LaneChoice::Auto | LaneChoice::Shm) if net::is_local(peer) => Ok("shm".to_owned()),
+        (_, LaneChoice::Shm) => Err(Reason::RemotePeer),
+        _ => rdma::could_reach(peer).map(|()| {
+            format!("rdma by {}", devices::transport(interface, &devices::ports()).as_deref().unwrap_or("rdma_cm"))
+        }),
+    };
+    let path = format!("{source} on {interface} to {}", peer.ip());
+    match &lane {
+        Ok(lane) => findings.ok("path", format_args!("{path}: {lane}")),
+        Err(reason) => findings.fault_by_reason("path", format_args!("{path}: tcp"), reason.name()),
+    }
+    lane.is_ok()
+}
+
+fn prove(findings: &mut Findings, args: &Args, host: &str) -> Result<()> {
+    let port = args.port;
+    let start_receiver = format!("Run `sidelane ttcp -r -s -p {port}` on {host}, and let that TCP port through.");
+    let Some(output) = transmit(args, host)? else {
+        findings.fault("lane", format_args!("no result from {host} port {port} in {PATIENCE:?}"), start_receiver);
+        return Ok(());
+    };
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    match serde_json::from_slice::<Trial>(&output.stdout) {
+        Ok(Trial { lane, reason: None, sent, kernel_tcp }) if lane != "tcp" => {
+            let witness = kernel_tcp.map(|kernel| format!("; the kernel counts {} on TCP", kernel.sent));
+            let carried = sent.bcopy + sent.zcopy;
+            findings
+                .ok("lane", format_args!("{lane} carried {carried} bytes to {host}{}", witness.unwrap_or_default()));
+        }
+        Ok(Trial { reason, .. }) => {
+            let reason = reason.as_deref().unwrap_or(reasons::UNTRACKED);
+            findings.fault_by_reason("lane", format_args!("the bytes went to {host} by TCP"), reason);
+        }
+        Err(_) if complaint.contains("Connection refused") => {
+            findings.note(
+                "lane",
+                format_args!("not tried, since nothing listens on {host} port {port}"),
+                start_receiver,
+            );
+        }
+        Err(_) => findings.fault("lane", complaint.trim().trim_start_matches("sidelane: "), start_receiver),
+    }
+    Ok(())
+}
+
+/// Runs `sidelane ttcp -t`, and gives `None` if it takes too long.
+fn transmit(args: &Args, host: &str) -> Result<Option<Output>> {
+    let mut ttcp = Command::new(env::current_exe()?)
+        .args([
+            "ttcp",
+            "-t",
+            "-s",
+            "--eager",
+            "--json",
+            "-l",
+            "16k",
+            "-n",
+            "64",
+            "-p",
+            &args.port.to_string(),
+            "--",
+            host,
+        ])
+        .envs(args.lane_options.variables()?.changes())
+        // A slow peer is no fault of the lane.
+        .env("SIDELANE_EAGER_WAIT", "1s")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let deadline = Instant::now() + PATIENCE;
+    while ttcp.try_wait()?.is_none() {
+        if Instant::now() > deadline {
+            ttcp.kill()?;
+            ttcp.wait()?;
+            return Ok(None);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(Some(ttcp.wait_with_output()?))
+}
