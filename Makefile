@@ -4,14 +4,17 @@ INSTALL_PACKAGES := scripts/install-packages
 PYTHON := /usr/bin/python3 -B
 BENCH := PYTHONPATH=tests $(PYTHON) -m bench
 LINTERS := target/venv/bin
-SHELL_SCRIPTS := .ci/run scripts/install-packages $(wildcard tests/lab/* tests/programs/*.sh)
+DENY_VERSION := 0.20.2
+DENY_ROOT := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sidelane-tools/cargo-deny-$(DENY_VERSION)
+SHELL_SCRIPTS := .ci/run scripts/install-packages scripts/in-fresh-debian packaging/build-deb
+SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
 TEST_PROGRAMS := $(addprefix target/tests/,talk differential ported ported-linked libintruder.so Echo.class)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
-.PHONY: build test test-programs lint demo demo-rdma bench clean
+.PHONY: build test test-delivery test-programs lint demo demo-rdma bench clean
 # Package installs take turns, and cargo already uses every core.
 .NOTPARALLEL:
 
@@ -19,15 +22,22 @@ build:
 	@$(INSTALL_PACKAGES) build
 	cargo build --release
 
+# PYTEST_ARGS selects tests: make test PYTEST_ARGS='-k shm'
 test: lint build test-programs
 	cargo test --workspace
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+# Each of these builds the last commit from nothing. The second needs root.
+test-delivery: test-programs packages-delivery
+	$(PYTHON) -m pytest -m delivery
+	scripts/in-fresh-debian target/fresh-debian make demo test PYTEST_ARGS="$(PYTEST_ARGS)"
 
 test-programs: build packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
 
-lint: packages-build packages-lint $(LINTERS)/ruff
+lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	$(DENY_ROOT)/bin/cargo-deny --locked check licenses bans sources
 	shellcheck $(SHELL_SCRIPTS)
 	$(LINTERS)/ruff format --check bench tests
 	$(LINTERS)/ruff check bench tests
@@ -47,6 +57,8 @@ bench: build packages-demo packages-lab packages-tools packages-bench $(BENCH_PR
 clean:
 	rm -rf target
 
+include packaging/install.mk
+
 packages-%:
 	@$(INSTALL_PACKAGES) $*
 
@@ -54,6 +66,11 @@ $(LINTERS)/ruff: scripts/linters.txt
 	$(PYTHON) -m venv target/venv
 	$(LINTERS)/pip install --quiet --requirement $<
 	@touch $@
+
+# Its makers publish no package for Debian or PyPI. An unoptimised build is quickest, and outlives the checkout.
+$(DENY_ROOT)/bin/cargo-deny:
+	CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_OPT_LEVEL=0 \
+	  cargo install --quiet --debug --locked --root $(DENY_ROOT) cargo-deny@$(DENY_VERSION)
 
 target/tests target/bench:
 	mkdir -p $@
