@@ -176,6 +176,17 @@ def stranger(address, port):
     assert (lane.theirs.written, lane.theirs.consumed, any(lane.their_ring())) == (0, 0, False)
 
 
+def other_user(address, port):
+    """Seals the lane in the name of another user than the one who offered it."""
+    tcp = accept(address, port)
+    lane = Lane(port)
+    lane.publish(Flags.PAUSED | Flags.DRAINED)
+    until(lambda: lane.theirs.flags & Flags.SEALED, "a seal")
+    tcp.sendall(record(SEAL, os.geteuid() + 1))
+    lane.publish(Flags.SEALED)
+    until(lane.is_hung_up, "the lane refused")
+
+
 def shrinker(address, port):
     """Takes the server's memory file as a client would, and fails to shrink it."""
     tcp = socket.create_connection((address, port))
@@ -193,5 +204,5 @@ def shrinker(address, port):
 
 if __name__ == "__main__":
     role, address, port, *fault = sys.argv[1:]
-    roles = {"server": server, "bad-file": bad_file, "stranger": stranger, "shrinker": shrinker}
+    roles = {role.__name__.replace("_", "-"): role for role in (server, bad_file, stranger, other_user, shrinker)}
     roles[role](address, int(port), *fault)

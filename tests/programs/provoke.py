@@ -1,0 +1,98 @@
+"""Holds both ends of a connection, and does what keeps it off a lane: provoke.py DEED PORT"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import platform
+import socket
+import struct
+import sys
+import time
+
+SOL_SIDELANE, SIDELANE_REPORT = 0x534C, 1
+SYS_IO_URING_SETUP = 425
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def exchange(a, b):
+    for sender, receiver in ((a, b), (b, a)):
+        sender.sendall(b"x")
+        assert receiver.recv(1) == b"x"
+
+
+def await_reason(end, reason, meanwhile=lambda: None):
+    while f'"reason":"{reason}"'.encode() not in end.getsockopt(SOL_SIDELANE, SIDELANE_REPORT, 1024):
+        meanwhile()
+        time.sleep(0.002)
+
+
+def leave_bytes_unread(a, b):
+    await_reason(a, "not-drained", lambda: (a.sendall(b"x"), b.sendall(b"x")))
+
+
+def shut_down_at_once(a, b):
+    a.shutdown(socket.SHUT_WR)
+    await_reason(b, "half-closed", lambda: b.sendall(b"x"))
+
+
+def write_past_libc(a, b):
+    """glibc's own calls reach no hook, and a handle on libc finds its write before the preloaded one."""
+    assert ctypes.CDLL("libc.so.6").write(a.fileno(), b"x", 1) == 1
+    assert b.recv(1) == b"x"
+    await_reason(a, "untracked-io", lambda: exchange(a, b))
+
+
+def take_turns(a, b):
+    exchange(a, b)
+    for _ in range(20):
+        if not (child := os.fork()):
+            exchange(a, b)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        exchange(a, b)
+
+
+def set_up_io_uring(a, b):
+    exchange(a, b)
+    if libc.syscall(SYS_IO_URING_SETUP, 1, ctypes.create_string_buffer(120)) < 0:
+        sys.exit(f"no io_uring: {os.strerror(ctypes.get_errno())}")
+
+
+def poll_by_aio(a, b):
+    exchange(a, b)
+    io_setup, io_submit = {"x86_64": (206, 209), "aarch64": (0, 2)}[platform.machine()]
+    context, poll = ctypes.c_ulong(), 5
+    request = mmap.mmap(-1, 64)
+    struct.pack_into("<16xHhIQ", request, 0, poll, 0, a.fileno(), 4)
+    requests = ctypes.pointer(ctypes.pointer(ctypes.c_char.from_buffer(request)))
+    assert libc.syscall(io_setup, ctypes.c_long(1), ctypes.byref(context)) == 0
+    assert libc.syscall(io_submit, context, ctypes.c_long(1), requests) == 1
+
+
+def send_urgent_data(a, b):
+    exchange(a, b)
+    a.send(b"!", socket.MSG_OOB)
+
+
+def ask_for_signals(a, b):
+    exchange(a, b)
+    fcntl.fcntl(a, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def exec_with_close_on_exec(a, b):
+    exchange(a, b)
+    os.execv("/bin/true", ["true"])
+
+
+def fall_idle(a, b):
+    for _ in range(8):
+        a.sendall(bytes(16384))
+        b.recv(16384, socket.MSG_WAITALL)
+    await_reason(a, "idle")
+
+
+if __name__ == "__main__":
+    listener = socket.create_server(("127.0.0.1", int(sys.argv[2])))
+    client = socket.create_connection(listener.getsockname())
+    globals()[sys.argv[1]](client, listener.accept()[0])
