@@ -32,7 +32,7 @@ impl Connection {
     /// Whether nothing but the stream has a say in a transfer.
     #[inline]
     fn is_simple(&self) -> bool {
-        self.stage == Stage::Connected && self.requests.is_none() && self.low_water <= 1
+        self.stage == Stage::Connected && self.requests.is_none() && self.low_water <= 1 && !tap::is_on()
     }
 
     /// Sends all of a short message in the fewest steps, or does nothing. A stream with a lane is this process's.
