@@ -93,9 +93,9 @@ hooks! {
 
     fn epoll_create(size: i32) -> i32 => |real| socket::epoll_create(real);
     fn epoll_create1(flags: i32) -> i32 => |real| socket::epoll_create(real);
-    fn epoll_ctl(epoll: i32, operation: i32, fd: i32, event: *mut epoll_event) -> i32, if concerns(fd) => |mut real| {
+    fn epoll_ctl(epoll: i32, operation: i32, fd: i32, event: *mut epoll_event) -> i32, if concerns(fd) => |real| {
         let wanted = (operation != libc::EPOLL_CTL_DEL && !event.is_null()).then(|| event.read_unaligned());
-        epoll::control(epoll, operation, fd, wanted, &mut real).unwrap_or_else(|| {
+        epoll::control(epoll, operation, fd, wanted, real).unwrap_or_else(|| {
             real().inspect(|_| escape::escape(fd, Reason::Passed))
         })
     };

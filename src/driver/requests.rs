@@ -226,11 +226,8 @@ impl Connection {
         loop {
             self.collect_targets(requests);
             // SAFETY: a read with a target is completed only once that has been collected.
-            while requests
-                .reads
-                .get(requests.targets)
-                .is_some_and(|read| unsafe { self.stream.open_target(&read.buffers) })
-            {
+            let mut open = |read: &Request| unsafe { self.stream.open_target(&read.buffers) };
+            while requests.reads.get(requests.targets).is_some_and(&mut open) {
                 requests.targets += 1;
             }
             if requests.targets != 0 {

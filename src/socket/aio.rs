@@ -19,8 +19,8 @@ use crate::wire::Reason;
 /// # Safety
 /// Each request is null, or valid as the kernel would need it to be.
 pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Real) -> Result<usize> {
-    // SAFETY: the caller's promise.
     let is_ours = |request: &*const iocb| {
+        // SAFETY: the caller's promise.
         unsafe { request.as_ref() }.is_some_and(|request| readiness::concerns(request.aio_fildes as RawFd))
     };
     if !requests.iter().any(is_ours) {
@@ -43,6 +43,7 @@ pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Re
 unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
     let (fd, opcode) = (request.aio_fildes as RawFd, request.aio_lio_opcode);
     let (start, len) = (request.aio_buf as *mut iovec, request.aio_nbytes as usize);
+    #[expect(clippy::arc_with_non_send_sync, reason = "the request that holds it moves between threads")]
     let parts: Arc<[iovec]> = match opcode {
         PREAD | PWRITE => Arc::new([iovec { iov_base: start.cast(), iov_len: len }]),
         PREADV | PWRITEV if len > libc::UIO_MAXIOV as usize => return Some(Err(Errno::INVAL)),

@@ -87,14 +87,16 @@ impl Wait<'_> {
     /// Takes what the kernel has now. Cookies take up places, so one batch may not be all.
     fn ask_kernel(&mut self, from: usize) -> Result<usize> {
         let room = self.events.len() - from;
-        while room != 0 {
+        if room == 0 {
+            return Ok(0);
+        }
+        loop {
             let count = poll::epoll_wait(self.epoll, &mut self.events[from..], Some(Duration::ZERO))?;
             let kept = self.translate(from, count);
             if kept != 0 || count < room {
                 return Ok(kept);
             }
         }
-        Ok(0)
     }
 
     /// One look at the hot members, and at the kernel if `thorough`. Whichever filled the array last time goes second.
