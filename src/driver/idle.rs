@@ -13,11 +13,17 @@ const PERIOD: Duration = Duration::from_secs(5);
 /// An shm lane that has carried no more than this has touched under 64 KiB, with its header and partly used pages.
 const SMALL: u64 = 48 << 10;
 
+/// A busy connection may take the lane of one that has been quiet this long.
+pub(super) const EVICTION_AGE: Duration = Duration::from_millis(100);
+const EVICTIONS: usize = 8;
+
 pub(super) struct Idleness {
     next: Instant,
     /// The bytes that the connection had carried when the lane came up, and at the last check.
     first: u64,
     last: Option<u64>,
+    /// What it had carried when an eviction first found it so.
+    quiet_since: Option<(u64, Instant)>,
 }
 
 fn next_check() -> Instant {
@@ -30,12 +36,31 @@ impl Connection {
         sent.bcopy + sent.zcopy + received.bcopy + received.zcopy
     }
 
+    /// The bytes that it has moved by any path.
+    pub(super) fn traffic(&self) -> u64 {
+        let (sent, received) = self.stream.counts();
+        self.carried() + sent.tcp + received.tcp
+    }
+
+    /// Returns whether it was quiet, and has given its lane up.
+    fn evict(&mut self, now: Instant) -> bool {
+        let carried = self.carried();
+        let Some(idleness) = &mut self.idleness else { return false };
+        let since = idleness.quiet_since.filter(|quiet| quiet.0 == carried).map_or(now, |quiet| quiet.1);
+        idleness.quiet_since = Some((carried, since));
+        let is_quiet = now.since(since) >= EVICTION_AGE;
+        if is_quiet {
+            self.stream.hand_back(&mut self.tcp, Reason::Idle);
+        }
+        is_quiet
+    }
+
     pub(super) fn next_idle_check(&mut self) -> Option<Instant> {
         if !self.stream.is_live() {
             self.idleness = None;
         } else if self.idleness.is_none() {
             let first = if self.stream.lane_number() == Some(1) { 0 } else { self.carried() };
-            self.idleness = Some(Idleness { next: next_check(), first, last: None });
+            self.idleness = Some(Idleness { next: next_check(), first, last: None, quiet_since: None });
         }
         self.idleness.as_ref().map(|idleness| idleness.next)
     }
@@ -55,4 +80,10 @@ impl Connection {
 /// Whether lanes have taken much of their share of the program's descriptors.
 pub(super) fn are_descriptors_tight() -> bool {
     private::count_below_limit() as u64 > crate::sys::task::limit(libc::RLIMIT_NOFILE).rlim_cur / 8
+}
+
+/// Frees a few lanes that have been quiet since an earlier call.
+pub(super) fn evict(now: Instant) {
+    let open = super::all().into_iter().filter(|handle| handle.is_followed()).filter_map(super::Handle::lock);
+    open.filter_map(|mut held| held.evict(now).then_some(())).take(EVICTIONS).for_each(drop);
 }

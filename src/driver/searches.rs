@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::service::{self, Descriptors, Source, lock_own};
-use super::{Connection, Handle, setup};
+use super::{Connection, Handle, idle, setup};
 use crate::config::LaneChoice;
 use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
 use crate::sys::clock::Instant;
-use crate::sys::{net, task};
+use crate::sys::{net, private, task};
 use crate::wire::Reason;
 
 /// A dial can come before the listener. The pause doubles from the first value to the second.
@@ -26,6 +26,8 @@ struct Search {
     attempt: Option<Box<dyn Rendezvous>>,
     watched: Option<RawFd>,
     pause: Duration,
+    /// The connection's traffic when resources were last found lacking.
+    traffic: Option<u64>,
 }
 
 #[derive(Default)]
@@ -33,6 +35,7 @@ pub(super) struct Searches {
     /// By the connection's index.
     open: BTreeMap<u32, Search>,
     retries: BTreeSet<(Instant, u32)>,
+    next_eviction: Instant,
 }
 
 fn choose_lane(peer: SocketAddr) -> Result<Kind, Reason> {
@@ -73,6 +76,8 @@ impl Search {
     fn begin(&self) -> Result<Box<dyn Rendezvous>, Reason> {
         if has_io_uring() {
             return Err(Reason::IoUring);
+        } else if !private::has_room_for_lane() {
+            return Err(Reason::NoResources);
         }
         let settings = &setup::get().settings;
         Ok(match choose_lane(self.endpoints.peer)? {
@@ -86,7 +91,7 @@ impl Search {
                         ring_size: settings.ring_size,
                         locked_memory,
                         tos: self.tos,
-                        spin: settings.spin,
+                        spin: setup::get().spin(),
                         is_threshold_fixed: settings.zcopy_threshold.is_some(),
                     },
                 )
@@ -130,13 +135,28 @@ impl Searches {
         let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
         match wanted {
             Some((endpoints, tos)) if !is_open => {
-                self.open
-                    .insert(index, Search { handle, endpoints, tos, attempt: None, watched: None, pause: FIRST_PAUSE });
+                self.open.insert(
+                    index,
+                    Search { handle, endpoints, tos, attempt: None, watched: None, pause: FIRST_PAUSE, traffic: None },
+                );
                 self.step(descriptors, index);
             }
             None if handle.is_current() || !is_open => drop(self.open.remove(&index)),
             _ => {}
         }
+    }
+
+    /// Takes lanes from idle connections for a busy one. Returns whether the search is worth another try.
+    fn make_room(&mut self, search: &mut Search) -> bool {
+        let traffic = search.handle.lock().map(|held| held.traffic());
+        let earlier = std::mem::replace(&mut search.traffic, traffic);
+        let now = Instant::now();
+        if earlier.is_some() && earlier != traffic && now >= self.next_eviction {
+            idle::evict(now);
+            self.next_eviction = now + idle::EVICTION_AGE;
+        }
+        search.pause = search.pause.max(idle::EVICTION_AGE / 2);
+        earlier != traffic
     }
 
     pub fn retry_due(&mut self, descriptors: &Descriptors) {
@@ -158,8 +178,8 @@ impl Searches {
         };
         let outcome = match progress {
             Progress::Found(lane) => Ok(lane),
-            Progress::Failed(reason) => Err(reason),
-            Progress::Retry => {
+            Progress::Failed(reason) if reason != Reason::NoResources || !self.make_room(&mut search) => Err(reason),
+            Progress::Retry | Progress::Failed(_) => {
                 self.retries.insert((Instant::now() + search.pause, index));
                 (search.attempt, search.pause) = (None, (search.pause * 2).min(LONGEST_PAUSE));
                 return drop(self.open.insert(index, search));

@@ -5,6 +5,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
 
+use std::time::Duration;
+
 use once_cell::race::OnceBox;
 
 use crate::config::{Config, LaneChoice, Settings};
@@ -13,6 +15,7 @@ use crate::observe::log::{self, Level};
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Policy, Start};
+use crate::sys::clock::Instant;
 use crate::sys::{fd, private, task};
 use crate::wire::Reason;
 
@@ -26,6 +29,8 @@ pub struct Setup {
     /// `None` if it has a mistake.
     config: Option<Config>,
     pub settings: Settings,
+    /// What a trivial system call takes here, but no less than on a fast machine. Spinning is measured against it.
+    pub call_time: Duration,
     pub report: Option<CString>,
 }
 
@@ -134,12 +139,28 @@ fn load() -> Box<Setup> {
     };
     Box::new(Setup {
         settings: config.as_ref().map(|config| config.settings).unwrap_or_default(),
+        call_time: measure_call_time(),
         report: report.and_then(|path| CString::new(path.as_bytes()).ok()),
         config: config.ok(),
     })
 }
 
+fn measure_call_time() -> Duration {
+    let once = |_| {
+        let start = Instant::now();
+        task::pid();
+        Instant::now().since(start)
+    };
+    (0..4).map(once).min().unwrap_or_default().clamp(Duration::from_nanos(500), Duration::from_micros(20))
+}
+
 impl Setup {
+    /// The longest that a waiter spins: a few times what a sleep and a wake-up would cost.
+    #[inline]
+    pub fn spin(&self) -> Duration {
+        self.settings.spin.unwrap_or(self.call_time * 100)
+    }
+
     /// How a connection starts, or why it stays on TCP.
     pub fn judge(&self, role: Role, address: std::net::SocketAddr, by_family: bool) -> Result<Start, Reason> {
         let verdict = match &self.config {
@@ -174,7 +195,7 @@ impl Setup {
             } else {
                 settings.eager_wait * slowness
             },
-            drain_wait: std::time::Duration::from_millis(25) * slowness.min(4),
+            drain_wait: Duration::from_millis(25) * slowness.min(4),
             handshake_timeout: settings.handshake_timeout,
             ring_size: settings.ring_size,
             switch_bytes: settings.switch_bytes,

@@ -60,7 +60,7 @@ impl Registry {
 
     /// Copies `fd` into the upper part of the program's range, and never takes more than half of that.
     fn copy_within(&self, fd: RawFd, limit: RawFd) -> Result<RawFd> {
-        let (base, budget) = if limit >= 2048 { (1024, limit / 2) } else { (limit - limit / 4, limit / 4) };
+        let (base, budget) = range_within(limit);
         if is_crowded() || self.0.len() >= budget as usize {
             return Err(Errno::MFILE);
         }
@@ -92,6 +92,28 @@ fn copy_beyond(fd: RawFd, limit: libc::rlimit) -> Result<RawFd> {
         _ => {}
     }
     copy
+}
+
+/// Whether a lane's descriptors would leave enough for the library's other needs, and for the program to grow.
+pub fn has_room_for_lane() -> bool {
+    /// More than one rendezvous and a few waiting threads take.
+    const RESERVE: u64 = 16;
+    let (limit, open) = (task::limit(RLIMIT_NOFILE), OPEN.lock());
+    let (soft, count) = (limit.rlim_cur.min(FD_LIMIT as u64), open.0.len() as u64 + RESERVE);
+    let (base, budget) = range_within(soft as RawFd);
+    // Numbers are given out from the bottom, so the lowest free one tells how full the table is.
+    let lowest_free = || open.0.keys().next().and_then(|&any| fd::control(any, libc::F_DUPFD_CLOEXEC, base).ok());
+    let is_roomy = || {
+        lowest_free()
+            .inspect(|&probe| fd::close(probe))
+            .is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
+    };
+    (soft <= HIGHEST_START && soft + count <= limit.rlim_max) || (count < budget as u64 && is_roomy())
+}
+
+/// Where in the program's own range the library's descriptors start, and how many there may be.
+fn range_within(limit: RawFd) -> (RawFd, RawFd) {
+    if limit >= 2048 { (1024, limit / 2) } else { (limit - limit / 4, limit / 4) }
 }
 
 pub fn is_below_limit(fd: RawFd) -> bool {

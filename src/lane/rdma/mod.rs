@@ -76,6 +76,7 @@ struct Rdma {
     /// Receives complete in order, so this counts out their slots.
     receives: u32,
     requests: post::Requests,
+    unanswered_writes: u32,
     /// Messages that wait for credit, behind the payload that was written before them.
     messages: VecDeque<Message>,
 
@@ -116,6 +117,7 @@ impl Rdma {
             reposted: 0,
             receives: 0,
             requests: post::Requests::default(),
+            unanswered_writes: 0,
             messages: VecDeque::with_capacity(4),
             peer: Status::default(),
             fault: Flags::empty(),
@@ -165,6 +167,9 @@ impl Rdma {
             }
             Completion::Written { len, immediate } => {
                 self.take_receive(immediate)?;
+                if len != 0 {
+                    self.unanswered_writes = 0;
+                }
                 (self.available() + len as usize <= self.traits.capacity).then(|| self.arrived += u64::from(len))?;
             }
             Completion::Received { len, immediate } => {

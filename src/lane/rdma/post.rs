@@ -2,7 +2,7 @@
 //!
 //! Every message uses up one of the peer's receives. Payload leaves a reserve, so that a close needs nothing from the
 //! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
-//! ring, and goes as one write when some comes.
+//! ring, and goes as one write when some comes. So does a small write in a burst, while the one before it is in flight.
 
 use std::time::Duration;
 
@@ -20,6 +20,10 @@ const MESSAGE_RESERVE: u32 = 2;
 const RETURN_BATCH: u32 = RECEIVES / 4;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;
+/// This many writes with no payload from the peer in between make a burst.
+const BURST: u32 = 4;
+/// In a burst, this much goes at once whatever is in flight.
+const GATHERED: u64 = 16 << 10;
 /// No honest exchange leaves this many messages waiting.
 const MOST_MESSAGES: usize = 64;
 
@@ -127,10 +131,14 @@ impl Rdma {
             count += 1;
         };
         let reserve = if self.messages.is_empty() { PAYLOAD_RESERVE } else { MESSAGE_RESERVE };
-        while self.posted != self.written && self.credits > reserve {
+        let is_burst = self.unanswered_writes >= BURST && self.written - self.posted < GATHERED;
+        let gathers =
+            is_burst && !confirm && self.messages.is_empty() && !self.requests.is_done(self.requests.signalled);
+        while self.posted != self.written && self.credits > reserve && !gathers {
             let write = self.write_to_ring((self.written - self.posted) as usize);
             let immediate = self.spend_credit();
-            add(self, Request { immediate, ..write }, false);
+            self.unanswered_writes = self.unanswered_writes.saturating_add(1);
+            add(self, Request { immediate, ..write }, is_burst);
         }
         let may_send = self.posted == self.written && self.credits > MESSAGE_RESERVE;
         let message = if may_send { self.messages.pop_front() } else { None };
