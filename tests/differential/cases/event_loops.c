@@ -28,3 +28,20 @@ CASE(a_byte_queued_behind_a_large_write_follows_it) {
   SHOW(taken);
   SHOW(memcmp(sent, received, sizeof sent));
 }
+
+// An eager end holds its first bytes for the lane, so they arrive later than on TCP, but with no further call of the
+// sender's.
+CASE(a_request_written_before_accept_is_answered) {
+  struct address address;
+  int listener = new_listener(&address);
+  struct pair p = {.a = new_socket(0)};
+  MUST(connect_to(p.a, &address));
+  SHOW(send(p.a, "request", 7, MSG_DONTWAIT));
+  p.b = MUST(accept(listener, NULL, NULL));
+  await_events(p.b, POLLIN);
+  show_recv(p.b, 64, MSG_DONTWAIT);
+  SHOW(send(p.b, "reply", 5, MSG_DONTWAIT));
+  await_events(p.a, POLLIN);
+  show_recv(p.a, 64, MSG_DONTWAIT);
+  warm_up(p);
+}
