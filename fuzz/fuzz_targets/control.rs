@@ -52,7 +52,7 @@ impl Peer for Scripted {
 
     fn connect(&mut self, variant: u8) -> Box<dyn Lane> {
         *self = Self::default();
-        self.state().kind = Some(if variant % 2 == 0 { Kind::Shm } else { Kind::Rdma });
+        self.state().kind = Some(if variant.is_multiple_of(2) { Kind::Shm } else { Kind::Rdma });
         Box::new(self.clone())
     }
 

@@ -24,9 +24,11 @@ enum Move {
         at: u16,
         word: u64,
     },
-    /// The offsets move by small steps, so that they land on both sides of each bound.
     Write(i16),
     Consume(i16),
+    /// Fills the ring, or empties the lane's, give or take a few bytes: chance alone rarely lands beside a bound.
+    Fill(i8),
+    Empty(i8),
     Wait(u8),
     Ring,
     HangUp,
@@ -90,7 +92,7 @@ impl Peer for Scribbler {
 
     fn make(&mut self, action: Move) {
         let Some(dialled) = &mut self.0 else { return };
-        let ours = &dialled.header()[0];
+        let [ours, theirs] = dialled.header();
         match action {
             Move::Scribble { at, word } => {
                 let at = usize::from(at) * size_of::<u64>() % size_of::<Header>();
@@ -99,6 +101,13 @@ impl Peer for Scribbler {
             }
             Move::Write(count) => _ = ours.written.0.fetch_add(count as u64, Relaxed),
             Move::Consume(count) => _ = ours.consumed.0.fetch_add(count as u64, Relaxed),
+            Move::Fill(error) => {
+                let full = theirs.consumed.0.load(Relaxed).wrapping_add(RING_SIZE as u64);
+                ours.written.0.store(full.wrapping_add_signed((error % 3).into()), Relaxed);
+            }
+            Move::Empty(error) => {
+                ours.consumed.0.store(theirs.written.0.load(Relaxed).wrapping_add_signed((error % 3).into()), Relaxed);
+            }
             Move::Wait(events) => ours.waits.0.store(events.into(), Relaxed),
             Move::Ring => _ = dialled.bell.as_ref().map(|bell| net::send(bell.get(), &[0])),
             Move::HangUp => dialled.bell = None,
