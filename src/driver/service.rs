@@ -247,15 +247,25 @@ fn serve(descriptors: &Arc<Descriptors>) {
         if !service.running.as_ref().is_some_and(|running| Arc::ptr_eq(&running.0, descriptors)) {
             return;
         }
-        // Most connections end before their first timer, and no wake-up is spent on those.
+        // Most connections end before their first timer. The thread sleeps until the latest of those, so that the
+        // next connections find it about to wake anyway.
         let mut due = Vec::new();
         while service.timers.peek().is_some_and(|timer| timer.0.0 <= now || !timer.0.1.is_current()) {
-            due.extend(service.timers.pop().map(|timer| timer.0).filter(|timer| timer.1.is_current()));
+            match service.timers.pop().map(|timer| timer.0) {
+                Some(timer) if timer.1.is_current() => due.push(timer),
+                ended => {
+                    latest_ended = ended
+                        .map(|timer| timer.0)
+                        .filter(|&time| time <= now + setup::get().settings.switch_age)
+                        .max(latest_ended)
+                }
+            }
         }
         let requests = std::mem::take(&mut service.requests);
         let main_has_exited = service.main_has_exited;
         let next = [
             service.timers.peek().map(|timer| timer.0.0),
+            latest_ended.filter(|&time| time > now),
             searches.next_retry(),
             main_has_exited.then(|| now + LAST_THREAD_CHECK),
         ];

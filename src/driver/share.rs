@@ -153,6 +153,7 @@ impl Connection {
 
     /// Counts the child that is about to be forked as a holder.
     pub fn prepare_fork(&mut self, seating: &mut Seating) {
+        self.interests.drop_parked();
         if self.stage == Stage::Fresh {
             // Whichever process connects it, the other would not know.
             self.veto.get_or_insert(Reason::Forked);

@@ -125,7 +125,7 @@ pub unsafe fn connect(fd: RawFd, address: *const sockaddr, len: socklen_t, real:
         && let Some(mut held) = handle.lock()
     {
         // The kernel takes "any address" to mean this host.
-        let peer = if peer.ip().is_unspecified() { net::peer_address(fd).unwrap_or(peer) } else { peer };
+        let peer = if peer.ip().is_unspecified() { net::peer_address(fd, local).unwrap_or(peer) } else { peer };
         held.established = result.is_ok();
         held.begin(Endpoints { role: Role::Client, local, peer }, verdict);
     }
@@ -185,8 +185,10 @@ pub fn accept(listener: RawFd, flags: i32, mut real: impl Real) -> Result<usize>
 }
 
 fn begin_accepted(listener: RawFd, fd: RawFd, flags: i32) -> Result<()> {
-    let known =
-        heritage(listener).and_then(|heritage| Some((heritage, net::local_address(fd)?, net::peer_address(fd)?)));
+    let known = heritage(listener).and_then(|heritage| {
+        let local = net::local_address(fd)?;
+        Some((heritage, local, net::peer_address(fd, local)?))
+    });
     let Some((heritage, local, peer)) = known else {
         evict(fd);
         return Ok(());

@@ -49,17 +49,19 @@ pub fn local_address(socket: RawFd) -> Option<SocketAddr> {
 }
 
 /// The peer's address. Unlike `getpeername`, SO_PEERNAME also works while connecting and after a reset.
-pub fn peer_address(socket: RawFd) -> Option<SocketAddr> {
-    // The kernel refuses a length longer than the address.
-    [size_of::<libc::sockaddr_in6>(), size_of::<libc::sockaddr_in>()].into_iter().find_map(|len| {
+pub fn peer_address(socket: RawFd, local: SocketAddr) -> Option<SocketAddr> {
+    // The kernel refuses a length longer than the address. An IPv4 address may be that of an IPv6 socket.
+    let ask = |len: usize| {
         let (mut address, mut len) = (Address::empty(), len as socklen_t);
         // SAFETY: the address is writable for `len` bytes.
         unsafe {
             syscall!(SYS_getsockopt, socket, libc::SOL_SOCKET, libc::SO_PEERNAME, address.as_mut_ptr(), &raw mut len)
         }
         .ok()?;
-        address.to_ip()
-    })
+        Some(address)
+    };
+    let short = local.is_ipv4().then(|| ask(size_of::<libc::sockaddr_in>())).flatten();
+    short.filter(|address| address.family() == libc::AF_INET).or_else(|| ask(size_of::<libc::sockaddr_in6>()))?.to_ip()
 }
 
 pub fn socket(family: i32, kind: i32) -> Result<RawFd> {

@@ -72,6 +72,8 @@ pub struct Interest {
     pub is_spent: bool,
     /// Whether the stream, and not the kernel, says what is ready.
     pub is_managed: bool,
+    /// Deleted by the program, and left in the kernel's set: event loops delete and add at every request.
+    is_parked: bool,
     /// Whether it is on the set's hot list.
     is_hot: bool,
     /// Calls in a row that have found it hot and not ready.
@@ -84,6 +86,11 @@ pub struct Interest {
 }
 
 impl Interest {
+    #[inline]
+    fn is(&self, set: &Set, fd: RawFd) -> bool {
+        self.fd == fd && std::ptr::eq(&*self.set, set)
+    }
+
     pub fn is_edge_triggered(&self) -> bool {
         self.wanted.events & EDGE != 0
     }
@@ -130,6 +137,9 @@ impl Interest {
             let _ = self.put_in_kernel(EPOLL_CTL_MOD, events);
         }
         let Some(stream) = stream.filter(|_| self.is_managed) else { return };
+        if self.bell_of_lane.is_some() && self.bell_of_lane == stream.lane_number() {
+            return;
+        }
         let mut set = self.set.lock();
         let _ = set.prepare_wake();
         if std::mem::replace(&mut self.bell_of_lane, stream.lane_number()) != stream.lane_number()
@@ -215,7 +225,24 @@ impl Interests {
 
     #[inline]
     pub fn find(&mut self, set: &Set, fd: RawFd) -> Option<&mut Interest> {
-        self.0.iter_mut().find(|interest| interest.fd == fd && std::ptr::eq(&*interest.set, set))
+        self.0.iter_mut().find(|interest| interest.is(set, fd) && !interest.is_parked)
+    }
+
+    /// Deletes a registration on a live lane without a system call. Returns whether there was one.
+    pub fn park(&mut self, set: &Set, fd: RawFd) -> bool {
+        let Some(interest) = self.find(set, fd).filter(|interest| interest.in_kernel == Some(EDGE)) else {
+            return false;
+        };
+        (interest.is_parked, interest.is_spent) = (true, true);
+        interest.cool();
+        true
+    }
+
+    /// Makes the kernel's sets forget what the program has deleted.
+    pub(super) fn drop_parked(&mut self) {
+        for interest in self.0.extract_if(.., |interest| interest.is_parked) {
+            let _ = interest.set.lock().control(EPOLL_CTL_DEL, interest.fd, 0, 0);
+        }
     }
 
     /// Whether every set that it is in can be woken, which a lane needs.
@@ -233,6 +260,11 @@ impl Interests {
         fd: RawFd,
         wanted: epoll_event,
     ) -> Result<()> {
+        if let Some(parked) = self.0.iter_mut().find(|interest| interest.is(&set, fd)) {
+            parked.is_parked = false;
+            parked.modify(stream, wanted);
+            return Ok(());
+        }
         let mut interest = Interest {
             set,
             handle,
@@ -240,6 +272,7 @@ impl Interests {
             wanted,
             is_spent: false,
             is_managed: false,
+            is_parked: false,
             is_hot: false,
             idle_calls: 0,
             reported: None,
@@ -254,13 +287,20 @@ impl Interests {
         Ok(())
     }
 
+    pub fn is_parked(&self, set: &Set, fd: RawFd) -> bool {
+        self.0.iter().any(|interest| interest.is_parked && interest.is(set, fd))
+    }
+
     /// Forgets a registration. The caller takes it out of the kernel's set.
     pub fn remove(&mut self, set: &Set, fd: RawFd) {
-        self.0.retain(|interest| interest.fd != fd || !std::ptr::eq(&*interest.set, set));
+        self.0.retain(|interest| !interest.is(set, fd));
     }
 
     /// Brings the kernel's sets up to date. With no stream, the socket is either fresh or the kernel's for good.
     pub(super) fn follow(&mut self, stream: Option<&Stream>, is_fresh: bool) {
+        if !stream.is_some_and(Stream::is_live) {
+            self.drop_parked();
+        }
         if stream.is_none() && !is_fresh {
             self.0.extract_if(.., |interest| !interest.is_detached()).for_each(|interest| interest.give_back());
         }
@@ -273,6 +313,7 @@ impl Interests {
 
     /// `fd` is about to be closed. The kernel keeps a registration for as long as anything holds the socket.
     pub fn close_descriptor(&mut self, fd: RawFd, fate: Fate) {
+        self.drop_parked();
         if fate == Fate::StaysWithProgram {
             self.0
                 .iter_mut()

@@ -37,11 +37,7 @@ pub fn control(
     Some(match table::entry(fd) {
         Some(Entry::Epoll) => real().inspect(|_| nest(&set, operation, fd)),
         // Taking a socket out of a set is no use of it, and must not take it from another process.
-        Some(Entry::Socket(_)) if operation == EPOLL_CTL_DEL => {
-            let mut held = table::lock(fd);
-            held.iter_mut().for_each(|held| held.interests.remove(&set, fd));
-            real()
-        }
+        Some(Entry::Socket(_)) if operation == EPOLL_CTL_DEL => remove(table::lock(fd), &set, fd, real),
         _ => match (table::lock(fd).and_then(Held::claimed), wanted) {
             (Some(held), Some(wanted)) if held.is_open() || held.stage == Stage::Fresh => {
                 register(held, set, operation, fd, wanted).map(|()| 0)
@@ -49,6 +45,18 @@ pub fn control(
             _ => real(),
         },
     })
+}
+
+fn remove(mut held: Option<Held>, set: &Set, fd: RawFd, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    if let Some(held) = &mut held {
+        if held.interests.is_parked(set, fd) {
+            return Err(Errno(libc::ENOENT));
+        } else if held.stream.is_live() && held.interests.park(set, fd) {
+            return Ok(0);
+        }
+        held.interests.remove(set, fd);
+    }
+    real()
 }
 
 fn register(mut held: Held, set: Arc<Set>, operation: i32, fd: RawFd, wanted: epoll_event) -> Result<()> {
