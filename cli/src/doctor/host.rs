@@ -111,19 +111,21 @@ fn check_locked_memory(findings: &mut Findings, settings: &Settings, has_devices
     const CURE: &str =
         "Raise `ulimit -l`: `memlock unlimited` in /etc/security/limits.conf, or systemd's `LimitMEMLOCK=infinity`.";
     const FEW_LANES: u64 = 64;
+    const SMALLEST_RING: u64 = 16 << 10;
     let limit = getrlimit(Resource::Memlock).current;
     let budget = match (settings.locked_memory, limit) {
         (None, None) => return findings.ok("memlock", "unlimited"),
         (None, Some(limit)) => limit / 2,
         (Some(setting), limit) => limit.unwrap_or(u64::MAX).min(setting as u64),
     };
-    // A lane pins a ring for each direction, and a page of counters.
-    let lanes = budget / (2 * settings.ring_size as u64 + 4096);
-    let text = format!("a process may pin {}, enough for about {lanes} rdma lanes", HumanBytes(budget));
+    // A lane pins a ring for each direction, and a page of counters. It shrinks the rings if it must.
+    let lanes_with = |ring_size: u64| budget / (2 * ring_size + 4096);
+    let lanes = lanes_with(settings.ring_size as u64);
+    let text = format!("a process may pin {}, enough for about {lanes} full-size rdma lanes", HumanBytes(budget));
     let cure =
         if settings.locked_memory == Some(budget as usize) { "Raise the `locked-memory` setting." } else { CURE };
     match lanes {
-        0 if has_devices => findings.fault("memlock", text, cure),
+        0 if has_devices && lanes_with(SMALLEST_RING) == 0 => findings.fault("memlock", text, cure),
         0..FEW_LANES => findings.note("memlock", text, cure),
         _ => findings.ok("memlock", text),
     }

@@ -51,6 +51,7 @@ impl Child {
             // Whoever reads the program's output must see it end when the program closes it.
             libc::close(0);
             libc::close(1);
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
             loop {
                 let (mut origin, mut status) = (mem::zeroed::<libc::siginfo_t>(), 0);
                 let signal = libc::sigwaitinfo(&all_signals(), &mut origin);
