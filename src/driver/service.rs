@@ -240,6 +240,7 @@ fn serve(descriptors: &Arc<Descriptors>) {
     /// How often the thread looks whether it is the last, once the main thread is gone.
     const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
     let (mut searches, mut callers) = (Searches::default(), Callers::default());
+    let mut latest_ended = None;
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
     loop {
         let now = Instant::now();
