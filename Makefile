@@ -14,7 +14,7 @@ TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_
 TEST_PROGRAMS := $(addprefix target/tests/,talk differential ported ported-linked libintruder.so Echo.class)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
-.PHONY: build test test-delivery test-programs lint demo demo-rdma bench clean
+.PHONY: build test test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
 # Package installs take turns, and cargo already uses every core.
 .NOTPARALLEL:
 
@@ -53,6 +53,13 @@ demo-rdma: build packages-demo packages-lab
 RUNS := 5
 bench: build packages-demo packages-lab packages-tools packages-bench $(BENCH_PROGRAMS) target/tests/talk
 	@set -f; $(BENCH) --runs $(RUNS) $(ROWS)
+
+# Run it on one host, and then with PEER=ADDRESS on the other.
+bench-hosts: build packages-tools packages-bench $(BENCH_PROGRAMS)
+	$(PYTHON) bench/hosts.py $(PEER)
+
+plots: build packages-plots
+	$(BENCH).plots
 
 clean:
 	rm -rf target
