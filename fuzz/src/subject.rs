@@ -1,5 +1,6 @@
 //! The stream under test, the steps that the fuzzer chooses from, and what must hold after any of them.
 
+use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
@@ -53,6 +54,7 @@ enum Step<M> {
         nonce: bool,
         offset: u64,
         shift: u8,
+        consumed: u32,
         reason: u8,
         len: u8,
     },
@@ -72,6 +74,9 @@ enum Step<M> {
 enum Call {
     Send(u16),
     Receive { len: u16, peek: bool },
+    SendShort(u16),
+    ReceiveShort(u16),
+    LimitSending(u16),
     Poll,
     Shutdown(u8),
     HandBack { escapes: bool },
@@ -139,9 +144,9 @@ impl<P: Peer> Subject<P> {
                 let identity = u64::from(task::effective_uid()) + u64::from(!is_honest);
                 socket.deliver(&Record::Seal { identity }.encode(&[nonce.into(); 16]));
             }
-            Step::Marker { nonce, offset, shift, reason, len } => {
+            Step::Marker { nonce, offset, shift, consumed, reason, len } => {
                 let reason = Reason::from_code(reason).unwrap_or(Reason::Stalled);
-                let marker = Record::Marker { offset: offset.unbounded_shr(shift.into()), reason };
+                let marker = Record::Marker { offset: offset.unbounded_shr(shift.into()), reason, consumed };
                 socket.deliver(&marker.encode(&[nonce.into(); 16])[..Record::LEN.min(len.into())]);
             }
             Step::Bytes(bytes) => socket.deliver(&bytes),
@@ -188,6 +193,14 @@ impl<P: Peer> Subject<P> {
                     assert!(bytes[..count] == [PAYLOAD; RING_SIZE][..count], "bytes from outside the peer's ring");
                 }
             }
+            Call::SendShort(len) => _ = stream.send_short(&OUR_BYTES[..len.into()]),
+            Call::ReceiveShort(len) => {
+                let mut bytes = vec![MaybeUninit::new(0); len.into()];
+                let count = stream.receive_short(&mut bytes);
+                // SAFETY: every byte starts as zero.
+                assert!(bytes[..count].iter().all(|byte| unsafe { byte.assume_init() } == PAYLOAD));
+            }
+            Call::LimitSending(limit) => stream.limit_sending(limit.into()),
             Call::Poll => {
                 stream.edges();
                 stream.arm(libc::POLLIN | libc::POLLOUT);
