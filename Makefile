@@ -37,6 +37,8 @@ test-programs: build packages-lab packages-tools packages-demo packages-test $(T
 lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(DENY_ROOT)/bin/cargo-deny --locked check licenses bans sources
 	shellcheck $(SHELL_SCRIPTS)
 	$(LINTERS)/ruff format --check bench tests
