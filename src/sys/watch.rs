@@ -132,26 +132,46 @@ impl Drop for Watcher {
     }
 }
 
-/// The extent of the mappings that hold `pages`, if all are of the kind that can be watched.
-fn whole_mappings(pages: Range<usize>) -> Option<Range<usize>> {
-    let maps = task::without_cancellation(|| std::fs::read("/proc/self/maps")).ok()?;
-    let mut whole: Option<Range<usize>> = None;
-    for line in maps.split(|&byte| byte == b'\n') {
+/// A line of /proc/self/maps.
+struct Area {
+    range: Range<usize>,
+    is_writable: bool,
+    is_private: bool,
+    is_file: bool,
+}
+
+impl Area {
+    fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
         let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
-        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
-        if end <= pages.start {
-            continue;
-        }
-        let (access, inode) = (fields.next()?, fields.nth(2)?);
-        let has_no_gap = start <= whole.as_ref().map_or(pages.start, |whole| whole.end);
-        (has_no_gap && access.starts_with(b"rw") && access.ends_with(b"p") && inode == b"0").then_some(())?;
-        whole = Some(whole.map_or(start, |whole| whole.start)..end);
-        if end >= pages.end {
-            break;
-        }
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let (access, is_file) = (fields.next()?, fields.nth(2)? != b"0");
+        Some(Self { range, is_writable: access.starts_with(b"rw"), is_private: access.ends_with(b"p"), is_file })
     }
-    whole
+
+    /// The mappings that hold a part of `range`, in order. Without /proc there are none.
+    fn holding(range: &Range<usize>) -> Vec<Self> {
+        let maps = task::without_cancellation(|| std::fs::read("/proc/self/maps")).unwrap_or_default();
+        let areas = maps.split(|&byte| byte == b'\n').map_while(Self::parse);
+        areas.skip_while(|area| area.range.end <= range.start).take_while(|area| area.range.start < range.end).collect()
+    }
+}
+
+/// The extent of the mappings that hold `pages`, if all are of the kind that can be watched.
+fn whole_mappings(pages: Range<usize>) -> Option<Range<usize>> {
+    let areas = Area::holding(&pages);
+    let whole = areas.first()?.range.start..areas.last()?.range.end;
+    let has_no_gap = whole.start <= pages.start
+        && pages.end <= whole.end
+        && areas.windows(2).all(|pair| pair[0].range.end == pair[1].range.start);
+    (has_no_gap && areas.iter().all(|area| area.is_writable && area.is_private && !area.is_file)).then_some(whole)
+}
+
+/// Whether `buffer` lies in a private mapping of a file. To pin such pages the kernel copies them for good, even for
+/// reading, and the program would no longer see what is written to the file.
+pub fn is_in_private_file(buffer: &Range<usize>) -> bool {
+    // A static buffer may begin in the last page of the program's file, which the loader has copied already.
+    Area::holding(buffer).last().is_some_and(|area| area.is_private && area.is_file)
 }
 
 extern "C" fn read_events(shared: *mut c_void) -> *mut c_void {

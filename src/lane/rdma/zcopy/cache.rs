@@ -8,7 +8,7 @@ use super::costs::Costs;
 use crate::lane::rdma::memory::Pin;
 use crate::sys::clock::Instant;
 use crate::sys::verbs::{Domain, Region};
-use crate::sys::watch::{Ticket, Watcher};
+use crate::sys::watch::{self, Ticket, Watcher};
 use crate::sys::{Errno, Result};
 
 const MOST_ENTRIES: usize = 32;
@@ -111,6 +111,9 @@ impl Cache {
             Purpose::Source | Purpose::Windowed => Region::INBOX | domain.window_access(),
         };
         let start = Instant::now();
+        if ticket.is_none() && watch::is_in_private_file(&range) {
+            return Err(Errno::AGAIN);
+        }
         // SAFETY: the caller's promise.
         let region = unsafe { Region::new(domain, range.start as *mut u8, range.len(), access) }?;
         // Giving it up again costs about half as much.
