@@ -106,20 +106,22 @@ impl Zcopy for Rdma {
     }
 
     fn take(&mut self, into: &mut Buffers, peek: bool) -> usize {
-        // SAFETY: the target is closed before this returns.
-        if peek || !unsafe { self.add_target(into, false) } {
+        // SAFETY: the targets are closed before this returns.
+        if peek || !unsafe { self.add_targets(into) } {
             self.decline();
+        }
+        if !self.zcopy.incoming.has_targets() {
             return 0;
         }
         self.close_targets();
-        let count = self.collect().unwrap_or(0);
+        let count = std::iter::from_fn(|| self.collect()).sum();
         into.advance(count);
         count
     }
 
     unsafe fn open_target(&mut self, into: &Buffers) -> bool {
         // SAFETY: the caller's promise.
-        self.can_open_target() && unsafe { self.add_target(into, true) }
+        self.can_open_target() && unsafe { self.add_overlapping_target(into) }
     }
 
     fn collect_target(&mut self) -> Option<usize> {

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::cache::{Purpose, Registration};
 use crate::lane::rdma::Rdma;
 use crate::sys::buffers::Buffers;
@@ -79,20 +81,55 @@ impl Rdma {
             && self.fault.is_empty()
     }
 
-    /// Opens the next piece of `into` to the peer, if it is worth it. Where several overlap, round trips are free.
+    /// Whether `room` bytes deserve a target for an offer with `left` to go. Overlapping round trips are free.
+    fn is_worth_a_target(&self, room: usize, left: usize, overlaps: bool) -> bool {
+        let len = room.min(self.zcopy.cache.largest_piece());
+        let repays = overlaps || self.options.is_threshold_fixed || self.zcopy.costs.repays_handshake(len);
+        len >= left || (len >= SMALLEST_TARGET && repays)
+    }
+
+    /// Opens `into` up to its first piece that is worth it. Short ones before that, as for a header, share its round
+    /// trip. Returns false if the rest of the offer should come through the ring.
+    ///
+    /// # Safety
+    /// As for [`Self::add_target`].
+    pub(super) unsafe fn add_targets(&mut self, into: &Buffers) -> bool {
+        let Some(mut left) = self.zcopy.incoming.offers.front().map(|&left| left as usize) else { return false };
+        let pieces = std::iter::successors(Some(into.clone()), |previous| {
+            let (mut rest, len) = (previous.clone(), previous.piece().1);
+            rest.advance(len);
+            (len <= self.zcopy.cache.largest_piece().min(SMALLEST_TARGET)).then_some(rest)
+        });
+        let pieces: SmallVec<[Buffers; OFFERS]> = pieces.take(OFFERS).collect();
+        let last = pieces.iter().map(|piece| piece.piece().1).position(|room| {
+            let is_worth = self.is_worth_a_target(room, left, false);
+            left = left.saturating_sub(room);
+            is_worth
+        });
+        // SAFETY: the caller's promise.
+        last.is_some_and(|last| pieces[..=last].iter().all(|piece| unsafe { self.add_target(piece) }))
+    }
+
+    /// Opens the next piece of `into` while other targets may be open, if it is worth it.
+    ///
+    /// # Safety
+    /// As for [`Self::add_target`].
+    pub(super) unsafe fn add_overlapping_target(&mut self, into: &Buffers) -> bool {
+        let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
+        // SAFETY: the caller's promise.
+        self.is_worth_a_target(into.piece().1, left as usize, true) && unsafe { self.add_target(into) }
+    }
+
+    /// Opens the next piece of `into` to the peer.
     ///
     /// # Safety
     /// The memory stays writable until the target is collected, or the lane has stopped.
-    pub(super) unsafe fn add_target(&mut self, into: &Buffers, overlaps: bool) -> bool {
+    unsafe fn add_target(&mut self, into: &Buffers) -> bool {
         let (transfers, is_forced) = (&mut self.zcopy, self.options.is_threshold_fixed);
         let Some(&left) = transfers.incoming.offers.front() else { return false };
         let (start, room) = into.piece();
         let (start, room) = (start as usize, room.min(transfers.cache.largest_piece()));
         let len = room.min(left as usize);
-        let is_worth = len >= SMALLEST_TARGET && (overlaps || is_forced || transfers.costs.repays_handshake(len));
-        if len != left as usize && !is_worth {
-            return false;
-        }
         let domain = &self.memory.domain;
         let mut window = transfers.incoming.spare_windows.pop().or_else(|| Window::new(domain));
         let (range, purpose) = match window {
@@ -102,13 +139,7 @@ impl Rdma {
         };
         // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
         let Ok(registration) = (unsafe {
-            transfers.cache.register(
-                domain,
-                &mut transfers.costs,
-                range,
-                purpose,
-                is_forced || len == left as usize && len < SMALLEST_TARGET,
-            )
+            transfers.cache.register(domain, &mut transfers.costs, range, purpose, is_forced || len < SMALLEST_TARGET)
         }) else {
             transfers.incoming.spare_windows.extend(window);
             return false;
