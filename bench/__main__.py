@@ -15,7 +15,7 @@ from .rows import ROWS
 from .runner import RunFailed, compare
 
 LAB_NOTE = """
-The rdma rows run on Soft-RoCE between two emulated guests. That is RDMA done in software,
+The rdma and sdp rows run on Soft-RoCE between two emulated guests. That is RDMA done in software,
 and slower than TCP: it shows that the lane works, and says nothing about hardware."""
 
 

@@ -10,6 +10,11 @@ from harness.workloads import Result
 Measure = Callable[[Bed, Mode], Result]
 
 
+@dataclass(frozen=True)
+class CountedResult(Result):
+    copied: int = 0  # Bytes that Sidelane's code copied, at both ends together.
+
+
 class Path(enum.Enum):
     """Where the kernel's counters must find a run's payload."""
 
@@ -43,7 +48,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Row:
-    name: str  # It starts with the lane.
+    name: str  # It starts with the lane, or with "sdp" for the table of zero copy on rdma.
     title: str
     unit: Unit
     measure: Measure
@@ -52,4 +57,4 @@ class Row:
 
     @property
     def lane(self) -> str:
-        return self.name.split("-")[0]
+        return "shm" if self.name.startswith("shm-") else "rdma"

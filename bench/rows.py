@@ -6,7 +6,7 @@ from functools import partial
 from harness import KIB, MIB, Mode
 from harness.workloads import iperf3, netpipe
 
-from . import costs, speeds
+from . import costs, sdp, speeds
 from .model import Better, Measure, Path, Row, Side, Unit
 
 TIME = Unit("µs", Better.LESS)
@@ -60,6 +60,11 @@ def rdma(name: str, title: str, unit: Unit, measure: Measure, *peers: Side) -> R
     return Row(f"rdma-{name}", title, unit, measure, EAGER, peers)
 
 
+def sdp_row(name: str, title: str, measure: Measure, *peers: Side, verbs_target: str = "") -> Row:
+    bare = Side("bare verbs", Mode.PLAIN, measure=sdp.verbs, target=verbs_target)
+    return Row(f"sdp-{name}", title, THROUGHPUT, measure, EAGER, (*peers, bare))
+
+
 def netpipe_row(size: int, repeats: int, target: str, verbs_target: str = "") -> Row:
     name = f"{size // MIB}m" if size >= MIB else f"{size // KIB}k" if size >= KIB else str(size)
     measure, peers = partial(netpipe, size=size, repeats=repeats), rdma_peers(target)
@@ -75,6 +80,7 @@ DEVICE_FUNCTIONS = {
 }
 ONE_CORE = speeds.on_cores(1)
 median = partial(speeds.round_trip, percentile=50)
+bcopy_only = partial(sdp.stream, threshold="0")
 
 # fmt: off
 SHM_ROWS = [
@@ -127,6 +133,15 @@ RDMA_ROWS = [
     rdma("sockperf", "64 B round trip, median", TIME, median, tcp()),
     rdma("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 3"), tcp()),
 ]
+
+SDP_ROWS = [
+    sdp_row("bcopy", "1 MiB writes, bcopy only", bcopy_only),
+    sdp_row("sync", "synchronous zcopy", sdp.stream),
+    sdp_row("async-hits", "asynchronous, cache hits", partial(sdp.stream, options="--async 4"),
+            replace(EAGER, name="bcopy only", measure=bcopy_only, target="1.25x"), verbs_target="0.95x"),
+    # Left to itself, the library would turn to copying wherever that is cheaper than a miss.
+    sdp_row("async-misses", "asynchronous, misses", partial(sdp.stream, options="--async 4 --fresh", threshold="64k")),
+]
 # fmt: on
 
-ROWS = SHM_ROWS + COST_ROWS + RDMA_ROWS
+ROWS = SHM_ROWS + COST_ROWS + RDMA_ROWS + SDP_ROWS

@@ -3,17 +3,18 @@
 import pathlib
 
 from harness import Lab, Mode, open_bed
+from harness.workloads import Result
 
 from .model import Path, Row, Side
 
-Figures = dict[Side, list[float]]
+Figures = dict[Side, list[Result]]
 
 
 class RunFailed(Exception):
     pass
 
 
-def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> float:
+def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> Result:
     with open_bed(row.lane, lab, stage) as bed:
         try:
             if side.mode is Mode.SMC:
@@ -26,7 +27,7 @@ def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> float:
                 bed.assert_left_tcp(result.payload, connections=result.connections)
         except AssertionError as error:
             raise RunFailed(f"{row.name}, {side.name}: {error}\n{bed.describe()}") from error
-        return result.value
+        return result
 
 
 def compare(row: Row, runs: int, lab: Lab, stage: pathlib.Path) -> Figures:

@@ -90,8 +90,8 @@ def zeromq(bed: Bed, mode: Mode, unix: bool = False) -> Result:
     return Result(float(bed.client.run(f"reqrep req {url} {count}", mode).stdout), 2 * MESSAGE * count)
 
 
-def verbs(bed: Bed, mode: Mode, test: str, size: int) -> Result:
+def verbs(bed: Bed, mode: Mode, test: str, size: int, seconds: int = 2) -> Result:
     """The value is rc_lat's one-way time in microseconds, or rc_bw's messages a second."""
-    output = qperf(bed, mode, test, f"--use_cm 1 --msg_size {size} --time 2")
+    output = qperf(bed, mode, test, f"--use_cm 1 --msg_size {size} --time {seconds}")
     result = Result(number_after("msg_rate +=", output), int(number_after("recv_bytes +=", output)))
     return replace(result, value=number_after("latency +=", output) / 1000) if test == "rc_lat" else result

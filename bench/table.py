@@ -2,10 +2,12 @@
 
 from statistics import median
 
-from .model import Better, Row, Side, Unit
+from harness.workloads import Result
+
+from .model import Better, CountedResult, Row, Side, Unit
 from .runner import Figures
 
-COLUMNS = {"Row": 21, "Measure": 25, "Path": 11, "Result": 40, "Sidelane is": 11, "Target": 6}
+COLUMNS = {"Row": 21, "Measure": 25, "Path": 11, "Result": 45, "Sidelane is": 11, "Target": 6}
 
 
 def cells(*texts: str) -> str:
@@ -21,9 +23,20 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def summary(values: list[float], unit: Unit) -> str:
+def middle(results: list[Result]) -> float:
+    return median(result.value for result in results)
+
+
+def copies(results: list[Result]) -> str:
+    """A byte that goes through the rings is copied twice."""
+    counts = [result.copied / result.payload for result in results if isinstance(result, CountedResult)]
+    return f", {median(counts):.2f} copies a byte" if counts else ""
+
+
+def summary(results: list[Result], unit: Unit) -> str:
+    values = [result.value for result in results]
     spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
-    return f"{number(median(values))} {unit.name}".rstrip() + spread
+    return f"{number(median(values))} {unit.name}".rstrip() + spread + copies(results)
 
 
 def comparison(ours: float, theirs: float, better: Better) -> str:
@@ -36,7 +49,7 @@ def comparison(ours: float, theirs: float, better: Better) -> str:
 
 def lines(row: Row, figures: Figures) -> str:
     def peer_line(peer: Side) -> str:
-        verdict = comparison(median(figures[row.ours]), median(figures[peer]), row.unit.better)
+        verdict = comparison(middle(figures[row.ours]), middle(figures[peer]), row.unit.better)
         return cells("", "", peer.name, summary(figures[peer], row.unit), verdict, peer.target)
 
     first = cells(row.name, row.title, row.ours.name, summary(figures[row.ours], row.unit), "", row.ours.target)
