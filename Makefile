@@ -11,7 +11,7 @@ SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
-TEST_PROGRAMS := $(addprefix target/tests/,talk differential ported ported-linked libintruder.so Echo.class)
+TEST_PROGRAMS := $(addprefix target/tests/,talk lend mock-rdma-peer differential ported ported-linked libintruder.so Echo.class)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
 .PHONY: build test test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
@@ -92,8 +92,12 @@ target/tests/lib%.so: tests/programs/%.c | target/tests
 
 target/tests/talk: $(wildcard tests/talk/*)
 target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)
-target/tests/talk target/tests/differential: tests/programs/tcp_info.h | target/tests
-	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@
+target/tests/lend: $(wildcard tests/talk/* tests/lend/*)
+target/tests/lend: LDLIBS := -laio
+target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.c tests/lend/lend.h
+target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
+$(addprefix target/tests/,talk differential lend mock-rdma-peer): tests/programs/tcp_info.h | target/tests
+	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
 
 target/tests/ported: include/sdp_sock.h
 

@@ -1,0 +1,32 @@
+"""A key opens one buffer, to one connection, for one call."""
+
+import pytest
+
+from harness import KIB, Mode
+from lending import zcopy_bytes
+
+pytestmark = pytest.mark.lanes("rdma")
+
+SIZE = 64 * KIB
+
+
+def survive(bed, misuse, connections):
+    target = f"{bed.address} {bed.port}"
+    mock = bed.server.start(f"mock-rdma-peer {target} {misuse}", Mode.PLAIN, port=bed.port)
+    connect = f"connect {target} cue " * connections
+    victim = bed.client.start(f"lend {connect} anonymous {SIZE} get {SIZE} cue await misused unchanged")
+    mock.wait()
+    bed.client.write("misused", "")
+    victim.wait()
+    bed.assert_left_tcp(SIZE, connections=connections)
+    assert zcopy_bytes(bed.client, "received") == SIZE
+
+
+@pytest.mark.parametrize("access", ["write", "read"])
+def test_a_key_is_void_once_the_call_has_returned(bed, access):
+    survive(bed, f"late-{access}", connections=1)
+
+
+@pytest.mark.parametrize("memory", ["window", "ring"])
+def test_a_live_key_is_useless_on_another_connection(bed, memory):
+    survive(bed, f"foreign-{memory}", connections=2)

@@ -1,0 +1,98 @@
+"""Zero copy moves the bytes that the program sees, whatever it does to its memory.
+
+`give` and `take` fail unless a transfer goes by zcopy, and with `cached` unless its registration was kept.
+"""
+
+import pytest
+
+from harness import KIB, MIB
+from lending import FORCED, lend, zcopy_bytes
+
+pytestmark = pytest.mark.lanes("rdma")
+
+SIZE = 256 * KIB
+REMAPPINGS = ["unmap", "map-over", "map-over-one-page", "grow", "shrink-and-grow", "move-away", "move-onto", "discard"]
+
+
+def lend_alike(bed, script, env=FORCED):
+    """Both ends follow one script, in which `move` is `take` or `give`."""
+    words = script.split()
+    server, client = (" ".join(verb if word == "move" else word for word in words) for verb in ("take", "give"))
+    return lend(bed, server, client, env)
+
+
+@pytest.mark.parametrize(
+    ("memory", "change"), [*(("anonymous", change) for change in REMAPPINGS), ("malloc", "free"), ("heap", "free")]
+)
+def test_a_cached_buffer_that_gets_new_pages_is_registered_again(bed, memory, change):
+    bed.assert_on_lane(lend_alike(bed, f"{memory} {SIZE} move cached {change} move cached {change} move cached"))
+
+
+def test_a_cached_buffer_stays_the_parents_after_a_fork(bed):
+    payload = lend_alike(bed, f"anonymous {SIZE} move cached share-with-child move cached move cached")
+    bed.assert_left_tcp(payload, tcp_share=0.75)
+
+
+def test_another_thread_may_remap_memory_during_transfers(bed):
+    turns = "move cached discard move zcopy map-over-one-page " * 8
+    bed.assert_on_lane(lend_alike(bed, f"anonymous {SIZE} move cached keep-remapping {turns} calm"))
+
+
+def test_another_thread_may_fork_during_transfers(bed):
+    start, end = f"anonymous {MIB} {{0}} cached keep-forking", "calm {0} cached"
+    script = f"{start} {{1}} {8 * MIB} {end}"
+    lend(bed, script.format("take", "get"), script.format("give", "put"))
+    assert zcopy_bytes(bed.client) > 2 * MIB
+
+
+@pytest.mark.parametrize("memory", ["stack", "static"])
+def test_a_buffer_may_be_a_variable(bed, memory):
+    bed.assert_on_lane(lend_alike(bed, f"{memory} {SIZE} move zcopy move zcopy move zcopy"))
+
+
+def test_a_shared_file_may_be_rewritten_and_truncated_between_transfers(bed):
+    bed.assert_on_lane(lend_alike(bed, f"shared-file {SIZE} move zcopy move zcopy truncate move zcopy move zcopy"))
+
+
+@pytest.mark.parametrize("memory", ["private-file", "read-only-private-file"])
+def test_a_private_mapping_still_follows_its_file_after_a_send(bed, memory):
+    client = f"{memory} {SIZE} put {3 * SIZE} truncate put {3 * SIZE}"
+    bed.assert_on_lane(lend(bed, f"private-file {SIZE} get {3 * SIZE} truncate get {3 * SIZE}", client))
+
+
+def test_read_only_data_can_be_sent(bed):
+    bed.assert_on_lane(lend(bed, f"anonymous {SIZE} get-rest", f"read-only {SIZE} put {4 * SIZE}"))
+
+
+@pytest.mark.lanes("shm", "rdma")
+def test_a_large_unmapped_buffer_gives_efault_and_the_stream_goes_on(bed):
+    take, give = ("take cached", "give cached") if bed.lane == "rdma" else (f"get {SIZE}", f"put {SIZE}")
+    bed.assert_on_lane(lend(bed, f"anonymous {SIZE} {take} {take}", f"anonymous {SIZE} {give} send-unmapped {give}"))
+
+
+def test_a_buffer_larger_than_the_locked_memory_budget_goes_in_pieces(bed):
+    env = FORCED | {"SIDELANE_LOCKED_MEMORY": "1M"}
+    bed.assert_on_lane(lend_alike(bed, f"anonymous {4 * MIB} move zcopy", env))
+
+
+@pytest.mark.parametrize(
+    ("receiver", "sender"),
+    [
+        ("nonblocking", "nonblocking"),
+        ("vectored", "vectored"),
+        ("", f"shared-file {MIB} by-sendfile"),
+        (f"pieces {48 * KIB}", ""),
+    ],
+    ids=["non-blocking", "iovecs", "sendfile", "smaller-reads"],
+)
+def test_every_way_to_make_a_large_transfer_is_zcopy(bed, receiver, sender):
+    server, client = (
+        f"anonymous {MIB} {receiver} take zcopy take zcopy",
+        f"anonymous {MIB} {sender} give zcopy give zcopy",
+    )
+    bed.assert_on_lane(lend(bed, server, client))
+
+
+def test_a_reader_of_tiny_pieces_gets_offered_bytes_through_the_ring(bed):
+    server = f"anonymous {SIZE} take zcopy pieces 1000 get {2 * SIZE} pieces {SIZE} take zcopy"
+    bed.assert_on_lane(lend(bed, server, f"anonymous {SIZE} give zcopy put {2 * SIZE} give zcopy"))
