@@ -4,7 +4,9 @@
 //! malloc's. So the reader is a thread of its own, which takes one lock that nobody allocates under.
 
 use std::ffi::c_void;
+use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Weak};
 
 use super::lock::Lock;
@@ -25,6 +27,11 @@ const FEATURES: u64 = 1 | 1 << 2 | 1 << 3 | 1 << 6;
 const REGISTER_MODE_WP: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
 const MESSAGE_LEN: usize = 32;
+
+// An entry of /proc/self/pagemap.
+const PAGE_PRESENT: u64 = 1 << 63;
+const PAGE_SWAPPED: u64 = 1 << 62;
+const PAGE_OF_FILE: u64 = 1 << 61;
 
 const TICKETS: usize = 256;
 
@@ -167,11 +174,22 @@ fn whole_mappings(pages: Range<usize>) -> Option<Range<usize>> {
     (has_no_gap && areas.iter().all(|area| area.is_writable && area.is_private && !area.is_file)).then_some(whole)
 }
 
-/// Whether `buffer` lies in a private mapping of a file. To pin such pages the kernel copies them for good, even for
-/// reading, and the program would no longer see what is written to the file.
-pub fn is_in_private_file(buffer: &Range<usize>) -> bool {
-    // A static buffer may begin in the last page of the program's file, which the loader has copied already.
-    Area::holding(buffer).last().is_some_and(|area| area.is_private && area.is_file)
+/// Whether a page of `buffer` is in a private mapping, and still shows its file. To pin such a page the kernel copies
+/// it for good, even for reading, and the program would no longer see what is written to the file.
+pub fn follows_private_file(buffer: &Range<usize>) -> bool {
+    let mut parts = Area::holding(buffer).into_iter().filter(|area| area.is_private && area.is_file);
+    parts.any(|Area { range, .. }| !is_copied(range.start.max(buffer.start)..range.end.min(buffer.end)))
+}
+
+/// Whether every page is known to be the process's own copy already, as after a write.
+fn is_copied(range: Range<usize>) -> bool {
+    // SAFETY: getauxval only reads.
+    let page = unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize;
+    let (first, end) = (range.start / page, range.end.div_ceil(page));
+    let mut entries = vec![[0; 8]; end - first];
+    let read = || File::open("/proc/self/pagemap")?.read_exact_at(entries.as_flattened_mut(), 8 * first as u64);
+    let is_own = |entry: u64| entry & (PAGE_PRESENT | PAGE_SWAPPED) != 0 && entry & PAGE_OF_FILE == 0;
+    task::without_cancellation(read).is_ok() && entries.into_iter().map(u64::from_ne_bytes).all(is_own)
 }
 
 extern "C" fn read_events(shared: *mut c_void) -> *mut c_void {

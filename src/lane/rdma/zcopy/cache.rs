@@ -111,7 +111,7 @@ impl Cache {
             Purpose::Source | Purpose::Windowed => Region::INBOX | domain.window_access(),
         };
         let start = Instant::now();
-        if ticket.is_none() && watch::is_in_private_file(&range) {
+        if ticket.is_none() && watch::follows_private_file(&range) {
             return Err(Errno::AGAIN);
         }
         // SAFETY: the caller's promise.
