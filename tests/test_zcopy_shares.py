@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness import KIB, MIB, Mode
-from harness.workloads import iperf3
+from harness import KIB, MIB
 from lending import FORCED, zcopy_bytes
 from test_ttcp import ttcp
 
@@ -34,7 +33,13 @@ def test_fresh_buffers_miss_the_cache_and_arrive_intact(bed, options):
     bed.assert_on_lane(count * MIB)
 
 
-def test_the_large_writes_of_iperf3_are_zcopy(bed):
-    result = iperf3(bed, Mode.EAGER, "--length 1M --bytes 24M")
-    bed.assert_on_lane(result.payload, connections=result.connections)
-    assert zcopy_bytes(bed.client) > result.payload / 2
+@pytest.mark.parametrize(("threshold", "count"), [("auto", 12), ("64k", 24)])
+def test_the_large_writes_of_iperf3_are_zcopy(bed, threshold, count):
+    """Its buffer is a mapped file, so every write misses. After a dozen, `auto` goes by the measured costs."""
+    env, common = {"SIDELANE_ZCOPY_THRESHOLD": threshold}, f"--port {bed.port} --interval 0"
+    server = bed.server.start(f"iperf3 --server --one-off {common}", port=bed.port, env=env)
+    bed.client.run(f"iperf3 --client {bed.address} {common} --length 1M --bytes {count}M", env=env)
+    server.wait()
+    # The server stops reading when the client says that it is done.
+    bed.assert_on_lane((count - 1) * MIB, connections=2)
+    assert zcopy_bytes(bed.client) > count * MIB / 2
