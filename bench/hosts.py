@@ -1,4 +1,4 @@
-"""Compares the RDMA paths between two real hosts. Run it on one host, and then with that host's address on the other."""
+"""Compares the RDMA paths between two real hosts. Run it on one, and then with its address on the other."""
 
 import argparse
 import contextlib

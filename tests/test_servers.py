@@ -109,4 +109,10 @@ def test_open_mpi_passes_netpipes_integrity_check(bed):
     if bed.lane == "rdma":
         assert eventually(lambda: bed.server.read("remote-command"), bed.server.seconds)
         bed.client.start(shlex.join(["sh", "-c", bed.server.read("remote-command")]))
-    bed.assert_on_lane(netpipe_verified_bytes(mpirun.wait().stderr), connections=8)
+    payload = netpipe_verified_bytes(mpirun.wait().stderr)
+    if bed.lane == "rdma":
+        bed.assert_on_lane(payload, connections=8)
+    else:
+        # Both ranks are mpirun's children, so its end's report has each byte twice.
+        bed.assert_left_tcp(payload, connections=8)
+        bed.assert_reported(bed.server, 2 * payload)
