@@ -6,7 +6,7 @@ BENCH := PYTHONPATH=tests $(PYTHON) -m bench
 LINTERS := target/venv/bin
 DENY_VERSION := 0.20.2
 DENY_ROOT := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sidelane-tools/cargo-deny-$(DENY_VERSION)
-SHELL_SCRIPTS := .ci/run scripts/install-packages scripts/in-fresh-debian packaging/build-deb
+SHELL_SCRIPTS := .ci/run scripts/install-packages scripts/in-fresh-debian scripts/run-tests packaging/build-deb
 SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
@@ -25,7 +25,7 @@ build:
 # PYTEST_ARGS selects tests: make test PYTEST_ARGS='-k shm'
 test: lint build test-programs
 	cargo test --workspace
-	$(PYTHON) -m pytest $(PYTEST_ARGS)
+	scripts/run-tests $(PYTEST_ARGS)
 
 # Each of these builds the last commit from nothing. The second needs root.
 test-delivery: test-programs packages-delivery

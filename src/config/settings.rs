@@ -38,8 +38,8 @@ pub struct Settings {
     pub zcopy_threshold: Option<usize>,
     /// Bytes in each direction's ring. A power of two.
     pub ring_size: usize,
-    /// The longest that a waiter spins before it sleeps. `None` follows the machine's speed.
-    pub spin: Option<Duration>,
+    /// The longest that a waiter spins before it sleeps.
+    pub spin: Duration,
     /// A connection seeks a lane after this many bytes, `switch_calls` or `switch_age`, whichever comes first.
     pub switch_bytes: u64,
     pub switch_calls: u32,
@@ -60,7 +60,7 @@ impl Default for Settings {
             eager_wait: Duration::from_millis(200),
             zcopy_threshold: None,
             ring_size: 256 << 10,
-            spin: None,
+            spin: Duration::from_micros(50),
             switch_bytes: 64 << 10,
             switch_calls: 16,
             switch_age: Duration::from_millis(20),
@@ -84,7 +84,7 @@ impl Display for Settings {
             or_auto(self.zcopy_threshold.map(|bytes| Size(bytes as u64).to_string()))
         )?;
         writeln!(out, "set ring-size {}", Size(self.ring_size as u64))?;
-        writeln!(out, "set spin {}", or_auto(self.spin.map(|time| Time(time).to_string())))?;
+        writeln!(out, "set spin {}", Time(self.spin))?;
         writeln!(out, "set switch-bytes {}", Size(self.switch_bytes))?;
         writeln!(out, "set switch-calls {}", self.switch_calls)?;
         writeln!(out, "set switch-age {}", Time(self.switch_age))?;
@@ -110,7 +110,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("eager-wait", |to, text| time(text, MILLISECOND, MINUTE).map(|value| to.eager_wait = value)),
     ("zcopy-threshold", |to, text| or_auto(text, |text| size(text, 0, GIB)).map(|value| to.zcopy_threshold = value)),
     ("ring-size", |to, text| ring_size(text).map(|value| to.ring_size = value)),
-    ("spin", |to, text| or_auto(text, |text| time(text, ZERO, SECOND)).map(|value| to.spin = value)),
+    ("spin", |to, text| time(text, ZERO, SECOND).map(|value| to.spin = value)),
     ("switch-bytes", |to, text| parse_size(text).map(|value| to.switch_bytes = value)),
     ("switch-calls", |to, text| number(text, u32::MAX).map(|value| to.switch_calls = value)),
     ("switch-age", |to, text| time(text, ZERO, HOUR).map(|value| to.switch_age = value)),

@@ -91,7 +91,7 @@ impl Search {
                         ring_size: settings.ring_size,
                         locked_memory,
                         tos: self.tos,
-                        spin: setup::get().spin(),
+                        spin: settings.spin,
                         is_threshold_fixed: settings.zcopy_threshold.is_some(),
                     },
                 )

@@ -15,7 +15,6 @@ use crate::observe::log::{self, Level};
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Policy, Start};
-use crate::sys::clock::Instant;
 use crate::sys::{fd, private, task};
 use crate::wire::Reason;
 
@@ -29,8 +28,6 @@ pub struct Setup {
     /// `None` if it has a mistake.
     config: Option<Config>,
     pub settings: Settings,
-    /// What a trivial system call takes here, but no less than on a fast machine. Spinning is measured against it.
-    pub call_time: Duration,
     pub report: Option<CString>,
 }
 
@@ -139,28 +136,12 @@ fn load() -> Box<Setup> {
     };
     Box::new(Setup {
         settings: config.as_ref().map(|config| config.settings).unwrap_or_default(),
-        call_time: measure_call_time(),
         report: report.and_then(|path| CString::new(path.as_bytes()).ok()),
         config: config.ok(),
     })
 }
 
-fn measure_call_time() -> Duration {
-    let once = |_| {
-        let start = Instant::now();
-        task::pid();
-        Instant::now().since(start)
-    };
-    (0..4).map(once).min().unwrap_or_default().clamp(Duration::from_nanos(500), Duration::from_micros(20))
-}
-
 impl Setup {
-    /// The longest that a waiter spins: a few times what a sleep and a wake-up would cost.
-    #[inline]
-    pub fn spin(&self) -> Duration {
-        self.settings.spin.unwrap_or(self.call_time * 100)
-    }
-
     /// How a connection starts, or why it stays on TCP.
     pub fn judge(&self, role: Role, address: std::net::SocketAddr, by_family: bool) -> Result<Start, Reason> {
         let verdict = match &self.config {

@@ -70,7 +70,7 @@ pub trait Lane: Send {
     /// Copies as much as fits into the peer's ring.
     fn write(&mut self, from: &mut Buffers) -> usize;
     /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
-    /// the `unwelcome` flags, or does nothing. Only an immediate lane may have it.
+    /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only while it is backed up.
     fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> bool {
         false
     }
@@ -94,6 +94,10 @@ pub trait Lane: Send {
     /// A number that grows whenever there is something new to read.
     fn arrivals(&mut self) -> u64;
 
+    /// Whether the peer can answer soon enough for spinning to pay.
+    fn is_near(&self) -> bool {
+        true
+    }
     /// The descriptor that becomes readable when the bell rings.
     fn bell(&self) -> RawFd;
     /// Asks for one ring of the bell. The caller must look at the lane again before it sleeps.

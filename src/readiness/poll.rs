@@ -94,7 +94,7 @@ impl Pass {
             }
             entry.revents = held.poll(entry.events);
             self.ready += usize::from(entry.revents != 0);
-            self.has_lane |= held.stream.is_live();
+            self.has_lane = self.has_lane || held.stream.is_worth_spinning();
             if before_sleep {
                 let [bell, tcp] = held.sources(entry.events);
                 self.ask(bell, Meaning::Bell(held.handle()));

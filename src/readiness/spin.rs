@@ -10,13 +10,12 @@ use crate::driver::setup;
 use crate::sys::clock::Instant;
 use crate::sys::task;
 
-// Each of these three counts trivial system calls, so that they fit slow machines too.
 /// A peer that is running on another core answers within this time.
-const BUSY: u32 = 6;
+const BUSY: Duration = Duration::from_micros(3);
 /// A yield that takes longer has let another thread run.
-const QUICK_YIELD: u32 = 4;
+const QUICK_YIELD: Duration = Duration::from_micros(2);
 /// A yield that takes longer has lost the core for a time slice, where a sleeper would have been woken at once.
-const COSTLY_YIELD: u32 = 2000;
+const COSTLY_YIELD: Duration = Duration::from_millis(1);
 const MOST_SKIPS: u16 = 255;
 
 #[derive(Clone, Copy)]
@@ -88,14 +87,13 @@ impl Spinner {
 
 #[inline]
 fn begin() -> Phase {
-    let (habit, setup) = (HABIT.get(), setup::get());
-    let limit = setup.spin();
+    let (habit, limit) = (HABIT.get(), setup::get().settings.spin);
     if habit.skips > 0 || limit.is_zero() {
         HABIT.set(Habit { skips: habit.skips.saturating_sub(1), ..habit });
         return Phase::Over;
     }
     let now = Instant::now();
-    let busy_until = if habit.shares_core { now } else { now + (setup.call_time * BUSY).min(limit) };
+    let busy_until = if habit.shares_core { now } else { now + BUSY.min(limit) };
     Phase::Spinning { busy_until, until: now + limit, last_yield: Duration::ZERO }
 }
 
@@ -108,11 +106,10 @@ impl Drop for Spinner {
     #[inline]
     fn drop(&mut self) {
         let Phase::Spinning { last_yield, .. } = self.0 else { return };
-        let calls = (last_yield.as_nanos() as u64).checked_div(setup::get().call_time.as_nanos() as u64).unwrap_or(0);
-        if calls > COSTLY_YIELD.into() {
+        if last_yield > COSTLY_YIELD {
             learn_from_failure();
         } else {
-            HABIT.set(Habit { skips: 0, penalty: HABIT.get().penalty / 2, shares_core: calls >= QUICK_YIELD.into() });
+            HABIT.set(Habit { skips: 0, penalty: HABIT.get().penalty / 2, shares_core: last_yield > QUICK_YIELD });
         }
     }
 }

@@ -69,7 +69,7 @@ impl Waiter {
         if self.is_armed {
             return self.sleep(held);
         }
-        if self.events != 0 && held.stream.is_live() && !self.spinner.is_over() {
+        if self.events != 0 && !self.spinner.is_over() && held.stream.is_worth_spinning() {
             drop(held);
             let step = self.spinner.step(self.patience.deadline());
             if self.patience.is_signalled() {

@@ -281,6 +281,11 @@ impl Stream {
         self.sending == Sending::Lane
     }
 
+    #[inline]
+    pub fn is_worth_spinning(&self) -> bool {
+        self.is_live() && self.lane.as_ref().is_some_and(|lane| lane.is_near())
+    }
+
     /// Whether the kernel socket carries nothing of ours, and we owe it nothing.
     pub fn is_clear(&self) -> bool {
         self.sending == Sending::Tcp

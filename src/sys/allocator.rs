@@ -7,6 +7,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use dlmalloc::Dlmalloc;
 
 use super::lock::Lock;
+use super::syscall;
 use super::task::Section;
 
 pub(crate) static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
@@ -19,20 +20,33 @@ fn with_heap<T>(work: impl FnOnce(&mut Dlmalloc) -> T) -> T {
     work(&mut HEAP.lock())
 }
 
-// SAFETY: each method forwards its caller's promises to dlmalloc, under the lock.
+/// A block of this size has a mapping of its own, so that freeing it gives the memory back.
+const LARGE: usize = 32 << 10;
+
+fn is_large(layout: Layout) -> bool {
+    layout.size() >= LARGE && layout.align() <= 4096
+}
+
+// SAFETY: each method forwards its caller's promises to the kernel, or to dlmalloc under the lock.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: see above.
-        with_heap(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
+        unsafe {
+            match is_large(layout) {
+                true => syscall!(SYS_mmap, 0, layout.size(), access, flags, usize::MAX).unwrap_or(0) as *mut u8,
+                false => with_heap(|heap| heap.malloc(layout.size(), layout.align())),
+            }
+        }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: see above.
-        with_heap(|heap| unsafe { heap.free(block, layout.size(), layout.align()) })
-    }
-
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: see above.
-        with_heap(|heap| unsafe { heap.realloc(block, layout.size(), layout.align(), size) })
+        unsafe {
+            match is_large(layout) {
+                true => _ = syscall!(SYS_munmap, block, layout.size()),
+                false => with_heap(|heap| heap.free(block, layout.size(), layout.align())),
+            }
+        }
     }
 }

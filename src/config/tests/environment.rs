@@ -115,10 +115,7 @@ fn a_variable_wins_over_the_file_unless_it_is_empty() {
     host.write("sidelane.conf", "set spin 1ms\nset ring-size 1M\nlog min-level 3 destination file x");
     let variables = [("SIDELANE_SPIN", "7us"), ("SIDELANE_RING_SIZE", ""), ("SIDELANE_LOG", "destination stderr")];
     let config = host.load(&variables).unwrap();
-    assert_eq!(
-        config.settings,
-        Settings { spin: Some(Duration::from_micros(7)), ring_size: 1 << 20, ..Settings::default() }
-    );
+    assert_eq!(config.settings, Settings { spin: Duration::from_micros(7), ring_size: 1 << 20, ..Settings::default() });
     assert_eq!(config.log, Options { min_level: 3, destination: Destination::Stderr });
 }
 

@@ -16,7 +16,7 @@ fn every_setting_reaches_its_field_and_prints_back() {
         eager_wait: Duration::from_secs(1),
         zcopy_threshold: Some(0),
         ring_size: 2 << 20,
-        spin: Some(Duration::ZERO),
+        spin: Duration::ZERO,
         switch_bytes: 1 << 30,
         switch_calls: 3,
         switch_age: Duration::from_micros(250),

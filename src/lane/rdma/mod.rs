@@ -10,6 +10,7 @@ mod rendezvous;
 mod zcopy;
 
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -27,6 +28,8 @@ use crate::wire::{Flags, Status};
 
 /// The depth of the send queue: every receive that the peer has, and requests that wait for a signalled one.
 const SENDS: u32 = 256;
+/// The longest read that takes the short cut.
+const SHORT: usize = 4 << 10;
 
 /// A queue pair and its memory, before it has a peer. The fields drop in this order.
 struct Unconnected {
@@ -77,6 +80,7 @@ struct Rdma {
     receives: u32,
     requests: post::Requests,
     unanswered_writes: u32,
+    short_writes: u32,
     /// Messages that wait for credit, behind the payload that was written before them.
     messages: VecDeque<Message>,
 
@@ -118,6 +122,7 @@ impl Rdma {
             receives: 0,
             requests: post::Requests::default(),
             unanswered_writes: 0,
+            short_writes: 0,
             messages: VecDeque::with_capacity(4),
             peer: Status::default(),
             fault: Flags::empty(),
@@ -224,6 +229,34 @@ impl Lane for Rdma {
         self.written += count as u64;
         self.transmit(false);
         count
+    }
+
+    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> bool {
+        // Now and then the long way is taken, to see whether what is gathered can go.
+        self.short_writes = self.short_writes.wrapping_add(1);
+        let is_easy =
+            self.is_gathering(message.len()) && !self.short_writes.is_multiple_of(16) && message.len() <= self.room();
+        if !is_easy || (self.peer.flags | self.fault).intersects(unwelcome) {
+            return false;
+        }
+        self.outgoing.put_slice(self.written, message);
+        self.written += message.len() as u64;
+        true
+    }
+
+    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> usize {
+        if into.len() > self.available().min(SHORT) || (self.peer.flags | self.fault).intersects(unwelcome) {
+            return 0;
+        }
+        self.incoming.get_slice(self.consumed, into);
+        self.consumed += into.len() as u64;
+        self.transmit(false);
+        into.len()
+    }
+
+    fn is_near(&self) -> bool {
+        // The measure includes a wake-up, which spinning would save.
+        self.zcopy.costs.round_trip() <= 10 * self.options.spin
     }
 
     fn limit(&mut self, limit: usize) {

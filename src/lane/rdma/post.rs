@@ -98,6 +98,11 @@ impl Rdma {
         }
     }
 
+    /// Whether payload is waiting to be posted, and `len` more bytes may wait with it.
+    pub(super) fn is_gathering(&self, len: usize) -> bool {
+        self.posted != self.written && self.written - self.posted + (len as u64) < GATHERED
+    }
+
     fn owes_credit(&self) -> bool {
         let bytes = (self.consumed - self.credited) as usize >= self.traits.low_water();
         (bytes && self.credits > MESSAGE_RESERVE) || (self.reposted >= RETURN_BATCH && self.credits > 0)

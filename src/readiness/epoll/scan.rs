@@ -102,7 +102,7 @@ pub(super) fn scan(set: &Set, events: &mut [epoll_event], mode: Mode) -> Found {
         };
         if let Some(mut held) = claim(member) {
             found.count += usize::from(visit(&mut held, set, member.1, mode, Some(slot)));
-            found.has_lane |= held.stream.is_live();
+            found.has_lane = found.has_lane || held.stream.is_worth_spinning();
         }
     }
     found

@@ -42,6 +42,10 @@ impl Costs {
         Self { setup, round_trip: setup, wire: Rate(None), copy: Rate(None), registration: Rate(None) }
     }
 
+    pub fn round_trip(&self) -> Duration {
+        self.round_trip
+    }
+
     pub fn note_round_trip(&mut self, time: Duration) {
         self.round_trip = self.round_trip.min(time);
     }

@@ -56,7 +56,7 @@ impl Rdma {
 
     /// Sleeps until `done`, which depends on the device or on a peer at work. Otherwise the lane stops.
     fn finish(&mut self, done: impl Fn(&mut Self) -> bool) {
-        let (start, spin) = (Instant::now(), self.options.spin);
+        let (start, spin) = (Instant::now(), if self.is_near() { self.options.spin } else { Duration::ZERO });
         loop {
             let may_spin = Instant::now().since(start) < spin;
             if !may_spin {
