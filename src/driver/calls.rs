@@ -142,6 +142,9 @@ impl Connection {
 
     /// Arranges for the calling thread to be woken for `events`, or any change. It must look once more before it sleeps.
     pub fn prepare_sleep(&mut self, events: i16) {
+        if self.bell_has_rung {
+            self.answer_bell();
+        }
         if !self.is_direct()
             && !self.sleepers.add_current()
             && self.stream.is_plain()

@@ -59,6 +59,8 @@ pub struct Connection {
     pub direct_calls: u32,
     pub interests: Interests,
     pub sleepers: Sleepers,
+    /// A woken call leaves the bell to the next sleep, so that its answer goes out one system call sooner.
+    pub bell_has_rung: bool,
     pub(super) start: Start,
     pub(super) share: Option<Share>,
     pub(super) watched: Watched,
@@ -96,6 +98,7 @@ impl Connection {
             zcopy_threshold: setup.settings.zcopy_threshold,
             requests: None,
             send_limit: usize::MAX,
+            bell_has_rung: false,
             low_water: 1,
             kernel_low_water: 1,
             direct_calls: 0,
@@ -185,6 +188,7 @@ impl Connection {
 
     /// The lane's bell is readable. Quieting it hides it from all other waiters, so they are woken.
     pub fn answer_bell(&mut self) {
+        self.bell_has_rung = false;
         if self.is_ours() {
             self.stream.handle_bell(&mut self.tcp);
         }

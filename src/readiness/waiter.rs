@@ -108,10 +108,12 @@ impl Waiter {
         let mut entries = [bell, tcp, poll::entry(-1, 0)];
         // The kernel's EINTR can also come from a handler of glibc's own, which restarts calls.
         let _ = self.patience.sleep(&mut entries, until, self.is_call);
-        if entries[0].revents != 0 {
-            answer_bell(handle);
+        if self.patience.is_signalled() {
+            return Err(Stop::Signalled);
         }
-        if self.patience.is_signalled() { Err(Stop::Signalled) } else { handle.lock().ok_or(Stop::Gone) }
+        let mut held = handle.lock().ok_or(Stop::Gone)?;
+        held.bell_has_rung |= entries[0].revents != 0;
+        Ok(held)
     }
 }
 

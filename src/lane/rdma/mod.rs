@@ -256,7 +256,7 @@ impl Lane for Rdma {
 
     fn is_near(&self) -> bool {
         // The measure includes a wake-up, which spinning would save.
-        self.zcopy.costs.round_trip() <= 10 * self.options.spin
+        self.zcopy.costs.round_trip() <= 4 * self.options.spin
     }
 
     fn limit(&mut self, limit: usize) {
