@@ -274,7 +274,7 @@ fn serve(descriptors: &Arc<Descriptors>) {
         service.asleep_until = (next != Some(now)).then_some(next.unwrap_or(Instant(u64::MAX)));
         drop(service);
         // The main thread's zombie still counts.
-        if main_has_exited && task::thread_count() == Some(2) {
+        if main_has_exited && task::program_threads() == Some(1) {
             return exit_as_last_thread();
         }
         let count = poll::epoll_wait(descriptors.epoll.get(), &mut events, next.map(|next| next.since(now)));

@@ -168,7 +168,8 @@ pub trait Zcopy {
 
     /// Whether the next bytes of the stream are on offer.
     fn is_offered(&self) -> bool;
-    /// Takes from the peer's offer if `into` is worth it, and declines it otherwise. It may use up a ring of the bell.
+    /// Takes from the peer's offer if `into` is worth it, and otherwise has it copied to the ring. It may use up a
+    /// ring of the bell.
     fn take(&mut self, into: &mut Buffers, peek: bool) -> usize;
     /// As `take`, without waiting and behind any target that is open.
     ///

@@ -10,7 +10,7 @@ use crate::lane::rdma;
 use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
 use crate::sys::private::OPEN;
-use crate::sys::task::{Section, Thread};
+use crate::sys::task::{self, Section, Thread};
 use crate::sys::verbs::{self, LIBRARY};
 use crate::sys::watch;
 
@@ -62,6 +62,7 @@ pub extern "C" fn in_child() {
     }
     let _section = Section::resume();
     setup::note_pid();
+    task::forget_threads();
     // SAFETY: `prepare` holds them all.
     unsafe {
         drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume()));

@@ -113,6 +113,10 @@ impl Waiter {
         }
         let mut held = handle.lock().ok_or(Stop::Gone)?;
         held.bell_has_rung |= entries[0].revents != 0;
+        // An unanswered bell would make an epoll set look ready from outside.
+        if held.bell_has_rung && !held.interests.is_empty() {
+            held.answer_bell();
+        }
         Ok(held)
     }
 }

@@ -5,9 +5,9 @@ use libc::POLLOUT;
 use crate::driver::Held;
 use crate::lane::Caller;
 use crate::readiness::{Limit, Waiter};
-use crate::sys::Result;
 use crate::sys::buffers::Buffers;
 use crate::sys::task::Section;
+use crate::sys::{Errno, Result};
 
 /// Offers the large pieces at the front of `from`, and passes over what the peer takes. A non-blocking call waits too,
 /// but only for a peer that is ready, and only for one piece. `None` if the connection has ended meanwhile.
@@ -48,5 +48,15 @@ pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option
     let count = connection.stream.withdraw(&mut connection.tcp);
     connection.tap_sent(from, count);
     from.advance(count);
-    Some((held.claimed()?, Ok(count)))
+    let mut held = held.claimed()?;
+    // The receiver has seen the rest on offer, and counts on it.
+    let mut rest = from.before_large_piece(held.smallest_offer());
+    let copied = if from.remaining() == ahead.remaining() { Ok(0) } else { held.send(&mut rest, 0) };
+    match copied {
+        Ok(copied) => from.advance(copied),
+        Err(Errno::AGAIN) => {}
+        Err(error) if count == 0 => return Some((held, Err(error))),
+        Err(error) => held.stream.keep_error(error),
+    }
+    Some((held, Ok(count + copied.unwrap_or(0))))
 }

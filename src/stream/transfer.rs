@@ -169,9 +169,11 @@ impl Stream {
                 return Ok(count);
             } else if let Some(zcopy) = lane.zcopy().filter(|zcopy| zcopy.is_offered()) {
                 let count = zcopy.take(into, peek);
+                let copied = if count == 0 { lane.read(into, peek) } else { 0 };
                 self.received.zcopy += count as u64;
+                self.received.bcopy += if peek { 0 } else { copied as u64 };
                 self.revise();
-                return if count == 0 { Err(Errno::AGAIN) } else { Ok(count) };
+                return if count + copied == 0 { Err(Errno::AGAIN) } else { Ok(count + copied) };
             }
         }
         if peer.contains(Flags::ENDED) || self.is_read_shut() { Ok(0) } else { Err(Errno::AGAIN) }

@@ -182,6 +182,19 @@ pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// How many threads the library has. It guards no other memory.
+static OWN_THREADS: AtomicU32 = AtomicU32::new(0);
+
+/// How many of the threads that the kernel counts are the program's.
+pub fn program_threads() -> Option<u64> {
+    thread_count()?.checked_sub(OWN_THREADS.load(Relaxed).into())
+}
+
+/// A forked child has none of the library's threads.
+pub fn forget_threads() {
+    OWN_THREADS.store(0, Relaxed);
+}
+
 /// Starts a thread of the library's own, which takes none of the program's signals.
 ///
 /// # Safety
@@ -195,6 +208,7 @@ pub unsafe fn spawn(
     // SAFETY: `thread` is writable, and the caller vouches for the argument.
     let error = unsafe { libc::pthread_create(&mut thread, std::ptr::null(), main, argument) };
     change_signal_mask(libc::SIG_SETMASK, mask);
+    OWN_THREADS.fetch_add((error == 0).into(), Relaxed);
     if error == 0 { Ok(thread) } else { Err(Errno(error)) }
 }
 
@@ -205,6 +219,7 @@ pub fn join(thread: libc::pthread_t, stop: impl FnOnce()) {
     stop();
     // SAFETY: the thread is joinable, and only this caller has its handle.
     without_cancellation(|| unsafe { libc::pthread_join(thread, std::ptr::null_mut()) });
+    OWN_THREADS.fetch_sub(1, Relaxed);
     let patience = super::clock::Instant::now() + std::time::Duration::from_millis(100);
     while matches!(before, Some(..=3)) && thread_count() == before && !patience.remaining().is_zero() {
         yield_now();

@@ -67,6 +67,9 @@ fn register(mut held: Held, set: Arc<Set>, operation: i32, fd: RawFd, wanted: ep
     if held.is_open() {
         held.engage();
     }
+    if held.bell_has_rung {
+        held.answer_bell();
+    }
     let (handle, connection) = (held.handle(), &mut *held);
     let stream = connection.is_open().then_some(&connection.stream);
     match (operation, connection.interests.find(&set, fd)) {

@@ -178,3 +178,18 @@ CASE(linger_reads_back_as_set_while_bytes_are_unread) {
   show_recv(p.b, 64, MSG_WAITALL);
   show_recv(p.b, 64, 0);
 }
+
+// wrk, for one, takes that EAGAIN for a broken connection.
+CASE(a_small_read_after_poll_finds_bytes_of_a_large_write) {
+  struct pair p = warm_pair();
+  struct task *writer = start(send_large_block, p.a);
+  long refusals = 0;
+  char bytes[8 * KIB];
+  for (long left = 2 * MIB, count; left > 0; left -= count > 0 ? count : 0) {
+    await_events(p.b, POLLIN);
+    count = recv(p.b, bytes, sizeof bytes, MSG_DONTWAIT);
+    refusals += count <= 0;
+  }
+  SHOW(refusals);
+  show_join(writer);
+}

@@ -39,6 +39,8 @@ pub(in crate::lane::rdma) struct Incoming {
     /// Bytes that have landed in the program's buffers.
     pub received: u64,
     pub offers_seen: u64,
+    /// How much had arrived in the ring when an offer was declined or withdrawn. Its sender copies it next.
+    pub(super) copy_due_after: Option<u64>,
     /// The peer's name for its open offers, and what of each has no target yet.
     id: u32,
     offers: VecDeque<u32>,
@@ -62,7 +64,7 @@ impl Incoming {
         }
         if !self.is_declined {
             (len != 0 && self.offers.len() < OFFERS).then(|| self.offers.push_back(len))?;
-            self.offers_seen += 1;
+            (self.offers_seen, self.copy_due_after) = (self.offers_seen + 1, None);
         }
         Some(())
     }
@@ -175,7 +177,7 @@ impl Rdma {
     pub(super) fn decline(&mut self) {
         let incoming = &mut self.zcopy.incoming;
         incoming.offers.clear();
-        incoming.is_declined = true;
+        (incoming.is_declined, incoming.copy_due_after) = (true, Some(self.arrived));
         let id = incoming.id;
         self.send_message(Message::Decline { id });
     }
@@ -198,6 +200,10 @@ impl Rdma {
     }
 
     pub(super) fn handle_withdrawal(&mut self) -> Option<()> {
+        // A sender that finds the ring full may give up, but then there is plenty to read.
+        if !self.zcopy.incoming.is_declined && self.available() < self.traits.low_water() {
+            self.zcopy.incoming.copy_due_after = Some(self.arrived);
+        }
         self.zcopy.incoming.offers.clear();
         while self.close_target(0).is_some() {}
         Some(())
