@@ -38,7 +38,7 @@ lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	CUSTOM_LIBFUZZER_PATH=unused.a cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
+	CUSTOM_LIBFUZZER_PATH=/dev/null/libunused.a cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(DENY_ROOT)/bin/cargo-deny --locked check licenses bans sources
 	shellcheck $(SHELL_SCRIPTS)
 	$(LINTERS)/ruff format --check bench tests
