@@ -43,7 +43,8 @@ impl Host {
         let result = match &mut self.stage {
             Stage::Direct(parcel) => {
                 let result = match into.fill(&parcel.leftover) {
-                    0 if parcel.ended => parcel.error.take().map_or(Ok(0), Err),
+                    // The stand-in socket gives a reset to a reader, and EPIPE only to a writer.
+                    0 if parcel.ended => parcel.error.take_if(|error| *error != Errno::PIPE).map_or(Ok(0), Err),
                     0 => match self.socket.receive(&mut into, flags) {
                         Ok(0) => parcel.error.take().map_or(Ok(0), Err),
                         other => other,
