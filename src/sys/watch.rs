@@ -8,7 +8,9 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use super::clock::Instant;
 use super::lock::Lock;
 use super::memory::Mapping;
 use super::poll::{self, Event};
@@ -26,6 +28,7 @@ const IOCTL_WRITEPROTECT: usize = 0xc018_aa06;
 const FEATURES: u64 = 1 | 1 << 2 | 1 << 3 | 1 << 6;
 const REGISTER_MODE_WP: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
+const EVENT_REMOVE: u8 = 0x15;
 const MESSAGE_LEN: usize = 32;
 
 // An entry of /proc/self/pagemap.
@@ -42,9 +45,37 @@ enum Place {
     Void,
 }
 
+/// madvise reports before it drops the pages, and nothing tells when it has. Its range is not watched for this long.
+const DISCARD_TIME: Duration = Duration::from_secs(1);
+const DISCARDS: usize = 64;
+
+struct Changes {
+    places: [Place; TICKETS],
+    /// The latest ranges given to madvise, and when each can be watched again.
+    discards: [(Range<usize>, Instant); DISCARDS],
+}
+
+fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start < other.end && other.start < one.end
+}
+
+impl Changes {
+    fn note(&mut self, gone: Range<usize>, is_discard: bool) {
+        let is_hit = |place: &&mut Place| matches!(place, Place::Valid(pages) if overlap(pages, &gone));
+        self.places.iter_mut().filter(is_hit).for_each(|place| *place = Place::Void);
+        if let Some(oldest) = self.discards.iter_mut().min_by_key(|discard| discard.1).filter(|_| is_discard) {
+            *oldest = (gone, Instant::now() + DISCARD_TIME);
+        }
+    }
+
+    fn may_be_discarded(&self, pages: &Range<usize>) -> bool {
+        self.discards.iter().any(|(range, until)| overlap(range, pages) && Instant::now() < *until)
+    }
+}
+
 struct Shared {
     /// Held from before an event is read until it is acted on, since reading it lets the unmapping thread go on.
-    places: Lock<[Place; TICKETS]>,
+    changes: Lock<Changes>,
     /// The reader closes it, which ends all watching.
     faults: PrivateFd,
     stop: Event,
@@ -100,8 +131,9 @@ impl Watcher {
         };
         control(&faults, IOCTL_API, [API, FEATURES, 0])?;
         let probe = Mapping::anonymous(page)?;
-        let shared =
-            Arc::new(Shared { places: Lock::new([const { Place::Free }; TICKETS]), faults, stop: Event::new()? });
+        let changes =
+            Changes { places: [const { Place::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
+        let shared = Arc::new(Shared { changes: Lock::new(changes), faults, stop: Event::new()? });
         // SAFETY: `drop` joins the thread before the shared part goes.
         let thread = unsafe { task::spawn(read_events, Arc::as_ptr(&shared).cast_mut().cast()) }?;
         let watcher = Self { shared, thread, probe, page };
@@ -117,9 +149,13 @@ impl Watcher {
     pub fn watch(self: &Arc<Self>, buffer: Range<usize>) -> Option<Ticket> {
         let pages = buffer.start / self.page * self.page..buffer.end.next_multiple_of(self.page);
         let index = {
-            let mut places = self.shared.places.lock();
-            let index = places.iter().position(|place| *place == Place::Free)?;
-            places[index] = Place::Valid(pages.clone());
+            let mut changes = self.shared.changes.lock();
+            // A madvise that has yet to wake from its event keeps the kernel from being quiet, however long it takes.
+            if changes.may_be_discarded(&pages) || !self.is_quiet() {
+                return None;
+            }
+            let index = changes.places.iter().position(|place| *place == Place::Free)?;
+            changes.places[index] = Place::Valid(pages.clone());
             index
         };
         let ticket = Ticket { watcher: self.clone(), index };
@@ -205,12 +241,11 @@ extern "C" fn read_events(shared: *mut c_void) -> *mut c_void {
             let _ = fd::replace(shared.stop.fd(), shared.faults.get());
             return std::ptr::null_mut();
         }
-        let (mut places, mut message) = (shared.places.lock(), [0; MESSAGE_LEN]);
+        let (mut changes, mut message) = (shared.changes.lock(), [0; MESSAGE_LEN]);
         while fd::read(shared.faults.get(), &mut message) == Ok(MESSAGE_LEN) {
             let word = |at: usize| usize::from_ne_bytes(std::array::from_fn(|index| message[8 * at + index]));
             let gone = word(1)..if message[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) };
-            let overlaps = |place: &&mut Place| matches!(place, Place::Valid(pages) if pages.start < gone.end && gone.start < pages.end);
-            places.iter_mut().filter(overlaps).for_each(|place| *place = Place::Void);
+            changes.note(gone, message[0] == EVENT_REMOVE);
         }
     }
 }
@@ -224,18 +259,18 @@ pub struct Ticket {
 impl Ticket {
     /// Whether the buffer is known to have changed. It makes no system call, and may lag.
     pub fn is_void(&self) -> bool {
-        self.watcher.shared.places.lock()[self.index] == Place::Void
+        self.watcher.shared.changes.lock().places[self.index] == Place::Void
     }
 
     /// Whether the buffer still has the pages that it had when the ticket was made.
     pub fn is_valid(&self) -> bool {
-        let places = self.watcher.shared.places.lock();
-        places[self.index] != Place::Void && self.watcher.is_quiet()
+        let changes = self.watcher.shared.changes.lock();
+        changes.places[self.index] != Place::Void && self.watcher.is_quiet()
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.watcher.shared.places.lock()[self.index] = Place::Free;
+        self.watcher.shared.changes.lock().places[self.index] = Place::Free;
     }
 }

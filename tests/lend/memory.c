@@ -169,6 +169,26 @@ STEP(calm) {
   EXPECT(changes > 0);
 }
 
+static atomic_bool is_discarding;
+
+static void *discard_buffer(void *unused) {
+  EXPECT(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}) == 0);
+  is_discarding = true;
+  CHECK(madvise(buffer.bytes, buffer.size, MADV_DONTNEED));
+  return unused;
+}
+
+// Sends the buffer while a thread that gets the processor last is discarding it. Any bytes may come of that.
+STEP(send_while_discarding) {
+  is_discarding = false;
+  pthread_t discarder = start_thread(discard_buffer);
+  while (!is_discarding) usleep(200);
+  EXPECT(write(current.fd, buffer.bytes, buffer.size) == (ssize_t)buffer.size);
+  pthread_join(discarder, NULL);
+}
+
+STEP(skip_buffer) { EXPECT(recv(current.fd, buffer.bytes, buffer.size, MSG_WAITALL) == (ssize_t)buffer.size); }
+
 // Unmaps the buffer, which a send must then refuse, and maps it again.
 STEP(send_unmapped) {
   CHECK(munmap(buffer.bytes, buffer.size));
