@@ -11,7 +11,8 @@ SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
-TEST_PROGRAMS := $(addprefix target/tests/,talk lend mock-rdma-peer differential ported ported-linked libintruder.so Echo.class)
+TEST_PROGRAMS := $(addprefix target/tests/,talk lend mock-rdma-peer differential ported ported-linked Echo.class)
+TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so plugin libplugin.so)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
 .PHONY: build test test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
@@ -88,7 +89,7 @@ target/tests/%: tests/programs/%.c | target/tests
 	$(CC) $(TEST_CFLAGS) $< -o $@
 
 target/tests/lib%.so: tests/programs/%.c | target/tests
-	$(CC) $(TEST_CFLAGS) -shared -fPIC $< -o $@
+	$(CC) $(TEST_CFLAGS) -DAS_LIBRARY -shared -fPIC $< -o $@
 
 target/tests/talk: $(wildcard tests/talk/*)
 target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)

@@ -10,10 +10,10 @@ def inspect(*command):
     return subprocess.run([*command, LIBRARY], check=True, capture_output=True, text=True, timeout=30).stdout
 
 
-def test_it_links_only_the_c_runtime():
+def test_it_links_only_libc():
     """Linking the verbs libraries would slow every start-up, and stop programs on hosts that lack them."""
     needed = set(re.findall(r"\(NEEDED\).*\[(.+)\]", inspect("readelf", "--dynamic")))
-    assert {"libc.so.6"} <= needed <= {"libc.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"}
+    assert {"libc.so.6"} <= needed <= {"libc.so.6", "ld-linux-x86-64.so.2"}
 
 
 def test_it_exports_exactly_the_listed_names():

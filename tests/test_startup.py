@@ -34,3 +34,10 @@ def test_a_program_on_jemalloc_gets_its_lane(bed, order):
 def test_a_program_sees_only_the_environment_that_it_was_given(bed):
     seen = dict(line.split("=", 1) for line in bed.client.run("env").stdout.splitlines())
     assert seen == bed.client.environment(Mode.EAGER)
+
+
+@pytest.mark.parametrize("first_thread", ["PTHREAD", "C11"])
+def test_a_plugin_may_wait_for_its_threads_as_it_is_loaded_and_unloaded(bed, first_thread):
+    env = {first_thread: "1", "ADDRESS": bed.address, "SIDELANE_LANE": bed.lane}
+    assert bed.server.run(f"plugin {bed.server.stage}/libplugin.so", env=env).stdout == "echoed\ncancelled\n"
+    assert [line["lane"] for line in bed.server.report()] == [bed.lane] * 2

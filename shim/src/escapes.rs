@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 use libc::{FILE, aiocb};
 use sidelane_core::socket::escape::{escape, escape_all};
 use sidelane_core::socket::{Real, concerns};
-use sidelane_core::sys::next::Symbol;
+use sidelane_core::symbol;
 use sidelane_core::sys::{Errno, Result};
 use sidelane_core::wire::Reason;
 
@@ -35,11 +35,10 @@ hooks! {
 macro_rules! printers {
     ($($name:ident by $first:ident),*) => {$(
         extern "C" fn $first(fd: i32) -> *mut c_void {
-            static NEXT: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
             let errno = Errno::last();
             escape(fd, Reason::Stdio);
             errno.set();
-            NEXT.address()
+            symbol!($name)
         }
         detour!($name => $first);
     )*};

@@ -21,6 +21,7 @@ mod signals;
 mod sockets;
 mod syscall;
 mod transfer;
+mod unwinder;
 
 use sidelane_core::sys::allocator::Allocator;
 

@@ -1,21 +1,42 @@
-//! The beginning and the end of processes. fork and exit have handlers, and need no hook.
+//! The beginning and the end of processes and threads. fork and exit have handlers, and need no hook.
 
 use std::ffi::c_void;
 
 use sidelane_core::process::{self, fork};
-use sidelane_core::sys::next::Symbol;
+use sidelane_core::sys::next::look_up_all;
 use sidelane_core::sys::{Errno, Result, fd, task};
-use sidelane_core::{next, socket};
+use sidelane_core::{next, socket, symbol};
 
 use crate::hook::Returned;
 
 extern "C" fn choose_fork() -> *mut c_void {
-    static VFORK: Symbol = Symbol::new("vfork\0");
-    if fork::must_copy() { _Fork as *mut c_void } else { VFORK.address() }
+    if fork::must_copy() { _Fork as *mut c_void } else { symbol!(vfork) }
 }
 
 detour!(vfork => choose_fork);
 detour!(__vfork => choose_fork);
+
+// The linker would export the bounds of the section that `look_up_all` walks.
+std::arch::global_asm!(".hidden __start_sidelane_symbols, __stop_sidelane_symbols");
+
+/// Gives `create` back. The library's own threads start under its locks, where the loader's must not be taken.
+fn before_thread(create: *mut c_void) -> *mut c_void {
+    if !task::Thread::current().is_inside() {
+        look_up_all();
+    }
+    create
+}
+
+extern "C" fn before_pthread() -> *mut c_void {
+    before_thread(symbol!(pthread_create))
+}
+
+extern "C" fn before_c11_thread() -> *mut c_void {
+    before_thread(symbol!(thrd_create))
+}
+
+detour!(pthread_create => before_pthread);
+detour!(thrd_create => before_c11_thread);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn _Fork() -> i32 {

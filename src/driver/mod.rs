@@ -23,5 +23,5 @@ mod watched;
 
 pub use connection::{Connection, Stage};
 pub use pool::{Handle, Held, all, each_held, hold_all, is_unused, release_all};
-pub use searches::could_reach;
+pub use searches::{could_reach, load_libraries};
 pub use tcp::Tcp;

@@ -12,7 +12,7 @@ use super::{Connection, Handle, idle, setup};
 use crate::config::LaneChoice;
 use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
 use crate::sys::clock::Instant;
-use crate::sys::{net, private, task};
+use crate::sys::{net, private, task, verbs};
 use crate::wire::Reason;
 
 /// A dial can come before the listener. The pause doubles from the first value to the second.
@@ -53,6 +53,15 @@ pub fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
     match choose_lane(peer)? {
         Kind::Shm => Ok(()),
         Kind::Rdma => task::without_cancellation(|| rdma::could_reach(peer)),
+    }
+}
+
+/// Loads the RDMA libraries, if a lane to `peer` needs them. The caller may be a constructor that holds the loader's
+/// lock and waits for its first bytes to go, and the background thread could then neither load them nor give up.
+pub fn load_libraries(peer: SocketAddr) {
+    let _section = task::Section::enter();
+    if choose_lane(peer) == Ok(Kind::Rdma) {
+        task::without_cancellation(verbs::load);
     }
 }
 

@@ -7,7 +7,7 @@ use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCK
 
 use super::descriptors::{evict, with_room};
 use super::{Real, escape, family};
-use crate::driver::{Connection, Handle, Held, Stage, could_reach, setup, table};
+use crate::driver::{Connection, Handle, Held, Stage, could_reach, load_libraries, setup, table};
 use crate::lane::Endpoints;
 use crate::observe::log::{self, Level};
 use crate::readiness::epoll;
@@ -83,16 +83,16 @@ pub fn listen(fd: RawFd, mut real: impl Real) -> Result<usize> {
     Ok(0)
 }
 
-/// Refuses a connection that requires a lane and can have none.
-fn check_requirement(
-    verdict: std::result::Result<Start, Reason>,
-    veto: Option<Reason>,
-    peer: SocketAddr,
-) -> Result<()> {
+/// Prepares for a connection whose first bytes wait for a lane. Refuses one that requires a lane and can have none.
+fn prepare_start(verdict: std::result::Result<Start, Reason>, veto: Option<Reason>, peer: SocketAddr) -> Result<()> {
+    let veto = veto.or_else(setup::vetoed);
+    if verdict == Ok(Start::Eager) && veto.is_none() {
+        load_libraries(peer);
+    }
     if verdict != Ok(Start::Required) {
         return Ok(());
     }
-    veto.or_else(setup::vetoed).map_or_else(|| could_reach(peer), Err).map_err(|reason| {
+    veto.map_or_else(|| could_reach(peer), Err).map_err(|reason| {
         log::write(Level::Error, format_args!("{peer}: refused, as sdp requires a lane: {}", reason.name()));
         Errno(libc::ENETUNREACH)
     })
@@ -118,7 +118,7 @@ pub unsafe fn connect(fd: RawFd, address: *const sockaddr, len: socklen_t, real:
     };
     log::write(Level::Call, format_args!("connect({fd}, {peer})"));
     let verdict = setup::get().judge(Role::Client, peer, by_family);
-    check_requirement(verdict, veto, peer)?;
+    prepare_start(verdict, veto, peer)?;
     let result = real();
     if let Ok(_) | Err(Errno(libc::EINPROGRESS | libc::EINTR)) = result
         && let Some(local) = net::local_address(fd)
@@ -195,7 +195,7 @@ fn begin_accepted(listener: RawFd, fd: RawFd, flags: i32) -> Result<()> {
     };
     log::write(Level::Call, format_args!("accept({listener}) = {fd}"));
     let verdict = setup::get().judge(Role::Server, local, heritage.by_family);
-    check_requirement(verdict, heritage.veto.or((fd <= 2).then_some(Reason::Stdio)), peer)?;
+    prepare_start(verdict, heritage.veto.or((fd <= 2).then_some(Reason::Stdio)), peer)?;
     if let Some(mut held) = track(fd, flags & SOCK_NONBLOCK != 0) {
         (held.by_family, held.veto) = (heritage.by_family, heritage.veto.or(held.veto));
         (held.zcopy_threshold, held.established) = (heritage.zcopy_threshold, true);

@@ -1,23 +1,29 @@
 //! The definitions that the hooks hide: libc's, or those of a later preload.
+//!
+//! Each is looked up at its first use, since hooks can run before any constructor, and most are never used. A look-up
+//! takes the loader's lock, which a thread in dlopen holds while a constructor waits for another thread. So all are
+//! looked up before the process has a second one.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use super::Errno;
 
-/// A function that is looked up at its first use, since hooks can run before any constructor.
+/// Made by [`crate::symbol`].
 pub struct Symbol {
     name: &'static CStr,
+    /// The library to load if the process has no definition.
+    home: Option<&'static CStr>,
     /// Racing threads store the same address, so no ordering is needed.
     address: AtomicPtr<c_void>,
 }
 
 impl Symbol {
     /// `name` ends in a NUL.
-    pub const fn new(name: &'static str) -> Self {
+    pub const fn new(name: &'static str, home: Option<&'static CStr>) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("a symbol's name ends in a NUL") };
-        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
+        Self { name, home, address: AtomicPtr::new(std::ptr::null_mut()) }
     }
 
     #[inline]
@@ -25,6 +31,13 @@ impl Symbol {
         match self.address.load(Relaxed) {
             unknown if unknown.is_null() => self.look_up(),
             address => address,
+        }
+    }
+
+    fn find_in(&self, library: *mut c_void) -> Option<*mut c_void> {
+        // SAFETY: the name ends in a NUL. A failure's message is taken, so that the program does not find it.
+        unsafe {
+            Some(libc::dlsym(library, self.name.as_ptr())).filter(|found| !found.is_null() || libc::dlerror().is_null())
         }
     }
 
@@ -37,21 +50,54 @@ impl Symbol {
         }
         let errno = Errno::last();
         // SAFETY: the name ends in a NUL.
-        let found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
-        let address = if found.is_null() { missing as *mut c_void } else { found };
+        let load =
+            |home: &CStr| Some(unsafe { libc::dlopen(home.as_ptr(), libc::RTLD_NOW) }).filter(|it| !it.is_null());
+        let found = self.find_in(libc::RTLD_NEXT).or_else(|| self.find_in(load(self.home?)?));
+        let address = found.unwrap_or(missing as *mut c_void);
         self.address.store(address, Relaxed);
         errno.set();
         address
     }
 }
 
+/// Call this before the program starts a thread.
+pub fn look_up_all() {
+    /// It only saves work.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    // The linker defines these around the section.
+    unsafe extern "C" {
+        static __start_sidelane_symbols: u8;
+        static __stop_sidelane_symbols: u8;
+    }
+    if !DONE.swap(true, Relaxed) {
+        let [start, end] = [&raw const __start_sidelane_symbols, &raw const __stop_sidelane_symbols];
+        for place in (start.expose_provenance()..end.addr()).step_by(size_of::<Symbol>()) {
+            // SAFETY: the section holds nothing but symbols, with no gap since all have one size and alignment.
+            unsafe { &*std::ptr::with_exposed_provenance::<Symbol>(place) }.address();
+        }
+    }
+}
+
+/// The address of the next definition of a name, which may be in a library that is not loaded yet.
+#[macro_export]
+macro_rules! symbol {
+    ($name:ident) => {
+        $crate::symbol!($name, None)
+    };
+    ($name:ident, $home:expr) => {{
+        #[unsafe(link_section = "sidelane_symbols")]
+        static SYMBOL: $crate::sys::next::Symbol =
+            $crate::sys::next::Symbol::new(concat!(stringify!($name), "\0"), $home);
+        SYMBOL.address()
+    }};
+}
+
 /// The next definition of a C function, as a pointer that thread cancellation may unwind through.
 #[macro_export]
 macro_rules! next {
-    ($name:ident($($argument:ty),*) -> $result:ty) => {{
-        static SYMBOL: $crate::sys::next::Symbol = $crate::sys::next::Symbol::new(concat!(stringify!($name), "\0"));
+    ($name:ident($($argument:ty),*) -> $result:ty) => {
         std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C-unwind" fn($($argument),*) -> $result>(
-            SYMBOL.address(),
+            $crate::symbol!($name),
         )
-    }};
+    };
 }
