@@ -1,6 +1,6 @@
 """Runs two scripts of tests/lend against each other. The client sends, unless a script says otherwise."""
 
-from harness import eventually
+from harness import LIBRARY, eventually
 from harness.bed import REPORT_SECONDS
 from harness.workloads import PROBE
 
@@ -30,3 +30,8 @@ def lend(bed, server, client, env=FORCED):
 def zcopy_bytes(end, direction="sent"):
     assert eventually(end.report, REPORT_SECONDS)
     return sum(line[direction]["zcopy"] for line in end.report())
+
+
+def without_windows(bed):
+    """An LD_PRELOAD under which the device refuses memory windows."""
+    return f"{bed.client.stage / LIBRARY.name} {bed.client.stage}/libno-windows.so"

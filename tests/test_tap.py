@@ -9,6 +9,7 @@ import pytest
 
 from harness import KIB, MIB, Mode, eventually
 from harness.workloads import PROBE, start_talk
+from lending import start_lend, zcopy_bytes
 
 
 def start_tap(process, options=""):
@@ -50,8 +51,8 @@ def test_tshark_decodes_an_http_exchange(bed, family):
     assert fields(bed.server, "tcp.analysis.flags || tcp.checksum.status != 1", "frame.number") == []
 
 
-def test_both_ends_taps_hold_the_same_whole_stream(bed):
-    processes = start_talk(bed, f"answer post ready recv {MIB} eof", f"{PROBE} await go send {MIB}")
+def assert_taps_hold_one_stream(bed, processes, size):
+    """The scripts post `ready` at the server, and await `go` at the client."""
     bed.server.posted("ready")
     taps = [start_tap(process) for process in processes]
     bed.client.write("go", "")
@@ -61,8 +62,21 @@ def test_both_ends_taps_hold_the_same_whole_stream(bed):
         "".join(payload for [payload] in fields(end, f"tcp.dstport == {bed.port} && tcp.len > 0", "tcp.payload"))
         for end in (bed.server, bed.client)
     )
-    assert len(sent) == 2 * MIB
+    assert len(sent) == 2 * size
     assert received == sent
+
+
+def test_both_ends_taps_hold_the_same_whole_stream(bed):
+    processes = start_talk(bed, f"answer post ready recv {MIB} eof", f"{PROBE} await go send {MIB}")
+    assert_taps_hold_one_stream(bed, processes, MIB)
+
+
+@pytest.mark.lanes("rdma")
+def test_taps_hold_asynchronous_zero_copy(bed):
+    size = 256 * KIB
+    processes = start_lend(bed, f"post ready aio libaio stream-reads {size}", f"await go aio libaio writes 4 {size} reap")
+    assert_taps_hold_one_stream(bed, processes, 4 * size)
+    assert zcopy_bytes(bed.client) > 0
 
 
 @pytest.mark.lanes("shm")

@@ -3,18 +3,18 @@
 import pytest
 
 from harness import KIB, Mode
-from lending import zcopy_bytes
+from lending import without_windows, zcopy_bytes
 
 pytestmark = pytest.mark.lanes("rdma")
 
 SIZE = 64 * KIB
 
 
-def survive(bed, misuse, connections):
+def survive(bed, misuse, connections, env=None):
     target = f"{bed.address} {bed.port}"
     mock = bed.server.start(f"mock-rdma-peer {target} {misuse}", Mode.PLAIN, port=bed.port)
     connect = f"connect {target} cue " * connections
-    victim = bed.client.start(f"lend {connect} anonymous {SIZE} get {SIZE} cue await misused unchanged")
+    victim = bed.client.start(f"lend {connect} anonymous {SIZE} get {SIZE} cue await misused unchanged", env=env)
     mock.wait()
     bed.client.write("misused", "")
     victim.wait()
@@ -25,6 +25,11 @@ def survive(bed, misuse, connections):
 @pytest.mark.parametrize("access", ["write", "read"])
 def test_a_key_is_void_once_the_call_has_returned(bed, access):
     survive(bed, f"late-{access}", connections=1)
+
+
+def test_a_key_is_void_once_the_call_has_returned_on_a_device_without_windows(bed):
+    survive(bed, "late-write", connections=1, env={"LD_PRELOAD": without_windows(bed)})
+    assert "no windows" in bed.client.processes[0].stderr
 
 
 @pytest.mark.parametrize("memory", ["window", "ring"])

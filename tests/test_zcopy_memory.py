@@ -6,7 +6,7 @@
 import pytest
 
 from harness import KIB, MIB
-from lending import FORCED, lend, zcopy_bytes
+from lending import FORCED, lend, without_windows, zcopy_bytes
 
 pytestmark = pytest.mark.lanes("rdma")
 
@@ -36,6 +36,12 @@ def test_a_cached_buffer_stays_the_parents_after_a_fork(bed):
 def test_another_thread_may_remap_memory_during_transfers(bed):
     turns = "move cached discard move zcopy map-over-one-page " * 8
     bed.assert_on_lane(lend_alike(bed, f"anonymous {SIZE} move cached keep-remapping {turns} calm"))
+
+
+def test_a_send_that_races_with_a_discard_leaves_no_stale_pages_for_the_next(bed):
+    start, turns = f"anonymous {SIZE} {{}} cached ", 30
+    server, client = "skip-buffer take zcopy " * turns, "send-while-discarding give zcopy " * turns
+    bed.assert_on_lane(lend(bed, start.format("take") + server, start.format("give") + client))
 
 
 def test_another_thread_may_fork_during_transfers(bed):
@@ -96,3 +102,9 @@ def test_every_way_to_make_a_large_transfer_is_zcopy(bed, receiver, sender):
 def test_a_reader_of_tiny_pieces_gets_offered_bytes_through_the_ring(bed):
     server = f"anonymous {SIZE} take zcopy pieces 1000 get {2 * SIZE} pieces {SIZE} take zcopy"
     bed.assert_on_lane(lend(bed, server, f"anonymous {SIZE} give zcopy put {2 * SIZE} give zcopy"))
+
+
+def test_a_device_without_memory_windows_has_zero_copy_too(bed):
+    env = FORCED | {"LD_PRELOAD": without_windows(bed)}
+    bed.assert_on_lane(lend_alike(bed, f"anonymous {SIZE} move zcopy move zcopy unmap move zcopy", env))
+    assert "no windows" in bed.server.processes[0].stderr
