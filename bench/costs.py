@@ -47,6 +47,13 @@ def start_up(bed: Bed, mode: Mode) -> Result:
     return Result(float(bed.client.run("calls start 500", mode).stdout), 0)
 
 
+def rule_loading(bed: Bed, mode: Mode, rules: int) -> Result:
+    """The value is the microseconds that a program takes to start, open one socket and end."""
+    lines = (f"use both client app{n}* 2001:db8:{n:x}::/48:{n}-20000\n" for n in range(rules))
+    env = {"SIDELANE_CONFIG": bed.client.write("rules.conf", "".join(lines))}
+    return Result(float(bed.client.run("calls start-socket 50", mode, env=env).stdout), 0)
+
+
 def start_echo(bed: Bed, mode: Mode) -> Process:
     return bed.server.start(f"{RAISED_LIMIT} talk listen {bed.address} {bed.port} serve", mode, port=bed.port)
 

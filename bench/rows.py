@@ -116,6 +116,9 @@ COST_ROWS = [
           partial(costs.instructions, channel="pipe", call=call), libc("+30"), ours=UNCONNECTED)
       for call in ("write", "read")),
     shm("cost-start", "starting /bin/true", ADDED_TIME, costs.start_up, libc("+300"), ours=UNCONNECTED),
+    shm("cost-rules", "loading 10,000 rules", ADDED_TIME, partial(costs.rule_loading, rules=10_000),
+        replace(UNCONNECTED, name="one rule", measure=partial(costs.rule_loading, rules=1), target="+20,000"),
+        ours=UNCONNECTED),
     shm("cost-idle", "1,000 idle in epoll_wait", LOAD, costs.idle, ours=replace(EAGER, target="0.2")),
     shm("cost-light", "100 requests a second", LOAD, costs.light_load, tcp("0.67x"), ours=EAGER),
     shm("cost-crowd", "one busy, 10,000 idle", RATE, partial(costs.busy_among, idlers=10_000),

@@ -16,6 +16,8 @@ class RunFailed(Exception):
 
 def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> Result:
     with open_bed(row.lane, lab, stage) as bed:
+        # A report is no default setting, and costs a write to a file for each connection.
+        bed.server.writes_report = bed.client.writes_report = False
         try:
             if side.mode is Mode.SMC:
                 for end in (bed.server, bed.client):

@@ -1,4 +1,4 @@
-// Repeats one cheap thing COUNT times, for a profiler or a clock: calls socket|pipe|start COUNT
+// Repeats one cheap thing COUNT times, for a profiler or a clock: calls socket|pipe|start|start-socket COUNT
 #include <arpa/inet.h>
 #include <err.h>
 #include <spawn.h>
@@ -50,11 +50,11 @@ static void transfer(int ends[2], ssize_t (*put)(int), ssize_t (*take)(int), lon
     if (put(ends[1]) != SIZE || take(ends[0]) != SIZE) errx(1, "a transfer was short");
 }
 
-static void print_start_time(long count) {
+static void print_start_time(long count, char **command) {
   struct timespec start, end;
   clock_gettime(CLOCK_MONOTONIC, &start);
   for (long i = 0; i < count; i++) {
-    if (posix_spawn(NULL, "/bin/true", NULL, NULL, (char *[]){"true", NULL}, environ)) errx(1, "posix_spawn failed");
+    if (posix_spawn(NULL, command[0], NULL, NULL, command, environ)) errx(1, "posix_spawn failed");
     CHECK(wait(NULL));
   }
   clock_gettime(CLOCK_MONOTONIC, &end);
@@ -62,7 +62,7 @@ static void print_start_time(long count) {
 }
 
 int main(int argc, char **argv) {
-  if (argc != 3) errx(2, "usage: calls socket|pipe|start COUNT");
+  if (argc != 3) errx(2, "usage: calls socket|pipe|start|start-socket COUNT");
   long count = atol(argv[2]);
   int ends[2];
   if (strcmp(argv[1], "socket") == 0) {
@@ -73,7 +73,11 @@ int main(int argc, char **argv) {
     CHECK(pipe(ends));
     warm_up(ends, plain_write, plain_read);
     transfer(ends, measured_write, measured_read, count);
+  } else if (strcmp(argv[1], "start") == 0) {
+    print_start_time(count, (char *[]){"/bin/true", NULL});
+  } else if (count > 0) {
+    print_start_time(count, (char *[]){"/proc/self/exe", argv[1], "0", NULL});
   } else {
-    print_start_time(count);
+    CHECK(socket(AF_INET, SOCK_STREAM, 0));
   }
 }

@@ -57,15 +57,6 @@ impl Decision<'_> {
 }
 
 impl Config {
-    /// Reads this process's variables, and the rule file that they lead to.
-    ///
-    /// A set-user-ID program ignores the variables, or its caller could have it read and append to any file.
-    pub fn from_environment() -> Result<Config, Error> {
-        // SAFETY: getauxval only reads the vector that the kernel gave the process.
-        let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-        Config::from_variables(&|name| if is_privileged { None } else { std::env::var_os(name) })
-    }
-
     /// What a process with these variables would get.
     pub fn from_variables(variables: &Variables) -> Result<Config, Error> {
         Loader::default().environment(variables, &DEFAULT_FILES).finish()

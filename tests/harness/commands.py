@@ -99,10 +99,12 @@ class End:
         self.seconds = seconds
         self.folder: str = host.call("make_folder")
         self.processes: list[Process] = []
+        self.writes_report = True
 
     def environment(self, mode: Mode) -> dict[str, str]:
         plain = {"PATH": f"{self.stage}:{SYSTEM_PATH}", "HOME": self.folder, "TMPDIR": self.folder}
-        lazy = {"LD_PRELOAD": str(self.stage / LIBRARY.name), "SIDELANE_REPORT": f"{self.folder}/report"}
+        report = {"SIDELANE_REPORT": f"{self.folder}/report"} if self.writes_report else {}
+        lazy = {"LD_PRELOAD": str(self.stage / LIBRARY.name)} | report
         preloads = {
             Mode.PLAIN: {},
             Mode.LAZY: lazy,

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from .bed import Bed
 from .commands import Mode, Process
@@ -89,15 +90,7 @@ def start_talk(
     return listener, bed.client.start(f"{talk} connect {target} {client}", modes[1], env=env)
 
 
-def talk(
-    bed: Bed,
-    server: str,
-    client: str,
-    modes: tuple[Mode, Mode] = (Mode.EAGER, Mode.EAGER),
-    env: dict[str, str] | None = None,
-    wrapper: str = "",
-    prelude: str = "",
-) -> None:
+def talk(bed: Bed, server: str, client: str, *arguments: Any, **options: Any) -> None:
     """As `start_talk`, and insists that both succeed."""
-    for process in reversed(start_talk(bed, server, client, modes, env, wrapper, prelude)):
+    for process in reversed(start_talk(bed, server, client, *arguments, **options)):
         process.wait()
