@@ -58,10 +58,13 @@ STEP(unshare) { CHECK(unshare(CLONE_NEWUSER)); }
 // A filter in the manner of sshd's: a few calls pass, opening a file fails, and any other call kills.
 static struct sock_filter filter[] = {
     BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-    ALLOW(read), ALLOW(write), ALLOW(shutdown), ALLOW(close), ALLOW(poll), ALLOW(ppoll), ALLOW(exit), ALLOW(exit_group),
+    ALLOW(read), ALLOW(write), ALLOW(shutdown), ALLOW(close), ALLOW(ppoll), ALLOW(exit), ALLOW(exit_group),
     ALLOW(brk), ALLOW(mmap), ALLOW(mremap), ALLOW(munmap), ALLOW(madvise), ALLOW(futex), ALLOW(getrandom),
     ALLOW(getpid), ALLOW(gettid), ALLOW(rt_sigprocmask), ALLOW(clock_gettime),
-    ON_CALL(open, SECCOMP_RET_ERRNO | EACCES), ON_CALL(openat, SECCOMP_RET_ERRNO | EACCES),
+    ON_CALL(openat, SECCOMP_RET_ERRNO | EACCES),
+#ifdef SYS_open
+    ALLOW(poll), ON_CALL(open, SECCOMP_RET_ERRNO | EACCES),
+#endif
     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
 };
 static const struct sock_fprog filter_program = {COUNT(filter), filter};

@@ -129,8 +129,10 @@ CASE(libc_syscall_reaches_the_socket) {
   SHOW(syscall(SYS_sendto, p.a, "two", 3, 0, NULL, 0));
   SHOW(syscall(SYS_writev, p.a, outgoing, 3));
   await_unread(p.b, 12);
+#ifdef SYS_poll
   SHOW(syscall(SYS_poll, &(struct pollfd){p.b, POLLIN, 0}, 1, 0));
   SHOW(syscall(SYS_epoll_wait, epoll, &event, 1, 0));
+#endif
   SHOW_READ(syscall(SYS_read, copy, bytes, 3));
   SHOW_READ(syscall(SYS_recvfrom, p.b, bytes, 3, 0, NULL, NULL));
   SHOW_READ(syscall(SYS_readv, p.b, incoming, 3));
