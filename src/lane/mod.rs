@@ -1,5 +1,6 @@
 //! The fast path of one connection, and how two ends find each other to make one.
 
+mod rate;
 pub mod rdma;
 mod ring;
 pub mod shm;

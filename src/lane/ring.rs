@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use crate::sys::buffers::Buffers;
-use crate::sys::memory::Mapping;
+use crate::sys::memory::{self, Mapping};
 
 /// Part of a mapping, addressed by stream offset. No offset or count can reach outside it.
 pub(super) struct Ring {
@@ -52,6 +52,14 @@ impl Ring {
     pub fn put(&self, offset: u64, from: &mut Buffers, count: usize) {
         // SAFETY: each span lies inside the ring.
         self.each_span(offset, count, |span, len| unsafe { from.drain_to(span, len) });
+    }
+
+    /// As `put`, by stores that leave the bytes in no cache.
+    pub fn put_past_cache(&self, offset: u64, from: &mut Buffers, count: usize) {
+        self.each_span(offset, count, |span, len| {
+            // SAFETY: each span lies inside the ring, and each piece is readable.
+            from.walk(len, |piece, len, at| unsafe { memory::stream(piece, span.add(at), len) })
+        });
     }
 
     #[inline]

@@ -112,7 +112,7 @@ impl<'a> Buffers<'a> {
 
     /// Passes over up to `count` bytes, and gives `visit` each piece with its offset.
     #[inline]
-    fn walk(&mut self, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
+    pub fn walk(&mut self, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
         let count = count.min(self.remaining);
         let mut done = 0;
         while done < count {

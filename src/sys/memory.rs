@@ -97,3 +97,31 @@ pub fn punch_hole(file: RawFd, offset: u64, len: usize) {
     // SAFETY: no pointers.
     let _ = unsafe { syscall!(SYS_fallocate, file, mode, offset, len) };
 }
+
+/// Whether [`stream`] differs from an ordinary copy on this processor.
+pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
+
+/// Copies by stores that pass the caches by. Any later store is ordered after them.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    const LINE: usize = 64;
+    let head = to.align_offset(LINE).min(len);
+    let tail = if CAN_STREAM { len - (len - head) % LINE } else { head };
+    // SAFETY: the caller's promise. The streaming stores are aligned, and fenced before anything else touches them.
+    unsafe {
+        std::ptr::copy_nonoverlapping(from, to, head);
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            for line in (head..tail).step_by(LINE) {
+                for at in [line, line + 16, line + 32, line + 48] {
+                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                }
+            }
+            _mm_sfence();
+        }
+        std::ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
+    }
+}

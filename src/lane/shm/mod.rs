@@ -2,6 +2,7 @@
 
 mod protocol;
 mod rendezvous;
+mod stores;
 
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -24,6 +25,7 @@ struct Shm {
     protocol: Protocol<'static, PrivateFd, STEP>,
     outgoing: Ring,
     incoming: Ring,
+    stores: stores::Stores,
     traits: Traits,
     _mapping: Mapping,
 }
@@ -52,7 +54,7 @@ impl Shm {
             peer_identity: peer.uid.into(),
         };
         let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
-        Ok(Self { protocol, outgoing, incoming, traits, _mapping: mapping })
+        Ok(Self { protocol, outgoing, incoming, stores: Default::default(), traits, _mapping: mapping })
     }
 }
 
@@ -74,7 +76,7 @@ impl Lane for Shm {
     }
 
     fn write(&mut self, from: &mut Buffers) -> usize {
-        self.protocol.write(from.remaining(), |offset, count| self.outgoing.put(offset, from, count))
+        self.protocol.write(from.remaining(), |offset, count| self.stores.put(&self.outgoing, offset, from, count))
     }
 
     fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> bool {

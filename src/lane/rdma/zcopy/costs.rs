@@ -2,31 +2,13 @@
 
 use std::time::Duration;
 
+use crate::lane::rate::Rate;
 use crate::sys::clock::Instant;
 
 /// From this size up, the handshake is lost in the transfer on any network.
 const ALWAYS_WORTH: usize = 512 << 10;
 /// Shorter copies are not worth a look at the clock.
 const SHORTEST_SAMPLE: usize = 32 << 10;
-
-/// Nanoseconds for each KiB.
-#[derive(Clone, Copy, Default)]
-struct Rate(Option<u64>);
-
-impl Rate {
-    fn of(len: usize, time: Duration) -> u64 {
-        (time.as_nanos() as u64).saturating_mul(1024) / len.max(1) as u64
-    }
-
-    /// One slow sample, as from a preemption, moves the average only a little.
-    fn average(&mut self, sample: u64) {
-        self.0 = Some(self.0.map_or(sample, |old| (7 * old + sample.min(2 * old + 1)) / 8));
-    }
-
-    fn time(self, len: usize) -> Option<Duration> {
-        self.0.map(|rate| Duration::from_nanos(rate.saturating_mul(len as u64) / 1024))
-    }
-}
 
 pub(in crate::lane::rdma) struct Costs {
     setup: Duration,
