@@ -323,7 +323,8 @@ impl Lane for Rdma {
     }
 
     fn is_backed_up(&self) -> bool {
-        self.posted != self.written || !self.messages.is_empty()
+        // A burst counts all along, or its bell would be watched and let go again for every batch.
+        self.has_unposted() || self.is_burst_in_flight()
     }
 
     fn stop(&mut self) {

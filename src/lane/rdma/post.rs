@@ -7,7 +7,6 @@
 use std::time::Duration;
 
 use super::{Rdma, SENDS};
-use crate::lane::Lane;
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::verbs::{QueuePair, Request};
@@ -23,7 +22,7 @@ const SIGNAL_INTERVAL: u64 = 32;
 /// This many writes with no payload from the peer in between make a burst.
 const BURST: u32 = 4;
 /// In a burst, this much goes at once whatever is in flight.
-const GATHERED: u64 = 16 << 10;
+const GATHERED: u64 = 64 << 10;
 /// No honest exchange leaves this many messages waiting.
 const MOST_MESSAGES: usize = 64;
 
@@ -93,9 +92,18 @@ impl Rdma {
     /// Posts all that credit allows. With `confirm`, a completion will come for everything that is posted.
     #[inline]
     pub(super) fn transmit(&mut self, confirm: bool) {
-        if confirm || self.is_backed_up() || self.owes_credit() {
+        if confirm || self.has_unposted() || self.owes_credit() {
             while self.fault.is_empty() && self.requests.have_room() && self.post_batch(confirm) {}
         }
+    }
+
+    pub(super) fn has_unposted(&self) -> bool {
+        self.posted != self.written || !self.messages.is_empty()
+    }
+
+    /// Whether a small write would now wait for a completion.
+    pub(super) fn is_burst_in_flight(&self) -> bool {
+        self.unanswered_writes >= BURST && !self.requests.is_done(self.requests.signalled) && self.fault.is_empty()
     }
 
     /// Whether payload is waiting to be posted, and `len` more bytes may wait with it.
@@ -137,8 +145,7 @@ impl Rdma {
         };
         let reserve = if self.messages.is_empty() { PAYLOAD_RESERVE } else { MESSAGE_RESERVE };
         let is_burst = self.unanswered_writes >= BURST && self.written - self.posted < GATHERED;
-        let gathers =
-            is_burst && !confirm && self.messages.is_empty() && !self.requests.is_done(self.requests.signalled);
+        let gathers = is_burst && self.is_burst_in_flight() && !confirm && self.messages.is_empty();
         while self.posted != self.written && self.credits > reserve && !gathers {
             let write = self.write_to_ring((self.written - self.posted) as usize);
             let immediate = self.spend_credit();
