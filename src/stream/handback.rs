@@ -329,7 +329,13 @@ impl Stream {
         // Only bytes that the peer surely never read may draw a reset.
         let is_sure = !wrote_marker && (immediate || !has_failed);
         self.hides_reset = error.is_none() && !is_sure;
-        if self.hides_reset || self.is_closing() {
+        // On TCP, a FIN each way would have ended the connection before the peer left its bytes unread.
+        let had_ended = self.fin != Fin::Open && flags.contains(Flags::ENDED) && !self.is_closing();
+        let was_over = had_ended && flags & (Flags::CLOSED | Flags::RESET) != Flags::CLOSED;
+        if was_over {
+            kernel.reset();
+        }
+        if self.hides_reset || self.is_closing() || was_over {
             self.spool.clear();
         }
         self.end_with(kernel, error);

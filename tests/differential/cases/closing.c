@@ -1,4 +1,6 @@
 // Half-close, close, resets and SIGPIPE.
+#include <sys/syscall.h>
+
 #include "../suite.h"
 
 CASE(close_delivers_the_last_bytes_and_then_the_end) {
@@ -46,6 +48,24 @@ CASE(shutting_down_both_ways_hangs_up) {
   show_recv(p.a, 64, 0);
   show_recv(p.b, 64, 0);
   show_ready(p.b);
+}
+
+// A copy that the library cannot see holds the kernel's close back, so that the lane's news comes first.
+CASE(after_a_fin_each_way_unread_bytes_reset_nothing) {
+  struct pair p = warm_pair();
+  int copy = MUST(syscall(SYS_pidfd_getfd, MUST(syscall(SYS_pidfd_open, getpid(), 0)), p.b, 0));
+  deliver(p.a, p.b, "never read");
+  MUST(shutdown(p.a, SHUT_WR) | shutdown(p.b, SHUT_WR));
+  await_events(p.a, POLLRDHUP);
+  await_events(p.b, POLLRDHUP);
+  MUST(hang_up(p.b));
+  usleep(BRIEF_MS * 1000);
+  show_ready(p.a);
+  MUST(close(copy));
+  usleep(BRIEF_MS * 1000);
+  show_ready(p.a);
+  show_pending_error(p.a);
+  SHOW(send(p.a, "x", 1, 0));
 }
 
 CASE(close_with_unread_bytes_resets_the_peer) {
