@@ -64,7 +64,7 @@ hooks! {
     fn readv(fd: i32, parts: *const iovec, count: i32) -> isize, if concerns(fd)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, 0, real));
     fn preadv2 | preadv64v2(fd: i32, parts: *const iovec, count: i32, offset: off_t, flags: i32)
-        -> isize, if concerns(fd) && offset == -1
+        -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, message_flags(flags), real));
     fn recvmsg(fd: i32, message: *mut msghdr, flags: i32) -> isize, if concerns(fd) && !message.is_null()
         => |real| socket::receive_message(fd, message, flags, real);
@@ -86,7 +86,7 @@ hooks! {
     fn writev(fd: i32, parts: *const iovec, count: i32) -> isize, if concerns(fd)
         => |real| vectored(parts, count, |from| socket::send(fd, from, 0, real));
     fn pwritev2 | pwritev64v2(fd: i32, parts: *const iovec, count: i32, offset: off_t, flags: i32)
-        -> isize, if concerns(fd) && offset == -1
+        -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |from| socket::send(fd, from, message_flags(flags), real));
     fn sendmsg(fd: i32, message: *const msghdr, flags: i32)
         -> isize, if message.as_ref().is_some_and(|message| concerns(fd) || message.msg_controllen != 0)

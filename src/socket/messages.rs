@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use libc::{iovec, mmsghdr, msghdr};
 
 use super::{Real, escape, receive, send};
-use crate::driver::table;
+use crate::driver::{setup, table};
 use crate::readiness::{self, Limit};
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::{self, Instant};
@@ -168,4 +168,9 @@ pub unsafe fn receive_messages(
         }
     }
     Ok(messages.len())
+}
+
+/// Whether the library serves a preadv2 or pwritev2 with these flags. Otherwise the kernel refuses it.
+pub fn serves_flags(flags: i32) -> bool {
+    setup::is_confined() || net::takes_io_flags(flags)
 }

@@ -22,7 +22,9 @@ use std::os::fd::RawFd;
 pub use closing::{close, close_at_exit, close_range, close_stream};
 pub use control::{fcntl, ioctl};
 pub use descriptors::{dup, dup_onto, with_room};
-pub use messages::{pass_descriptors, receive_message, receive_messages, send_message, send_messages, vectored};
+pub use messages::{
+    pass_descriptors, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
+};
 pub use opening::{accept, bind, connect, epoll_create, listen, socket};
 pub use options::{get_option, set_option};
 pub use sendfile::sendfile;

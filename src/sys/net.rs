@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, iovec, msghdr, socklen_t};
 
 use super::address::Address;
 use super::private::PrivateFd;
-use super::{Result, fd, syscall};
+use super::{Errno, Result, fd, syscall};
 
 const QUIET: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
 
@@ -205,4 +207,22 @@ pub fn receive_descriptor(socket: RawFd) -> Result<Option<PrivateFd>> {
     let len = rights.transfer(libc::SYS_recvmsg, socket, libc::MSG_CMSG_CLOEXEC)?;
     let carried = len >= Rights::LEN && rights.header.cmsg_type == libc::SCM_RIGHTS && rights.fd >= 0;
     carried.then(|| PrivateFd::adopt(rights.fd)).transpose()
+}
+
+/// Whether this kernel lets preadv2 and pwritev2 have these flags on a socket. Each release knows more of them.
+pub fn takes_io_flags(flags: i32) -> bool {
+    /// The flags that have been taken so far. It guards no other memory.
+    static TAKEN: AtomicI32 = AtomicI32::new(0);
+    if flags & !TAKEN.load(Relaxed) == 0 {
+        return true;
+    }
+    let Ok(unconnected) = socket(libc::AF_INET, libc::SOCK_STREAM) else { return true };
+    let mut byte = 0u8;
+    let part = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    // SAFETY: the part and its byte outlive the call.
+    let answer = unsafe { syscall!(SYS_preadv2, unconnected, &raw const part, 1, -1isize, -1isize, flags) };
+    fd::close(unconnected);
+    let is_taken = answer == Err(Errno(libc::ENOTCONN));
+    TAKEN.fetch_or(if is_taken { flags } else { 0 }, Relaxed);
+    is_taken
 }

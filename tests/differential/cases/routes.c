@@ -54,6 +54,9 @@ CASE(vectored_calls_gather_and_scatter) {
   SHOW_READ(preadv64v2(p.b, incoming, 3, -1, 0));
   SHOW_READ(recvmsg(p.b, &(struct msghdr){.msg_iov = incoming, .msg_iovlen = 3}, 0));
   SHOW_READ(preadv2(p.b, incoming, 3, -1, RWF_NOWAIT));
+  const int unknown_flag = 1 << 30;
+  SHOW(pwritev2(p.a, outgoing, 3, -1, unknown_flag));
+  SHOW_READ(preadv2(p.b, incoming, 3, -1, unknown_flag));
 }
 
 CASE(vectored_calls_refuse_offsets_and_bad_counts) {
