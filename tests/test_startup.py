@@ -31,6 +31,14 @@ def test_a_program_on_jemalloc_gets_its_lane(bed, order):
 
 
 @pytest.mark.lanes("shm")
+def test_a_second_copy_of_the_library_stands_aside(bed):
+    library = bed.server.stage / LIBRARY.name
+    bed.server.shell(f"cp {library} copy.so")
+    talk_beside(bed, f"{bed.server.folder}/copy.so", "{sidelane} {other}")
+    assert [line["lane"] for line in bed.client.report()] == ["shm"]
+
+
+@pytest.mark.lanes("shm")
 def test_a_program_sees_only_the_environment_that_it_was_given(bed):
     seen = dict(line.split("=", 1) for line in bed.client.run("env").stdout.splitlines())
     assert seen == bed.client.environment(Mode.EAGER)

@@ -28,6 +28,9 @@ use sidelane_core::sys::allocator::Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
+#[unsafe(export_name = "sidelane_instance")]
+static INSTANCE: &std::sync::atomic::AtomicBool = &sidelane_core::process::INSTANCE;
+
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = constructor;

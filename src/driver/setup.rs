@@ -101,7 +101,7 @@ pub fn vetoed() -> Option<Reason> {
     Reason::from_code(VETO.load(Relaxed)).or_else(|| private::is_crowded().then_some(Reason::NoResources))
 }
 
-/// The process has restricted its system calls, so the library makes none that it can do without.
+/// From here on the library follows no socket, and makes no system call that it can do without.
 pub fn note_confinement() {
     IS_CONFINED.store(true, Relaxed);
 }

@@ -23,6 +23,17 @@ pub fn init() {
     }
 }
 
+/// Only its address matters, which the shim exports as `sidelane_instance`.
+pub static INSTANCE: AtomicBool = AtomicBool::new(false);
+
+/// Whether the library is also loaded from another path, and that copy comes first. Two would fight over each socket.
+fn is_second_copy() -> bool {
+    // SAFETY: the name ends in a NUL, and stands for a pointer.
+    let first =
+        unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"sidelane_instance".as_ptr()).cast::<*const AtomicBool>().as_ref() };
+    first.is_some_and(|&first| !std::ptr::eq(first, &INSTANCE))
+}
+
 #[cold]
 fn register() {
     unsafe extern "C" {
@@ -32,6 +43,9 @@ fn register() {
         socket::close_at_exit();
     }
     setup::remember_origin();
+    if is_second_copy() {
+        return setup::note_confinement();
+    }
     // SAFETY: the handlers live as long as the process, since the library is never unloaded.
     unsafe {
         // An allocator registers its fork handlers at its first use. Ours must come later, and so run earlier: they
