@@ -83,7 +83,8 @@ struct Parser<'a, 'r, 'f> {
 impl<'a> Parser<'a, '_, '_> {
     fn line(&mut self, mut words: Words<'a>) -> Option<()> {
         let is_garbled = |c| c == char::REPLACEMENT_CHARACTER || (is_control(c) && !is_space(c));
-        if words.rest().text.contains(is_garbled) {
+        let is_plain = words.rest().text.bytes().fold(true, |plain, byte| plain & (b' '..=b'~').contains(&byte));
+        if !is_plain && words.rest().text.contains(is_garbled) {
             let word = words.find(|word| word.text.contains(is_garbled))?;
             let cause = format_args!("{} holds a control character or bytes that are not UTF-8", Quoted(word.text));
             return self.reject(word, Flaw::new(cause, "retype the word, and save the file as UTF-8"));
@@ -114,8 +115,7 @@ impl<'a> Parser<'a, '_, '_> {
         let line = program.line;
         let program = self.field(program, Program::parse);
         let endpoint = self.next(&mut words, "address", USE_FORM)?;
-        let (hosts, ports) = self.split_endpoint(endpoint)?;
-        let (hosts, ports) = (self.field(hosts, Hosts::parse), self.field(ports, Ports::parse));
+        let (hosts, ports) = self.endpoint(endpoint)?;
         self.end(&words)?;
         let rule = Rule { verdict: verdict?, role: role?, program: program?, hosts: hosts?, ports: ports?, line };
         self.statements.push(Statement::Rule(rule));
@@ -123,16 +123,15 @@ impl<'a> Parser<'a, '_, '_> {
     }
 
     /// The last colon starts the port, unless what follows it shows that it is part of an IPv6 address.
-    fn split_endpoint(&mut self, endpoint: Word<'a>) -> Option<(Word<'a>, Word<'a>)> {
-        let parts = endpoint.text.rfind(':').map(|colon| endpoint.split_around(colon));
-        match parts {
-            Some((hosts, ports)) if Hosts::parse(hosts.text).is_ok() && !ports.text.contains('/') => parts,
-            Some(_) if Hosts::parse(endpoint.text).is_err() => parts,
-            _ => {
-                let cause = format_args!("{} has no port", Quoted(endpoint.text));
-                self.reject(endpoint, Flaw::new(cause, "add `:PORT`, or `:*` for every port, with no space"))
+    fn endpoint(&mut self, endpoint: Word<'a>) -> Option<(Option<Hosts>, Option<Ports>)> {
+        if let Some((hosts, ports)) = endpoint.text.rfind(':').map(|colon| endpoint.split_around(colon)) {
+            let parsed = Hosts::parse(hosts.text);
+            if (parsed.is_ok() && !ports.text.contains('/')) || Hosts::parse(endpoint.text).is_err() {
+                return Some((self.field(hosts, |_| parsed), self.field(ports, Ports::parse)));
             }
         }
+        let cause = format_args!("{} has no port", Quoted(endpoint.text));
+        self.reject(endpoint, Flaw::new(cause, "add `:PORT`, or `:*` for every port, with no space"))
     }
 
     fn jdk_rule(&mut self, role: Role, mut words: Words<'a>) -> Option<()> {

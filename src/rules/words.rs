@@ -64,5 +64,6 @@ pub(super) fn lines(text: &str) -> impl Iterator<Item = Words<'_>> {
 
 /// Besides white space: what copying from a web page or joining files leaves behind, and DOS's end-of-file mark.
 pub(crate) fn is_space(c: char) -> bool {
-    c.is_whitespace() || matches!(c, '\u{1a}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}')
+    !c.is_ascii_graphic()
+        && (c.is_whitespace() || matches!(c, '\u{1a}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'))
 }
