@@ -57,6 +57,9 @@ pub struct Args {
     /// Give each buffer new pages, so that the registration cache misses (implies -s)
     #[arg(long, conflicts_with = "round_trip")]
     pub fresh: bool,
+    /// Start the clock after the first SIZE bytes, to leave the lane's set-up out
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_bytes)]
+    pub omit: u64,
     /// Print the result as one JSON object
     #[arg(long)]
     pub json: bool,
@@ -90,8 +93,12 @@ impl Args {
     }
 }
 
+fn parse_bytes(text: &str) -> Result<u64, String> {
+    parse_size(text).map_err(|flaw| flaw.fix)
+}
+
 fn parse_length(text: &str) -> Result<usize, String> {
-    match parse_size(text).map_err(|flaw| flaw.fix)? {
+    match parse_bytes(text)? {
         bytes @ 1..=GIB => Ok(bytes as usize),
         _ => Err("a buffer holds from 1 byte to 1G".into()),
     }

@@ -12,6 +12,9 @@ const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(3600);
 
 pub struct Meter {
     bytes: u64,
+    /// The clock starts again at each buffer, until this many bytes have gone.
+    omit: u64,
+    omitted: u64,
     buffers: u64,
     /// Nanoseconds.
     round_trips: Histogram<u64>,
@@ -23,6 +26,8 @@ pub struct Meter {
 /// What a finished transfer took.
 pub struct Measurement {
     pub bytes: u64,
+    /// How many of `bytes` came before the clock started.
+    pub omitted: u64,
     pub buffers: u64,
     /// Nanoseconds. Empty except at the end that times round trips.
     pub round_trips: Histogram<u64>,
@@ -31,24 +36,30 @@ pub struct Measurement {
 }
 
 impl Meter {
-    pub fn start(planned_bytes: Option<u64>) -> Meter {
+    pub fn start(planned_bytes: Option<u64>, omit: u64) -> Meter {
         let round_trips =
             Histogram::new_with_max(LONGEST_ROUND_TRIP.as_nanos() as u64, 3).expect("the bounds are valid");
         let bar = io::stderr().is_terminal().then(|| progress_bar(planned_bytes));
-        Meter { bytes: 0, buffers: 0, round_trips, bar, cpu_at_start: Cpu::used(), started: Instant::now() }
+        let (cpu_at_start, started) = (Cpu::used(), Instant::now());
+        Meter { bytes: 0, omit, omitted: 0, buffers: 0, round_trips, bar, cpu_at_start, started }
     }
 
     /// Counts one buffer.
     pub fn count(&mut self, length: usize) {
         self.bytes += length as u64;
         self.buffers += 1;
+        if self.omitted < self.omit {
+            (self.omitted, self.cpu_at_start, self.started) = (self.bytes, Cpu::used(), Instant::now());
+        }
         if let Some(bar) = &self.bar {
             bar.set_position(self.bytes);
         }
     }
 
     pub fn record_round_trip(&mut self, time: Duration) {
-        self.round_trips.saturating_record(time.as_nanos() as u64);
+        if self.omitted >= self.omit {
+            self.round_trips.saturating_record(time.as_nanos() as u64);
+        }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -61,7 +72,8 @@ impl Meter {
             user: now.user.saturating_sub(self.cpu_at_start.user),
             system: now.system.saturating_sub(self.cpu_at_start.system),
         };
-        Measurement { bytes: self.bytes, buffers: self.buffers, round_trips: self.round_trips, elapsed, cpu }
+        let Meter { bytes, omitted, buffers, round_trips, .. } = self;
+        Measurement { bytes, omitted, buffers, round_trips, elapsed, cpu }
     }
 }
 

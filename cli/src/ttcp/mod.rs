@@ -29,7 +29,7 @@ pub fn run(args: Args) -> Result<()> {
     stream.set_nodelay(args.nodelay || args.round_trip).context("cannot set TCP_NODELAY")?;
     let ends = (stream.local_addr()?, stream.peer_addr().context("the peer has already gone")?);
 
-    let mut meter = Meter::start(args.planned_bytes());
+    let mut meter = Meter::start(args.planned_bytes(), args.omit);
     job.run(&mut stream, &mut meter).with_context(|| format!("failed after {} bytes", meter.bytes()))?;
     let summary = Summary::new(&args, ends, meter.stop(), &stream)?;
     drop(stream);

@@ -20,6 +20,8 @@ pub struct Summary {
     peer: SocketAddr,
     /// Payload in one direction.
     bytes: u64,
+    /// How much of it came before the clock started.
+    omitted_bytes: u64,
     buffers: u64,
     seconds: f64,
     bytes_per_second: f64,
@@ -82,9 +84,10 @@ impl Summary {
             local: unmapped(ends.0),
             peer: unmapped(ends.1),
             bytes: run.bytes,
+            omitted_bytes: run.omitted,
             buffers: run.buffers,
             seconds,
-            bytes_per_second: run.bytes as f64 / seconds,
+            bytes_per_second: (run.bytes - run.omitted) as f64 / seconds,
             verified: args.verify && (args.receive || args.round_trip),
             bcopy_share: both_ways(|paths| paths.bcopy) / total,
             zcopy_share: both_ways(|paths| paths.zcopy) / total,
@@ -112,12 +115,16 @@ fn without_library(args: &Args, bytes: u64) -> Report {
 impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Summary { peer, bytes, buffers, seconds, cpu_user_seconds: user, cpu_system_seconds: system, .. } = self;
+        let bytes = bytes - self.omitted_bytes;
         let (name, direction) = match self.role {
             Role::Transmit => ("ttcp-t", "to"),
             Role::Receive => ("ttcp-r", "from"),
         };
         let (rate, gigabits) = (DecimalBytes(self.bytes_per_second as u64), self.bytes_per_second * 8e-9);
         writeln!(out, "{name}: {bytes} bytes {direction} {peer} in {seconds:.3} s = {rate}/s ({gigabits:.2} Gbit/s)")?;
+        if self.omitted_bytes != 0 {
+            writeln!(out, "{name}: the first {} bytes were not timed", self.omitted_bytes)?;
+        }
         if let Some(Percentiles { min, p50, p90, p99, p999, max, .. }) = &self.round_trip_us {
             write!(out, "{name}: {buffers} round trips, in us: min {min:.2}, median {p50:.2}, ")?;
             writeln!(out, "p90 {p90:.2}, p99 {p99:.2}, p99.9 {p999:.2}, max {max:.2}")?;

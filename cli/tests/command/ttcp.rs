@@ -77,6 +77,17 @@ fn both_ends_and_the_kernel_agree_on_the_bytes() {
 }
 
 #[test]
+fn omitted_bytes_count_as_moved_and_not_as_timed() {
+    let sandbox = Sandbox::new();
+    let [sent, received] =
+        exchange(&sandbox, "127.0.0.1", "--kernel -s -l 4k -n 10 --omit 9k", "--kernel -s --omit 1M");
+    assert_eq!((&sent["bytes"], &sent["omitted_bytes"]), (&json!(10 * 4096), &json!(3 * 4096)));
+    let timed = sent["bytes_per_second"].as_f64().unwrap() * sent["seconds"].as_f64().unwrap();
+    assert_eq!(timed.round(), 7.0 * 4096.0);
+    assert_eq!((&received["omitted_bytes"], &received["bytes_per_second"]), (&json!(10 * 4096), &json!(0.0)));
+}
+
+#[test]
 fn ipv6_works_where_the_host_has_it() {
     if TcpListener::bind("[::1]:0").is_ok() {
         let [sent, _] = exchange(&Sandbox::new(), "[::1]", "-6 -s -n 1", "-s");
