@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import replace
+from statistics import median
 
 from harness import Bed, Mode, Process
 from harness.workloads import NETPIPE_TRIALS, Result, netpipe, number_after
@@ -16,7 +17,10 @@ WATCHED_SECONDS = 3
 # Long enough for every new connection to have settled.
 SETTLING_SECONDS = 2
 TRACING = "/sys/kernel/tracing"
-RAISED_LIMIT = "sh -c 'ulimit -n $(ulimit -Hn) && exec \"$@\"' -"
+CROWD = 10_000
+# The library keeps idle lanes only while its descriptors fit above the program's soft limit.
+RAISED_LIMIT = f"prlimit --nofile={CROWD + 100}:"
+CROWD_TURNS = 9
 
 
 def profile(bed: Bed, mode: Mode, channel: str, call: str) -> str:
@@ -54,8 +58,8 @@ def rule_loading(bed: Bed, mode: Mode, rules: int) -> Result:
     return Result(float(bed.client.run("calls start-socket 50", mode, env=env).stdout), 0)
 
 
-def start_echo(bed: Bed, mode: Mode) -> Process:
-    return bed.server.start(f"{RAISED_LIMIT} talk listen {bed.address} {bed.port} serve", mode, port=bed.port)
+def start_echo(bed: Bed, mode: Mode, port: int) -> Process:
+    return bed.server.start(f"{RAISED_LIMIT} talk listen {bed.address} {port} serve", mode, port=port)
 
 
 def start_idlers(bed: Bed, mode: Mode, count: int, size: int) -> None:
@@ -79,14 +83,14 @@ def processor_share(*processes: Process) -> float:
 
 def idle(bed: Bed, mode: Mode) -> Result:
     count, size = 1000, 8192
-    server = start_echo(bed, mode)
+    server = start_echo(bed, mode, bed.port)
     start_idlers(bed, mode, count, size)
     return Result(processor_share(server), 2 * count * size, count)
 
 
 def light_load(bed: Bed, mode: Mode) -> Result:
     """talk's `duplex` step makes a request every 10 ms."""
-    server = start_echo(bed, mode)
+    server = start_echo(bed, mode, bed.port)
     client = bed.client.start(f"talk connect {bed.address} {bed.port} duplex {MESSAGE} stop post end", mode)
     time.sleep(SETTLING_SECONDS)
     share = processor_share(server, client)
@@ -94,13 +98,24 @@ def light_load(bed: Bed, mode: Mode) -> Result:
     return Result(share, 2 * bed.client.posted("end")["sent"])
 
 
-def busy_among(bed: Bed, mode: Mode, idlers: int) -> Result:
-    """The value is round trips a second with a server that waits in epoll."""
-    start_echo(bed, mode)
-    start_idlers(bed, mode, idlers, MESSAGE)
+def busy_among_idle(bed: Bed, mode: Mode) -> Result:
+    """The value is the rate of round trips with a crowded epoll server, over that with an empty one.
+
+    They take short turns, since the speed of shared memory changes whenever the system moves a process.
+    """
+    ports = crowded, empty = bed.port, bed.port + 1
+    for port in ports:
+        start_echo(bed, mode, port)
+    start_idlers(bed, mode, CROWD, MESSAGE)
     bed.forget_traffic()
-    found = bed.client.run(f"pair round-trip {MESSAGE} 2 connect {bed.address} {bed.port}", mode).json()
-    return pair_result("round-trip", MESSAGE, "messages", found)
+
+    def turn(port: int) -> Result:
+        found = bed.client.run(f"pair round-trip {MESSAGE} 0.3 connect {bed.address} {port}", mode).json()
+        return pair_result("round-trip", MESSAGE, "messages", found)
+
+    turns = [(turn(crowded), turn(empty)) for _ in range(CROWD_TURNS)]
+    ratio = median(among.value / alone.value for among, alone in turns)
+    return Result(ratio, sum(among.payload + alone.payload for among, alone in turns), 2 * CROWD_TURNS)
 
 
 def device_work(bed: Bed, mode: Mode, function: str) -> Result:

@@ -13,6 +13,7 @@ TIME = Unit("µs", Better.LESS)
 THROUGHPUT = Unit("MB/s", Better.MORE)
 RATE = Unit("/s", Better.MORE)
 LOAD = Unit("% of a core", Better.LESS)
+SHARE = Unit("of its speed alone", Better.MORE)
 COUNT = Unit("", Better.LESS)
 ADDED_COUNT = Unit("", Better.LESS_ADDED)
 ADDED_TIME = Unit("µs", Better.LESS_ADDED)
@@ -121,8 +122,7 @@ COST_ROWS = [
         ours=UNCONNECTED),
     shm("cost-idle", "1,000 idle in epoll_wait", LOAD, costs.idle, ours=replace(EAGER, target="0.2")),
     shm("cost-light", "100 requests a second", LOAD, costs.light_load, tcp("0.67x"), ours=EAGER),
-    shm("cost-crowd", "one busy, 10,000 idle", RATE, partial(costs.busy_among, idlers=10_000),
-        replace(DEFAULT, name="alone", measure=partial(costs.busy_among, idlers=0), target="0.9x")),
+    shm("cost-crowd", "one busy, 10,000 idle", SHARE, costs.busy_among_idle, ours=replace(DEFAULT, target="0.9")),
 ]
 
 RDMA_ROWS = [
@@ -144,6 +144,10 @@ SDP_ROWS = [
             replace(EAGER, name="bcopy only", measure=bcopy_only, target="1.25x"), verbs_target="0.95x"),
     # Left to itself, the library would turn to copying wherever that is cheaper than a miss.
     sdp_row("async-misses", "asynchronous, misses", partial(sdp.stream, options="--async 4 --fresh", threshold="64k")),
+    # Its buffer is a mapped file, so every write misses.
+    Row("sdp-iperf3", "iperf3, 1 MiB writes", THROUGHPUT, sdp.iperf3_stream, EAGER, (
+        replace(EAGER, name="bcopy only", measure=partial(sdp.iperf3_stream, threshold="0")),
+        replace(EAGER, name="zcopy only", measure=partial(sdp.iperf3_stream, threshold="64k")))),
 ]
 # fmt: on
 

@@ -26,11 +26,12 @@ def number_after(label: str, text: str) -> float:
     return float(match[1])
 
 
-def iperf3(bed: Bed, mode: Mode, options: str, *, ipv6: bool = False) -> Result:
+def iperf3(bed: Bed, mode: Mode, options: str, *, ipv6: bool = False, env: dict[str, str] | None = None) -> Result:
     """The value is throughput in MB/s."""
-    server = bed.server.start(f"iperf3 --server --one-off --port {bed.port} --interval 0", mode, port=bed.port)
+    common = f"iperf3 --port {bed.port}"
+    server = bed.server.start(f"{common} --server --one-off --interval 0", mode, port=bed.port, env=env)
     address = bed.address6 if ipv6 else bed.address
-    end = bed.client.run(f"iperf3 --client {address} --port {bed.port} --json {options}", mode).json()["end"]
+    end = bed.client.run(f"{common} --client {address} --json {options}", mode, env=env).json()["end"]
     server.wait()
     received = end["sum_received"]
     return Result(received["bits_per_second"] / 8e6, received["bytes"], connections=len(end["streams"]) + 1)
