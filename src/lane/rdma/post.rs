@@ -112,7 +112,8 @@ impl Rdma {
     }
 
     fn owes_credit(&self) -> bool {
-        let bytes = (self.consumed - self.credited) as usize >= self.traits.low_water();
+        // The smallest window is twice the mark, so up to the mark the peer stays writable, and a reply can bring the credit.
+        let bytes = (self.consumed - self.credited) as usize > self.traits.low_water();
         (bytes && self.credits > MESSAGE_RESERVE) || (self.reposted >= RETURN_BATCH && self.credits > 0)
     }
 
