@@ -92,6 +92,9 @@ SHM_ROWS = [
         tcp("25x"), *unix_and_ring("stream", "messages")),
     shm("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 2"),
         tcp("3x"), *unix_and_ring("stream", "MB", 128 * KIB)),
+    shm("single-copy", "128 KiB writes", THROUGHPUT, partial(speeds.plain_stream, size=128 * KIB, figure="MB"),
+        Side("single copy", Mode.PLAIN,
+             measure=partial(speeds.bare, channel="single-copy", work="stream", figure="MB", size=128 * KIB))),
     shm("redis-1", "GET, 1 client", RATE, partial(speeds.redis_get, clients=1),
         tcp("5x"), unix(partial(speeds.redis_get, clients=1, unix=True))),
     shm("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50),
@@ -129,7 +132,8 @@ RDMA_ROWS = [
     netpipe_row(64, 300, "1.1x"),
     *(netpipe_row(size * KIB, repeats, "1x") for size, repeats in [(1, 200), (4, 200), (16, 100), (64, 40), (256, 15)]),
     netpipe_row(MIB, 5, "1.3x", verbs_target="0.85x"),
-    rdma("messages", "64 B messages, one way", RATE, speeds.plain_message_rate, *rdma_peers("2x"), verbs("rc_bw", 64)),
+    rdma("messages", "64 B messages, one way", RATE, partial(speeds.plain_stream, size=64, figure="messages"),
+         *rdma_peers("2x"), verbs("rc_bw", 64)),
     rdma("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50), smc("1.1x")),
     *(rdma(f"cost-{name}", f"{name} a message", COUNT, partial(costs.device_work, function=function), *rdma_peers())
       for name, function in DEVICE_FUNCTIONS.items()),
@@ -140,10 +144,10 @@ RDMA_ROWS = [
 SDP_ROWS = [
     sdp_row("bcopy", "1 MiB writes, bcopy only", bcopy_only),
     sdp_row("sync", "synchronous zcopy", sdp.stream),
-    sdp_row("async-hits", "asynchronous, cache hits", partial(sdp.stream, options="--async 4"),
+    sdp_row("async-hits", "asynchronous, cache hits", partial(sdp.stream, options="--async 8"),
             replace(EAGER, name="bcopy only", measure=bcopy_only, target="1.25x"), verbs_target="0.95x"),
     # Left to itself, the library would turn to copying wherever that is cheaper than a miss.
-    sdp_row("async-misses", "asynchronous, misses", partial(sdp.stream, options="--async 4 --fresh", threshold="64k")),
+    sdp_row("async-misses", "asynchronous, misses", partial(sdp.stream, options="--async 8 --fresh", threshold="64k")),
     # Its buffer is a mapped file, so every write misses.
     Row("sdp-iperf3", "iperf3, 1 MiB writes", THROUGHPUT, sdp.iperf3_stream, EAGER, (
         replace(EAGER, name="bcopy only", measure=partial(sdp.iperf3_stream, threshold="0")),

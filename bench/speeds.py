@@ -40,11 +40,11 @@ def bare(bed: Bed, mode: Mode, channel: str, work: str, figure: str, size: int =
     return pair_result(work, size, figure, bed.client.run(f"{wrapper} pair {work} {size} 1 {channel}", mode).json())
 
 
-def plain_message_rate(bed: Bed, mode: Mode) -> Result:
-    """sockperf needs calls that rsockets lacks, so programs/pair.c stands in."""
-    command, target = f"pair stream {MESSAGE} 3", f"{bed.address} {bed.port}"
+def plain_stream(bed: Bed, mode: Mode, size: int, figure: str) -> Result:
+    """programs/pair.c stands in where a peer cannot run the standard tool, as rsockets cannot run sockperf."""
+    command, target = f"pair stream {size} {bed.size(shm=1, rdma=3)}", f"{bed.address} {bed.port}"
     bed.server.start(f"{command} listen {target}", mode, port=bed.port)
-    return pair_result("stream", MESSAGE, "messages", bed.client.run(f"{command} connect {target}", mode).json())
+    return pair_result("stream", size, figure, bed.client.run(f"{command} connect {target}", mode).json())
 
 
 def busy_pairs(bed: Bed, mode: Mode, count: int, channel: str = "tcp") -> Result:

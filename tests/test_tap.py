@@ -74,8 +74,8 @@ def test_both_ends_taps_hold_the_same_whole_stream(bed):
 @pytest.mark.lanes("rdma")
 def test_taps_hold_asynchronous_zero_copy(bed):
     size = 256 * KIB
-    processes = start_lend(bed, f"post ready aio libaio stream-reads {size}", f"await go aio libaio writes 4 {size} reap")
-    assert_taps_hold_one_stream(bed, processes, 4 * size)
+    server, client = f"post ready aio libaio stream-reads {size}", f"await go aio libaio writes 4 {size} reap"
+    assert_taps_hold_one_stream(bed, start_lend(bed, server, client), 4 * size)
     assert zcopy_bytes(bed.client) > 0
 
 

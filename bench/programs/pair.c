@@ -1,5 +1,6 @@
 // The same two loops over TCP, a unix socket, or a bare shared-memory ring. It prints its result as JSON.
 //   pair round-trip|stream SIZE SECONDS unix|ring
+//   pair stream SIZE SECONDS single-copy
 //   pair round-trip|stream SIZE SECONDS listen|connect ADDRESS PORT
 #include <arpa/inet.h>
 #include <err.h>
@@ -11,6 +12,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -18,7 +21,7 @@
 
 enum { RING_SIZE = 256 << 10, BUFFER_SIZE = 128 << 10, MOST_SAMPLES = 4 << 20, STREAM_BATCH = 64 };
 
-// It spins and never sleeps, checks nothing, and cannot hand back: the limit for any lane.
+// It spins and never sleeps, checks nothing, and cannot hand back: the limit for ordinary copies.
 struct ring {
   _Alignas(128) atomic_size_t written;
   _Alignas(128) atomic_size_t consumed;
@@ -29,13 +32,17 @@ struct ring {
 static int fd;
 static struct ring *outgoing, *incoming;
 static char buffer[BUFFER_SIZE];
+// With a single copy the rings carry only offsets, and the reader fetches the bytes from this process.
+static bool is_single_copy;
+static pid_t writer;
 
 static size_t ring_write(const char *bytes, size_t size) {
   static size_t written, consumed;
   while (written - consumed == RING_SIZE) consumed = atomic_load_explicit(&outgoing->consumed, memory_order_acquire);
   size = MIN(size, MIN(RING_SIZE - (written - consumed), RING_SIZE - written % RING_SIZE));
-  memcpy(outgoing->bytes + written % RING_SIZE, bytes, size);
+  if (!is_single_copy) memcpy(outgoing->bytes + written % RING_SIZE, bytes, size);
   atomic_store_explicit(&outgoing->written, written += size, memory_order_release);
+  while (is_single_copy && consumed != written) consumed = outgoing->consumed;
   return size;
 }
 
@@ -46,7 +53,10 @@ static size_t ring_read(char *bytes, size_t size) {
     written = atomic_load_explicit(&incoming->written, memory_order_acquire);
   }
   size = MIN(size, MIN(written - consumed, RING_SIZE - consumed % RING_SIZE));
-  memcpy(bytes, incoming->bytes + consumed % RING_SIZE, size);
+  if (is_single_copy && size > 0)
+    CHECK(process_vm_readv(writer, &(struct iovec){bytes, size}, 1, &(struct iovec){buffer, size}, 1, 0));
+  else
+    memcpy(bytes, incoming->bytes + consumed % RING_SIZE, size);
   atomic_store_explicit(&incoming->consumed, consumed += size, memory_order_release);
   return size;
 }
@@ -122,7 +132,8 @@ static bool over_unix_socket(void) {
 static bool over_ring(void) {
   struct ring *rings = mmap(NULL, 2 * sizeof *rings, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (rings == MAP_FAILED) err(1, "mmap");
-  bool leads = CHECK(fork()) != 0;
+  // The child writes, since the usual ptrace rules let only a parent read another's memory.
+  bool leads = (writer = CHECK(fork())) == 0;
   outgoing = &rings[leads];
   incoming = &rings[!leads];
   return leads;
@@ -144,14 +155,17 @@ static bool over_tcp(bool leads, const char *host, const char *port) {
 
 int main(int argc, char **argv) {
   if (argc != 5 && argc != 7)
-    errx(2, "usage: pair round-trip|stream SIZE SECONDS unix|ring|listen|connect [ADDRESS PORT]");
+    errx(2, "usage: pair round-trip|stream SIZE SECONDS unix|ring|single-copy|listen|connect [ADDRESS PORT]");
   bool echoes = strcmp(argv[1], "round-trip") == 0;
   size_t size = MIN(strtoul(argv[2], NULL, 10), BUFFER_SIZE);
+  is_single_copy = strcmp(argv[4], "single-copy") == 0;
+  memset(buffer, 1, sizeof buffer);
   bool leads = argc == 7                      ? over_tcp(strcmp(argv[4], "connect") == 0, argv[5], argv[6])
-               : strcmp(argv[4], "ring") == 0 ? over_ring()
-                                              : over_unix_socket();
+               : strcmp(argv[4], "unix") == 0 ? over_unix_socket()
+                                              : over_ring();
   if (leads)
     lead(echoes, size, atof(argv[3]));
   else
     follow(echoes, size);
+  if (writer) CHECK(wait(NULL));
 }
