@@ -18,7 +18,7 @@ pub struct Account {
 }
 
 /// How many zero-copy buffers were found registered already, and how many were not.
-#[derive(Clone, Copy, Deserialize, Serialize)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct Cache {
     pub hits: u64,
     pub misses: u64,

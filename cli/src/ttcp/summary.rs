@@ -11,7 +11,9 @@ use sidelane_core::observe::text::Printable;
 
 use super::Args;
 use super::meter::Measurement;
-use super::witness::{Cache, KernelTcp, Paths, Report};
+use super::witness::{KernelTcp, Report};
+use crate::account::{Bytes, Cache};
+use crate::reasons::{NO_LIBRARY, UNTRACKED};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -75,8 +77,8 @@ impl Summary {
     /// The stream must still be open: the library forgets it at close.
     pub fn new(args: &Args, ends: (SocketAddr, SocketAddr), run: Measurement, stream: &TcpStream) -> Result<Summary> {
         let report = Report::of(stream)?.unwrap_or_else(|| without_library(args, run.bytes));
-        let both_ways = |path: fn(&Paths) -> u64| (path(&report.sent) + path(&report.received)) as f64;
-        let total = both_ways(|paths| paths.tcp + paths.bcopy + paths.zcopy).max(1.0);
+        let both_ways = |path: fn(&Bytes) -> u64| (path(&report.sent) + path(&report.received)) as f64;
+        let total = both_ways(|paths| paths.total()).max(1.0);
         let unmapped = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         let seconds = run.elapsed.as_secs_f64();
         Ok(Summary {
@@ -101,8 +103,8 @@ impl Summary {
 }
 
 fn without_library(args: &Args, bytes: u64) -> Report {
-    let by_tcp = |moved: bool| Paths { tcp: if moved || args.round_trip { bytes } else { 0 }, ..Paths::default() };
-    let reason = if args.kernel { "no-library" } else { "untracked" };
+    let by_tcp = |moved: bool| Bytes { tcp: if moved || args.round_trip { bytes } else { 0 }, ..Bytes::default() };
+    let reason = if args.kernel { NO_LIBRARY } else { UNTRACKED };
     Report {
         lane: "tcp".into(),
         reason: Some(reason.into()),

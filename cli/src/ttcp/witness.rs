@@ -6,34 +6,21 @@ use std::os::fd::{AsRawFd, RawFd};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::account::{Bytes, Cache};
+
 /// The library answers this socket option with the connection's report line.
 const SOL_SIDELANE: libc::c_int = 0x534c;
 const SIDELANE_REPORT: libc::c_int = 1;
-
-/// One direction's bytes, by the way that they went.
-#[derive(Clone, Copy, Default, Deserialize, Serialize)]
-pub struct Paths {
-    pub tcp: u64,
-    pub bcopy: u64,
-    pub zcopy: u64,
-}
 
 /// The library's account.
 #[derive(Deserialize, Serialize)]
 pub struct Report {
     pub lane: String,
     pub reason: Option<String>,
-    pub sent: Paths,
-    pub received: Paths,
+    pub sent: Bytes,
+    pub received: Bytes,
     #[serde(default)]
     pub cache: Cache,
-}
-
-/// How many buffers were found registered already, and how many were not.
-#[derive(Default, Deserialize, Serialize)]
-pub struct Cache {
-    pub hits: u64,
-    pub misses: u64,
 }
 
 impl Report {
