@@ -17,7 +17,8 @@ install: $(PRODUCTS)
 	install -D -m 755 -t '$(ROOT)/bin' target/release/sidelane
 	install -D -m 644 -t '$(ROOT)/lib' target/release/libsidelane.so
 	install -D -m 644 -t '$(ROOT)/include' include/sdp_sock.h
-	install -D -m 644 -t '$(ROOT)/share/doc/sidelane' LICENSE $(wildcard README.md) docs/*.md
+	install -D -m 644 -t '$(ROOT)/share/doc/sidelane' LICENSE README.md
+	install -D -m 644 -t '$(ROOT)/share/doc/sidelane/docs' docs/*
 	install -D -m 644 -t '$(ROOT)/share/doc/sidelane/examples' config/*.conf
 	umask 022 && mkdir -p '$(ROOT)/lib/pkgconfig' && \
 	  $(FILL_IN) packaging/sidelane.pc.in >'$(ROOT)/lib/pkgconfig/sidelane.pc' && \
