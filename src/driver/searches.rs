@@ -12,7 +12,7 @@ use super::{Connection, Handle, idle, setup};
 use crate::config::LaneChoice;
 use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
 use crate::sys::clock::Instant;
-use crate::sys::{net, private, task, verbs};
+use crate::sys::{net, private, task};
 use crate::wire::Reason;
 
 /// A dial can come before the listener. The pause doubles from the first value to the second.
@@ -61,7 +61,7 @@ pub fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
 pub fn load_libraries(peer: SocketAddr) {
     let _section = task::Section::enter();
     if choose_lane(peer) == Ok(Kind::Rdma) {
-        task::without_cancellation(verbs::load);
+        task::without_cancellation(rdma::load_libraries);
     }
 }
 

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use memory::Memory;
 pub(crate) use memory::forget_pinned;
-pub use rendezvous::{Options, could_reach, start};
+pub use rendezvous::{Options, could_reach, load_libraries, start};
 
 use super::ring::Ring;
 use super::{Interest, Kind, Lane, Traits, Zcopy};

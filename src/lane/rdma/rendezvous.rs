@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use once_cell::race::OnceBool;
+
 use super::{Rdma, Unconnected};
 use crate::lane::{Endpoints, Progress, Rendezvous};
 use crate::rules::Role;
@@ -34,6 +36,12 @@ fn check_host() -> Result<(), Reason> {
         true if !verbs::has_devices() => Err(Reason::NoRdmaDevice),
         true => Ok(()),
     }
+}
+
+/// Loads all that a lane will need. librdmacm's first call loads the devices' providers.
+pub fn load_libraries() {
+    static DONE: OnceBool = OnceBool::new();
+    DONE.get_or_init(|| check_host().is_ok() && EventChannel::new().is_ok());
 }
 
 /// Whether the route to `peer` starts at an address that an RDMA device has.
