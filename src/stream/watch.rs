@@ -17,6 +17,7 @@ pub(super) struct Watch {
     pub refused: bool,
     pub backed_up: bool,
     peer_consumed: u64,
+    consumed: u64,
     still_ticks: u32,
 }
 
@@ -32,7 +33,8 @@ impl Stream {
         if self.watch.next.is_none() {
             self.watch.next = Some(kernel.now() + TICK);
             self.watch.still_ticks = 0;
-            self.watch.peer_consumed = self.lane.as_mut().map_or(0, |lane| lane.unconsumed().0);
+            (self.watch.peer_consumed, self.watch.consumed) =
+                self.lane.as_mut().map_or((0, 0), |lane| (lane.unconsumed().0, lane.unread().0));
             self.revise();
         }
     }
@@ -47,8 +49,10 @@ impl Stream {
         let peer_consumed = lane.unconsumed().0;
         let moved = std::mem::replace(&mut watch.peer_consumed, peer_consumed) != peer_consumed;
         watch.still_ticks = if watch.refused && !moved { watch.still_ticks + 1 } else { 0 };
-        // With both rings full, each program is probably waiting for the other.
-        let mutual = lane.unread().1 > lane.traits().capacity - lane.traits().low_water();
+        // With both rings full and neither read, each program is probably waiting for the other.
+        let (consumed, unread) = lane.unread();
+        let is_reading = std::mem::replace(&mut watch.consumed, consumed) != consumed;
+        let mutual = !is_reading && unread > lane.traits().capacity - lane.traits().low_water();
         if watch.still_ticks >= if mutual { 1 } else { STALL_TICKS } {
             self.give_up(kernel, Reason::Stalled);
         } else if !lane.confirm() || watch.refused {

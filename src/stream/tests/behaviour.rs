@@ -255,3 +255,17 @@ fn large_writes_go_by_zero_copy() {
     };
     simulate(&[Kind::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.counts().1.zcopy, 0));
 }
+
+#[test]
+fn two_full_rings_are_no_deadlock_while_one_end_reads() {
+    let arrange = |plan: &mut Plan| {
+        for end in &mut plan.ends {
+            end.policy.ring_size = 512;
+            end.threads = vec![vec![Op::Send(600)], Vec::new()];
+        }
+        plan.ends[0].threads[1].extend([Op::Sleep(SECOND / 10), Op::Receive(1)].repeat(7));
+        plan.ends[0].threads[1].extend([Op::ExpectLane, Op::Receive(593), Op::Sleep(SECOND)]);
+        plan.ends[1].threads[1].extend([Op::Sleep(SECOND * 3 / 4), Op::Receive(600), Op::Sleep(SECOND)]);
+    };
+    simulate(&[Kind::Shm], arrange, |world| assert!(world.hosts.iter().all(|host| host.stream.counts().0.tcp == 0)));
+}
