@@ -292,7 +292,11 @@ impl Connection {
     }
 
     fn log_changes(&mut self) {
-        let now = (self.stream.is_live(), self.stream.reason().filter(|_| !self.stream.needs().seeking));
+        // No answer is no news while a lane is sought or being set up.
+        let is_settled = |reason: &Reason| {
+            !self.stream.needs().seeking && (*reason != Reason::NoAnswer || self.stream.lane_number().is_none())
+        };
+        let now = (self.stream.is_live(), self.stream.reason().filter(is_settled));
         let (was_live, old_reason) = std::mem::replace(&mut self.logged, now);
         let required = self.start == Start::Required;
         match now {
