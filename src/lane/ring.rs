@@ -81,6 +81,11 @@ impl Ring {
     }
 
     #[inline]
+    pub fn prepare_write(&self, offset: u64) {
+        memory::prepare_write(self.at(self.span(offset, 0).0));
+    }
+
+    #[inline]
     pub fn get_slice(&self, offset: u64, into: &mut [MaybeUninit<u8>]) {
         let ((index, first), to) = (self.span(offset, into.len()), into.as_mut_ptr().cast::<u8>());
         // SAFETY: each span lies inside the ring, and inside the slice.

@@ -125,3 +125,15 @@ pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
         std::ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
     }
 }
+
+/// Hints that this core is about to write to the cache line at `address`.
+#[inline]
+pub fn prepare_write(address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes no memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}

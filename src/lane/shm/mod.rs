@@ -1,5 +1,6 @@
 //! A lane between two processes on one host: rings in a sealed memory file, and a unix socket for a bell.
 
+mod pace;
 mod protocol;
 mod rendezvous;
 mod stores;
@@ -20,12 +21,15 @@ use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Status};
 
 const STEP: usize = 32 << 10;
+/// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
+const WRITE_AHEAD: u64 = 1 << 10;
 
 struct Shm {
     protocol: Protocol<'static, PrivateFd, STEP>,
     outgoing: Ring,
     incoming: Ring,
     stores: stores::Stores,
+    pace: pace::Pace,
     traits: Traits,
     _mapping: Mapping,
 }
@@ -54,7 +58,15 @@ impl Shm {
             peer_identity: peer.uid.into(),
         };
         let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
-        Ok(Self { protocol, outgoing, incoming, stores: Default::default(), traits, _mapping: mapping })
+        Ok(Self {
+            protocol,
+            outgoing,
+            incoming,
+            stores: Default::default(),
+            pace: Default::default(),
+            traits,
+            _mapping: mapping,
+        })
     }
 }
 
@@ -82,15 +94,24 @@ impl Lane for Shm {
     fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> bool {
         let is_easy =
             message.len() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.len());
-        is_easy && self.protocol.write(message.len(), |offset, _| self.outgoing.put_slice(offset, message)) != 0
+        let put = |offset, _| {
+            self.outgoing.put_slice(offset, message);
+            self.outgoing.prepare_write(offset + WRITE_AHEAD);
+        };
+        is_easy && self.protocol.write(message.len(), put) != 0
     }
 
     fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> usize {
         let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.len()) };
-        if count >= STEP {
+        if !(1..STEP).contains(&count) {
             return 0;
         }
-        self.protocol.read(count, false, |offset, _| self.incoming.get_slice(offset, &mut into[..count]))
+        self.incoming.get_slice(self.protocol.offsets().1, &mut into[..count]);
+        self.protocol.consume(count);
+        if count != self.pace.found {
+            self.pace.note(count, self.protocol.offsets().0, self.protocol.available() == 0);
+        }
+        count
     }
 
     fn limit(&mut self, limit: usize) {

@@ -49,6 +49,12 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
         }
     }
 
+    /// The offsets that this end has written, and consumed.
+    #[inline]
+    pub fn offsets(&self) -> (u64, u64) {
+        (self.written, self.consumed)
+    }
+
     #[inline]
     fn held(&self) -> usize {
         (self.written - self.peer_consumed) as usize
@@ -60,13 +66,13 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     }
 
     #[inline]
-    fn available(&self) -> usize {
+    pub fn available(&self) -> usize {
         (self.peer_written - self.consumed) as usize
     }
 
     #[inline]
     fn load_peer_consumed(&mut self) {
-        // Pairs with the store in `read`: the peer has finished copying what we may now overwrite.
+        // Pairs with the store in `consume`: the peer has finished copying what we may now overwrite.
         match self.theirs.consumed.0.load(Acquire) {
             offset if (self.peer_consumed..=self.written).contains(&offset) => self.peer_consumed = offset,
             _ => self.fault |= Flags::BROKEN,
@@ -149,16 +155,22 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
         while left > 0 {
             let step = left.min(STEP);
             get(self.consumed, step);
-            self.consumed += step as u64;
+            self.consume(step);
             left -= step;
-            self.ours.consumed.0.store(self.consumed, Release);
-            // Pairs with the fence in `arm`.
-            fence(SeqCst);
-            if self.peer_waits_for(WAITS_FOR_ROOM) {
-                self.offer_room();
-            }
         }
         count
+    }
+
+    /// Gives the peer back `count` readable bytes, which have been copied out.
+    #[inline]
+    pub fn consume(&mut self, count: usize) {
+        self.consumed += count as u64;
+        self.ours.consumed.0.store(self.consumed, Release);
+        // Pairs with the fence in `arm`.
+        fence(SeqCst);
+        if self.peer_waits_for(WAITS_FOR_ROOM) {
+            self.offer_room();
+        }
     }
 
     #[inline]
@@ -230,7 +242,7 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     /// Asks for one ring of the bell, at a change of status or one of the `WAITS_*` events.
     pub fn arm(&mut self, events: u32) {
         self.ours.waits.0.fetch_or(WAITS_FOR_STATUS | events, Relaxed);
-        // Pairs with the fences in `write`, `read` and `publish`.
+        // Pairs with the fences in `write`, `consume` and `publish`.
         fence(SeqCst);
     }
 }

@@ -1,0 +1,79 @@
+//! Lets a dense stream of small messages gather between two reads.
+//!
+//! Each look at the ring takes a cache line from the writer, whose next send must wait to get it back. Between distant
+//! cores that is most of a send's time. An answered message, or one after a pause, is never kept waiting.
+
+use std::time::Duration;
+
+use crate::sys::clock::Instant;
+
+/// How far apart the reads of a dense stream are kept.
+const INTERVAL: Duration = Duration::from_micros(8);
+/// A read that comes no later than this after its turn still belongs to the stream.
+const SLACK: Duration = Duration::from_micros(3);
+/// Reads in a row, each hard on the last and with no answer between, that make a stream dense.
+const RUN: u32 = 16;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    /// What the last read found. Reads that all find the same are keeping step with the writer.
+    pub found: usize,
+    written: u64,
+    run: u32,
+    last: Instant,
+}
+
+impl Pace {
+    /// A read has found another `count` of bytes than the last, when this end had `written` so many.
+    #[cold]
+    pub fn note(&mut self, count: usize, written: u64, is_drained: bool) {
+        self.found = count;
+        if self.may_gather(written, is_drained) {
+            let mut now = Instant::now();
+            let due = self.next_turn(now);
+            while now < due {
+                std::hint::spin_loop();
+                now = Instant::now();
+            }
+        }
+    }
+
+    fn may_gather(&mut self, written: u64, is_drained: bool) -> bool {
+        let may_gather = std::mem::replace(&mut self.written, written) == written && is_drained;
+        self.run = if may_gather { self.run } else { 0 };
+        may_gather
+    }
+
+    /// When the read that was made at `now` may return.
+    fn next_turn(&mut self, now: Instant) -> Instant {
+        let due = self.last + INTERVAL;
+        self.run = if now < due + SLACK { self.run.saturating_add(1) } else { 0 };
+        self.last = if self.run >= RUN { due.max(now) } else { now };
+        self.last
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of a hundred reads wait, when each comes `gap` after the last has returned.
+    fn waits(gap: Duration, answer_every: u64, is_drained: bool) -> usize {
+        let (mut pace, mut now) = (Pace::default(), Instant(1 << 30));
+        let waits = |read: &u64| {
+            let made = now + gap;
+            now = if pace.may_gather(read / answer_every, is_drained) { pace.next_turn(made) } else { made };
+            now != made
+        };
+        (0..100).filter(waits).count()
+    }
+
+    #[test]
+    fn only_a_dense_unanswered_stream_waits() {
+        let dense = Duration::from_nanos(300);
+        assert_eq!(waits(dense, u64::MAX, true), 100 - RUN as usize);
+        assert_eq!(waits(dense, 10, true), 0);
+        assert_eq!(waits(dense, u64::MAX, false), 0);
+        assert_eq!(waits(INTERVAL, u64::MAX, true), 0);
+    }
+}
