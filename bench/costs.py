@@ -23,10 +23,10 @@ RAISED_LIMIT = f"prlimit --nofile={CROWD + 100}:"
 CROWD_TURNS = 9
 
 
-def profile(bed: Bed, mode: Mode, channel: str, call: str) -> str:
+def profile(bed: Bed, mode: Mode, channel: str, call: str, count: int = CALLS) -> str:
     """Gives callgrind's account of programs/calls.c's calls whose names match."""
     options = f"--toggle-collect=measured_{call} --collect-systime=yes --compress-strings=no --callgrind-out-file=out"
-    bed.client.run(f"valgrind --tool=callgrind --fair-sched=yes {options} calls {channel} {CALLS}", mode)
+    bed.client.run(f"valgrind --tool=callgrind --fair-sched=yes {options} calls {channel} {count}", mode)
     return bed.client.read("out")
 
 
@@ -41,9 +41,13 @@ def system_calls(bed: Bed, mode: Mode) -> Result:
 
 
 def allocations(bed: Bed, mode: Mode) -> Result:
-    """The value is for one send and its recv."""
-    counts = re.findall(r"^cfn=.*alloc.*\ncalls=(\d+)", profile(bed, mode, "socket", "*"), re.MULTILINE)
-    return Result(sum(map(int, counts)) / CALLS, CALLS * MESSAGE)
+    """The value is for one send and its recv. callgrind also lists the start-up's calls, which the difference drops."""
+
+    def total(count: int) -> int:
+        account = profile(bed, mode, "socket", "*", count)
+        return sum(map(int, re.findall(r"^cfn=.*alloc.*\ncalls=(\d+)", account, re.MULTILINE)))
+
+    return Result((total(2 * CALLS) - total(CALLS)) / CALLS, 3 * CALLS * MESSAGE, 2)
 
 
 def start_up(bed: Bed, mode: Mode) -> Result:
