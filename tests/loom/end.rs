@@ -67,13 +67,15 @@ impl<'a> End<'a> {
     }
 
     pub fn read(&mut self, len: usize, peek: bool) -> usize {
-        let ring = &self.memory.rings[1 - self.side];
-        self.protocol.read(len, peek, |offset, count| {
+        let (ring, (_, before)) = (&self.memory.rings[1 - self.side], self.protocol.offsets());
+        let count = self.protocol.read(len, peek, |offset, count| {
             for at in offset as usize..offset as usize + count {
                 // SAFETY: loom checks that nothing races with this.
                 assert_eq!(ring[at % RING_SIZE].with(|byte| unsafe { *byte }), at as u8 + 1);
             }
-        })
+        });
+        assert_eq!(self.protocol.offsets().1 - before, if peek { 0 } else { count as u64 });
+        count
     }
 
     /// Tries, arms, tries again and sleeps, as a blocking call does. loom reports a lost wake-up as a deadlock.
