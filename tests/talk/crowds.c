@@ -1,7 +1,9 @@
 // Steps for many connections at once.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/epoll.h>
+#include <sys/timerfd.h>
 
 #include "talk.h"
 
@@ -62,6 +64,24 @@ STEP(crowd) {
 STEP(crowd_echo) {
   size_t size = next_number();
   for (size_t i = 0; i < crowd_size; i++) exchange(&crowd[i], size);
+}
+
+// MILLISECONDS: asks epoll again and again which of the crowd are writable. No answer may name one twice.
+STEP(crowd_watch) {
+  int epoll = CHECK(epoll_create1(0)), timer = CHECK(timerfd_create(CLOCK_MONOTONIC, 0));
+  size_t milliseconds = next_number(), room = 2 * crowd_size, *last_answer = calloc(crowd_size, sizeof *last_answer);
+  struct epoll_event *events = calloc(room, sizeof *events);
+  struct itimerspec limit = {.it_value = {milliseconds / 1000, milliseconds % 1000 * 1000000}};
+  CHECK(timerfd_settime(timer, 0, &limit, NULL));
+  for (size_t i = 0; i < crowd_size; i++)
+    CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, crowd[i].fd, &(struct epoll_event){EPOLLOUT, {.u64 = i}}));
+  for (size_t answer = 1; !CHECK(poll(&(struct pollfd){timer, POLLIN, 0}, 1, 0)); answer++) {
+    for (int i = 0, count = CHECK(epoll_wait(epoll, events, room, 0)); i < count; i++) {
+      size_t member = events[i].data.u64;
+      if (last_answer[member] == answer) errx(1, "one epoll_wait names connection %zu twice", member);
+      last_answer[member] = answer;
+    }
+  }
 }
 
 STEP(crowd_close) {

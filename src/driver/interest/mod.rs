@@ -72,6 +72,8 @@ pub struct Interest {
     pub is_spent: bool,
     /// Whether the stream, and not the kernel, says what is ready.
     pub is_managed: bool,
+    /// The last wait that passed on an event of the kernel's. If it has turned managed since, that wait must not add another.
+    pub passed_on_in: u64,
     /// Deleted by the program, and left in the kernel's set: event loops delete and add at every request.
     is_parked: bool,
     /// Whether it is on the set's hot list.
@@ -272,6 +274,7 @@ impl Interests {
             wanted,
             is_spent: false,
             is_managed: false,
+            passed_on_in: 0,
             is_parked: false,
             is_hot: false,
             idle_calls: 0,

@@ -26,6 +26,8 @@ pub struct State {
     pub hot: VecDeque<Member>,
     /// Threads in the kernel's epoll_wait, who must hear of a member that turns hot.
     pub sleepers: u32,
+    /// Numbers the waits, from 1.
+    pub waits: u64,
     /// Whether the set is itself polled, so that there may be a sleeper at any time.
     pub is_nested: bool,
     /// Sets that are members of this one.

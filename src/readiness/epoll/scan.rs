@@ -46,12 +46,15 @@ fn pending(connection: &mut Connection, events: i16, is_edge: bool, reported: Op
     (if is_new { ready } else { 0 }, edges)
 }
 
-/// Returns whether the member is ready. With a `slot`, the event goes there and counts as reported.
+/// Returns whether the member is ready. With a wait's number and a `slot`, the event goes there and counts as reported.
 #[inline]
-fn visit(held: &mut Held, set: &Set, fd: RawFd, mode: Mode, slot: Option<&mut epoll_event>) -> bool {
+fn visit(held: &mut Held, set: &Set, fd: RawFd, mode: Mode, slot: Option<(u64, &mut epoll_event)>) -> bool {
     let Some(interest) = held.interests.find(set, fd) else { return false };
     if !interest.is_managed || interest.is_spent {
         interest.cool();
+        return false;
+    }
+    if slot.as_ref().is_some_and(|slot| slot.0 == interest.passed_on_in) {
         return false;
     }
     interest.idle_calls += u32::from(mode == Mode::First);
@@ -65,7 +68,7 @@ fn visit(held: &mut Held, set: &Set, fd: RawFd, mode: Mode, slot: Option<&mut ep
     let (ready, edges) = pending(held, events, is_edge, reported);
     let Some(interest) = held.interests.find(set, fd) else { return false };
     let mut stays_ready = ready != 0;
-    if let Some(slot) = slot.filter(|_| ready != 0) {
+    if let Some((_, slot)) = slot.filter(|_| ready != 0) {
         *slot = interest.fire(ready as u16 as u32);
         (interest.reported, interest.idle_calls, stays_ready) = (Some(edges), 0, !is_edge);
     }
@@ -88,8 +91,8 @@ fn claim(member: Member) -> Option<Held> {
     Some(held)
 }
 
-/// Reports ready members into `events`.
-pub(super) fn scan(set: &Set, events: &mut [epoll_event], mode: Mode) -> Found {
+/// Reports ready members into `events`, for the wait of this number.
+pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], mode: Mode) -> Found {
     let mut found = Found::default();
     for (visited, &member) in hot_members(set).iter().enumerate() {
         let Some(slot) = events.get_mut(found.count) else {
@@ -101,7 +104,7 @@ pub(super) fn scan(set: &Set, events: &mut [epoll_event], mode: Mode) -> Found {
             break;
         };
         if let Some(mut held) = claim(member) {
-            found.count += usize::from(visit(&mut held, set, member.1, mode, Some(slot)));
+            found.count += usize::from(visit(&mut held, set, member.1, mode, Some((wait, slot))));
             found.has_lane = found.has_lane || held.stream.is_worth_spinning();
         }
     }

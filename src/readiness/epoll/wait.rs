@@ -26,6 +26,7 @@ pub enum Clock {
 struct Wait<'a> {
     epoll: RawFd,
     set: Arc<Set>,
+    number: u64,
     events: &'a mut [epoll_event],
     /// Whether another thread, or a poll from outside, relies on the kernel's set to show all that is ready.
     is_watched: bool,
@@ -45,15 +46,15 @@ impl Drop for Sleeper<'_> {
 impl Wait<'_> {
     fn scan(&mut self, from: usize, mode: Mode) -> usize {
         let mode = if self.is_watched { Mode::Arm } else { mode };
-        let Found { count, has_lane } = scan(&self.set, &mut self.events[from..], mode);
+        let Found { count, has_lane } = scan(&self.set, self.number, &mut self.events[from..], mode);
         self.has_lane = has_lane;
         count
     }
 
     /// Acts on the cookies among the kernel's events, and returns how many events are left for the program.
-    fn translate(&mut self, from: usize, count: usize) -> usize {
-        let mut kept = from;
-        for index in from..from + count {
+    fn translate(&mut self, count: usize) -> usize {
+        let mut kept = 0;
+        for index in 0..count {
             let event = self.events[index];
             let event = match Cookie::decode(event.u64) {
                 None => Some(event),
@@ -64,7 +65,7 @@ impl Wait<'_> {
                 kept += 1;
             }
         }
-        kept - from
+        kept
     }
 
     fn redeem(&self, cookie: Cookie, events: u32) -> Option<epoll_event> {
@@ -78,40 +79,41 @@ impl Wait<'_> {
             Cookie::Socket(fd) => {
                 let mut held = table::lock(fd).and_then(Held::claimed)?;
                 held.follow_interests();
-                return held.interests.find(&self.set, fd)?.take_kernel_event(events);
+                let interest = held.interests.find(&self.set, fd)?;
+                return interest.take_kernel_event(events).inspect(|_| interest.passed_on_in = self.number);
             }
         }
         None
     }
 
     /// Takes what the kernel has now. Cookies take up places, so one batch may not be all.
-    fn ask_kernel(&mut self, from: usize) -> Result<usize> {
-        let room = self.events.len() - from;
-        if room == 0 {
-            return Ok(0);
-        }
+    fn ask_kernel(&mut self) -> Result<usize> {
         loop {
-            let count = poll::epoll_wait(self.epoll, &mut self.events[from..], Some(Duration::ZERO))?;
-            let kept = self.translate(from, count);
-            if kept != 0 || count < room {
+            let count = poll::epoll_wait(self.epoll, self.events, Some(Duration::ZERO))?;
+            let kept = self.translate(count);
+            if kept != 0 || count < self.events.len() {
                 return Ok(kept);
             }
         }
     }
 
-    /// One look at the hot members, and at the kernel if `thorough`. Whichever filled the array last time goes second.
+    /// One look at the hot members, and at the kernel if `thorough`. After the kernel has filled the array, the members
+    /// have a turn alone: one that the kernel took over between the two looks would be reported twice.
     fn look(&mut self, mode: Mode, thorough: bool, lanes_first: bool) -> Result<usize> {
         if !thorough {
             return Ok(self.scan(0, mode));
         }
         let early = if lanes_first { self.scan(0, mode) } else { 0 };
-        let from_kernel = self.ask_kernel(early)?;
-        let from_lanes = if early == 0 { self.scan(from_kernel, mode) } else { early };
-        pace::note(from_kernel, from_lanes);
+        let from_kernel = if early == 0 { self.ask_kernel()? } else { 0 };
         if lanes_first != (from_kernel == self.events.len()) {
             let _section = Section::enter();
             self.set.lock().lanes_first = !lanes_first;
         }
+        if early != 0 {
+            return Ok(early);
+        }
+        let from_lanes = self.scan(from_kernel, mode);
+        pace::note(from_kernel, from_lanes);
         Ok(from_kernel + from_lanes)
     }
 
@@ -130,7 +132,7 @@ impl Wait<'_> {
         let limit = patience.allowance();
         let count = patience.guard(alarm, || cancellable_wait(self.epoll, self.events, limit, patience.mask, clock))?;
         drop(sleeper);
-        let from_kernel = self.translate(0, count);
+        let from_kernel = self.translate(count);
         pace::note(from_kernel, 0);
         // With no cookie among the events, nothing has turned hot that the next call would not find.
         Ok(if from_kernel == count { count } else { from_kernel + self.scan(from_kernel, Mode::Spin) })
@@ -208,15 +210,16 @@ fn cancellable_wait(
 pub fn wait(epoll: RawFd, events: &mut [epoll_event], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
     task::cancellation_point();
     let set = Set::find(epoll)?;
-    let (is_hot, is_watched, lanes_first, has_children) = {
+    let (number, is_hot, is_watched, lanes_first, has_children) = {
         let _section = Section::enter();
-        let state = set.lock();
-        (!state.hot.is_empty(), state.is_watched(), state.lanes_first, !state.children.is_empty())
+        let mut state = set.lock();
+        state.waits += 1;
+        (state.waits, !state.hot.is_empty(), state.is_watched(), state.lanes_first, !state.children.is_empty())
     };
     if has_children {
         settle_children(&set);
     }
-    let mut wait = Wait { epoll, set, events, is_watched, has_lane: false };
+    let mut wait = Wait { epoll, set, number, events, is_watched, has_lane: false };
     let count = wait.run(patience, clock, is_hot, lanes_first);
     // What this call leaves hot has no armed bell, so others who wait must be told of it.
     let is_nested = {
