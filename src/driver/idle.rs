@@ -27,19 +27,19 @@ pub(super) struct Idleness {
 }
 
 fn next_check() -> Instant {
-    Instant((Instant::now().0 + 1).next_multiple_of(PERIOD.as_nanos() as u64))
+    (Instant::now() + Duration::from_nanos(1)).round_up(PERIOD)
 }
 
 impl Connection {
     fn carried(&self) -> u64 {
         let (sent, received) = self.stream.counts();
-        sent.bcopy + sent.zcopy + received.bcopy + received.zcopy
+        sent.on_lane() + received.on_lane()
     }
 
     /// The bytes that it has moved by any path.
     pub(super) fn traffic(&self) -> u64 {
         let (sent, received) = self.stream.counts();
-        self.carried() + sent.tcp + received.tcp
+        sent.total() + received.total()
     }
 
     /// Returns whether it was quiet, and has given its lane up.

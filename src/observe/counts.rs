@@ -9,6 +9,14 @@ pub struct Counts {
 }
 
 impl Counts {
+    pub fn on_lane(&self) -> u64 {
+        self.bcopy + self.zcopy
+    }
+
+    pub fn total(&self) -> u64 {
+        self.tcp + self.on_lane()
+    }
+
     /// Bytes that were held for TCP have gone on a lane.
     pub fn shift_to_lane(&mut self, bytes: usize) {
         let bytes = self.tcp.min(bytes as u64);

@@ -7,6 +7,8 @@ use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
 pub(super) const TICK: Duration = Duration::from_millis(250);
+/// Ticks fall on multiples of this, so that one wake-up serves many connections.
+const GRID: Duration = Duration::from_millis(50);
 /// A full ring that has not moved for this many ticks is handed back: TCP would have buffered more.
 const STALL_TICKS: u32 = 4;
 
@@ -18,6 +20,7 @@ pub(super) struct Watch {
     pub backed_up: bool,
     peer_consumed: u64,
     consumed: u64,
+    sent: u64,
     still_ticks: u32,
 }
 
@@ -27,12 +30,16 @@ impl Watch {
     }
 }
 
+fn next_tick(now: Instant) -> Instant {
+    (now + (TICK - GRID / 2)).round_up(GRID)
+}
+
 impl Stream {
     #[inline]
     pub(super) fn start_watch(&mut self, kernel: &mut dyn Kernel) {
         if self.watch.next.is_none() {
-            self.watch.next = Some(kernel.now() + TICK);
-            self.watch.still_ticks = 0;
+            self.watch.next = Some(next_tick(kernel.now()));
+            (self.watch.still_ticks, self.watch.sent) = (0, self.sent.on_lane());
             (self.watch.peer_consumed, self.watch.consumed) =
                 self.lane.as_mut().map_or((0, 0), |lane| (lane.unconsumed().0, lane.unread().0));
             self.revise();
@@ -53,10 +60,12 @@ impl Stream {
         let (consumed, unread) = lane.unread();
         let is_reading = std::mem::replace(&mut watch.consumed, consumed) != consumed;
         let mutual = !is_reading && unread > lane.traits().capacity - lane.traits().low_water();
+        // A dead link fails any request, so only the last before a silence needs a packet to confirm it.
+        let is_sending = std::mem::replace(&mut watch.sent, self.sent.on_lane()) != watch.sent;
         if watch.still_ticks >= if mutual { 1 } else { STALL_TICKS } {
             self.give_up(kernel, Reason::Stalled);
-        } else if !lane.confirm() || watch.refused {
-            watch.next = Some(now + TICK);
+        } else if is_sending || !lane.confirm() || watch.refused {
+            watch.next = Some(next_tick(now));
         }
     }
 }

@@ -27,6 +27,11 @@ impl Instant {
         self.since(Self::now())
     }
 
+    /// The first multiple of `period` from this instant on.
+    pub fn round_up(self, period: Duration) -> Self {
+        Self(self.0.next_multiple_of(period.as_nanos() as u64))
+    }
+
     /// The earlier of two optional deadlines.
     pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
         a.into_iter().chain(b).min()

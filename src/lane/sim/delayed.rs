@@ -195,6 +195,7 @@ impl Wire {
             } else {
                 if confirm && queues.signalled != queues.requests {
                     queues.post(None, true);
+                    port.empty_requests += 1;
                 }
                 return;
             };

@@ -34,6 +34,8 @@ pub struct Port {
     /// Whether the end's process is stopped, and so cannot help a transfer along.
     pub frozen: bool,
     pub dropped: bool,
+    /// How many of its requests only asked for a completion.
+    pub empty_requests: u32,
     consumed: usize,
     /// Immediate lanes only: the end's status, and what it wants its bell rung for.
     status: Status,

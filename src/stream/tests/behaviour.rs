@@ -134,6 +134,34 @@ fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
 }
 
 #[test]
+fn a_stream_that_keeps_sending_spends_no_request_on_checking_its_link() {
+    let arrange = |plan: &mut Plan| {
+        for _ in 0..50 {
+            plan.push(0, Op::Sleep(SECOND / 10));
+            plan.say(0, 1);
+            plan.say(1, 1);
+        }
+        expect_lane(plan);
+        end_in_order(plan);
+    };
+    // The close may need one.
+    simulate(&[Kind::Rdma], arrange, |world| assert!(world.empty_requests <= 1, "{}", world.empty_requests));
+}
+
+#[test]
+fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::Live, 0, Fault::Cut(60 * SECOND)));
+        for _ in 0..30 {
+            plan.push(0, Op::Sleep(SECOND / 10));
+            plan.say(0, 1);
+        }
+        end_in_order(plan);
+    };
+    simulate(&[Kind::Rdma], arrange, |world| assert!(world.hosts[0].stream.counts().0.tcp >= 15));
+}
+
+#[test]
 fn a_hand_back_by_both_ends_at_once_is_followed_by_a_new_lane() {
     let arrange = |plan: &mut Plan| {
         let hand_back = Fault::HandBack(Reason::Quiesced);

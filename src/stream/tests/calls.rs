@@ -126,7 +126,7 @@ impl Host {
 
     pub fn check_counts(&self, ledger: &Ledger) {
         let (account, (sent, received)) = (ledger.accounts[self.socket.side], self.stream.counts());
-        let [sent, received] = [sent, received].map(|counts| (counts.tcp + counts.bcopy + counts.zcopy) as usize);
+        let [sent, received] = [sent, received].map(|counts| counts.total() as usize);
         let unheard = if let crate::stream::offer::Offer::Over(count) = self.stream.offer { count } else { 0 };
         assert_eq!((sent - unheard, received), (account.sent, account.received), "the counts do not add up");
     }

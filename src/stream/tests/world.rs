@@ -51,6 +51,8 @@ impl Action {
 pub struct World {
     pub hosts: [Host; 2],
     pub ledger: Ledger,
+    /// The most requests that one end of a lane has posted only to ask for a completion.
+    pub empty_requests: u32,
     network: Rc<RefCell<Network>>,
     threads: [Vec<Thread>; 2],
     kind: Kind,
@@ -86,6 +88,7 @@ impl World {
             threads: plan.ends.each_ref().map(|end| end.threads.iter().map(|script| Thread::new(script)).collect()),
             kind: plan.kind,
             cables: Vec::new(),
+            empty_requests: 0,
             relays: Vec::new(),
             relays_next: false,
             cut_until: Instant::default(),
@@ -151,6 +154,8 @@ impl World {
         actions.extend((0..2).filter(has_segment).map(Action::Segment));
         drop(network);
         let (is_whole, is_prompt) = (is_due(self.cut_until), is_due(self.lane_delayed_until));
+        let counts = self.cables.iter().flat_map(|cable| cable.wire().ports.each_ref().map(|port| port.empty_requests));
+        self.empty_requests = counts.fold(self.empty_requests, u32::max);
         self.cables.retain(|cable| !cable.wire().is_abandoned());
         for (index, cable) in self.cables.iter().enumerate() {
             let mut wire = cable.wire();
