@@ -58,9 +58,10 @@ def test_a_hand_back_moves_the_rest_of_an_offer_to_tcp(bed, receiver, sender):
 
 
 @pytest.mark.parametrize("side", ["server", "client"])
-def test_a_dead_link_moves_the_rest_of_an_offer_to_tcp(bed, side):
+@pytest.mark.parametrize("reading", ["", "trust-poll"], ids=["blocking", "polling"])
+def test_a_dead_link_moves_the_rest_of_an_offer_to_tcp(bed, side, reading):
     """A cut at the server loses the writes, and one at the client the targets and acknowledgements."""
-    processes = start_lend(bed, f"{RECEIVER} get {MIB} post begun get-rest", f"{SENDER} put-until stop")
+    processes = start_lend(bed, f"{RECEIVER} {reading} get {MIB} post begun get-rest", f"{SENDER} put-until stop")
     bed.server.posted("begun")
     bed.alter(getattr(bed, side), CUT, HEAL)
     assert eventually(lambda: bed.traffic().tcp_bytes > MIB, bed.server.seconds)

@@ -87,6 +87,11 @@ impl Connection {
         if tap::is_on() { self.receive_tapped(into, flags) } else { self.stream.receive(&mut self.tcp, into, flags) }
     }
 
+    /// Whether a receive that has just found nothing was due bytes that had been on offer. It tells once.
+    pub fn take_promise(&mut self) -> bool {
+        self.behind_requests() & READABLE == 0 && self.stream.take_promise()
+    }
+
     /// The smallest piece that may go by zero copy. Zero means that none does.
     #[inline]
     pub fn smallest_offer(&self) -> usize {

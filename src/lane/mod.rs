@@ -172,6 +172,10 @@ pub trait Zcopy {
     /// Takes from the peer's offer if `into` is worth it, and otherwise has it copied to the ring. It may use up a
     /// ring of the bell.
     fn take(&mut self, into: &mut Buffers, peek: bool) -> usize;
+    /// Whether the bytes that follow those in the ring were on offer, and must now come another way. It tells once.
+    fn take_promise(&mut self) -> bool {
+        false
+    }
     /// As `take`, without waiting and behind any target that is open.
     ///
     /// # Safety

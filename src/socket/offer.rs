@@ -1,13 +1,19 @@
-//! A send that lends the program's buffer to the lane, and waits while the peer takes it.
+//! The waits of zero copy: a send's while the peer takes its buffer, and a receive's for an offer that came to nothing.
 
-use libc::POLLOUT;
+use std::time::Duration;
 
-use crate::driver::Held;
+use libc::{POLLIN, POLLOUT};
+
+use crate::driver::{Held, Stage};
 use crate::lane::Caller;
 use crate::readiness::{Limit, Waiter};
 use crate::sys::buffers::Buffers;
+use crate::sys::clock::Instant;
 use crate::sys::task::Section;
 use crate::sys::{Errno, Result};
+
+/// A sender that takes longer over bytes that it has offered is stopped, or has dropped them.
+const PROMISE_LIMIT: Duration = Duration::from_secs(2);
 
 /// Offers the large pieces at the front of `from`, and passes over what the peer takes. A non-blocking call waits too,
 /// but only for a peer that is ready, and only for one piece. `None` if the connection has ended meanwhile.
@@ -59,4 +65,26 @@ pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option
         Err(error) => held.stream.keep_error(error),
     }
     Some((held, Ok(count + copied.unwrap_or(0))))
+}
+
+/// Ends a non-blocking receive that has found nothing. poll and FIONREAD count an offer, and programs take EAGAIN after
+/// those for an error. So if an offer has come to nothing, this waits for its bytes to come by the ring or by TCP.
+#[inline(never)]
+pub(super) fn receive_promised(mut held: Held, into: &mut Buffers, flags: i32) -> Result<usize> {
+    if !held.take_promise() {
+        return Err(Errno::AGAIN);
+    }
+    let (handle, until, received) = (held.handle(), Instant::now() + PROMISE_LIMIT, held.stream.counts().1.total());
+    let mut waiter = Waiter::new(POLLIN, Limit(Some(PROMISE_LIMIT)));
+    loop {
+        let again = waiter.pause(held).ok().or_else(|| handle.lock()).and_then(Held::claimed);
+        held = again.filter(|held| held.stage == Stage::Connected).ok_or(Errno::BADF)?;
+        // A call that does not block is never interrupted.
+        waiter.restart();
+        match held.receive(into, flags) {
+            // If the count has moved, another thread has had them.
+            Err(Errno::AGAIN) if held.stream.counts().1.total() == received && Instant::now() < until => {}
+            result => return result,
+        }
+    }
 }

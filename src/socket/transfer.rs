@@ -234,12 +234,16 @@ fn receive_first(held: Held, fd: RawFd, into: &mut Buffers, flags: i32, real: &m
     if flags & libc::MSG_WAITALL == 0 && held.low_water <= 1 {
         match held.receive(into, flags) {
             Err(Errno::AGAIN) if flags & MSG_DONTWAIT == 0 && !held.is_nonblocking() => {}
+            Err(Errno::AGAIN) => return offer::receive_promised(held, into, flags),
             result => return result,
         }
         return receive_rest(held, fd, into, flags, true, real);
     }
     if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() {
-        return held.receive(into, flags);
+        return match held.receive(into, flags) {
+            Err(Errno::AGAIN) => offer::receive_promised(held, into, flags),
+            result => result,
+        };
     }
     receive_rest(held, fd, into, flags, false, real)
 }

@@ -209,6 +209,8 @@ impl Stream {
             bytes.truncate(count);
             link.received = consumed + count as u64;
             self.leftover = bytes.into();
+            let is_promised = lane.zcopy().is_some_and(|zcopy| zcopy.take_promise());
+            self.promised_after = is_promised.then(|| self.received.total() + count as u64);
         }
         self.watch = Watch::default();
         self.announce();

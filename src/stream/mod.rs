@@ -143,6 +143,8 @@ pub struct Stream {
     /// Targets that the lane still has, and the counts of those before them.
     open_targets: usize,
     closed_targets: VecDeque<usize>,
+    /// The count of received bytes after which those of a lost lane's offer come.
+    promised_after: Option<u64>,
     past_cache_counts: (u64, u64),
     ending: Option<close::Ending>,
     policy: Policy,
@@ -196,6 +198,7 @@ impl Stream {
             offer: offer::Offer::None,
             open_targets: 0,
             closed_targets: VecDeque::new(),
+            promised_after: None,
             past_cache_counts: (0, 0),
             ending: None,
             policy,

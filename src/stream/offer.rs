@@ -125,6 +125,12 @@ impl Stream {
         }
     }
 
+    /// Whether a receive has found nothing since an offer came to nothing. It tells once.
+    pub fn take_promise(&mut self) -> bool {
+        self.promised_after.take() == Some(self.received.total())
+            || self.zcopy().is_some_and(|zcopy| zcopy.take_promise())
+    }
+
     /// How many buffers its lanes have found registered already, and how many they have not.
     pub fn cache_counts(&mut self) -> (u64, u64) {
         let (hits, misses) = self.zcopy().map_or((0, 0), |zcopy| zcopy.cache_counts());

@@ -138,6 +138,14 @@ STEP(nonblocking) {
   receive_some = receive_by_poll;
 }
 
+static ssize_t receive_after_poll(void *bytes, size_t size) {
+  CHECK(poll(&(struct pollfd){current.fd, POLLIN, 0}, 1, -1));
+  return recv(current.fd, bytes, size, MSG_DONTWAIT);
+}
+
+// Takes EAGAIN after poll for an error, as wrk does.
+STEP(trust_poll) { receive_some = receive_after_poll; }
+
 // Large parts between small and empty ones, none of them aligned.
 static ssize_t in_parts(ssize_t (*call)(int, const struct iovec *, int), char *bytes, size_t size) {
   size_t lengths[] = {13, size / 2, 0, 101, size};

@@ -20,14 +20,10 @@ use crate::lane::{Interest, Lane, Terms, Zcopy};
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Instant;
 use crate::sys::{Result, poll};
-use crate::wire::Flags;
 use crate::wire::rdma::Message;
 
 /// A transfer that has begun and takes this long means that the peer is stopped, or the link is dead.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
-
-/// The longest that a read waits for the copy of an offer that came to nothing.
-const COPY_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Transfers {
     // A window must go before the memory that it was bound to.
@@ -60,13 +56,6 @@ impl Rdma {
 
     /// Sleeps until `done`, which depends on the device or on a peer at work. Otherwise the lane stops.
     fn finish(&mut self, done: impl Fn(&mut Self) -> bool) {
-        if !self.await_until(TRANSFER_LIMIT, done) {
-            self.stop();
-        }
-    }
-
-    /// Returns whether `done` came about within `limit`, and before any failure.
-    fn await_until(&mut self, limit: Duration, done: impl Fn(&mut Self) -> bool) -> bool {
         let (start, spin) = (Instant::now(), if self.is_near() { self.options.spin } else { Duration::ZERO });
         loop {
             let may_spin = Instant::now().since(start) < spin;
@@ -75,39 +64,18 @@ impl Rdma {
             }
             self.poll_completions();
             if done(self) {
-                return true;
+                return;
             }
             if may_spin {
                 continue;
             }
             let mut entries = [self.bell(), self.id.channel().fd()].map(|fd| poll::entry(fd, libc::POLLIN));
-            let left = (start + limit).remaining();
+            let left = (start + TRANSFER_LIMIT).remaining();
             if !self.fault.is_empty() || poll::wait(&mut entries, Some(left)) == Ok(0) || entries[1].revents != 0 {
-                return false;
+                return self.stop();
             }
             self.hush();
         }
-    }
-
-    /// Whether bytes that were on offer are about to come through the ring instead.
-    fn is_copy_due(&self) -> bool {
-        self.zcopy.incoming.copy_due_after == Some(self.arrived)
-            && !self.peer.flags.intersects(Flags::ENDED | Flags::CLOSED | Flags::LEFT)
-            && self.fault.is_empty()
-    }
-
-    fn take_offered(&mut self, into: &mut Buffers, peek: bool) -> usize {
-        // SAFETY: the targets are closed before this returns.
-        if peek || !unsafe { self.add_targets(into) } {
-            self.decline();
-        }
-        if !self.zcopy.incoming.has_targets() {
-            return 0;
-        }
-        self.close_targets();
-        let count = std::iter::from_fn(|| self.collect()).sum();
-        into.advance(count);
-        count
     }
 }
 
@@ -134,22 +102,26 @@ impl Zcopy for Rdma {
     }
 
     fn is_offered(&self) -> bool {
-        (self.can_open_target() || self.is_copy_due()) && !self.zcopy.incoming.has_targets()
+        self.can_open_target() && !self.zcopy.incoming.has_targets()
     }
 
     fn take(&mut self, into: &mut Buffers, peek: bool) -> usize {
-        // poll and FIONREAD have counted the offer, and programs take EAGAIN after those for an error.
-        while self.is_offered() {
-            if self.can_open_target()
-                && let count @ 1.. = self.take_offered(into, peek)
-            {
-                return count;
-            }
-            if !self.await_until(COPY_LIMIT, |lane| !lane.is_copy_due()) {
-                self.zcopy.incoming.copy_due_after = None;
-            }
+        // SAFETY: the targets are closed before this returns.
+        if peek || !unsafe { self.add_targets(into) } {
+            self.decline();
         }
-        0
+        if !self.zcopy.incoming.has_targets() {
+            return 0;
+        }
+        self.close_targets();
+        let count = std::iter::from_fn(|| self.collect()).sum();
+        into.advance(count);
+        count
+    }
+
+    fn take_promise(&mut self) -> bool {
+        let incoming = &mut self.zcopy.incoming;
+        incoming.copy_due_after.take() == Some(self.arrived) || (!self.fault.is_empty() && incoming.drop_offers())
     }
 
     unsafe fn open_target(&mut self, into: &Buffers) -> bool {

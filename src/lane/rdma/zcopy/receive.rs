@@ -39,7 +39,7 @@ pub(in crate::lane::rdma) struct Incoming {
     /// Bytes that have landed in the program's buffers.
     pub received: u64,
     pub offers_seen: u64,
-    /// How much had arrived in the ring when an offer was declined or withdrawn. Its sender copies it next.
+    /// How much had arrived in the ring when an offer came to nothing. Its sender copies it next.
     pub(super) copy_due_after: Option<u64>,
     /// The peer's name for its open offers, and what of each has no target yet.
     id: u32,
@@ -56,6 +56,11 @@ impl Incoming {
 
     pub(super) fn has_targets(&self) -> bool {
         !self.targets.is_empty()
+    }
+
+    /// Returns whether any was open.
+    pub(super) fn drop_offers(&mut self) -> bool {
+        self.offers.drain(..).len() != 0
     }
 
     pub(super) fn handle_offer(&mut self, id: u32, len: u32) -> Option<()> {
@@ -223,6 +228,9 @@ impl Rdma {
 
     pub(super) fn collect(&mut self) -> Option<usize> {
         let count = self.outcome(self.zcopy.incoming.targets.front()?)?;
+        if count == 0 && self.is_stopped {
+            self.zcopy.incoming.copy_due_after = Some(self.arrived);
+        }
         let mut target = self.zcopy.incoming.targets.pop_front()?;
         // On a stopped lane the window may still be bound.
         if !self.is_stopped {
