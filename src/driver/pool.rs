@@ -57,7 +57,7 @@ impl Handle {
             })
         };
         let mut held = Held::of(slot);
-        *held.guard = Some(connection);
+        *held.content_mut() = Some(connection);
         held
     }
 
@@ -91,7 +91,7 @@ impl Handle {
     #[inline]
     pub fn lock(self) -> Option<Held> {
         let held = Held::of(self.slot);
-        (self.is_current() && held.guard.is_some()).then_some(held)
+        (self.is_current() && held.content().is_some()).then_some(held)
     }
 
     /// Locks the connection for use, and waits for any other process to let go of it.
@@ -102,28 +102,37 @@ impl Handle {
 }
 
 /// A locked connection. Unlocking it passes its changes on to all who watch it.
+///
+/// It is two words and no guard, so that it stays in registers on the data path.
 pub struct Held {
-    guard: Guard<'static, Option<Connection>>,
-    // Dropped after the guard, as it takes the pool's lock.
-    vacancy: Vacancy,
-    _section: Section,
-}
-
-struct Vacancy {
+    /// Its lock is held.
     slot: &'static Slot,
-    is_open: bool,
+    _section: Section,
 }
 
 impl Held {
     #[inline]
     fn of(slot: &'static Slot) -> Self {
         let section = Section::enter();
-        Self { guard: slot.connection.lock(), vacancy: Vacancy { slot, is_open: false }, _section: section }
+        slot.connection.hold();
+        Self { slot, _section: section }
+    }
+
+    #[inline]
+    fn content(&self) -> &Option<Connection> {
+        // SAFETY: the lock is held for as long as `self` is borrowed.
+        unsafe { &*self.slot.connection.value() }
+    }
+
+    #[inline]
+    fn content_mut(&mut self) -> &mut Option<Connection> {
+        // SAFETY: as above.
+        unsafe { &mut *self.slot.connection.value() }
     }
 
     #[inline]
     pub fn handle(&self) -> Handle {
-        Handle::of(self.vacancy.slot)
+        Handle::of(self.slot)
     }
 
     /// As [`Handle::claim`], which may unlock meanwhile.
@@ -139,16 +148,23 @@ impl Held {
             self.update_interests();
         }
     }
+}
 
+impl Slot {
+    /// Passes the connection's news on, and unlocks it.
     #[cold]
-    fn publish(&mut self) {
-        let handle = self.handle();
-        if self.guard.as_mut().is_some_and(|connection| connection.publish(handle)) {
-            *self.guard = None;
-            self.vacancy.slot.generation.fetch_add(1, Relaxed);
-            self.vacancy.is_open = true;
+    fn publish(&'static self, mut guard: Guard<'_, Option<Connection>>) {
+        let has_ended = guard.as_mut().is_some_and(|connection| connection.publish(Handle::of(self)));
+        if has_ended {
+            *guard = None;
+            self.generation.fetch_add(1, Relaxed);
         }
-        handle.slot.is_followed.store(self.guard.as_ref().is_some_and(Connection::is_open), Relaxed);
+        self.is_followed.store(guard.as_ref().is_some_and(Connection::is_open), Relaxed);
+        // The pool's lock comes before a connection's.
+        drop(guard);
+        if has_ended {
+            POOL.lock().free.push(self);
+        }
     }
 }
 
@@ -157,31 +173,24 @@ impl Deref for Held {
 
     #[inline]
     fn deref(&self) -> &Connection {
-        self.guard.as_ref().expect("only an occupied slot is handed out")
+        self.content().as_ref().expect("only an occupied slot is handed out")
     }
 }
 
 impl DerefMut for Held {
     #[inline]
     fn deref_mut(&mut self) -> &mut Connection {
-        self.guard.as_mut().expect("only an occupied slot is handed out")
+        self.content_mut().as_mut().expect("only an occupied slot is handed out")
     }
 }
 
 impl Drop for Held {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.guard.as_ref().is_some_and(Connection::has_news) {
-            self.publish();
-        }
-    }
-}
-
-impl Drop for Vacancy {
-    #[inline]
-    fn drop(&mut self) {
-        if self.is_open {
-            POOL.lock().free.push(self.slot);
+        // SAFETY: `Held::of` took the lock, and only this gives it up.
+        let guard = unsafe { self.slot.connection.resume() };
+        if guard.as_ref().is_some_and(Connection::has_news) {
+            self.slot.publish(guard);
         }
     }
 }

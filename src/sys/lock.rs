@@ -55,14 +55,22 @@ impl<T> Lock<T> {
     }
 
     /// Takes the lock without a guard, until [`Lock::resume`].
+    #[inline]
     pub fn hold(&self) {
         std::mem::forget(self.lock());
+    }
+
+    /// The value, for one who holds the lock through [`Lock::hold`].
+    #[inline]
+    pub fn value(&self) -> *mut T {
+        self.value.get()
     }
 
     /// Returns the guard that [`Lock::hold`] gave up.
     ///
     /// # Safety
     /// This thread, or the one that it was forked from, holds the lock through `hold`.
+    #[inline]
     pub unsafe fn resume(&self) -> Guard<'_, T> {
         Guard(self)
     }
