@@ -22,7 +22,8 @@ use crate::wire::{Flags, Status};
 
 const STEP: usize = 32 << 10;
 /// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
-const WRITE_AHEAD: u64 = 1 << 10;
+/// At 1 KiB, sends between distant cores are a third as fast.
+const WRITE_AHEAD: u64 = 256;
 
 struct Shm {
     protocol: Protocol<'static, PrivateFd, STEP>,
