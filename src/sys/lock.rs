@@ -1,4 +1,7 @@
 //! A futex mutex that a fork handler can take before the fork and release on both sides of it.
+//!
+//! A thread that unlocks and locks again at once would always beat a waiter, who must first wake up. So once a waiter
+//! has waited long, whoever unlocks lingers until it has had its turn.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
@@ -6,15 +9,22 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::{clock, syscall};
+use super::clock::{self, Instant};
+use super::{syscall, task};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const CONTENDED: u32 = 2;
+const OVERDUE: u32 = 3;
+
+/// A waiter is overdue after this long, and is given as long to wake up.
+const PATIENCE: Duration = Duration::from_micros(250);
 
 /// Taking the lock (`Acquire`) pairs with the `Release` in [`Lock::release`].
 pub struct Lock<T> {
     state: AtomicU32,
+    /// Counts the overdue waiters that have got the lock. It guards no other memory.
+    turns: AtomicU32,
     value: UnsafeCell<T>,
 }
 
@@ -23,7 +33,7 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
     pub const fn new(value: T) -> Self {
-        Self { state: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
+        Self { state: AtomicU32::new(FREE), turns: AtomicU32::new(0), value: UnsafeCell::new(value) }
     }
 
     #[inline]
@@ -42,15 +52,33 @@ impl<T> Lock<T> {
                 return;
             }
         }
-        while self.state.swap(CONTENDED, Acquire) != FREE {
-            wait(&self.state, CONTENDED, None);
+        let (due, mut mark) = (Instant::now() + PATIENCE, CONTENDED);
+        while self.state.swap(mark, Acquire) != FREE {
+            wait(&self.state, mark, None);
+            mark = if Instant::now() < due { CONTENDED } else { OVERDUE };
+        }
+        if mark == OVERDUE {
+            self.state.store(CONTENDED, Relaxed);
+            self.turns.fetch_add(1, Relaxed);
         }
     }
 
     #[inline]
     fn release(&self) {
-        if self.state.swap(FREE, Release) == CONTENDED {
-            wake(&self.state, 1);
+        if let state @ CONTENDED.. = self.state.swap(FREE, Release) {
+            self.pass_on(state);
+        }
+    }
+
+    #[cold]
+    fn pass_on(&self, state: u32) {
+        let turns = self.turns.load(Relaxed);
+        wake(&self.state, 1);
+        if state == OVERDUE {
+            let until = Instant::now() + PATIENCE;
+            while self.turns.load(Relaxed) == turns && Instant::now() < until {
+                task::yield_now();
+            }
         }
     }
 
@@ -116,4 +144,38 @@ pub fn wait(word: &AtomicU32, expected: u32, limit: Option<Duration>) {
 pub fn wake(word: &AtomicU32, count: i32) {
     // SAFETY: the kernel uses the address only as a key.
     let _ = unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, count) };
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn a_waiter_gets_in_between_the_turns_of_a_thread_that_always_wants_the_lock() {
+        let (lock, turns, is_done) = (Lock::new(()), AtomicU32::new(0), AtomicBool::new(false));
+        let take_turn = || {
+            let (_guard, until) = (lock.lock(), Instant::now() + PATIENCE);
+            turns.fetch_add(1, Relaxed);
+            while Instant::now() < until {}
+        };
+        let turns_missed = || {
+            std::thread::sleep(4 * PATIENCE);
+            let (before, _guard) = (turns.load(Relaxed), lock.lock());
+            turns.load(Relaxed) - before
+        };
+        let mut missed = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    take_turn()
+                }
+            });
+            let missed = [(); 41].map(|()| turns_missed());
+            is_done.store(true, Relaxed);
+            missed
+        });
+        missed.sort_unstable();
+        assert!(missed[missed.len() * 3 / 4] <= 100, "{missed:?}");
+    }
 }
