@@ -111,8 +111,14 @@ fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
                 connection.stream.advance(&mut connection.tcp);
             }
             // While the library reads the kernel socket, that socket's errors are for the library.
-            let error = connection.stream.take_error().map(|error| error.0 as usize);
-            integer(error.or((!connection.stream.is_clear()).then_some(0))?)
+            let (stream, tcp) = (&mut connection.stream, &connection.tcp);
+            let error = stream.take_error().or_else(|| {
+                let error =
+                    (stream.has_ended() && stream.is_clear()).then(|| net::option(tcp.fd, SOL_SOCKET, name))?.ok()?;
+                Some(stream.show_from_kernel(Errno(error)))
+            });
+            let error = error.map(|error| error.0 as usize);
+            integer(error.or((!stream.is_clear()).then_some(0))?)
         }
         _ => None,
     }

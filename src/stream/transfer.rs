@@ -116,7 +116,7 @@ impl Stream {
                 if from.remaining() != 0 {
                     self.note_refusal();
                 }
-                let count = sent.map_err(|error| self.show(error))?;
+                let count = sent.map_err(|error| self.show_from_kernel(error))?;
                 self.tcp_written += count as u64;
                 self.sent.tcp += count as u64;
                 self.note_traffic(kernel, count);
@@ -236,6 +236,16 @@ impl Stream {
             self.error = Some(error);
             self.announce();
         }
+    }
+
+    /// Whether the peer's close came by the lane, so that the kernel may not have heard of it.
+    pub fn has_ended(&self) -> bool {
+        self.receiving == Receiving::Ended
+    }
+
+    /// The peer's FIN follows its close on the lane, and our bytes may draw a reset first. After a FIN that is EPIPE.
+    pub fn show_from_kernel(&mut self, error: Errno) -> Errno {
+        self.show(if self.has_ended() && error == Errno::CONNRESET { Errno::PIPE } else { error })
     }
 
     fn show(&mut self, error: Errno) -> Errno {

@@ -264,6 +264,17 @@ fn a_close_with_bytes_unread_resets_the_peer() {
 }
 
 #[test]
+fn a_send_after_the_peers_close_is_never_told_of_a_reset() {
+    let arrange = |plan: &mut Plan| {
+        chat(plan, 1, SECOND);
+        for op in [RECEIVE_ALL, Op::Send(1), Op::Sleep(SECOND), Op::Send(1)] {
+            plan.push(0, op);
+        }
+    };
+    simulate(BOTH, arrange, |world| assert!(world.ledger.accounts.iter().all(|account| !account.saw_reset)));
+}
+
+#[test]
 fn a_killed_peer_is_a_clean_end_on_shm_and_a_reset_on_rdma() {
     for kind in [Kind::Shm, Kind::Rdma] {
         let arrange = |plan: &mut Plan| {
