@@ -158,7 +158,10 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
         }
         end_in_order(plan);
     };
-    simulate(&[Kind::Rdma], arrange, |world| assert!(world.hosts[0].stream.counts().0.tcp >= 15));
+    simulate(&[Kind::Rdma], arrange, |world| {
+        assert_eq!(world.hosts[0].stream.best_lane(), Some(Kind::Rdma));
+        assert!(world.hosts[0].stream.counts().0.tcp >= 15);
+    });
 }
 
 #[test]
@@ -267,6 +270,7 @@ fn a_close_with_bytes_unread_resets_the_peer() {
 fn a_send_after_the_peers_close_is_never_told_of_a_reset() {
     let arrange = |plan: &mut Plan| {
         chat(plan, 1, SECOND);
+        expect_lane(plan);
         for op in [RECEIVE_ALL, Op::Send(1), Op::Sleep(SECOND), Op::Send(1)] {
             plan.push(0, op);
         }
