@@ -28,10 +28,13 @@ test: lint build test-programs
 	cargo test --workspace
 	scripts/run-tests $(PYTEST_ARGS)
 
-# Each of these builds the last commit from nothing. The second needs root.
+# Each of these builds the last commit from nothing. The fresh roots, of Debian 12 and 13, need root.
+RELEASES := bookworm trixie
 test-delivery: test-programs packages-delivery
 	$(PYTHON) -m pytest -m delivery
-	scripts/in-fresh-debian target/fresh-debian make demo test PYTEST_ARGS="$(PYTEST_ARGS)"
+	for release in $(RELEASES); do \
+	  scripts/in-fresh-debian $$release target/fresh-$$release make demo test PYTEST_ARGS="$(PYTEST_ARGS)" || exit; \
+	done
 
 test-programs: build packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
 

@@ -23,7 +23,7 @@ fn main() {
 }
 
 fn build_library(out: &Path) -> PathBuf {
-    for source in ["../src", "../shim", "../Cargo.toml", "../Cargo.lock"] {
+    for source in ["../src", "../shim", "../packaging/bindgen", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={source}");
     }
     let target = variable("TARGET");
