@@ -11,11 +11,11 @@ SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
-TEST_PROGRAMS := $(addprefix target/tests/,talk lend mock-rdma-peer differential ported ported-linked Echo.class)
+TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so plugin libplugin.so)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
-.PHONY: build test test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
+.PHONY: build build-churn test test-quick test-churn test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
 # Package installs take turns, and cargo already uses every core.
 .NOTPARALLEL:
 
@@ -36,11 +36,15 @@ test-delivery: test-programs packages-delivery
 	  scripts/in-fresh-debian $$release target/fresh-$$release make demo test PYTEST_ARGS="$(PYTEST_ARGS)" || exit; \
 	done
 
-test-programs: build packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
+build-churn: packages-build
+	cargo build --profile churn --package sidelane-shim --features churn
+
+test-programs: build build-churn packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
 
 lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --package sidelane-shim --features churn -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	CUSTOM_LIBFUZZER_PATH=/dev/null/libunused.a cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(DENY_ROOT)/bin/cargo-deny --locked check licenses bans sources
@@ -97,10 +101,11 @@ target/tests/lib%.so: tests/programs/%.c | target/tests
 target/tests/talk: $(wildcard tests/talk/*)
 target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)
 target/tests/lend: $(wildcard tests/talk/* tests/lend/*)
+target/tests/chatter: $(wildcard tests/chatter/*)
 target/tests/lend: LDLIBS := -laio
 target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.c tests/lend/lend.h
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
-$(addprefix target/tests/,talk differential lend mock-rdma-peer): tests/programs/tcp_info.h | target/tests
+$(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
 
 target/tests/ported: include/sdp_sock.h

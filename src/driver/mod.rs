@@ -5,6 +5,8 @@
 //! the heap.
 
 mod calls;
+#[cfg(feature = "churn")]
+mod churn;
 mod connection;
 mod idle;
 mod inspect;

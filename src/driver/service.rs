@@ -242,7 +242,11 @@ fn serve(descriptors: &Arc<Descriptors>) {
     let (mut searches, mut callers) = (Searches::default(), Callers::default());
     let mut latest_ended = None;
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+    #[cfg(feature = "churn")]
+    let mut churn = super::churn::Churn::new();
     loop {
+        #[cfg(feature = "churn")]
+        let next_churn = churn.step();
         let now = Instant::now();
         let mut service = SERVICE.lock();
         if !service.running.as_ref().is_some_and(|running| Arc::ptr_eq(&running.0, descriptors)) {
@@ -268,6 +272,8 @@ fn serve(descriptors: &Arc<Descriptors>) {
             service.timers.peek().map(|timer| timer.0.0),
             latest_ended.filter(|&time| time > now),
             searches.next_retry(),
+            #[cfg(feature = "churn")]
+            next_churn,
             main_has_exited.then(|| now + LAST_THREAD_CHECK),
         ];
         let next = if due.is_empty() && requests.is_empty() { next.into_iter().flatten().min() } else { Some(now) };

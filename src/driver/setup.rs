@@ -78,6 +78,12 @@ pub fn program() -> &'static [u8] {
     &origin().program
 }
 
+/// One of our variables, as it was when the program started.
+pub(super) fn variable(name: &str) -> Option<OsString> {
+    let found = origin().variables.iter().find(|variable| variable.0 == name.as_bytes());
+    found.map(|variable| OsString::from_vec(variable.1.clone()))
+}
+
 /// The process that the library's memory describes.
 pub fn pid() -> i32 {
     PID.load(Relaxed)
@@ -104,6 +110,8 @@ pub fn vetoed() -> Option<Reason> {
 /// From here on the library follows no socket, and makes no system call that it can do without.
 pub fn note_confinement() {
     IS_CONFINED.store(true, Relaxed);
+    #[cfg(feature = "churn")]
+    crate::sys::jitter::stop();
 }
 
 pub fn is_confined() -> bool {
@@ -119,10 +127,8 @@ pub fn get() -> &'static Setup {
 #[cold]
 fn load() -> Box<Setup> {
     let _section = task::Section::enter();
-    let variable = |name: &str| {
-        let found = origin().variables.iter().find(|variable| variable.0 == name.as_bytes());
-        found.map(|variable| OsString::from_vec(variable.1.clone()))
-    };
+    #[cfg(feature = "churn")]
+    super::churn::start();
     let config = Config::from_variables(&variable).map(|config| config.for_program(program()));
     let report = match &config {
         Ok(config) => {

@@ -9,7 +9,7 @@ use crate::driver::waker;
 use crate::next;
 use crate::sys::clock::{self, Instant};
 use crate::sys::task::Thread;
-use crate::sys::{Errno, Result, poll};
+use crate::sys::{Errno, Result, poll, race_point};
 
 /// How often a thread looks for itself, where nothing would wake it.
 const NAP: Duration = Duration::from_millis(1);
@@ -105,9 +105,11 @@ impl<'a> Patience<'a> {
 
     /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `alarm` instead.
     pub(super) fn guard(&self, alarm: RawFd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        race_point();
         self.thread.set_alarm(alarm);
         let woken = if self.is_signalled() { Err(Errno::INTR) } else { sleep() };
         self.thread.set_alarm(-1);
+        race_point();
         woken
     }
 

@@ -144,6 +144,16 @@ impl Stream {
         self.revise();
     }
 
+    /// Starts a search now, however many have failed.
+    #[cfg(feature = "churn")]
+    pub fn seek_early(&mut self, kernel: &mut dyn Kernel) {
+        self.search.failures = 0;
+        if let Phase::Resting { .. } = self.search.phase {
+            self.search.not_before = kernel.now();
+            self.seek(kernel);
+        }
+    }
+
     pub(super) fn search_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         match self.search.phase {
             Phase::Resting { wake: Some(wake) } if now >= wake => self.seek(kernel),

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::clock::{self, Instant};
-use super::{syscall, task};
+use super::{race_point, syscall, task};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -68,6 +68,7 @@ impl<T> Lock<T> {
         if let state @ CONTENDED.. = self.state.swap(FREE, Release) {
             self.pass_on(state);
         }
+        race_point();
     }
 
     #[cold]
@@ -133,6 +134,7 @@ impl<T> Drop for Guard<'_, T> {
 
 /// Sleeps while `word` holds `expected`. It may return early, and works across processes.
 pub fn wait(word: &AtomicU32, expected: u32, limit: Option<Duration>) {
+    race_point();
     let limit = limit.map(clock::timespec);
     let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: both pointers outlive the call.

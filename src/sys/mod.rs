@@ -9,6 +9,8 @@ pub mod buffers;
 pub mod clock;
 mod errno;
 pub mod fd;
+#[cfg(feature = "churn")]
+pub mod jitter;
 pub mod lock;
 pub mod memory;
 pub mod net;
@@ -29,6 +31,14 @@ macro_rules! syscall {
     };
 }
 pub(crate) use syscall;
+
+/// Marks a place where another thread may well get in: a lock is let go, or a wait begins or ends. Only the build with
+/// churn does anything here.
+#[inline(always)]
+pub fn race_point() {
+    #[cfg(feature = "churn")]
+    jitter::pause();
+}
 
 #[inline]
 pub(crate) fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {

@@ -1,0 +1,56 @@
+//! Chance and random pauses, in the build with the `churn` feature. The released library has neither.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::clock::{self, Instant};
+use super::{syscall, task};
+
+const LONGEST_PAUSE_MICROSECONDS: u64 = 2000;
+
+// Neither guards other memory.
+static IS_ON: AtomicBool = AtomicBool::new(false);
+static NEXT_SEED: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// A thread runs for as long as it has paused before it pauses again, so a busy one keeps half of its speed.
+    static RUNS_UNTIL: Cell<Instant> = const { Cell::new(Instant(0)) };
+}
+
+pub fn start(seed: u64) {
+    NEXT_SEED.store(Rng::with_seed(seed).u64(..), Relaxed);
+    IS_ON.store(true, Relaxed);
+}
+
+pub fn stop() {
+    IS_ON.store(false, Relaxed);
+}
+
+/// The next generator of the seed's sequence, unless churn is off.
+pub fn chance() -> Option<Rng> {
+    IS_ON.load(Relaxed).then(|| Rng::with_seed(NEXT_SEED.fetch_add(0x9e37_79b9_7f4a_7c15, Relaxed)))
+}
+
+/// Now and then stops the thread for a moment, as the scheduler may at any time.
+pub fn pause() {
+    let Some(mut chance) = chance() else { return };
+    if chance.u8(..8) != 0 || Instant::now() < RUNS_UNTIL.get() {
+        return;
+    }
+    let start = Instant::now();
+    match chance.u32(..8) {
+        0 => task::yield_now(),
+        shortening => {
+            let span = Duration::from_micros(chance.u64(..LONGEST_PAUSE_MICROSECONDS) >> (shortening - 1));
+            let span = clock::timespec(span);
+            // SAFETY: the time outlives the call.
+            let _ = unsafe { syscall!(SYS_nanosleep, &raw const span, 0) };
+        }
+    }
+    let end = Instant::now();
+    RUNS_UNTIL.set(end + end.since(start));
+}
