@@ -153,11 +153,6 @@ impl Lane for Scripted {
         (state.consumed, state.unread)
     }
 
-    fn arrivals(&mut self) -> u64 {
-        let (consumed, unread) = self.unread();
-        consumed + unread as u64
-    }
-
     fn bell(&self) -> RawFd {
         -1
     }

@@ -97,6 +97,10 @@ impl Kernel for Socket {
         if self.has_fin || self.is_reset || self.is_shut { TcpState::Ending } else { TcpState::Open }
     }
 
+    fn arrived(&mut self) -> u64 {
+        self.arrived + u64::from(self.has_fin)
+    }
+
     fn written(&mut self) -> Option<u64> {
         Some(self.written)
     }

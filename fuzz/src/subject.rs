@@ -202,7 +202,7 @@ impl<P: Peer> Subject<P> {
             }
             Call::LimitSending(limit) => stream.limit_sending(limit.into()),
             Call::Poll => {
-                stream.edges();
+                stream.edges(socket);
                 stream.arm(libc::POLLIN | libc::POLLOUT);
                 stream.poll(socket, libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP);
                 assert!(stream.unread(socket).0 <= RING_SIZE);

@@ -32,9 +32,9 @@ hooks! {
         real()
     };
     fn dup(fd: i32) -> i32 => |real| socket::dup(fd, real);
-    fn dup2 | __dup2(fd: i32, target: i32) -> i32, if concerns(fd) || concerns(target)
+    fn dup2 | __dup2(fd: i32, target: i32) -> i32, if socket::concerns_dup(fd, target)
         => |real| socket::dup_onto(fd, target, 0, real);
-    fn dup3(fd: i32, target: i32, flags: i32) -> i32, if concerns(fd) || concerns(target)
+    fn dup3(fd: i32, target: i32, flags: i32) -> i32, if socket::concerns_dup(fd, target)
         => |real| socket::dup_onto(fd, target, flags, real);
     fn fcntl | fcntl64 | __fcntl(fd: i32, command: i32, argument: usize)
         -> i32, if concerns(fd) || matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC)

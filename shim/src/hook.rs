@@ -78,8 +78,17 @@ macro_rules! hooks {
                 $crate::hook::answer(|| $body)
             }
 
-            let is_ours = true $(&& $condition)?;
-            if is_ours { ours($($argument),*) } else { next($($argument),*) }
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn ours_deferred($($argument: $type),*) -> $returned {
+                sidelane_core::process::cancel::deferred(move || ours($($argument),*))
+            }
+
+            match true $(&& $condition)? {
+                false => next($($argument),*),
+                true if sidelane_core::process::cancel::may_be_asynchronous() => ours_deferred($($argument),*),
+                true => ours($($argument),*),
+            }
         }
     };
 }

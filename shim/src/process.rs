@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use sidelane_core::process::{self, fork};
+use sidelane_core::process::{self, cancel, fork};
 use sidelane_core::sys::next::look_up_all;
 use sidelane_core::sys::{Errno, Result, fd, task};
 use sidelane_core::{next, socket, symbol};
@@ -64,6 +64,11 @@ pub unsafe extern "C-unwind" fn pthread_exit(result: *mut c_void) -> ! {
         process::note_main_exit();
     }
     next!(pthread_exit(*mut c_void) -> !)(result)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pthread_setcanceltype(kind: i32, old: *mut i32) -> i32 {
+    cancel::set_type(kind, old)
 }
 
 /// glibc's own would end the parent, and replace the standard descriptors, past the hooks.

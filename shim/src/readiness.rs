@@ -11,7 +11,10 @@ use sidelane_core::wire::Reason;
 
 #[inline]
 pub unsafe fn any_concerns(entries: *const pollfd, count: nfds_t) -> bool {
-    !entries.is_null() && (0..count as u32 as usize).any(|index| readiness::concerns((*entries.add(index)).fd))
+    let len = count as u32 as usize;
+    !entries.is_null()
+        && readiness::is_within_limit(len)
+        && (0..len).any(|index| readiness::concerns((*entries.add(index)).fd))
 }
 
 pub unsafe fn poll_all(entries: *mut pollfd, count: nfds_t, patience: &mut Patience) -> Result<usize> {
@@ -37,7 +40,7 @@ unsafe fn select_for(sets: &Sets, timeout: Option<&mut timeval>) -> Result<usize
         Some(_) => return Err(Errno::INVAL),
     };
     let mut patience = Patience::new(Limit(limit), None);
-    let count = readiness::select(sets, &mut patience);
+    let count = readiness::wait_for_sets(sets, &mut patience);
     if let (Some(timeout), Some(left)) = (timeout, patience.remaining()) {
         *timeout = timeval { tv_sec: left.as_secs().min(i64::MAX as u64) as _, tv_usec: left.subsec_micros().into() };
     }
@@ -73,23 +76,24 @@ hooks! {
         => |_| poll_all(entries, count, &mut patience(timeout, mask)?);
 
     fn select | __select(count: i32, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval)
-        -> i32 => |_| match Sets::new(count, [read, write, except]) {
-            sets if sets.is_of_concern() => select_for(&sets, timeout.as_mut()),
-            sets => call_next!(select(
-                sets.count() => i32, read => *mut fd_set, write => *mut fd_set, except => *mut fd_set,
-                timeout => *mut timeval
+        -> i32 => |_| readiness::select(
+            Sets::new(count, [read, write, except]),
+            |sets| select_for(sets, timeout.as_mut()),
+            |count| call_next!(select(
+                count => i32, read => *mut fd_set, write => *mut fd_set, except => *mut fd_set, timeout => *mut timeval
             ) -> i32),
-        };
+        );
     fn pselect(
         count: i32, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec,
         mask: *const sigset_t,
-    ) -> i32 => |_| match Sets::new(count, [read, write, except]) {
-        sets if sets.is_of_concern() => readiness::select(&sets, &mut patience(timeout, mask)?),
-        sets => call_next!(pselect(
-            sets.count() => i32, read => *mut fd_set, write => *mut fd_set, except => *mut fd_set,
+    ) -> i32 => |_| readiness::select(
+        Sets::new(count, [read, write, except]),
+        |sets| readiness::wait_for_sets(sets, &mut patience(timeout, mask)?),
+        |count| call_next!(pselect(
+            count => i32, read => *mut fd_set, write => *mut fd_set, except => *mut fd_set,
             timeout => *const timespec, mask => *const sigset_t
         ) -> i32),
-    };
+    );
 
     fn epoll_create(size: i32) -> i32 => |real| socket::epoll_create(real);
     fn epoll_create1(flags: i32) -> i32 => |real| socket::epoll_create(real);

@@ -9,7 +9,7 @@ use sidelane_core::socket::escape::escape_all;
 use sidelane_core::socket::{self, aio, concerns};
 use sidelane_core::sys::aio::reveal;
 use sidelane_core::sys::task::Thread;
-use sidelane_core::sys::{Result, clock, watch};
+use sidelane_core::sys::{Result, clock, raw, watch};
 use sidelane_core::wire::Reason;
 
 use crate::hook::{Returned, answer};
@@ -106,16 +106,19 @@ unsafe fn timed(timeout: usize, mask: usize, wait: impl FnOnce(&mut Patience) ->
 unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() -> c_long) -> Option<c_long> {
     const SHARING: usize = (libc::CLONE_VM | libc::CLONE_FILES) as usize;
     let real = || call().to_result();
-    let sets = || Sets::new(a as i32, [b as _, c as _, d as _]);
     let forked = || fork::around(|| call() as isize) as c_long;
     Some(match number {
         libc::SYS_ppoll if readiness::any_concerns(a as _, b as _) => {
             answer(|| timed(c, d, |patience| readiness::poll_all(a as _, b as _, patience)))
         }
-        libc::SYS_pselect6 if sets().is_of_concern() => {
-            let mask = (f as *const usize).as_ref().copied().unwrap_or(0);
-            answer(|| timed(e, mask, |patience| waiting::select(&sets(), patience)))
-        }
+        libc::SYS_pselect6 => answer(|| {
+            let mask = || (f as *const usize).as_ref().copied().unwrap_or(0);
+            waiting::select(
+                Sets::new(a as i32, [b as _, c as _, d as _]),
+                |sets| timed(e, mask(), |patience| waiting::wait_for_sets(sets, patience)),
+                |count| raw(number, [count as usize, b, c, d, e, f]),
+            )
+        }),
         libc::SYS_io_uring_setup => answer(|| real().inspect(|_| escape_all(Reason::IoUring))),
         libc::SYS_io_submit if c != 0 && b as isize > 0 => {
             answer(|| aio::submit(a, slice::from_raw_parts(c as _, b), real))

@@ -13,6 +13,8 @@ const READABLE: i16 = POLLIN | POLLRDNORM;
 const WRITABLE: i16 = libc::POLLOUT | libc::POLLWRNORM;
 /// From this size up a buffer may go by zero copy, and a bad address is worth a system call to find.
 const LARGE: usize = 64 << 10;
+/// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
+pub const LARGEST_LOW_WATER: usize = 8 << 10;
 
 impl Connection {
     #[inline]
@@ -65,7 +67,7 @@ impl Connection {
             if tap::is_on() { self.send_tapped(from, flags) } else { self.stream.send(&mut self.tcp, from, flags) };
         if from.remaining() != 0 {
             // An edge-triggered waiter is now owed an event, and has armed no bell for it.
-            self.interests.heat();
+            self.heat_interests();
         }
         sent
     }
@@ -85,6 +87,14 @@ impl Connection {
             return Err(Errno::FAULT);
         }
         if tap::is_on() { self.receive_tapped(into, flags) } else { self.stream.receive(&mut self.tcp, into, flags) }
+    }
+
+    /// Counts the outcome of a send of `len` bytes that went straight to the kernel.
+    pub fn count_direct_send(&mut self, sent: Result<usize>, len: usize) {
+        self.stream.count_direct_send(sent.unwrap_or(0));
+        if sent != Ok(len) {
+            self.note_refusal();
+        }
     }
 
     /// Whether a receive that has just found nothing was due bytes that had been on offer. It tells once.
@@ -133,9 +143,21 @@ impl Connection {
     /// The kernel's SO_RCVLOWAT has been set to `bytes`, by the program or by inheritance.
     pub fn note_low_water(&mut self, bytes: usize) {
         (self.low_water, self.kernel_low_water) = (bytes, bytes);
-        self.touch();
-        self.sleepers.wake();
-        self.interests.heat();
+        self.stream.note_wake();
+    }
+
+    /// Takes over an SO_RCVLOWAT that has been set unseen. Call it only while the stream is plain.
+    pub(super) fn reread_low_water(&mut self) {
+        match net::option::<i32>(self.tcp.fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
+            Ok(bytes) if bytes as usize != self.kernel_low_water => self.note_low_water(bytes as usize),
+            _ => {}
+        }
+    }
+
+    /// The program's poll has found the socket full, so an edge-triggered waiter is owed an event.
+    pub fn note_refusal(&mut self) {
+        self.stream.note_refusal();
+        self.heat_interests();
     }
 
     pub(super) fn follow_low_water(&mut self) {

@@ -1,10 +1,10 @@
 //! One TCP socket of the program, under all its descriptors.
 
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::blocking::Blocking;
 use super::idle::Idleness;
 use super::interest::Interests;
 use super::requests::Requests;
@@ -16,10 +16,10 @@ use super::{Handle, Tcp, setup};
 use crate::lane::{Endpoints, Kind};
 use crate::observe::log::{self, Level};
 use crate::observe::{Counts, report};
-use crate::stream::{Start, Stream};
+use crate::stream::{Needs, Start, Stream};
 use crate::sys::clock::Instant;
+use crate::sys::fd;
 use crate::sys::private::PrivateFd;
-use crate::sys::{fd, net};
 use crate::wire::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,9 +66,7 @@ pub struct Connection {
     pub(super) watched: Watched,
     pub(super) idleness: Option<Idleness>,
     pub(super) tapped: Tapped,
-    /// Copies of the kernel's settings, read at first need.
-    nonblocking: Option<bool>,
-    timeouts: [Option<Option<Duration>>; 2],
+    pub blocking: Blocking,
     /// The stream's revision that watchers know of.
     published: u32,
     /// Whether unlocking has work to do whatever the revision.
@@ -109,8 +107,7 @@ impl Connection {
             start: Start::Lazy,
             share: None,
             watched: Watched::default(),
-            nonblocking: Some(nonblocking),
-            timeouts: [None; 2],
+            blocking: Blocking::new(nonblocking),
             dirty: false,
             direct: true,
             logged: (false, None),
@@ -130,6 +127,7 @@ impl Connection {
         }
         (self.stage, self.endpoints, self.direct, self.dirty) =
             (Stage::Connected, Some(endpoints), verdict.is_err(), true);
+        self.interests.forget_reports();
         self.log(Level::Connection, format_args!("opened"));
     }
 
@@ -163,37 +161,16 @@ impl Connection {
         self.share.as_ref().is_none_or(|share| share.is_owned() || self.direct)
     }
 
-    #[inline]
-    pub fn is_nonblocking(&mut self) -> bool {
-        *self.nonblocking.get_or_insert_with(|| fd::is_nonblocking(self.tcp.fd))
-    }
-
-    /// SO_RCVTIMEO or SO_SNDTIMEO.
-    #[inline]
-    pub fn timeout(&mut self, option: i32) -> Option<Duration> {
-        *self.timeouts[usize::from(option == libc::SO_SNDTIMEO)].get_or_insert_with(|| {
-            let limit: libc::timeval = net::option(self.tcp.fd, libc::SOL_SOCKET, option).ok()?;
-            Some(Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000)).filter(|limit| !limit.is_zero())
-        })
-    }
-
-    /// The kernel's settings may have changed.
-    pub fn forget_settings(&mut self) {
-        (self.nonblocking, self.timeouts) = (None, [None; 2]);
-    }
-
-    pub fn forget_timeouts(&mut self) {
-        self.timeouts = [None; 2];
-    }
-
     /// The lane's bell is readable. Quieting it hides it from all other waiters, so they are woken.
     pub fn answer_bell(&mut self) {
         self.bell_has_rung = false;
+        // Until the members are hot, only the bell shows that they may be ready.
+        self.heat_interests();
         if self.is_ours() {
             self.stream.handle_bell(&mut self.tcp);
         }
         self.dirty |= self.requests.is_some();
-        self.notify();
+        self.sleepers.wake();
     }
 
     pub(super) fn notify(&mut self) {
@@ -225,20 +202,14 @@ impl Connection {
             return self.fds.is_empty();
         }
         if is_open {
-            let mut needs = self.serve_requests();
+            let needs = self.serve_requests();
             self.follow_low_water();
-            needs.deadline = Instant::earliest(needs.deadline, self.next_idle_check());
-            if self.watched.follow(handle, &self.stream, self.tcp.fd, needs).is_err() {
-                self.go_unserved();
-            }
             self.direct = self.stream.is_kernel_only() && self.requests.is_none();
+            self.follow_watchers(handle, needs);
             self.log_changes();
             self.offer_share();
         } else if self.direct {
-            self.watched.clear(handle);
-        }
-        if self.stage != Stage::Closed && (is_open || self.direct) {
-            self.update_interests();
+            self.follow_watchers(handle, Needs::default());
         }
         if std::mem::replace(&mut self.published, self.stream.revision()) != self.published {
             self.notify();
@@ -246,8 +217,18 @@ impl Connection {
         false
     }
 
-    pub(super) fn update_interests(&mut self) {
-        self.interests.follow((!self.direct).then_some(&self.stream), self.stage == Stage::Fresh);
+    /// Brings the epoll sets and the background thread up to date. `needs` are those of the asynchronous requests.
+    fn follow_watchers(&mut self, handle: Handle, mut needs: Needs) {
+        let of_interests = if self.stage == Stage::Closed { Needs::default() } else { self.update_interests() };
+        (needs.tcp, needs.bell) = (needs.tcp | of_interests.tcp, needs.bell || of_interests.bell);
+        needs.deadline = Instant::earliest(needs.deadline, self.next_idle_check());
+        if self.direct && needs.tcp == 0 {
+            self.watched.clear(handle);
+        } else if self.watched.follow(handle, &self.stream, self.tcp.fd, needs).is_err() {
+            self.go_unserved();
+            self.direct = self.stream.is_kernel_only();
+            self.update_interests();
+        }
     }
 
     /// There is no background thread to be had, so there can be no lane.
@@ -282,7 +263,7 @@ impl Connection {
         if let Some(share) = &mut self.share {
             share.reset_in_child();
         }
-        self.interests.reset_in_child();
+        self.interests.reset_in_child(!self.direct);
     }
 
     pub fn log(&self, level: Level, what: std::fmt::Arguments) {

@@ -4,6 +4,7 @@
 //! epoll sets, one epoll set, the AIO outbox, the service, the tap, the RDMA libraries, the private descriptors,
 //! the heap.
 
+mod blocking;
 mod calls;
 #[cfg(feature = "churn")]
 mod churn;
@@ -23,6 +24,8 @@ mod tcp;
 pub mod waker;
 mod watched;
 
+pub use blocking::{Blocking, Direction};
+pub use calls::LARGEST_LOW_WATER;
 pub use connection::{Connection, Stage};
 pub use pool::{Handle, Held, all, each_held, hold_all, is_unused, release_all};
 pub use searches::{could_reach, load_libraries};

@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::service::{self, Descriptors, Source, lock_own};
-use super::{Connection, Handle, idle, setup};
+use super::{Connection, Handle, LARGEST_LOW_WATER, idle, setup};
 use crate::config::LaneChoice;
 use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
 use crate::sys::clock::Instant;
+use crate::sys::loan::Loan;
 use crate::sys::{net, private, task};
 use crate::wire::Reason;
 
@@ -120,12 +121,17 @@ fn type_of_service(socket: RawFd, endpoints: &Endpoints) -> u8 {
 
 /// Whether anything outside the stream speaks against a lane now.
 fn admit(connection: &mut Connection) -> Result<(), Reason> {
-    if service::is_refusing_lanes() && !connection.stream.lacks_required_lane() {
+    if connection.stream.is_plain() {
+        connection.reread_low_water();
+    }
+    if connection.low_water > LARGEST_LOW_WATER {
+        Err(Reason::SocketOption)
+    } else if service::is_refusing_lanes() && !connection.stream.lacks_required_lane() {
         Err(Reason::Quiesced)
     } else if connection.is_awaited_elsewhere() {
         Err(Reason::Forked)
     } else {
-        connection.interests.prepare_wakes().or(Err(Reason::NoResources))
+        connection.prepare_interests_for_lane().or(Err(Reason::NoResources))
     }
 }
 
@@ -181,10 +187,12 @@ impl Searches {
         if let Some(fd) = search.watched.take() {
             descriptors.unwatch(fd);
         }
+        let loan = Loan::begin();
         let progress = match search.attempt.take().map_or_else(|| search.begin(), Ok) {
             Ok(attempt) => search.attempt.insert(attempt).step(),
             Err(reason) => Progress::Failed(reason),
         };
+        drop(loan);
         let outcome = match progress {
             Progress::Found(lane) => Ok(lane),
             Progress::Failed(reason) if reason != Reason::NoResources || !self.make_room(&mut search) => Err(reason),

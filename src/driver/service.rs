@@ -19,6 +19,7 @@ use super::{Handle, Held, setup};
 use crate::observe::tap;
 use crate::sys::address::Address;
 use crate::sys::clock::Instant;
+use crate::sys::loan::Loan;
 use crate::sys::lock::Lock;
 use crate::sys::poll::{self, Event};
 use crate::sys::private::PrivateFd;
@@ -49,6 +50,7 @@ pub(super) struct Descriptors {
 
 impl Descriptors {
     fn new() -> Result<Self> {
+        let _loan = Loan::begin();
         let made = Self {
             epoll: poll::epoll_create()?,
             wake: Event::new()?,
@@ -233,7 +235,20 @@ pub fn note_main_exit() {
 /// Locks a connection whose stream the thread may drive.
 pub(super) fn lock_own(handle: Handle) -> Option<Held> {
     let mut held = handle.lock()?;
-    (!held.is_direct() && held.resume_share()).then_some(held)
+    held.resume_work().then_some(held)
+}
+
+impl super::Connection {
+    /// Returns whether the thread may drive the stream.
+    fn resume_work(&mut self) -> bool {
+        let may_work = !self.is_direct() && self.resume_share();
+        if may_work {
+            // A wait that does not block must not miss an event while the connection changes. Hot members make it wait
+            // for the lock.
+            self.heat_interests();
+        }
+        may_work
+    }
 }
 
 fn serve(descriptors: &Arc<Descriptors>) {
@@ -314,7 +329,7 @@ fn exit_as_last_thread() {
 
 fn handle_timer(time: Instant, handle: Handle, is_tight: &mut dyn FnMut() -> bool) {
     let Some(mut held) = handle.lock() else { return };
-    if held.watched.timer.take_if(|timer| *timer == time).is_some() && !held.is_direct() && held.resume_share() {
+    if held.watched.timer.take_if(|timer| *timer == time).is_some() && held.resume_work() {
         let (connection, now) = (&mut *held, Instant::now());
         if connection.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
             connection.stream.handle_timeout(&mut connection.tcp);
@@ -337,12 +352,16 @@ fn handle_event(descriptors: &Descriptors, searches: &mut Searches, callers: &mu
             held.answer_request();
         }
     } else if is(Source::Caller) {
+        let _loan = Loan::begin();
         callers.step(descriptors, data as u32);
     } else if is(Source::Rendezvous) {
         searches.step(descriptors, data as u32);
-    } else if let Some(mut held) = Handle::at(data as u32).and_then(lock_own) {
+    } else if let Some(mut held) = Handle::at(data as u32).and_then(Handle::lock) {
         let connection = &mut *held;
         connection.touch();
+        if !connection.resume_work() {
+            return;
+        }
         if is(Source::Bell) {
             connection.answer_bell();
         } else if is(Source::Tcp) {

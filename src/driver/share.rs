@@ -12,7 +12,7 @@ use std::time::Duration;
 use once_cell::race::OnceBox;
 
 use super::{Connection, Held, Stage, service, setup};
-use crate::stream::{Kernel, Parcel, Start};
+use crate::stream::{Debts, Kernel, Parcel, Start};
 use crate::sys::clock::Instant;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::private::{self, PrivateFd};
@@ -39,10 +39,14 @@ struct Seat {
     engaged: AtomicU32,
     /// The pid of a process that may be asleep on the kernel socket, or `MANY`. It would not hear of a lane.
     awaited: AtomicU32,
+    /// As in [`super::Blocking`]. Any holder may change it.
+    negative_timeouts: AtomicU32,
     // The parcel.
     pinned: AtomicU32,
     ended: AtomicU32,
     error: AtomicU32,
+    debts: AtomicU32,
+    consumed: AtomicU64,
     tcp_written: AtomicU64,
     tcp_read: AtomicU64,
     leftover_at: AtomicU64,
@@ -167,8 +171,10 @@ impl Connection {
             let share = Share { seats, index: seating.next, owned: true, turn: Some(0), releasing: false, holds: true };
             seating.next += 1;
             share.seat().holders.store(1, Relaxed);
+            share.seat().negative_timeouts.store(self.blocking.negative_timeouts, Relaxed);
             share.seat().owner.store(own_mark() | BUSY, SeqCst);
             self.share = Some(share);
+            self.update_interests();
             self.offer_share();
         }
         if let Some(share) = self.share.as_ref().filter(|_| self.stage == Stage::Connected && !self.fds.is_empty()) {
@@ -190,6 +196,16 @@ impl Connection {
             share.holds = true;
             share.seat().holders.fetch_add(1, SeqCst);
         }
+    }
+
+    pub(super) fn negative_timeouts(&self) -> u32 {
+        let shared = self.share.as_ref().map(|share| share.seat().negative_timeouts.load(Relaxed));
+        shared.unwrap_or(self.blocking.negative_timeouts)
+    }
+
+    pub(super) fn set_negative_timeouts(&mut self, directions: u32) {
+        self.blocking.negative_timeouts = directions;
+        self.share.iter().for_each(|share| share.seat().negative_timeouts.store(directions, Relaxed));
     }
 
     pub(super) fn is_awaited_elsewhere(&self) -> bool {
@@ -253,7 +269,7 @@ impl Connection {
                 None => (parcel.ended, parcel.error) = (true, Some(Errno::CONNRESET)),
             }
         }
-        if parcel.ended || parcel.error.is_some() {
+        if !parcel.is_only_counts() || !parcel.debts.is_empty() {
             // Even this process must unpack it again.
             share.turn = None;
         }
@@ -262,6 +278,8 @@ impl Connection {
         seat.pinned.store(parcel.pinned.map_or(0, |reason| reason as u32), Relaxed);
         seat.ended.store(parcel.ended.into(), Relaxed);
         seat.error.store(parcel.error.map_or(0, |error| error.0 as u32), Relaxed);
+        seat.debts.store(parcel.debts.bits(), Relaxed);
+        seat.consumed.store(parcel.consumed, Relaxed);
         seat.engaged.store(0, Relaxed);
         seat.owner.store(own_mark(), SeqCst);
         if seat.wanted.swap(0, SeqCst) != 0 {
@@ -300,7 +318,7 @@ impl Connection {
         let start = if self.start == Start::Required && parcel.tcp_written != 0 { Start::Eager } else { self.start };
         self.stream.restart(setup::get().policy(start, self.endpoints.as_ref()), Instant::now());
         self.stream.unpack(parcel);
-        self.forget_settings();
+        self.reread_low_water();
         self.interests.forget_kernel_state();
         true
     }
@@ -313,6 +331,8 @@ fn unpack(seat: &Seat) -> Parcel {
         pinned: Reason::from_code(seat.pinned.load(Relaxed) as u8),
         ended: seat.ended.load(Relaxed) != 0,
         error: Some(Errno(seat.error.load(Relaxed) as i32)).filter(|error| error.0 != 0),
+        consumed: seat.consumed.load(Relaxed),
+        debts: Debts::from_bits_truncate(seat.debts.load(Relaxed)),
         leftover: Vec::new(),
     };
     if let len @ 1.. = seat.leftover_len.swap(0, Relaxed) {

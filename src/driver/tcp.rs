@@ -9,6 +9,7 @@ use crate::stream::{Kernel, TcpState};
 use crate::sys::address::Address;
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Instant;
+use crate::sys::loan::Loan;
 use crate::sys::{Result, fd, net, poll, task};
 use crate::wire::Nonce;
 
@@ -21,11 +22,20 @@ pub struct Tcp {
 
 /// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
 type Info = [u8; 216];
+const BYTES_RECEIVED: usize = 128;
 const NOTSENT_BYTES: usize = 144;
 const BYTES_SENT: usize = 200;
 const BYTES_RETRANS: usize = 208;
 
+fn counter(info: &Info, offset: usize) -> Option<u64> {
+    info[offset..].first_chunk().copied().map(u64::from_ne_bytes)
+}
+
 impl Tcp {
+    fn info(&self) -> Option<Info> {
+        net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()
+    }
+
     pub fn linger(&self) -> libc::linger {
         let current = || net::option(self.fd, SOL_SOCKET, SO_LINGER).ok();
         self.saved_linger.or_else(current).unwrap_or(libc::linger { l_onoff: 0, l_linger: 0 })
@@ -84,11 +94,14 @@ impl Kernel for Tcp {
         }
     }
 
+    fn arrived(&mut self) -> u64 {
+        self.info().and_then(|info| counter(&info, BYTES_RECEIVED)).unwrap_or(0)
+    }
+
     fn written(&mut self) -> Option<u64> {
-        let info: Info = net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()?;
-        let wide = |offset: usize| info[offset..].first_chunk().copied().map(u64::from_ne_bytes);
+        let info = self.info()?;
         let unsent = u32::from_ne_bytes(*info[NOTSENT_BYTES..].first_chunk()?);
-        Some(wide(BYTES_SENT)?.checked_sub(wide(BYTES_RETRANS)?)? + u64::from(unsent))
+        Some(counter(&info, BYTES_SENT)?.checked_sub(counter(&info, BYTES_RETRANS)?)? + u64::from(unsent))
     }
 
     fn unacknowledged(&mut self) -> usize {
@@ -106,6 +119,7 @@ impl Kernel for Tcp {
 
     fn enlarge(&mut self) {
         let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
+        let _loan = Loan::begin();
         // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
         let most = task::without_cancellation(|| std::fs::read_to_string("/proc/sys/net/core/wmem_max"))
             .ok()

@@ -92,8 +92,6 @@ pub trait Lane: Send {
     }
     /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
     fn unread(&mut self) -> (u64, usize);
-    /// A number that grows whenever there is something new to read.
-    fn arrivals(&mut self) -> u64;
 
     /// Whether the peer can answer soon enough for spinning to pay.
     fn is_near(&self) -> bool {
@@ -146,6 +144,14 @@ pub struct Terms {
     pub is_forced: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PeerOffers {
+    /// How many the peer has made on this lane.
+    pub count: u64,
+    /// The bytes that are on offer now, as [`Lane::unread`] counts them.
+    pub len: usize,
+}
+
 /// Moves large writes between the two programs' own buffers.
 pub trait Zcopy {
     /// Whether `len` bytes are better offered than copied now.
@@ -167,6 +173,7 @@ pub trait Zcopy {
     /// Ends the offers, and returns how many more of their bytes count as sent.
     fn withdraw(&mut self) -> usize;
 
+    fn peer_offers(&self) -> PeerOffers;
     /// Whether the next bytes of the stream are on offer.
     fn is_offered(&self) -> bool;
     /// Takes from the peer's offer if `into` is worth it, and otherwise has it copied to the ring. It may use up a

@@ -12,7 +12,7 @@ use crate::sys::allocator::HEAP;
 use crate::sys::private::OPEN;
 use crate::sys::task::{self, Section, Thread};
 use crate::sys::verbs::{self, LIBRARY};
-use crate::sys::watch;
+use crate::sys::{loan, watch};
 
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
@@ -63,6 +63,7 @@ pub extern "C" fn in_child() {
     let _section = Section::resume();
     setup::note_pid();
     task::forget_threads();
+    loan::forget_all();
     // SAFETY: `prepare` holds them all.
     unsafe {
         drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume()));

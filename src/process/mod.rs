@@ -1,5 +1,6 @@
 //! Fork, exec, exit, signal handlers, and changes of credentials.
 
+pub mod cancel;
 pub mod fork;
 pub mod signals;
 

@@ -8,7 +8,7 @@ mod sleep;
 mod spin;
 mod waiter;
 
-pub use poll::{concerns, poll};
-pub use select::{Sets, select};
+pub use poll::{concerns, is_within_limit, poll};
+pub use select::{Sets, select, wait_for_sets};
 pub use sleep::{Limit, Patience};
 pub use waiter::{Stop, Waiter};

@@ -1,9 +1,10 @@
 //! poll and ppoll over any mix of connections and kernel descriptors.
 
+use std::cell::Cell;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use libc::{POLLNVAL, pollfd};
+use libc::{POLLNVAL, POLLOUT, POLLWRNORM, pollfd};
 use smallvec::SmallVec;
 
 use super::sleep::Until;
@@ -11,21 +12,37 @@ use super::spin::{Spinner, Step};
 use super::waiter::answer_bell;
 use super::{Patience, epoll, pace};
 use crate::driver::table::{self, Entry};
-use crate::driver::{Handle, Held};
+use crate::driver::{Handle, Held, setup};
+use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result, poll as kernel, task};
 
 /// Lists up to this long need no allocation.
 pub(super) const SHORT: usize = 16;
+const WRITABLE: i16 = POLLOUT | POLLWRNORM;
 
 /// Whether the kernel alone cannot answer for `fd`.
 #[inline]
 pub fn concerns(fd: RawFd) -> bool {
-    table::is_tracked(fd)
-        && match table::entry(fd) {
-            Some(Entry::Socket(handle)) => handle.is_followed(),
-            Some(Entry::Epoll) => true,
-            None => false,
-        }
+    if !table::is_tracked(fd) {
+        return is_hidden(fd);
+    }
+    match table::entry(fd) {
+        Some(Entry::Socket(handle)) => handle.is_followed(),
+        Some(Entry::Epoll) => true,
+        None => false,
+    }
+}
+
+/// Whether the kernel takes a list of this length. It is asked only when a thread's list is longer than ever.
+#[inline]
+pub fn is_within_limit(len: usize) -> bool {
+    thread_local! {
+        static KNOWN_LIMIT: Cell<usize> = const { Cell::new(SHORT) };
+    }
+    if len > KNOWN_LIMIT.get() && !setup::is_confined() {
+        KNOWN_LIMIT.set(task::limit(libc::RLIMIT_NOFILE).rlim_cur as usize);
+    }
+    len <= KNOWN_LIMIT.get()
 }
 
 /// What an entry in the kernel's list stands for.
@@ -48,6 +65,8 @@ struct Pass {
     ready: usize,
     has_stream: bool,
     has_lane: bool,
+    /// Whether a connection lacks the background thread, which would wake this one.
+    is_unserved: bool,
 }
 
 fn claim(fd: RawFd) -> Option<Held> {
@@ -64,6 +83,10 @@ fn claim(fd: RawFd) -> Option<Held> {
     }
 }
 
+fn events_now(fd: RawFd, wanted: i16) -> i16 {
+    claim(fd).map_or_else(|| kernel::now(fd, wanted), |mut held| held.poll(wanted))
+}
+
 impl Pass {
     fn ask(&mut self, entry: pollfd, meaning: Meaning) {
         if entry.fd >= 0 {
@@ -76,11 +99,16 @@ impl Pass {
     fn scan(&mut self, entries: &mut [pollfd], before_sleep: bool) {
         self.asked.clear();
         self.meanings.clear();
-        (self.ready, self.has_stream, self.has_lane) = (0, false, false);
+        (self.ready, self.has_stream, self.has_lane, self.is_unserved) = (0, false, false, false);
         for (index, entry) in entries.iter_mut().enumerate() {
             entry.revents = 0;
             let Some(mut held) = claim(entry.fd) else {
-                self.ask(*entry, Meaning::Entry(index));
+                if is_hidden(entry.fd) {
+                    entry.revents = POLLNVAL;
+                    self.ready += 1;
+                } else {
+                    self.ask(*entry, Meaning::Entry(index));
+                }
                 continue;
             };
             self.has_stream = true;
@@ -88,17 +116,25 @@ impl Pass {
             if before_sleep {
                 held.prepare_sleep(entry.events);
             }
-            if !held.stream.is_live() && held.stream.is_plain() {
+            // An edge-triggered registration must hear of it if the socket is found full.
+            let minds_refusal = entry.events & WRITABLE != 0 && !held.interests.is_empty();
+            if !held.stream.is_live() && held.stream.is_plain() && !minds_refusal {
                 self.ask(*entry, Meaning::Plain(index, held.handle(), held.stream.revision()));
                 continue;
             }
             entry.revents = held.poll(entry.events);
+            if minds_refusal && entry.revents & WRITABLE == 0 {
+                held.note_refusal();
+            }
             self.ready += usize::from(entry.revents != 0);
             self.has_lane = self.has_lane || held.stream.is_worth_spinning();
             if before_sleep {
-                let [bell, tcp] = held.sources(entry.events);
-                self.ask(bell, Meaning::Bell(held.handle()));
-                self.ask(tcp, Meaning::Hint);
+                self.is_unserved |= held.serve_itself();
+                // The list must not outgrow the program's. Where TCP has a say, the background thread answers the bell.
+                match held.sources(entry.events) {
+                    [bell, tcp] if tcp.fd < 0 => self.ask(bell, Meaning::Bell(held.handle())),
+                    [_, tcp] => self.ask(tcp, Meaning::Hint),
+                }
             }
         }
     }
@@ -109,12 +145,11 @@ impl Pass {
         for (answer, meaning) in self.asked.iter().zip(&self.meanings).filter(|(answer, _)| answer.revents != 0) {
             let (index, events) = match *meaning {
                 Meaning::Entry(index) => (index, answer.revents),
-                // If the switch has begun meanwhile, what is readable may be a record.
-                Meaning::Plain(index, handle, revision) => match handle.claim().filter(|held| held.is_open()) {
-                    Some(mut held) if held.stream.revision() != revision => (index, held.poll(answer.events)),
-                    Some(_) => (index, answer.revents),
-                    None => (index, POLLNVAL),
-                },
+                Meaning::Plain(index, handle, revision) => {
+                    // If the connection has changed meanwhile, what was readable may have been a record.
+                    let is_unchanged = handle.claim().is_some_and(|held| held.stream.revision() == revision);
+                    (index, if is_unchanged { answer.revents } else { events_now(answer.fd, answer.events) })
+                }
                 Meaning::Bell(handle) => {
                     answer_bell(handle);
                     continue;
@@ -170,7 +205,12 @@ pub fn poll(entries: &mut [pollfd], patience: &mut Patience) -> Result<usize> {
         pass.scan(entries, true);
         if pass.ready == 0 {
             pass.asked.push(kernel::entry(-1, 0));
-            patience.sleep(&mut pass.asked, if pass.has_stream { Until::Woken } else { Until::Ready }, true)?;
+            let until = match pass.has_stream {
+                true if pass.is_unserved => Until::Soon,
+                true => Until::Woken,
+                false => Until::Ready,
+            };
+            patience.sleep(&mut pass.asked, until, true)?;
             let ready = pass.gather(entries);
             if ready != 0 && !pass.has_news() {
                 pace::note(ready, 0);

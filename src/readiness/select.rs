@@ -1,18 +1,24 @@
 //! select and pselect, by way of poll.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, fd_set, pollfd};
 use smallvec::SmallVec;
 
 use super::Patience;
 use super::poll::{SHORT, concerns, poll};
-use crate::driver::table;
-use crate::sys::{Errno, Result, poll as kernel, task};
+use crate::driver::setup;
+use crate::sys::private::FD_LIMIT;
+use crate::sys::{Errno, Result, extent, poll as kernel, task};
 
 /// For the read, write and except sets: the event to ask for, and those that count as an answer.
 const EVENTS: [(i16, i16); 3] =
     [(POLLIN, POLLIN | POLLHUP | POLLERR), (POLLOUT, POLLOUT | POLLERR), (POLLPRI, POLLPRI)];
+
+const ORDINARY: RawFd = libc::FD_SETSIZE as RawFd;
+const LONGEST_SEARCH: RawFd = 1 << 16;
 
 /// The three sets of one call. They can be longer than `fd_set`, and can be one and the same.
 pub struct Sets {
@@ -24,17 +30,21 @@ impl Sets {
     /// # Safety
     /// Each set is null, or has `count` bits that stay readable and writable.
     pub unsafe fn new(count: RawFd, sets: [*mut fd_set; 3]) -> Self {
-        // Some programs pass the descriptor limit with ordinary sets. That works only because the kernel stops at the
-        // end of the process's table, which the library's own descriptors may have moved.
-        let ordinary = libc::FD_SETSIZE as RawFd;
-        let is_the_limit = count > ordinary
-            && table::within(ordinary, count).next().is_none()
-            && count as u64 >= task::limit(libc::RLIMIT_NOFILE).rlim_cur;
-        Self { count: if is_the_limit { ordinary } else { count }, sets: sets.map(<*mut fd_set>::cast) }
+        Self { count: if count > ORDINARY { count_within_table(count) } else { count }, sets: sets.map(<*mut _>::cast) }
     }
 
-    pub fn count(&self) -> RawFd {
-        self.count
+    /// Leaves out the numbers beyond the program's own table, as the kernel would. Returns whether there were any.
+    #[cold]
+    fn narrow(&mut self) -> bool {
+        if setup::is_confined() {
+            return false;
+        }
+        let _section = task::Section::enter();
+        extent::note_real_size();
+        extent::probe_all(self.entries().map(|entry| entry.fd).filter(|&fd| fd >= extent::known()));
+        while extent::known() < self.count && extent::probe(extent::known()) {}
+        let count = self.count.min(extent::known());
+        std::mem::replace(&mut self.count, count) != count
     }
 
     fn words(&self) -> std::ops::Range<usize> {
@@ -60,7 +70,7 @@ impl Sets {
         })
     }
 
-    pub fn is_of_concern(&self) -> bool {
+    fn is_of_concern(&self) -> bool {
         self.entries().any(|entry| concerns(entry.fd))
     }
 
@@ -80,11 +90,43 @@ impl Sets {
     }
 }
 
+/// How much of a count that is beyond an ordinary set may be read. The sets themselves may be ordinary all the same.
+#[cold]
+fn count_within_table(count: RawFd) -> RawFd {
+    /// It only saves work.
+    static HAS_SEARCHED: AtomicBool = AtomicBool::new(false);
+    let known = || extent::known().max(ORDINARY);
+    if count > known() && !setup::is_confined() && !extent::probe(count - 1) {
+        // Some programs pass their limit at every call. For them one search finds what they have inherited, and after
+        // that the hooks and the first number beyond the table tell of growth.
+        let is_the_limit = count as u64 >= task::limit(libc::RLIMIT_NOFILE).rlim_cur;
+        if !(is_the_limit && HAS_SEARCHED.swap(true, Relaxed)) {
+            extent::probe_all(known()..count.min(LONGEST_SEARCH));
+        }
+        while known() < count && extent::probe(known()) && known() < FD_LIMIT as RawFd {}
+    }
+    if known() >= FD_LIMIT as RawFd { count } else { count.min(known()) }
+}
+
 fn answers(entry: &pollfd, set: usize) -> bool {
     entry.events & EVENTS[set].0 != 0 && entry.revents & EVENTS[set].1 != 0
 }
 
-pub fn select(sets: &Sets, patience: &mut Patience) -> Result<usize> {
+/// `ours` makes the call by [`wait_for_sets`]. `real` makes it with this count, where the kernel alone can answer.
+pub fn select(
+    mut sets: Sets,
+    mut ours: impl FnMut(&Sets) -> Result<usize>,
+    mut real: impl FnMut(RawFd) -> Result<usize>,
+) -> Result<usize> {
+    loop {
+        match if sets.is_of_concern() { ours(&sets) } else { real(sets.count) } {
+            Err(Errno::BADF) if sets.narrow() => {}
+            result => return result,
+        }
+    }
+}
+
+pub fn wait_for_sets(sets: &Sets, patience: &mut Patience) -> Result<usize> {
     let mut entries: SmallVec<[pollfd; SHORT]> = sets.entries().collect();
     while poll(&mut entries, patience)? != 0 {
         if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) {

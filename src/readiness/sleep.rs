@@ -75,6 +75,13 @@ impl<'a> Patience<'a> {
         Some(*self.deadline.get_or_insert_with(|| Instant::now() + limit))
     }
 
+    /// Puts the true limit in place of a guess.
+    pub(super) fn correct(&mut self, Limit(limit): Limit) {
+        if self.limit != limit {
+            (self.limit, self.deadline) = (limit, None);
+        }
+    }
+
     /// The time left.
     pub fn remaining(&self) -> Option<Duration> {
         self.deadline.map(Instant::remaining).or(self.limit)
@@ -118,11 +125,18 @@ impl<'a> Patience<'a> {
         let (waker, last) = (if until == Until::Ready { None } else { waker::fd() }, entries.len() - 1);
         entries[last] = poll::entry(waker.unwrap_or(-1), libc::POLLIN);
         let naps = until == Until::Soon || (until == Until::Woken && waker.is_none());
-        let limit = [self.allowance(), naps.then_some(NAP)].into_iter().flatten().min();
-        self.guard(waker.unwrap_or(-1), || match cancellable {
-            true => cancellable_poll(entries, limit, self.mask),
-            false => poll::wait(entries, limit),
-        })?;
+        let mut sleep_on = |entries: &mut [pollfd], naps: bool| {
+            let limit = [self.allowance(), naps.then_some(NAP)].into_iter().flatten().min();
+            self.guard(waker.unwrap_or(-1), || match cancellable {
+                true => cancellable_poll(entries, limit, self.mask),
+                false => poll::wait(entries, limit),
+            })
+        };
+        match sleep_on(entries, naps) {
+            // The program's own list is as long as RLIMIT_NOFILE allows, and leaves no place for the waker.
+            Err(Errno::INVAL) => sleep_on(&mut entries[..last], until != Until::Ready),
+            woken => woken,
+        }?;
         if entries[last].revents != 0 {
             waker::clear();
         }

@@ -3,7 +3,7 @@
 use super::sleep::Until;
 use super::spin::{Spinner, Step};
 use super::{Limit, Patience};
-use crate::driver::{Handle, Held, waker};
+use crate::driver::{Direction, Handle, Held, waker};
 use crate::sys::poll;
 
 /// Why a wait has ended without its event.
@@ -25,22 +25,34 @@ pub struct Waiter {
     is_armed: bool,
     /// Whether this is the program's own blocking call, which can be cancelled and keeps its socket open.
     is_call: bool,
+    /// The direction of a call whose time-out has yet to be checked against the kernel's.
+    unchecked: Option<Direction>,
     /// Whether the kernel socket's readiness says nothing, since the caller leaves bytes in it.
     pub peeks: bool,
     has_slept: bool,
 }
 
 impl Waiter {
-    /// For the program's blocking call.
+    /// For the program's blocking call. `limit` is a guess, which serves until the first sleep.
     #[inline]
-    pub fn for_call(events: i16, limit: Limit) -> Self {
-        let (patience, spinner) = (Patience::new(limit, None), Spinner::default());
-        Self { events, patience, spinner, is_armed: false, is_call: true, peeks: false, has_slept: false }
+    pub fn for_call(direction: Direction, limit: Limit) -> Self {
+        let events = if direction == Direction::Send { libc::POLLOUT } else { libc::POLLIN };
+        Self { is_call: true, unchecked: Some(direction), ..Self::new(events, limit) }
     }
 
     /// For a wait of the library's own.
+    #[inline]
     pub fn new(events: i16, limit: Limit) -> Self {
-        Self { is_call: false, ..Self::for_call(events, limit) }
+        Self {
+            events,
+            patience: Patience::new(limit, None),
+            spinner: Spinner::default(),
+            is_armed: false,
+            is_call: false,
+            unchecked: None,
+            peeks: false,
+            has_slept: false,
+        }
     }
 
     /// The last try moved some bytes, so the next wait starts afresh.
@@ -88,6 +100,9 @@ impl Waiter {
     #[cold]
     fn sleep(&mut self, mut held: Held) -> Result<Held, Stop> {
         self.is_armed = false;
+        if let Some(direction) = self.unchecked.take() {
+            self.patience.correct(Limit(held.wait_limit(direction)));
+        }
         if self.patience.has_run_out() {
             return Err(Stop::TimedOut);
         }
@@ -113,7 +128,7 @@ impl Waiter {
         }
         let mut held = handle.lock().ok_or(Stop::Gone)?;
         held.bell_has_rung |= entries[0].revents != 0;
-        // An unanswered bell would make an epoll set look ready from outside.
+        // An epoll set gets no new edge from a bell that is still readable.
         if held.bell_has_rung && !held.interests.is_empty() {
             held.answer_bell();
         }

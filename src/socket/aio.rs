@@ -2,12 +2,13 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use libc::{iocb, iovec};
 
 use super::{Real, escape};
 use crate::driver::requests::Request;
-use crate::driver::{self, Handle, Held, table};
+use crate::driver::{self, Direction, Handle, Held, table};
 use crate::readiness::{self, Limit, Stop, Waiter};
 use crate::sys::aio::{PREAD, PREADV, PWRITE, PWRITEV, Receipt};
 use crate::sys::buffers::Buffers;
@@ -66,7 +67,8 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
         Ok(receipt) => receipt,
         Err(error) => return Some(Err(if error == Errno::MFILE { Errno::AGAIN } else { error })),
     };
-    if held.is_nonblocking() || request.aio_rw_flags & libc::RWF_NOWAIT != 0 {
+    let direction = if is_write { Direction::Send } else { Direction::Receive };
+    if held.wait_limit(direction) == Some(Duration::ZERO) || request.aio_rw_flags & libc::RWF_NOWAIT != 0 {
         receipt.deliver(if is_write { held.send(&mut buffers, 0) } else { held.receive(&mut buffers, 0) });
     } else {
         held.submit(Request { receipt, buffers, _parts: parts, done: 0 }, is_write);

@@ -67,12 +67,16 @@ pub(super) fn close_with(fd: RawFd, closer: Closer, mut real: impl Real) -> Resu
     held.fds.retain(|known| *known != fd);
     held.touch();
     if !held.is_open() {
-        let fate = if held.fds.is_empty() { Fate::Closes } else { Fate::StaysWithProgram };
+        // Nothing says whether a relative holds a socket that the kernel alone serves.
+        let fate = if held.fds.is_empty() { Fate::StaysWithRelative } else { Fate::StaysWithProgram };
         held.interests.close_descriptor(fd, fate);
         table::clear_socket(fd, handle);
         match held.fds.first().copied() {
             Some(other) => held.use_descriptor(other),
-            None => drop(end(&mut held)),
+            None => {
+                held.use_descriptor(-1);
+                end(&mut held);
+            }
         }
         drop(held);
         return real();

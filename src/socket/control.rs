@@ -9,7 +9,7 @@ use crate::wire::Reason;
 
 fn change_mode(fd: RawFd, mut real: impl Real) -> Result<usize> {
     let mut held = table::lock(fd);
-    held.iter_mut().for_each(|held| held.forget_settings());
+    held.iter_mut().for_each(|held| held.forget_wait_limits());
     real()
 }
 

@@ -1,14 +1,17 @@
 //! New numbers for descriptors: dup and its relatives, and making room for the program's own.
 
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use super::closing::{self, Closer};
 use super::{Real, escape, is_hidden, quiesce};
 use crate::driver::interest::Set;
 use crate::driver::setup;
 use crate::driver::table::{self, Entry};
+use crate::sys::clock::Instant;
+use crate::sys::loan::Lull;
 use crate::sys::task::Thread;
-use crate::sys::{Errno, Result, fd, private, syscall};
+use crate::sys::{Errno, Result, extent, fd, private, syscall};
 use crate::wire::Reason;
 
 /// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen.
@@ -22,10 +25,27 @@ pub(super) fn evict(fd: RawFd) {
 /// Makes a call that opens descriptors. If ours are what it lacks, they are given up, and it is made again.
 #[inline]
 pub fn with_room(mut real: impl Real) -> Result<usize> {
-    match real() {
-        Err(Errno::MFILE) if quiesce::shed_descriptors() => real(),
+    let result = match real() {
+        Err(Errno::MFILE) if quiesce::is_at_work() && !setup::is_confined() => make_room(&mut real),
         result => result,
+    };
+    // Calls that give an address or nothing give no number that a table could hold.
+    result.inspect(|&fd| extent::note(fd))
+}
+
+#[cold]
+fn make_room(real: &mut dyn Real) -> Result<usize> {
+    /// Setting up an rdma lane takes a fraction of this.
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let until = Instant::now() + PATIENCE;
+    while let Some(lull) = Lull::wait(until) {
+        match real() {
+            Err(Errno::MFILE) if lull.has_lasted() => break,
+            Err(Errno::MFILE) => {}
+            result => return result,
+        }
     }
+    if quiesce::shed_descriptors() { real() } else { Err(Errno::MFILE) }
 }
 
 /// Makes `copy` mean what `fd` does.
@@ -58,6 +78,12 @@ pub fn dup(fd: RawFd, real: impl Real) -> Result<usize> {
     Ok(copy)
 }
 
+/// Whether [`dup_onto`] has anything to do or to note.
+#[inline]
+pub fn concerns_dup(fd: RawFd, target: RawFd) -> bool {
+    super::concerns(fd) || super::concerns(target) || (target >= extent::known() && !setup::is_confined())
+}
+
 /// dup2 and dup3.
 pub fn dup_onto(fd: RawFd, target: RawFd, flags: i32, mut real: impl Real) -> Result<usize> {
     if is_hidden(fd) {
@@ -72,6 +98,7 @@ pub fn dup_onto(fd: RawFd, target: RawFd, flags: i32, mut real: impl Real) -> Re
     // SAFETY: no pointers.
     let replace: Closer = &mut || unsafe { syscall!(SYS_dup3, fd, target, flags) };
     closing::close_with(target, replace, real)?;
+    extent::note(target as usize);
     share(fd, target);
     Ok(target as usize)
 }

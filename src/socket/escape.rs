@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::aio;
+use crate::driver::interest::Set;
 use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
 use crate::readiness::{Limit, Stop, Waiter};
@@ -71,7 +72,7 @@ pub(super) fn escape_handle(handle: Handle, reason: Reason) {
     let Some((mut held, mut parcel)) = release(handle, reason) else { return };
     held.stream.pin(parcel.pinned.unwrap_or(reason));
     held.has_escaped = true;
-    if !parcel.ended && parcel.error.is_none() {
+    if parcel.is_only_counts() {
         return;
     }
     let mut block = [0; 4096];
@@ -114,7 +115,10 @@ fn stand_in(parcel: &Parcel, nonblocking: bool) -> Result<RawFd> {
 pub fn escape_all(reason: Reason) {
     if !setup::is_stray_child() {
         setup::veto(reason);
-        driver::all().into_iter().for_each(|handle| escape_handle(handle, reason));
+        for handle in driver::all() {
+            escape_handle(handle, reason);
+            leave_sets(handle, |_| true);
+        }
     }
 }
 
@@ -123,12 +127,20 @@ pub fn escape_inherited() {
     if driver::is_unused() || setup::is_stray_child() {
         return;
     }
+    let survives_exec = |held: &Held| held.fds.iter().any(|&fd| fd::survives_exec(fd));
     for handle in driver::all() {
-        let is_inherited = |held: Held| {
-            (held.is_open() || held.stage == Stage::Fresh) && held.fds.iter().any(|&fd| fd::survives_exec(fd))
-        };
+        let is_inherited = |held: Held| (held.is_open() || held.stage == Stage::Fresh) && survives_exec(&held);
         if handle.lock().is_some_and(is_inherited) {
             escape_handle(handle, Reason::Exec);
         }
+        if handle.lock().is_some_and(|held| !held.interests.is_empty() && survives_exec(&held)) {
+            leave_sets(handle, Set::survives_exec);
+        }
+    }
+}
+
+fn leave_sets(handle: Handle, is_escaping: impl Fn(&Set) -> bool) {
+    if let Some(mut held) = handle.lock().filter(|held| held.is_direct() && held.stage != Stage::Fresh) {
+        held.interests.leave_sets(is_escaping);
     }
 }

@@ -21,7 +21,7 @@ use std::os::fd::RawFd;
 
 pub use closing::{close, close_at_exit, close_range, close_stream};
 pub use control::{fcntl, ioctl};
-pub use descriptors::{dup, dup_onto, with_room};
+pub use descriptors::{concerns_dup, dup, dup_onto, with_room};
 pub use messages::{
     pass_descriptors, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
 };
@@ -31,6 +31,7 @@ pub use sendfile::sendfile;
 pub use transfer::{receive, send, shutdown};
 
 use crate::driver::table;
+use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result, private, task};
 
 /// The hooked function.
@@ -57,9 +58,4 @@ pub unsafe fn on_private(call: libc::c_long, [fd, second, third]: [usize; 3]) ->
         true => unsafe { crate::sys::raw(call, [fd, second, third, 0, 0, 0]) },
         false => Err(Errno::BADF),
     })
-}
-
-/// Whether `fd` is one that the program must find closed.
-fn is_hidden(fd: RawFd) -> bool {
-    private::is_private(fd) && !task::Thread::current().is_inside()
 }

@@ -7,7 +7,7 @@ use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCK
 
 use super::descriptors::{evict, with_room};
 use super::{Real, escape, family};
-use crate::driver::{Connection, Handle, Held, Stage, could_reach, load_libraries, setup, table};
+use crate::driver::{Blocking, Connection, Handle, Held, Stage, could_reach, load_libraries, setup, table};
 use crate::lane::Endpoints;
 use crate::observe::log::{self, Level};
 use crate::readiness::epoll;
@@ -154,6 +154,7 @@ fn connect_again(fd: RawFd, handle: Handle, disconnects: bool, real: impl FnOnce
 struct Heritage {
     by_family: bool,
     veto: Option<Reason>,
+    blocking: Blocking,
     low_water: usize,
     send_limit: usize,
     zcopy_threshold: Option<usize>,
@@ -169,8 +170,8 @@ fn heritage(listener: RawFd) -> Option<Heritage> {
         Some(held)
     };
     let held = table::lock(listener).or_else(adopt)?;
-    let Connection { by_family, veto, low_water, send_limit, zcopy_threshold, .. } = *held;
-    Some(Heritage { by_family, veto, low_water, send_limit, zcopy_threshold })
+    let Connection { by_family, veto, blocking, low_water, send_limit, zcopy_threshold, .. } = *held;
+    Some(Heritage { by_family, veto, blocking, low_water, send_limit, zcopy_threshold })
 }
 
 pub fn accept(listener: RawFd, flags: i32, mut real: impl Real) -> Result<usize> {
@@ -200,6 +201,7 @@ fn begin_accepted(listener: RawFd, fd: RawFd, flags: i32) -> Result<()> {
         (held.by_family, held.veto) = (heritage.by_family, heritage.veto.or(held.veto));
         (held.zcopy_threshold, held.established) = (heritage.zcopy_threshold, true);
         held.send_limit = heritage.send_limit;
+        held.inherit_timeouts(heritage.blocking);
         held.note_low_water(heritage.low_water);
         held.begin(Endpoints { role: Role::Server, local, peer }, verdict);
     }

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use libc::{IPPROTO_TCP, SO_LINGER, SO_RCVLOWAT, SOL_SOCKET, socklen_t};
 
 use super::{Real, escape};
-use crate::driver::{Held, setup, table};
+use crate::driver::{Direction, Held, LARGEST_LOW_WATER, setup, table};
 use crate::stream::Kernel;
 use crate::sys::{Errno, Result, net};
 use crate::wire::Reason;
@@ -18,8 +18,6 @@ const SOL_SIDELANE: i32 = 0x534c;
 const SIDELANE_REPORT: i32 = 1;
 /// Reads payload, though it looks like an option.
 const TCP_ZEROCOPY_RECEIVE: i32 = 35;
-/// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
-const LARGEST_LOW_WATER: usize = 8 << 10;
 
 /// Options that ask for what only the kernel's own data path gives.
 fn needs_kernel(level: i32, name: i32) -> bool {
@@ -67,7 +65,10 @@ pub unsafe fn set_option(
     {
         escape::pin(fd, Reason::SocketOption);
     }
-    let Some(mut held) = table::lock(fd) else { return real() };
+    // The process that has the stream keeps values of its own in these two, and would put its old ones back.
+    let needs_stream = level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER);
+    let held = table::lock(fd).and_then(|held| if needs_stream { held.claimed() } else { Some(held) });
+    let Some(mut held) = held else { return real() };
     if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
         held.zcopy_threshold = match integer()? {
             -1 => setup::get().settings.zcopy_threshold,
@@ -87,7 +88,12 @@ pub unsafe fn set_option(
             held.stream.limit_sending(granted);
         }
         (SOL_SOCKET, SO_LINGER) if held.tcp.saved_linger.take().is_some() => held.tcp.set_abortive(true),
-        (SOL_SOCKET, _) => held.forget_timeouts(),
+        (SOL_SOCKET, _) => {
+            if let Some(direction) = Direction::of_timeout(name) {
+                // SAFETY: the kernel has just read a time from there, which starts with its seconds.
+                held.note_timeout(direction, unsafe { value.cast::<i64>().read_unaligned() } < 0);
+            }
+        }
         _ => {}
     }
     Ok(0)
@@ -99,7 +105,9 @@ fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
     match (level, name) {
         (SOL_SIDELANE, SIDELANE_REPORT) => Some(held.report_line()?.to_string().into_bytes()),
         (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(held.smallest_offer()),
-        (SOL_SOCKET, SO_RCVLOWAT) if held.is_open() => integer(held.low_water),
+        (SOL_SOCKET, SO_RCVLOWAT) if held.is_open() => {
+            held.claimed().filter(|held| !held.stream.is_plain()).and_then(|held| integer(held.low_water))
+        }
         (SOL_SOCKET, SO_LINGER) => {
             let linger = held.tcp.saved_linger?;
             Some([linger.l_onoff.to_ne_bytes(), linger.l_linger.to_ne_bytes()].concat())
@@ -110,15 +118,17 @@ fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
             if !connection.stream.is_plain() {
                 connection.stream.advance(&mut connection.tcp);
             }
-            // While the library reads the kernel socket, that socket's errors are for the library.
-            let (stream, tcp) = (&mut connection.stream, &connection.tcp);
-            let error = stream.take_error().or_else(|| {
-                let error =
-                    (stream.has_ended() && stream.is_clear()).then(|| net::option(tcp.fd, SOL_SOCKET, name))?.ok()?;
-                Some(stream.show_from_kernel(Errno(error)))
-            });
-            let error = error.map(|error| error.0 as usize);
-            integer(error.or((!stream.is_clear()).then_some(0))?)
+            let stream = &mut connection.stream;
+            let error = match stream.take_error() {
+                Some(error) => error,
+                // While the library reads the kernel socket, that socket's errors are for the library.
+                None if !stream.is_clear() || stream.hides_reset() => Errno(0),
+                None if stream.has_ended() => {
+                    stream.show_from_kernel(Errno(net::option(connection.tcp.fd, SOL_SOCKET, name).ok()?))
+                }
+                None => return None,
+            };
+            integer(error.0 as usize)
         }
         _ => None,
     }

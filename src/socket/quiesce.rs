@@ -13,7 +13,7 @@ use crate::wire::Reason;
 /// While one exists, no connection has a lane and the background thread is gone.
 pub struct Quiet(bool);
 
-fn is_at_work() -> bool {
+pub(super) fn is_at_work() -> bool {
     !(Thread::current().is_inside() || driver::is_unused() || setup::is_stray_child())
 }
 
@@ -90,7 +90,7 @@ pub fn withdraw() {
 /// The program has run out of descriptors. Gives up ours, and returns whether that has made room.
 #[cold]
 pub(super) fn shed_descriptors() -> bool {
-    if !is_at_work() || !share::crowds_program() {
+    if !share::crowds_program() {
         return false;
     }
     private::note_crowding();

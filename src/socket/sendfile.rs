@@ -52,11 +52,11 @@ pub unsafe fn sendfile(
             Err(Failure::File(_)) => escape::pin(socket, Reason::Splice),
         }
     }
-    let sent = real()?;
-    if let Some(mut held) = table::lock(socket) {
-        held.stream.count_direct(sent, 0);
+    let sent = real();
+    if let Some(mut held) = table::lock(socket).filter(|held| held.is_direct()) {
+        held.count_direct_send(sent, count);
     }
-    Ok(sent)
+    sent
 }
 
 type Block = [MaybeUninit<u8>; ZCOPY_CHUNK];

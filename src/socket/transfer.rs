@@ -1,11 +1,12 @@
 //! Sending, receiving and shutdown, with the kernel's ways of blocking.
 
 use std::os::fd::RawFd;
+use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_PEEK, POLLERR, POLLIN, POLLOUT};
+use libc::{MSG_DONTWAIT, MSG_PEEK, POLLERR};
 
 use super::{Real, aio, closing, escape, offer};
-use crate::driver::{Handle, Held, Stage, table, waker};
+use crate::driver::{Direction, Handle, Held, Stage, table, waker};
 use crate::lane::Caller;
 use crate::observe::log::Level;
 use crate::readiness::{Limit, Stop, Waiter};
@@ -29,15 +30,20 @@ fn stream_of(held: Option<Held>) -> std::result::Result<Held, Option<Handle>> {
     Err(Some(held.handle()))
 }
 
-/// Makes a call that the kernel serves, and counts its bytes as `sent` and `received` times their number.
-fn direct(handle: Option<Handle>, mut real: impl Real, [sent, received]: [usize; 2]) -> Result<usize> {
+/// Makes a call that the kernel serves, and lets `count` note its outcome.
+fn direct(handle: Option<Handle>, mut real: impl Real, count: impl FnOnce(&mut Held, Result<usize>)) -> Result<usize> {
     let result = real();
     if let Some(mut held) = handle.and_then(Handle::lock) {
         held.direct_calls = held.direct_calls.saturating_sub(1);
-        let count = result.unwrap_or(0);
-        held.stream.count_direct(sent * count, received * count);
+        count(&mut held, result);
     }
     result
+}
+
+/// Whether a call with these flags gives up at once.
+#[inline]
+fn is_nonblocking(held: &mut Held, flags: i32, direction: Direction) -> bool {
+    flags & MSG_DONTWAIT != 0 || held.likely_wait_limit(direction) == Some(Duration::ZERO)
 }
 
 /// A call that has found that it must block.
@@ -56,8 +62,8 @@ enum Halt {
 
 impl Blocked {
     #[inline]
-    fn new(held: &mut Held, fd: RawFd, events: i16, timeout_option: i32) -> Self {
-        Self { fd, handle: held.handle(), waiter: Waiter::for_call(events, Limit(held.timeout(timeout_option))) }
+    fn new(held: &mut Held, fd: RawFd, direction: Direction) -> Self {
+        Self { fd, handle: held.handle(), waiter: Waiter::for_call(direction, Limit(held.last_wait_limit(direction))) }
     }
 
     #[inline]
@@ -107,7 +113,7 @@ pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> R
 fn send_first(held: Held, fd: RawFd, from: &mut Buffers, flags: i32, real: &mut dyn Real) -> Result<usize> {
     let mut held = match stream_of(Some(held)) {
         Ok(held) => held,
-        Err(handle) => return direct(handle, real, [1, 0]),
+        Err(handle) => return direct(handle, real, |held, sent| held.count_direct_send(sent, from.remaining())),
     };
     let total = from.remaining();
     let first = if held.may_offer(total) { None } else { Some(held.send(from, flags)) };
@@ -127,8 +133,11 @@ fn send_rest(
     real: &mut dyn Real,
 ) -> Result<usize> {
     let mut sent = first.map_or(0, |first| first.unwrap_or(0));
-    let caller =
-        if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() { Caller::NonBlocking } else { Caller::Blocking };
+    if first.is_none() {
+        // An offer waits for the peer by itself.
+        held.forget_wait_limits();
+    }
+    let caller = if is_nonblocking(&mut held, flags, Direction::Send) { Caller::NonBlocking } else { Caller::Blocking };
     let outcome = match first {
         Some(Err(error)) if error != Errno::AGAIN => {
             drop(held);
@@ -157,7 +166,7 @@ fn send_all(
     caller: Caller,
     sent: &mut usize,
 ) -> std::result::Result<(), Halt> {
-    let mut blocked = Blocked::new(&mut held, fd, POLLOUT, libc::SO_SNDTIMEO);
+    let mut blocked = Blocked::new(&mut held, fd, Direction::Send);
     // Declared after `blocked`, so that the lock is gone before that is dropped.
     let mut held = held;
     let (mut is_new_piece, mut offers) = (true, 0);
@@ -229,17 +238,20 @@ fn receive_first(held: Held, fd: RawFd, into: &mut Buffers, flags: i32, real: &m
     }
     let mut held = match stream_of(Some(held)) {
         Ok(held) => held,
-        Err(handle) => return direct(handle, real, [0, usize::from(flags & MSG_PEEK == 0)]),
+        Err(handle) => {
+            let consumed = |received: Result<usize>| received.ok().filter(|_| flags & MSG_PEEK == 0).unwrap_or(0);
+            return direct(handle, real, |held, received| held.stream.count_direct_receive(consumed(received)));
+        }
     };
     if flags & libc::MSG_WAITALL == 0 && held.low_water <= 1 {
         match held.receive(into, flags) {
-            Err(Errno::AGAIN) if flags & MSG_DONTWAIT == 0 && !held.is_nonblocking() => {}
+            Err(Errno::AGAIN) if !is_nonblocking(&mut held, flags, Direction::Receive) => {}
             Err(Errno::AGAIN) => return offer::receive_promised(held, into, flags),
             result => return result,
         }
         return receive_rest(held, fd, into, flags, true, real);
     }
-    if flags & MSG_DONTWAIT != 0 || held.is_nonblocking() {
+    if is_nonblocking(&mut held, flags, Direction::Receive) {
         return match held.receive(into, flags) {
             Err(Errno::AGAIN) => offer::receive_promised(held, into, flags),
             result => result,
@@ -275,7 +287,7 @@ fn receive_blocking(
     received: &mut usize,
 ) -> std::result::Result<(), Halt> {
     let target = if flags & libc::MSG_WAITALL != 0 { into.remaining() } else { into.remaining().min(held.low_water) };
-    let mut blocked = Blocked::new(&mut held, fd, POLLIN, libc::SO_RCVTIMEO);
+    let mut blocked = Blocked::new(&mut held, fd, Direction::Receive);
     // Declared after `blocked`, so that the lock is gone before that is dropped.
     let mut held = if has_tried { blocked.pause(held, false)? } else { held };
     loop {
@@ -314,7 +326,7 @@ fn receive_blocking(
 pub fn shutdown(fd: RawFd, how: i32, real: impl Real) -> Result<usize> {
     let mut held = match stream_of(table::lock(fd)) {
         Ok(held) => aio::finish_writes(held).and_then(Held::claimed).ok_or(Errno::BADF)?,
-        Err(handle) => return direct(handle, real, [0, 0]),
+        Err(handle) => return direct(handle, real, |held, _| held.stream.note_wake()),
     };
     held.log(Level::Call, format_args!("shutdown({fd}, {how})"));
     let connection = &mut *held;

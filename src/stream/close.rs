@@ -41,6 +41,29 @@ pub struct Parcel {
     pub ended: bool,
     pub leftover: Vec<u8>,
     pub error: Option<Errno>,
+    /// What all holders together have read, as [`super::Edges::arrivals`] counts it.
+    pub consumed: u64,
+    pub debts: Debts,
+}
+
+bitflags::bitflags! {
+    /// Where the kernel socket would answer a send otherwise than TCP alone would have.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Debts: u32 {
+        /// The next send must not be refused.
+        const ROOM = 1;
+        /// The peer has closed, and a reset from it may be the library's own doing.
+        const HIDDEN_RESET = 1 << 1;
+        /// The program has shut its sending down, which such a reset hides too.
+        const SHUTDOWN = 1 << 2;
+    }
+}
+
+impl Parcel {
+    /// Whether the kernel socket alone gives the next user the right bytes, and the right end.
+    pub fn is_only_counts(&self) -> bool {
+        !self.ended && self.error.is_none() && self.leftover.is_empty()
+    }
 }
 
 impl Stream {
@@ -109,7 +132,13 @@ impl Stream {
     pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Parcel {
         self.ending = None;
         self.shut_reading(kernel);
+        let mut debts = Debts::empty();
+        debts.set(Debts::ROOM, std::mem::take(&mut self.owes_room));
+        debts.set(Debts::HIDDEN_RESET, self.hides_reset);
+        debts.set(Debts::SHUTDOWN, self.hides_reset && self.fin == Fin::Sent);
         Parcel {
+            consumed: self.edges.arrivals + self.received.total(),
+            debts,
             tcp_written: self.tcp_written,
             tcp_read: self.tcp_read,
             pinned: self.reason.filter(|_| self.search.is_over()),
@@ -125,13 +154,20 @@ impl Stream {
         let (sent, received, best, lanes, edges) = (self.sent, self.received, self.best, self.lanes, self.edges);
         *self = Self { sent, received, best, lanes, edges, revision: self.revision, offer: self.offer, ..fresh };
         self.limit_sending(send_limit);
-        self.announce();
+        self.revise();
     }
 
     /// Takes up a stream that this or another process has packed.
     pub fn unpack(&mut self, parcel: Parcel) {
         (self.tcp_written, self.tcp_read) = (parcel.tcp_written, parcel.tcp_read);
         (self.leftover, self.error) = (parcel.leftover.into(), parcel.error);
+        self.edges.arrivals = parcel.consumed.saturating_sub(self.received.total());
+        self.owes_room = parcel.debts.contains(Debts::ROOM);
+        self.hides_reset = parcel.debts.contains(Debts::HIDDEN_RESET);
+        if parcel.debts.contains(Debts::SHUTDOWN) {
+            self.fin = Fin::Sent;
+        }
+        self.revise();
         if parcel.ended {
             self.end_search();
             self.set_receiving(Receiving::Ended);

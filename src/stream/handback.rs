@@ -45,6 +45,7 @@ impl Stream {
         } else if self.lacks_required_lane() && !self.search.is_over() {
             return self.fail_required(kernel, reason);
         }
+        self.owes_room = self.has_own_room() && !self.hides_reset;
         if matches!(self.sending, Sending::Sealed | Sending::Lane) {
             self.recall(Some(reason));
         }
@@ -126,6 +127,9 @@ impl Stream {
             self.fin = Fin::Sent;
             self.revise();
         }
+        if self.owes_room && self.sending == Sending::Tcp && self.spool.is_empty() && kernel.poll(libc::POLLOUT) != 0 {
+            self.owe_no_room();
+        }
     }
 
     fn write_spool(&mut self, kernel: &mut dyn Kernel) {
@@ -142,7 +146,7 @@ impl Stream {
                 }
             }
         }
-        self.announce();
+        self.revise();
     }
 
     /// While accepted bytes exist only in this process, its death must show as a reset, and not as a clean end.
@@ -157,7 +161,7 @@ impl Stream {
     pub(super) fn latch(&mut self, error: Errno) {
         if error != Errno::PIPE && !self.has_shown_reset && self.receiving != Receiving::Ended {
             self.error.get_or_insert(error);
-            self.announce();
+            self.revise();
         }
     }
 
@@ -213,7 +217,7 @@ impl Stream {
             self.promised_after = is_promised.then(|| self.received.total() + count as u64);
         }
         self.watch = Watch::default();
-        self.announce();
+        self.revise();
     }
 
     /// Drops a lane that neither direction uses, once the peer no longer needs our status.
@@ -233,25 +237,42 @@ impl Stream {
         if self.receiving == Receiving::Lane {
             self.read_marker(kernel);
         }
-        while let Receiving::Skipping(count) = self.receiving {
+        while let Receiving::Skipping(count @ 1..) = self.receiving {
             match kernel.receive(&mut Buffers::discard(count as usize), 0) {
                 Ok(skipped @ 1..) => {
                     self.tcp_read += skipped as u64;
-                    self.skip(count - skipped as u64);
+                    self.set_receiving(Receiving::Skipping(count - skipped as u64));
                 }
                 Err(Errno::AGAIN) => break,
                 end => {
                     self.latch(end.err().unwrap_or(Errno::CONNRESET));
-                    self.skip(0);
+                    self.set_receiving(Receiving::Tcp);
                 }
             }
         }
+        if self.receiving == Receiving::Skipping(0) {
+            self.leave_reading_to_kernel(kernel);
+        }
     }
 
-    fn skip(&mut self, count: u64) {
-        self.set_receiving(if count == 0 { Receiving::Tcp } else { Receiving::Skipping(count) });
-        if count == 0 {
-            self.announce();
+    /// Drops the leftover once the kernel has its repeat, since an escape needs the bytes there. Dropping it sooner
+    /// would take back what poll and FIONREAD have told the program.
+    fn leave_reading_to_kernel(&mut self, kernel: &mut dyn Kernel) {
+        let is_cut_off = kernel.poll(libc::POLLRDHUP) != 0;
+        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp_read), self.leftover.len() as u64);
+        let due = len + u64::from(self.awaits_only_repeats() && !is_cut_off);
+        let needed = match self.ending {
+            None => due,
+            Some(_) if self.is_closing() => 0,
+            // The kernel may have no room for it all, and nobody reads meanwhile.
+            Some(_) => due.min(1),
+        };
+        if repeated >= needed {
+            self.leftover.clear();
+            self.set_receiving(Receiving::Tcp);
+        } else if is_cut_off {
+            self.set_receiving(Receiving::Skipping(len));
+            self.read_records(kernel);
         }
     }
 
@@ -292,11 +313,9 @@ impl Stream {
         self.leave_once(kernel, reason);
         self.drop_lane();
         let Some(link) = self.link.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
-        // TCP repeats the leftover. Taking it from there gets the bytes to where an escape needs them.
         let consumed = link.received - self.leftover.len() as u64;
-        self.leftover.clear();
         match consumed.checked_sub(offset) {
-            Some(repeated) => self.skip(repeated),
+            Some(repeated) => self.set_receiving(Receiving::Skipping(repeated)),
             None => self.abort(kernel, Reason::BadPeer),
         }
     }
@@ -350,12 +369,13 @@ impl Stream {
             kernel.reset();
         }
         self.error = error.filter(|_| !self.has_shown_reset);
+        self.owes_room = false;
         self.end_search();
         self.watch = Watch::default();
         if let Some(link) = &mut self.link {
             link.ours.flags |= Flags::LEFT;
         }
         (self.sending, self.receiving) = (Sending::Tcp, Receiving::Ended);
-        self.announce();
+        self.revise();
     }
 }

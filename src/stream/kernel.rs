@@ -25,6 +25,8 @@ pub trait Kernel {
     fn poll(&mut self, events: i16) -> i16;
     fn state(&mut self) -> TcpState;
 
+    /// How many bytes have ever arrived on the socket, read or not. A FIN counts as one.
+    fn arrived(&mut self) -> u64;
     /// How many bytes have ever been written to the socket, by any route.
     fn written(&mut self) -> Option<u64>;
     /// How many of them the peer's kernel has yet to acknowledge.

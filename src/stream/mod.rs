@@ -27,7 +27,7 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-pub use close::Parcel;
+pub use close::{Debts, Parcel};
 pub use kernel::{Kernel, TcpState};
 use queue::Queue;
 pub use readiness::Edges;
@@ -82,7 +82,8 @@ enum Receiving {
     Expecting,
     /// From the lane, or from what was left in it. TCP brings a marker or the end.
     Lane,
-    /// This many bytes on TCP repeat what the program has had.
+    /// This many bytes on TCP repeat what the program has had. Those after them repeat the leftover, which serves the
+    /// program until they have all arrived.
     Skipping(u64),
     /// The peer closed while on the lane. Only the leftover remains.
     Ended,
@@ -124,6 +125,8 @@ pub struct Stream {
     /// How much the spool may hold while sends wait for a lane.
     spool_limit: usize,
     send_limit: usize,
+    /// The socket was writable before a change of path, so the next send must not be refused.
+    owes_room: bool,
     hold_until: Instant,
     /// Unread bytes from a lane that is gone.
     leftover: Queue,
@@ -154,6 +157,8 @@ pub struct Stream {
     reason: Option<Reason>,
     lanes: u32,
     revision: u32,
+    /// Its `arrivals` are only those that `received` and the unread bytes leave out: earlier lanes' offers, and what
+    /// other processes have read.
     edges: Edges,
 }
 
@@ -185,6 +190,7 @@ impl Stream {
             spool: Queue::default(),
             spool_limit: policy.ring_size,
             send_limit: usize::MAX,
+            owes_room: false,
             hold_until: now,
             leftover: Queue::default(),
             error: None,
@@ -256,6 +262,7 @@ impl Stream {
 
     pub fn needs(&self) -> Needs {
         let when = |wanted: bool, events: i16| if wanted { events } else { 0 };
+        let awaits_room = self.sending == Sending::Tcp && (!self.spool.is_empty() || self.owes_room);
         let deadlines = [
             self.is_holding().then_some(self.hold_until),
             self.search.deadline(),
@@ -265,7 +272,7 @@ impl Stream {
         Needs {
             tcp: when(self.reads_records() || self.is_closing(), libc::POLLIN)
                 | when(self.sending == Sending::Holding, libc::POLLRDHUP)
-                | when((self.sending == Sending::Tcp && !self.spool.is_empty()) || self.may_seal(), libc::POLLOUT),
+                | when(awaits_room || self.may_seal(), libc::POLLOUT),
             bell: self.wants_bell(),
             seeking: self.search.is_seeking(),
             deadline: deadlines.into_iter().flatten().min(),
@@ -300,7 +307,8 @@ impl Stream {
 
     /// Whether the kernel socket alone gives the program the right answers.
     pub fn is_plain(&self) -> bool {
-        self.is_clear() && self.receiving == Receiving::Tcp && self.leftover.is_empty() && self.error.is_none()
+        let holds_nothing = self.leftover.is_empty() && self.error.is_none() && !self.owes_room;
+        self.is_clear() && self.receiving == Receiving::Tcp && holds_nothing
     }
 
     /// Whether it is plain, and will stay so.
@@ -327,10 +335,16 @@ impl Stream {
         (self.sent, self.received)
     }
 
-    /// Counts bytes that went straight to the kernel, once the stream is kernel-only.
-    pub fn count_direct(&mut self, sent: usize, received: usize) {
-        self.sent.tcp += sent as u64;
-        self.received.tcp += received as u64;
+    /// Counts a send that went straight to the kernel, once the stream is kernel-only.
+    pub fn count_direct_send(&mut self, count: usize) {
+        self.sent.tcp += count as u64;
+        self.tcp_written += count as u64;
+    }
+
+    /// As [`Stream::count_direct_send`].
+    pub fn count_direct_receive(&mut self, count: usize) {
+        self.received.tcp += count as u64;
+        self.tcp_read += count as u64;
     }
 
     /// The best lane that it has had.
@@ -362,12 +376,6 @@ impl Stream {
 
     fn revise(&mut self) {
         self.revision = self.revision.wrapping_add(1);
-    }
-
-    /// Notes a change that an edge-triggered waiter must hear of.
-    fn announce(&mut self) {
-        self.edges.changes = self.edges.changes.wrapping_add(1);
-        self.revise();
     }
 
     fn set_sending(&mut self, sending: Sending) {

@@ -141,6 +141,7 @@ impl Stream {
     pub(super) fn settle_zcopy(&mut self) {
         self.gather_targets();
         self.past_cache_counts = self.cache_counts();
+        self.edges.arrivals += self.zcopy().map_or(0, |zcopy| zcopy.peer_offers().count);
     }
 
     /// Whether a send would now be copied by the library, and not by the kernel.

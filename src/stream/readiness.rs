@@ -12,15 +12,15 @@ const WRITABLE: i16 = POLLOUT | POLLWRNORM;
 const INPUT: i16 = READABLE | POLLPRI | POLLRDBAND | POLLRDHUP;
 const OUTPUT: i16 = WRITABLE | POLLWRBAND;
 
-/// Counters that move whenever the kernel would wake an edge-triggered waiter.
+/// Counters that move whenever the kernel would wake an edge-triggered waiter. A change of path moves none of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Edges {
-    /// Grows when bytes, or their end, arrive on the lane.
+    /// Grows with each byte that arrives, with each offer, and with the end of the stream.
     pub arrivals: u64,
-    /// How often the socket was found to be full. Each is an edge once it is writable again.
+    /// How often the program has found the socket full. Each is an edge once it is writable again.
     pub refusals: u32,
-    /// Anything else: an end of stream, an error, a change of path.
-    pub changes: u32,
+    /// How often a call of the program's own has woken all waiters, as shutdown does.
+    pub wakes: u32,
 }
 
 impl Stream {
@@ -53,20 +53,27 @@ impl Stream {
         }
     }
 
+    /// Whether the library itself would take a send of some size.
+    #[inline]
+    pub(super) fn has_own_room(&mut self) -> bool {
+        match self.sending {
+            Sending::Lane => self.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable()),
+            Sending::Holding | Sending::Sealed => self.owes_room || self.spool_room() >= self.promised_room(),
+            Sending::Tcp => self.owes_room || self.hides_reset,
+        }
+    }
+
+    /// What a socket that is writable takes at least.
+    pub(super) fn promised_room(&self) -> usize {
+        self.policy.ring_size.min(self.send_limit) / 4
+    }
+
     #[inline]
     fn poll_output(&mut self, kernel: &mut dyn Kernel, wanted: i16) -> i16 {
-        let writable = match self.sending {
-            _ if wanted & WRITABLE == 0 => return 0,
-            _ if self.fin != Fin::Open => true,
-            Sending::Lane => self.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable()),
-            Sending::Holding | Sending::Sealed => self.spool_room() >= self.policy.ring_size.min(self.send_limit) / 4,
-            Sending::Tcp => self.hides_reset,
-        };
-        if writable {
+        if wanted & WRITABLE == 0 {
+            return 0;
+        } else if self.fin != Fin::Open || self.has_own_room() {
             return WRITABLE;
-        }
-        if self.delegated() & WRITABLE == 0 {
-            self.note_refusal();
         }
         if self.is_live() {
             self.watch.refused = true;
@@ -84,7 +91,7 @@ impl Stream {
         let input = match self.receiving {
             Receiving::Lane => self.poll_lane_input(wanted, self.peer_flags()),
             Receiving::Ended => READABLE | POLLRDHUP,
-            _ if self.is_read_shut() => READABLE | POLLRDHUP,
+            _ if self.is_read_shut() || self.awaits_only_repeats() => READABLE | POLLRDHUP,
             _ => 0,
         };
         let leftover = if self.has_leftover() { READABLE } else { 0 };
@@ -99,15 +106,37 @@ impl Stream {
         }
     }
 
-    /// Call this before [`Stream::poll`], so that no edge falls between the two.
-    pub fn edges(&mut self) -> Edges {
-        let Some(lane) = self.lane.as_mut().filter(|_| self.receiving == Receiving::Lane) else { return self.edges };
-        let ended = lane.refresh().contains(Flags::ENDED);
-        Edges { arrivals: lane.arrivals() + u64::from(ended), ..self.edges }
+    /// Call this after [`Stream::poll`], which brings the stream up to date.
+    pub fn edges(&mut self, kernel: &mut dyn Kernel) -> Edges {
+        let in_library = self.received.total() + if self.has_leftover() { self.leftover.len() as u64 } else { 0 };
+        let beyond = match (self.receiving, &mut self.lane) {
+            // The difference holds even if reads have passed the hooks by.
+            (Receiving::Tcp, _) => kernel.arrived().saturating_sub(self.tcp_read),
+            (Receiving::Expecting, _) => 0,
+            (Receiving::Lane, Some(lane)) => {
+                let has_ended = lane.refresh().contains(Flags::ENDED);
+                let offers = lane.zcopy().map(|zcopy| zcopy.peer_offers()).unwrap_or_default();
+                (lane.unread().1 - offers.len) as u64 + offers.count + u64::from(has_ended)
+            }
+            (Receiving::Lane | Receiving::Skipping(_), _) => self.peer_flags().contains(Flags::ENDED).into(),
+            (Receiving::Ended, _) => 1,
+        };
+        // Any send that has passed the hooks by may have been refused.
+        let written = if self.is_kernel_only() { kernel.written() } else { None };
+        let unseen = written.map_or(0, |written| written.wrapping_sub(self.tcp_written) as u32);
+        let Edges { arrivals, refusals, wakes } = self.edges;
+        Edges { arrivals: arrivals + in_library + beyond, refusals: refusals.wrapping_add(unseen), wakes }
     }
 
+    /// The program has been told that the socket is full.
     #[inline]
-    pub(super) fn note_refusal(&mut self) {
+    pub fn note_refusal(&mut self) {
         self.edges.refusals = self.edges.refusals.wrapping_add(1);
+    }
+
+    /// The program has made a call that wakes all waiters.
+    pub fn note_wake(&mut self) {
+        self.edges.wakes = self.edges.wakes.wrapping_add(1);
+        self.revise();
     }
 }

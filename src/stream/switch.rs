@@ -45,6 +45,7 @@ impl Stream {
     }
 
     fn pause(&mut self, kernel: &mut dyn Kernel, mut lane: Box<dyn Lane>, nonce: [u8; 16]) {
+        self.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && kernel.poll(libc::POLLOUT) != 0);
         let traits = lane.traits();
         lane.limit(self.send_limit);
         let until = kernel.now() + self.policy.drain_wait * (1 << self.search.failures.min(2));
@@ -203,6 +204,7 @@ impl Stream {
             }
             return;
         }
+        self.owes_room = false;
         self.set_sending(Sending::Lane);
         self.publish(if self.fin == Fin::Open { Flags::LIVE } else { Flags::LIVE | Flags::ENDED });
         self.start_watch(kernel);
@@ -214,6 +216,7 @@ impl Stream {
     /// The time that sends may wait for a lane has run out.
     pub(super) fn end_hold(&mut self, kernel: &mut dyn Kernel) {
         if self.search.is_seeking() && !self.lacks_required_lane() {
+            self.owes_room = self.has_own_room();
             self.set_sending(Sending::Tcp);
         } else if self.lane.is_none() {
             self.give_up(kernel, self.reason.unwrap_or(Reason::NoAnswer));

@@ -111,24 +111,49 @@ impl Stream {
             _ if self.is_too_early() => 0,
             Sending::Lane => return self.send_on_lane(kernel, from),
             Sending::Tcp if self.hides_reset => self.send_to_closed(kernel, from),
-            Sending::Tcp if self.spool.is_empty() => {
-                let sent = kernel.send(from, flags);
-                if from.remaining() != 0 {
-                    self.note_refusal();
-                }
-                let count = sent.map_err(|error| self.show_from_kernel(error))?;
-                self.tcp_written += count as u64;
-                self.sent.tcp += count as u64;
-                self.note_traffic(kernel, count);
-                return Ok(count);
-            }
-            Sending::Tcp => 0,
-            Sending::Holding | Sending::Sealed if from.is_null() => return Err(Errno::FAULT),
-            Sending::Holding | Sending::Sealed => self.spool.push(from, self.spool_room()),
+            Sending::Tcp if self.spool.is_empty() => match self.send_by_tcp(kernel, from, flags) {
+                Err(Errno::AGAIN) if self.owes_room => self.send_to_spool(from)?,
+                sent => return sent,
+            },
+            Sending::Tcp | Sending::Holding | Sending::Sealed => self.send_to_spool(from)?,
         };
         self.sent.tcp += count as u64;
         self.guard_spool(kernel);
         self.refuse(count, from)
+    }
+
+    fn send_by_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers, flags: i32) -> Result<usize> {
+        let sent = kernel.send(from, flags);
+        if from.remaining() != 0 {
+            self.note_refusal();
+        }
+        let count = sent.map_err(|error| self.show_from_kernel(error))?;
+        self.tcp_written += count as u64;
+        self.sent.tcp += count as u64;
+        if count != 0 {
+            self.owe_no_room();
+        }
+        self.note_traffic(kernel, count);
+        Ok(count)
+    }
+
+    fn send_to_spool(&mut self, from: &mut Buffers) -> Result<usize> {
+        let held = if self.is_holding() { self.spool_room() } else { 0 };
+        let room = if self.owes_room { held.max(self.promised_room()) } else { held };
+        if from.is_null() && room != 0 {
+            return Err(Errno::FAULT);
+        }
+        let count = self.spool.push(from, room);
+        if count != 0 {
+            self.owe_no_room();
+        }
+        Ok(count)
+    }
+
+    pub(super) fn owe_no_room(&mut self) {
+        if std::mem::take(&mut self.owes_room) {
+            self.revise();
+        }
     }
 
     /// As on plain TCP, the first send to a closed socket succeeds, and draws the reset.
@@ -138,7 +163,7 @@ impl Stream {
             from.advance(count);
             kernel.reset();
             self.hides_reset = false;
-            self.announce();
+            self.revise();
         }
         count
     }
@@ -187,15 +212,13 @@ impl Stream {
             }
             let count = into.fill(self.leftover.as_slice());
             if !peek {
-                self.leftover.pop(count);
-                self.received.bcopy += count as u64;
-                self.revise();
+                self.consume_leftover(kernel, count);
             }
             return Ok(count);
         }
         match self.receiving {
             Receiving::Lane => self.receive_from_lane(into, peek, self.peer_flags()),
-            Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() => Ok(0),
+            Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() || self.awaits_only_repeats() => Ok(0),
             Receiving::Expecting | Receiving::Skipping(_) => Err(Errno::AGAIN),
             Receiving::Ended if self.error == Some(Errno::PIPE) => Ok(0),
             Receiving::Ended => self.take_error().map_or(Ok(0), Err),
@@ -216,6 +239,24 @@ impl Stream {
         }
     }
 
+    fn consume_leftover(&mut self, kernel: &mut dyn Kernel, count: usize) {
+        self.leftover.pop(count);
+        self.revise();
+        if let Receiving::Skipping(repeated) = &mut self.receiving {
+            *repeated += count as u64;
+            // The sender counts them so.
+            self.received.tcp += count as u64;
+            self.advance(kernel);
+        } else {
+            self.received.bcopy += count as u64;
+        }
+    }
+
+    /// Whether the stream ended on the lane, so that a hand-back brings nothing new.
+    pub(super) fn awaits_only_repeats(&self) -> bool {
+        matches!(self.receiving, Receiving::Skipping(_)) && self.peer_flags().contains(Flags::ENDED)
+    }
+
     /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them.
     pub(super) fn has_leftover(&self) -> bool {
         !self.leftover.is_empty() && self.receiving != Receiving::Expecting
@@ -234,13 +275,18 @@ impl Stream {
         if error != Errno::PIPE {
             self.has_shown_reset &= error != Errno::CONNRESET;
             self.error = Some(error);
-            self.announce();
+            self.revise();
         }
     }
 
     /// Whether the peer's close came by the lane, so that the kernel may not have heard of it.
     pub fn has_ended(&self) -> bool {
         self.receiving == Receiving::Ended
+    }
+
+    /// Whether an error that the kernel socket has may be the library's own doing.
+    pub fn hides_reset(&self) -> bool {
+        self.hides_reset
     }
 
     /// The peer's FIN follows its close on the lane, and our bytes may draw a reset first. After a FIN that is EPIPE.
@@ -283,7 +329,7 @@ impl Stream {
             }
             self.advance(kernel);
         }
-        self.announce();
+        self.note_wake();
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 
+use super::loan::Loan;
 use super::{Result, syscall};
 
 pub fn close(fd: RawFd) {
@@ -81,6 +82,7 @@ pub fn status(fd: RawFd) -> Result<libc::stat> {
 /// Appends `text` to a file in one write, so that lines from several processes do not mix.
 pub fn append(path: &std::ffi::CStr, text: &[u8]) -> Result<()> {
     let flags = libc::O_WRONLY | libc::O_APPEND | libc::O_CREAT | libc::O_CLOEXEC | libc::O_NOCTTY | libc::O_NONBLOCK;
+    let _loan = Loan::begin();
     // SAFETY: the path ends in a NUL.
     let file = unsafe { syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, 0o666) }? as RawFd;
     let written = write(file, text);

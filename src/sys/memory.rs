@@ -98,6 +98,15 @@ pub fn punch_hole(file: RawFd, offset: u64, len: usize) {
     let _ = unsafe { syscall!(SYS_fallocate, file, mode, offset, len) };
 }
 
+/// Whether the word that holds `address` can be written. The kernel tries, by adding zero to it atomically.
+pub fn is_writable(address: *mut u8) -> bool {
+    let word = address as usize & !3;
+    let operation = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
+    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
+    // SAFETY: the word keeps its value, and a futex's waiters must bear with needless wake-ups.
+    (unsafe { syscall!(SYS_futex, word, operation, 0, 0, word, add_zero) }) != Err(Errno::FAULT)
+}
+
 /// Whether [`stream`] differs from an ordinary copy on this processor.
 pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 

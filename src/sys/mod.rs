@@ -8,9 +8,11 @@ pub mod allocator;
 pub mod buffers;
 pub mod clock;
 mod errno;
+pub mod extent;
 pub mod fd;
 #[cfg(feature = "churn")]
 pub mod jitter;
+pub mod loan;
 pub mod lock;
 pub mod memory;
 pub mod net;

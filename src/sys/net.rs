@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, iovec, msghdr, socklen_t};
 
 use super::address::Address;
+use super::loan::Loan;
 use super::private::PrivateFd;
 use super::{Errno, Result, fd, syscall};
 
@@ -152,6 +153,7 @@ pub fn receive(socket: RawFd, into: &mut [u8]) -> Result<usize> {
 
 /// Sends one datagram to a unix address, from a socket made for the purpose.
 pub fn send_datagram(to: &Address, bytes: &[u8]) -> Result<()> {
+    let _loan = Loan::begin();
     let sender = socket(libc::AF_UNIX, libc::SOCK_DGRAM)?;
     let sent = connect(sender, to).and_then(|()| send(sender, bytes));
     fd::close(sender);

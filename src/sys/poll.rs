@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use libc::{epoll_event, pollfd};
 
+use super::loan::Loan;
 use super::private::PrivateFd;
 use super::{Result, clock, fd, syscall};
 
@@ -57,6 +58,7 @@ pub struct Event(PrivateFd);
 
 impl Event {
     pub fn new() -> Result<Self> {
+        let _loan = Loan::begin();
         // SAFETY: no pointers.
         let event = unsafe { syscall!(SYS_eventfd2, 0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) }?;
         PrivateFd::adopt(event as RawFd).map(Self)

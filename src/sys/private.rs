@@ -14,7 +14,7 @@ use libc::RLIMIT_NOFILE;
 use super::clock::Instant;
 use super::lock::Lock;
 use super::task::Section;
-use super::{Errno, Result, fd, task};
+use super::{Errno, Result, extent, fd, task};
 
 /// Descriptors from this number up are left to the kernel.
 pub const FD_LIMIT: usize = 1 << 20;
@@ -76,6 +76,12 @@ impl Registry {
 #[inline]
 pub fn is_private(fd: RawFd) -> bool {
     BITS.get(fd as usize / 64).is_some_and(|word| word.load(Relaxed) & (1 << (fd as usize % 64)) != 0)
+}
+
+/// Whether `fd` is one that the caller must find closed. The verbs libraries, which run inside ours, do use them.
+#[inline]
+pub fn is_hidden(fd: RawFd) -> bool {
+    is_private(fd) && !task::Thread::current().is_inside()
 }
 
 /// Copies `fd` above the soft limit, which is raised for that one call.
@@ -172,6 +178,7 @@ impl PrivateFd {
     }
 
     pub fn duplicate(fd: RawFd) -> Result<Self> {
+        extent::prepare_stretch();
         let mut open = OPEN.lock();
         let copy = open.copy_up(fd)?;
         let cell = Arc::new(AtomicI32::new(copy));

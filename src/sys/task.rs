@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 
+use super::loan::Loan;
 use super::{Errno, fd, poll, syscall};
 
 /// What the library knows about one thread. Only that thread and its signal handlers touch it.
@@ -149,6 +150,7 @@ pub fn yield_now() {
 
 /// Whether the process has ended. A zombie has.
 pub fn has_ended(process: i32) -> bool {
+    let _loan = Loan::begin();
     // SAFETY: no pointers.
     match unsafe { syscall!(SYS_pidfd_open, process, 0) } {
         Ok(handle) => {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
@@ -11,12 +13,16 @@ use crate::driver::{Handle, table};
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::poll::{self, Event};
 use crate::sys::task::Section;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fd};
 
 /// A registration that must be looked at in user space: the connection, and the descriptor that was registered.
 pub type Member = (Handle, RawFd);
 
-pub struct Set(Lock<State>);
+pub struct Set {
+    state: Lock<State>,
+    /// Whether the set is itself waited on. It is set under the lock, and never cleared.
+    is_nested: AtomicBool,
+}
 
 #[derive(Default)]
 pub struct State {
@@ -28,8 +34,12 @@ pub struct State {
     pub sleepers: u32,
     /// Numbers the waits, from 1.
     pub waits: u64,
-    /// Whether the set is itself polled, so that there may be a sleeper at any time.
-    pub is_nested: bool,
+    /// Counts the members that the kernel has become the judge of again.
+    pub returns: u64,
+    /// The members of a nested set that have an event to give.
+    ready: u32,
+    /// Arrays for the kernel to fill. In the program's own, cookies would spoil places that get no event.
+    pub inboxes: Vec<Vec<libc::epoll_event>>,
     /// Sets that are members of this one.
     pub children: Vec<Weak<Set>>,
     /// Whether the kernel's events filled the last wait's array, so that the hot members have the next turn.
@@ -43,7 +53,7 @@ static SETS: Lock<BTreeMap<RawFd, Arc<Set>>> = Lock::new(BTreeMap::new());
 impl Set {
     /// Starts to track a new epoll instance.
     pub fn create(fd: RawFd) {
-        Arc::new(Self(Lock::new(State::default()))).add_descriptor(fd);
+        Arc::new(Self { state: Lock::new(State::default()), is_nested: AtomicBool::new(false) }).add_descriptor(fd);
     }
 
     pub fn add_descriptor(self: Arc<Self>, fd: RawFd) {
@@ -74,7 +84,28 @@ impl Set {
 
     /// The caller is inside a section.
     pub fn lock(&self) -> Guard<'_, State> {
-        self.0.lock()
+        self.state.lock()
+    }
+
+    #[inline]
+    pub fn is_nested(&self) -> bool {
+        self.is_nested.load(Relaxed)
+    }
+
+    /// The set is about to be waited on. Returns whether that is new.
+    pub fn nest(&self) -> bool {
+        if self.is_nested() {
+            return false;
+        }
+        let _section = Section::enter();
+        let mut state = self.lock();
+        let is_new = !self.is_nested.swap(true, Relaxed);
+        state.clear_wake();
+        is_new
+    }
+
+    pub fn survives_exec(&self) -> bool {
+        self.lock().fds.iter().any(|&fd| fd::survives_exec(fd))
     }
 
     fn each_held(mut visit: impl FnMut(&Self)) {
@@ -89,7 +120,7 @@ impl Set {
     /// Takes every set's lock, for a fork.
     pub fn hold_all() {
         SETS.hold();
-        Self::each_held(|set| set.0.hold());
+        Self::each_held(|set| set.state.hold());
     }
 
     /// # Safety
@@ -97,9 +128,9 @@ impl Set {
     pub unsafe fn release_all(in_child: bool) {
         Self::each_held(|set| {
             // SAFETY: the caller's promise.
-            let mut state = unsafe { set.0.resume() };
+            let mut state = unsafe { set.state.resume() };
             if in_child {
-                (state.sleepers, state.wake, state.is_awake) = (0, None, false);
+                (state.sleepers, state.ready, state.wake, state.is_awake) = (0, 0, None, false);
                 state.hot.clear();
             }
         });
@@ -117,18 +148,23 @@ impl State {
         poll::epoll_control(*self.fds.first().ok_or(Errno::BADF)?, operation, fd, events, data)
     }
 
+    pub fn is_readable(&self) -> bool {
+        self.fds.first().is_some_and(|&fd| poll::now(fd, libc::POLLIN) != 0)
+    }
+
     /// Makes sure that the set can be woken.
     pub fn prepare_wake(&mut self) -> Result<()> {
         if self.wake_fd() < 0 {
             let wake = Event::new()?;
             self.control(libc::EPOLL_CTL_ADD, wake.fd(), libc::EPOLLIN as u32, Cookie::Wake.encode())?;
             (self.wake, self.is_awake) = (Some(wake), false);
+            self.set_awake(self.ready != 0);
         }
         Ok(())
     }
 
     /// Makes the kernel's set ready, or stops doing so.
-    pub fn set_awake(&mut self, awake: bool) {
+    fn set_awake(&mut self, awake: bool) {
         match &self.wake {
             Some(wake) if awake && !self.is_awake => wake.set(),
             Some(wake) if !awake && self.is_awake => wake.clear(),
@@ -141,20 +177,26 @@ impl State {
         self.wake.as_ref().map_or(-1, Event::fd)
     }
 
-    /// The kernel has reported the wake, which a signal handler can also set.
+    /// The kernel has reported the wake, which a signal handler can also set. It stays set for members that are ready.
     pub fn clear_wake(&mut self) {
-        self.is_awake = true;
-        self.set_awake(false);
+        if self.ready == 0 {
+            self.is_awake = true;
+            self.set_awake(false);
+        }
     }
 
-    /// Whether someone may be waiting for the kernel's set to turn ready.
-    pub fn is_watched(&self) -> bool {
-        self.sleepers != 0 || self.is_nested
+    /// A member of a nested set has got a new event to give, or has none any more.
+    pub(super) fn count_ready(&mut self, was_ready: bool, is_ready: bool) {
+        // Closing the set forgets the count.
+        self.ready = (self.ready + u32::from(is_ready)).saturating_sub(was_ready.into());
+        // Each write to the wake is an edge.
+        self.is_awake &= !is_ready;
+        self.set_awake(self.ready != 0);
     }
 
-    /// Call this after adding to `hot`.
+    /// Call this after adding to `hot`, unless the set is nested.
     pub fn wake_sleepers(&mut self) {
-        if !self.hot.is_empty() && self.is_watched() {
+        if !self.hot.is_empty() && self.sleepers != 0 {
             self.set_awake(true);
         }
     }

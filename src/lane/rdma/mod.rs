@@ -289,12 +289,7 @@ impl Lane for Rdma {
     }
 
     fn unread(&mut self) -> (u64, usize) {
-        let offered = if self.fault.is_empty() { self.zcopy.incoming.offered() } else { 0 };
-        (self.consumed + self.zcopy.incoming.received, self.available() + offered)
-    }
-
-    fn arrivals(&mut self) -> u64 {
-        self.arrived + self.zcopy.incoming.offers_seen
+        (self.consumed + self.zcopy.incoming.received, self.available() + self.peer_offers().len)
     }
 
     fn bell(&self) -> RawFd {

@@ -141,11 +141,6 @@ impl Lane for Shm {
         self.protocol.unread()
     }
 
-    fn arrivals(&mut self) -> u64 {
-        let (consumed, available) = self.protocol.unread();
-        consumed + available as u64
-    }
-
     fn bell(&self) -> RawFd {
         self.protocol.bell.get()
     }

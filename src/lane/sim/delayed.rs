@@ -313,11 +313,6 @@ impl Lane for Delayed {
         ((port.consumed + port.transfers.received) as u64, wire.available(self.side).len() + offered)
     }
 
-    fn arrivals(&mut self) -> u64 {
-        let port = &self.cable.wire().ports[self.side];
-        port.queues.arrived as u64 + port.transfers.offers_seen
-    }
-
     fn bell(&self) -> RawFd {
         -1
     }

@@ -93,10 +93,6 @@ impl Lane for Immediate {
         self.with(|ours, theirs| (ours.consumed as u64, held(theirs, ours).len()))
     }
 
-    fn arrivals(&mut self) -> u64 {
-        self.with(|_, theirs| theirs.written.len() as u64)
-    }
-
     fn bell(&self) -> RawFd {
         -1
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Wire;
 use super::delayed::{Body, Delayed, Move, PAYLOAD_RESERVE};
-use crate::lane::Zcopy;
+use crate::lane::{PeerOffers, Zcopy};
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Instant;
 
@@ -157,6 +157,12 @@ impl Zcopy for Delayed {
         transfers.doubtful.extend_from_slice(&offer.bytes[confirmed..offer.filled]);
         transfers.sent += confirmed;
         offer.filled
+    }
+
+    fn peer_offers(&self) -> PeerOffers {
+        let port = &self.cable.wire().ports[self.side];
+        let len = if port.fault.is_empty() { port.transfers.offered() } else { 0 };
+        PeerOffers { count: port.transfers.offers_seen, len }
     }
 
     fn is_offered(&self) -> bool {

@@ -38,13 +38,16 @@ pub fn control(
         Some(Entry::Epoll) => real().inspect(|_| nest(&set, operation, fd)),
         // Taking a socket out of a set is no use of it, and must not take it from another process.
         Some(Entry::Socket(_)) if operation == EPOLL_CTL_DEL => remove(table::lock(fd), &set, fd, real),
-        _ => match (table::lock(fd).and_then(Held::claimed), wanted) {
-            (Some(held), Some(wanted)) if held.is_open() || held.stage == Stage::Fresh => {
-                register(held, set, operation, fd, wanted).map(|()| 0)
-            }
+        _ => match (table::lock(fd).and_then(Held::claimed).filter(|held| is_followed_in(held, &set, fd)), wanted) {
+            (Some(held), Some(wanted)) => register(held, set, operation, fd, wanted).map(|()| 0),
             _ => real(),
         },
     })
+}
+
+/// A registration can keep its cookie after the kernel has taken the socket over.
+fn is_followed_in(held: &Held, set: &Set, fd: RawFd) -> bool {
+    held.is_open() || held.stage == Stage::Fresh || held.interests.has(set, fd)
 }
 
 fn remove(mut held: Option<Held>, set: &Set, fd: RawFd, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
@@ -55,6 +58,9 @@ fn remove(mut held: Option<Held>, set: &Set, fd: RawFd, real: impl FnOnce() -> R
             return Ok(0);
         }
         held.interests.remove(set, fd);
+        if set.is_nested() {
+            held.touch();
+        }
     }
     real()
 }
@@ -69,6 +75,9 @@ fn register(mut held: Held, set: Arc<Set>, operation: i32, fd: RawFd, wanted: ep
     }
     if held.bell_has_rung {
         held.answer_bell();
+    }
+    if set.is_nested() {
+        held.touch();
     }
     let (handle, connection) = (held.handle(), &mut *held);
     let stream = connection.is_open().then_some(&connection.stream);

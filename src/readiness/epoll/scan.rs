@@ -2,80 +2,18 @@
 
 use std::os::fd::RawFd;
 
-use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRNORM, epoll_event};
+use libc::epoll_event;
 use smallvec::SmallVec;
 
-use crate::driver::interest::{Member, Set};
-use crate::driver::{Connection, Held};
-use crate::stream::Edges;
+use crate::driver::interest::{Look, Member, Set};
+use crate::driver::{self, Handle, Held};
 use crate::sys::task::Section;
-
-/// A member turns cold after this many waits in a row have returned without it.
-const QUIET_CALLS: u32 = 256;
-const WRITABLE: i16 = POLLOUT | POLLWRNORM;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
-    /// The first look of a wait, which ages quiet members.
-    First,
-    Spin,
-    /// Every member is armed, and only those that are ready stay hot.
-    Arm,
-}
 
 /// What a scan found.
 #[derive(Default)]
 pub(super) struct Found {
     pub count: usize,
     pub has_lane: bool,
-}
-
-/// The events to report for a registration now, and the edges that reporting them would use up.
-#[inline]
-fn pending(connection: &mut Connection, events: i16, is_edge: bool, reported: Option<Edges>) -> (i16, Edges) {
-    if !is_edge {
-        return (connection.poll(events), Edges::default());
-    }
-    let edges = connection.stream.edges();
-    let ready = connection.poll(events);
-    let is_new = reported.is_none_or(|old| {
-        old.changes != edges.changes
-            || (old.arrivals != edges.arrivals && ready & (POLLIN | POLLRDNORM | POLLRDHUP | libc::POLLHUP) != 0)
-            || (old.refusals != edges.refusals && ready & WRITABLE != 0)
-    });
-    (if is_new { ready } else { 0 }, edges)
-}
-
-/// Returns whether the member is ready. With a wait's number and a `slot`, the event goes there and counts as reported.
-#[inline]
-fn visit(held: &mut Held, set: &Set, fd: RawFd, mode: Mode, slot: Option<(u64, &mut epoll_event)>) -> bool {
-    let Some(interest) = held.interests.find(set, fd) else { return false };
-    if !interest.is_managed || interest.is_spent {
-        interest.cool();
-        return false;
-    }
-    if slot.as_ref().is_some_and(|slot| slot.0 == interest.passed_on_in) {
-        return false;
-    }
-    interest.idle_calls += u32::from(mode == Mode::First);
-    let arms = mode == Mode::Arm || interest.idle_calls > QUIET_CALLS;
-    let (events, is_edge, reported) = (interest.wanted.events as i16, interest.is_edge_triggered(), interest.reported);
-    if arms {
-        // Room that is there already is no news, and a send that finds none makes the member hot again.
-        let has_room = is_edge && held.poll(events & WRITABLE) & WRITABLE != 0;
-        held.stream.arm(if has_room { events & !WRITABLE } else { events });
-    }
-    let (ready, edges) = pending(held, events, is_edge, reported);
-    let Some(interest) = held.interests.find(set, fd) else { return false };
-    let mut stays_ready = ready != 0;
-    if let Some((_, slot)) = slot.filter(|_| ready != 0) {
-        *slot = interest.fire(ready as u16 as u32);
-        (interest.reported, interest.idle_calls, stays_ready) = (Some(edges), 0, !is_edge);
-    }
-    if interest.is_spent || (arms && !stays_ready) {
-        interest.cool();
-    }
-    ready != 0
 }
 
 fn hot_members(set: &Set) -> SmallVec<[Member; 64]> {
@@ -92,7 +30,7 @@ fn claim(member: Member) -> Option<Held> {
 }
 
 /// Reports ready members into `events`, for the wait of this number.
-pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], mode: Mode) -> Found {
+pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], look: Look) -> Found {
     let mut found = Found::default();
     for (visited, &member) in hot_members(set).iter().enumerate() {
         let Some(slot) = events.get_mut(found.count) else {
@@ -103,10 +41,12 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], mode: Mode)
             hot.rotate_left(next.unwrap_or(0));
             break;
         };
-        if let Some(mut held) = claim(member) {
-            found.count += usize::from(visit(&mut held, set, member.1, mode, Some((wait, slot))));
-            found.has_lane = found.has_lane || held.stream.is_worth_spinning();
+        let Some(mut held) = claim(member) else { continue };
+        if let Some(event) = held.take_event(set, member.1, wait, look) {
+            *slot = event;
+            found.count += 1;
         }
+        found.has_lane = found.has_lane || held.stream.is_worth_spinning();
     }
     found
 }
@@ -114,16 +54,15 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], mode: Mode)
 /// Makes the kernel's view of a set's readiness the true one, for those who wait on the set from outside.
 pub(super) fn settle(set: &Set) {
     settle_children(set);
+    if set.nest() {
+        let members = driver::all().into_iter().filter_map(Handle::lock).filter(|held| held.interests.is_in(set));
+        members.for_each(|mut held| held.touch());
+    }
     for &member in &hot_members(set) {
         if let Some(mut held) = claim(member) {
-            visit(&mut held, set, member.1, Mode::Arm, None);
+            held.expose(set, member.1);
         }
     }
-    let _section = Section::enter();
-    let mut state = set.lock();
-    let is_ready = !state.hot.is_empty();
-    state.is_nested = true;
-    state.set_awake(is_ready);
 }
 
 pub(super) fn settle_children(set: &Set) {

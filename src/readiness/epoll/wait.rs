@@ -1,20 +1,24 @@
 //! epoll_wait and its relatives.
 
+use std::cell::Cell;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use libc::{epoll_event, sigset_t, timespec};
 
-use super::scan::{Found, Mode, scan, settle, settle_children};
-use crate::driver::interest::{Cookie, Set};
+use super::scan::{Found, scan, settle_children};
+use crate::driver::interest::{Cookie, Look, Set, State};
 use crate::driver::{Handle, Held, table};
 use crate::next;
 use crate::readiness::spin::{Spinner, Step};
 use crate::readiness::waiter::answer_bell;
 use crate::readiness::{Patience, pace};
 use crate::sys::task::{self, Section};
-use crate::sys::{Errno, Result, clock, poll};
+use crate::sys::{Errno, Result, clock, memory, poll};
+
+/// One call gives at most this many of the kernel's events.
+const LARGEST_INBOX: usize = 16 << 10;
 
 /// The unit of the program's time-out. Older kernels have only the first.
 #[derive(Clone, Copy)]
@@ -28,6 +32,8 @@ struct Wait<'a> {
     set: Arc<Set>,
     number: u64,
     events: &'a mut [epoll_event],
+    /// Where the kernel puts its events. It is no longer than `events`.
+    inbox: Vec<epoll_event>,
     /// Whether another thread, or a poll from outside, relies on the kernel's set to show all that is ready.
     is_watched: bool,
     has_lane: bool,
@@ -44,18 +50,17 @@ impl Drop for Sleeper<'_> {
 }
 
 impl Wait<'_> {
-    fn scan(&mut self, from: usize, mode: Mode) -> usize {
-        let mode = if self.is_watched { Mode::Arm } else { mode };
+    fn scan(&mut self, from: usize, mode: Look) -> usize {
+        let mode = if self.is_watched { Look::Arm } else { mode };
         let Found { count, has_lane } = scan(&self.set, self.number, &mut self.events[from..], mode);
         self.has_lane = has_lane;
         count
     }
 
-    /// Acts on the cookies among the kernel's events, and returns how many events are left for the program.
+    /// Acts on the cookies in the inbox, and returns how many events it had for the program.
     fn translate(&mut self, count: usize) -> usize {
         let mut kept = 0;
-        for index in 0..count {
-            let event = self.events[index];
+        for &event in &self.inbox[..count] {
             let event = match Cookie::decode(event.u64) {
                 None => Some(event),
                 Some(cookie) => self.redeem(cookie, event.events),
@@ -70,17 +75,13 @@ impl Wait<'_> {
 
     fn redeem(&self, cookie: Cookie, events: u32) -> Option<epoll_event> {
         match cookie {
-            Cookie::Wake => {
-                let _section = Section::enter();
-                self.set.lock().clear_wake();
-            }
+            Cookie::Wake => self.with_state(State::clear_wake),
             Cookie::Bell(index) => answer_bell(Handle::at(index)?),
-            Cookie::Detached(index) => Handle::at(index)?.lock()?.interests.take_detached_hint(),
+            Cookie::Detached(index) => Handle::at(index)?.lock()?.take_detached_hint(),
             Cookie::Socket(fd) => {
                 let mut held = table::lock(fd).and_then(Held::claimed)?;
                 held.follow_interests();
-                let interest = held.interests.find(&self.set, fd)?;
-                return interest.take_kernel_event(events).inspect(|_| interest.passed_on_in = self.number);
+                return held.take_kernel_event(&self.set, fd, self.number, events);
             }
         }
         None
@@ -89,9 +90,11 @@ impl Wait<'_> {
     /// Takes what the kernel has now. Cookies take up places, so one batch may not be all.
     fn ask_kernel(&mut self) -> Result<usize> {
         loop {
-            let count = poll::epoll_wait(self.epoll, self.events, Some(Duration::ZERO))?;
+            let count = poll::epoll_wait(self.epoll, &mut self.inbox, Some(Duration::ZERO))?;
+            // The wake of a nested set stays set, and would come again and again.
+            let has_wake = self.inbox[..count].iter().any(|event| Cookie::decode(event.u64) == Some(Cookie::Wake));
             let kept = self.translate(count);
-            if kept != 0 || count < self.events.len() {
+            if kept != 0 || count < self.inbox.len() || (has_wake && self.set.is_nested()) {
                 return Ok(kept);
             }
         }
@@ -99,15 +102,32 @@ impl Wait<'_> {
 
     /// One look at the hot members, and at the kernel if `thorough`. After the kernel has filled the array, the members
     /// have a turn alone: one that the kernel took over between the two looks would be reported twice.
-    fn look(&mut self, mode: Mode, thorough: bool, lanes_first: bool) -> Result<usize> {
-        if !thorough {
+    fn look(&mut self, mode: Look, thorough: bool, lanes_first: bool) -> Result<usize> {
+        if self.set.is_nested() {
+            return self.look_in_nested_set();
+        } else if !thorough {
             return Ok(self.scan(0, mode));
         }
+        self.look_at_both(mode, lanes_first)
+    }
+
+    /// An outer wait may have promised an event, so none may be missed as it passes from a member to the kernel.
+    #[cold]
+    fn look_in_nested_set(&mut self) -> Result<usize> {
+        loop {
+            let (returns, lanes_first) = self.with_state(|state| (state.returns, state.lanes_first));
+            let count = self.look_at_both(Look::Arm, lanes_first)?;
+            if count != 0 || self.with_state(|state| state.returns) == returns {
+                return Ok(count);
+            }
+        }
+    }
+
+    fn look_at_both(&mut self, mode: Look, lanes_first: bool) -> Result<usize> {
         let early = if lanes_first { self.scan(0, mode) } else { 0 };
         let from_kernel = if early == 0 { self.ask_kernel()? } else { 0 };
         if lanes_first != (from_kernel == self.events.len()) {
-            let _section = Section::enter();
-            self.set.lock().lanes_first = !lanes_first;
+            self.with_state(|state| state.lanes_first = !lanes_first);
         }
         if early != 0 {
             return Ok(early);
@@ -117,35 +137,37 @@ impl Wait<'_> {
         Ok(from_kernel + from_lanes)
     }
 
-    /// Sleeps in the kernel, unless a member is hot.
+    /// Sleeps in the kernel, unless a member is hot. Those of a nested set always are, and its wake speaks for them.
     fn sleep(&mut self, patience: &mut Patience, clock: Clock) -> Result<usize> {
         let set = self.set.clone();
         let (alarm, sleeper) = {
             let _section = Section::enter();
             let mut state = set.lock();
-            if !state.hot.is_empty() {
+            if !state.hot.is_empty() && !set.is_nested() {
                 return Ok(0);
             }
             state.sleepers += 1;
             (state.wake_fd(), Sleeper(&set))
         };
         let limit = patience.allowance();
-        let count = patience.guard(alarm, || cancellable_wait(self.epoll, self.events, limit, patience.mask, clock))?;
+        let count =
+            patience.guard(alarm, || cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))?;
         drop(sleeper);
         let from_kernel = self.translate(count);
         pace::note(from_kernel, 0);
         // With no cookie among the events, nothing has turned hot that the next call would not find.
-        Ok(if from_kernel == count { count } else { from_kernel + self.scan(from_kernel, Mode::Spin) })
+        Ok(if from_kernel == count { count } else { from_kernel + self.scan(from_kernel, Look::Spin) })
     }
 
     fn run(&mut self, patience: &mut Patience, clock: Clock, is_hot: bool, lanes_first: bool) -> Result<usize> {
         if is_hot {
             let thorough = lanes_first || pace::is_due();
-            let mut count = self.look(Mode::First, thorough, lanes_first)?;
+            let mut count = self.look(Look::First, thorough, lanes_first)?;
             if count == 0 && patience.is_instant() && !thorough {
-                count = self.look(Mode::Spin, true, false)?;
+                count = self.look(Look::Spin, true, false)?;
             }
-            if count != 0 || patience.is_instant() {
+            // With a mask, even a call that does not wait must let the kernel deliver what is pending.
+            if count != 0 || (patience.is_instant() && patience.mask.is_none()) {
                 return Ok(count);
             }
             let mut spinner = Spinner::default();
@@ -154,14 +176,14 @@ impl Wait<'_> {
                 if step == Step::Over {
                     break;
                 }
-                if let count @ 1.. = self.look(Mode::Spin, step == Step::Yielded || pace::is_due(), false)? {
+                if let count @ 1.. = self.look(Look::Spin, step == Step::Yielded || pace::is_due(), false)? {
                     return Ok(count);
                 }
             }
         }
         let mut may_be_hot = is_hot;
         loop {
-            let mut count = if may_be_hot { self.scan(0, Mode::Arm) } else { 0 };
+            let mut count = if may_be_hot { self.scan(0, Look::Arm) } else { 0 };
             if count == 0 {
                 count = self.sleep(patience, clock)?;
             }
@@ -169,15 +191,15 @@ impl Wait<'_> {
                 return Ok(count);
             }
             if patience.has_run_out() {
-                return self.look(Mode::Spin, self.is_hot(), false);
+                return self.look(Look::Spin, self.with_state(|state| !state.hot.is_empty()), false);
             }
             may_be_hot = true;
         }
     }
 
-    fn is_hot(&self) -> bool {
+    fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let _section = Section::enter();
-        !self.set.lock().hot.is_empty()
+        work(&mut self.set.lock())
     }
 }
 
@@ -206,30 +228,44 @@ fn cancellable_wait(
     Errno::check(count as isize)
 }
 
-/// Gives `None` for an instance that the library does not follow.
+/// Whether the library can write to the array. A thread's array is looked at when it first comes.
+fn is_writable(events: &mut [epoll_event]) -> bool {
+    thread_local! {
+        static LAST_GOOD: Cell<*mut epoll_event> = const { Cell::new(std::ptr::null_mut()) };
+    }
+    let start = events.as_mut_ptr();
+    let is_good = LAST_GOOD.get() == start || memory::is_writable(start.cast());
+    if is_good {
+        LAST_GOOD.set(start);
+    }
+    is_good
+}
+
+/// Gives `None` for an instance that the library does not follow, and for an array that the kernel will refuse.
 pub fn wait(epoll: RawFd, events: &mut [epoll_event], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
     task::cancellation_point();
-    let set = Set::find(epoll)?;
-    let (number, is_hot, is_watched, lanes_first, has_children) = {
+    let set = Set::find(epoll).filter(|_| is_writable(events))?;
+    let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = {
         let _section = Section::enter();
         let mut state = set.lock();
         state.waits += 1;
-        (state.waits, !state.hot.is_empty(), state.is_watched(), state.lanes_first, !state.children.is_empty())
+        let inbox = state.inboxes.pop();
+        (state.waits, !state.hot.is_empty(), state.sleepers != 0, state.lanes_first, !state.children.is_empty(), inbox)
     };
     if has_children {
         settle_children(&set);
     }
-    let mut wait = Wait { epoll, set, number, events, is_watched, has_lane: false };
+    let mut inbox = inbox.unwrap_or_default();
+    inbox.resize(events.len().min(LARGEST_INBOX), epoll_event { events: 0, u64: 0 });
+    let is_watched = has_sleepers || set.is_nested();
+    let mut wait = Wait { epoll, set, number, events, inbox, is_watched, has_lane: false };
     let count = wait.run(patience, clock, is_hot, lanes_first);
+    let _section = Section::enter();
+    let mut state = wait.set.lock();
+    state.inboxes.push(wait.inbox);
     // What this call leaves hot has no armed bell, so others who wait must be told of it.
-    let is_nested = {
-        let _section = Section::enter();
-        let mut state = wait.set.lock();
+    if !wait.set.is_nested() {
         state.wake_sleepers();
-        state.is_nested
-    };
-    if is_nested {
-        settle(&wait.set);
     }
     Some(count)
 }

@@ -5,6 +5,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
 use super::host::{Host, Stage};
 use super::ledger::Ledger;
 use crate::stream::Kernel;
+use crate::stream::offer::Offer;
 use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result};
 
@@ -16,15 +17,17 @@ impl Host {
         let is_unseen = self.stream.is_plain() && !self.stream.is_too_early() && std::mem::take(&mut self.bypasses);
         let result = match &mut self.stage {
             Stage::Driven if is_unseen => {
-                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.count_direct(sent, 0))
+                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.sent.tcp += sent as u64)
             }
             Stage::Direct(parcel) => {
                 let result = parcel.error.take().map_or_else(|| self.socket.send(&mut from, 0), Err);
-                result.inspect(|&sent| self.stream.count_direct(sent, 0))
+                result.inspect(|&sent| self.stream.count_direct_send(sent))
             }
             _ => self.call(|stream, kernel| stream.send(kernel, &mut from, 0)),
         };
         trace!("    send {count}: {result:?}");
+        let was_promised = self.take_promise(POLLOUT) && !is_unseen && self.stream.offer == Offer::None;
+        assert!(result != Err(Errno::AGAIN) || !was_promised, "a change of state took back what poll had promised");
         match result {
             Ok(sent) => {
                 assert!(sent != 0 && sent + from.remaining() == count, "a send miscounted");
@@ -52,11 +55,13 @@ impl Host {
                     count if peek => Ok(count),
                     count => Ok(parcel.leftover.drain(..count).len()),
                 };
-                result.inspect(|&received| self.stream.count_direct(0, if peek { 0 } else { received }))
+                result.inspect(|&received| self.stream.count_direct_receive(if peek { 0 } else { received }))
             }
             _ => self.call(|stream, kernel| stream.receive(kernel, &mut into, flags)),
         };
         trace!("    receive {count}{}: {result:?}", if peek { " (peek)" } else { "" });
+        let was_promised = self.take_promise(POLLIN);
+        assert!(result != Err(Errno::AGAIN) || !was_promised, "a change of state took back what poll had promised");
         match result {
             Ok(0) => ledger.note_end(self.socket.side),
             Ok(received) => ledger.note_received(self.socket.side, &bytes[..received], peek),
@@ -66,7 +71,20 @@ impl Host {
         result
     }
 
+    /// Whether poll has reported `event` since the last call that could use it up.
+    pub fn take_promise(&mut self, event: i16) -> bool {
+        let was_promised = self.promised & event != 0;
+        self.promised &= !event;
+        was_promised
+    }
+
+    /// An offer can be declined or withdrawn, and then its bytes come a little later.
+    fn has_offer(&mut self) -> bool {
+        self.stream.lane.as_mut().and_then(|lane| lane.zcopy()).is_some_and(|lane| lane.is_offered())
+    }
+
     pub fn poll(&mut self, ledger: &mut Ledger, wanted: i16) -> i16 {
+        let releases = self.releases;
         let events = match &self.stage {
             Stage::Direct(parcel) => {
                 let input = if parcel.ended { wanted & (POLLIN | POLLRDHUP) } else { 0 };
@@ -75,6 +93,9 @@ impl Host {
             _ => self.call(|stream, kernel| stream.poll(kernel, wanted)),
         };
         trace!("    poll {wanted:#x}: {events:#x}");
+        if releases == self.releases && !self.has_offer() {
+            self.promised |= events;
+        }
         ledger.may_hang_up |= self.shows_stray_reset;
         let (ours, theirs) = (ledger.accounts[self.socket.side], ledger.accounts[1 - self.socket.side]);
         if !ledger.could_be_reset() {
@@ -110,8 +131,7 @@ impl Host {
         let releases = self.releases;
         let is_ready = self.poll(ledger, wanted) != 0;
         let has_changed_hands = releases != self.releases;
-        // An offer can be declined or withdrawn, and then its bytes come a little later.
-        let is_offered = self.stream.lane.as_mut().and_then(|lane| lane.zcopy()).is_some_and(|lane| lane.is_offered());
+        let is_offered = self.has_offer();
         let result = call(self, ledger);
         self.socket.network.borrow_mut().racy = racy;
         match result {
@@ -127,7 +147,7 @@ impl Host {
     pub fn check_counts(&self, ledger: &Ledger) {
         let (account, (sent, received)) = (ledger.accounts[self.socket.side], self.stream.counts());
         let [sent, received] = [sent, received].map(|counts| counts.total() as usize);
-        let unheard = if let crate::stream::offer::Offer::Over(count) = self.stream.offer { count } else { 0 };
+        let unheard = if let Offer::Over(count) = self.stream.offer { count } else { 0 };
         assert_eq!((sent - unheard, received), (account.sent, account.received), "the counts do not add up");
     }
 }

@@ -58,8 +58,10 @@ pub struct Host {
     pub needs: Needs,
     pub timer: Option<Instant>,
     /// The two documented cases in which a program can see the reset that a marker drew from a closed socket: the
-    /// socket has changed hands since, or the marker came from a peer that was stopped while a close waited for it.
+    /// socket has escaped since, or the marker came from a peer that was stopped while a close waited for it.
     pub shows_stray_reset: bool,
+    /// The events that poll has reported, and that no call has used up.
+    pub promised: i16,
     revision: u32,
 }
 
@@ -81,6 +83,7 @@ impl Host {
             needs: Needs::default(),
             timer: None,
             shows_stray_reset: false,
+            promised: 0,
             revision: 0,
         };
         host.call(|stream, _| is_plain.then(|| stream.pin(Reason::Rule)));
@@ -131,16 +134,18 @@ impl Host {
     }
 
     fn bequeath(&mut self, heir: Heir) {
-        self.shows_stray_reset |= self.stream.hides_reset && heir != Heir::Pinned;
+        self.shows_stray_reset |= self.stream.hides_reset && heir == Heir::Stranger;
         let parcel = self.stream.pack(&mut self.socket);
         trace!("    packed {parcel:?}");
         (self.stage, self.releases) = (Stage::Driven, self.releases + 1);
         if heir == Heir::Stranger {
+            // Code that the library cannot see gets only the room that the kernel has.
+            self.take_promise(libc::POLLOUT);
             self.stage = Stage::Direct(parcel);
         } else if heir == Heir::Pinned {
             self.stream.unpack(parcel);
             self.stream.pin(Reason::SocketOption);
-        } else if heir == Heir::Holder || parcel.ended || parcel.error.is_some() {
+        } else if heir == Heir::Holder || !parcel.is_only_counts() || !parcel.debts.is_empty() {
             let had_lane = self.policy.start == Start::Required && parcel.tcp_written != 0;
             let start = if had_lane { Start::Eager } else { self.policy.start };
             self.stream.restart(Policy { start, ..self.policy }, self.socket.now());

@@ -135,6 +135,7 @@ impl Thread {
                 != Ok(0)
             {
                 trace!("    offer {part}");
+                host.take_promise(POLLOUT);
                 let account = &mut ledger.accounts[host.socket.side];
                 account.offered = account.offered.max(account.sent + part);
                 self.offer = Some(bytes);

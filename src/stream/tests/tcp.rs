@@ -30,6 +30,7 @@ pub struct Endpoint {
     pub delayed_until: Instant,
     outgoing: VecDeque<u8>,
     incoming: VecDeque<u8>,
+    arrived: u64,
     /// The first bytes of a write to an empty queue, which share a segment.
     first_segment: usize,
     /// A writer is woken only after it has found the buffer full.
@@ -111,6 +112,7 @@ impl Network {
                 return;
             }
             to.incoming.extend(from.outgoing.drain(..count));
+            to.arrived += count as u64;
             to.edges |= POLLIN;
             if from.is_writable() && std::mem::take(&mut from.wants_room) {
                 from.edges |= POLLOUT;
@@ -257,6 +259,11 @@ impl Kernel for Socket {
             true => TcpState::Open,
             false => TcpState::Connecting,
         }
+    }
+
+    fn arrived(&mut self) -> u64 {
+        let end = self.enter();
+        end.arrived + u64::from(end.fin_received)
     }
 
     fn written(&mut self) -> Option<u64> {

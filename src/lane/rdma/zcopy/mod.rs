@@ -16,7 +16,7 @@ mod send;
 use std::time::Duration;
 
 use super::Rdma;
-use crate::lane::{Interest, Lane, Terms, Zcopy};
+use crate::lane::{Interest, Lane, PeerOffers, Terms, Zcopy};
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Instant;
 use crate::sys::{Result, poll};
@@ -99,6 +99,11 @@ impl Zcopy for Rdma {
 
     fn withdraw(&mut self) -> usize {
         self.end_offers()
+    }
+
+    fn peer_offers(&self) -> PeerOffers {
+        let incoming = &self.zcopy.incoming;
+        PeerOffers { count: incoming.offers_seen, len: if self.fault.is_empty() { incoming.offered() } else { 0 } }
     }
 
     fn is_offered(&self) -> bool {

@@ -1,0 +1,43 @@
+//! Asynchronous cancellation, which iperf3 and others ask for. It could end a thread at any instruction, and so under one
+//! of the library's locks. Inside a hook it is put off until the call waits or returns.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::next;
+
+const DEFERRED: i32 = 0;
+
+/// Whether any thread has asked for it. Only that thread's own view matters, so this guards no other memory.
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+#[inline(always)]
+pub fn may_be_asynchronous() -> bool {
+    IS_IN_USE.load(Relaxed)
+}
+
+/// pthread_setcanceltype.
+///
+/// # Safety
+/// `old` is null or writable.
+#[inline(always)]
+pub unsafe fn set_type(kind: i32, old: *mut i32) -> i32 {
+    if kind != DEFERRED && !may_be_asynchronous() {
+        IS_IN_USE.store(true, Relaxed);
+    }
+    // SAFETY: the type is the function's, and the caller vouches for `old`.
+    unsafe { next!(pthread_setcanceltype(i32, *mut i32) -> i32)(kind, old) }
+}
+
+/// Runs `work` with cancellation deferred. Until then the unwinder may find any instruction here, and Rust aborts if
+/// that frame has clean-up to do. `Copy` ensures that it has none.
+#[inline(always)]
+pub fn deferred<T: Copy>(work: impl Copy + FnOnce() -> T) -> T {
+    let mut old = DEFERRED;
+    // SAFETY: `old` is writable.
+    unsafe { set_type(DEFERRED, &mut old) };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { set_type(old, &mut old) };
+    result
+}

@@ -1,0 +1,75 @@
+//! How far the kernel's table of descriptors would reach if the library had none in it.
+//!
+//! select looks no further than that table, and programs lean on this: they pass a count beyond the end of their sets,
+//! or leave bits set for numbers that they have never had. The library's own descriptors make the table far longer.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
+
+use libc::POLLNVAL;
+
+use super::private::{self, FD_LIMIT};
+use super::{fd, poll, task};
+
+const SMALLEST_TABLE: RawFd = 64;
+
+// Neither guards other memory.
+static EXTENT: AtomicI32 = AtomicI32::new(SMALLEST_TABLE);
+static IS_STRETCHED: AtomicBool = AtomicBool::new(false);
+
+/// The least that the table would hold, by all that has been seen so far. It never shrinks.
+#[inline]
+pub fn known() -> RawFd {
+    EXTENT.load(Relaxed)
+}
+
+/// The program has, or has had, this descriptor.
+#[inline]
+pub fn note(fd: usize) {
+    if fd >= known() as usize && fd < FD_LIMIT {
+        EXTENT.fetch_max((fd + 1).next_power_of_two() as RawFd, Relaxed);
+    }
+}
+
+/// Notes the table's real size, if that is still the program's own doing. A very long one may be that of a parent
+/// which had the library.
+pub fn note_real_size() {
+    if IS_STRETCHED.load(Relaxed) {
+        return;
+    }
+    let status = task::without_cancellation(|| std::fs::read("/proc/self/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse::<usize>().ok());
+    size.filter(|size| (1..=libc::FD_SETSIZE).contains(size)).into_iter().for_each(|size| note(size - 1));
+}
+
+/// The library is about to put a descriptor of its own in the table.
+pub(super) fn prepare_stretch() {
+    note_real_size();
+    IS_STRETCHED.store(true, Relaxed);
+}
+
+/// Notes `fd` if it is open, and the program's. Returns whether it is.
+pub fn probe(fd: RawFd) -> bool {
+    let is_programs = !private::is_private(fd) && fd::control(fd, libc::F_GETFD, 0).is_ok();
+    if is_programs {
+        note(fd as usize);
+    }
+    is_programs
+}
+
+/// As [`probe`], for many numbers in few system calls.
+pub fn probe_all(numbers: impl Iterator<Item = RawFd>) {
+    const BATCH: usize = 256;
+    let mut numbers = numbers.filter(|&fd| !private::is_private(fd)).peekable();
+    while numbers.peek().is_some() {
+        let mut batch = [poll::entry(-1, 0); BATCH];
+        let len = batch.iter_mut().zip(&mut numbers).map(|(entry, fd)| entry.fd = fd).count();
+        if poll::wait(&mut batch[..len], Some(std::time::Duration::ZERO)).is_err() {
+            batch[..len].iter().for_each(|entry| _ = probe(entry.fd));
+        } else if let Some(open) = batch[..len].iter().rfind(|entry| entry.revents & POLLNVAL == 0) {
+            note(open.fd as usize);
+        }
+    }
+}
