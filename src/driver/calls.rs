@@ -102,6 +102,15 @@ impl Connection {
         self.behind_requests() & READABLE == 0 && self.stream.take_promise()
     }
 
+    /// Asks for a copy of the next bytes if they are on offer. Returns whether the socket is readable without them.
+    pub fn is_readable_without_offer(&mut self) -> bool {
+        let is_readable = |this: &mut Self| this.stream.poll(&mut this.tcp, READABLE) != 0;
+        if is_readable(self) && self.behind_requests() & READABLE == 0 {
+            self.stream.decline_offer();
+        }
+        is_readable(self)
+    }
+
     /// The smallest piece that may go by zero copy. Zero means that none does.
     #[inline]
     pub fn smallest_offer(&self) -> usize {
@@ -146,7 +155,7 @@ impl Connection {
         self.stream.note_wake();
     }
 
-    /// Takes over an SO_RCVLOWAT that has been set unseen. Call it only while the stream is plain.
+    /// Takes over an SO_RCVLOWAT that has been set unseen.
     pub(super) fn reread_low_water(&mut self) {
         match net::option::<i32>(self.tcp.fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
             Ok(bytes) if bytes as usize != self.kernel_low_water => self.note_low_water(bytes as usize),

@@ -121,9 +121,7 @@ fn type_of_service(socket: RawFd, endpoints: &Endpoints) -> u8 {
 
 /// Whether anything outside the stream speaks against a lane now.
 fn admit(connection: &mut Connection) -> Result<(), Reason> {
-    if connection.stream.is_plain() {
-        connection.reread_low_water();
-    }
+    connection.reread_low_water();
     if connection.low_water > LARGEST_LOW_WATER {
         Err(Reason::SocketOption)
     } else if service::is_refusing_lanes() && !connection.stream.lacks_required_lane() {

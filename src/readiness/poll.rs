@@ -191,6 +191,7 @@ pub fn poll(entries: &mut [pollfd], patience: &mut Patience) -> Result<usize> {
     if ready != 0 || is_glance {
         return Ok(ready);
     }
+    let _masked = patience.hold_masked_signals();
     let mut spinner = Spinner::default();
     while pass.has_lane && !patience.is_instant() && !patience.is_signalled() {
         let step = spinner.step(patience.deadline());

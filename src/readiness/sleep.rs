@@ -8,7 +8,7 @@ use libc::{pollfd, sigset_t, timespec};
 use crate::driver::waker;
 use crate::next;
 use crate::sys::clock::{self, Instant};
-use crate::sys::task::Thread;
+use crate::sys::task::{BlockedSignals, Thread};
 use crate::sys::{Errno, Result, poll, race_point};
 
 /// How often a thread looks for itself, where nothing would wake it.
@@ -108,6 +108,15 @@ impl<'a> Patience<'a> {
     pub(super) fn restart(&mut self) -> bool {
         self.handlers = self.thread.handlers.get();
         self.limit.is_none() && self.thread.interruptions.get() == self.interruptions
+    }
+
+    /// Keeps the signals in the call's mask blocked until the guard goes. The kernel does so only for one sleep, and a
+    /// call may sleep many times. A handler that has run so far counts as having run before the call.
+    #[inline]
+    pub(super) fn hold_masked_signals(&mut self) -> Option<BlockedSignals> {
+        let blocked = BlockedSignals::of(self.mask?)?;
+        self.handlers = self.thread.handlers.get();
+        Some(blocked)
     }
 
     /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `alarm` instead.

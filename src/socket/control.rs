@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use super::{Real, dup, escape, is_hidden};
+use super::{Real, dup, escape, is_hidden, offer};
 use crate::driver::{Held, table};
 use crate::sys::{Errno, Result};
 use crate::wire::Reason;
@@ -47,9 +47,15 @@ pub unsafe fn ioctl(fd: RawFd, request: libc::c_ulong, argument: *mut i32, mut r
             let Some(mut held) = table::lock(fd).and_then(Held::claimed).filter(|held| held.is_open()) else {
                 return real();
             };
+            if request == libc::FIONREAD {
+                held = offer::await_offered(held)?;
+            }
             let connection = &mut *held;
             let (ours, kernel_counts) = match request {
-                libc::FIONREAD => connection.stream.unread(&mut connection.tcp),
+                libc::FIONREAD => {
+                    let (unread, kernel_counts) = connection.stream.unread(&mut connection.tcp);
+                    (unread - connection.stream.offered(), kernel_counts)
+                }
                 _ => connection.stream.unsent(),
             };
             // SAFETY: each of these requests stores an int.

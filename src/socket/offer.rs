@@ -5,7 +5,7 @@ use std::time::Duration;
 use libc::{POLLIN, POLLOUT};
 
 use crate::driver::{Held, Stage};
-use crate::lane::Caller;
+use crate::lane::{Caller, Kind};
 use crate::readiness::{Limit, Waiter};
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Instant;
@@ -67,24 +67,43 @@ pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option
     Some((held, Ok(count + copied.unwrap_or(0))))
 }
 
-/// Ends a non-blocking receive that has found nothing. poll and FIONREAD count an offer, and programs take EAGAIN after
-/// those for an error. So if an offer has come to nothing, this waits for its bytes to come by the ring or by TCP.
+/// Ends a non-blocking receive that has found nothing. poll counts an offer, and programs take EAGAIN after
+/// that for an error. So if an offer has come to nothing, this waits for its bytes to come by the ring or by TCP.
 #[inline(never)]
 pub(super) fn receive_promised(mut held: Held, into: &mut Buffers, flags: i32) -> Result<usize> {
     if !held.take_promise() {
         return Err(Errno::AGAIN);
     }
-    let (handle, until, received) = (held.handle(), Instant::now() + PROMISE_LIMIT, held.stream.counts().1.total());
+    let (until, received) = (Instant::now() + PROMISE_LIMIT, held.stream.counts().1.total());
     let mut waiter = Waiter::new(POLLIN, Limit(Some(PROMISE_LIMIT)));
     loop {
-        let again = waiter.pause(held).ok().or_else(|| handle.lock()).and_then(Held::claimed);
-        held = again.filter(|held| held.stage == Stage::Connected).ok_or(Errno::BADF)?;
-        // A call that does not block is never interrupted.
-        waiter.restart();
+        held = pause(&mut waiter, held)?;
         match held.receive(into, flags) {
             // If the count has moved, another thread has had them.
             Err(Errno::AGAIN) if held.stream.counts().1.total() == received && Instant::now() < until => {}
             result => return result,
         }
     }
+}
+
+/// Prepares for FIONREAD. That must not count an offer, which can be taken back, and programs take zero after poll for
+/// the end of the stream. So if an offer is all that there is, this waits for a copy of its first bytes.
+pub(super) fn await_offered(mut held: Held) -> Result<Held> {
+    if held.stream.best_lane() != Some(Kind::Rdma) || held.is_readable_without_offer() || !held.take_promise() {
+        return Ok(held);
+    }
+    let (until, received) = (Instant::now() + PROMISE_LIMIT, held.stream.counts().1.total());
+    let mut waiter = Waiter::new(POLLIN, Limit(Some(PROMISE_LIMIT)));
+    while !held.is_readable_without_offer() && held.stream.counts().1.total() == received && Instant::now() < until {
+        held = pause(&mut waiter, held)?;
+    }
+    Ok(held)
+}
+
+/// A wait inside a call that does not block, and so is never interrupted.
+fn pause(waiter: &mut Waiter, held: Held) -> Result<Held> {
+    let handle = held.handle();
+    let again = waiter.pause(held).ok().or_else(|| handle.lock()).and_then(Held::claimed);
+    waiter.restart();
+    again.filter(|held| held.stage == Stage::Connected).ok_or(Errno::BADF)
 }

@@ -212,7 +212,7 @@ fn send_all(
 
 /// A call that has moved bytes returns their count, and leaves the error for the next.
 fn fail(held: &mut Held, error: Errno, moved: usize) -> Halt {
-    if moved != 0 && error != Errno::FAULT {
+    if moved != 0 {
         held.stream.keep_error(error);
     }
     Halt::Failed(error)

@@ -1,6 +1,6 @@
 //! The program's own buffers, lent to the lane for zero copy: a sender's offers, and an asynchronous reader's targets.
 
-use super::{Fin, Kernel, Sending, Stream};
+use super::{Fin, Kernel, Receiving, Sending, Stream};
 use crate::lane::{Terms, Zcopy};
 use crate::sys::Result;
 use crate::sys::buffers::Buffers;
@@ -122,6 +122,21 @@ impl Stream {
             self.open_targets -= 1;
             self.received.zcopy += count as u64;
             self.closed_targets.push_back(count);
+        }
+    }
+
+    /// How many of the unread bytes are only on offer. Their sender may yet take them back.
+    pub fn offered(&mut self) -> usize {
+        let is_on_lane = self.receiving == Receiving::Lane;
+        self.zcopy().filter(|_| is_on_lane).map_or(0, |zcopy| zcopy.peer_offers().len)
+    }
+
+    /// If the next bytes of the stream are on offer, asks for them through the ring.
+    pub fn decline_offer(&mut self) {
+        let is_on_lane = self.receiving == Receiving::Lane;
+        if let Some(zcopy) = self.zcopy().filter(|zcopy| is_on_lane && zcopy.is_offered()) {
+            zcopy.take(&mut Buffers::discard(0), true);
+            self.revise();
         }
     }
 

@@ -271,8 +271,8 @@ impl Stream {
 
     /// Takes back an error that a call could not report, since it had moved bytes already.
     pub fn keep_error(&mut self, error: Errno) {
-        // EPIPE comes again by itself.
-        if error != Errno::PIPE {
+        // EPIPE comes again by itself, and the others are about the call, not the connection.
+        if !matches!(error, Errno::PIPE | Errno::AGAIN | Errno::INTR | Errno::FAULT | Errno::BADF) {
             self.has_shown_reset &= error != Errno::CONNRESET;
             self.error = Some(error);
             self.revise();

@@ -122,6 +122,26 @@ pub fn change_signal_mask(how: i32, signals: u64) -> u64 {
     old
 }
 
+/// Signals that the thread would take, and that are blocked for as long as this exists.
+pub struct BlockedSignals(u64);
+
+impl BlockedSignals {
+    /// Gives `None` for an empty set.
+    pub fn of(set: &libc::sigset_t) -> Option<Self> {
+        // SAFETY: the set is longer, and starts with the kernel's eight bytes.
+        let signals = unsafe { std::ptr::from_ref(set).cast::<u64>().read() };
+        (signals != 0).then(|| Self(signals & !change_signal_mask(libc::SIG_BLOCK, signals)))
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        if self.0 != 0 {
+            change_signal_mask(libc::SIG_UNBLOCK, self.0);
+        }
+    }
+}
+
 pub fn pid() -> i32 {
     // SAFETY: no arguments.
     unsafe { syscall!(SYS_getpid) }.unwrap_or(0) as i32

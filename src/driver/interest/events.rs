@@ -141,10 +141,11 @@ impl Connection {
             }
         };
         let interest = &mut self.interests.0[place];
-        interest.passed_on_in = wait;
         interest.cool();
         let event = report.map(|report| interest.fire(report));
-        if event.is_none() && !interest.would_repeat() {
+        if event.is_some() {
+            interest.passed_on_in = wait;
+        } else if !interest.would_repeat() {
             // A one-shot entry has been disarmed for nothing.
             interest.forget_kernel_entry();
         }

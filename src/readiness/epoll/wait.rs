@@ -170,15 +170,16 @@ impl Wait<'_> {
             if count != 0 || (patience.is_instant() && patience.mask.is_none()) {
                 return Ok(count);
             }
-            let mut spinner = Spinner::default();
-            while self.has_lane && !self.is_watched && !patience.is_signalled() {
-                let step = spinner.step(patience.deadline());
-                if step == Step::Over {
-                    break;
-                }
-                if let count @ 1.. = self.look(Look::Spin, step == Step::Yielded || pace::is_due(), false)? {
-                    return Ok(count);
-                }
+        }
+        let _masked = patience.hold_masked_signals();
+        let mut spinner = Spinner::default();
+        while self.has_lane && !self.is_watched && !patience.is_signalled() {
+            let step = spinner.step(patience.deadline());
+            if step == Step::Over {
+                break;
+            }
+            if let count @ 1.. = self.look(Look::Spin, step == Step::Yielded || pace::is_due(), false)? {
+                return Ok(count);
             }
         }
         let mut may_be_hot = is_hot;
