@@ -12,7 +12,7 @@ SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
 TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
-TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so plugin libplugin.so)
+TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
 .PHONY: build build-churn test test-quick test-churn test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
@@ -38,6 +38,7 @@ test-delivery: test-programs packages-delivery
 
 build-churn: packages-build
 	cargo build --profile churn --package sidelane-shim --features churn
+	install -D -m 644 target/churn/libsidelane.so target/tests/libsidelane-churn.so
 
 test-programs: build build-churn packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
 
@@ -105,7 +106,7 @@ target/tests/chatter: $(wildcard tests/chatter/*)
 target/tests/lend: LDLIBS := -laio
 target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.c tests/lend/lend.h
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
-$(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h | target/tests
+$(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
 
 target/tests/ported: include/sdp_sock.h

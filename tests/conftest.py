@@ -1,10 +1,18 @@
-"""Gives each test a `bed`, once for each lane, or only for those named by `@pytest.mark.lanes` or by its own table."""
+"""Gives each test a `bed`, once for each lane, or only for those named by `@pytest.mark.lanes` or by its own table.
+
+`@pytest.mark.variants` adds beds on which the same test runs with no options, or under churn.
+"""
 
 import contextlib
+import inspect
 
 import pytest
 
-from harness import LANES, Lab, open_bed, staged
+from harness import LANES, Lab, NotOnLane, Variant, open_bed, staged
+from harness.variants import CHURN_SEED, churn_seed
+
+# With no options a short transfer can end before its switch, and churn keeps some connections on TCP for good.
+MOST_TRIES_FOR_A_LANE = 30
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +29,8 @@ def lab():
 
 @pytest.fixture
 def bed(request, stage, lab):
-    with open_bed(request.param, lab, stage) as bed:
+    lane, _, variant = request.param.partition("-")
+    with open_bed(lane, lab, stage, Variant(variant), churn_seed(request.node.name)) as bed:
         yield bed
 
 
@@ -29,12 +38,38 @@ def pytest_generate_tests(metafunc):
     tables = (marker.args[0] for marker in metafunc.definition.iter_markers("parametrize"))
     if "bed" in metafunc.fixturenames and not any("bed" in names for names in tables):
         marker = metafunc.definition.get_closest_marker("lanes")
-        metafunc.parametrize("bed", marker.args if marker else LANES, indirect=True)
+        variants = [name for marker in metafunc.definition.iter_markers("variants") for name in marker.args]
+        metafunc.parametrize("bed", [*(marker.args if marker else LANES), *variants], indirect=True)
 
 
+def bed_name(item):
+    return item.callspec.params.get("bed", "") if hasattr(item, "callspec") else ""
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The native tests come first, since they give their verdict in a fraction of the time."""
-    items.sort(key=lambda item: hasattr(item, "callspec") and item.callspec.params.get("bed") == "rdma")
+    items.sort(key=lambda item: bed_name(item).startswith("rdma"))
+    for item in items:
+        if "-" in bed_name(item):
+            item.add_marker("variant")
+        if "-churn" in bed_name(item):
+            item.add_marker("churn")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Where chance decides the path, every try must give the right result, and one must prove the lane."""
+    bed = pyfuncitem.funcargs.get("bed")
+    if bed and bed.variant is not Variant.AS_WRITTEN:
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+        for _ in range(MOST_TRIES_FOR_A_LANE - 1):
+            try:
+                pyfuncitem.obj(**arguments)
+            except NotOnLane:
+                bed.start_over()
+            else:
+                return True
+    return None
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -42,6 +77,8 @@ def pytest_runtest_makereport(item):
     report = (yield).get_result()
     if report.when == "call" and report.failed and "bed" in item.funcargs:
         report.sections.append(("commands and reports", item.funcargs["bed"].describe()))
+        if item.funcargs["bed"].variant.has_churn:
+            report.sections.append(("seed", f"CHURN_SEED={CHURN_SEED} pytest '{item.nodeid}'"))
 
 
 def pytest_terminal_summary(terminalreporter):

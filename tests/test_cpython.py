@@ -1,45 +1,78 @@
-"""CPython's own network suites fail nothing under --eager that passes on TCP."""
+"""CPython's own network suites fail nothing that passes on TCP: under --eager, with no options, and under churn."""
 
 from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
 
-from harness import Mode, lane_bytes
+from harness import Mode, NotOnLane, Variant, lane_bytes
+from harness.variants import ON_SHM
 
 SUITES = ["socket", "ssl", "asyncio", "selectors", "socketserver", "httpservers", "ftplib"]
 # Neither family has anything to do with TCP, and VSOCK would reach beyond the namespace.
 OPTIONS = "-u network -i '*VSOCK*' -i '*UDPLITE*' --timeout 400"
 
 
-def run_suite(end, suite, launcher="", only=()):
+def run_suite(end, start, suite, only=()):
     """Gives the names of the tests that ran, and of those that failed."""
     results = f"results-{len(end.processes)}.xml"
     chosen = " ".join(f"--match {name}" for name in only)
-    command = f"{launcher} python3 -m test {OPTIONS} {chosen} --verbose3 --junit-xml {results} test_{suite}"
-    end.start(command, Mode.PLAIN).wait(status=None, seconds=420)
+    start(f"python3 -m test {OPTIONS} {chosen} --verbose3 --junit-xml {results} test_{suite}").wait(None, seconds=420)
     assert end.read(results), "the suite hung or crashed"
     cases = list(ElementTree.fromstring(end.read(results)).iter("testcase"))
     failed = [case for case in cases if any(child.tag in ("error", "failure") for child in case)]
     return {case.get("name") for case in cases}, {case.get("name") for case in failed}
 
 
+def assert_only_tcps_failures(bed, suite, ran, failed):
+    assert ran
+    if failed:
+        _, failed_on_tcp = run_suite(bed.server, lambda command: bed.server.start(command, Mode.PLAIN), suite, failed)
+        assert sorted(failed - failed_on_tcp) == []
+
+
+def start_under_sidelane(bed, command):
+    if bed.variant is Variant.AS_WRITTEN:
+        return bed.server.start(f"sidelane run --eager --report report -- {command}", Mode.PLAIN)
+    return bed.start_both_ends(command, env={})
+
+
 @pytest.mark.lanes("shm")
+@pytest.mark.variants(*ON_SHM)
 @pytest.mark.parametrize("suite", SUITES)
-def test_eager_fails_nothing_that_passes_on_tcp(bed, suite, record_property):
-    ran, failed = run_suite(bed.client, suite, "sidelane run --eager --report report --")
-    traffic, report = bed.traffic(), bed.client.report()
+def test_sidelane_fails_nothing_that_passes_on_tcp(bed, suite, record_property):
+    ran, failed = run_suite(bed.server, lambda command: start_under_sidelane(bed, command), suite)
+    traffic, report = bed.traffic(), bed.server.report()
     on_lane = [line for line in report if line["lane"] == "shm"]
     reasons = Counter(line["reason"] for line in report if line["lane"] == "tcp").most_common()
     rest = ", ".join(f"{count} {reason}" for reason, count in reasons) or "none"
-    record_property("summary", f"test_{suite}: {len(ran)} tests; {len(on_lane)} connection ends on shm; on TCP: {rest}")
+    name = f"test_{suite} ({bed.variant.value or 'eager'})"
+    record_property("summary", f"{name}: {len(ran)} tests; {len(on_lane)} connection ends on shm; on TCP: {rest}")
 
-    # Only the failures need a second run.
-    failed_on_tcp = run_suite(bed.server, suite, only=failed)[1] if failed else set()
-    assert ran
-    assert sorted(failed - failed_on_tcp) == []
-    # test_selectors makes its sockets with socketpair.
-    assert on_lane or suite == "selectors"
-    if suite in ("socket", "asyncio"):
-        # These send enough to stand out from the headers: each byte is reported by both of its ends.
-        assert traffic.tcp_bytes < sum(lane_bytes(line) for line in on_lane) / 2
+    assert_only_tcps_failures(bed, suite, ran, failed)
+    if bed.variant.plain_end:
+        assert not on_lane
+    elif bed.variant is Variant.AS_WRITTEN:
+        # test_selectors makes its sockets with socketpair.
+        assert on_lane or suite == "selectors"
+        if suite in ("socket", "asyncio"):
+            # These send enough to stand out from the headers: each byte is reported by both of its ends.
+            assert traffic.tcp_bytes < sum(lane_bytes(line) for line in on_lane) / 2
+    elif suite in ("socket", "asyncio"):
+        # The other suites' connections are too short to earn a lane.
+        payload = sum(sum(line["received"].values()) for line in report)
+        if not on_lane or traffic.tcp_bytes >= payload:
+            raise NotOnLane(f"kernel TCP carried {traffic.tcp_bytes} bytes for a payload of {payload}")
+
+
+@pytest.mark.lanes()
+@pytest.mark.variants("rdma-default")
+def test_ftplib_fails_nothing_on_rdma_that_passes_on_tcp(bed):
+    """The suite talks to `localhost`, which here becomes the guest's address on its RDMA device."""
+    change = f"cp /etc/hosts /etc/hosts.usual; sed -i 's/^127.0.0.1 /{bed.address} /' /etc/hosts"
+    bed.alter(bed.server, change, "mv /etc/hosts.usual /etc/hosts")
+    env = {"SIDELANE_LANE": "rdma"}
+    ran, failed = run_suite(bed.server, lambda command: bed.server.start(command, env=env), "ftplib")
+    assert_only_tcps_failures(bed, "ftplib", ran, failed)
+    bed.assert_reported(bed.server, 1)
+    assert bed.traffic().rdma_packets

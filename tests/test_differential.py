@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from harness import ROOT, Mode
+from harness import ROOT, Mode, NotOnLane
+from harness.variants import ON_SHM
 
 SOURCES = sorted((ROOT / "tests/differential/cases").glob("*.c"))
 CASES = [
@@ -21,23 +22,33 @@ def assert_traces_agree(bed, address, case):
     """Both ends are in one process, so both runs use the server's host and its kernel."""
     on_tcp = bed.server.run(f"differential tcp {address} {case}", Mode.PLAIN).stdout
     assert on_tcp, "the case shows nothing"
-    run = bed.server.start(f"differential lane {address} {case}", env={"SIDELANE_LANE": bed.lane})
+    env = {"SIDELANE_LANE": bed.lane} if bed.lane == "rdma" or not bed.variant.value else {}
+    kind = "churn" if bed.variant.has_churn else "lane"
+    run = bed.start_both_ends(f"differential {kind} {address} {case}", env)
     status = run.status(bed.server.seconds)
     difference = difflib.unified_diff(on_tcp.splitlines(), run.stdout.splitlines(), "tcp", bed.lane, lineterm="", n=6)
     if lines := list(difference):
         pytest.fail("\n".join(["the traces differ", *lines[:60], run.stderr]), pytrace=False)
     assert status == 0, run.stderr
-    assert bed.lane in {line["lane"] for line in bed.server.report()}
+    if not bed.variant.has_churn:
+        assert bed.lane in {line["lane"] for line in bed.server.report()}
+    elif bed.variant.plain_end:
+        assert "left TCP" not in run.stderr
+    elif "left TCP" not in run.stderr:
+        raise NotOnLane("no connection of the case was seen on a lane")
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.variants(*ON_SHM)
 def test_lane_matches_kernel(bed, case):
     assert_traces_agree(bed, bed.address, case)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.variants(*ON_SHM, "rdma-churn")
 def test_random_calls_match_kernel(bed, seed):
-    assert_traces_agree(bed, bed.address6 if seed % 2 else bed.address, f"random_calls {seed}")
+    calls = bed.seed if bed.variant.has_churn else seed
+    assert_traces_agree(bed, bed.address6 if seed % 2 else bed.address, f"random_calls {calls}")
 
 
 @pytest.mark.lanes("shm")

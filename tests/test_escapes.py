@@ -3,7 +3,7 @@
 import pytest
 
 from harness import KIB, MIB, Mode
-from harness.workloads import talk
+from harness.workloads import PROBE, talk
 
 BEFORE = 2 * MIB
 UNREAD = 16 * KIB
@@ -13,11 +13,15 @@ PAYLOAD = 2 * (BEFORE + AFTER)
 either_end = pytest.mark.parametrize("side", ["server", "client"])
 
 
-def change_in_mid_stream(bed, side, change, mode=Mode.EAGER):
+def change_in_mid_stream(bed, side, change):
     """One end makes `change` with bytes unread. Gives that end."""
     # The peer sends the unread bytes in one call with the last that are read, so they are there at the change.
     changer = f"send {BEFORE} recv {BEFORE} {change} recv {UNREAD} send {AFTER} recv {AFTER} shutdown eof"
     peer = f"recv {BEFORE} send {BEFORE - KIB} send {KIB + UNREAD} recv {AFTER} send {AFTER} eof"
+    return run_scripts(bed, side, changer, peer, Mode.EAGER)
+
+
+def run_scripts(bed, side, changer, peer, mode):
     talk(bed, *((changer, peer) if side == "server" else (peer, changer)), (mode, mode))
     return getattr(bed, side)
 
@@ -44,7 +48,11 @@ def test_the_stream_goes_on_over_tcp_after(bed, side, change, reason):
 @either_end
 @pytest.mark.parametrize("change", ["epoll", "fork", "fork exec", "stdio"])
 def test_a_switch_in_progress_loses_nothing_to(bed, side, change):
-    end = change_in_mid_stream(bed, side, change, Mode.LAZY)
+    """The unread bytes keep the switch from ending, so the change comes while the changer's sends are held."""
+    changer = f"probe-sends {20 * KIB} {change} recv {UNREAD} send-up-to {BEFORE} recv {BEFORE} send {AFTER} recv {AFTER}"
+    peer = f"send {UNREAD} recv {BEFORE} send {BEFORE} recv {AFTER} send {AFTER} eof"
+    end = run_scripts(bed, side, f"{changer} shutdown eof", peer, Mode.LAZY)
+    bed.assert_probed_lane(end)
     [line] = (bed.client if end is bed.server else bed.server).report()
     assert sum(line["received"].values()) == BEFORE + AFTER
 
@@ -53,9 +61,17 @@ def test_a_child_forked_after_accept_serves_every_byte(bed):
     talk(bed, f"fork recv {AFTER} send {AFTER} eof", f"send {AFTER} recv {AFTER}")
     [line] = bed.client.report()
     assert sum(line["received"].values()) == AFTER
+    bed.assert_on_lane(2 * AFTER)
 
 
 def test_an_inetd_style_server_echoes_every_byte(bed):
-    bed.server.start(f"socat TCP-LISTEN:{bed.port},fork EXEC:cat,nofork", port=bed.port)
-    bed.client.run(f"talk connect {bed.address} {bed.port} {f'send {UNREAD} recv {UNREAD} ' * 8} shutdown eof")
+    """socat gives its socket away at once, and talk only when that is on a lane."""
+    echoes = f"{f'send {UNREAD} recv {UNREAD} ' * 8} shutdown eof"
+    bed.server.start(f"socat TCP-LISTEN:{bed.port + 1},fork EXEC:cat,nofork", port=bed.port + 1)
+    bed.client.run(f"talk connect {bed.address} {bed.port + 1} {echoes}")
+    bed.assert_on_tcp(2 * 7 * UNREAD)
+
+    bed.forget_traffic()
+    talk(bed, "fork answer become cat", f"{PROBE} {echoes}")
+    bed.assert_probed_lane(bed.client)
     bed.assert_on_tcp(2 * 7 * UNREAD)

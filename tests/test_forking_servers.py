@@ -5,8 +5,11 @@ import signal
 
 import pytest
 
-from harness import KIB, LIBRARY, MIB, Mode, eventually, open_bed
-from harness.servers import start_nginx, start_redis, wrk
+from harness import KIB, MIB, Mode, NotOnLane, Variant, eventually, open_bed
+from harness.servers import NGINX_WORKERS, start_nginx, start_redis, wrk
+from harness.variants import ON_SHM
+
+pytestmark = pytest.mark.variants(*ON_SHM)
 
 CLIENTS = 4
 ROW_SIZE = 16 * KIB
@@ -28,6 +31,12 @@ Subsystem sftp internal-sftp
 """
 
 
+def assert_escaped(bed, end, reasons):
+    if end.name != bed.variant.plain_end and not eventually(lambda: end.reasons() & reasons, 5):
+        # Churn may have come first, with a reason of its own.
+        raise NotOnLane(f"the {end.name}'s reasons are {end.reasons()}")
+
+
 @pytest.fixture(scope="module")
 def cluster(lab, stage):
     """An archive of a new database cluster. It is made on this host, since initdb takes minutes in a guest."""
@@ -42,6 +51,7 @@ def cluster(lab, stage):
         yield f"{bed.server.folder}/cluster.tar"
 
 
+@pytest.mark.variants("rdma-default")
 def test_postgresql_serves_pgbench_from_forked_backends(bed, cluster):
     transactions = bed.size(shm=500, rdma=15)
     bed.server.shell(f"tar -xf {cluster}")
@@ -71,14 +81,14 @@ def test_scp_copies_a_file_to_an_sshd_that_execs_with_the_socket(bed):
     # This sshd knows one account, of the test's own making, and none of the host's.
     bed.server.shell('echo "tester:x:$(id -u):$(id -g)::$HOME:/bin/sh" >passwd; echo "testers:x:$(id -g):" >group')
     env = {f"NSS_WRAPPER_{name.upper()}": f"{bed.server.folder}/{name}" for name in ("passwd", "group")}
-    env["LD_PRELOAD"] = f"libnss_wrapper.so {bed.server.stage / LIBRARY.name}"
+    env["LD_PRELOAD"] = f"libnss_wrapper.so {bed.server.environment(Mode.LAZY).get('LD_PRELOAD', '')}"
     bed.server.start(f"/usr/sbin/sshd -D -e -f {config}", Mode.LAZY, port=bed.port, env=env)
     checksum = bed.client.random_file("original", size)
     options = f"-B -F none -i key -o UserKnownHostsFile={known_hosts} -o KexAlgorithms=curve25519-sha256 -P {bed.port}"
     bed.client.run(f"scp {options} original tester@{bed.address}:copy", Mode.LAZY)
     assert bed.server.checksum("copy") == checksum
     bed.assert_on_tcp(size)
-    assert eventually(lambda: bed.server.reasons() & {"exec", "stdio"}, 5)
+    assert_escaped(bed, bed.server, {"exec", "stdio"})
 
 
 def echo_through_socat(bed, address, mode):
@@ -89,13 +99,14 @@ def echo_through_socat(bed, address, mode):
     return 4 * size
 
 
+@pytest.mark.variants("rdma-default")
 def test_socat_relays_to_a_program_from_a_forked_child(bed):
     bed.assert_on_lane(echo_through_socat(bed, "EXEC:cat", Mode.EAGER), connections=2)
 
 
 def test_socat_gives_the_socket_itself_to_a_program(bed):
     bed.assert_on_tcp(echo_through_socat(bed, "EXEC:cat,nofork", Mode.LAZY))
-    assert eventually(lambda: bed.server.reasons() & {"exec", "stdio"}, 5)
+    assert_escaped(bed, bed.server, {"exec", "stdio"})
 
 
 @pytest.mark.parametrize("direction", ["-t", "-r"], ids=["transmit", "receive"])
@@ -106,7 +117,7 @@ def test_nuttcp_streams_on_the_lane_and_keeps_its_stdio_control_on_tcp(bed, dire
     output = bed.client.run(f"nuttcp {direction} -fparse -l64k -n{size // (64 * KIB)} {ports} {bed.address}", env=env)
     assert float(re.search(r"megabytes=([0-9.]+)", output.stdout)[1]) * MIB == size
     bed.assert_on_lane(size, connections=2)
-    assert "stdio" in bed.client.reasons()
+    assert_escaped(bed, bed.client, {"stdio"})
 
 
 def test_redis_saves_and_replicates_under_load(bed):
@@ -141,7 +152,10 @@ def test_redis_saves_and_replicates_under_load(bed):
 @pytest.mark.parametrize("keep_alive", [True, False], ids=["keep_alive", "close"])
 def test_nginx_reloads_under_wrk_and_fails_no_more_requests_than_on_tcp(bed, keep_alive):
     """On TCP too, a reload closes each idle connection, and wrk counts a request that crosses the close as failed."""
-    size, reloads = 64 * KIB, 0
+    # With no options, a connection for one request needs a long answer to earn a lane.
+    size = 64 * KIB if keep_alive or bed.variant is Variant.AS_WRITTEN else 8 * MIB
+    # Churn can hold an old worker up for so long that it accepts a client which another has just closed.
+    closes_per_reload, reloads = CLIENTS * (NGINX_WORKERS if bed.variant.has_churn else 1), 0
     bed.server.random_file("file", size)
     nginx = start_nginx(bed)
     header = "" if keep_alive else "--header 'Connection: close'"
@@ -154,6 +168,6 @@ def test_nginx_reloads_under_wrk_and_fails_no_more_requests_than_on_tcp(bed, kee
     errors = {kind: int(count) for kind, count in re.findall(r"(connect|read|write|timeout) (\d+)", output)}
     assert "Non-2xx" not in output
     assert errors.get("connect", 0) == errors.get("timeout", 0) == 0
-    assert sum(errors.values()) <= (reloads * CLIENTS if keep_alive else 0)
+    assert sum(errors.values()) <= (reloads * closes_per_reload if keep_alive else 0)
     requests = int(re.search(r"(\d+) requests in", output)[1])
     bed.assert_left_tcp(requests * size, connections=CLIENTS * (reloads + 2) if keep_alive else requests + CLIENTS)

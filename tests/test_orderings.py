@@ -3,7 +3,7 @@
 import pytest
 
 from harness import KIB, MIB, Mode
-from harness.workloads import talk
+from harness.workloads import PROBE, talk
 
 both_modes = pytest.mark.parametrize("mode", [Mode.EAGER, Mode.LAZY], ids=["eager", "lazy"])
 
@@ -16,8 +16,10 @@ def write_before_accepting(bed, mode, then=""):
 
 @both_modes
 def test_one_thread_connects_writes_and_only_then_accepts(bed, mode):
-    write_before_accepting(bed, mode, then="send 5 swap recv 5")
-    assert sorted(sum(line["received"].values()) for line in bed.server.report()) == [5, KIB]
+    write_before_accepting(bed, mode, then="send 5 swap recv 5 probe-own 20 post end")
+    bed.assert_probed_lane(bed.server)
+    probes = bed.server.posted("end")["count"]
+    assert sorted(sum(line["received"].values()) - probes for line in bed.server.report()) == [5, KIB]
 
 
 def test_a_connection_written_before_its_accept_reaches_the_lane(bed):
@@ -58,6 +60,15 @@ def test_a_sender_that_exits_at_once_loses_nothing(bed, mode):
     read_after_the_sender_exits(bed, mode, 32 * KIB)
     [line] = bed.server.report()
     assert sum(line["received"].values()) == 32 * KIB
+
+    if mode is Mode.LAZY:
+        # That connection ended before it had earned a lane. This one earns it first.
+        bed.start_over()
+        read_after_the_sender_exits(bed, mode, 32 * KIB, "answer", PROBE)
+        bed.assert_probed_lane(bed.client)
+        bed.assert_reported(bed.server, 32 * KIB)
+    else:
+        bed.assert_on_lane(32 * KIB)
 
 
 @pytest.mark.parametrize("size", [32 * KIB, 128 * KIB])

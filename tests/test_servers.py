@@ -2,16 +2,19 @@
 
 import re
 import shlex
+import subprocess
 
 import pytest
 
-from harness import KIB, MIB, eventually
+from harness import KIB, MIB, Variant, eventually
 from harness.servers import start_nginx, start_redis
+from harness.variants import ON_SHM
 from harness.workloads import netpipe_verified_bytes
 
 CLIENTS = 4
 VALUE = "".join(f"{number:07} " for number in range(64 * KIB))
 
+pytestmark = pytest.mark.variants(*ON_SHM)
 either_listener = pytest.mark.parametrize("option", ["", "reuseport"], ids=["shared", "reuseport"])
 
 
@@ -26,10 +29,12 @@ def assert_curl_downloads_on_the_lane(bed):
 def test_redis_returns_what_it_was_given(bed):
     target = start_redis(bed)
     bed.client.run(f"redis-cli {target} -x set key", stdin=bed.client.write("value", VALUE))
-    assert bed.client.run(f"redis-cli {target} get key").stdout == VALUE + "\n"
-    bed.assert_on_lane(2 * len(VALUE), connections=2)
+    gets = bed.size(shm=30, rdma=1)
+    assert bed.client.run(f"redis-cli {target} -r {gets} get key").stdout == (VALUE + "\n") * gets
+    bed.assert_on_lane((1 + gets) * len(VALUE), connections=2)
 
 
+@pytest.mark.variants("rdma-default")
 def test_redis_serves_redis_benchmark(bed):
     requests, size = bed.size(shm=20_000, rdma=400), 2 * KIB
     bed.client.run(f"redis-benchmark {start_redis(bed)} -q -t set,get -n {requests} -d {size} -c {CLIENTS}")
@@ -38,10 +43,12 @@ def test_redis_serves_redis_benchmark(bed):
 
 def test_memcached_returns_what_it_was_given(bed):
     bed.server.start(f"memcached --port {bed.port} --threads 2", port=bed.port)
-    requests = bed.client.write("requests", f"set key 0 0 {len(VALUE)}\r\n{VALUE}\r\nget key\r\nquit\r\n")
+    gets = bed.size(shm=60, rdma=1)
+    lines = [f"set key 0 0 {len(VALUE)}", VALUE, *["get key"] * gets, "quit"]
+    requests = bed.client.write("requests", "".join(f"{line}\r\n" for line in lines))
     replies = bed.client.run(f"nc {bed.address} {bed.port}", stdin=requests).stdout
-    assert replies.splitlines() == ["STORED", f"VALUE key 0 {len(VALUE)}", VALUE, "END"]
-    bed.assert_on_lane(2 * len(VALUE))
+    assert replies.splitlines() == ["STORED", *[f"VALUE key 0 {len(VALUE)}", VALUE, "END"] * gets]
+    bed.assert_on_lane((1 + gets) * len(VALUE))
 
 
 @either_listener
@@ -51,6 +58,7 @@ def test_nginx_sends_a_file_to_curl(bed, option):
 
 
 @either_listener
+@pytest.mark.variants("rdma-default")
 def test_nginx_serves_wrk(bed, option):
     size = 16 * KIB
     bed.server.random_file("file", size)
@@ -68,23 +76,44 @@ def test_python_http_server_sends_a_file_to_curl(bed):
     assert_curl_downloads_on_the_lane(bed)
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["python3 {stage}/echo.py", "node {stage}/echo.js", "java -Xint -XX:+UseSerialGC -cp {stage} Echo"],
-    ids=["asyncio", "node", "java_nio"],
-)
-def test_an_echo_server_returns_every_byte(bed, command):
+def echo_through(bed, command):
+    """Gives the payload."""
     sizes = [1, 100, 4 * KIB, 100 * KIB] * 10
     turns = " ".join(f"send {size} recv {size}" for size in sizes)
     server = bed.server.start(f"{command.format(stage=bed.server.stage)} {bed.port}", port=bed.port)
     bed.client.run(f"talk connect {bed.address} {bed.port} {turns} shutdown eof")
     server.wait()
-    bed.assert_on_lane(2 * sum(sizes))
+    return 2 * sum(sizes)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python3 {stage}/echo.py",
+        "python3 {stage}/select_echo.py",
+        "no-io-uring node {stage}/echo.js",
+        "java -Xint -XX:+UseSerialGC -cp {stage} Echo",
+    ],
+    ids=["asyncio", "select", "node_without_io_uring", "java_nio"],
+)
+def test_an_echo_server_returns_every_byte(bed, command):
+    bed.assert_on_lane(echo_through(bed, command))
+
+
+def test_node_returns_every_byte_and_takes_the_lane_unless_its_libuv_makes_a_ring(bed):
+    version = subprocess.check_output(["/usr/bin/node", "--print", "process.versions.uv"], text=True)
+    makes_a_ring = [int(part) for part in version.split(".")[:2]] >= [1, 50]
+    payload = echo_through(bed, "node {stage}/echo.js")
+    if not makes_a_ring:
+        bed.assert_on_lane(payload)
+    else:
+        bed.assert_on_tcp(payload)
+        assert bed.server.reasons() == (set() if bed.variant.plain_end == "server" else {"io-uring"})
 
 
 @pytest.mark.parametrize(("binder", "connector"), [("PULL", "PUSH"), ("REP", "REQ"), ("XPUB", "SUB")])
 def test_zeromq_delivers_every_message(bed, binder, connector):
-    count, size = 200, 10_000
+    count, size = 200, 10_000 if bed.variant is Variant.AS_WRITTEN else 300_000
     program, target = f"python3 {bed.server.stage}/zeromq.py", f"tcp://{bed.address}:{bed.port} {count} {size}"
     server = bed.server.start(f"{program} {binder} bind {target}", port=bed.port)
     bed.client.run(f"{program} {connector} connect {target}")
@@ -105,7 +134,7 @@ def test_open_mpi_passes_netpipes_integrity_check(bed):
     }
     options = " ".join(f"--mca {name} {value}" for name, value in settings.items())
     ranks = f"--host {hosts} --bind-to none --wdir /tmp -n 2 NPopenmpi -i -u {MIB} -n 4 -o /dev/null"
-    mpirun = bed.server.start(f"mpirun --leave-session-attached {options} {ranks}")
+    mpirun = bed.start_both_ends(f"mpirun --leave-session-attached {options} {ranks}", env={})
     if bed.lane == "rdma":
         assert eventually(lambda: bed.server.read("remote-command"), bed.server.seconds)
         bed.client.start(shlex.join(["sh", "-c", bed.server.read("remote-command")]))

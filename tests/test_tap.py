@@ -46,8 +46,8 @@ def test_tshark_decodes_an_http_exchange(bed, family):
     bed.assert_left_tcp(600 * KIB, connections=2)
     tap.stop(signal.SIGINT).wait()
     assert bed.client.checksum("page") == checksum
-    names = "http.request.method", "http.request.uri", "http.response.code", "http.content_length"
-    assert fields(bed.server, "http", *names) == [["GET", "/page"], ["200", str(300 * KIB)]]
+    assert fields(bed.server, "http.request", "http.request.method", "http.request.uri") == [["GET", "/page"]]
+    assert fields(bed.server, "http.response", "http.response.code", "http.content_length") == [["200", str(300 * KIB)]]
     assert fields(bed.server, "tcp.analysis.flags || tcp.checksum.status != 1", "frame.number") == []
 
 

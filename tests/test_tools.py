@@ -3,10 +3,13 @@
 import pytest
 
 from harness import KIB, MIB, Mode
+from harness.variants import ON_SHM
 from harness.workloads import iperf3, netpipe_verified_bytes, number_after, sockperf
 
 # Without --eager a connection starts on TCP, and how much goes that way depends on the machine's load.
 LAZY_TCP_SHARE = 0.5
+
+pytestmark = pytest.mark.variants(*ON_SHM)
 
 
 @pytest.mark.parametrize(
@@ -14,8 +17,9 @@ LAZY_TCP_SHARE = 0.5
     [("", False), ("--reverse", False), ("--parallel 4", False), ("", True)],
     ids=["forward", "reverse", "parallel", "ipv6"],
 )
+@pytest.mark.variants("rdma-default")
 def test_iperf3_streams_on_the_lane(bed, options, ipv6):
-    result = iperf3(bed, Mode.EAGER, f"--bytes {bed.size(shm=256, rdma=16)}M {options}", ipv6=ipv6)
+    result = iperf3(bed, Mode.EAGER, f"--bytes {bed.bulk_size(shm=256 * MIB, rdma=16 * MIB)} {options}", ipv6=ipv6)
     bed.assert_on_lane(result.payload, connections=result.connections)
 
 
@@ -31,6 +35,7 @@ def test_sockperf_switches_between_small_messages_by_default(bed):
     bed.assert_on_lane(result.payload, tcp_share=LAZY_TCP_SHARE)
 
 
+@pytest.mark.variants("rdma-default")
 def test_netpipe_passes_its_integrity_check(bed):
     command = f"NPtcp -i -P {bed.port} -u {MIB} -n {bed.size(shm=20, rdma=2)}"
     bed.server.start(command, port=bed.port)

@@ -18,8 +18,9 @@ def test_bytes_on_kernel_tcp_fail_both_witnesses(bed):
 
 
 def test_ipv6_counts_as_kernel_tcp(bed):
-    bed.server.start(f"socat -u TCP6-LISTEN:{bed.port} /dev/null", Mode.PLAIN, port=bed.port)
+    server = bed.server.start(f"socat -u TCP6-LISTEN:{bed.port} /dev/null", Mode.PLAIN, port=bed.port)
     bed.client.run(f"socat -u /dev/zero,readbytes={SIZE} TCP6:[{bed.address6}]:{bed.port},linger=30", Mode.PLAIN)
+    server.wait()
     bed.assert_on_tcp(SIZE)
 
 

@@ -57,6 +57,11 @@ def test_a_hand_back_moves_the_rest_of_an_offer_to_tcp(bed, receiver, sender):
     assert_large_send_began_as_zcopy(bed)
 
 
+@pytest.mark.parametrize("sending", ["", "nonblocking"], ids=["blocking", "nonblocking"])
+def test_fionread_announces_only_what_a_read_gives(bed, sending):
+    bed.assert_on_lane(lend(bed, f"{RECEIVER} trust-fionread get {4 * MIB}", f"{SENDER} {sending} put {4 * MIB}"))
+
+
 @pytest.mark.parametrize("side", ["server", "client"])
 @pytest.mark.parametrize("reading", ["", "trust-poll"], ids=["blocking", "polling"])
 def test_a_dead_link_moves_the_rest_of_an_offer_to_tcp(bed, side, reading):

@@ -2,11 +2,14 @@
 
 import pytest
 
-from harness import KIB, MIB
+from harness import KIB, LIBRARY, MIB
 from lending import FORCED, zcopy_bytes
 from test_ttcp import ttcp
 
 pytestmark = pytest.mark.lanes("rdma")
+
+# After this many misses in a row, `auto` goes by the measured costs.
+HOPEFUL_MISSES = 12
 
 
 def test_nearly_all_bytes_of_mebibyte_writes_are_zcopy(bed):
@@ -33,13 +36,32 @@ def test_fresh_buffers_miss_the_cache_and_arrive_intact(bed, options):
     bed.assert_on_lane(count * MIB)
 
 
-@pytest.mark.parametrize(("threshold", "count"), [("auto", 12), ("64k", 24)])
-def test_the_large_writes_of_iperf3_are_zcopy(bed, threshold, count):
-    """Its buffer is a mapped file, so every write misses. After a dozen, `auto` goes by the measured costs."""
-    env, common = {"SIDELANE_ZCOPY_THRESHOLD": threshold}, f"--port {bed.port} --interval 0"
+def iperf3_zcopy_writes(bed, count, env, senders_env=None):
+    """Gives how many of `count` mebibyte writes were zcopy. Their buffer is a mapped file, so each misses the cache."""
+    common = f"--port {bed.port} --interval 0"
     server = bed.server.start(f"iperf3 --server --one-off {common}", port=bed.port, env=env)
-    bed.client.run(f"iperf3 --client {bed.address} {common} --length 1M --bytes {count}M", env=env)
+    bed.client.run(f"iperf3 --client {bed.address} {common} --length 1M --bytes {count}M", env=senders_env or env)
     server.wait()
     # The server stops reading when the client says that it is done.
     bed.assert_on_lane((count - 1) * MIB, connections=2)
-    assert zcopy_bytes(bed.client) > count * MIB / 2
+    return zcopy_bytes(bed.client) / MIB
+
+
+def slow(bed, way):
+    stage = bed.client.stage
+    return {"SIDELANE_ZCOPY_THRESHOLD": "auto", "LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libslow.so", "SLOW": way}
+
+
+@pytest.mark.parametrize(("threshold", "count"), [("auto", HOPEFUL_MISSES), ("64k", 24)])
+def test_the_large_writes_of_iperf3_are_zcopy(bed, threshold, count):
+    assert iperf3_zcopy_writes(bed, count, {"SIDELANE_ZCOPY_THRESHOLD": threshold}) > count / 2
+
+
+def test_auto_goes_on_with_zcopy_where_a_copy_is_measured_dearer(bed):
+    count = 5 * HOPEFUL_MISSES
+    assert iperf3_zcopy_writes(bed, count, slow(bed, "copy")) > count / 2
+
+
+def test_auto_turns_to_copying_where_a_registration_is_measured_dearer(bed):
+    count = 5 * HOPEFUL_MISSES
+    assert HOPEFUL_MISSES / 2 < iperf3_zcopy_writes(bed, count, {}, slow(bed, "registration")) < 2 * HOPEFUL_MISSES

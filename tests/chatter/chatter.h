@@ -34,8 +34,8 @@ int64_t now_us(void);
 bool is_time_up(void);
 // Gives a blocking socket. A server must know that a connection waits.
 int next_connection(void);
-// Adds to the bytes and the conversations that the program prints at its end.
-void count_conversation(size_t bytes);
+// Adds to the counts that the program prints at its end.
+void count_conversation(size_t bytes, bool has_left_tcp);
 
 // conversation.c
 

@@ -1,7 +1,7 @@
 // What the two ends say to each other. The seed and the client's port decide it, so both know how it ends.
-#include <netinet/in.h>
 #include <sys/ioctl.h>
 
+#include "../programs/tcp_info.h"
 #include "chatter.h"
 
 enum { BLOCK = 96 * 1024, TOTAL_BITS = 21, LONGEST_THOUGHT_BITS = 15, SMALL_BUFFER = 16 * 1024 };
@@ -103,8 +103,9 @@ bool is_over(const struct conversation *talk) {
 }
 
 void finish(struct conversation *talk) {
+  // The kernel's word, which holds once the peer has answered every byte.
+  count_conversation(2 * talk->total, talk->received == talk->total && written_to_tcp(talk->fd) < talk->total);
   CHECK(close(talk->fd));
-  count_conversation(2 * talk->total);
   talk->fd = -1;
 }
 

@@ -16,7 +16,7 @@ static int64_t last_start = INT64_MAX;
 
 // Forked workers count here too.
 static struct counts {
-  atomic_size_t bytes, conversations;
+  atomic_size_t bytes, conversations, left_tcp;
 } *counts;
 
 int64_t now_us(void) {
@@ -40,8 +40,9 @@ int next_connection(void) {
   return fd;
 }
 
-void count_conversation(size_t bytes) {
+void count_conversation(size_t bytes, bool has_left_tcp) {
   counts->bytes += bytes;
+  counts->left_tcp += has_left_tcp;
   counts->conversations++;
 }
 
@@ -62,5 +63,6 @@ int main(int argc, char **argv) {
     last_start = now_us() + atof(argv[7]) * 1e6;
   }
   if (!run_loop(argv[2]) && !run_workers(argv[2])) errx(2, "no way '%s'", argv[2]);
-  printf("{\"bytes\": %zu, \"conversations\": %zu}\n", counts->bytes, counts->conversations);
+  printf("{\"bytes\": %zu, \"conversations\": %zu, \"left_tcp\": %zu}\n", counts->bytes, counts->conversations,
+         counts->left_tcp);
 }

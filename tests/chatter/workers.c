@@ -1,6 +1,6 @@
 // Each conversation has a worker of its own, which holds it in one of these ways:
 //   threads   one thread blocks in recv while another blocks in send
-//   split     the same with two processes that share the socket, as in rsync
+//   split     the same with two processes that share the socket after the first steps, as in rsync
 //   turns     a process forks again and again, and each child takes a few steps before its parent goes on
 #include <pthread.h>
 #include <semaphore.h>
@@ -68,26 +68,39 @@ static void write_all(struct duplex *duplex) {
   }
 }
 
-static struct duplex *new_duplex(int fd) {
+static void take_steps(struct conversation *talk) {
+  for (size_t steps = 1 + below(talk, (size_t)2 << below(talk, 7)); steps > 0 && !is_over(talk); steps--) {
+    sit_out_thought(talk);
+    struct pollfd entry = {talk->fd, wishes(talk), 0};
+    if (!CHECK(poll(&entry, 1, STALL_SECONDS * 1000))) fail(talk, "the conversation hangs in poll");
+    check_events(talk, entry.revents);
+    if (entry.revents & POLLOUT && send_some(talk, MSG_DONTWAIT) == REFUSED) fail(talk, "a send is refused after poll");
+    if (entry.revents & POLLIN && receive_some(talk, 0) == REFUSED) fail(talk, "a read finds nothing after poll");
+  }
+}
+
+static struct duplex *new_duplex(struct conversation talk) {
   struct duplex *duplex = shared_memory(sizeof *duplex);
-  duplex->reader = duplex->writer = begin(fd);
+  duplex->reader = duplex->writer = talk;
   duplex->requested = duplex->reader.requested;
   CHECK(sem_init(&duplex->requests, true, 0));
   return duplex;
 }
 
 static void by_threads(int fd) {
-  struct duplex *duplex = new_duplex(fd);
+  struct duplex *duplex = new_duplex(begin(fd));
   pthread_t reader;
   if ((errno = pthread_create(&reader, NULL, read_all, duplex))) err(1, "pthread_create");
   write_all(duplex);
   pthread_join(reader, NULL);
-  finish(&duplex->writer);
+  finish(&duplex->reader);
   munmap(duplex, sizeof *duplex);
 }
 
 static void by_split(int fd) {
-  struct duplex *duplex = new_duplex(fd);
+  struct conversation talk = begin(fd);
+  take_steps(&talk);
+  struct duplex *duplex = new_duplex(talk);
   pid_t reader = CHECK(fork());
   if (reader == 0) {
     alarm(STALL_SECONDS);
@@ -98,19 +111,8 @@ static void by_split(int fd) {
   bool closes_early = below(&duplex->writer, 2);
   if (closes_early) finish(&duplex->writer);
   await_child(reader);
-  if (!closes_early) finish(&duplex->writer);
+  if (!closes_early) finish(&duplex->reader);
   munmap(duplex, sizeof *duplex);
-}
-
-static void take_steps(struct conversation *talk) {
-  for (size_t steps = 1 + below(talk, 8); steps > 0 && !is_over(talk); steps--) {
-    sit_out_thought(talk);
-    struct pollfd entry = {talk->fd, wishes(talk), 0};
-    if (!CHECK(poll(&entry, 1, STALL_SECONDS * 1000))) fail(talk, "the conversation hangs in poll");
-    check_events(talk, entry.revents);
-    if (entry.revents & POLLOUT && send_some(talk, MSG_DONTWAIT) == REFUSED) fail(talk, "a send is refused after poll");
-    if (entry.revents & POLLIN && receive_some(talk, 0) == REFUSED) fail(talk, "a read finds nothing after poll");
-  }
 }
 
 static void by_turns(int fd) {

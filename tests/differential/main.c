@@ -1,5 +1,5 @@
-// Runs one case: differential tcp|lane ADDRESS CASE [SEED]
-// With `lane`, the exit status also says whether the case's bytes left TCP.
+// Runs one case: differential tcp|lane|churn ADDRESS CASE [SEED]
+// With `lane`, the exit status also says whether the case's bytes left TCP. With `churn`, standard error says if some did.
 #include <err.h>
 
 #include "suite.h"
@@ -13,8 +13,9 @@ void register_case(struct test_case *entry) {
 }
 
 int main(int argc, char **argv) {
-  if (argc < 4) errx(2, "usage: differential tcp|lane ADDRESS CASE [SEED]");
+  if (argc < 4) errx(2, "usage: differential tcp|lane|churn ADDRESS CASE [SEED]");
   settings.on_lane = strcmp(argv[1], "lane") == 0;
+  settings.under_churn = strcmp(argv[1], "churn") == 0;
   settings.address = argv[2];
   settings.seed = argc > 4 ? strtoull(argv[4], NULL, 10) : 0;
 

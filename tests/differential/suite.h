@@ -46,7 +46,7 @@ void register_case(struct test_case *entry);
 
 extern struct settings {
   const char *address;
-  bool on_lane;
+  bool on_lane, under_churn;
   uint64_t seed;
 } settings;
 

@@ -4,7 +4,7 @@
 #include "../programs/tcp_info.h"
 #include "suite.h"
 
-enum { WARM_UP_ROUNDS = 100, WARM_UP_PAUSE_MS = 50 };
+enum { WARM_UP_ROUNDS = 100, WARM_UP_PAUSE_MS = 50, LEAST_CHURN_ROUNDS = 12 };
 
 static struct watch {
   bool active;
@@ -38,8 +38,20 @@ static void round_trip(struct pair pair) {
   drain(pair.a, 4);
 }
 
+// Churn keeps no connection in one state. A case starts on a lane if one comes soon, and otherwise in any state.
+static void seek_lane_briefly(struct pair pair) {
+  // The period is long where a lane is slow to set up.
+  int period_ms = atoi(getenv("SIDELANE_CHURN_PERIOD") ?: "4");
+  for (int round = 0; round < LEAST_CHURN_ROUNDS + period_ms; round++, usleep(period_ms * 1000 / 8)) {
+    struct watch watch = watch_from_now(pair);
+    round_trip(pair);
+    if (avoided_tcp(&watch)) return warnx("some bytes left TCP");
+  }
+}
+
 void warm_up(struct pair pair) {
   round_trip(pair);
+  if (settings.under_churn) seek_lane_briefly(pair);
   if (!settings.on_lane || failed) return;
   for (int round = 0; round < WARM_UP_ROUNDS; round++) {
     struct watch watch = watch_from_now(pair);

@@ -4,6 +4,7 @@ from .bed import KIB, LANES, MIB, Bed, NotOnLane, lane_bytes, open_bed
 from .commands import End, Mode, Process, eventually
 from .hosts import Lab
 from .stage import LIBRARY, ROOT, staged
+from .variants import Variant
 
 __all__ = [
     "KIB",
@@ -17,6 +18,7 @@ __all__ = [
     "Mode",
     "NotOnLane",
     "Process",
+    "Variant",
     "eventually",
     "lane_bytes",
     "open_bed",

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .commands import End, ReportLine, eventually
+from .commands import End, Mode, Process, ReportLine, eventually
 from .hosts import Host, Lab, namespace
+from .variants import Variant
 
 LANES = ("shm", "rdma")
 KIB = 1 << 10
@@ -16,6 +17,9 @@ MIB = 1 << 20
 RDMA_MTU = 4096
 # Headers of the handshake and the close, and the few control messages in between.
 TCP_BYTES_PER_CONNECTION = 2 * KIB
+# How much a connection that starts on TCP may send that way. It depends on the machine's load, and on chance.
+TCP_SHARES = {Variant.DEFAULT: 0.5, Variant.CHURN: 0.98}
+LAB_BYTES_TO_OUTLAST_A_SET_UP = 128 * MIB
 # A server writes its line when it notices the close, which can be after the client has exited.
 REPORT_SECONDS = 5
 
@@ -36,21 +40,53 @@ class Traffic:
 
 
 class Bed:
-    def __init__(self, lane: str, server: Host, client: Host, stage: Path) -> None:
-        in_lab = lane == "rdma"
-        seconds = 120 if in_lab else 30
+    def __init__(self, lane: str, server: Host, client: Host, stage: Path, variant: Variant, seed: int) -> None:
         self.lane = lane
-        self.server = End("server", server, stage, seconds)
-        self.client = End("client", client, stage, seconds)
-        self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if in_lab else ("127.0.0.1", "::1")
-        self.port = next(_ports)  # It and the next three are free.
+        self.variant = variant
+        self.seed = seed
+        self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if lane == "rdma" else ("127.0.0.1", "::1")
         self._hosts = {server, client}
+        self._open(server, client, stage)
+
+    def _open(self, server: Host, client: Host, stage: Path) -> None:
+        self.server, self.client = self._end("server", server, stage), self._end("client", client, stage)
+        self.port = next(_ports)  # It and the next three are free.
         self._before = self._counters()
         self._repairs: list[tuple[End, str]] = []
+
+    def _end(self, name: str, host: Host, stage: Path) -> End:
+        end = End(name, host, stage, seconds=self.size(shm=30, rdma=120))
+        if self.variant is not Variant.AS_WRITTEN:
+            end.stand_in = Mode.PLAIN if name == self.variant.plain_end else self._mode()
+        end.seed = 2000 * self.seed + (1000 if name == "client" else 0)
+        # A lane takes tens of milliseconds to set up in the lab.
+        end.churn_period = f"{self.size(shm=4, rdma=120)}ms"
+        return end
+
+    def _mode(self) -> Mode:
+        return Mode.CHURN if self.variant.has_churn else Mode.LAZY
+
+    def start_over(self) -> None:
+        """Ends all commands, and gives new folders, ports and seeds."""
+        self.close()
+        self.seed += 1
+        self._open(self.server.host, self.client.host, self.server.stage)
+
+    def start_both_ends(self, command: str, env: dict[str, str]) -> Process:
+        """Starts a program that talks to itself. Where the variant has a plain end, a rule keeps that role on TCP."""
+        if not self.variant.plain_end:
+            return self.server.start(command, env=env)
+        rules = f"use tcp {self.variant.plain_end} * *:*\nuse both server * *:*\nuse both client * *:*\n"
+        return self.server.start(command, Mode.CHURN, env=env | {"SIDELANE_CONFIG": self.server.write("rules", rules)})
 
     def size(self, *, shm: int, rdma: int) -> int:
         """Picks an amount of work: the guests are emulated, and far slower."""
         return shm if self.lane == "shm" else rdma
+
+    def bulk_size(self, *, shm: int, rdma: int) -> int:
+        """As `size`, for bytes that are sent at full speed. With no options, they must outlast a lane's set-up."""
+        is_racing = self.lane == "rdma" and self.variant is not Variant.AS_WRITTEN
+        return self.size(shm=shm, rdma=max(rdma, LAB_BYTES_TO_OUTLAST_A_SET_UP) if is_racing else rdma)
 
     def alter(self, end: End, change: str, repair: str) -> None:
         """Runs a privileged script on an end's host. The guests outlive the test, so `repair` runs after it."""
@@ -71,7 +107,9 @@ class Bed:
 
     def assert_left_tcp(self, payload: int, *, connections: int = 1, tcp_share: float = 0.05) -> None:
         """The kernels' word that at least `payload` bytes, in both directions together, avoided TCP."""
-        allowed = int(payload * tcp_share) + connections * TCP_BYTES_PER_CONNECTION
+        if self.variant.plain_end:
+            return self.assert_on_tcp(payload)
+        allowed = int(payload * self._tcp_share(tcp_share)) + connections * TCP_BYTES_PER_CONNECTION
         if allowed >= payload:
             raise ValueError(f"{payload} bytes are too few to tell a lane from TCP")
         traffic = self.traffic()
@@ -86,7 +124,11 @@ class Bed:
         def reported() -> int:
             return sum(lane_bytes(line) for line in end.report() if line["lane"] == self.lane)
 
-        if not eventually(lambda: reported() >= payload, REPORT_SECONDS):
+        payload *= 1 - self._tcp_share(0)
+        if self.variant.plain_end:
+            if reported():
+                raise AssertionError(f"the {end.name} reports a lane to a plain peer")
+        elif not eventually(lambda: reported() >= payload, REPORT_SECONDS):
             raise NotOnLane(f"the {end.name} reports {reported()} bytes on {self.lane}, not {payload:.0f}")
 
     def assert_on_lane(self, payload: int, *, connections: int = 1, tcp_share: float = 0.05) -> None:
@@ -94,6 +136,9 @@ class Bed:
         self.assert_left_tcp(payload, connections=connections, tcp_share=tcp_share)
         for end in (self.server, self.client):
             self.assert_reported(end, payload * (1 - tcp_share))
+
+    def _tcp_share(self, asked: float) -> float:
+        return max(asked, TCP_SHARES.get(self.variant, 0))
 
     def assert_probed_lane(self, end: End, times: int = 1) -> None:
         """The word of the socket's TCP_INFO, from each of talk's `probe` steps at this end."""
@@ -130,7 +175,7 @@ def lane_bytes(line: ReportLine) -> int:
 
 
 @contextlib.contextmanager
-def open_bed(lane: str, lab: Lab, stage: Path) -> Iterator[Bed]:
+def open_bed(lane: str, lab: Lab, stage: Path, variant: Variant = Variant.AS_WRITTEN, seed: int = 0) -> Iterator[Bed]:
     with contextlib.ExitStack() as stack:
         server, client = lab.guests() if lane == "rdma" else [stack.enter_context(namespace())] * 2
-        yield stack.enter_context(contextlib.closing(Bed(lane, server, client, stage)))
+        yield stack.enter_context(contextlib.closing(Bed(lane, server, client, stage, variant, seed)))

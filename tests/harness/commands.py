@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .hosts import Host
-from .stage import LIBRARY, SYSTEM_PATH
+from .stage import CHURN_LIBRARY, LIBRARY, SYSTEM_PATH
 
 RSOCKETS_LIBRARY = "/usr/lib/x86_64-linux-gnu/rsocket/librspreload.so"
 SHOWN_CHARACTERS = 3000
@@ -24,6 +24,7 @@ class Mode(enum.Enum):
 
     EAGER = enum.auto()  # Sidelane, holding the first bytes for the lane.
     LAZY = enum.auto()  # Sidelane as it comes: it starts on TCP and switches.
+    CHURN = enum.auto()  # The build of Sidelane in which connections change state at random.
     PLAIN = enum.auto()
     RSOCKETS = enum.auto()
     SMC = enum.auto()
@@ -100,6 +101,10 @@ class End:
         self.folder: str = host.call("make_folder")
         self.processes: list[Process] = []
         self.writes_report = True
+        # What the bed's variant puts in place of EAGER and LAZY, and the first seed and the pace of churn.
+        self.stand_in: Mode | None = None
+        self.seed = 0
+        self.churn_period = "4ms"
 
     def environment(self, mode: Mode) -> dict[str, str]:
         plain = {"PATH": f"{self.stage}:{SYSTEM_PATH}", "HOME": self.folder, "TMPDIR": self.folder}
@@ -110,10 +115,16 @@ class End:
             Mode.LAZY: lazy,
             # The long wait keeps a loaded machine from sending the first bytes by TCP.
             Mode.EAGER: lazy | {"SIDELANE_EAGER": "1", "SIDELANE_EAGER_WAIT": "5s"},
+            Mode.CHURN: lazy
+            | {
+                "LD_PRELOAD": str(self.stage / CHURN_LIBRARY.name),
+                "SIDELANE_CHURN": str(self.seed + len(self.processes)),
+                "SIDELANE_CHURN_PERIOD": self.churn_period,
+            },
             Mode.RSOCKETS: {"LD_PRELOAD": RSOCKETS_LIBRARY},
             Mode.SMC: {"LD_PRELOAD": str(self.stage / "libsmc.so")},
         }
-        return plain | preloads[mode]
+        return plain | preloads[self.stand_in if self.stand_in and mode in (Mode.EAGER, Mode.LAZY) else mode]
 
     def start(
         self,

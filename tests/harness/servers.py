@@ -3,6 +3,7 @@
 from .bed import Bed
 from .commands import Mode, Process
 
+NGINX_WORKERS = 3
 NGINX_CONFIG = """
 daemon off;
 worker_processes {workers};
@@ -25,7 +26,7 @@ def start_redis(bed: Bed, mode: Mode = Mode.EAGER, options: str = "", env: dict[
     return f"-h {bed.address} -p {bed.port}"
 
 
-def start_nginx(bed: Bed, option: str = "", mode: Mode = Mode.EAGER, workers: int = 3) -> Process:
+def start_nginx(bed: Bed, option: str = "", mode: Mode = Mode.EAGER, workers: int = NGINX_WORKERS) -> Process:
     """It serves the server's folder. `option` goes on its `listen` line."""
     config = bed.server.write("nginx.conf", NGINX_CONFIG.format(listen=f"{bed.port} {option}", workers=workers))
     return bed.server.start(f"nginx -e stderr -p {bed.server.folder} -c {config}", mode, port=bed.port)

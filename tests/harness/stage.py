@@ -13,6 +13,7 @@ PYTHON = "/usr/bin/python3"
 
 COMMAND = ROOT / "target/release/sidelane"
 LIBRARY = ROOT / "target/release/libsidelane.so"
+CHURN_LIBRARY = ROOT / "target/tests/libsidelane-churn.so"
 
 
 @contextlib.contextmanager

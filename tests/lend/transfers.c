@@ -1,6 +1,7 @@
 // Steps that move bytes through the buffer.
 #include <poll.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -145,6 +146,18 @@ static ssize_t receive_after_poll(void *bytes, size_t size) {
 
 // Takes EAGAIN after poll for an error, as wrk does.
 STEP(trust_poll) { receive_some = receive_after_poll; }
+
+static ssize_t receive_what_is_announced(void *bytes, size_t size) {
+  int announced;
+  CHECK(poll(&(struct pollfd){current.fd, POLLIN, 0}, 1, -1));
+  CHECK(ioctl(current.fd, FIONREAD, &announced));
+  ssize_t count = recv(current.fd, bytes, size, MSG_DONTWAIT);
+  EXPECT(announced > 0 && count >= (ssize_t)least(size, announced));
+  return count;
+}
+
+// Needs FIONREAD to be above zero after poll, and a read to give that much.
+STEP(trust_fionread) { receive_some = receive_what_is_announced; }
 
 // Large parts between small and empty ones, none of them aligned.
 static ssize_t in_parts(ssize_t (*call)(int, const struct iovec *, int), char *bytes, size_t size) {

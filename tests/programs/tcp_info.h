@@ -7,24 +7,13 @@
 #include <string.h>
 #include <sys/syscall.h>
 
+#include "raw.h"
+
 // Sidelane hooks libc's getsockopt and syscall, so the question goes straight to the kernel.
 static inline struct tcp_info kernel_tcp_info(int fd) {
   struct tcp_info info = {0};
   socklen_t size = sizeof info;
-#ifdef __aarch64__
-  register long result __asm__("x0") = fd, x1 __asm__("x1") = IPPROTO_TCP, x2 __asm__("x2") = TCP_INFO;
-  register long x3 __asm__("x3") = (long)&info, x4 __asm__("x4") = (long)&size, x8 __asm__("x8") = SYS_getsockopt;
-  __asm__ volatile("svc 0" : "+r"(result) : "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x8) : "memory");
-#else
-  long result;
-  register void *r10 __asm__("r10") = &info;
-  register socklen_t *r8 __asm__("r8") = &size;
-  __asm__ volatile("syscall"
-                   : "=a"(result)
-                   : "0"((long)SYS_getsockopt), "D"((long)fd), "S"((long)IPPROTO_TCP), "d"((long)TCP_INFO),
-                     "r"(r10), "r"(r8)
-                   : "rcx", "r11", "memory");
-#endif
+  long result = raw_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, (long)&info, (long)&size);
   if (result < 0) errx(1, "TCP_INFO of descriptor %d: %s", fd, strerror(-result));
   return info;
 }

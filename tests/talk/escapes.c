@@ -47,6 +47,14 @@ EXEC_STEP(fexecve, fexecve(open(SELF, O_RDONLY | O_CLOEXEC), argv, environ))
 EXEC_STEP(execveat, execveat(AT_FDCWD, SELF, argv, environ, 0))
 EXEC_STEP(syscall_execve, syscall(SYS_execve, SELF, argv, environ))
 
+// PROGRAM: runs it with the socket for its input and output, as inetd does.
+STEP(become) {
+  char *program = next_word();
+  CHECK(dup2(current.fd, STDIN_FILENO));
+  CHECK(dup2(current.fd, STDOUT_FILENO));
+  CHECK(execlp(program, program, NULL));
+}
+
 STEP(exec_fails) {
   if (execl("./missing", "missing", NULL) != -1 || errno != ENOENT) err(1, "execl");
 }

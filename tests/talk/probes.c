@@ -7,9 +7,15 @@
 
 enum { AGAIN = '?', LAST = '.' };
 
+static int own_peer = -1;
+
 static void round_trip(int fd, char sent) {
   char echoed;
   CHECK(write(fd, &sent, 1));
+  if (own_peer >= 0) {
+    CHECK(read(own_peer, &echoed, 1));
+    findings.count += CHECK(write(own_peer, &echoed, 1));
+  }
   if (CHECK(read(fd, &echoed, 1)) != 1 || echoed != sent) errx(1, "a probe was not echoed");
 }
 
@@ -40,4 +46,22 @@ STEP(probe) {
 STEP(answer) {
   for (char byte = AGAIN; byte != LAST; CHECK(write(current.fd, &byte, 1)))
     if (CHECK(read(current.fd, &byte, 1)) != 1 || (byte != AGAIN && byte != LAST)) errx(1, "that is no probe");
+}
+
+// SECONDS: as `probe`, with the connection before this one as the echoing end. `post` gives the bytes each way.
+STEP(probe_own) {
+  own_peer = previous.fd;
+  record_probe(reaches_lane(current.fd, next_number()));
+}
+
+// LIMIT: sends bytes of the pattern one by one, until one is accepted and does not reach TCP. That shows a lane, or a
+// switch that has found one. It takes at least a millisecond for each.
+STEP(probe_sends) {
+  bool is_held = false;
+  for (size_t limit = next_number(); !is_held && current.sent < limit; usleep(is_held ? 0 : 1000)) {
+    uint64_t before = written_to_tcp(current.fd);
+    send_pattern(1);
+    is_held = written_to_tcp(current.fd) == before;
+  }
+  record_probe(is_held);
 }

@@ -60,6 +60,9 @@ static void drain(void) {
 // SIZE, in one call if the socket takes it.
 STEP(send) { send_pattern(next_number()); }
 
+// OFFSET: sends the stream up to there.
+STEP(send_up_to) { send_pattern(next_number() - current.sent); }
+
 // SIZE
 STEP(recv) { receive_pattern(next_number()); }
 

@@ -4,11 +4,12 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
+#include <time.h>
 
 #include "talk.h"
 
 // The waits take turns in runs of this length. It is prime, so that the two threads meet in every pairing.
-enum { RUN = 997, SAMPLE_MS = 10 };
+enum { RUN = 997, SAMPLE_MS = 10, LEAST_SAMPLES = 4 };
 
 struct player {
   int fd;
@@ -57,19 +58,38 @@ static bool others_are_asleep(void) {
   return asleep;
 }
 
-// COUNT MILLISECONDS: a stall is every thread asleep for that long. A thread that only waits for a core is not asleep,
-// so a busy machine causes none, and a timer that covers for a lost wake-up does not hide one.
+// Soft-RoCE moves the bytes on kernel threads.
+static bool kernel_threads_are_asleep(void) {
+  int running = 0;
+  FILE *file = fopen("/proc/loadavg", "r");
+  if (!file || fscanf(file, "%*f %*f %*f %d", &running) != 1) err(1, "/proc/loadavg");
+  fclose(file);
+  return running == 1;
+}
+
+static long now_ms(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
+
+// COUNT MILLISECONDS process|machine: a stall is every thread of the process, or of the machine, asleep for that long.
+// A thread that only waits for a core is not asleep, so a busy machine causes none. Keep the time well below the
+// library's 250 ms tick, which covers for a lost wake-up.
 STEP(volley) {
   exchanges = next_number();
-  size_t stall_samples = next_number() / SAMPLE_MS;
+  long stall_ms = next_number(), still_since = 0;
+  bool watches_machine = strcmp(next_word(), "machine") == 0;
   struct player players[] = {{current.fd, true}, {previous.fd, false}};
   pthread_t threads[2];
   for (int i = 0; i < 2; i++)
     if ((errno = pthread_create(&threads[i], NULL, play, &players[i]))) err(1, "pthread_create");
   for (size_t seen = 0, still = 0; seen < 2 * exchanges; usleep(SAMPLE_MS * 1000)) {
-    still = others_are_asleep() && progress == seen ? still + 1 : 0;
+    bool is_still = progress == seen && others_are_asleep() && (!watches_machine || kernel_threads_are_asleep());
+    still = is_still && progress == seen ? still + 1 : 0;
     seen = progress;
-    if (still == stall_samples) errx(1, "both threads sleep in exchange %zu", seen / 2);
+    if (still == 1) still_since = now_ms();
+    if (still >= LEAST_SAMPLES && now_ms() - still_since >= stall_ms) errx(1, "both threads sleep in exchange %zu", seen / 2);
   }
   for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
 }

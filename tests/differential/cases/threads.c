@@ -145,3 +145,23 @@ CASE(cancelling_a_blocked_writer_leaves_the_socket_usable) {
   MUST(hang_up(p.a));
   SHOW(join(reader) > 0);
 }
+
+static long exchange_until_cancelled(struct task *task) {
+  pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+  for (char byte;;) {
+    recv(task->fd, &byte, 1, MSG_DONTWAIT);
+    poll(&(struct pollfd){task->fd, POLLIN | POLLOUT, 0}, 1, 0);
+  }
+  return 0;
+}
+
+// iperf3 ends its streams so.
+CASE(cancelling_a_thread_at_any_instruction_leaves_the_socket_usable) {
+  struct pair p = warm_pair();
+  for (int i = 0; i < REUSES; i++) {
+    struct task *task = start(exchange_until_cancelled, p.b);
+    usleep(1000);
+    show_cancel(task);
+  }
+  show_exchange(p);
+}
