@@ -28,6 +28,16 @@ test: lint build test-programs
 	cargo test --workspace
 	scripts/run-tests $(PYTEST_ARGS)
 
+test-quick: test-programs
+	cargo test --workspace
+	PYTEST_ADDOPTS=--quick scripts/run-tests
+
+# Each round has fresh seeds.
+MINUTES := 30
+test-churn: test-programs
+	end=$$(($$(date +%s) + 60 * $(MINUTES))); \
+	while [ $$(date +%s) -lt $$end ]; do PYTEST_ADDOPTS='-m churn' scripts/run-tests || exit; done
+
 # Each of these builds the last commit from nothing. The fresh roots, of Debian 12 and 13, need root.
 RELEASES := bookworm trixie
 test-delivery: test-programs packages-delivery

@@ -65,7 +65,7 @@ def test_sidelane_fails_nothing_that_passes_on_tcp(bed, suite, record_property):
             raise NotOnLane(f"kernel TCP carried {traffic.tcp_bytes} bytes for a payload of {payload}")
 
 
-@pytest.mark.lanes()
+@pytest.mark.lanes
 @pytest.mark.variants("rdma-default")
 def test_ftplib_fails_nothing_on_rdma_that_passes_on_tcp(bed):
     """The suite talks to `localhost`, which here becomes the guest's address on its RDMA device."""

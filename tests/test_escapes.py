@@ -49,7 +49,9 @@ def test_the_stream_goes_on_over_tcp_after(bed, side, change, reason):
 @pytest.mark.parametrize("change", ["epoll", "fork", "fork exec", "stdio"])
 def test_a_switch_in_progress_loses_nothing_to(bed, side, change):
     """The unread bytes keep the switch from ending, so the change comes while the changer's sends are held."""
-    changer = f"probe-sends {20 * KIB} {change} recv {UNREAD} send-up-to {BEFORE} recv {BEFORE} send {AFTER} recv {AFTER}"
+    changer = (
+        f"probe-sends {20 * KIB} {change} recv {UNREAD} send-up-to {BEFORE} recv {BEFORE} send {AFTER} recv {AFTER}"
+    )
     peer = f"send {UNREAD} recv {BEFORE} send {BEFORE} recv {AFTER} send {AFTER} eof"
     end = run_scripts(bed, side, f"{changer} shutdown eof", peer, Mode.LAZY)
     bed.assert_probed_lane(end)

@@ -24,7 +24,7 @@ def count_successes(bed, command, count, width):
     return process.wait(status=None, seconds=bed.client.seconds + count).stdout.count("success")
 
 
-@pytest.mark.lanes()
+@pytest.mark.lanes
 def test_wget_gets_every_answer_of_a_plain_server_that_takes_its_time(bed):
     """The answers come at about the age at which a connection seeks a lane."""
     bed.server.start(f"python3 {bed.server.stage}/slow_http.py {bed.port}", Mode.PLAIN, port=bed.port)
@@ -44,7 +44,7 @@ def test_wget_downloads_a_file(bed):
     bed.assert_on_lane(size)
 
 
-@pytest.mark.lanes()
+@pytest.mark.lanes
 def test_rsync_uploads_to_a_daemon_whose_two_processes_share_the_socket(bed):
     """Each upload takes about 1.5 s, so that it ends as its socket changes hands.
 

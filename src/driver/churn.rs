@@ -34,9 +34,8 @@ pub(super) struct Churn {
 
 impl Churn {
     pub fn new() -> Self {
-        let parse = |text: std::ffi::OsString| {
-            parse_time(&text.to_string_lossy()).ok().expect("SIDELANE_CHURN_PERIOD is a time")
-        };
+        let parse =
+            |text: std::ffi::OsString| parse_time(&text.to_string_lossy()).expect("SIDELANE_CHURN_PERIOD is a time");
         let period = setup::variable("SIDELANE_CHURN_PERIOD").map_or(PERIOD, parse);
         Self { period, next_round: Instant::default(), ages: BTreeMap::new() }
     }

@@ -99,7 +99,9 @@ static void by_threads(int fd) {
 
 static void by_split(int fd) {
   struct conversation talk = begin(fd);
-  take_steps(&talk);
+  // Half of the conversations are split late, so that a lane has had the time to come. Both ends know the total.
+  do take_steps(&talk);
+  while (talk.total % 2 && talk.received < talk.total / 4 * 3);
   struct duplex *duplex = new_duplex(talk);
   pid_t reader = CHECK(fork());
   if (reader == 0) {
