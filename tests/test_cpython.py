@@ -5,10 +5,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness import Mode, NotOnLane, Variant, lane_bytes
+from harness import MIB, Mode, NotOnLane, Variant, lane_bytes
+from harness.bed import RDMA_MTU
 from harness.variants import ON_SHM
 
 SUITES = ["socket", "ssl", "asyncio", "selectors", "socketserver", "httpservers", "ftplib"]
+# A whole suite takes minutes in a guest.
+LAB_CASES = ["'BasicTCPTest*'", "NonBlockingTCPTests", "TCPCloserTest", "'SendfileUsing*'"]
 # Neither family has anything to do with TCP, and VSOCK would reach beyond the namespace.
 OPTIONS = "-u network -i '*VSOCK*' -i '*UDPLITE*' --timeout 400"
 
@@ -67,12 +70,12 @@ def test_sidelane_fails_nothing_that_passes_on_tcp(bed, suite, record_property):
 
 @pytest.mark.lanes
 @pytest.mark.variants("rdma-default")
-def test_ftplib_fails_nothing_on_rdma_that_passes_on_tcp(bed):
-    """The suite talks to `localhost`, which here becomes the guest's address on its RDMA device."""
-    change = f"cp /etc/hosts /etc/hosts.usual; sed -i 's/^127.0.0.1 /{bed.address} /' /etc/hosts"
+def test_the_tcp_cases_of_test_socket_fail_nothing_on_rdma_that_passes_on_tcp(bed):
+    """They talk to `localhost`, which here becomes the guest's address on its RDMA device."""
+    change = f"cp /etc/hosts /etc/hosts.usual; echo {bed.address} localhost >/etc/hosts"
     bed.alter(bed.server, change, "mv /etc/hosts.usual /etc/hosts")
     env = {"SIDELANE_LANE": "rdma"}
-    ran, failed = run_suite(bed.server, lambda command: bed.server.start(command, env=env), "ftplib")
-    assert_only_tcps_failures(bed, "ftplib", ran, failed)
-    bed.assert_reported(bed.server, 1)
-    assert bed.traffic().rdma_packets
+    ran, failed = run_suite(bed.server, lambda command: bed.server.start(command, env=env), "socket", LAB_CASES)
+    assert_only_tcps_failures(bed, "socket", ran, failed)
+    bed.assert_reported(bed.server, MIB)
+    assert bed.traffic().rdma_packets * RDMA_MTU >= MIB / 2
