@@ -5,6 +5,7 @@
 
 import contextlib
 import inspect
+from collections import defaultdict
 
 import pytest
 
@@ -13,6 +14,13 @@ from harness.variants import CHURN_SEED, churn_seed
 
 # With no options a short transfer can end before its switch, and churn keeps some connections on TCP for good.
 MOST_TRIES_FOR_A_LANE = 30
+# --quick runs one test in so many.
+QUICK_STEP = 8
+QUICK_STEP_IN_LAB = 40
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a share of each test file, and no slow test")
 
 
 @pytest.fixture(scope="session")
@@ -46,10 +54,29 @@ def bed_name(item):
     return item.callspec.params.get("bed", "") if hasattr(item, "callspec") else ""
 
 
+def is_in_lab(item):
+    return bed_name(item).startswith("rdma")
+
+
+def quick_share(items):
+    """Takes tests at even steps from each file: from those on each native bed, and from those in the lab."""
+    groups = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            groups[item.path, "lab" if is_in_lab(item) else bed_name(item)].append(item)
+    return [
+        item
+        for (_, bed), group in groups.items()
+        for item in group[:: QUICK_STEP_IN_LAB if bed == "lab" else QUICK_STEP]
+    ]
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The native tests come first, since they give their verdict in a fraction of the time."""
-    items.sort(key=lambda item: bed_name(item).startswith("rdma"))
+    if config.getoption("--quick"):
+        items[:] = quick_share(items)
+    items.sort(key=is_in_lab)
     for item in items:
         if "-" in bed_name(item):
             item.add_marker("variant")

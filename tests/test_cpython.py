@@ -9,7 +9,8 @@ from harness import MIB, Mode, NotOnLane, Variant, lane_bytes
 from harness.bed import RDMA_MTU
 from harness.variants import ON_SHM
 
-SUITES = ["socket", "ssl", "asyncio", "selectors", "socketserver", "httpservers", "ftplib"]
+SUITES = ["ftplib", "httpservers", "socketserver"]
+SUITES += [pytest.param(name, marks=pytest.mark.slow) for name in ("socket", "ssl", "asyncio", "selectors")]
 # A whole suite takes minutes in a guest.
 LAB_CASES = ["'BasicTCPTest*'", "NonBlockingTCPTests", "TCPCloserTest", "'SendfileUsing*'"]
 # Neither family has anything to do with TCP, and VSOCK would reach beyond the namespace.
@@ -68,6 +69,7 @@ def test_sidelane_fails_nothing_that_passes_on_tcp(bed, suite, record_property):
             raise NotOnLane(f"kernel TCP carried {traffic.tcp_bytes} bytes for a payload of {payload}")
 
 
+@pytest.mark.slow
 @pytest.mark.lanes
 @pytest.mark.variants("rdma-default")
 def test_the_tcp_cases_of_test_socket_fail_nothing_on_rdma_that_passes_on_tcp(bed):

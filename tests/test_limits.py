@@ -62,6 +62,7 @@ def test_files_can_be_opened_up_to_the_limit(bed, memlock):
     assert ours == on_tcp
 
 
+@pytest.mark.slow
 def test_thousands_of_connections_are_live_at_once(bed):
     total, size = bed.size(shm=10_000, rdma=500), 8 * KIB
     # A lane takes a descriptor beside the socket's, and the library keeps to half of the limit.
@@ -82,6 +83,7 @@ def test_thousands_of_connections_are_live_at_once(bed):
     assert [line["lane"] for line in bed.client.report()] == [bed.lane] * total
 
 
+@pytest.mark.slow
 def test_memory_and_descriptors_are_flat_after_many_connections(bed):
     total, every = bed.size(shm=200_000, rdma=1000), bed.size(shm=100, rdma=25)
     server, target = start_echo(bed, Mode.LAZY, env=NO_REPORT)

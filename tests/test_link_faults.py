@@ -52,6 +52,7 @@ def assert_ends_whole(bed, processes):
     assert (client["received"], client["ending"]) == (server["sent"], "eof")
 
 
+@pytest.mark.slow
 def test_the_stream_survives_cuts_and_returns_to_rdma_after_each(bed):
     """The cuts alternate between the directions. Either stops the acknowledgements of the other."""
     for end in (bed.server, bed.client):
