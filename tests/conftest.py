@@ -75,7 +75,9 @@ def quick_share(items):
 def pytest_collection_modifyitems(config, items):
     """The native tests come first, since they give their verdict in a fraction of the time."""
     if config.getoption("--quick"):
-        items[:] = quick_share(items)
+        share = quick_share(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(share)))
+        items[:] = share
     items.sort(key=is_in_lab)
     for item in items:
         if "-" in bed_name(item):
