@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 use sidelane_core::lane::{Interest, Kind, Lane, Traits};
-use sidelane_core::sys::buffers::Buffers;
-use sidelane_core::sys::task;
+use sidelane_core::sys::buffers::{Sink, Source};
+use sidelane_core::sys::process;
 use sidelane_core::wire::rdma::{Credit, Hello, Message};
 use sidelane_core::wire::{Flags, Record, Status, is_ring_size};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
@@ -100,7 +100,7 @@ impl Peer for Scripted {
 
 impl Lane for Scripted {
     fn traits(&self) -> Traits {
-        let identity = task::effective_uid().into();
+        let identity = process::effective_uid().into();
         Traits { kind: self.state().kind.unwrap(), capacity: RING_SIZE, identity, peer_identity: identity }
     }
 
@@ -115,7 +115,7 @@ impl Lane for Scripted {
 
     fn publish(&mut self, _: Status) {}
 
-    fn write(&mut self, from: &mut Buffers) -> usize {
+    fn write(&mut self, from: &mut Source) -> usize {
         let mut state = self.state();
         let count = from.remaining().min(RING_SIZE - state.held);
         from.advance(count);
@@ -138,7 +138,7 @@ impl Lane for Scripted {
         offset
     }
 
-    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         let mut state = self.state();
         let count = into.fill(&[PAYLOAD; RING_SIZE][..state.unread]);
         if !peek {
@@ -159,7 +159,7 @@ impl Lane for Scripted {
 
     fn arm(&mut self, _: Interest) {}
 
-    fn hush(&mut self) {}
+    fn drain_bell(&mut self) {}
 
     fn confirm(&mut self) -> bool {
         !self.state().is_delayed

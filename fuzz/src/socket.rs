@@ -2,7 +2,7 @@
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
 use sidelane_core::stream::{Kernel, TcpState};
-use sidelane_core::sys::buffers::Buffers;
+use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::{Errno, Result};
 use sidelane_core::wire::Nonce;
@@ -49,7 +49,7 @@ impl Kernel for Socket {
         Some([0xaa; 16])
     }
 
-    fn send(&mut self, from: &mut Buffers, _: i32) -> Result<usize> {
+    fn send(&mut self, from: &mut Source, _: i32) -> Result<usize> {
         if self.is_reset || self.is_shut {
             return Err(self.error.take().unwrap_or(Errno::PIPE));
         } else if self.room == 0 && from.remaining() != 0 {
@@ -61,7 +61,7 @@ impl Kernel for Socket {
         Ok(count)
     }
 
-    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+    fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
         if self.unread.is_empty() {
             return match self.error.take_if(|_| !self.has_fin) {
                 Some(error) => Err(error),
@@ -69,7 +69,7 @@ impl Kernel for Socket {
                 None => Err(Errno::AGAIN),
             };
         }
-        let discards = into.piece().1 == 0;
+        let discards = into.piece().len() == 0;
         let count = into.fill(&self.unread);
         if flags & libc::MSG_PEEK == 0 {
             self.unread.drain(..count);

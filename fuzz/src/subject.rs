@@ -6,8 +6,8 @@ use std::time::Duration;
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use sidelane_core::lane::Lane;
 use sidelane_core::stream::{Policy, Start, Stream};
-use sidelane_core::sys::buffers::Buffers;
-use sidelane_core::sys::{Errno, task};
+use sidelane_core::sys::buffers::{Sink, Source};
+use sidelane_core::sys::{Errno, process};
 use sidelane_core::wire::{Flags, Reason, Record, Status};
 
 use crate::socket::Socket;
@@ -141,7 +141,7 @@ impl<P: Peer> Subject<P> {
                 reason: Reason::from_code(reason),
             }),
             Step::Seal { nonce, is_honest } => {
-                let identity = u64::from(task::effective_uid()) + u64::from(!is_honest);
+                let identity = u64::from(process::effective_uid()) + u64::from(!is_honest);
                 socket.deliver(&Record::Seal { identity }.encode(&[nonce.into(); 16]));
             }
             Step::Marker { nonce, offset, shift, consumed, reason, len } => {
@@ -171,9 +171,9 @@ impl<P: Peer> Subject<P> {
         }
         if self.is_released && self.stream.is_settled() {
             self.is_released = false;
-            let parcel = self.stream.pack(&mut self.socket);
-            assert!(parcel.leftover.iter().all(|&byte| byte == PAYLOAD));
-            self.stream.unpack(parcel);
+            let handover = self.stream.pack(&mut self.socket);
+            assert!(handover.leftover.iter().all(|&byte| byte == PAYLOAD));
+            self.stream.unpack(handover);
         }
     }
 
@@ -182,13 +182,13 @@ impl<P: Peer> Subject<P> {
         let reason = |escapes| if escapes { Reason::Exec } else { Reason::Forked };
         match call {
             Call::Send(len) => {
-                let sent = stream.send(socket, &mut Buffers::source(&OUR_BYTES[..len.into()]), 0);
+                let sent = stream.send(socket, &mut Source::new(&OUR_BYTES[..len.into()]), 0);
                 assert!(sent.unwrap_or(0) <= len.into());
             }
             Call::Receive { len, peek } => {
                 let (mut bytes, before) = (vec![0; len.into()], stream.counts().1.bcopy);
                 let flags = if peek { libc::MSG_PEEK } else { 0 };
-                let count = stream.receive(socket, &mut Buffers::sink(&mut bytes), flags).unwrap_or(0);
+                let count = stream.receive(socket, &mut Sink::new(&mut bytes), flags).unwrap_or(0);
                 if stream.counts().1.bcopy != before {
                     assert!(bytes[..count] == [PAYLOAD; RING_SIZE][..count], "bytes from outside the peer's ring");
                 }
@@ -226,7 +226,7 @@ impl<P: Peer> Subject<P> {
             stream.unread(socket);
             stream.advance(socket);
             assert!(socket.is_reset_by_us);
-            assert_eq!(stream.receive(socket, &mut Buffers::sink(&mut [0]), 0), Err(Errno::CONNRESET));
+            assert_eq!(stream.receive(socket, &mut Sink::new(&mut [0]), 0), Err(Errno::CONNRESET));
             assert_eq!(stream.reason(), Some(Reason::BadPeer));
         }
     }

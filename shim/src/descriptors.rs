@@ -3,8 +3,8 @@
 use libc::{FILE, c_ulong};
 use sidelane_core::process;
 use sidelane_core::socket::{self, concerns};
-use sidelane_core::sys::task::Thread;
-use sidelane_core::sys::{self, Errno, Result, fd, task};
+use sidelane_core::sys::thread::Thread;
+use sidelane_core::sys::{self, Errno, Result, fd};
 
 fn close_between(first: u32, last: u32, flags: i32) -> Result<usize> {
     // SAFETY: no pointers.
@@ -21,7 +21,7 @@ hooks! {
     fn close_range(first: u32, last: u32, flags: i32) -> i32 => |_| close_between(first, last, flags);
     fn closefrom(first: i32) -> i32 => |_| close_between(first.max(0) as u32, u32::MAX, 0).or_else(|_: Errno| {
         // The kernel is older than close_range.
-        let limit = task::limit(libc::RLIMIT_NOFILE).rlim_cur.min(i32::MAX as u64) as u32;
+        let limit = sys::process::descriptor_limit().min(i32::MAX as u64) as u32;
         socket::close_range(first.max(0) as u32, limit, |first, last| {
             (first..=last).for_each(|number| fd::close(number as i32));
             Ok(0)

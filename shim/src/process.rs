@@ -4,7 +4,8 @@ use std::ffi::c_void;
 
 use sidelane_core::process::{self, cancel, fork};
 use sidelane_core::sys::next::look_up_all;
-use sidelane_core::sys::{Errno, Result, fd, task};
+use sidelane_core::sys::thread::{self, Thread};
+use sidelane_core::sys::{self, Errno, Result, fd};
 use sidelane_core::{next, socket, symbol};
 
 use crate::hook::Returned;
@@ -21,7 +22,7 @@ std::arch::global_asm!(".hidden __start_sidelane_symbols, __stop_sidelane_symbol
 
 /// Gives `create` back. The library's own threads start under its locks, where the loader's must not be taken.
 fn before_thread(create: *mut c_void) -> *mut c_void {
-    if !task::Thread::current().is_inside() {
+    if !Thread::current().is_inside() {
         look_up_all();
     }
     create
@@ -60,7 +61,7 @@ pub unsafe extern "C-unwind" fn _Exit(status: i32) -> ! {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn pthread_exit(result: *mut c_void) -> ! {
-    if task::tid() == task::pid() {
+    if thread::id() == sys::process::id() {
         process::note_main_exit();
     }
     next!(pthread_exit(*mut c_void) -> !)(result)

@@ -8,7 +8,7 @@ use sidelane_core::readiness::{self as waiting, Patience, Sets};
 use sidelane_core::socket::escape::escape_all;
 use sidelane_core::socket::{self, aio, concerns};
 use sidelane_core::sys::aio::reveal;
-use sidelane_core::sys::task::Thread;
+use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::{Result, clock, raw, watch};
 use sidelane_core::wire::Reason;
 

@@ -5,11 +5,11 @@ use std::ffi::c_void;
 use libc::{SYS_read, SYS_write, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sidelane_core::socket::{self, Real, concerns, on_private, vectored};
 use sidelane_core::sys::Result;
-use sidelane_core::sys::buffers::Buffers;
+use sidelane_core::sys::buffers::{Cursor, Sink};
 
 #[inline]
-unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Buffers<'a> {
-    Buffers::from_raw(start.cast_mut().cast(), len)
+unsafe fn bytes<'a, Access: Clone>(start: *const c_void, len: usize) -> Cursor<'a, Access> {
+    Cursor::from_raw(start.cast_mut().cast(), len)
 }
 
 #[inline]
@@ -22,7 +22,7 @@ unsafe fn read_into(fd: i32, start: *mut c_void, len: usize, real: impl Real) ->
 #[inline]
 unsafe fn receive_from(
     fd: i32,
-    mut into: Buffers,
+    mut into: Sink,
     flags: i32,
     (address, address_len): (*mut sockaddr, *mut socklen_t),
     mut real: impl Real,

@@ -5,7 +5,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
 use super::{Connection, Stage};
 use crate::lane::{Caller, Kind, Terms};
 use crate::observe::tap;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::{Errno, Result, fd, net, poll};
 use crate::wire::Reason;
 
@@ -39,28 +39,24 @@ impl Connection {
 
     /// Sends all of a short message in the fewest steps, or does nothing. A stream with a lane is this process's.
     #[inline]
-    pub fn send_short(&mut self, from: &Buffers) -> bool {
-        // SAFETY: the buffers are readable.
-        self.is_simple() && from.as_whole().is_some_and(|message| self.stream.send_short(unsafe { &*message }))
+    pub fn send_short(&mut self, from: &Source) -> bool {
+        self.is_simple() && from.as_slice().is_some_and(|message| self.stream.send_short(message))
     }
 
     /// As [`Connection::send_short`], for a few bytes that have arrived. It leaves the cursor where it is.
     #[inline]
-    pub fn receive_short(&mut self, into: &mut Buffers) -> usize {
-        // SAFETY: the buffers are writable, and borrowed for the call.
-        into.as_whole()
-            .filter(|_| self.is_simple())
-            .map_or(0, |room| self.stream.receive_short(unsafe { &mut *(room as *mut _) }))
+    pub fn receive_short(&mut self, into: &mut Sink) -> usize {
+        into.as_slice().filter(|_| self.is_simple()).map_or(0, |room| self.stream.receive_short(room))
     }
 
     #[inline]
-    pub fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+    pub fn send(&mut self, from: &mut Source, flags: i32) -> Result<usize> {
         if self.behind_requests() & WRITABLE != 0 { Err(Errno::AGAIN) } else { self.send_now(from, flags) }
     }
 
     #[inline]
-    pub(super) fn send_now(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
-        if from.piece().1 >= LARGE && self.stream.is_writable_by_copy() && !from.is_mapped() {
+    pub(super) fn send_now(&mut self, from: &mut Source, flags: i32) -> Result<usize> {
+        if from.piece().len() >= LARGE && self.stream.is_writable_by_copy() && !from.is_mapped() {
             return Err(Errno::FAULT);
         }
         let sent =
@@ -73,13 +69,13 @@ impl Connection {
     }
 
     #[inline]
-    pub fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+    pub fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
         if self.behind_requests() & READABLE != 0 { Err(Errno::AGAIN) } else { self.receive_now(into, flags) }
     }
 
     #[inline]
-    pub(super) fn receive_now(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
-        if into.piece().1 >= LARGE
+    pub(super) fn receive_now(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
+        if into.piece().len() >= LARGE
             && self.stream.is_live()
             && self.stream.unread(&mut self.tcp).0 >= LARGE
             && !into.is_mapped()

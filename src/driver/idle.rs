@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Connection;
 use crate::lane::Kind;
 use crate::sys::clock::Instant;
-use crate::sys::private;
+use crate::sys::{private, process};
 use crate::wire::Reason;
 
 /// All checks fall on multiples of this, so that one wake-up serves every connection.
@@ -79,7 +79,7 @@ impl Connection {
 
 /// Whether lanes have taken much of their share of the program's descriptors.
 pub(super) fn are_descriptors_tight() -> bool {
-    private::count_below_limit() as u64 > crate::sys::task::limit(libc::RLIMIT_NOFILE).rlim_cur / 8
+    private::count_below_limit() as u64 > process::descriptor_limit() / 8
 }
 
 /// Frees a few lanes that have been quiet since an earlier call.

@@ -9,9 +9,8 @@ use super::service::{Descriptors, SERVICE, Source};
 use super::{Connection, Handle, Stage, setup};
 use crate::observe::tap::{self, Ring};
 use crate::sys::address::Address;
-use crate::sys::clock::Instant;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, fd, net, syscall, task};
+use crate::sys::{Errno, Result, fd, net, process, random, syscall};
 use crate::wire::Reason;
 use crate::wire::inspect::{NAME_PREFIX, TAP_BUSY, TAP_STARTED};
 
@@ -56,7 +55,7 @@ impl Drop for Tap {
 
 /// The name ends in a random number, so that nobody can take it first. Callers find it through /proc.
 pub(super) fn listen() -> Result<PrivateFd> {
-    let number = task::random().map_or_else(|| Instant::now().0, u64::from_ne_bytes);
+    let number = random::name_part();
     let name = format!("{NAME_PREFIX}{}/{number:016x}", setup::pid());
     let listener = net::unix_socket(libc::SOCK_STREAM)?;
     net::bind(listener.get(), &Address::abstract_unix(name.as_bytes()))?;
@@ -113,7 +112,7 @@ impl Callers {
 fn is_owner(caller: libc::ucred) -> bool {
     // SAFETY: no pointers.
     let is_dumpable = || unsafe { syscall!(SYS_prctl, libc::PR_GET_DUMPABLE) } == Ok(1);
-    caller.uid == 0 || (caller.uid == task::effective_uid() && is_dumpable() && is_one_user(caller.uid))
+    caller.uid == 0 || (caller.uid == process::effective_uid() && is_dumpable() && is_one_user(caller.uid))
 }
 
 /// In a user namespace, all users from outside it appear under one id.

@@ -1,6 +1,6 @@
 //! Joins a stream to its TCP socket, its descriptors, the threads that wait for it, and the background thread.
 //!
-//! Locks are taken in this order, always inside a [`crate::sys::task::Section`]: the pool, one connection, the list of
+//! Locks are taken in this order, always inside a [`crate::sys::thread::Section`]: the pool, one connection, the list of
 //! epoll sets, one epoll set, the AIO outbox, the service, the tap, the RDMA libraries, the private descriptors,
 //! the heap.
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::Connection;
 use crate::sys::lock::{Guard, Lock};
-use crate::sys::task::Section;
+use crate::sys::thread::Section;
 
 pub struct Slot {
     connection: Lock<Option<Connection>>,

@@ -10,24 +10,24 @@ use crate::lane::Caller;
 use crate::observe::tap;
 use crate::stream::Needs;
 use crate::sys::aio::Receipt;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Cursor, Readable, Source, Writable};
 use crate::sys::clock::Instant;
 use crate::sys::{Errno, Result};
 
 pub const CANCELLED: Errno = Errno(libc::ECANCELED);
 
-pub struct Request {
+pub struct Request<Access> {
     pub receipt: Receipt,
-    pub buffers: Buffers<'static>,
+    pub buffers: Cursor<'static, Access>,
     /// What `buffers` borrows its list from.
     pub _parts: Arc<[libc::iovec]>,
     pub done: usize,
 }
 
 // SAFETY: the program lends the buffers until the request completes, whichever thread does the work.
-unsafe impl Send for Request {}
+unsafe impl<Access> Send for Request<Access> {}
 
-impl Request {
+impl<Access> Request<Access> {
     /// An error counts only if nothing has moved.
     fn complete(self, outcome: Result<()>) {
         self.receipt.deliver(if self.done == 0 { outcome.map(|()| 0) } else { Ok(self.done) });
@@ -36,8 +36,8 @@ impl Request {
 
 #[derive(Default)]
 pub struct Requests {
-    reads: VecDeque<Request>,
-    writes: VecDeque<Request>,
+    reads: VecDeque<Request<Writable>>,
+    writes: VecDeque<Request<Readable>>,
     /// How many of the first reads have targets, and how many bytes of the first writes are on offer.
     targets: usize,
     offered: Option<usize>,
@@ -71,7 +71,7 @@ impl Requests {
     }
 
     /// The bytes that follow those on offer.
-    fn unoffered(&self) -> Option<Buffers<'static>> {
+    fn unoffered(&self) -> Option<Source<'static>> {
         let mut ahead = self.offered.unwrap_or(0);
         self.writes.iter().find_map(|write| {
             let (mut rest, step) = (write.buffers.clone(), ahead.min(write.buffers.remaining()));
@@ -83,9 +83,13 @@ impl Requests {
 }
 
 impl Connection {
-    pub fn submit(&mut self, request: Request, is_write: bool) {
-        let requests = self.requests.get_or_insert_default();
-        if is_write { &mut requests.writes } else { &mut requests.reads }.push_back(request);
+    pub fn submit_write(&mut self, request: Request<Readable>) {
+        self.requests.get_or_insert_default().writes.push_back(request);
+        self.touch();
+    }
+
+    pub fn submit_read(&mut self, request: Request<Writable>) {
+        self.requests.get_or_insert_default().reads.push_back(request);
         self.touch();
     }
 
@@ -98,15 +102,11 @@ impl Connection {
             ahead = ahead.saturating_sub(write.buffers.remaining());
             before != 0
         });
-        let begun = [requests.targets, on_offer.count()];
-        let (queue, begun, place) =
-            [&mut requests.reads, &mut requests.writes].into_iter().zip(begun).find_map(|(queue, begun)| {
-                let place = queue.iter().position(|request| is_meant(&request.receipt))?;
-                Some((queue, begun, place))
-            })?;
-        let request = (place >= begun && queue[place].done == 0).then(|| queue.remove(place)).flatten();
+        let (targets, on_offer) = (requests.targets, on_offer.count());
+        let is_cancelled = cancel_in(&mut requests.reads, targets, &is_meant)
+            .or_else(|| cancel_in(&mut requests.writes, on_offer, &is_meant))?;
         self.touch();
-        Some(request.map(|request| request.complete(Err(CANCELLED))).is_some())
+        Some(is_cancelled)
     }
 
     /// Ends the requests that `is_meant` picks, with what they have moved so far.
@@ -118,11 +118,8 @@ impl Connection {
         }
         self.stream.close_targets();
         self.collect_targets(&mut requests);
-        for queue in [&mut requests.reads, &mut requests.writes] {
-            for request in std::mem::take(queue) {
-                if is_meant(&request.receipt) { request.complete(Err(CANCELLED)) } else { queue.push_back(request) }
-            }
-        }
+        abandon_in(&mut requests.reads, &is_meant);
+        abandon_in(&mut requests.writes, &is_meant);
         self.requests = (requests.events() != 0).then_some(requests);
         self.touch();
     }
@@ -173,7 +170,7 @@ impl Connection {
             requests.offered = Some(offered - sent);
             self.note_taken(requests, sent);
         }
-        while let Some(next) = requests.unoffered().filter(|next| self.may_offer(next.piece().1)) {
+        while let Some(next) = requests.unoffered().filter(|next| self.may_offer(next.piece().len())) {
             // SAFETY: a write is completed only once its bytes count as sent, or the offer is withdrawn.
             let len = unsafe {
                 match requests.offered {
@@ -216,7 +213,7 @@ impl Connection {
         while let Some(count) = self.stream.collect_target(&mut self.tcp) {
             requests.targets -= 1;
             if let Some(read) = requests.reads.pop_front_if(|_| count != 0) {
-                self.tap_received(&read.buffers, count);
+                self.tap_received(&read.buffers.as_source(), count);
                 Request { done: count, ..read }.complete(Ok(()));
             }
         }
@@ -226,7 +223,7 @@ impl Connection {
         loop {
             self.collect_targets(requests);
             // SAFETY: a read with a target is completed only once that has been collected.
-            let mut open = |read: &Request| unsafe { self.stream.open_target(&read.buffers) };
+            let mut open = |read: &Request<Writable>| unsafe { self.stream.open_target(&read.buffers) };
             while requests.reads.get(requests.targets).is_some_and(&mut open) {
                 requests.targets += 1;
             }
@@ -246,5 +243,17 @@ impl Connection {
             };
             requests.reads.pop_front().into_iter().for_each(|read| read.complete(outcome));
         }
+    }
+}
+
+fn cancel_in<A>(queue: &mut VecDeque<Request<A>>, begun: usize, is_meant: impl Fn(&Receipt) -> bool) -> Option<bool> {
+    let place = queue.iter().position(|request| is_meant(&request.receipt))?;
+    let request = (place >= begun && queue[place].done == 0).then(|| queue.remove(place)).flatten();
+    Some(request.map(|request| request.complete(Err(CANCELLED))).is_some())
+}
+
+fn abandon_in<A>(queue: &mut VecDeque<Request<A>>, is_meant: impl Fn(&Receipt) -> bool) {
+    for request in std::mem::take(queue) {
+        if is_meant(&request.receipt) { request.complete(Err(CANCELLED)) } else { queue.push_back(request) }
     }
 }

@@ -13,7 +13,8 @@ use crate::config::LaneChoice;
 use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
 use crate::sys::clock::Instant;
 use crate::sys::loan::Loan;
-use crate::sys::{net, private, task};
+use crate::sys::thread::{self, Section};
+use crate::sys::{net, private, process};
 use crate::wire::Reason;
 
 /// A dial can come before the listener. The pause doubles from the first value to the second.
@@ -50,19 +51,19 @@ fn choose_lane(peer: SocketAddr) -> Result<Kind, Reason> {
 
 /// Whether this host has any lane towards `peer`. It sends nothing, and says nothing of what is at the other end.
 pub fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
-    let _section = task::Section::enter();
+    let _section = Section::enter();
     match choose_lane(peer)? {
         Kind::Shm => Ok(()),
-        Kind::Rdma => task::without_cancellation(|| rdma::could_reach(peer)),
+        Kind::Rdma => thread::without_cancellation(|| rdma::could_reach(peer)),
     }
 }
 
 /// Loads the RDMA libraries, if a lane to `peer` needs them. The caller may be a constructor that holds the loader's
 /// lock and waits for its first bytes to go, and the background thread could then neither load them nor give up.
 pub fn load_libraries(peer: SocketAddr) {
-    let _section = task::Section::enter();
+    let _section = Section::enter();
     if choose_lane(peer) == Ok(Kind::Rdma) {
-        task::without_cancellation(rdma::load_libraries);
+        thread::without_cancellation(rdma::load_libraries);
     }
 }
 
@@ -93,7 +94,7 @@ impl Search {
         Ok(match choose_lane(self.endpoints.peer)? {
             Kind::Shm => shm::start(&self.endpoints, settings.ring_size),
             Kind::Rdma => {
-                let half_the_limit = || task::limit(libc::RLIMIT_MEMLOCK).rlim_cur as usize / 2;
+                let half_the_limit = || process::limit(rustix::process::Resource::Memlock) as usize / 2;
                 let locked_memory = settings.locked_memory.unwrap_or_else(half_the_limit);
                 rdma::start(
                     &self.endpoints,

@@ -4,9 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::ffi::c_void;
 use std::os::fd::RawFd;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,10 +19,11 @@ use crate::sys::address::Address;
 use crate::sys::clock::Instant;
 use crate::sys::loan::Loan;
 use crate::sys::lock::Lock;
+use crate::sys::own_thread::{self, OwnThread};
 use crate::sys::poll::{self, Event};
 use crate::sys::private::PrivateFd;
-use crate::sys::task::{self, Section};
-use crate::sys::{Result, net};
+use crate::sys::thread::Section;
+use crate::sys::{Result, net, random};
 
 /// What an event in the thread's epoll set is about. The low half of its data is a connection's index.
 #[derive(Clone, Copy)]
@@ -78,7 +77,7 @@ impl Descriptors {
 /// Process ids repeat across pid namespaces, so the name also has a number that only one family of processes knows.
 fn mailbox_name(process: i32) -> Address {
     static FAMILY: OnceBox<u64> = OnceBox::new();
-    let family = FAMILY.get_or_init(|| Box::new(task::random().map_or_else(|| Instant::now().0, u64::from_ne_bytes)));
+    let family = FAMILY.get_or_init(|| Box::new(random::name_part()));
     Address::abstract_unix(format!("sidelane/process/{family:016x}/{process}").as_bytes())
 }
 
@@ -115,7 +114,7 @@ impl Ord for Timer {
 }
 
 pub(crate) struct Service {
-    pub(super) running: Option<(Arc<Descriptors>, libc::pthread_t)>,
+    pub(super) running: Option<(Arc<Descriptors>, OwnThread)>,
     /// Counts the threads that have been started, so that a connection can tell that it is watched by none.
     pub(super) epoch: u32,
     timers: BinaryHeap<Reverse<Timer>>,
@@ -156,7 +155,10 @@ impl Service {
             return Ok(descriptors.clone());
         }
         let descriptors = Arc::new(Descriptors::new()?);
-        self.running = Some((descriptors.clone(), spawn(descriptors.clone())?));
+        self.running = Some((descriptors.clone(), {
+            let descriptors = descriptors.clone();
+            OwnThread::spawn(c"sidelane", move || serve(&descriptors))?
+        }));
         self.epoch += 1;
         Ok(descriptors)
     }
@@ -177,20 +179,6 @@ impl Service {
             descriptors.wake.set();
         }
     }
-}
-
-fn spawn(descriptors: Arc<Descriptors>) -> Result<libc::pthread_t> {
-    extern "C" fn main(descriptors: *mut c_void) -> *mut c_void {
-        let _section = Section::enter();
-        task::name_thread(c"sidelane");
-        // SAFETY: `spawn` gave this thread one count of the descriptors.
-        let descriptors = unsafe { Arc::from_raw(descriptors.cast::<Descriptors>()) };
-        serve(&descriptors);
-        null_mut()
-    }
-    let argument = Arc::into_raw(descriptors);
-    // SAFETY: `main` takes over the argument, if there is a thread to run it.
-    unsafe { task::spawn(main, argument.cast_mut().cast()).inspect_err(|_| drop(Arc::from_raw(argument))) }
 }
 
 /// Lets no lane begin until [`resume`].
@@ -221,7 +209,7 @@ pub fn stop() {
     }) else {
         return;
     };
-    task::join(thread, || descriptors.wake.set());
+    thread.join(|| descriptors.wake.set());
 }
 
 /// The main thread is leaving by pthread_exit. From here on, ours must not keep the process alive.
@@ -295,7 +283,7 @@ fn serve(descriptors: &Arc<Descriptors>) {
         service.asleep_until = (next != Some(now)).then_some(next.unwrap_or(Instant(u64::MAX)));
         drop(service);
         // The main thread's zombie still counts.
-        if main_has_exited && task::program_threads() == Some(1) {
+        if main_has_exited && own_thread::program_threads() == Some(1) {
             return exit_as_last_thread();
         }
         let count = poll::epoll_wait(descriptors.epoll.get(), &mut events, next.map(|next| next.since(now)));
@@ -316,12 +304,8 @@ fn serve(descriptors: &Arc<Descriptors>) {
 
 /// glibc calls `exit(0)` when the last thread ends. Exit needs this thread's work, so another takes its place.
 fn exit_as_last_thread() {
-    extern "C" fn last(_: *mut c_void) -> *mut c_void {
-        std::process::exit(0)
-    }
     SERVICE.lock().main_has_exited = false;
-    // SAFETY: the handle is writable, and the function takes no argument.
-    if unsafe { libc::pthread_create(&mut 0, std::ptr::null(), last, null_mut()) } == 0 {
+    if own_thread::exit_on_new_thread() {
         let running = SERVICE.lock().running.as_ref().map(|running| running.0.clone());
         running.iter().for_each(serve);
     }

@@ -4,7 +4,6 @@ use std::ffi::{CStr, CString, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
-
 use std::time::Duration;
 
 use once_cell::race::OnceBox;
@@ -15,7 +14,8 @@ use crate::observe::log::{self, Level};
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Policy, Start};
-use crate::sys::{fd, private, task};
+use crate::sys::thread::Section;
+use crate::sys::{fd, private, process};
 use crate::wire::Reason;
 
 /// The program's name and our variables, from before `main` could clear or overwrite them.
@@ -90,12 +90,12 @@ pub fn pid() -> i32 {
 }
 
 pub fn note_pid() {
-    PID.store(task::pid(), Relaxed);
+    PID.store(process::id(), Relaxed);
 }
 
 /// Whether the caller is a child that no fork handler ran for. It may share the parent's memory, so it changes nothing.
 pub fn is_stray_child() -> bool {
-    !is_confined() && pid() != task::pid()
+    !is_confined() && pid() != process::id()
 }
 
 /// Keeps all later connections on TCP.
@@ -126,7 +126,7 @@ pub fn get() -> &'static Setup {
 
 #[cold]
 fn load() -> Box<Setup> {
-    let _section = task::Section::enter();
+    let _section = Section::enter();
     #[cfg(feature = "churn")]
     super::churn::start();
     let config = Config::from_variables(&variable).map(|config| config.for_program(program()));

@@ -12,11 +12,12 @@ use std::time::Duration;
 use once_cell::race::OnceBox;
 
 use super::{Connection, Held, Stage, service, setup};
-use crate::stream::{Debts, Kernel, Parcel, Start};
+use crate::stream::{Debts, Handover, Kernel, Start};
 use crate::sys::clock::Instant;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::private::{self, PrivateFd};
-use crate::sys::{Errno, fd, lock, task};
+use crate::sys::thread::Section;
+use crate::sys::{Errno, fd, lock, process};
 use crate::wire::Reason;
 
 /// After this many changes of owner the connection stays on TCP, where they cost nothing.
@@ -41,7 +42,7 @@ struct Seat {
     awaited: AtomicU32,
     /// As in [`super::Blocking`]. Any holder may change it.
     negative_timeouts: AtomicU32,
-    // The parcel.
+    // The handover.
     pinned: AtomicU32,
     ended: AtomicU32,
     error: AtomicU32,
@@ -54,15 +55,15 @@ struct Seat {
 }
 
 /// A memory file for unread bytes on their way between processes. All descendants inherit it.
-struct Attic {
+struct SpillFile {
     file: PrivateFd,
     /// Holds the next free offset.
     counter: Mapping,
 }
 
-static ATTIC: OnceBox<Attic> = OnceBox::new();
+static SPILL_FILE: OnceBox<SpillFile> = OnceBox::new();
 
-impl Attic {
+impl SpillFile {
     fn make() -> Result<Box<Self>, Errno> {
         Ok(Box::new(Self { file: memory::file()?, counter: Mapping::inherited(size_of::<u64>())? }))
     }
@@ -71,7 +72,7 @@ impl Attic {
         // SAFETY: the mapping is aligned, and is used for nothing else.
         let counter = unsafe { AtomicU64::from_ptr(self.counter.at(0).cast()) };
         let offset = counter.fetch_add(bytes.len().next_multiple_of(4096) as u64, Relaxed);
-        let allowed = task::limit(libc::RLIMIT_FSIZE).rlim_cur >= offset + bytes.len() as u64;
+        let allowed = process::limit(rustix::process::Resource::Fsize) >= offset + bytes.len() as u64;
         (allowed && fd::write_at(self.file.get(), bytes, offset) == Ok(bytes.len())).then_some(offset)
     }
 
@@ -83,19 +84,19 @@ impl Attic {
     }
 }
 
-fn attic_fd() -> Option<i32> {
-    ATTIC.get().map(|attic| attic.file.get())
+fn spill_fd() -> Option<i32> {
+    SPILL_FILE.get().map(|spill| spill.file.get())
 }
 
 /// Closes the private descriptors, but for the one that the process has in common with its relatives.
 pub fn close_private_descriptors() {
-    let _section = task::Section::enter();
-    private::OPEN.lock().close_all_but(attic_fd());
+    let _section = Section::enter();
+    private::OPEN.lock().close_all_but(spill_fd());
 }
 
 /// Whether [`close_private_descriptors`] would free a number that the program can use.
 pub fn crowds_program() -> bool {
-    private::count_below_limit() > usize::from(attic_fd().is_some_and(private::is_below_limit))
+    private::count_below_limit() > usize::from(spill_fd().is_some_and(private::is_below_limit))
 }
 
 pub(super) struct Share {
@@ -143,7 +144,7 @@ pub struct Seating {
 impl Seating {
     pub fn new(count: usize) -> Self {
         let seats = (count != 0).then(|| {
-            let _ = ATTIC.get_or_try_init(Attic::make);
+            let _ = SPILL_FILE.get_or_try_init(SpillFile::make);
             Mapping::inherited(count * size_of::<Seat>()).ok().map(Arc::new)
         });
         Self { seats: seats.flatten(), next: 0 }
@@ -212,7 +213,7 @@ impl Connection {
         self.share.as_ref().is_some_and(|share| match share.seat().awaited.load(SeqCst) {
             0 => false,
             MANY => true,
-            process => process as i32 != setup::pid() && !task::has_ended(process as i32),
+            process => process as i32 != setup::pid() && !process::has_ended(process as i32),
         })
     }
 
@@ -258,28 +259,28 @@ impl Connection {
         }
         let Some(share) = self.share.as_mut().filter(|share| share.owned) else { return };
         (share.owned, share.releasing) = (false, false);
-        let mut parcel = self.stream.pack(&mut self.tcp);
+        let mut handover = self.stream.pack(&mut self.tcp);
         let seat = seat(&share.seats, share.index);
-        if !parcel.leftover.is_empty() && (seat.holders.load(SeqCst) != 0 || self.stage != Stage::Closed) {
-            match ATTIC.get().and_then(|attic| attic.store(&parcel.leftover)) {
+        if !handover.leftover.is_empty() && (seat.holders.load(SeqCst) != 0 || self.stage != Stage::Closed) {
+            match SPILL_FILE.get().and_then(|spill| spill.store(&handover.leftover)) {
                 Some(offset) => {
                     seat.leftover_at.store(offset, Relaxed);
-                    seat.leftover_len.store(parcel.leftover.len() as u64, Relaxed);
+                    seat.leftover_len.store(handover.leftover.len() as u64, Relaxed);
                 }
-                None => (parcel.ended, parcel.error) = (true, Some(Errno::CONNRESET)),
+                None => (handover.ended, handover.error) = (true, Some(Errno::CONNRESET)),
             }
         }
-        if !parcel.is_only_counts() || !parcel.debts.is_empty() {
+        if !handover.is_only_counts() || !handover.debts.is_empty() {
             // Even this process must unpack it again.
             share.turn = None;
         }
-        seat.tcp_written.store(parcel.tcp_written, Relaxed);
-        seat.tcp_read.store(parcel.tcp_read, Relaxed);
-        seat.pinned.store(parcel.pinned.map_or(0, |reason| reason as u32), Relaxed);
-        seat.ended.store(parcel.ended.into(), Relaxed);
-        seat.error.store(parcel.error.map_or(0, |error| error.0 as u32), Relaxed);
-        seat.debts.store(parcel.debts.bits(), Relaxed);
-        seat.consumed.store(parcel.consumed, Relaxed);
+        seat.tcp_written.store(handover.tcp_written, Relaxed);
+        seat.tcp_read.store(handover.tcp_read, Relaxed);
+        seat.pinned.store(handover.pinned.map_or(0, |reason| reason as u32), Relaxed);
+        seat.ended.store(handover.ended.into(), Relaxed);
+        seat.error.store(handover.error.map_or(0, |error| error.0 as u32), Relaxed);
+        seat.debts.store(handover.debts.bits(), Relaxed);
+        seat.consumed.store(handover.consumed, Relaxed);
         seat.engaged.store(0, Relaxed);
         seat.owner.store(own_mark(), SeqCst);
         if seat.wanted.swap(0, SeqCst) != 0 {
@@ -304,28 +305,28 @@ impl Connection {
         if share.turn.replace(turn) == Some(turn) {
             return true;
         }
-        let mut parcel = unpack(seat);
+        let mut handover = unpack(seat);
         if owner & BUSY != 0 && seat.engaged.load(Relaxed) != 0 {
             // The dead owner took bytes with it.
             self.tcp.reset();
-            (parcel.ended, parcel.error) = (true, Some(Errno::CONNRESET));
+            (handover.ended, handover.error) = (true, Some(Errno::CONNRESET));
         }
         if owner & BUSY != 0 || turn > MOST_TURNS {
-            parcel.pinned.get_or_insert(Reason::Shared);
+            handover.pinned.get_or_insert(Reason::Shared);
         }
-        parcel.pinned = parcel.pinned.or_else(setup::vetoed);
+        handover.pinned = handover.pinned.or_else(setup::vetoed);
         // A required lane has been had if anything, a seal at least, was written.
-        let start = if self.start == Start::Required && parcel.tcp_written != 0 { Start::Eager } else { self.start };
+        let start = if self.start == Start::Required && handover.tcp_written != 0 { Start::Eager } else { self.start };
         self.stream.restart(setup::get().policy(start, self.endpoints.as_ref()), Instant::now());
-        self.stream.unpack(parcel);
+        self.stream.unpack(handover);
         self.reread_low_water();
         self.interests.forget_kernel_state();
         true
     }
 }
 
-fn unpack(seat: &Seat) -> Parcel {
-    let mut parcel = Parcel {
+fn unpack(seat: &Seat) -> Handover {
+    let mut handover = Handover {
         tcp_written: seat.tcp_written.load(Relaxed),
         tcp_read: seat.tcp_read.load(Relaxed),
         pinned: Reason::from_code(seat.pinned.load(Relaxed) as u8),
@@ -336,12 +337,12 @@ fn unpack(seat: &Seat) -> Parcel {
         leftover: Vec::new(),
     };
     if let len @ 1.. = seat.leftover_len.swap(0, Relaxed) {
-        match ATTIC.get().and_then(|attic| attic.fetch(seat.leftover_at.load(Relaxed), len as usize)) {
-            Some(leftover) => parcel.leftover = leftover,
-            None => (parcel.ended, parcel.error) = (true, Some(Errno::CONNRESET)),
+        match SPILL_FILE.get().and_then(|spill| spill.fetch(seat.leftover_at.load(Relaxed), len as usize)) {
+            Some(leftover) => handover.leftover = leftover,
+            None => (handover.ended, handover.error) = (true, Some(Errno::CONNRESET)),
         }
     }
-    parcel
+    handover
 }
 
 /// Makes this process the owner. It waits without the lock, which the background thread may need.
@@ -354,7 +355,7 @@ pub(super) fn claim(mut held: Held) -> Option<Held> {
         let seat = seat(&seats, index);
         let owner = seat.owner.load(SeqCst);
         let process = (owner >> 1) as i32;
-        if owner & BUSY == 0 || (has_waited && task::has_ended(process)) {
+        if owner & BUSY == 0 || (has_waited && process::has_ended(process)) {
             held.take_share(owner);
             continue;
         }

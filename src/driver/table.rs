@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicI32, AtomicPtr};
 use super::pool::Slot;
 use super::{Handle, Held};
 use crate::sys::private::FD_LIMIT;
-use crate::sys::task::Thread;
+use crate::sys::thread::Thread;
 
 /// Storing a slot (`Release`) pairs with the `Acquire` in [`entry`], which makes the slot's lock visible.
 static TABLE: [AtomicPtr<Slot>; FD_LIMIT] = [const { AtomicPtr::new(null_mut()) }; FD_LIMIT];

@@ -9,7 +9,7 @@ use crate::lane::Endpoints;
 use crate::observe::tap;
 use crate::rules::Role;
 use crate::sys::Result;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::wire::inspect::Packet;
 
 /// What a tap has seen of one connection. The stream's own counts will not do, since a hand-back revises them.
@@ -23,14 +23,14 @@ pub(super) struct Tapped {
 
 impl Connection {
     #[cold]
-    pub(super) fn send_tapped(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+    pub(super) fn send_tapped(&mut self, from: &mut Source, flags: i32) -> Result<usize> {
         let payload = from.clone();
         self.stream.send(&mut self.tcp, from, flags).inspect(|&count| self.tap(true, payload, count))
     }
 
     #[cold]
-    pub(super) fn receive_tapped(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
-        let payload = into.clone();
+    pub(super) fn receive_tapped(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
+        let payload = into.as_source();
         let count = self.stream.receive(&mut self.tcp, into, flags)?;
         if flags & libc::MSG_PEEK == 0 {
             self.tap(false, payload, count);
@@ -40,21 +40,21 @@ impl Connection {
 
     /// The program has sent the first `count` bytes of `payload` by zero copy.
     #[inline]
-    pub fn tap_sent(&mut self, payload: &Buffers, count: usize) {
+    pub fn tap_sent(&mut self, payload: &Source, count: usize) {
         if tap::is_on() {
             self.tap(true, payload.clone(), count);
         }
     }
 
     /// The peer has written the first `count` bytes of `payload` by zero copy.
-    pub(super) fn tap_received(&mut self, payload: &Buffers, count: usize) {
+    pub(super) fn tap_received(&mut self, payload: &Source, count: usize) {
         if tap::is_on() {
             self.tap(false, payload.clone(), count);
         }
     }
 
     #[cold]
-    fn tap(&mut self, is_sent: bool, payload: Buffers, count: usize) {
+    fn tap(&mut self, is_sent: bool, payload: Source, count: usize) {
         /// It guards no other memory.
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         let Some(Endpoints { role, local, peer }) = self.endpoints else { return };

@@ -7,10 +7,10 @@ use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
 
 use crate::stream::{Kernel, TcpState};
 use crate::sys::address::Address;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::loan::Loan;
-use crate::sys::{Result, fd, net, poll, task};
+use crate::sys::{Result, fd, net, poll, random, thread};
 use crate::wire::Nonce;
 
 pub struct Tcp {
@@ -64,14 +64,14 @@ impl Kernel for Tcp {
     }
 
     fn nonce(&mut self) -> Option<Nonce> {
-        task::random()
+        random::bytes()
     }
 
-    fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize> {
+    fn send(&mut self, from: &mut Source, flags: i32) -> Result<usize> {
         from.send_on(self.fd, flags)
     }
 
-    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+    fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
         into.receive_on(self.fd, flags)
     }
 
@@ -121,7 +121,7 @@ impl Kernel for Tcp {
         let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
         let _loan = Loan::begin();
         // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
-        let most = task::without_cancellation(|| std::fs::read_to_string("/proc/sys/net/core/wmem_max"))
+        let most = thread::without_cancellation(|| std::fs::read_to_string("/proc/sys/net/core/wmem_max"))
             .ok()
             .and_then(|text| text.trim().parse().ok());
         let most = most.unwrap_or(212_992i32).min(4 << 20);

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::Handle;
 use crate::sys::poll::Event;
-use crate::sys::task::{Section, Thread};
+use crate::sys::thread::{Section, Thread};
 
 struct Waker {
     event: Event,

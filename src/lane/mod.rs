@@ -13,7 +13,7 @@ use std::os::fd::RawFd;
 
 use crate::rules::Role;
 use crate::sys::Result;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason, Status};
 
@@ -69,7 +69,7 @@ pub trait Lane: Send {
     fn publish(&mut self, status: Status);
 
     /// Copies as much as fits into the peer's ring.
-    fn write(&mut self, from: &mut Buffers) -> usize;
+    fn write(&mut self, from: &mut Source) -> usize;
     /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
     /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only while it is backed up.
     fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> bool {
@@ -85,7 +85,7 @@ pub trait Lane: Send {
     fn recall(&mut self, to: &mut Vec<u8>) -> u64;
 
     /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them.
-    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize;
+    fn read(&mut self, into: &mut Sink, peek: bool) -> usize;
     /// As [`Lane::write_short`], for a read that finds a few bytes.
     fn read_short(&mut self, _into: &mut [MaybeUninit<u8>], _unwelcome: Flags) -> usize {
         0
@@ -102,7 +102,7 @@ pub trait Lane: Send {
     /// Asks for one ring of the bell. The caller must look at the lane again before it sleeps.
     fn arm(&mut self, interest: Interest);
     /// Makes the bell's descriptor unreadable again.
-    fn hush(&mut self);
+    fn drain_bell(&mut self);
 
     /// A descriptor that becomes readable when the lane has failed, if the bell does not tell.
     fn alarm(&self) -> Option<RawFd> {
@@ -163,7 +163,7 @@ pub trait Zcopy {
     ///
     /// # Safety
     /// The piece stays readable until `take_sent` has counted it, or until `withdraw`.
-    unsafe fn offer(&mut self, from: &Buffers, terms: Terms) -> Result<usize>;
+    unsafe fn offer(&mut self, from: &Source, terms: Terms) -> Result<usize>;
     /// How long the offers are worth waiting for, or `None` once they are taken or declined.
     fn offer_expiry(&mut self) -> Option<Instant>;
     /// How many more offered bytes the peer has.
@@ -178,7 +178,7 @@ pub trait Zcopy {
     fn is_offered(&self) -> bool;
     /// Takes from the peer's offer if `into` is worth it, and otherwise has it copied to the ring. It may use up a
     /// ring of the bell.
-    fn take(&mut self, into: &mut Buffers, peek: bool) -> usize;
+    fn take(&mut self, into: &mut Sink, peek: bool) -> usize;
     /// Whether the bytes that follow those in the ring were on offer, and must now come another way. It tells once.
     fn take_promise(&mut self) -> bool {
         false
@@ -187,7 +187,7 @@ pub trait Zcopy {
     ///
     /// # Safety
     /// The next piece of `into` stays writable until it is collected, or the lane has stopped.
-    unsafe fn open_target(&mut self, _into: &Buffers) -> bool {
+    unsafe fn open_target(&mut self, _into: &Sink) -> bool {
         false
     }
     /// The bytes that the oldest target got, once the peer's access to it is over.

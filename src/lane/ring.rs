@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::memory::{self, Mapping};
 
 /// Part of a mapping, addressed by stream offset. No offset or count can reach outside it.
@@ -49,13 +49,13 @@ impl Ring {
     }
 
     #[inline]
-    pub fn put(&self, offset: u64, from: &mut Buffers, count: usize) {
+    pub fn put(&self, offset: u64, from: &mut Source, count: usize) {
         // SAFETY: each span lies inside the ring.
         self.each_span(offset, count, |span, len| unsafe { from.drain_to(span, len) });
     }
 
     /// As `put`, by stores that leave the bytes in no cache.
-    pub fn put_past_cache(&self, offset: u64, from: &mut Buffers, count: usize) {
+    pub fn put_past_cache(&self, offset: u64, from: &mut Source, count: usize) {
         self.each_span(offset, count, |span, len| {
             // SAFETY: each span lies inside the ring, and each piece is readable.
             from.walk(len, |piece, len, at| unsafe { memory::stream(piece, span.add(at), len) })
@@ -63,7 +63,7 @@ impl Ring {
     }
 
     #[inline]
-    pub fn get(&self, offset: u64, into: &mut Buffers, count: usize) {
+    pub fn get(&self, offset: u64, into: &mut Sink, count: usize) {
         // SAFETY: each span lies inside the ring. A peer that writes to it meanwhile only spoils its own payload.
         self.each_span(offset, count, |span, len| unsafe { into.fill_from(span, len) });
     }
@@ -100,6 +100,6 @@ impl Ring {
     pub fn append_to(&self, offset: u64, to: &mut Vec<u8>, count: usize) {
         let start = to.len();
         to.resize(start + count, 0);
-        self.get(offset, &mut Buffers::sink(&mut to[start..]), count);
+        self.get(offset, &mut Sink::new(&mut to[start..]), count);
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::lock::Lock;
 use crate::sys::memory::{self, Mapping};
 use crate::wire::inspect::{Packet, TAP_HEADER_LEN, TapHeader};
@@ -42,21 +42,21 @@ impl Ring {
         [(self.memory.at(TAP_HEADER_LEN + start), first), (self.memory.at(TAP_HEADER_LEN), len - first)]
     }
 
-    fn push(&mut self, packet: &Packet, payload: &mut Buffers) {
+    fn push(&mut self, packet: &Packet, payload: &mut Source) {
         let (header, len) = (self.header(), usize::from(packet.len));
         let room = (self.size as u64).saturating_sub(self.position.wrapping_sub(header.consumed.load(Acquire)));
         // A receive with MSG_TRUNC leaves no bytes to copy.
-        if room < (Packet::LEN + len) as u64 || payload.piece().1 == 0 {
+        if room < (Packet::LEN + len) as u64 || payload.piece().len() == 0 {
             header.dropped_packets.fetch_add(1, Relaxed);
             header.dropped_bytes.fetch_add(len as u64, Relaxed);
             return payload.advance(len);
         }
-        self.write(&mut Buffers::source(&packet.encode()), Packet::LEN);
+        self.write(&mut Source::new(&packet.encode()), Packet::LEN);
         self.write(payload, len);
         self.header().written.store(self.position, Release);
     }
 
-    fn write(&mut self, from: &mut Buffers, len: usize) {
+    fn write(&mut self, from: &mut Source, len: usize) {
         for (piece, len) in self.take(len) {
             // SAFETY: the piece lies in the mapping.
             unsafe { from.drain_to(piece, len) };
@@ -79,7 +79,7 @@ impl Ring {
     }
 
     fn read(&mut self, into: &mut [u8]) {
-        let (pieces, mut into) = (self.take(into.len()), Buffers::sink(into));
+        let (pieces, mut into) = (self.take(into.len()), Sink::new(into));
         for (piece, len) in pieces {
             // SAFETY: the piece lies in the mapping.
             unsafe { into.fill_from(piece, len) };
@@ -105,7 +105,7 @@ pub fn replace(ring: Option<Ring>) -> Option<Ring> {
 }
 
 /// Copies the first `count` bytes of `payload`, in as many packets like `packet` as they need.
-pub fn record(mut packet: Packet, mut payload: Buffers, count: usize) {
+pub fn record(mut packet: Packet, mut payload: Source, count: usize) {
     let Some(ring) = &mut *RING.lock() else { return };
     for done in (0..count).step_by(Packet::MOST_PAYLOAD) {
         packet.len = (count - done).min(Packet::MOST_PAYLOAD) as u16;

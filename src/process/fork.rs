@@ -10,9 +10,9 @@ use crate::lane::rdma;
 use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
 use crate::sys::private::OPEN;
-use crate::sys::task::{self, Section, Thread};
+use crate::sys::thread::{Section, Thread};
 use crate::sys::verbs::{self, LIBRARY};
-use crate::sys::{loan, watch};
+use crate::sys::{loan, own_thread, watch};
 
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
@@ -62,7 +62,7 @@ pub extern "C" fn in_child() {
     }
     let _section = Section::resume();
     setup::note_pid();
-    task::forget_threads();
+    own_thread::forget_all();
     loan::forget_all();
     // SAFETY: `prepare` holds them all.
     unsafe {

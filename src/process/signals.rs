@@ -12,8 +12,8 @@ use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, si
 
 use crate::driver::setup;
 use crate::next;
-use crate::sys::task::{self, Thread};
-use crate::sys::{Errno, Result, syscall};
+use crate::sys::thread::{self, Thread};
+use crate::sys::{Errno, Result, process, signal, syscall};
 
 const SIGNALS: usize = 65;
 
@@ -66,11 +66,11 @@ fn can_wait(signal: i32, info: &siginfo_t) -> bool {
 
 /// Makes the signal pending again, and keeps it blocked after this handler returns.
 fn put_off(thread: &Thread, signal: i32, info: &siginfo_t, context: &mut libc::ucontext_t) {
-    task::change_signal_mask(libc::SIG_BLOCK, task::signal_bit(signal));
+    signal::change_mask(libc::SIG_BLOCK, signal::bit(signal));
     // SAFETY: the mask and the information are whole.
     unsafe {
         libc::sigaddset(&mut context.uc_sigmask, signal);
-        let _ = syscall!(SYS_rt_tgsigqueueinfo, task::pid(), task::tid(), signal, std::ptr::from_ref(info));
+        let _ = syscall!(SYS_rt_tgsigqueueinfo, process::id(), thread::id(), signal, std::ptr::from_ref(info));
     }
     thread.defer(signal);
 }
@@ -78,7 +78,7 @@ fn put_off(thread: &Thread, signal: i32, info: &siginfo_t, context: &mut libc::u
 /// The handler that the kernel has. The program's may throw, or cancel its thread.
 unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *mut c_void) {
     let (thread, handler) = (Thread::current(), Handler(HANDLERS[signal as usize].load(Acquire)));
-    let alarm = thread.interrupt();
+    let sleep_event = thread.interrupt();
     // SAFETY: the kernel passes both, for SA_SIGINFO.
     if thread.is_inside() && can_wait(signal, unsafe { &*info }) {
         // SAFETY: as above.
@@ -95,7 +95,10 @@ unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *m
         // SAFETY: the program gave this function for this signal. One that takes fewer arguments ignores the rest.
         unsafe { std::mem::transmute::<usize, Function>(handler.address())(signal, info, context) };
     }
-    thread.sound(alarm);
+    // This ends the sleep that the thread was about to begin.
+    if sleep_event >= 0 {
+        let _ = crate::sys::fd::write(sleep_event, &1u64.to_ne_bytes());
+    }
 }
 
 /// sigaction. Gives the action that the program had set before.
@@ -135,7 +138,7 @@ pub fn set_handler(signal: i32, handler: usize, flavour: Flavour) -> Result<usiz
         Flavour::Bsd => {
             // SAFETY: the mask is writable.
             unsafe { libc::sigaddset(&mut action.sa_mask, signal) };
-            action.sa_flags = if INTERRUPTING.load(Relaxed) & task::signal_bit(signal) == 0 { SA_RESTART } else { 0 };
+            action.sa_flags = if INTERRUPTING.load(Relaxed) & signal::bit(signal) == 0 { SA_RESTART } else { 0 };
         }
         Flavour::SystemV => action.sa_flags = SA_RESETHAND | libc::SA_NODEFER,
     }
@@ -146,10 +149,10 @@ pub fn set_handler(signal: i32, handler: usize, flavour: Flavour) -> Result<usiz
 pub fn set_interrupting(signal: i32, interrupts: bool) -> Result<usize> {
     let mut action = set_action(signal, None)?;
     if interrupts {
-        INTERRUPTING.fetch_or(task::signal_bit(signal), Relaxed);
+        INTERRUPTING.fetch_or(signal::bit(signal), Relaxed);
         action.sa_flags &= !SA_RESTART;
     } else {
-        INTERRUPTING.fetch_and(!task::signal_bit(signal), Relaxed);
+        INTERRUPTING.fetch_and(!signal::bit(signal), Relaxed);
         action.sa_flags |= SA_RESTART;
     }
     set_action(signal, Some(action)).map(|_| 0)

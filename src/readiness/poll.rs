@@ -14,7 +14,7 @@ use super::{Patience, epoll, pace};
 use crate::driver::table::{self, Entry};
 use crate::driver::{Handle, Held, setup};
 use crate::sys::private::is_hidden;
-use crate::sys::{Errno, Result, poll as kernel, task};
+use crate::sys::{Errno, Result, poll as kernel, process, thread};
 
 /// Lists up to this long need no allocation.
 pub(super) const SHORT: usize = 16;
@@ -40,7 +40,7 @@ pub fn is_within_limit(len: usize) -> bool {
         static KNOWN_LIMIT: Cell<usize> = const { Cell::new(SHORT) };
     }
     if len > KNOWN_LIMIT.get() && !setup::is_confined() {
-        KNOWN_LIMIT.set(task::limit(libc::RLIMIT_NOFILE).rlim_cur as usize);
+        KNOWN_LIMIT.set(process::descriptor_limit() as usize);
     }
     len <= KNOWN_LIMIT.get()
 }
@@ -183,7 +183,7 @@ impl Pass {
 }
 
 pub fn poll(entries: &mut [pollfd], patience: &mut Patience) -> Result<usize> {
-    task::cancellation_point();
+    thread::cancellation_point();
     let mut pass = Pass::default();
     // With a mask, even a call that does not wait must let the kernel deliver what is pending.
     let is_glance = patience.is_instant() && patience.mask.is_none();

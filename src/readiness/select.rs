@@ -11,7 +11,8 @@ use super::Patience;
 use super::poll::{SHORT, concerns, poll};
 use crate::driver::setup;
 use crate::sys::private::FD_LIMIT;
-use crate::sys::{Errno, Result, extent, poll as kernel, task};
+use crate::sys::thread::Section;
+use crate::sys::{Errno, Result, extent, poll as kernel, process};
 
 /// For the read, write and except sets: the event to ask for, and those that count as an answer.
 const EVENTS: [(i16, i16); 3] =
@@ -39,7 +40,7 @@ impl Sets {
         if setup::is_confined() {
             return false;
         }
-        let _section = task::Section::enter();
+        let _section = Section::enter();
         extent::note_real_size();
         extent::probe_all(self.entries().map(|entry| entry.fd).filter(|&fd| fd >= extent::known()));
         while extent::known() < self.count && extent::probe(extent::known()) {}
@@ -99,7 +100,7 @@ fn count_within_table(count: RawFd) -> RawFd {
     if count > known() && !setup::is_confined() && !extent::probe(count - 1) {
         // Some programs pass their limit at every call. For them one search finds what they have inherited, and after
         // that the hooks and the first number beyond the table tell of growth.
-        let is_the_limit = count as u64 >= task::limit(libc::RLIMIT_NOFILE).rlim_cur;
+        let is_the_limit = count as u64 >= process::descriptor_limit();
         if !(is_the_limit && HAS_SEARCHED.swap(true, Relaxed)) {
             extent::probe_all(known()..count.min(LONGEST_SEARCH));
         }

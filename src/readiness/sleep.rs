@@ -8,7 +8,8 @@ use libc::{pollfd, sigset_t, timespec};
 use crate::driver::waker;
 use crate::next;
 use crate::sys::clock::{self, Instant};
-use crate::sys::task::{BlockedSignals, Thread};
+use crate::sys::signal::BlockedSignals;
+use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, poll, race_point};
 
 /// How often a thread looks for itself, where nothing would wake it.
@@ -119,12 +120,12 @@ impl<'a> Patience<'a> {
         Some(blocked)
     }
 
-    /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `alarm` instead.
-    pub(super) fn guard(&self, alarm: RawFd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `sleep_event` instead.
+    pub(super) fn guard(&self, sleep_event: RawFd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
         race_point();
-        self.thread.set_alarm(alarm);
+        self.thread.set_sleep_event(sleep_event);
         let woken = if self.is_signalled() { Err(Errno::INTR) } else { sleep() };
-        self.thread.set_alarm(-1);
+        self.thread.set_sleep_event(-1);
         race_point();
         woken
     }

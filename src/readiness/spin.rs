@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use crate::driver::setup;
 use crate::sys::clock::Instant;
-use crate::sys::task;
 
 /// A peer that is running on another core answers within this time.
 const BUSY: Duration = Duration::from_micros(3);
@@ -79,7 +78,7 @@ impl Spinner {
             learn_from_failure();
             return Step::Over;
         }
-        task::yield_now();
+        rustix::thread::sched_yield();
         *last_yield = Instant::now().since(now);
         Step::Yielded
     }

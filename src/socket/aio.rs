@@ -11,7 +11,7 @@ use crate::driver::requests::Request;
 use crate::driver::{self, Direction, Handle, Held, table};
 use crate::readiness::{self, Limit, Stop, Waiter};
 use crate::sys::aio::{PREAD, PREADV, PWRITE, PWRITEV, Receipt};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::{Errno, Result, syscall};
 use crate::wire::Reason;
 
@@ -58,20 +58,22 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
     };
     // The kernel answers these without touching the stream.
     // SAFETY: the request keeps the list, and the program lends the buffers until it completes.
-    let mut buffers = unsafe { Buffers::from_parts(&*Arc::as_ptr(&parts)) }.ok().filter(|_| request.aio_offset == 0)?;
+    let (from, into) = unsafe { (Source::from_parts(&*Arc::as_ptr(&parts)), Sink::from_parts(&*Arc::as_ptr(&parts))) };
+    let (mut from, mut into) = from.ok().zip(into.ok()).filter(|_| request.aio_offset == 0)?;
     let is_write = matches!(opcode, PWRITE | PWRITEV);
-    let mut held = table::lock(fd)
-        .and_then(Held::claimed)
-        .filter(|held| held.is_open() && (is_write || buffers.remaining() != 0))?;
+    let mut held =
+        table::lock(fd).and_then(Held::claimed).filter(|held| held.is_open() && (is_write || into.remaining() != 0))?;
     let receipt = match Receipt::new(context, request) {
         Ok(receipt) => receipt,
         Err(error) => return Some(Err(if error == Errno::MFILE { Errno::AGAIN } else { error })),
     };
     let direction = if is_write { Direction::Send } else { Direction::Receive };
     if held.wait_limit(direction) == Some(Duration::ZERO) || request.aio_rw_flags & libc::RWF_NOWAIT != 0 {
-        receipt.deliver(if is_write { held.send(&mut buffers, 0) } else { held.receive(&mut buffers, 0) });
+        receipt.deliver(if is_write { held.send(&mut from, 0) } else { held.receive(&mut into, 0) });
+    } else if is_write {
+        held.submit_write(Request { receipt, buffers: from, _parts: parts, done: 0 });
     } else {
-        held.submit(Request { receipt, buffers, _parts: parts, done: 0 }, is_write);
+        held.submit_read(Request { receipt, buffers: into, _parts: parts, done: 0 });
     }
     Some(Ok(()))
 }

@@ -5,15 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use super::{Real, aio, escape, is_hidden};
+use super::{Real, aio, escape};
 use crate::driver::interest::{Fate, Set};
 use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
 use crate::observe::log::Level;
 use crate::readiness::{Limit, Stop, Waiter};
 use crate::sys::clock::Instant;
-use crate::sys::private::{self, PrivateFd};
-use crate::sys::task::{self, Thread};
+use crate::sys::private::{self, PrivateFd, is_hidden};
+use crate::sys::thread::{self, Thread};
 use crate::sys::{Errno, Result, lock, syscall};
 use crate::wire::Reason;
 
@@ -194,7 +194,7 @@ pub fn close_at_exit() {
     if Thread::current().is_inside() || driver::is_unused() || setup::is_stray_child() {
         return;
     }
-    EXITING.store(task::tid(), Relaxed);
+    EXITING.store(thread::id(), Relaxed);
     let handles = driver::all();
     for mut held in handles.iter().copied().filter_map(Handle::lock).filter_map(aio::finish_writes) {
         if held.is_open() {
@@ -216,7 +216,7 @@ pub fn close_at_exit() {
 /// A thread that finds its connection closed by exit must see no error, so it waits for the end of the process.
 pub(super) fn wait_for_exit() {
     let exiting = EXITING.load(Relaxed);
-    while exiting != 0 && exiting != task::tid() && !setup::is_stray_child() {
+    while exiting != 0 && exiting != thread::id() && !setup::is_stray_child() {
         lock::wait(&AtomicU32::new(0), 0, None);
     }
 }

@@ -2,8 +2,9 @@
 
 use std::os::fd::RawFd;
 
-use super::{Real, dup, escape, is_hidden, offer};
+use super::{Real, dup, escape, offer};
 use crate::driver::{Held, table};
+use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result};
 use crate::wire::Reason;
 

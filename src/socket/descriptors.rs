@@ -4,14 +4,15 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use super::closing::{self, Closer};
-use super::{Real, escape, is_hidden, quiesce};
+use super::{Real, escape, quiesce};
 use crate::driver::interest::Set;
 use crate::driver::setup;
 use crate::driver::table::{self, Entry};
 use crate::sys::clock::Instant;
 use crate::sys::loan::Lull;
-use crate::sys::task::Thread;
-use crate::sys::{Errno, Result, extent, fd, private, syscall};
+use crate::sys::private::{self, is_hidden};
+use crate::sys::thread::Thread;
+use crate::sys::{Errno, Result, extent, fd, syscall};
 use crate::wire::Reason;
 
 /// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen.

@@ -7,7 +7,7 @@ use crate::driver::interest::Set;
 use crate::driver::table::{self, Entry};
 use crate::driver::{self, Handle, Held, Stage, setup};
 use crate::readiness::{Limit, Stop, Waiter};
-use crate::stream::Parcel;
+use crate::stream::Handover;
 use crate::sys::{Errno, Result, fd, net};
 use crate::wire::Reason;
 
@@ -18,8 +18,8 @@ fn handle_of(fd: RawFd) -> Option<Handle> {
     }
 }
 
-/// Hands back, and waits until the kernel socket has all that the library owes it. Gives the stream's parcel.
-pub(super) fn release(handle: Handle, reason: Reason) -> Option<(Held, Parcel)> {
+/// Hands back, and waits until the kernel socket has all that the library owes it. Gives the stream's handover.
+pub(super) fn release(handle: Handle, reason: Reason) -> Option<(Held, Handover)> {
     let (mut held, mut waiter) = (aio::finish_writes(handle.claim()?)?.claimed()?, Waiter::new(0, Limit(None)));
     if held.is_open() && held.stream.lacks_required_lane() && reason != Reason::Quiesced {
         held.engage();
@@ -28,9 +28,9 @@ pub(super) fn release(handle: Handle, reason: Reason) -> Option<(Held, Parcel)> 
         let connection = &mut *held;
         connection.stream.release(&mut connection.tcp, reason);
         if connection.stream.is_settled() {
-            let parcel = connection.stream.pack(&mut connection.tcp);
+            let handover = connection.stream.pack(&mut connection.tcp);
             connection.touch();
-            return Some((held, parcel));
+            return Some((held, handover));
         }
         held = match waiter.pause(held) {
             Ok(held) => held.claimed()?,
@@ -53,9 +53,9 @@ pub fn pin(fd: RawFd, reason: Reason) {
 }
 
 pub(super) fn pin_handle(handle: Handle, reason: Reason) {
-    if let Some((mut held, parcel)) = release(handle, reason) {
-        let reason = parcel.pinned.unwrap_or(reason);
-        held.stream.unpack(parcel);
+    if let Some((mut held, handover)) = release(handle, reason) {
+        let reason = handover.pinned.unwrap_or(reason);
+        held.stream.unpack(handover);
         held.stream.pin(reason);
     }
 }
@@ -69,20 +69,20 @@ pub fn escape(fd: RawFd, reason: Reason) {
 }
 
 pub(super) fn escape_handle(handle: Handle, reason: Reason) {
-    let Some((mut held, mut parcel)) = release(handle, reason) else { return };
-    held.stream.pin(parcel.pinned.unwrap_or(reason));
+    let Some((mut held, mut handover)) = release(handle, reason) else { return };
+    held.stream.pin(handover.pinned.unwrap_or(reason));
     held.has_escaped = true;
-    if parcel.is_only_counts() {
+    if handover.is_only_counts() {
         return;
     }
     let mut block = [0; 4096];
-    while !parcel.ended
+    while !handover.ended
         && let Ok(count @ 1..) = net::receive(held.tcp.fd, &mut block)
     {
-        parcel.leftover.extend_from_slice(&block[..count]);
+        handover.leftover.extend_from_slice(&block[..count]);
     }
     let connection = &mut *held;
-    match stand_in(&parcel, fd::is_nonblocking(connection.tcp.fd)) {
+    match stand_in(&handover, fd::is_nonblocking(connection.tcp.fd)) {
         Ok(socket) => {
             connection.use_descriptor(connection.tcp.fd);
             let replace = || connection.fds.iter().for_each(|&fd| _ = fd::replace(socket, fd));
@@ -94,15 +94,15 @@ pub(super) fn escape_handle(handle: Handle, reason: Reason) {
     }
 }
 
-/// A socket that gives the parcel's bytes, and then its end or a reset. The peer is gone, so nothing else could.
-fn stand_in(parcel: &Parcel, nonblocking: bool) -> Result<RawFd> {
+/// A socket that gives the handover's bytes, and then its end or a reset. The peer is gone, so nothing else could.
+fn stand_in(handover: &Handover, nonblocking: bool) -> Result<RawFd> {
     let [reader, writer] = net::unix_pair()?;
-    let wanted = (parcel.leftover.len() + (64 << 10)) as i32;
+    let wanted = (handover.leftover.len() + (64 << 10)) as i32;
     if net::set_option(writer, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, wanted).is_err() {
         let _ = net::set_option(writer, libc::SOL_SOCKET, libc::SO_SNDBUF, wanted);
     }
-    let is_whole = parcel.leftover.is_empty() || net::send(writer, &parcel.leftover) == Ok(parcel.leftover.len());
-    if !is_whole || parcel.error.is_some_and(|error| error != Errno::PIPE) {
+    let is_whole = handover.leftover.is_empty() || net::send(writer, &handover.leftover) == Ok(handover.leftover.len());
+    if !is_whole || handover.error.is_some_and(|error| error != Errno::PIPE) {
         // A unix socket that closes with bytes unread resets its peer.
         let _ = net::send(reader, &[0]);
     }

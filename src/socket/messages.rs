@@ -7,7 +7,7 @@ use libc::{iovec, mmsghdr, msghdr};
 use super::{Real, escape, receive, send};
 use crate::driver::{setup, table};
 use crate::readiness::{self, Limit};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Cursor, Source};
 use crate::sys::clock::{self, Instant};
 use crate::sys::{Errno, Result, net};
 use crate::wire::Reason;
@@ -16,13 +16,14 @@ const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
 
 /// # Safety
 /// `parts` is null, or lists `count` buffers that stay valid for the call.
-unsafe fn buffers<'a>(parts: *const iovec, count: usize, too_many: i32) -> Result<Buffers<'a>> {
+unsafe fn buffers<'a, Access: Clone>(parts: *const iovec, count: usize, too_many: i32) -> Result<Cursor<'a, Access>> {
     match count {
-        0 => Ok(Buffers::source(&[])),
+        // SAFETY: there is no part.
+        0 => unsafe { Cursor::from_parts(&[]) },
         _ if count > MOST_PARTS => Err(Errno(too_many)),
         _ if parts.is_null() => Err(Errno::FAULT),
         // SAFETY: the caller's promise.
-        _ => unsafe { Buffers::from_parts(std::slice::from_raw_parts(parts, count)) },
+        _ => unsafe { Cursor::from_parts(std::slice::from_raw_parts(parts, count)) },
     }
 }
 
@@ -31,10 +32,10 @@ unsafe fn buffers<'a>(parts: *const iovec, count: usize, too_many: i32) -> Resul
 /// # Safety
 /// `parts` is null, or lists `count` buffers that stay valid for the call.
 #[inline]
-pub unsafe fn vectored(
+pub unsafe fn vectored<Access: Clone>(
     parts: *const iovec,
     count: i32,
-    transfer: impl FnOnce(&mut Buffers) -> Result<usize>,
+    transfer: impl FnOnce(&mut Cursor<Access>) -> Result<usize>,
 ) -> Result<usize> {
     // SAFETY: the caller's promise.
     let mut buffers = unsafe { buffers(parts, count as usize, libc::EINVAL) }?;
@@ -118,7 +119,7 @@ pub unsafe fn send_messages(fd: RawFd, messages: &mut [mmsghdr], flags: i32, mut
         // SAFETY: the caller's promise.
         let (sent, whole) = unsafe {
             let sent = send_message(fd, message, flags, || net::send_message(fd, message, flags));
-            (sent, buffers(message.msg_iov, message.msg_iovlen, 0).map(|from| from.remaining()))
+            (sent, buffers(message.msg_iov, message.msg_iovlen, 0).map(|from: Source| from.remaining()))
         };
         match sent {
             Ok(count) => *msg_len = count as u32,

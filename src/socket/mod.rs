@@ -19,6 +19,10 @@ mod transfer;
 
 use std::os::fd::RawFd;
 
+use crate::driver::table;
+use crate::sys::thread::Thread;
+use crate::sys::{Errno, Result, private};
+
 pub use closing::{close, close_at_exit, close_range, close_stream};
 pub use control::{fcntl, ioctl};
 pub use descriptors::{concerns_dup, dup, dup_onto, with_room};
@@ -29,10 +33,6 @@ pub use opening::{accept, bind, connect, epoll_create, listen, socket};
 pub use options::{get_option, set_option};
 pub use sendfile::sendfile;
 pub use transfer::{receive, send, shutdown};
-
-use crate::driver::table;
-use crate::sys::private::is_hidden;
-use crate::sys::{Errno, Result, private, task};
 
 /// The hooked function.
 pub trait Real: FnMut() -> Result<usize> {}
@@ -53,7 +53,7 @@ pub fn concerns(fd: RawFd) -> bool {
 /// The arguments are valid for that system call, and the first is the descriptor.
 #[inline]
 pub unsafe fn on_private(call: libc::c_long, [fd, second, third]: [usize; 3]) -> Option<Result<usize>> {
-    private::is_private(fd as RawFd).then(|| match task::Thread::current().is_inside() {
+    private::is_private(fd as RawFd).then(|| match Thread::current().is_inside() {
         // SAFETY: the caller's promise.
         true => unsafe { crate::sys::raw(call, [fd, second, third, 0, 0, 0]) },
         false => Err(Errno::BADF),

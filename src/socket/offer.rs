@@ -7,9 +7,9 @@ use libc::{POLLIN, POLLOUT};
 use crate::driver::{Held, Stage};
 use crate::lane::{Caller, Kind};
 use crate::readiness::{Limit, Waiter};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
-use crate::sys::task::Section;
+use crate::sys::thread::Section;
 use crate::sys::{Errno, Result};
 
 /// A sender that takes longer over bytes that it has offered is stopped, or has dropped them.
@@ -17,7 +17,7 @@ const PROMISE_LIMIT: Duration = Duration::from_secs(2);
 
 /// Offers the large pieces at the front of `from`, and passes over what the peer takes. A non-blocking call waits too,
 /// but only for a peer that is ready, and only for one piece. `None` if the connection has ended meanwhile.
-pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option<(Held, Result<usize>)> {
+pub(super) fn send(mut held: Held, from: &mut Source, caller: Caller) -> Option<(Held, Result<usize>)> {
     // No handler may run, and perhaps jump away, while the lane can still draw on the buffer.
     let _section = Section::enter();
     let (handle, terms, connection) = (held.handle(), held.terms(caller), &mut *held);
@@ -29,7 +29,7 @@ pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option
     }
     let (mut waiter, mut waits_until, mut extends) = (Waiter::new(POLLOUT, Limit(None)), None, true);
     loop {
-        while extends && caller == Caller::Blocking && held.may_offer(ahead.piece().1) {
+        while extends && caller == Caller::Blocking && held.may_offer(ahead.piece().len()) {
             // SAFETY: as above.
             let len = unsafe { held.stream.extend_offer(&ahead, terms) };
             ahead.advance(len);
@@ -70,7 +70,7 @@ pub(super) fn send(mut held: Held, from: &mut Buffers, caller: Caller) -> Option
 /// Ends a non-blocking receive that has found nothing. poll counts an offer, and programs take EAGAIN after
 /// that for an error. So if an offer has come to nothing, this waits for its bytes to come by the ring or by TCP.
 #[inline(never)]
-pub(super) fn receive_promised(mut held: Held, into: &mut Buffers, flags: i32) -> Result<usize> {
+pub(super) fn receive_promised(mut held: Held, into: &mut Sink, flags: i32) -> Result<usize> {
     if !held.take_promise() {
         return Err(Errno::AGAIN);
     }

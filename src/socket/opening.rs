@@ -14,7 +14,7 @@ use crate::readiness::epoll;
 use crate::rules::Role;
 use crate::stream::{Kernel, Start, TcpState};
 use crate::sys::address::Address;
-use crate::sys::task::Thread;
+use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, fd, net};
 use crate::wire::Reason;
 

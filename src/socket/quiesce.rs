@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{closing, escape};
 use crate::driver::{self, Handle, Stage, service, setup, share, table};
 use crate::observe::log::{self, Level};
-use crate::sys::task::{Section, Thread};
+use crate::sys::thread::{Section, Thread};
 use crate::sys::{poll, private};
 use crate::wire::Reason;
 
@@ -40,8 +40,8 @@ impl Quiet {
                 escape::pin_handle(handle, reason);
             } else if held.is_open() && held.is_ours() {
                 drop(held);
-                if let Some((mut held, parcel)) = escape::release(handle, reason) {
-                    held.stream.unpack(parcel);
+                if let Some((mut held, handover)) = escape::release(handle, reason) {
+                    held.stream.unpack(handover);
                 }
             }
         }

@@ -10,7 +10,7 @@ use super::{Real, escape, send};
 use crate::driver::{Held, table};
 use crate::lane::Caller;
 use crate::readiness::concerns;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Source;
 use crate::sys::{Errno, Result, fd};
 use crate::wire::Reason;
 
@@ -109,7 +109,7 @@ fn copy(socket: RawFd, file: RawFd, start: u64, count: usize) -> std::result::Re
         let wanted = chunk.min(count - sent);
         let step = fd::read_fresh_at(file, &mut buffer[..wanted], start + sent as u64).map_err(Failure::File).and_then(
             |bytes| {
-                let taken = send(socket, &mut Buffers::source(bytes), 0, || fd::write(socket, bytes));
+                let taken = send(socket, &mut Source::new(bytes), 0, || fd::write(socket, bytes));
                 Ok((taken.map_err(Failure::Socket)?, bytes.len()))
             },
         );

@@ -10,8 +10,8 @@ use crate::driver::{Direction, Handle, Held, Stage, table, waker};
 use crate::lane::Caller;
 use crate::observe::log::Level;
 use crate::readiness::{Limit, Stop, Waiter};
-use crate::sys::buffers::Buffers;
-use crate::sys::{Errno, Result, task};
+use crate::sys::buffers::{Sink, Source};
+use crate::sys::{Errno, Result, signal, thread};
 use crate::wire::Reason;
 
 /// Claims a connection's stream. Otherwise the call is the kernel's, and is counted if there is a handle.
@@ -100,8 +100,8 @@ impl Drop for Blocked {
 
 /// Sends all of `from`, or as much as the socket's mode and `flags` allow.
 #[inline(always)]
-pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> Result<usize> {
-    task::cancellation_point();
+pub fn send(fd: RawFd, from: &mut Source, flags: i32, mut real: impl Real) -> Result<usize> {
+    thread::cancellation_point();
     if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
         escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
     }
@@ -110,7 +110,7 @@ pub fn send(fd: RawFd, from: &mut Buffers, flags: i32, mut real: impl Real) -> R
 }
 
 #[inline(never)]
-fn send_first(held: Held, fd: RawFd, from: &mut Buffers, flags: i32, real: &mut dyn Real) -> Result<usize> {
+fn send_first(held: Held, fd: RawFd, from: &mut Source, flags: i32, real: &mut dyn Real) -> Result<usize> {
     let mut held = match stream_of(Some(held)) {
         Ok(held) => held,
         Err(handle) => return direct(handle, real, |held, sent| held.count_direct_send(sent, from.remaining())),
@@ -127,7 +127,7 @@ fn send_first(held: Held, fd: RawFd, from: &mut Buffers, flags: i32, real: &mut 
 fn send_rest(
     mut held: Held,
     fd: RawFd,
-    from: &mut Buffers,
+    from: &mut Source,
     flags: i32,
     first: Option<Result<usize>>,
     real: &mut dyn Real,
@@ -150,7 +150,7 @@ fn send_rest(
         Err(Halt::Restart) if sent == 0 => send(fd, from, flags, real),
         Err(Halt::Failed(error)) if sent == 0 => {
             if error == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
-                task::raise(libc::SIGPIPE);
+                signal::raise(libc::SIGPIPE);
             }
             Err(error)
         }
@@ -161,7 +161,7 @@ fn send_rest(
 fn send_all(
     mut held: Held,
     fd: RawFd,
-    from: &mut Buffers,
+    from: &mut Source,
     flags: i32,
     caller: Caller,
     sent: &mut usize,
@@ -173,7 +173,7 @@ fn send_all(
     while from.remaining() != 0 {
         // The pieces go one way or the other, each as its size and the lane's state suggest.
         let mut step = Ok(0);
-        if std::mem::take(&mut is_new_piece) && held.may_offer(from.piece().1) {
+        if std::mem::take(&mut is_new_piece) && held.may_offer(from.piece().len()) {
             // A call that must not block waits for one piece, and leaves the rest to the next call.
             if caller == Caller::NonBlocking && offers != 0 {
                 break;
@@ -220,9 +220,9 @@ fn fail(held: &mut Held, error: Errno, moved: usize) -> Halt {
 
 /// Fills `into` as far as the socket's mode and `flags` ask.
 #[inline(always)]
-pub fn receive(fd: RawFd, into: &mut Buffers, flags: i32, mut real: impl Real) -> Result<usize> {
+pub fn receive(fd: RawFd, into: &mut Sink, flags: i32, mut real: impl Real) -> Result<usize> {
     const SPECIAL: i32 = MSG_PEEK | libc::MSG_TRUNC | libc::MSG_WAITALL;
-    task::cancellation_point();
+    thread::cancellation_point();
     let held = if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0 { table::lock(fd) } else { None };
     let Some(mut held) = held else { return real() };
     match if flags & SPECIAL == 0 { held.receive_short(into) } else { 0 } {
@@ -232,9 +232,9 @@ pub fn receive(fd: RawFd, into: &mut Buffers, flags: i32, mut real: impl Real) -
 }
 
 #[inline(never)]
-fn receive_first(held: Held, fd: RawFd, into: &mut Buffers, flags: i32, real: &mut dyn Real) -> Result<usize> {
+fn receive_first(held: Held, fd: RawFd, into: &mut Sink, flags: i32, real: &mut dyn Real) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        *into = Buffers::discard(into.remaining());
+        *into = Sink::discard(into.remaining());
     }
     let mut held = match stream_of(Some(held)) {
         Ok(held) => held,
@@ -264,7 +264,7 @@ fn receive_first(held: Held, fd: RawFd, into: &mut Buffers, flags: i32, real: &m
 fn receive_rest(
     held: Held,
     fd: RawFd,
-    into: &mut Buffers,
+    into: &mut Sink,
     flags: i32,
     has_tried: bool,
     real: &mut dyn Real,
@@ -281,7 +281,7 @@ fn receive_rest(
 fn receive_blocking(
     mut held: Held,
     fd: RawFd,
-    into: &mut Buffers,
+    into: &mut Sink,
     flags: i32,
     has_tried: bool,
     received: &mut usize,

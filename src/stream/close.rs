@@ -4,7 +4,7 @@ use super::switch::SEAL_WAIT;
 use super::watch::TICK;
 use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream};
 use crate::sys::Errno;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason};
 
@@ -32,7 +32,7 @@ impl Ending {
 
 /// What the next user of a socket must know, besides what the kernel does.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Parcel {
+pub struct Handover {
     pub tcp_written: u64,
     pub tcp_read: u64,
     /// Set if the connection must stay on TCP.
@@ -59,7 +59,7 @@ bitflags::bitflags! {
     }
 }
 
-impl Parcel {
+impl Handover {
     /// Whether the kernel socket alone gives the next user the right bytes, and the right end.
     pub fn is_only_counts(&self) -> bool {
         !self.ended && self.error.is_none() && self.leftover.is_empty()
@@ -128,15 +128,15 @@ impl Stream {
         (self.is_clear() && !self.search.is_seeking()) || overdue
     }
 
-    /// Ends a release. What only this process knows moves into the parcel.
-    pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Parcel {
+    /// Ends a release. What only this process knows moves into the handover.
+    pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Handover {
         self.ending = None;
         self.shut_reading(kernel);
         let mut debts = Debts::empty();
         debts.set(Debts::ROOM, std::mem::take(&mut self.owes_room));
         debts.set(Debts::HIDDEN_RESET, self.hides_reset);
         debts.set(Debts::SHUTDOWN, self.hides_reset && self.fin == Fin::Sent);
-        Parcel {
+        Handover {
             consumed: self.edges.arrivals + self.received.total(),
             debts,
             tcp_written: self.tcp_written,
@@ -158,21 +158,21 @@ impl Stream {
     }
 
     /// Takes up a stream that this or another process has packed.
-    pub fn unpack(&mut self, parcel: Parcel) {
-        (self.tcp_written, self.tcp_read) = (parcel.tcp_written, parcel.tcp_read);
-        (self.leftover, self.error) = (parcel.leftover.into(), parcel.error);
-        self.edges.arrivals = parcel.consumed.saturating_sub(self.received.total());
-        self.owes_room = parcel.debts.contains(Debts::ROOM);
-        self.hides_reset = parcel.debts.contains(Debts::HIDDEN_RESET);
-        if parcel.debts.contains(Debts::SHUTDOWN) {
+    pub fn unpack(&mut self, handover: Handover) {
+        (self.tcp_written, self.tcp_read) = (handover.tcp_written, handover.tcp_read);
+        (self.leftover, self.error) = (handover.leftover.into(), handover.error);
+        self.edges.arrivals = handover.consumed.saturating_sub(self.received.total());
+        self.owes_room = handover.debts.contains(Debts::ROOM);
+        self.hides_reset = handover.debts.contains(Debts::HIDDEN_RESET);
+        if handover.debts.contains(Debts::SHUTDOWN) {
             self.fin = Fin::Sent;
         }
         self.revise();
-        if parcel.ended {
+        if handover.ended {
             self.end_search();
             self.set_receiving(Receiving::Ended);
         }
-        if let Some(reason) = parcel.pinned.filter(|_| !self.search.is_over()) {
+        if let Some(reason) = handover.pinned.filter(|_| !self.search.is_over()) {
             self.pin(reason);
         }
     }
@@ -216,7 +216,7 @@ impl Stream {
             self.end_search();
         }
         // As in the kernel, payload that nobody will read resets the connection, and what is unsent goes with it.
-        let mut peek = || kernel.receive(&mut Buffers::sink(&mut [0]), libc::MSG_PEEK) == Ok(1);
+        let mut peek = || kernel.receive(&mut Sink::new(&mut [0]), libc::MSG_PEEK) == Ok(1);
         if self.has_leftover() || (self.receiving == Receiving::Tcp && !self.is_clear() && peek()) {
             self.abort(kernel, self.reason.unwrap_or(Reason::HalfClosed));
         }

@@ -7,7 +7,7 @@
 use super::watch::Watch;
 use super::{Fin, Kernel, Receiving, Sending, Start, Stream, TROUBLE};
 use crate::sys::Errno;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::wire::{Flags, Reason, Record};
 
 impl Stream {
@@ -134,7 +134,7 @@ impl Stream {
 
     fn write_spool(&mut self, kernel: &mut dyn Kernel) {
         while !self.spool.is_empty() {
-            match kernel.send(&mut Buffers::source(self.spool.as_slice()), 0) {
+            match kernel.send(&mut Source::new(self.spool.as_slice()), 0) {
                 Ok(count) => {
                     self.tcp_written += count as u64;
                     self.spool.pop(count);
@@ -209,7 +209,7 @@ impl Stream {
         {
             let (consumed, count) = lane.unread();
             let mut bytes = vec![0; count];
-            let count = lane.read(&mut Buffers::sink(&mut bytes), true);
+            let count = lane.read(&mut Sink::new(&mut bytes), true);
             bytes.truncate(count);
             link.received = consumed + count as u64;
             self.leftover = bytes.into();
@@ -238,7 +238,7 @@ impl Stream {
             self.read_marker(kernel);
         }
         while let Receiving::Skipping(count @ 1..) = self.receiving {
-            match kernel.receive(&mut Buffers::discard(count as usize), 0) {
+            match kernel.receive(&mut Sink::discard(count as usize), 0) {
                 Ok(skipped @ 1..) => {
                     self.tcp_read += skipped as u64;
                     self.set_receiving(Receiving::Skipping(count - skipped as u64));
@@ -279,7 +279,7 @@ impl Stream {
     fn read_marker(&mut self, kernel: &mut dyn Kernel) {
         let mut bytes = [0; Record::LEN];
         while let Some(link) = &mut self.link {
-            let count = match kernel.receive(&mut Buffers::sink(&mut bytes[link.record.len()..]), 0) {
+            let count = match kernel.receive(&mut Sink::new(&mut bytes[link.record.len()..]), 0) {
                 Ok(count @ 1..) => count,
                 Err(Errno::AGAIN) => return,
                 end => return self.peer_gone(kernel, end.err()),

@@ -1,7 +1,7 @@
 //! What a stream asks of its TCP socket and its host.
 
 use crate::sys::Result;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::wire::Nonce;
 
@@ -18,8 +18,8 @@ pub trait Kernel {
     fn now(&mut self) -> Instant;
     fn nonce(&mut self) -> Option<Nonce>;
 
-    fn send(&mut self, from: &mut Buffers, flags: i32) -> Result<usize>;
-    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize>;
+    fn send(&mut self, from: &mut Source, flags: i32) -> Result<usize>;
+    fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize>;
     fn shutdown(&mut self, how: i32) -> Result<()>;
     /// The poll events that the socket has now.
     fn poll(&mut self, events: i16) -> i16;

@@ -27,7 +27,7 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-pub use close::{Debts, Parcel};
+pub use close::{Debts, Handover};
 pub use kernel::{Kernel, TcpState};
 use queue::Queue;
 pub use readiness::Edges;
@@ -241,7 +241,7 @@ impl Stream {
     /// Call this when the bell's descriptor is readable, and then wake all others who wait for it.
     pub fn handle_bell(&mut self, kernel: &mut dyn Kernel) {
         let Some(lane) = &mut self.lane else { return };
-        lane.hush();
+        lane.drain_bell();
         if lane.refresh().intersects(TROUBLE) || self.wants_bell() {
             self.advance(kernel);
         }

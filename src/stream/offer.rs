@@ -3,7 +3,7 @@
 use super::{Fin, Kernel, Receiving, Sending, Stream};
 use crate::lane::{Terms, Zcopy};
 use crate::sys::Result;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl Stream {
     ///
     /// # Safety
     /// The piece stays readable until [`Stream::take_sent`] has counted it, or until [`Stream::withdraw`].
-    pub unsafe fn offer(&mut self, kernel: &mut dyn Kernel, from: &Buffers, terms: Terms) -> Result<usize> {
+    pub unsafe fn offer(&mut self, kernel: &mut dyn Kernel, from: &Source, terms: Terms) -> Result<usize> {
         // SAFETY: the caller's promise; `end_offer` withdraws no later than `withdraw`.
         let len = self.sending_zcopy(Offer::None).map_or(Ok(0), |zcopy| unsafe { zcopy.offer(from, terms) })?;
         if len != 0 {
@@ -48,7 +48,7 @@ impl Stream {
     ///
     /// # Safety
     /// As for [`Stream::offer`].
-    pub unsafe fn extend_offer(&mut self, from: &Buffers, terms: Terms) -> usize {
+    pub unsafe fn extend_offer(&mut self, from: &Source, terms: Terms) -> usize {
         // SAFETY: the caller's promise.
         self.sending_zcopy(Offer::Open).and_then(|zcopy| unsafe { zcopy.offer(from, terms) }.ok()).unwrap_or(0)
     }
@@ -90,7 +90,7 @@ impl Stream {
     ///
     /// # Safety
     /// The piece stays writable until [`Stream::collect_target`] has given its count.
-    pub unsafe fn open_target(&mut self, into: &Buffers) -> bool {
+    pub unsafe fn open_target(&mut self, into: &Sink) -> bool {
         let zcopy = self.on_fast_path().filter(|_| self.closed_targets.is_empty()).and_then(|_| self.zcopy());
         // SAFETY: the caller's promise; a lane that is dropped has no access any more.
         let is_open = zcopy.is_some_and(|zcopy| unsafe { zcopy.open_target(into) });
@@ -135,7 +135,7 @@ impl Stream {
     pub fn decline_offer(&mut self) {
         let is_on_lane = self.receiving == Receiving::Lane;
         if let Some(zcopy) = self.zcopy().filter(|zcopy| is_on_lane && zcopy.is_offered()) {
-            zcopy.take(&mut Buffers::discard(0), true);
+            zcopy.take(&mut Sink::discard(0), true);
             self.revise();
         }
     }

@@ -1,6 +1,6 @@
 //! Bytes that wait their turn.
 
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Source;
 
 /// A first-in, first-out buffer that holds no memory while it is empty.
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl Queue {
         &self.bytes[self.start..]
     }
 
-    pub fn push(&mut self, from: &mut Buffers, most: usize) -> usize {
+    pub fn push(&mut self, from: &mut Source, most: usize) -> usize {
         from.append_to(&mut self.bytes, most)
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Fin, Kernel, Link, Receiving, Sending, Stream, TcpState};
 use crate::lane::Lane;
 use crate::sys::Errno;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::wire::{Flags, Reason, Record, Status};
 
 /// An end seals within this time of its pause, or not at all. The peer relies on that, so no setting changes it.
@@ -124,7 +124,7 @@ impl Stream {
             return self.leave_once(kernel, Reason::NotDrained);
         }
         let seal = Record::Seal { identity: link.traits.identity }.encode(&link.ours.nonce);
-        match kernel.send(&mut Buffers::source(&seal), 0) {
+        match kernel.send(&mut Source::new(&seal), 0) {
             Ok(Record::LEN) => {
                 kernel.push();
                 self.tcp_written += Record::LEN as u64;
@@ -145,14 +145,14 @@ impl Stream {
     pub(super) fn read_seal(&mut self, kernel: &mut dyn Kernel) {
         let Some(link) = &self.link else { return };
         let mut bytes = [0; Record::LEN];
-        let peeked = kernel.receive(&mut Buffers::sink(&mut bytes), libc::MSG_PEEK);
+        let peeked = kernel.receive(&mut Sink::new(&mut bytes), libc::MSG_PEEK);
         let record = Record::decode(&bytes, &link.theirs.nonce).filter(|_| peeked == Ok(Record::LEN));
         match (peeked, record) {
             (Err(Errno::AGAIN), _) => {}
             (_, Some(Record::Seal { identity })) => {
                 let current = link.ours.flags.contains(Flags::DRAINED);
                 let proven = identity == link.traits.peer_identity;
-                let _ = kernel.receive(&mut Buffers::discard(Record::LEN), 0);
+                let _ = kernel.receive(&mut Sink::discard(Record::LEN), 0);
                 self.tcp_read += Record::LEN as u64;
                 self.set_receiving(Receiving::Lane);
                 if !(current && proven) {
@@ -193,7 +193,7 @@ impl Stream {
     fn go_live(&mut self, kernel: &mut dyn Kernel) {
         let (Some(lane), Some(link)) = (&mut self.lane, &self.link) else { return };
         // The peer's ring can be smaller than ours. Then the held bytes move over as it drains.
-        let moved = lane.write(&mut Buffers::source(self.spool.as_slice()));
+        let moved = lane.write(&mut Source::new(self.spool.as_slice()));
         self.spool.pop(moved);
         self.sent.shift_to_lane(moved);
         (self.best, self.reason) = (Some(link.traits.kind), None);

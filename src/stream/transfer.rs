@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::offer::Offer;
 use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::{Errno, Result};
 use crate::wire::{Flags, Reason};
 
@@ -57,7 +57,7 @@ impl Stream {
 
     /// Takes what there is room for. `flags` matter only to the kernel.
     #[inline]
-    pub fn send(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers, flags: i32) -> Result<usize> {
+    pub fn send(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
         if self.on_fast_path().is_some() && self.fin == Fin::Open {
             self.send_on_lane(kernel, from)
         } else {
@@ -66,7 +66,7 @@ impl Stream {
     }
 
     #[inline]
-    fn send_on_lane(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers) -> Result<usize> {
+    fn send_on_lane(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> Result<usize> {
         let (Some(lane), Some(link), Offer::None) = (&mut self.lane, &self.link, self.offer) else {
             return self.refuse(0, from);
         };
@@ -90,7 +90,7 @@ impl Stream {
 
     /// The result of a send that took `count` bytes, and left the rest of `from`.
     #[inline]
-    fn refuse(&mut self, count: usize, from: &Buffers) -> Result<usize> {
+    fn refuse(&mut self, count: usize, from: &Source) -> Result<usize> {
         if from.remaining() == 0 {
             return Ok(count);
         }
@@ -98,7 +98,7 @@ impl Stream {
         if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
     }
 
-    fn send_otherwise(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers, flags: i32) -> Result<usize> {
+    fn send_otherwise(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
         self.catch_up(kernel);
         if self.lacks_required_lane() && self.reason == Some(Reason::HalfClosed) && kernel.poll(0) == 0 {
             self.abort(kernel, Reason::HalfClosed);
@@ -122,7 +122,7 @@ impl Stream {
         self.refuse(count, from)
     }
 
-    fn send_by_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers, flags: i32) -> Result<usize> {
+    fn send_by_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
         let sent = kernel.send(from, flags);
         if from.remaining() != 0 {
             self.note_refusal();
@@ -137,7 +137,7 @@ impl Stream {
         Ok(count)
     }
 
-    fn send_to_spool(&mut self, from: &mut Buffers) -> Result<usize> {
+    fn send_to_spool(&mut self, from: &mut Source) -> Result<usize> {
         let held = if self.is_holding() { self.spool_room() } else { 0 };
         let room = if self.owes_room { held.max(self.promised_room()) } else { held };
         if from.is_null() && room != 0 {
@@ -157,7 +157,7 @@ impl Stream {
     }
 
     /// As on plain TCP, the first send to a closed socket succeeds, and draws the reset.
-    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Buffers) -> usize {
+    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> usize {
         let count = from.remaining();
         if count != 0 {
             from.advance(count);
@@ -174,7 +174,7 @@ impl Stream {
 
     /// Gives what has arrived, or 0 at the end of the stream. Of `flags`, only MSG_PEEK counts.
     #[inline]
-    pub fn receive(&mut self, kernel: &mut dyn Kernel, into: &mut Buffers, flags: i32) -> Result<usize> {
+    pub fn receive(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, flags: i32) -> Result<usize> {
         let peek = flags & libc::MSG_PEEK != 0;
         match self.on_fast_path() {
             Some(peer) => self.receive_from_lane(into, peek, peer),
@@ -183,7 +183,7 @@ impl Stream {
     }
 
     #[inline]
-    fn receive_from_lane(&mut self, into: &mut Buffers, peek: bool, peer: Flags) -> Result<usize> {
+    fn receive_from_lane(&mut self, into: &mut Sink, peek: bool, peer: Flags) -> Result<usize> {
         if let Some(lane) = &mut self.lane {
             if into.remaining() == 0 || into.is_null() {
                 if lane.unread().1 != 0 {
@@ -204,7 +204,7 @@ impl Stream {
         if peer.contains(Flags::ENDED) || self.is_read_shut() { Ok(0) } else { Err(Errno::AGAIN) }
     }
 
-    fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Buffers, peek: bool) -> Result<usize> {
+    fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, peek: bool) -> Result<usize> {
         self.catch_up(kernel);
         if self.has_leftover() {
             if into.is_null() {

@@ -11,7 +11,7 @@ use libc::iocb;
 
 use super::lock::Lock;
 use super::poll::Event;
-use super::task::Section;
+use super::thread::Section;
 use super::{Errno, Result, syscall};
 
 // From linux/aio_abi.h.

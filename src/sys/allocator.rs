@@ -8,7 +8,7 @@ use dlmalloc::Dlmalloc;
 
 use super::lock::Lock;
 use super::syscall;
-use super::task::Section;
+use super::thread::Section;
 
 pub(crate) static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
 

@@ -1,18 +1,28 @@
-//! A cursor over the buffers of one send or receive call.
+//! Cursors over the buffers of one call: a [`Source`] is only read, and a [`Sink`] is only written.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use libc::iovec;
 
-use super::{Errno, Result, net, syscall};
+use super::{Errno, Result, memory, net};
 
 /// The kernel moves at most this much in one call.
 const MOST: usize = 0x7fff_f000;
 
-/// The part of a call's buffers that is still to be sent or filled.
+/// The bytes that a send has yet to move.
+pub type Source<'a> = Cursor<'a, Readable>;
+/// The room that a receive has yet to fill.
+pub type Sink<'a> = Cursor<'a, Writable>;
+
 #[derive(Clone)]
-pub struct Buffers<'a> {
+pub enum Readable {}
+#[derive(Clone)]
+pub enum Writable {}
+
+#[derive(Clone)]
+pub struct Cursor<'a, Access> {
     /// The rest of the current buffer. Its length is zero only when nothing remains.
     start: *mut u8,
     len: usize,
@@ -20,12 +30,15 @@ pub struct Buffers<'a> {
     remaining: usize,
     /// MSG_TRUNC: received bytes are counted, and not stored.
     discards: bool,
-    borrow: PhantomData<&'a mut [u8]>,
+    borrow: PhantomData<(&'a mut [u8], Access)>,
 }
 
-impl<'a> Buffers<'a> {
+// SAFETY: the memory is lent for `'a`, whichever thread does the work.
+unsafe impl<Access> Send for Cursor<'_, Access> {}
+
+impl<'a, Access: Clone> Cursor<'a, Access> {
     /// # Safety
-    /// The memory stays readable for a send, or writable for a receive, during `'a`.
+    /// The memory stays readable for a source, or writable for a sink, during `'a`.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
         let len = len.min(MOST);
@@ -33,33 +46,17 @@ impl<'a> Buffers<'a> {
     }
 
     /// # Safety
-    /// As for [`Buffers::from_raw`], for every part.
+    /// As for [`Cursor::from_raw`], for every part.
     pub unsafe fn from_parts(parts: &'a [iovec]) -> Result<Self> {
         let mut remaining = 0usize;
         for part in parts {
             isize::try_from(part.iov_len).map_err(|_| Errno::INVAL)?;
             remaining = (remaining + part.iov_len).min(MOST);
         }
-        let mut buffers = Self { later: parts, remaining, ..Self::source(&[]) };
-        buffers.next_part();
-        Ok(buffers)
-    }
-
-    /// Bytes to send. The result must not be filled.
-    pub fn source(bytes: &'a [u8]) -> Self {
-        // SAFETY: the slice is readable.
-        unsafe { Self::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) }
-    }
-
-    pub fn sink(bytes: &'a mut [u8]) -> Self {
-        // SAFETY: the slice is writable.
-        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
-    }
-
-    /// A sink that throws `len` bytes away.
-    pub fn discard(len: usize) -> Self {
-        // SAFETY: a discarding sink never touches its memory.
-        Self { discards: true, ..unsafe { Self::from_raw(std::ptr::null_mut(), len) } }
+        let start = std::ptr::dangling_mut();
+        let mut cursor = Self { start, len: 0, later: parts, remaining, discards: false, borrow: PhantomData };
+        cursor.next_part();
+        Ok(cursor)
     }
 
     #[inline]
@@ -67,16 +64,15 @@ impl<'a> Buffers<'a> {
         self.remaining
     }
 
-    /// The next contiguous piece of memory. A discarding sink has none.
-    pub fn piece(&self) -> (*mut u8, usize) {
-        (self.start, if self.discards { 0 } else { self.len })
+    /// The addresses of the next contiguous piece of memory. A discarding sink has none.
+    #[inline]
+    pub fn piece(&self) -> std::ops::Range<usize> {
+        self.start as usize..(self.start as usize).saturating_add(if self.discards { 0 } else { self.len })
     }
 
-    /// All that remains, if it is one piece of real memory.
     #[inline]
-    pub fn as_whole(&self) -> Option<*mut [u8]> {
-        (self.len == self.remaining && !self.start.is_null())
-            .then(|| std::ptr::slice_from_raw_parts_mut(self.start, self.len))
+    fn is_one_piece(&self) -> bool {
+        self.len == self.remaining && !self.start.is_null()
     }
 
     /// Whether a copy would go through a null pointer, for which the kernel gives EFAULT.
@@ -88,12 +84,7 @@ impl<'a> Buffers<'a> {
 
     /// Whether the next piece is mapped memory. It takes a system call, so it is for large pieces.
     pub fn is_mapped(&self) -> bool {
-        let (start, len) = self.piece();
-        // SAFETY: getauxval only reads, and MS_ASYNC does nothing but look the range up.
-        unsafe {
-            let skew = start as usize % libc::getauxval(libc::AT_PAGESZ) as usize;
-            syscall!(SYS_msync, start as usize - skew, len + skew, libc::MS_ASYNC) != Err(Errno::NOMEM)
-        }
+        memory::is_mapped(self.piece())
     }
 
     /// The bytes before the next piece of `large` bytes or more, not counting the present one.
@@ -104,13 +95,22 @@ impl<'a> Buffers<'a> {
         Self { later, remaining, ..self.clone() }
     }
 
+    /// What follows the next `count` bytes.
+    pub fn after(&self, count: usize) -> Self {
+        let mut rest = self.clone();
+        rest.advance(count);
+        rest
+    }
+
     fn next_part(&mut self) {
         while let (0, [part, later @ ..]) = (self.len, self.later) {
-            (self.start, self.len, self.later) = (part.iov_base.cast(), part.iov_len.min(self.remaining), later);
+            self.start = part.iov_base.cast();
+            self.len = part.iov_len.min(self.remaining);
+            self.later = later;
         }
     }
 
-    /// Passes over up to `count` bytes, and gives `visit` each piece with its offset.
+    /// Passes over up to `count` bytes, and gives `visit` each piece with its length and its offset.
     #[inline]
     pub fn walk(&mut self, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
         let count = count.min(self.remaining);
@@ -131,6 +131,38 @@ impl<'a> Buffers<'a> {
         self.walk(count, |_, _, _| ());
     }
 
+    /// One non-blocking call on a kernel socket, by the first of two system calls if there is only one piece.
+    fn transfer(&mut self, socket: RawFd, [single, vectored]: [libc::c_long; 2], flags: i32) -> Result<usize> {
+        let (socket, flags) = (socket as usize, (flags | libc::MSG_DONTWAIT) as usize);
+        let moved = if self.later.is_empty() {
+            // SAFETY: the constructor's promise.
+            unsafe { super::raw(single, [socket, self.start as usize, self.len, flags, 0, 0]) }
+        } else {
+            let first = iovec { iov_base: self.start.cast(), iov_len: self.len };
+            let parts: smallvec::SmallVec<[iovec; 16]> =
+                [first].into_iter().chain(self.later.iter().copied()).collect();
+            let mut message = net::message(&parts);
+            // SAFETY: as above, and the message outlives the call.
+            unsafe { super::raw(vectored, [socket, &raw mut message as usize, flags, 0, 0, 0]) }
+        }?;
+        self.advance(moved);
+        Ok(moved)
+    }
+}
+
+impl<'a> Source<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        // SAFETY: the slice is readable.
+        unsafe { Self::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) }
+    }
+
+    /// All that remains, if it is one piece of real memory.
+    #[inline]
+    pub fn as_slice(&self) -> Option<&[u8]> {
+        // SAFETY: the constructor's promise.
+        self.is_one_piece().then(|| unsafe { std::slice::from_raw_parts(self.start, self.len) })
+    }
+
     /// Copies up to `count` bytes out of the buffers.
     ///
     /// # Safety
@@ -139,6 +171,42 @@ impl<'a> Buffers<'a> {
     pub unsafe fn drain_to(&mut self, to: *mut u8, count: usize) -> usize {
         // SAFETY: the promises of the caller and of the constructor.
         self.walk(count, |piece, len, at| unsafe { std::ptr::copy_nonoverlapping(piece, to.add(at), len) })
+    }
+
+    /// Appends up to `count` bytes to `to`.
+    pub fn append_to(&mut self, to: &mut Vec<u8>, count: usize) -> usize {
+        // SAFETY: the constructor's promise.
+        self.walk(count, |piece, len, _| to.extend_from_slice(unsafe { std::slice::from_raw_parts(piece, len) }))
+    }
+
+    pub fn send_on(&mut self, socket: RawFd, flags: i32) -> Result<usize> {
+        self.transfer(socket, [libc::SYS_sendto, libc::SYS_sendmsg], flags | libc::MSG_NOSIGNAL)
+    }
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the slice is writable.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// A sink that throws `len` bytes away.
+    pub fn discard(len: usize) -> Self {
+        // SAFETY: a discarding sink never touches its memory.
+        Self { discards: true, ..unsafe { Self::from_raw(std::ptr::null_mut(), len) } }
+    }
+
+    /// All that remains, if it is one piece of real memory.
+    #[inline]
+    pub fn as_slice(&mut self) -> Option<&mut [MaybeUninit<u8>]> {
+        // SAFETY: the constructor's promise.
+        self.is_one_piece().then(|| unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) })
+    }
+
+    /// The same memory, to read back what has been received into it. A discarding sink gives an empty source.
+    pub fn as_source(&self) -> Source<'a> {
+        let Self { start, len, later, remaining, discards, .. } = *self;
+        if discards { Source::new(&[]) } else { Source { start, len, later, remaining, discards, borrow: PhantomData } }
     }
 
     /// Copies up to `count` bytes into the buffers.
@@ -161,37 +229,8 @@ impl<'a> Buffers<'a> {
         unsafe { self.fill_from(bytes.as_ptr(), bytes.len()) }
     }
 
-    /// Appends up to `count` bytes to `to`.
-    pub fn append_to(&mut self, to: &mut Vec<u8>, count: usize) -> usize {
-        // SAFETY: the constructor's promise.
-        self.walk(count, |piece, len, _| to.extend_from_slice(unsafe { std::slice::from_raw_parts(piece, len) }))
-    }
-
-    /// One non-blocking send on a kernel socket.
-    pub fn send_on(&mut self, socket: RawFd, flags: i32) -> Result<usize> {
-        self.transfer(socket, [libc::SYS_sendto, libc::SYS_sendmsg], flags | libc::MSG_NOSIGNAL)
-    }
-
-    /// One non-blocking receive on a kernel socket.
     pub fn receive_on(&mut self, socket: RawFd, flags: i32) -> Result<usize> {
         let flags = if self.discards { flags | libc::MSG_TRUNC } else { flags };
         self.transfer(socket, [libc::SYS_recvfrom, libc::SYS_recvmsg], flags)
-    }
-
-    fn transfer(&mut self, socket: RawFd, [single, vectored]: [libc::c_long; 2], flags: i32) -> Result<usize> {
-        let (socket, flags) = (socket as usize, (flags | libc::MSG_DONTWAIT) as usize);
-        let moved = if self.later.is_empty() {
-            // SAFETY: the constructor's promise.
-            unsafe { super::raw(single, [socket, self.start as usize, self.len, flags, 0, 0]) }
-        } else {
-            let first = iovec { iov_base: self.start.cast(), iov_len: self.len };
-            let parts: smallvec::SmallVec<[iovec; 16]> =
-                [first].into_iter().chain(self.later.iter().copied()).collect();
-            let mut message = net::message(&parts);
-            // SAFETY: as above, and the message outlives the call.
-            unsafe { super::raw(vectored, [socket, &raw mut message as usize, flags, 0, 0, 0]) }
-        }?;
-        self.advance(moved);
-        Ok(moved)
     }
 }

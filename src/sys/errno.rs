@@ -6,6 +6,12 @@ pub struct Errno(pub i32);
 
 pub type Result<T> = std::result::Result<T, Errno>;
 
+impl From<rustix::io::Errno> for Errno {
+    fn from(error: rustix::io::Errno) -> Self {
+        Self(error.raw_os_error())
+    }
+}
+
 impl Errno {
     pub const AGAIN: Self = Self(libc::EAGAIN);
     pub const BADF: Self = Self(libc::EBADF);

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use libc::POLLNVAL;
 
 use super::private::{self, FD_LIMIT};
-use super::{fd, poll, task};
+use super::{fd, poll, thread};
 
 const SMALLEST_TABLE: RawFd = 64;
 
@@ -38,7 +38,7 @@ pub fn note_real_size() {
     if IS_STRETCHED.load(Relaxed) {
         return;
     }
-    let status = task::without_cancellation(|| std::fs::read("/proc/self/status")).unwrap_or_default();
+    let status = thread::without_cancellation(|| std::fs::read("/proc/self/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse::<usize>().ok());
     size.filter(|size| (1..=libc::FD_SETSIZE).contains(size)).into_iter().for_each(|size| note(size - 1));

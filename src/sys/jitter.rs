@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::clock::{self, Instant};
-use super::{syscall, task};
+use super::syscall;
 
 const LONGEST_PAUSE_MICROSECONDS: u64 = 2000;
 
@@ -43,7 +43,7 @@ pub fn pause() {
     }
     let start = Instant::now();
     match chance.u32(..8) {
-        0 => task::yield_now(),
+        0 => rustix::thread::sched_yield(),
         shortening => {
             let span = Duration::from_micros(chance.u64(..LONGEST_PAUSE_MICROSECONDS) >> (shortening - 1));
             let span = clock::timespec(span);

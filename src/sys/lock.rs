@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::clock::{self, Instant};
-use super::{race_point, syscall, task};
+use super::{race_point, syscall};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -78,7 +78,7 @@ impl<T> Lock<T> {
         if state == OVERDUE {
             let until = Instant::now() + PATIENCE;
             while self.turns.load(Relaxed) == turns && Instant::now() < until {
-                task::yield_now();
+                rustix::thread::sched_yield();
             }
         }
     }

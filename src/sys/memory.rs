@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 
 use super::private::PrivateFd;
-use super::{Errno, Result, fd, syscall};
+use super::{Errno, Result, fd, process, syscall};
 
 /// An owned, readable and writable mapping, zeroed at first.
 pub struct Mapping {
@@ -70,7 +70,7 @@ pub fn file() -> Result<PrivateFd> {
 /// A memory file whose size can never change, so that no holder can make another's access fault.
 pub fn sealed_file(len: usize) -> Result<PrivateFd> {
     // Growing a file past the limit would raise SIGXFSZ.
-    if super::task::limit(libc::RLIMIT_FSIZE).rlim_cur < len as u64 {
+    if process::limit(rustix::process::Resource::Fsize) < len as u64 {
         return Err(Errno(libc::EFBIG));
     }
     let file = file()?;
@@ -96,6 +96,19 @@ pub fn punch_hole(file: RawFd, offset: u64, len: usize) {
     let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
     // SAFETY: no pointers.
     let _ = unsafe { syscall!(SYS_fallocate, file, mode, offset, len) };
+}
+
+pub fn page_size() -> usize {
+    // SAFETY: getauxval only reads.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// Whether all of the range is mapped.
+pub fn is_mapped(range: std::ops::Range<usize>) -> bool {
+    let start = range.start - range.start % page_size();
+    // SAFETY: MS_ASYNC does nothing but look the range up.
+    let synced = unsafe { rustix::mm::msync(start as _, range.end - start, rustix::mm::MsyncFlags::ASYNC) };
+    synced != Err(rustix::io::Errno::NOMEM)
 }
 
 /// Whether the word that holds `address` can be written. The kernel tries, by adding zero to it atomically.

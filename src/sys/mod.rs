@@ -17,9 +17,13 @@ pub mod lock;
 pub mod memory;
 pub mod net;
 pub mod next;
+pub mod own_thread;
 pub mod poll;
 pub mod private;
-pub mod task;
+pub mod process;
+pub mod random;
+pub mod signal;
+pub mod thread;
 pub mod verbs;
 pub mod watch;
 

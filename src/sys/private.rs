@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 
-use libc::RLIMIT_NOFILE;
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use super::clock::Instant;
 use super::lock::Lock;
-use super::task::Section;
-use super::{Errno, Result, extent, fd, task};
+use super::thread::{Section, Thread};
+use super::{Errno, Result, extent, fd};
 
 /// Descriptors from this number up are left to the kernel.
 pub const FD_LIMIT: usize = 1 << 20;
@@ -54,8 +54,8 @@ impl Registry {
     }
 
     fn copy_up(&self, fd: RawFd) -> Result<RawFd> {
-        let limit = task::limit(RLIMIT_NOFILE);
-        copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, limit.rlim_cur.min(FD_LIMIT as u64) as i32))
+        let limit = getrlimit(Resource::Nofile);
+        copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, capped(limit.current) as i32))
     }
 
     /// Copies `fd` into the upper part of the program's range, and never takes more than half of that.
@@ -81,20 +81,24 @@ pub fn is_private(fd: RawFd) -> bool {
 /// Whether `fd` is one that the caller must find closed. The verbs libraries, which run inside ours, do use them.
 #[inline]
 pub fn is_hidden(fd: RawFd) -> bool {
-    is_private(fd) && !task::Thread::current().is_inside()
+    is_private(fd) && !Thread::current().is_inside()
+}
+
+fn capped(limit: Option<u64>) -> u64 {
+    limit.unwrap_or(u64::MAX).min(FD_LIMIT as u64)
 }
 
 /// Copies `fd` above the soft limit, which is raised for that one call.
-fn copy_beyond(fd: RawFd, limit: libc::rlimit) -> Result<RawFd> {
-    let raised = libc::rlimit { rlim_cur: limit.rlim_max.min(FD_LIMIT as u64), ..limit };
-    if limit.rlim_cur > HIGHEST_START || raised.rlim_cur <= limit.rlim_cur {
+fn copy_beyond(fd: RawFd, limit: Rlimit) -> Result<RawFd> {
+    let (soft, hard) = (capped(limit.current), capped(limit.maximum));
+    if soft > HIGHEST_START || hard <= soft {
         return Err(Errno::MFILE);
     }
-    let before = task::swap_limit(RLIMIT_NOFILE, Some(raised))?;
-    let copy = fd::control(fd, libc::F_DUPFD_CLOEXEC, limit.rlim_cur as RawFd);
+    let before = prlimit(None, Resource::Nofile, Rlimit { current: Some(hard), ..limit })?;
+    let copy = fd::control(fd, libc::F_DUPFD_CLOEXEC, soft as RawFd);
     // Another thread may have set a limit meanwhile, and that one must stand.
-    match task::swap_limit(RLIMIT_NOFILE, Some(before)) {
-        Ok(found) if found.rlim_cur != raised.rlim_cur => drop(task::swap_limit(RLIMIT_NOFILE, Some(found))),
+    match prlimit(None, Resource::Nofile, before) {
+        Ok(found) if found.current != Some(hard) => drop(prlimit(None, Resource::Nofile, found)),
         _ => {}
     }
     copy
@@ -104,8 +108,8 @@ fn copy_beyond(fd: RawFd, limit: libc::rlimit) -> Result<RawFd> {
 pub fn has_room_for_lane() -> bool {
     /// More than one rendezvous and a few waiting threads take.
     const RESERVE: u64 = 16;
-    let (limit, open) = (task::limit(RLIMIT_NOFILE), OPEN.lock());
-    let (soft, count) = (limit.rlim_cur.min(FD_LIMIT as u64), open.0.len() as u64 + RESERVE);
+    let (limit, open) = (getrlimit(Resource::Nofile), OPEN.lock());
+    let (soft, count) = (capped(limit.current), open.0.len() as u64 + RESERVE);
     let (base, budget) = range_within(soft as RawFd);
     // Numbers are given out from the bottom, so the lowest free one tells how full the table is.
     let lowest_free = || open.0.keys().next().and_then(|&any| fd::control(any, libc::F_DUPFD_CLOEXEC, base).ok());
@@ -114,7 +118,7 @@ pub fn has_room_for_lane() -> bool {
             .inspect(|&probe| fd::close(probe))
             .is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
     };
-    (soft <= HIGHEST_START && soft + count <= limit.rlim_max) || (count < budget as u64 && is_roomy())
+    (soft <= HIGHEST_START && soft + count <= capped(limit.maximum)) || (count < budget as u64 && is_roomy())
 }
 
 /// Where in the program's own range the library's descriptors start, and how many there may be.
@@ -123,12 +127,12 @@ fn range_within(limit: RawFd) -> (RawFd, RawFd) {
 }
 
 pub fn is_below_limit(fd: RawFd) -> bool {
-    (fd as u64) < task::limit(RLIMIT_NOFILE).rlim_cur
+    (fd as u64) < capped(getrlimit(Resource::Nofile).current)
 }
 
 /// How many private descriptors the program could have had for itself.
 pub fn count_below_limit() -> usize {
-    let (_section, limit) = (Section::enter(), task::limit(RLIMIT_NOFILE).rlim_cur.min(FD_LIMIT as u64));
+    let (_section, limit) = (Section::enter(), capped(getrlimit(Resource::Nofile).current));
     OPEN.lock().0.range(..limit as RawFd).count()
 }
 

@@ -3,7 +3,6 @@
 //! A thread that unmaps watched memory sleeps until the event has been read, and may hold any lock meanwhile, even
 //! malloc's. So the reader is a thread of its own, which takes one lock that nobody allocates under.
 
-use std::ffi::c_void;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -13,9 +12,10 @@ use std::time::Duration;
 use super::clock::Instant;
 use super::lock::Lock;
 use super::memory::Mapping;
+use super::own_thread::OwnThread;
 use super::poll::{self, Event};
 use super::private::PrivateFd;
-use super::task::{self, Section};
+use super::thread::{self, Section};
 use super::{Errno, Result, fd, syscall};
 
 // From linux/userfaultfd.h.
@@ -83,7 +83,7 @@ struct Shared {
 
 pub struct Watcher {
     shared: Arc<Shared>,
-    thread: libc::pthread_t,
+    thread: Option<OwnThread>,
     /// Watched memory of our own, to ask the kernel about.
     probe: Mapping,
     page: usize,
@@ -134,8 +134,8 @@ impl Watcher {
         let changes =
             Changes { places: [const { Place::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
         let shared = Arc::new(Shared { changes: Lock::new(changes), faults, stop: Event::new()? });
-        // SAFETY: `drop` joins the thread before the shared part goes.
-        let thread = unsafe { task::spawn(read_events, Arc::as_ptr(&shared).cast_mut().cast()) }?;
+        let reader = shared.clone();
+        let thread = Some(OwnThread::spawn(c"sidelane-watch", move || read_events(&reader))?);
         let watcher = Self { shared, thread, probe, page };
         watcher.register(watcher.probe.at(0) as usize..watcher.probe.at(page) as usize)?;
         Ok(watcher)
@@ -171,7 +171,9 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        task::join(self.thread, || self.shared.stop.set());
+        if let Some(thread) = self.thread.take() {
+            thread.join(|| self.shared.stop.set());
+        }
     }
 }
 
@@ -194,7 +196,7 @@ impl Area {
 
     /// The mappings that hold a part of `range`, in order. Without /proc there are none.
     fn holding(range: &Range<usize>) -> Vec<Self> {
-        let maps = task::without_cancellation(|| std::fs::read("/proc/self/maps")).unwrap_or_default();
+        let maps = thread::without_cancellation(|| std::fs::read("/proc/self/maps")).unwrap_or_default();
         let areas = maps.split(|&byte| byte == b'\n').map_while(Self::parse);
         areas.skip_while(|area| area.range.end <= range.start).take_while(|area| area.range.start < range.end).collect()
     }
@@ -225,21 +227,17 @@ fn is_copied(range: Range<usize>) -> bool {
     let mut entries = vec![[0; 8]; end - first];
     let read = || File::open("/proc/self/pagemap")?.read_exact_at(entries.as_flattened_mut(), 8 * first as u64);
     let is_own = |entry: u64| entry & (PAGE_PRESENT | PAGE_SWAPPED) != 0 && entry & PAGE_OF_FILE == 0;
-    task::without_cancellation(read).is_ok() && entries.into_iter().map(u64::from_ne_bytes).all(is_own)
+    thread::without_cancellation(read).is_ok() && entries.into_iter().map(u64::from_ne_bytes).all(is_own)
 }
 
-extern "C" fn read_events(shared: *mut c_void) -> *mut c_void {
-    let _section = Section::enter();
-    task::name_thread(c"sidelane-watch");
-    // SAFETY: `Watcher::start` passed it, and keeps it until this thread has ended.
-    let shared = unsafe { &*shared.cast::<Shared>() };
+fn read_events(shared: &Shared) {
     loop {
         let mut entries = [shared.faults.get(), shared.stop.fd()].map(|fd| poll::entry(fd, libc::POLLIN));
         let _ = poll::wait(&mut entries, None);
         if entries[1].revents != 0 {
             // A thread's own end unmaps memory, and nobody would read that event. This closes it without a lock.
             let _ = fd::replace(shared.stop.fd(), shared.faults.get());
-            return std::ptr::null_mut();
+            return;
         }
         let (mut changes, mut message) = (shared.changes.lock(), [0; MESSAGE_LEN]);
         while fd::read(shared.faults.get(), &mut message) == Ok(MESSAGE_LEN) {

@@ -12,7 +12,7 @@ use super::Cookie;
 use crate::driver::{Handle, table};
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::poll::{self, Event};
-use crate::sys::task::Section;
+use crate::sys::thread::Section;
 use crate::sys::{Errno, Result, fd};
 
 /// A registration that must be looked at in user space: the connection, and the descriptor that was registered.

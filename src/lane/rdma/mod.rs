@@ -15,16 +15,17 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use memory::Memory;
-pub(crate) use memory::forget_pinned;
-pub use rendezvous::{Options, could_reach, load_libraries, start};
 
 use super::ring::Ring;
 use super::{Interest, Kind, Lane, Traits, Zcopy};
 use crate::sys::Result;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::verbs::{CmId, Completion, QueuePair};
 use crate::wire::rdma::{Credit, Message, RECEIVES, Remote};
 use crate::wire::{Flags, Status};
+
+pub(crate) use memory::forget_pinned;
+pub use rendezvous::{Options, could_reach, load_libraries, start};
 
 /// The depth of the send queue: every receive that the peer has, and requests that wait for a signalled one.
 const SENDS: u32 = 256;
@@ -223,7 +224,7 @@ impl Lane for Rdma {
         self.send_message(Message::Status(status));
     }
 
-    fn write(&mut self, from: &mut Buffers) -> usize {
+    fn write(&mut self, from: &mut Source) -> usize {
         let count = from.remaining().min(self.room());
         self.zcopy.costs.time_copy(count, || self.outgoing.put(self.written, from, count));
         self.written += count as u64;
@@ -278,7 +279,7 @@ impl Lane for Rdma {
         self.peer_consumed + self.zcopy.outgoing.sent
     }
 
-    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         let count = into.remaining().min(self.available());
         self.zcopy.costs.time_copy(count, || self.incoming.get(self.consumed, into, count));
         if !peek && count != 0 {
@@ -308,8 +309,8 @@ impl Lane for Rdma {
         }
     }
 
-    fn hush(&mut self) {
-        self.armed &= !self.pair.hush();
+    fn drain_bell(&mut self) {
+        self.armed &= !self.pair.drain_bell();
     }
 
     fn confirm(&mut self) -> bool {

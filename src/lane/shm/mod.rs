@@ -9,16 +9,17 @@ use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use protocol::{Bell, Protocol};
-pub use rendezvous::start;
 
 use super::ring::Ring;
 use super::{Interest, Kind, Lane, Traits};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, net, task};
+use crate::sys::{Errno, net, process};
 use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Status};
+
+pub use rendezvous::start;
 
 const STEP: usize = 32 << 10;
 /// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
@@ -37,7 +38,7 @@ struct Shm {
 
 impl Bell for PrivateFd {
     fn ring(&self) {
-        // A full socket is readable already, and a closed one shows in `hush`.
+        // A full socket is readable already, and a closed one shows in `drain_bell`.
         let _ = net::send(self.get(), &[0]);
     }
 }
@@ -55,7 +56,7 @@ impl Shm {
         let traits = Traits {
             kind: Kind::Shm,
             capacity: ring_size,
-            identity: task::effective_uid().into(),
+            identity: process::effective_uid().into(),
             peer_identity: peer.uid.into(),
         };
         let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
@@ -88,7 +89,7 @@ impl Lane for Shm {
         self.protocol.publish(status);
     }
 
-    fn write(&mut self, from: &mut Buffers) -> usize {
+    fn write(&mut self, from: &mut Source) -> usize {
         self.protocol.write(from.remaining(), |offset, count| self.stores.put(&self.outgoing, offset, from, count))
     }
 
@@ -133,7 +134,7 @@ impl Lane for Shm {
         offset
     }
 
-    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         self.protocol.read(into.remaining(), peek, |offset, count| self.incoming.get(offset, into, count))
     }
 
@@ -151,7 +152,7 @@ impl Lane for Shm {
         self.protocol.arm(data | room);
     }
 
-    fn hush(&mut self) {
+    fn drain_bell(&mut self) {
         match net::receive(self.bell(), &mut [0; 256]) {
             Ok(1..) | Err(Errno::AGAIN) => {}
             Ok(0) | Err(_) => self.protocol.fault |= Flags::DOWN,

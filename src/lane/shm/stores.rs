@@ -6,7 +6,7 @@
 
 use crate::lane::rate::Rate;
 use crate::lane::ring::Ring;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::memory;
 
@@ -24,7 +24,7 @@ pub(super) struct Stores {
 
 impl Stores {
     #[inline]
-    pub fn put(&mut self, ring: &Ring, offset: u64, from: &mut Buffers, count: usize) {
+    pub fn put(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) {
         if count < SHORTEST || !memory::CAN_STREAM {
             ring.put(offset, from, count);
         } else {
@@ -32,7 +32,7 @@ impl Stores {
         }
     }
 
-    fn put_long(&mut self, ring: &Ring, offset: u64, from: &mut Buffers, count: usize) {
+    fn put_long(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) {
         let (streams, start) = (self.streams_next(), Instant::now());
         if streams {
             ring.put_past_cache(offset, from, count)
@@ -89,7 +89,7 @@ mod tests {
         for (offset, count) in (3900..4100).flat_map(|offset| [0, 1, 63, 64, 65, 191, 999].map(|count| (offset, count)))
         {
             ring.put_slice(0, &[0; SIZE]);
-            ring.put_past_cache(offset, &mut Buffers::source(&bytes[1..]), count);
+            ring.put_past_cache(offset, &mut Source::new(&bytes[1..]), count);
             let mut found = Vec::new();
             ring.append_to(offset, &mut found, SIZE);
             assert_eq!(found, [&bytes[1..=count], &vec![0; SIZE - count]].concat());

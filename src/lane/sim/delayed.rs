@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Cable, Signal, Wire, zcopy};
 use crate::lane::{Interest, Kind, Lane, Traits, Zcopy};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Status};
 
@@ -229,7 +229,7 @@ impl Wire {
         self.ports[side].queues.armed = true;
     }
 
-    pub(super) fn hush(&mut self, side: usize) {
+    pub(super) fn drain_bell(&mut self, side: usize) {
         let port = &mut self.ports[side];
         port.queues.armed &= !std::mem::take(&mut port.bell).level;
     }
@@ -268,7 +268,7 @@ impl Lane for Delayed {
         self.cable.wire().send_message(self.side, Body::Status(status));
     }
 
-    fn write(&mut self, from: &mut Buffers) -> usize {
+    fn write(&mut self, from: &mut Source) -> usize {
         let mut wire = self.cable.wire();
         assert!(!wire.ports[self.side].transfers.is_offering(), "a write overtook an offer");
         let room = wire.capacity - wire.held(self.side).len();
@@ -296,7 +296,7 @@ impl Lane for Delayed {
         offset
     }
 
-    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         let mut wire = self.cable.wire();
         let count = into.fill(wire.available(self.side));
         if !peek && count != 0 {
@@ -321,8 +321,8 @@ impl Lane for Delayed {
         self.cable.wire().arm(self.side);
     }
 
-    fn hush(&mut self) {
-        self.cable.wire().hush(self.side);
+    fn drain_bell(&mut self) {
+        self.cable.wire().drain_bell(self.side);
     }
 
     fn alarm(&self) -> Option<RawFd> {

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 
 use super::{Cable, Port, Signal};
 use crate::lane::{Interest, Lane, Traits};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
 use crate::wire::{Flags, Status};
 
@@ -52,7 +52,7 @@ impl Lane for Immediate {
         });
     }
 
-    fn write(&mut self, from: &mut Buffers) -> usize {
+    fn write(&mut self, from: &mut Source) -> usize {
         self.with(|ours, theirs| {
             let room = self.traits.capacity - held(ours, theirs).len();
             let count = from.append_to(&mut ours.written, room);
@@ -76,7 +76,7 @@ impl Lane for Immediate {
         self.unconsumed().0
     }
 
-    fn read(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         self.with(|ours, theirs| {
             let count = into.fill(held(theirs, ours));
             if !peek && count != 0 {
@@ -103,7 +103,7 @@ impl Lane for Immediate {
         self.with(|ours, _| ours.waits |= WAITS_FOR_STATUS | data | room);
     }
 
-    fn hush(&mut self) {
+    fn drain_bell(&mut self) {
         // The bell is a stream socket, so its end shows only once the bytes before it have been read.
         self.with(|ours, theirs| match theirs.dropped {
             true if std::mem::take(&mut ours.bell_has_bytes) => {}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Wire;
 use super::delayed::{Body, Delayed, Move, PAYLOAD_RESERVE};
 use crate::lane::{PeerOffers, Zcopy};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 
 const SMALLEST_TARGET: usize = 16;
@@ -91,7 +91,7 @@ impl Wire {
             if self.cut || !self.ports[side].fault.is_empty() || self.ports[side].alarm.level {
                 break;
             }
-            self.hush(side);
+            self.drain_bell(side);
             for sender in [side, peer] {
                 if self.can_deliver(sender) {
                     self.make(Move::Deliver(sender));
@@ -114,7 +114,7 @@ impl Wire {
 }
 
 impl Zcopy for Delayed {
-    unsafe fn offer(&mut self, from: &Buffers, _: crate::lane::Terms) -> crate::sys::Result<usize> {
+    unsafe fn offer(&mut self, from: &Source, _: crate::lane::Terms) -> crate::sys::Result<usize> {
         let mut wire = self.cable.wire();
         let expiry = Some(wire.now + PATIENCE);
         let port = &mut wire.ports[self.side];
@@ -171,11 +171,11 @@ impl Zcopy for Delayed {
         port.transfers.incoming.is_some() && wire.available(self.side).is_empty() && port.fault.is_empty()
     }
 
-    fn take(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn take(&mut self, into: &mut Sink, peek: bool) -> usize {
         let (mut wire, side) = (self.cable.wire(), self.side);
         let transfers = &mut wire.ports[side].transfers;
         let Some((id, left)) = transfers.incoming else { return 0 };
-        let len = into.piece().1.min(left);
+        let len = into.piece().len().min(left);
         if peek || len < SMALLEST_TARGET.min(left) {
             transfers.incoming = None;
             wire.send_message(side, Body::Zcopy(Message::Decline { id }));

@@ -8,7 +8,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLEXCLUSIVE, epoll_ev
 use crate::driver::interest::Set;
 use crate::driver::table::{self, Entry};
 use crate::driver::{Held, Stage};
-use crate::sys::task::Section;
+use crate::sys::thread::Section;
 use crate::sys::{Errno, Result};
 
 /// The flags that the kernel allows beside EPOLLEXCLUSIVE.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::driver::interest::{Look, Member, Set};
 use crate::driver::{self, Handle, Held};
-use crate::sys::task::Section;
+use crate::sys::thread::Section;
 
 /// What a scan found.
 #[derive(Default)]

@@ -14,7 +14,7 @@ use crate::next;
 use crate::readiness::spin::{Spinner, Step};
 use crate::readiness::waiter::answer_bell;
 use crate::readiness::{Patience, pace};
-use crate::sys::task::{self, Section};
+use crate::sys::thread::{self, Section};
 use crate::sys::{Errno, Result, clock, memory, poll};
 
 /// One call gives at most this many of the kernel's events.
@@ -140,7 +140,7 @@ impl Wait<'_> {
     /// Sleeps in the kernel, unless a member is hot. Those of a nested set always are, and its wake speaks for them.
     fn sleep(&mut self, patience: &mut Patience, clock: Clock) -> Result<usize> {
         let set = self.set.clone();
-        let (alarm, sleeper) = {
+        let (sleep_event, sleeper) = {
             let _section = Section::enter();
             let mut state = set.lock();
             if !state.hot.is_empty() && !set.is_nested() {
@@ -150,8 +150,8 @@ impl Wait<'_> {
             (state.wake_fd(), Sleeper(&set))
         };
         let limit = patience.allowance();
-        let count =
-            patience.guard(alarm, || cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))?;
+        let count = patience
+            .guard(sleep_event, || cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))?;
         drop(sleeper);
         let from_kernel = self.translate(count);
         pace::note(from_kernel, 0);
@@ -244,7 +244,7 @@ fn is_writable(events: &mut [epoll_event]) -> bool {
 
 /// Gives `None` for an instance that the library does not follow, and for an array that the kernel will refuse.
 pub fn wait(epoll: RawFd, events: &mut [epoll_event], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
-    task::cancellation_point();
+    thread::cancellation_point();
     let set = Set::find(epoll).filter(|_| is_writable(events))?;
     let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = {
         let _section = Section::enter();

@@ -6,21 +6,21 @@ use super::host::{Host, Stage};
 use super::ledger::Ledger;
 use crate::stream::Kernel;
 use crate::stream::offer::Offer;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::{Errno, Result};
 
 impl Host {
     pub fn send(&mut self, ledger: &mut Ledger, count: usize) -> Result<usize> {
         let side = self.socket.side;
         let bytes = ledger.next_bytes(side, count);
-        let mut from = Buffers::source(&bytes);
+        let mut from = Source::new(&bytes);
         let is_unseen = self.stream.is_plain() && !self.stream.is_too_early() && std::mem::take(&mut self.bypasses);
         let result = match &mut self.stage {
             Stage::Driven if is_unseen => {
                 self.socket.send(&mut from, 0).inspect(|&sent| self.stream.sent.tcp += sent as u64)
             }
-            Stage::Direct(parcel) => {
-                let result = parcel.error.take().map_or_else(|| self.socket.send(&mut from, 0), Err);
+            Stage::Direct(handover) => {
+                let result = handover.error.take().map_or_else(|| self.socket.send(&mut from, 0), Err);
                 result.inspect(|&sent| self.stream.count_direct_send(sent))
             }
             _ => self.call(|stream, kernel| stream.send(kernel, &mut from, 0)),
@@ -42,18 +42,18 @@ impl Host {
 
     pub fn receive(&mut self, ledger: &mut Ledger, count: usize, peek: bool) -> Result<usize> {
         let (mut bytes, flags) = (vec![0; count], if peek { libc::MSG_PEEK } else { 0 });
-        let mut into = Buffers::sink(&mut bytes);
+        let mut into = Sink::new(&mut bytes);
         let result = match &mut self.stage {
-            Stage::Direct(parcel) => {
-                let result = match into.fill(&parcel.leftover) {
+            Stage::Direct(handover) => {
+                let result = match into.fill(&handover.leftover) {
                     // The stand-in socket gives a reset to a reader, and EPIPE only to a writer.
-                    0 if parcel.ended => parcel.error.take_if(|error| *error != Errno::PIPE).map_or(Ok(0), Err),
+                    0 if handover.ended => handover.error.take_if(|error| *error != Errno::PIPE).map_or(Ok(0), Err),
                     0 => match self.socket.receive(&mut into, flags) {
-                        Ok(0) => parcel.error.take().map_or(Ok(0), Err),
+                        Ok(0) => handover.error.take().map_or(Ok(0), Err),
                         other => other,
                     },
                     count if peek => Ok(count),
-                    count => Ok(parcel.leftover.drain(..count).len()),
+                    count => Ok(handover.leftover.drain(..count).len()),
                 };
                 result.inspect(|&received| self.stream.count_direct_receive(if peek { 0 } else { received }))
             }
@@ -86,8 +86,8 @@ impl Host {
     pub fn poll(&mut self, ledger: &mut Ledger, wanted: i16) -> i16 {
         let releases = self.releases;
         let events = match &self.stage {
-            Stage::Direct(parcel) => {
-                let input = if parcel.ended { wanted & (POLLIN | POLLRDHUP) } else { 0 };
+            Stage::Direct(handover) => {
+                let input = if handover.ended { wanted & (POLLIN | POLLRDHUP) } else { 0 };
                 self.socket.poll(wanted) | input
             }
             _ => self.call(|stream, kernel| stream.poll(kernel, wanted)),

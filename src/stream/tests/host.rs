@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::tcp::Socket;
 use crate::lane::sim::{Cable, Plug, Port};
-use crate::stream::{Kernel, Needs, Parcel, Policy, Start, Stream};
+use crate::stream::{Handover, Kernel, Needs, Policy, Start, Stream};
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason};
 
@@ -24,8 +24,8 @@ pub enum Heir {
 pub enum Stage {
     Driven,
     Releasing(Heir),
-    /// Calls go to the kernel, after whatever the parcel holds.
-    Direct(Parcel),
+    /// Calls go to the kernel, after whatever the handover holds.
+    Direct(Handover),
     Closing,
     Gone,
 }
@@ -115,7 +115,7 @@ impl Host {
                 self.exit();
             }
             Stage::Releasing(heir) if self.stream.is_settled() => self.bequeath(heir),
-            Stage::Driven if self.stream.is_kernel_only() => self.stage = Stage::Direct(Parcel::default()),
+            Stage::Driven if self.stream.is_kernel_only() => self.stage = Stage::Direct(Handover::default()),
             _ => {}
         }
         self.revision = self.stream.revision();
@@ -135,21 +135,21 @@ impl Host {
 
     fn bequeath(&mut self, heir: Heir) {
         self.shows_stray_reset |= self.stream.hides_reset && heir == Heir::Stranger;
-        let parcel = self.stream.pack(&mut self.socket);
-        trace!("    packed {parcel:?}");
+        let handover = self.stream.pack(&mut self.socket);
+        trace!("    packed {handover:?}");
         (self.stage, self.releases) = (Stage::Driven, self.releases + 1);
         if heir == Heir::Stranger {
             // Code that the library cannot see gets only the room that the kernel has.
             self.take_promise(libc::POLLOUT);
-            self.stage = Stage::Direct(parcel);
+            self.stage = Stage::Direct(handover);
         } else if heir == Heir::Pinned {
-            self.stream.unpack(parcel);
+            self.stream.unpack(handover);
             self.stream.pin(Reason::SocketOption);
-        } else if heir == Heir::Holder || !parcel.is_only_counts() || !parcel.debts.is_empty() {
-            let had_lane = self.policy.start == Start::Required && parcel.tcp_written != 0;
+        } else if heir == Heir::Holder || !handover.is_only_counts() || !handover.debts.is_empty() {
+            let had_lane = self.policy.start == Start::Required && handover.tcp_written != 0;
             let start = if had_lane { Start::Eager } else { self.policy.start };
             self.stream.restart(Policy { start, ..self.policy }, self.socket.now());
-            self.stream.unpack(parcel);
+            self.stream.unpack(handover);
         }
     }
 

@@ -10,7 +10,7 @@ use super::ledger::Ledger;
 use super::random::Random;
 use crate::stream::Kernel;
 use crate::sys::Errno;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 
 const ZCOPY_THRESHOLD: usize = 48;
@@ -131,7 +131,7 @@ impl Thread {
         if part >= ZCOPY_THRESHOLD && !std::mem::take(&mut self.must_copy) && host.is_driven() && random.one_in(2) {
             let bytes = ledger.next_bytes(host.socket.side, part);
             // SAFETY: the thread keeps the bytes until it has withdrawn them.
-            if host.call(|stream, kernel| unsafe { stream.offer(kernel, &Buffers::source(&bytes), Default::default()) })
+            if host.call(|stream, kernel| unsafe { stream.offer(kernel, &Source::new(&bytes), Default::default()) })
                 != Ok(0)
             {
                 trace!("    offer {part}");

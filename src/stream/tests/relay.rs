@@ -2,7 +2,7 @@
 
 use crate::lane::Kind;
 use crate::lane::sim::{Cable, Plug};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Source;
 use crate::wire::{Flags, Status};
 
 pub struct Relay {
@@ -17,7 +17,7 @@ impl Relay {
         let (client_cable, [client, mut facing_client]) = Cable::connect(kind, capacity, true);
         let (server_cable, [mut facing_server, server]) = Cable::connect(kind, capacity, true);
         for lane in [&mut facing_client, &mut facing_server] {
-            lane.write(&mut Buffers::source(b"forged payload"));
+            lane.write(&mut Source::new(b"forged payload"));
         }
         let legs = [(client_cable.clone(), facing_client), (server_cable.clone(), facing_server)];
         (Self { legs, shown: Default::default() }, [(client_cable, client), (server_cable, server)])

@@ -8,7 +8,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
 
 use super::random::Random;
 use crate::stream::{Kernel, TcpState};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::{Errno, Result};
 use crate::wire::{Nonce, Record};
@@ -207,7 +207,7 @@ impl Kernel for Socket {
         Some((u128::from(random.next()) << 64 | u128::from(random.next() << 8)).to_le_bytes())
     }
 
-    fn send(&mut self, from: &mut Buffers, _flags: i32) -> Result<usize> {
+    fn send(&mut self, from: &mut Source, _flags: i32) -> Result<usize> {
         let (connected, mut end) = (self.is_connected(), self.enter());
         if let Some(error) = end.error.take().or(end.write_shut.then_some(Errno::PIPE)) {
             return Err(error);
@@ -223,7 +223,7 @@ impl Kernel for Socket {
         if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
     }
 
-    fn receive(&mut self, into: &mut Buffers, flags: i32) -> Result<usize> {
+    fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
         let mut end = self.enter();
         if end.incoming.is_empty() {
             let error = if end.fin_received { None } else { end.error.take() };

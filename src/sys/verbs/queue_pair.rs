@@ -242,7 +242,7 @@ impl QueuePair {
     }
 
     /// Takes one event off the channel, and returns whether there was one.
-    pub fn hush(&self) -> bool {
+    pub fn drain_bell(&self) -> bool {
         // SAFETY: the channel is live and does not block. Its only queue is ours.
         unsafe {
             let rang = (functions().ibv_get_cq_event)(self.channel, &mut null_mut(), &mut null_mut()) == 0;

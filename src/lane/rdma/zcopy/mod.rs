@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use super::Rdma;
 use crate::lane::{Interest, Lane, PeerOffers, Terms, Zcopy};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::{Result, poll};
 use crate::wire::rdma::Message;
@@ -74,7 +74,7 @@ impl Rdma {
             if !self.fault.is_empty() || poll::wait(&mut entries, Some(left)) == Ok(0) || entries[1].revents != 0 {
                 return self.stop();
             }
-            self.hush();
+            self.drain_bell();
         }
     }
 }
@@ -84,7 +84,7 @@ impl Zcopy for Rdma {
         self.may_offer(len, terms)
     }
 
-    unsafe fn offer(&mut self, from: &Buffers, terms: Terms) -> Result<usize> {
+    unsafe fn offer(&mut self, from: &Source, terms: Terms) -> Result<usize> {
         // SAFETY: the caller's promise.
         unsafe { self.add_offer(from, terms) }
     }
@@ -110,7 +110,7 @@ impl Zcopy for Rdma {
         self.can_open_target() && !self.zcopy.incoming.has_targets()
     }
 
-    fn take(&mut self, into: &mut Buffers, peek: bool) -> usize {
+    fn take(&mut self, into: &mut Sink, peek: bool) -> usize {
         // SAFETY: the targets are closed before this returns.
         if peek || !unsafe { self.add_targets(into) } {
             self.decline();
@@ -129,7 +129,7 @@ impl Zcopy for Rdma {
         incoming.copy_due_after.take() == Some(self.arrived) || (!self.fault.is_empty() && incoming.drop_offers())
     }
 
-    unsafe fn open_target(&mut self, into: &Buffers) -> bool {
+    unsafe fn open_target(&mut self, into: &Sink) -> bool {
         // SAFETY: the caller's promise.
         self.can_open_target() && unsafe { self.add_overlapping_target(into) }
     }

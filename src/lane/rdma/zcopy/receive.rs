@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::cache::{Purpose, Registration};
 use crate::lane::rdma::Rdma;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::verbs::Window;
 use crate::wire::rdma::{Message, OFFERS, Remote};
@@ -100,15 +100,15 @@ impl Rdma {
     ///
     /// # Safety
     /// As for [`Self::add_target`].
-    pub(super) unsafe fn add_targets(&mut self, into: &Buffers) -> bool {
+    pub(super) unsafe fn add_targets(&mut self, into: &Sink) -> bool {
         let Some(mut left) = self.zcopy.incoming.offers.front().map(|&left| left as usize) else { return false };
         let pieces = std::iter::successors(Some(into.clone()), |previous| {
-            let (mut rest, len) = (previous.clone(), previous.piece().1);
+            let (mut rest, len) = (previous.clone(), previous.piece().len());
             rest.advance(len);
             (len <= self.zcopy.cache.largest_piece().min(SMALLEST_TARGET)).then_some(rest)
         });
-        let pieces: SmallVec<[Buffers; OFFERS]> = pieces.take(OFFERS).collect();
-        let last = pieces.iter().map(|piece| piece.piece().1).position(|room| {
+        let pieces: SmallVec<[Sink; OFFERS]> = pieces.take(OFFERS).collect();
+        let last = pieces.iter().map(|piece| piece.piece().len()).position(|room| {
             let is_worth = self.is_worth_a_target(room, left, false);
             left = left.saturating_sub(room);
             is_worth
@@ -121,21 +121,20 @@ impl Rdma {
     ///
     /// # Safety
     /// As for [`Self::add_target`].
-    pub(super) unsafe fn add_overlapping_target(&mut self, into: &Buffers) -> bool {
+    pub(super) unsafe fn add_overlapping_target(&mut self, into: &Sink) -> bool {
         let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
         // SAFETY: the caller's promise.
-        self.is_worth_a_target(into.piece().1, left as usize, true) && unsafe { self.add_target(into) }
+        self.is_worth_a_target(into.piece().len(), left as usize, true) && unsafe { self.add_target(into) }
     }
 
     /// Opens the next piece of `into` to the peer.
     ///
     /// # Safety
     /// The memory stays writable until the target is collected, or the lane has stopped.
-    unsafe fn add_target(&mut self, into: &Buffers) -> bool {
+    unsafe fn add_target(&mut self, into: &Sink) -> bool {
         let (transfers, is_forced) = (&mut self.zcopy, self.options.is_threshold_fixed);
         let Some(&left) = transfers.incoming.offers.front() else { return false };
-        let (start, room) = into.piece();
-        let (start, room) = (start as usize, room.min(transfers.cache.largest_piece()));
+        let (start, room) = (into.piece().start, into.piece().len().min(transfers.cache.largest_piece()));
         let len = room.min(left as usize);
         let domain = &self.memory.domain;
         let mut window = transfers.incoming.spare_windows.pop().or_else(|| Window::new(domain));

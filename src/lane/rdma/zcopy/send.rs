@@ -9,7 +9,7 @@ use super::cache::{Purpose, Registration};
 use crate::lane::rdma::Rdma;
 use crate::lane::rdma::post::PAYLOAD_RESERVE;
 use crate::lane::{Caller, Terms};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::verbs::Request;
 use crate::sys::{Errno, Result};
@@ -19,7 +19,7 @@ use crate::wire::rdma::{Message, OFFERS, Remote};
 const MOST_FILLS: usize = 16;
 
 /// One offered piece of the program's memory.
-struct Source {
+struct Piece {
     registration: Arc<Registration>,
     start: usize,
     len: usize,
@@ -43,7 +43,7 @@ pub(in crate::lane::rdma) struct Outgoing {
     pub doubtful: Vec<u8>,
     /// Names the offers from one that finds none open up to their withdrawal.
     id: u32,
-    sources: VecDeque<Source>,
+    sources: VecDeque<Piece>,
     fills: VecDeque<Fill>,
     /// Confirmed bytes that the caller has yet to hear of.
     untold: usize,
@@ -90,10 +90,9 @@ impl Rdma {
 
     /// # Safety
     /// The memory stays readable until its bytes count as sent, or the offers have ended.
-    pub(super) unsafe fn add_offer(&mut self, from: &Buffers, terms: Terms) -> Result<usize> {
+    pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> Result<usize> {
         self.confirm_fills();
-        let (start, len) = from.piece();
-        let (start, len) = (start as usize, len.min(self.zcopy.cache.largest_piece()));
+        let (start, len) = (from.piece().start, from.piece().len().min(self.zcopy.cache.largest_piece()));
         if len == 0 || !self.may_offer(len, terms) {
             return Ok(0);
         }
@@ -123,7 +122,7 @@ impl Rdma {
         if outgoing.sources.is_empty() {
             outgoing.expiry = Some(Instant::now() + outgoing.patience);
         }
-        outgoing.sources.push_back(Source { registration, start, len, filled: 0, confirmed: 0 });
+        outgoing.sources.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
         let id = outgoing.id;
         self.send_message(Message::Offer { id, len: len as u32 });
         Ok(len)
@@ -206,7 +205,7 @@ impl Rdma {
         let mut count = self.take_confirmed();
         let outgoing = &mut self.zcopy.outgoing;
         outgoing.fills.clear();
-        for Source { start, filled, confirmed, .. } in outgoing.sources.drain(..) {
+        for Piece { start, filled, confirmed, .. } in outgoing.sources.drain(..) {
             // SAFETY: `add_offer`'s caller keeps the memory readable until this returns.
             outgoing.doubtful.extend_from_slice(unsafe {
                 std::slice::from_raw_parts((start + confirmed) as *const u8, filled - confirmed)

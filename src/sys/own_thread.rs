@@ -1,0 +1,81 @@
+//! The library's own threads. They take none of the program's signals, and never leave their section.
+
+use std::ffi::{CStr, c_void};
+use std::os::unix::fs::MetadataExt;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::clock::Instant;
+use super::thread::{Section, without_cancellation};
+use super::{Errno, Result, signal};
+
+/// How many exist. It guards no other memory.
+static COUNT: AtomicU32 = AtomicU32::new(0);
+
+pub struct OwnThread(libc::pthread_t);
+
+impl OwnThread {
+    pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, work: F) -> Result<Self> {
+        extern "C" fn main<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
+            let _section = Section::enter();
+            // SAFETY: `spawn` gave this thread the box.
+            let (name, work) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
+            let _ = rustix::thread::set_name(name);
+            work();
+            null_mut()
+        }
+        let (start, mut thread) = (Box::into_raw(Box::new((name, work))), 0);
+        // The thread inherits the mask. glibc needs two signals, to cancel and to change every thread's credentials.
+        let mask = signal::change_mask(libc::SIG_BLOCK, !(signal::bit(32) | signal::bit(33)));
+        // SAFETY: `thread` is writable, and `main` takes the box over.
+        let error = unsafe { libc::pthread_create(&mut thread, null(), main::<F>, start.cast()) };
+        signal::change_mask(libc::SIG_SETMASK, mask);
+        if error != 0 {
+            // SAFETY: there is no thread to take it.
+            drop(unsafe { Box::from_raw(start) });
+            return Err(Errno(error));
+        }
+        COUNT.fetch_add(1, Relaxed);
+        Ok(Self(thread))
+    }
+
+    /// Calls `stop`, and waits for the thread's end. The kernel goes on counting it for a moment after the join, which
+    /// unshare would mind.
+    pub fn join(self, stop: impl FnOnce()) {
+        let before = all_threads();
+        stop();
+        // SAFETY: the thread is joinable, and only this value has its handle.
+        without_cancellation(|| unsafe { libc::pthread_join(self.0, null_mut()) });
+        COUNT.fetch_sub(1, Relaxed);
+        let patience = Instant::now() + Duration::from_millis(100);
+        while matches!(before, Some(..=3)) && all_threads() == before && !patience.remaining().is_zero() {
+            rustix::thread::sched_yield();
+        }
+    }
+}
+
+/// How many threads the kernel counts in this process, if /proc is there to say.
+fn all_threads() -> Option<u64> {
+    std::fs::metadata("/proc/self/task").ok()?.nlink().checked_sub(2)
+}
+
+/// How many of the threads that the kernel counts are the program's.
+pub fn program_threads() -> Option<u64> {
+    all_threads()?.checked_sub(COUNT.load(Relaxed).into())
+}
+
+/// A forked child has none of the library's threads.
+pub fn forget_all() {
+    COUNT.store(0, Relaxed);
+}
+
+/// Starts a thread that calls `exit(0)`, as glibc does when the last thread ends. Returns whether that has worked.
+pub fn exit_on_new_thread() -> bool {
+    extern "C" fn last(_: *mut c_void) -> *mut c_void {
+        std::process::exit(0)
+    }
+    // SAFETY: the handle is writable, and the function takes no argument.
+    unsafe { libc::pthread_create(&mut 0, null(), last, null_mut()) == 0 }
+}

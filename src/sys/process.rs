@@ -1,0 +1,33 @@
+//! This process's identity and limits, and whether another is alive.
+
+use rustix::process::{self, Pid, PidfdFlags, Resource};
+
+use super::loan::Loan;
+use super::poll;
+
+pub fn id() -> i32 {
+    process::getpid().as_raw_pid()
+}
+
+pub fn effective_uid() -> u32 {
+    process::geteuid().as_raw()
+}
+
+/// Whether the process has ended. A zombie has.
+pub fn has_ended(id: i32) -> bool {
+    let Some(id) = Pid::from_raw(id) else { return false };
+    let _loan = Loan::begin();
+    match process::pidfd_open(id, PidfdFlags::empty()) {
+        Ok(handle) => poll::now(std::os::fd::AsRawFd::as_raw_fd(&handle), libc::POLLIN) != 0,
+        Err(_) => process::test_kill_process(id) == Err(rustix::io::Errno::SRCH),
+    }
+}
+
+/// The soft limit. Where there is none, it is the largest number.
+pub fn limit(resource: Resource) -> u64 {
+    process::getrlimit(resource).current.unwrap_or(u64::MAX)
+}
+
+pub fn descriptor_limit() -> u64 {
+    limit(Resource::Nofile)
+}
