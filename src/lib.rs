@@ -16,8 +16,10 @@
 //! | [`sys`] | Raw system calls, locks, and lazily loaded verbs. |
 
 pub mod config;
+pub mod device;
 pub mod driver;
 pub mod lane;
+pub mod link;
 pub mod observe;
 pub mod process;
 pub mod readiness;
@@ -25,4 +27,5 @@ pub mod rules;
 pub mod socket;
 pub mod stream;
 pub mod sys;
+pub mod transport;
 pub mod wire;

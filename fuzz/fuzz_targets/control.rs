@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
-use sidelane_core::lane::{Interest, Kind, Lane, Traits};
+use sidelane_core::lane::{Kind, Lane, Traits, WakeFor, rdma, shm};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::process;
 use sidelane_core::wire::rdma::{Credit, Hello, Message};
@@ -28,7 +28,7 @@ enum Move {
 /// Offsets stay within the rings, since each real lane checks them itself. The status is anything.
 #[derive(Default)]
 struct State {
-    kind: Option<Kind>,
+    kind: Option<&'static Kind>,
     status: Status,
     fault: Flags,
     is_delayed: bool,
@@ -52,7 +52,7 @@ impl Peer for Scripted {
 
     fn connect(&mut self, variant: u8) -> Box<dyn Lane> {
         *self = Self::default();
-        self.state().kind = Some(if variant.is_multiple_of(2) { Kind::Shm } else { Kind::Rdma });
+        self.state().kind = Some(if variant.is_multiple_of(2) { &shm::KIND } else { &rdma::KIND });
         Box::new(self.clone())
     }
 
@@ -93,7 +93,7 @@ impl Peer for Scripted {
             }
             Move::Payload(len) => state.unread = RING_SIZE.min(state.unread + usize::from(len)),
             Move::Fail { is_broken } => state.fault |= if is_broken { Flags::BROKEN } else { Flags::DOWN },
-            Move::Delay(is_delayed) => state.is_delayed = is_delayed && state.kind == Some(Kind::Rdma),
+            Move::Delay(is_delayed) => state.is_delayed = is_delayed && state.kind == Some(&rdma::KIND),
         }
     }
 }
@@ -157,7 +157,7 @@ impl Lane for Scripted {
         -1
     }
 
-    fn arm(&mut self, _: Interest) {}
+    fn arm(&mut self, _: WakeFor) {}
 
     fn drain_bell(&mut self) {}
 

@@ -8,12 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
-use sidelane_core::lane::{Endpoints, Lane, Progress, shm};
+use sidelane_core::config::Settings;
+use sidelane_core::lane::Lane;
 use sidelane_core::rules::Role;
 use sidelane_core::sys::address::Address;
 use sidelane_core::sys::memory::{self, Mapping};
 use sidelane_core::sys::net;
 use sidelane_core::sys::private::PrivateFd;
+use sidelane_core::transport::{Endpoints, Order, Progress, Shm, Transport};
 use sidelane_core::wire::Status;
 use sidelane_core::wire::shm::{HEADER_LEN, Header, rendezvous_name};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
@@ -64,7 +66,9 @@ impl Peer for Scribbler {
     fn connect(&mut self, _: u8) -> Box<dyn Lane> {
         // The addresses only name a unix socket, which must differ between fuzzers that run side by side.
         let [local, peer] = [std::process::id(), 0].map(|bits| SocketAddr::from((Ipv4Addr::from_bits(bits), 0)));
-        let mut listener = shm::start(&Endpoints { role: Role::Client, local, peer }, RING_SIZE);
+        let endpoints = Endpoints { role: Role::Client, local, peer };
+        let order = Order { endpoints, settings: Settings::default(), type_of_service: 0, link: Default::default() };
+        let mut listener = Shm.start(&order);
         assert!(matches!(listener.step(), Progress::Waiting));
 
         let (bell, len) = (net::unix_socket(libc::SOCK_STREAM).unwrap(), HEADER_LEN + 2 * RING_SIZE);

@@ -9,7 +9,7 @@ use sidelane_core::socket::escape::escape_all;
 use sidelane_core::socket::{self, aio, concerns};
 use sidelane_core::sys::aio::reveal;
 use sidelane_core::sys::thread::Thread;
-use sidelane_core::sys::{Result, clock, raw, watch};
+use sidelane_core::sys::{Result, clock, raw};
 use sidelane_core::wire::Reason;
 
 use crate::hook::{Returned, answer};
@@ -128,7 +128,9 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
         libc::SYS_io_getevents | SYS_IO_PGETEVENTS if d != 0 => {
             answer(|| real().inspect(|&count| reveal(slice::from_raw_parts_mut(d as _, count))))
         }
-        libc::SYS_userfaultfd => answer(|| process::quiesced(|| real().inspect(|_| watch::stand_aside()))),
+        libc::SYS_userfaultfd => {
+            answer(|| process::quiesced(|| real().inspect(|_| sidelane_core::device::verbs::monitor::stand_aside())))
+        }
         libc::SYS_execve | libc::SYS_execveat => answer(|| exec::exec(real)),
         libc::SYS_exit_group => {
             socket::close_at_exit();

@@ -3,7 +3,7 @@
 use libc::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLRDNORM, pollfd};
 
 use super::{Connection, Stage};
-use crate::lane::{Caller, Kind, Terms};
+use crate::lane::{Caller, Terms};
 use crate::observe::tap;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::{Errno, Result, fd, net, poll};
@@ -117,7 +117,7 @@ impl Connection {
     #[inline]
     pub fn may_offer(&self, len: usize) -> bool {
         (1..=len).contains(&self.smallest_offer())
-            && self.stream.best_lane() == Some(Kind::Rdma)
+            && self.stream.best_lane().is_some_and(|kind| kind.has_zcopy)
             && self.behind_requests() & WRITABLE == 0
     }
 

@@ -13,13 +13,13 @@ use super::tapped::Tapped;
 use super::waker::Sleepers;
 use super::watched::Watched;
 use super::{Handle, Tcp, setup};
-use crate::lane::{Endpoints, Kind};
 use crate::observe::log::{self, Level};
 use crate::observe::{Counts, report};
 use crate::stream::{Needs, Start, Stream};
 use crate::sys::clock::Instant;
 use crate::sys::fd;
 use crate::sys::private::PrivateFd;
+use crate::transport::Endpoints;
 use crate::wire::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -300,11 +300,7 @@ impl Connection {
     }
 
     fn lane_name(&self) -> &'static str {
-        match self.stream.best_lane() {
-            Some(Kind::Shm) => "shm",
-            Some(Kind::Rdma) => "rdma",
-            None => "tcp",
-        }
+        self.stream.best_lane().map_or("tcp", |kind| kind.name)
     }
 
     pub fn report_line(&mut self) -> Option<report::Line<'static>> {

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::Connection;
-use crate::lane::Kind;
 use crate::sys::clock::Instant;
 use crate::sys::{private, process};
 use crate::wire::Reason;
@@ -70,7 +69,8 @@ impl Connection {
         let carried = self.carried();
         let Some(idleness) = self.idleness.as_mut().filter(|idleness| now >= idleness.next) else { return };
         idleness.next = next_check();
-        let is_dear = self.stream.best_lane() == Some(Kind::Rdma) || carried.saturating_sub(idleness.first) > SMALL;
+        let is_dear = self.stream.best_lane().is_some_and(|kind| kind.pins_memory)
+            || carried.saturating_sub(idleness.first) > SMALL;
         if idleness.last.replace(carried) == Some(carried) && (is_dear || is_tight()) {
             self.stream.hand_back(&mut self.tcp, Reason::Idle);
         }

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use super::service::{self, Descriptors, Source, lock_own};
 use super::{Connection, Handle, LARGEST_LOW_WATER, idle, setup};
-use crate::config::LaneChoice;
-use crate::lane::{Endpoints, Kind, Progress, Rendezvous, rdma, shm};
+use crate::link::Links;
 use crate::sys::clock::Instant;
 use crate::sys::loan::Loan;
 use crate::sys::thread::{self, Section};
-use crate::sys::{net, private, process};
+use crate::sys::{net, private};
+use crate::transport::{self, Endpoints, Order, Progress, Rendezvous};
 use crate::wire::Reason;
 
 /// A dial can come before the listener. The pause doubles from the first value to the second.
@@ -23,8 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 struct Search {
     handle: Handle,
-    endpoints: Endpoints,
-    tos: u8,
+    order: Order,
     attempt: Option<Box<dyn Rendezvous>>,
     watched: Option<RawFd>,
     pause: Duration,
@@ -38,32 +37,21 @@ pub(super) struct Searches {
     open: BTreeMap<u32, Search>,
     retries: BTreeSet<(Instant, u32)>,
     next_eviction: Instant,
-}
-
-fn choose_lane(peer: SocketAddr) -> Result<Kind, Reason> {
-    match setup::get().settings.lane {
-        LaneChoice::Rdma => Ok(Kind::Rdma),
-        _ if net::is_local(peer) => Ok(Kind::Shm),
-        LaneChoice::Auto => Ok(Kind::Rdma),
-        LaneChoice::Shm => Err(Reason::RemotePeer),
-    }
+    links: Links,
 }
 
 /// Whether this host has any lane towards `peer`. It sends nothing, and says nothing of what is at the other end.
 pub fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
     let _section = Section::enter();
-    match choose_lane(peer)? {
-        Kind::Shm => Ok(()),
-        Kind::Rdma => thread::without_cancellation(|| rdma::could_reach(peer)),
-    }
+    thread::without_cancellation(|| transport::choose(setup::get().settings.lane, peer)?.could_reach(peer))
 }
 
 /// Loads the RDMA libraries, if a lane to `peer` needs them. The caller may be a constructor that holds the loader's
 /// lock and waits for its first bytes to go, and the background thread could then neither load them nor give up.
 pub fn load_libraries(peer: SocketAddr) {
     let _section = Section::enter();
-    if choose_lane(peer) == Ok(Kind::Rdma) {
-        thread::without_cancellation(rdma::load_libraries);
+    if let Ok(transport) = transport::choose(setup::get().settings.lane, peer) {
+        thread::without_cancellation(|| transport.load());
     }
 }
 
@@ -90,24 +78,7 @@ impl Search {
         } else if !private::has_room_for_lane() {
             return Err(Reason::NoResources);
         }
-        let settings = &setup::get().settings;
-        Ok(match choose_lane(self.endpoints.peer)? {
-            Kind::Shm => shm::start(&self.endpoints, settings.ring_size),
-            Kind::Rdma => {
-                let half_the_limit = || process::limit(rustix::process::Resource::Memlock) as usize / 2;
-                let locked_memory = settings.locked_memory.unwrap_or_else(half_the_limit);
-                rdma::start(
-                    &self.endpoints,
-                    rdma::Options {
-                        ring_size: settings.ring_size,
-                        locked_memory,
-                        tos: self.tos,
-                        spin: settings.spin,
-                        is_threshold_fixed: settings.zcopy_threshold.is_some(),
-                    },
-                )
-            }
-        })
+        Ok(transport::choose(self.order.settings.lane, self.order.endpoints.peer)?.start(&self.order))
     }
 }
 
@@ -149,9 +120,11 @@ impl Searches {
         let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
         match wanted {
             Some((endpoints, tos)) if !is_open => {
+                let link = self.links.between(endpoints.local.ip(), endpoints.peer.ip());
+                let order = Order { endpoints, settings: setup::get().settings, type_of_service: tos, link };
                 self.open.insert(
                     index,
-                    Search { handle, endpoints, tos, attempt: None, watched: None, pause: FIRST_PAUSE, traffic: None },
+                    Search { handle, order, attempt: None, watched: None, pause: FIRST_PAUSE, traffic: None },
                 );
                 self.step(descriptors, index);
             }

@@ -299,6 +299,7 @@ fn serve(descriptors: &Arc<Descriptors>) {
             searches.update(descriptors, handle);
         }
         searches.retry_due(descriptors);
+        crate::transport::tidy();
     }
 }
 

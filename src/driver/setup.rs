@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use once_cell::race::OnceBox;
 
-use crate::config::{Config, LaneChoice, Settings};
-use crate::lane::Endpoints;
+use crate::config::{Config, Settings};
 use crate::observe::log::{self, Level};
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Policy, Start};
 use crate::sys::thread::Section;
 use crate::sys::{fd, private, process};
+use crate::transport::{self, Endpoints};
 use crate::wire::Reason;
 
 /// The program's name and our variables, from before `main` could clear or overwrite them.
@@ -172,9 +172,8 @@ impl Setup {
 
     pub fn policy(&self, start: Start, endpoints: Option<&Endpoints>) -> Policy {
         let settings = &self.settings;
-        let is_near = |ends: &Endpoints| ends.peer.ip().is_loopback() || ends.peer.ip() == ends.local.ip();
-        // An rdma lane takes several round trips, and loads libraries the first time.
-        let slowness = if settings.lane != LaneChoice::Rdma && endpoints.is_some_and(is_near) { 1 } else { 10 };
+        // A lane across a network takes several round trips, and loads libraries the first time.
+        let slowness = if endpoints.is_some_and(|ends| transport::is_quick(settings.lane, ends)) { 1 } else { 10 };
         Policy {
             start,
             first_wait: if start == Start::Required {

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use super::Connection;
-use crate::lane::Endpoints;
 use crate::observe::tap;
 use crate::rules::Role;
 use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
+use crate::transport::Endpoints;
 use crate::wire::inspect::Packet;
 
 /// What a tap has seen of one connection. The stream's own counts will not do, since a hand-back revises them.

@@ -1,4 +1,4 @@
-//! The fast path of one connection, and how two ends find each other to make one.
+//! The fast path of one connection.
 
 mod rate;
 pub mod rdma;
@@ -8,25 +8,29 @@ pub mod shm;
 pub mod sim;
 
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use crate::rules::Role;
 use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Reason, Status};
+use crate::wire::{Flags, Status};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Shm,
-    Rdma,
+/// What all lanes of one transport have in common.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Kind {
+    /// For people: logs and reports give it.
+    pub name: &'static str,
+    /// Whether a written byte reaches the peer even if this process dies at once.
+    pub is_immediate: bool,
+    pub has_zcopy: bool,
+    /// Whether all of its memory is in use from the start, however little it carries.
+    pub pins_memory: bool,
 }
 
 /// What never changes about a lane.
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
-    pub kind: Kind,
+    pub kind: &'static Kind,
     /// The size of the ring that this end sends into.
     pub capacity: usize,
     /// Who this end is on the lane, as the peer's kernel or device sees it.
@@ -35,12 +39,6 @@ pub struct Traits {
 }
 
 impl Traits {
-    /// Whether a written byte reaches the peer even if this process dies at once.
-    #[inline]
-    pub fn is_immediate(&self) -> bool {
-        self.kind == Kind::Shm
-    }
-
     /// The room that makes a socket writable.
     #[inline]
     pub fn low_water(&self) -> usize {
@@ -50,7 +48,7 @@ impl Traits {
 
 /// What a sleeper wants the bell for. It always rings for a change of status.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Interest {
+pub struct WakeFor {
     pub data: bool,
     pub room: bool,
 }
@@ -100,7 +98,7 @@ pub trait Lane: Send {
     /// The descriptor that becomes readable when the bell rings.
     fn bell(&self) -> RawFd;
     /// Asks for one ring of the bell. The caller must look at the lane again before it sleeps.
-    fn arm(&mut self, interest: Interest);
+    fn arm(&mut self, interest: WakeFor);
     /// Makes the bell's descriptor unreadable again.
     fn drain_bell(&mut self);
 
@@ -201,39 +199,4 @@ pub trait Zcopy {
     fn cache_counts(&self) -> (u64, u64) {
         (0, 0)
     }
-}
-
-/// The TCP connection that a lane is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Endpoints {
-    pub role: Role,
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-}
-
-impl Endpoints {
-    /// The client's address, then the server's.
-    pub fn in_order(&self) -> (SocketAddr, SocketAddr) {
-        match self.role {
-            Role::Client => (self.local, self.peer),
-            Role::Server => (self.peer, self.local),
-        }
-    }
-}
-
-/// Where a rendezvous stands.
-pub enum Progress {
-    /// Step again when its descriptor is readable, or an event comes for it.
-    Waiting,
-    /// Nobody is there yet. Start a new one after a pause.
-    Retry,
-    Found(Box<dyn Lane>),
-    Failed(Reason),
-}
-
-/// One try at finding the other end. The client listens, and the server dials.
-pub trait Rendezvous: Send {
-    fn step(&mut self) -> Progress;
-    /// The descriptor to wait on, if it has one of its own.
-    fn fd(&self) -> Option<RawFd>;
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use crate::device::verbs::{self, LIBRARY};
 use crate::driver::interest::Set;
 use crate::driver::service::{self, SERVICE};
 use crate::driver::share::{self, Seating};
@@ -11,8 +12,7 @@ use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
 use crate::sys::private::OPEN;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::verbs::{self, LIBRARY};
-use crate::sys::{loan, own_thread, watch};
+use crate::sys::{loan, own_thread};
 
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
@@ -68,9 +68,9 @@ pub extern "C" fn in_child() {
     unsafe {
         drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume()));
         share::close_private_descriptors();
-        verbs::forget_devices();
+        verbs::forget_contexts();
         rdma::forget_pinned();
-        watch::forget_watcher();
+        verbs::monitor::forget_in_child();
         OUTBOX.resume().reset_in_child();
         SERVICE.resume().reset_in_child();
         Set::release_all(true);

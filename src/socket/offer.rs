@@ -5,7 +5,7 @@ use std::time::Duration;
 use libc::{POLLIN, POLLOUT};
 
 use crate::driver::{Held, Stage};
-use crate::lane::{Caller, Kind};
+use crate::lane::Caller;
 use crate::readiness::{Limit, Waiter};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
@@ -89,7 +89,10 @@ pub(super) fn receive_promised(mut held: Held, into: &mut Sink, flags: i32) -> R
 /// Prepares for FIONREAD. That must not count an offer, which can be taken back, and programs take zero after poll for
 /// the end of the stream. So if an offer is all that there is, this waits for a copy of its first bytes.
 pub(super) fn await_offered(mut held: Held) -> Result<Held> {
-    if held.stream.best_lane() != Some(Kind::Rdma) || held.is_readable_without_offer() || !held.take_promise() {
+    if !held.stream.best_lane().is_some_and(|kind| kind.has_zcopy)
+        || held.is_readable_without_offer()
+        || !held.take_promise()
+    {
         return Ok(held);
     }
     let (until, received) = (Instant::now() + PROMISE_LIMIT, held.stream.counts().1.total());

@@ -8,7 +8,6 @@ use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCK
 use super::descriptors::{evict, with_room};
 use super::{Real, escape, family};
 use crate::driver::{Blocking, Connection, Handle, Held, Stage, could_reach, load_libraries, setup, table};
-use crate::lane::Endpoints;
 use crate::observe::log::{self, Level};
 use crate::readiness::epoll;
 use crate::rules::Role;
@@ -16,6 +15,7 @@ use crate::stream::{Kernel, Start, TcpState};
 use crate::sys::address::Address;
 use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, fd, net};
+use crate::transport::Endpoints;
 use crate::wire::Reason;
 
 /// Starts to follow a new descriptor.

@@ -46,6 +46,7 @@ impl Quiet {
             }
         }
         service::stop();
+        crate::transport::tidy();
         Self(true)
     }
 }

@@ -331,7 +331,7 @@ impl Stream {
         self.drop_lane();
         let Some(link) = &self.link else { return };
         let flags = link.theirs.flags;
-        let immediate = link.traits.is_immediate();
+        let immediate = link.traits.kind.is_immediate;
         // Our own marker draws a reset from a closed socket, so after one a reset says nothing.
         let error = error.or(self.error.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
         let died_whole = immediate && flags & (Flags::LIVE | Flags::LEFT | Flags::CLOSED) == Flags::LIVE;

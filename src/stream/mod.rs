@@ -33,7 +33,7 @@ use queue::Queue;
 pub use readiness::Edges;
 use search::Search;
 
-use crate::lane::{Interest, Kind, Lane, Traits};
+use crate::lane::{Kind, Lane, Traits, WakeFor};
 use crate::observe::Counts;
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
@@ -153,7 +153,7 @@ pub struct Stream {
     policy: Policy,
     sent: Counts,
     received: Counts,
-    best: Option<Kind>,
+    best: Option<&'static Kind>,
     reason: Option<Reason>,
     lanes: u32,
     revision: u32,
@@ -223,7 +223,7 @@ impl Stream {
         loop {
             let (revision, armed) = (self.revision, self.wants_bell());
             if let (true, Some(lane)) = (armed, &mut self.lane) {
-                lane.arm(Interest::default());
+                lane.arm(WakeFor::default());
             }
             self.read_records(kernel);
             self.heed_peer(kernel);
@@ -348,7 +348,7 @@ impl Stream {
     }
 
     /// The best lane that it has had.
-    pub fn best_lane(&self) -> Option<Kind> {
+    pub fn best_lane(&self) -> Option<&'static Kind> {
         self.best
     }
 

@@ -4,7 +4,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, POLLRDBAND, POLLRDHUP, PO
 
 use super::offer::Offer;
 use super::{Fin, Kernel, Receiving, Sending, Stream};
-use crate::lane::Interest;
+use crate::lane::WakeFor;
 use crate::wire::Flags;
 
 const READABLE: i16 = POLLIN | POLLRDNORM;
@@ -102,7 +102,7 @@ impl Stream {
     /// Asks for the bell when any of `wanted` may have come about. Poll again before sleeping.
     pub fn arm(&mut self, wanted: i16) {
         if let Some(lane) = &mut self.lane {
-            lane.arm(Interest { data: wanted & READABLE != 0, room: wanted & WRITABLE != 0 });
+            lane.arm(WakeFor { data: wanted & READABLE != 0, room: wanted & WRITABLE != 0 });
         }
     }
 

@@ -198,7 +198,7 @@ impl Stream {
         self.sent.shift_to_lane(moved);
         (self.best, self.reason) = (Some(link.traits.kind), None);
         if !self.spool.is_empty() {
-            lane.arm(crate::lane::Interest { data: false, room: true });
+            lane.arm(crate::lane::WakeFor { data: false, room: true });
             if lane.is_writable() {
                 self.revise();
             }

@@ -75,7 +75,7 @@ impl Stream {
         }
         let count = lane.write(from);
         self.sent.bcopy += count as u64;
-        if !link.traits.is_immediate() {
+        if !link.traits.kind.is_immediate {
             if lane.is_backed_up() && !self.watch.backed_up {
                 self.advance(kernel);
             }

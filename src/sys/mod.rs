@@ -1,4 +1,4 @@
-//! System calls, locks and lazily loaded verbs.
+//! System calls, locks, and the library's own descriptors and threads.
 //!
 //! Nothing here goes through a libc function that the shim hooks, and nothing sets `errno`.
 
@@ -24,8 +24,6 @@ pub mod process;
 pub mod random;
 pub mod signal;
 pub mod thread;
-pub mod verbs;
-pub mod watch;
 
 pub use errno::{Errno, Result};
 

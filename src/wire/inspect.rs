@@ -7,7 +7,8 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::AtomicU64;
 
-use super::field;
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 /// The start of the socket's abstract name. The number is the version of this file's layouts.
 pub const NAME_PREFIX: &str = "sidelane/inspect/1/";
@@ -46,43 +47,72 @@ pub struct Packet {
     pub peer: SocketAddr,
 }
 
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct PacketLayout {
+    time: U64,
+    connection: U64,
+    offset: U64,
+    other_offset: U64,
+    len: U16,
+    is_sent: u8,
+    is_client: u8,
+    local: AddressLayout,
+    peer: AddressLayout,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct AddressLayout {
+    ip: [u8; 16],
+    port: U16,
+}
+
+impl AddressLayout {
+    fn of(address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: ip.octets(), port: address.port().into() }
+    }
+
+    fn address(&self) -> SocketAddr {
+        SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port.get())
+    }
+}
+
 impl Packet {
-    pub const LEN: usize = 72;
+    pub const LEN: usize = size_of::<PacketLayout>();
     /// Leaves room in an IP packet for the headers.
     pub const MOST_PAYLOAD: usize = 60 << 10;
 
     pub fn encode(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        for (at, word) in [(0, self.time), (8, self.connection), (16, self.offset), (24, self.other_offset)] {
-            bytes[at..at + 8].copy_from_slice(&word.to_le_bytes());
-        }
-        bytes[32..34].copy_from_slice(&self.len.to_le_bytes());
-        (bytes[34], bytes[35]) = (self.is_sent.into(), self.is_client.into());
-        for (at, address) in [(36, self.local), (54, self.peer)] {
-            let ip = match address.ip() {
-                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-                IpAddr::V6(ip) => ip,
-            };
-            bytes[at..at + 16].copy_from_slice(&ip.octets());
-            bytes[at + 16..at + 18].copy_from_slice(&address.port().to_le_bytes());
-        }
-        bytes
+        transmute!(PacketLayout {
+            time: self.time.into(),
+            connection: self.connection.into(),
+            offset: self.offset.into(),
+            other_offset: self.other_offset.into(),
+            len: self.len.into(),
+            is_sent: self.is_sent.into(),
+            is_client: self.is_client.into(),
+            local: AddressLayout::of(self.local),
+            peer: AddressLayout::of(self.peer),
+        })
     }
 
     pub fn decode(bytes: &[u8; Self::LEN]) -> Self {
-        let word = |at| u64::from_le_bytes(field(bytes, at));
-        let short = |at| u16::from_le_bytes(field(bytes, at));
-        let address = |at| SocketAddr::new(Ipv6Addr::from(field::<16>(bytes, at)).to_canonical(), short(at + 16));
+        let layout: PacketLayout = transmute!(*bytes);
         Self {
-            time: word(0),
-            connection: word(8),
-            offset: word(16),
-            other_offset: word(24),
-            len: short(32),
-            is_sent: bytes[34] != 0,
-            is_client: bytes[35] != 0,
-            local: address(36),
-            peer: address(54),
+            time: layout.time.get(),
+            connection: layout.connection.get(),
+            offset: layout.offset.get(),
+            other_offset: layout.other_offset.get(),
+            len: layout.len.get(),
+            is_sent: layout.is_sent != 0,
+            is_client: layout.is_client != 0,
+            local: layout.local.address(),
+            peer: layout.peer.address(),
         }
     }
 }

@@ -21,8 +21,3 @@ pub const VERSION: u8 = 1;
 pub fn is_ring_size(size: usize) -> bool {
     size.is_power_of_two() && (16 << 10..=2 << 20).contains(&size)
 }
-
-/// The `N` bytes at `offset`, for `from_le_bytes`.
-fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
-    std::array::from_fn(|index| bytes[offset + index])
-}

@@ -1,6 +1,9 @@
 //! The messages of an rdma lane. Numbers are little-endian.
 
-use super::{Flags, Reason, Status, VERSION, field, is_ring_size};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use super::{Flags, Reason, Status, VERSION, is_ring_size};
 
 /// Receives that each end keeps posted. Every message uses one up.
 pub const RECEIVES: u32 = 128;
@@ -16,19 +19,31 @@ pub struct Remote {
     pub len: u32,
 }
 
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RemoteLayout {
+    address: U64,
+    key: U32,
+    len: U32,
+}
+
 impl Remote {
-    fn encode(self, bytes: &mut [u8]) {
-        bytes[..8].copy_from_slice(&self.address.to_le_bytes());
-        bytes[8..12].copy_from_slice(&self.key.to_le_bytes());
-        bytes[12..16].copy_from_slice(&self.len.to_le_bytes());
+    fn encode(self) -> [u8; 16] {
+        transmute!(RemoteLayout { address: self.address.into(), key: self.key.into(), len: self.len.into() })
     }
 
-    fn decode(bytes: &[u8]) -> Self {
-        Self {
-            address: u64::from_le_bytes(field(bytes, 0)),
-            key: u32::from_le_bytes(field(bytes, 8)),
-            len: u32::from_le_bytes(field(bytes, 12)),
-        }
+    fn decode(bytes: [u8; 16]) -> Self {
+        let RemoteLayout { address, key, len } = transmute!(bytes);
+        Self { address: address.get(), key: key.get(), len: len.get() }
+    }
+}
+
+bitflags::bitflags! {
+    /// What an end can do. Unknown bits are ignored, so a new feature needs no new version.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Capabilities: u32 {
+        /// It can open the program's buffers for zero copy.
+        const TAKES_OFFERS = 1;
     }
 }
 
@@ -38,26 +53,45 @@ pub struct Hello {
     /// The server's TCP port. The CM addresses give the rest of the connection's name.
     pub server_port: u16,
     pub ring: Remote,
+    pub capabilities: Capabilities,
 }
 
-// Bytes 0..5 the magic, 5 the version, 6..8 the port, 8..24 the ring.
-const MAGIC: &[u8; 5] = b"SLANE";
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct HelloLayout {
+    magic: [u8; 5],
+    version: u8,
+    server_port: U16,
+    ring: [u8; 16],
+    /// The capabilities that differ from [`IMPLIED`]. A hello may end before this, and rdma_cm pads it with zeroes.
+    capabilities: U32,
+}
+
+const MAGIC: [u8; 5] = *b"SLANE";
+/// What an end of this version can do unless it says otherwise.
+const IMPLIED: Capabilities = Capabilities::TAKES_OFFERS;
 
 impl Hello {
-    pub const LEN: usize = 24;
+    pub const LEN: usize = size_of::<HelloLayout>();
 
     pub fn encode(self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        bytes[..5].copy_from_slice(MAGIC);
-        bytes[5] = VERSION;
-        bytes[6..8].copy_from_slice(&self.server_port.to_le_bytes());
-        self.ring.encode(&mut bytes[8..]);
-        bytes
+        transmute!(HelloLayout {
+            magic: MAGIC,
+            version: VERSION,
+            server_port: self.server_port.into(),
+            ring: self.ring.encode(),
+            capabilities: (self.capabilities ^ IMPLIED).bits().into(),
+        })
     }
 
     pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
-        let hello = Self { server_port: u16::from_le_bytes(field(bytes, 6)), ring: Remote::decode(&bytes[8..]) };
-        (bytes.starts_with(MAGIC) && bytes[5] == VERSION && is_ring_size(hello.ring.len as usize)).then_some(hello)
+        let layout: HelloLayout = transmute!(*bytes);
+        let hello = Self {
+            server_port: layout.server_port.get(),
+            ring: Remote::decode(layout.ring),
+            capabilities: Capabilities::from_bits_retain(layout.capabilities.get()) ^ IMPLIED,
+        };
+        (layout.magic == MAGIC && layout.version == VERSION && is_ring_size(hello.ring.len as usize)).then_some(hello)
     }
 }
 
@@ -106,44 +140,54 @@ pub enum Message {
     Withdraw,
 }
 
-impl Message {
-    pub const LEN: usize = 32;
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct MessageLayout {
+    kind: u8,
+    reason: u8,
+    unused: [u8; 2],
+    /// Flags, or an id.
+    word: U32,
+    /// A nonce, or a target.
+    body: [u8; 16],
+    count: U64,
+}
 
-    // Byte 0 the kind, 1 a reason, 4..8 flags or an id, 8..24 a nonce or a target, 24..32 a count.
+impl Message {
+    pub const LEN: usize = size_of::<MessageLayout>();
+
     pub fn encode(self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
+        let mut layout = MessageLayout::new_zeroed();
         let (kind, word, count) = match self {
             Self::Status(status) => {
-                bytes[1] = status.reason.map_or(0, |reason| reason as u8);
-                bytes[8..24].copy_from_slice(&status.nonce);
+                layout.reason = status.reason.map_or(0, |reason| reason as u8);
+                layout.body = status.nonce;
                 (1, status.flags.bits(), status.tcp_written)
             }
             Self::Offer { id, len } => (2, id, len.into()),
             Self::Target { id, buffer } => {
-                buffer.encode(&mut bytes[8..]);
+                layout.body = buffer.encode();
                 (3, id, 0)
             }
             Self::Filled { len } => (4, 0, len.into()),
             Self::Decline { id } => (5, id, 0),
             Self::Withdraw => (6, 0, 0),
         };
-        bytes[0] = kind;
-        bytes[4..8].copy_from_slice(&word.to_le_bytes());
-        bytes[24..].copy_from_slice(&count.to_le_bytes());
-        bytes
+        transmute!(MessageLayout { kind, word: word.into(), count: count.into(), ..layout })
     }
 
     pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
-        let (word, count) = (u32::from_le_bytes(field(bytes, 4)), u64::from_le_bytes(field(bytes, 24)));
-        Some(match bytes[0] {
+        let layout: MessageLayout = transmute!(*bytes);
+        let (word, count) = (layout.word.get(), layout.count.get());
+        Some(match layout.kind {
             1 => Self::Status(Status {
                 flags: Flags::from_peer(word),
-                nonce: field(bytes, 8),
+                nonce: layout.body,
                 tcp_written: count,
-                reason: Reason::from_code(bytes[1]),
+                reason: Reason::from_code(layout.reason),
             }),
             2 => Self::Offer { id: word, len: count.try_into().ok()? },
-            3 => Self::Target { id: word, buffer: Remote::decode(&bytes[8..]) },
+            3 => Self::Target { id: word, buffer: Remote::decode(layout.body) },
             4 => Self::Filled { len: count.try_into().ok()? },
             5 => Self::Decline { id: word },
             6 => Self::Withdraw,

@@ -1,6 +1,9 @@
 //! The two messages that go on the TCP connection itself.
 
-use super::{Reason, field};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use super::Reason;
 
 /// A random number that an end first shows on the lane, and then starts its records with.
 pub type Nonce = [u8; 16];
@@ -13,36 +16,42 @@ pub enum Record {
     Marker { offset: u64, reason: Reason, consumed: u32 },
 }
 
-// Bytes 0..16 the writer's nonce, 16 the kind, 17 the reason, 18..20 zero, 20..24 the low half of the
-// consumed offset, 24..32 the identity or the offset.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Layout {
+    nonce: Nonce,
+    kind: u8,
+    reason: u8,
+    unused: [u8; 2],
+    /// The low half of the offset that the writer has consumed.
+    consumed: U32,
+    /// The identity, or the offset.
+    value: U64,
+}
+
 const SEAL: u8 = 1;
 const MARKER: u8 = 2;
 
 impl Record {
-    pub const LEN: usize = 32;
+    pub const LEN: usize = size_of::<Layout>();
 
-    pub fn encode(self, nonce: &Nonce) -> [u8; Self::LEN] {
+    pub fn encode(self, &nonce: &Nonce) -> [u8; Self::LEN] {
         let (kind, reason, consumed, value) = match self {
             Self::Seal { identity } => (SEAL, 0, 0, identity),
             Self::Marker { offset, reason, consumed } => (MARKER, reason as u8, consumed, offset),
         };
-        let mut bytes = [0; Self::LEN];
-        bytes[..16].copy_from_slice(nonce);
-        (bytes[16], bytes[17]) = (kind, reason);
-        bytes[20..24].copy_from_slice(&consumed.to_le_bytes());
-        bytes[24..].copy_from_slice(&value.to_le_bytes());
-        bytes
+        transmute!(Layout { nonce, kind, reason, unused: [0; 2], consumed: consumed.into(), value: value.into() })
     }
 
     pub fn decode(bytes: &[u8; Self::LEN], nonce: &Nonce) -> Option<Self> {
-        let value = u64::from_le_bytes(field(bytes, 24));
-        match bytes[16] {
-            _ if !Self::may_start_with(bytes, nonce) => None,
-            SEAL => Some(Self::Seal { identity: value }),
+        let layout: Layout = transmute!(*bytes);
+        match layout.kind {
+            _ if layout.nonce != *nonce => None,
+            SEAL => Some(Self::Seal { identity: layout.value.get() }),
             MARKER => Some(Self::Marker {
-                offset: value,
-                reason: Reason::from_code(bytes[17]).unwrap_or(Reason::LinkDown),
-                consumed: u32::from_le_bytes(field(bytes, 20)),
+                offset: layout.value.get(),
+                reason: Reason::from_code(layout.reason).unwrap_or(Reason::LinkDown),
+                consumed: layout.consumed.get(),
             }),
             _ => None,
         }

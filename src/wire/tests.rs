@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::rdma::{Credit, Hello, Message, RECEIVES, Remote};
+use super::rdma::{Capabilities, Credit, Hello, Message, RECEIVES, Remote};
 use super::*;
 
 fn reason() -> impl Strategy<Value = Reason> {
@@ -24,8 +24,11 @@ fn remote() -> impl Strategy<Value = Remote> {
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
-    (any::<u16>(), remote(), 14..=21u32)
-        .prop_map(|(server_port, ring, bits)| Hello { server_port, ring: Remote { len: 1 << bits, ..ring } })
+    (any::<(u16, u32)>(), remote(), 14..=21u32).prop_map(|((server_port, capabilities), ring, bits)| Hello {
+        server_port,
+        ring: Remote { len: 1 << bits, ..ring },
+        capabilities: Capabilities::from_bits_retain(capabilities),
+    })
 }
 
 fn message() -> impl Strategy<Value = Message> {
@@ -102,6 +105,23 @@ fn a_marker_has_a_fixed_layout() {
 }
 
 #[test]
+fn a_hello_that_ends_before_its_capabilities_comes_from_an_end_that_takes_offers() {
+    let mut bytes = [0; Hello::LEN];
+    bytes[..24].copy_from_slice(b"SLANE\x01\x50\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\x01\0");
+    let ring = Remote { address: 1, key: 2, len: 1 << 16 };
+    let hello = Hello { server_port: 80, ring, capabilities: Capabilities::TAKES_OFFERS };
+    assert_eq!(Hello::decode(&bytes), Some(hello));
+    assert_eq!(hello.encode(), bytes);
+}
+
+#[test]
+fn a_target_has_a_fixed_layout() {
+    let bytes = Message::Target { id: 4, buffer: Remote { address: 5, key: 6, len: 7 } }.encode();
+    assert_eq!(bytes[..16], [3, 0, 0, 0, 4, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(bytes[16..], [6, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+}
+
+#[test]
 fn a_marker_with_an_unknown_reason_still_hands_back() {
     let mut bytes = Record::Marker { offset: 5, reason: Reason::Exec, consumed: 0 }.encode(&[7; 16]);
     bytes[17] = u8::MAX;
@@ -123,7 +143,8 @@ fn a_length_beyond_32_bits_is_refused() {
 #[test]
 fn a_hello_with_an_impossible_ring_is_refused() {
     for len in [0, 8 << 10, 48 << 10, 4 << 20] {
-        let hello = Hello { server_port: 80, ring: Remote { address: 0, key: 0, len } };
+        let hello =
+            Hello { server_port: 80, ring: Remote { address: 0, key: 0, len }, capabilities: Capabilities::all() };
         assert_eq!(Hello::decode(&hello.encode()), None);
     }
 }

@@ -8,8 +8,8 @@ use if_addrs::Interface;
 use indicatif::HumanBytes;
 use rustix::process::{Resource, getrlimit};
 use sidelane_core::config::{Config, LaneChoice, Settings};
-use sidelane_core::lane::rdma;
-use sidelane_core::sys::verbs;
+use sidelane_core::device::verbs;
+use sidelane_core::transport::{Rdma, Transport};
 use sidelane_core::wire::Reason;
 
 use super::Findings;
@@ -91,7 +91,7 @@ fn check_rdma(findings: &mut Findings, ports: &[Port], is_required: bool) {
 /// The verdict is the library's own: it binds the address with rdma_cm.
 fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port]) {
     let (ip, name) = (interface.ip(), &interface.name);
-    match (devices::transport(name, ports), rdma::could_reach(SocketAddr::new(ip, 1))) {
+    match (devices::transport(name, ports), Rdma.could_reach(SocketAddr::new(ip, 1))) {
         (transport, Ok(())) => {
             findings.ok(
                 "address",

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::Deserialize;
 use sidelane_core::config::{Config, LaneChoice};
-use sidelane_core::lane::rdma;
 use sidelane_core::rules::{Role, Verdict};
 use sidelane_core::sys::net;
+use sidelane_core::transport::{Rdma, Transport};
 use sidelane_core::wire::Reason;
 
 use super::{Args, Findings, devices};
@@ -70,7 +70,7 @@ fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> boo
         (Some(Verdict::Tcp), _) => Err(Reason::Rule),
         (_, LaneChoice::Auto | LaneChoice::Shm) if net::is_local(peer) => Ok("shm".to_owned()),
         (_, LaneChoice::Shm) => Err(Reason::RemotePeer),
-        _ => rdma::could_reach(peer).map(|()| {
+        _ => Rdma.could_reach(peer).map(|()| {
             format!("rdma by {}", devices::transport(interface, &devices::ports()).as_deref().unwrap_or("rdma_cm"))
         }),
     };

@@ -1,17 +1,15 @@
-//! A lane's pinned memory: the incoming ring, the outgoing ring, and a slot for each receive.
+//! A lane's pinned memory: the incoming ring, the outgoing ring, and slots for messages.
 
-use std::sync::Arc;
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::device::{Access, Device, Region};
 use crate::lane::ring::Ring;
 use crate::sys::memory::Mapping;
-use crate::sys::verbs::{Domain, QueuePair, Region};
 use crate::sys::{Errno, Result};
 use crate::wire::is_ring_size;
-use crate::wire::rdma::{Message, RECEIVES, Remote};
-
-const SLOTS_LEN: usize = RECEIVES as usize * Message::LEN;
+use crate::wire::rdma::{Message, Remote};
 
 /// What all of this process's lanes have pinned. It is a budget, and guards no memory.
 static PINNED: AtomicUsize = AtomicUsize::new(0);
@@ -40,41 +38,45 @@ impl Drop for Pin {
     }
 }
 
-fn total_len(ring_size: usize) -> usize {
-    2 * ring_size + SLOTS_LEN
-}
-
-pub(super) struct Memory {
+pub(super) struct Memory<D: Device> {
     /// The only part that the peer can write to.
-    incoming: Region,
-    local: Region,
+    incoming: D::Region,
+    local: D::Region,
     mapping: Mapping,
     ring_size: usize,
-    pub domain: Arc<Domain>,
-    _pin: Pin,
+    /// Each receive has a slot. As many follow for messages to the peer, if the device cannot send them inline.
+    receives: u32,
+    pin: Pin,
 }
 
-impl Memory {
+impl<D: Device> Memory<D> {
     /// Rings shrink as the budget runs out, so that it serves more connections.
-    pub fn new(domain: &Arc<Domain>, mut ring_size: usize, budget: usize) -> Result<Self> {
-        let left = budget.saturating_sub(PINNED.load(Relaxed));
+    ///
+    /// # Safety
+    /// The device is dropped before the memory.
+    pub unsafe fn new(device: &D, mut ring_size: usize, budget: usize) -> Result<Self> {
+        let (grant, left) = (device.grant(), budget.saturating_sub(PINNED.load(Relaxed)));
+        let slots = if grant.inline as usize >= Message::LEN { grant.receives } else { 2 * grant.receives };
+        let total_len = |ring_size: usize| 2 * ring_size + slots as usize * Message::LEN;
         while total_len(ring_size) > left / 4 && is_ring_size(ring_size / 2) {
             ring_size /= 2;
         }
         let pin = Pin::new(total_len(ring_size), budget).ok_or(Errno::NOMEM)?;
-        let mapping = Mapping::anonymous(total_len(ring_size))?;
+        let mapping = Mapping::anonymous(pin.0)?;
+        let [start, middle, end] = [0, ring_size, pin.0].map(|offset| mapping.at(offset) as usize);
         // SAFETY: the mapping outlives both regions, and is reached only through raw pointers.
         let (incoming, local) = unsafe {
-            (
-                Region::new(domain, mapping.at(0), ring_size, Region::TARGET)?,
-                Region::new(domain, mapping.at(ring_size), ring_size + SLOTS_LEN, Region::INBOX)?,
-            )
+            (device.register(start..middle, Access::RemoteWrite)?, device.register(middle..end, Access::LocalWrite)?)
         };
-        Ok(Self { incoming, local, mapping, ring_size, domain: domain.clone(), _pin: pin })
+        Ok(Self { incoming, local, mapping, ring_size, receives: grant.receives, pin })
     }
 
     pub fn ring_size(&self) -> usize {
         self.ring_size
+    }
+
+    pub fn pinned(&self) -> usize {
+        self.pin.0
     }
 
     /// The outgoing and the incoming ring, each cut down to `size`.
@@ -88,25 +90,34 @@ impl Memory {
 
     /// The incoming ring, as the peer names it.
     pub fn remote(&self) -> Remote {
-        Remote { address: self.mapping.at(0) as u64, key: self.incoming.remote_key(), len: self.ring_size as u32 }
+        Remote { address: self.mapping.at(0) as u64, key: self.incoming.keys().remote, len: self.ring_size as u32 }
     }
 
     pub fn local_key(&self) -> u32 {
-        self.local.local_key()
+        self.local.keys().local
     }
 
-    fn slot(&self, slot: u32) -> *mut u8 {
-        assert!(slot < RECEIVES);
-        self.mapping.at(2 * self.ring_size + slot as usize * Message::LEN)
+    fn slot(&self, slot: u32) -> Range<usize> {
+        let end = self.mapping.at(2 * self.ring_size + (slot as usize + 1) * Message::LEN) as usize;
+        end - Message::LEN..end
     }
 
-    pub fn post_receive(&self, pair: &QueuePair, slot: u32) -> Result<()> {
-        // SAFETY: the slot is registered, and its owners drop the queue pair before the memory.
-        unsafe { pair.post_receive(self.slot(slot), Message::LEN as u32, self.local_key()) }
+    pub fn post_receive(&self, device: &D, slot: u32) -> Result<()> {
+        // SAFETY: the slot is registered, and outlives the device.
+        unsafe { device.post_receive(self.slot(slot), self.local_key()) }
     }
 
     pub fn message(&self, slot: u32) -> [u8; Message::LEN] {
         // SAFETY: the slot lies inside the mapping.
-        unsafe { self.slot(slot).cast::<[u8; Message::LEN]>().read_volatile() }
+        unsafe { (self.slot(slot).start as *const [u8; Message::LEN]).read_volatile() }
+    }
+
+    /// Copies the message of this number to registered memory, and gives its address. Each message spends a credit,
+    /// so the one that had the slot before has arrived.
+    pub fn stage(&self, number: u64, message: [u8; Message::LEN]) -> usize {
+        let start = self.slot(self.receives + (number % u64::from(self.receives)) as u32).start;
+        // SAFETY: the slot lies inside the mapping.
+        unsafe { (start as *mut [u8; Message::LEN]).write_volatile(message) };
+        start
     }
 }

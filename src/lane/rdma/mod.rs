@@ -6,59 +6,51 @@
 
 mod memory;
 mod post;
-mod rendezvous;
+mod setup;
 mod zcopy;
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use memory::Memory;
 
 use super::ring::Ring;
-use super::{Interest, Kind, Lane, Traits, Zcopy};
-use crate::sys::Result;
+use super::{Kind, Lane, Traits, WakeFor, Zcopy};
+use crate::device::{BATCH, Completion, Device};
 use crate::sys::buffers::{Sink, Source};
-use crate::sys::verbs::{CmId, Completion, QueuePair};
-use crate::wire::rdma::{Credit, Message, RECEIVES, Remote};
+use crate::wire::rdma::{Credit, Message};
 use crate::wire::{Flags, Status};
 
 pub(crate) use memory::forget_pinned;
-pub use rendezvous::{Options, could_reach, load_libraries, start};
+pub use setup::{Introduction, Options, Unconnected};
+
+pub static KIND: Kind = Kind { name: "rdma", is_immediate: false, has_zcopy: true, pins_memory: true };
 
 /// The depth of the send queue: every receive that the peer has, and requests that wait for a signalled one.
-const SENDS: u32 = 256;
+pub const SENDS: u32 = 256;
 /// The longest read that takes the short cut.
 const SHORT: usize = 4 << 10;
 
-/// A queue pair and its memory, before it has a peer. The fields drop in this order.
-struct Unconnected {
-    pair: QueuePair,
-    memory: Memory,
-}
-
-impl Unconnected {
-    fn new(id: &CmId, ring_size: usize, budget: usize) -> Result<Self> {
-        let domain = id.domain()?;
-        let memory = Memory::new(&domain, ring_size, budget)?;
-        let unconnected = Self { pair: QueuePair::new(&domain, SENDS, RECEIVES)?, memory };
-        unconnected.pair.initialise(id)?;
-        (0..RECEIVES).try_for_each(|slot| unconnected.memory.post_receive(&unconnected.pair, slot))?;
-        Ok(unconnected)
-    }
+/// How a peer has broken the protocol.
+enum Violation {
+    BadMessage,
+    RingOverrun,
+    TooMuchCredit,
+    BadOffer,
+    BadTarget,
+    BadFill,
 }
 
 /// The rings' offsets count only bytes that were copied. Stream offsets add those that went by zero copy.
-struct Rdma {
-    // The queue pair drops first, so the device is done with all memory before any of it goes.
-    pair: QueuePair,
-    zcopy: zcopy::Transfers,
+struct Rdma<D: Device> {
+    // The device drops first, so it is done with all memory before any of that goes.
+    device: D,
+    zcopy: zcopy::Transfers<D>,
     outgoing: Ring,
     incoming: Ring,
-    memory: Memory,
-    id: CmId,
-    peer_ring: Remote,
+    memory: Memory<D>,
+    peer: Introduction,
     traits: Traits,
     options: Options,
 
@@ -77,60 +69,22 @@ struct Rdma {
     credits: u32,
     /// Our receives that are posted again, and that the peer has not been told of.
     reposted: u32,
-    /// Receives complete in order, so this counts out their slots.
-    receives: u32,
+    /// The slot of the receive that completes next. They complete in order.
+    next_slot: u32,
     requests: post::Requests,
     unanswered_writes: u32,
     short_writes: u32,
     /// Messages that wait for credit, behind the payload that was written before them.
     messages: VecDeque<Message>,
 
-    peer: Status,
+    peer_status: Status,
     fault: Flags,
-    armed: bool,
+    is_armed: bool,
     /// Whether the device has let go of all memory.
     is_stopped: bool,
 }
 
-impl Rdma {
-    fn new(id: CmId, own: Unconnected, peer_ring: Remote, peer_number: u32, setup: Duration, options: Options) -> Self {
-        let Unconnected { pair, memory } = own;
-        let capacity = memory.ring_size().min(peer_ring.len as usize);
-        // SAFETY: the memory lives beside the rings.
-        let (outgoing, incoming) = unsafe { memory.rings(capacity) };
-        let traits =
-            Traits { kind: Kind::Rdma, capacity, identity: pair.number().into(), peer_identity: peer_number.into() };
-        Self {
-            pair,
-            zcopy: zcopy::Transfers::new(setup, options.locked_memory),
-            options,
-            is_stopped: false,
-            outgoing,
-            incoming,
-            memory,
-            id,
-            peer_ring,
-            traits,
-            window: capacity,
-            written: 0,
-            posted: 0,
-            peer_consumed: 0,
-            arrived: 0,
-            consumed: 0,
-            credited: 0,
-            credits: RECEIVES,
-            reposted: 0,
-            receives: 0,
-            requests: post::Requests::default(),
-            unanswered_writes: 0,
-            short_writes: 0,
-            messages: VecDeque::with_capacity(4),
-            peer: Status::default(),
-            fault: Flags::empty(),
-            armed: false,
-        }
-    }
-
+impl<D: Device> Rdma<D> {
     fn held(&self) -> usize {
         (self.written - self.peer_consumed) as usize
     }
@@ -147,15 +101,15 @@ impl Rdma {
     fn poll_completions(&mut self) {
         let mut any = false;
         loop {
-            let batch = self.pair.poll();
+            let batch = self.device.poll();
             let count = batch.len();
             for completion in batch {
-                if self.complete(completion).is_none() {
+                if self.complete(completion).is_err() {
                     self.fault |= Flags::BROKEN;
                 }
             }
             any |= count != 0;
-            if count < QueuePair::BATCH {
+            if count < BATCH {
                 break;
             }
         }
@@ -164,60 +118,75 @@ impl Rdma {
         }
     }
 
-    /// `None` if the peer has broken the protocol.
-    fn complete(&mut self, completion: Completion) -> Option<()> {
+    fn complete(&mut self, completion: Completion) -> Result<(), Violation> {
         match completion {
             _ if self.fault.contains(Flags::BROKEN) => {}
             Completion::Sent { id } => {
-                self.requests.complete(id).into_iter().for_each(|time| self.zcopy.costs.note_round_trip(time))
+                if let Some(posted) = self.requests.complete(id) {
+                    self.zcopy.costs.note_round_trip(self.device.now().since(posted));
+                }
             }
             Completion::Written { len, immediate } => {
                 self.take_receive(immediate)?;
                 if len != 0 {
                     self.unanswered_writes = 0;
                 }
-                (self.available() + len as usize <= self.traits.capacity).then(|| self.arrived += u64::from(len))?;
+                if self.available() + len as usize > self.traits.capacity {
+                    return Err(Violation::RingOverrun);
+                }
+                self.arrived += u64::from(len);
             }
             Completion::Received { len, immediate } => {
-                let bytes = self.memory.message(self.receives % RECEIVES);
+                let bytes = self.memory.message(self.next_slot);
                 self.take_receive(immediate)?;
-                match Message::decode(&bytes).filter(|_| len as usize == Message::LEN)? {
-                    Message::Status(status) => self.peer = Status { flags: self.peer.flags | status.flags, ..status },
-                    message => self.handle_zcopy(message)?,
+                match Message::decode(&bytes).filter(|_| len as usize == Message::LEN).ok_or(Violation::BadMessage)? {
+                    Message::Status(status) => {
+                        self.peer_status = Status { flags: self.peer_status.flags | status.flags, ..status }
+                    }
+                    Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len)?,
+                    Message::Filled { len } => self.handle_filled(len)?,
+                    Message::Withdraw => self.handle_withdrawal(),
+                    Message::Target { id, buffer } => self.handle_target(id, buffer)?,
+                    Message::Decline { id } => self.handle_refusal(id),
                 }
             }
-            Completion::Unexpected => return None,
+            Completion::Unexpected => return Err(Violation::BadMessage),
             Completion::Failed => self.fault |= Flags::DOWN,
         }
-        Some(())
+        Ok(())
     }
 
     /// Posts the used receive again, and takes the credit that came with it.
-    fn take_receive(&mut self, immediate: u32) -> Option<()> {
-        if self.fault.is_empty() && self.memory.post_receive(&self.pair, self.receives % RECEIVES).is_err() {
+    fn take_receive(&mut self, immediate: u32) -> Result<(), Violation> {
+        if self.fault.is_empty() && self.memory.post_receive(&self.device, self.next_slot).is_err() {
             self.fault |= Flags::DOWN;
         }
-        self.receives = self.receives.wrapping_add(1);
+        let receives = self.device.grant().receives;
+        self.next_slot = if self.next_slot + 1 == receives { 0 } else { self.next_slot + 1 };
         self.reposted += 1;
         let credit = Credit::decode(immediate);
         let (peer_consumed, credits) = (self.peer_consumed + u64::from(credit.bytes), self.credits + credit.receives);
-        (peer_consumed <= self.posted && credits <= RECEIVES && self.reposted <= RECEIVES)
-            .then(|| (self.peer_consumed, self.credits) = (peer_consumed, credits))
+        if peer_consumed > self.posted || credits > receives || self.reposted > receives {
+            return Err(Violation::TooMuchCredit);
+        }
+        self.peer_consumed = peer_consumed;
+        self.credits = credits;
+        Ok(())
     }
 }
 
-impl Lane for Rdma {
+impl<D: Device> Lane for Rdma<D> {
     fn traits(&self) -> Traits {
         self.traits
     }
 
     fn refresh(&mut self) -> Flags {
         self.poll_completions();
-        self.peer.flags | self.fault
+        self.peer_status.flags | self.fault
     }
 
     fn peer_status(&self) -> Status {
-        self.peer
+        self.peer_status
     }
 
     fn publish(&mut self, status: Status) {
@@ -226,7 +195,7 @@ impl Lane for Rdma {
 
     fn write(&mut self, from: &mut Source) -> usize {
         let count = from.remaining().min(self.room());
-        self.zcopy.costs.time_copy(count, || self.outgoing.put(self.written, from, count));
+        self.zcopy.costs.time_copy(count, || self.device.now(), || self.outgoing.put(self.written, from, count));
         self.written += count as u64;
         self.transmit(false);
         count
@@ -237,7 +206,7 @@ impl Lane for Rdma {
         self.short_writes = self.short_writes.wrapping_add(1);
         let is_easy =
             self.is_gathering(message.len()) && !self.short_writes.is_multiple_of(16) && message.len() <= self.room();
-        if !is_easy || (self.peer.flags | self.fault).intersects(unwelcome) {
+        if !is_easy || (self.peer_status.flags | self.fault).intersects(unwelcome) {
             return false;
         }
         self.outgoing.put_slice(self.written, message);
@@ -246,7 +215,7 @@ impl Lane for Rdma {
     }
 
     fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> usize {
-        if into.len() > self.available().min(SHORT) || (self.peer.flags | self.fault).intersects(unwelcome) {
+        if into.len() > self.available().min(SHORT) || (self.peer_status.flags | self.fault).intersects(unwelcome) {
             return 0;
         }
         self.incoming.get_slice(self.consumed, into);
@@ -281,7 +250,7 @@ impl Lane for Rdma {
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         let count = into.remaining().min(self.available());
-        self.zcopy.costs.time_copy(count, || self.incoming.get(self.consumed, into, count));
+        self.zcopy.costs.time_copy(count, || self.device.now(), || self.incoming.get(self.consumed, into, count));
         if !peek && count != 0 {
             self.consumed += count as u64;
             self.transmit(false);
@@ -294,23 +263,22 @@ impl Lane for Rdma {
     }
 
     fn bell(&self) -> RawFd {
-        self.pair.bell()
+        self.device.bell()
     }
 
     fn alarm(&self) -> Option<RawFd> {
-        // Once connected, every rdma_cm event is bad news.
-        Some(self.id.channel().fd())
+        Some(self.device.alarm())
     }
 
-    fn arm(&mut self, _interest: Interest) {
+    fn arm(&mut self, _interest: WakeFor) {
         // The queue stays armed until its event has been taken, so the channel never holds two.
-        if !std::mem::replace(&mut self.armed, true) {
-            self.pair.arm();
+        if !std::mem::replace(&mut self.is_armed, true) {
+            self.device.arm();
         }
     }
 
     fn drain_bell(&mut self) {
-        self.armed &= !self.pair.drain_bell();
+        self.is_armed &= !self.device.drain_bell();
     }
 
     fn confirm(&mut self) -> bool {
@@ -324,7 +292,7 @@ impl Lane for Rdma {
     }
 
     fn stop(&mut self) {
-        self.pair.stop();
+        self.device.stop();
         self.fault |= Flags::DOWN;
         self.poll_completions();
         self.is_stopped = true;

@@ -4,19 +4,15 @@
 //! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
 //! ring, and goes as one write when some comes. So does a small write in a burst, while the one before it is in flight.
 
-use std::time::Duration;
-
-use super::{Rdma, SENDS};
+use super::Rdma;
+use crate::device::{BATCH, Device, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
-use crate::sys::verbs::{QueuePair, Request};
 use crate::wire::Flags;
-use crate::wire::rdma::{Credit, Message, RECEIVES};
+use crate::wire::rdma::{Credit, Message};
 
 pub(super) const PAYLOAD_RESERVE: u32 = 16;
 const MESSAGE_RESERVE: u32 = 2;
-/// Receives are returned on a message of their own only in batches of this size.
-const RETURN_BATCH: u32 = RECEIVES / 4;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;
 /// This many writes with no payload from the peer in between make a burst.
@@ -32,15 +28,17 @@ pub(super) struct Requests {
     posted: u64,
     signalled: u64,
     completed: u64,
+    /// How many were messages.
+    messages: u64,
     /// A short request whose completion will tell the round trip, and when it was posted.
     timed: Option<(u64, Instant)>,
 }
 
 impl Requests {
-    /// Gives the round trip, if this tells it.
-    pub fn complete(&mut self, id: u64) -> Option<Duration> {
+    /// Gives the time at which it was posted, if this request tells the round trip.
+    pub fn complete(&mut self, id: u64) -> Option<Instant> {
         self.completed = id;
-        self.timed.take_if(|timed| timed.0 <= id).map(|timed| Instant::now().since(timed.1))
+        self.timed.take_if(|timed| timed.0 <= id).map(|timed| timed.1)
     }
 
     pub fn is_done(&self, id: u64) -> bool {
@@ -51,22 +49,22 @@ impl Requests {
         self.completed == self.posted
     }
 
-    fn have_room(&self) -> bool {
+    fn have_room(&self, depth: u32) -> bool {
         // The rest is kept for windows.
-        self.posted - self.completed + 4 * QueuePair::BATCH as u64 <= SENDS.into()
+        self.posted - self.completed + 4 * BATCH as u64 <= depth.into()
     }
 
-    fn number(&mut self, request: Request, signalled: bool) -> Request {
+    fn number(&mut self, request: WorkRequest, signalled: bool) -> WorkRequest {
         self.posted += 1;
         let signalled = signalled || self.posted - self.signalled >= SIGNAL_INTERVAL;
         if signalled {
             self.signalled = self.posted;
         }
-        Request { id: self.posted, signalled, ..request }
+        WorkRequest { id: self.posted, is_signalled: signalled, ..request }
     }
 }
 
-impl Rdma {
+impl<D: Device> Rdma<D> {
     pub(super) fn send_message(&mut self, message: Message) {
         if self.messages.len() == MOST_MESSAGES {
             self.fault |= Flags::DOWN;
@@ -77,13 +75,14 @@ impl Rdma {
     }
 
     /// Posts a request that sends nothing, and returns its number.
-    pub(super) fn post_local(&mut self, post: impl FnOnce(&QueuePair, u64) -> Result<()>, signalled: bool) -> u64 {
-        let (has_room, requests) = (self.requests.posted - self.requests.completed < SENDS.into(), &mut self.requests);
+    pub(super) fn post_local(&mut self, post: impl FnOnce(&D, u64) -> Result<()>, signalled: bool) -> u64 {
+        let (has_room, requests) =
+            (self.requests.posted - self.requests.completed < self.device.grant().sends.into(), &mut self.requests);
         requests.posted += 1;
         if signalled {
             requests.signalled = requests.posted;
         }
-        if !(self.fault.is_empty() && has_room && post(&self.pair, requests.posted).is_ok()) {
+        if !(self.fault.is_empty() && has_room && post(&self.device, requests.posted).is_ok()) {
             self.fault |= Flags::DOWN;
         }
         requests.posted
@@ -93,7 +92,10 @@ impl Rdma {
     #[inline]
     pub(super) fn transmit(&mut self, confirm: bool) {
         if confirm || self.has_unposted() || self.owes_credit() {
-            while self.fault.is_empty() && self.requests.have_room() && self.post_batch(confirm) {}
+            while self.fault.is_empty()
+                && self.requests.have_room(self.device.grant().sends)
+                && self.post_batch(confirm)
+            {}
         }
     }
 
@@ -114,7 +116,9 @@ impl Rdma {
     fn owes_credit(&self) -> bool {
         // The smallest window is twice the mark, so up to the mark the peer stays writable, and a reply can bring the credit.
         let bytes = (self.consumed - self.credited) as usize > self.traits.low_water();
-        (bytes && self.credits > MESSAGE_RESERVE) || (self.reposted >= RETURN_BATCH && self.credits > 0)
+        // Receives are returned on a message of their own only in batches.
+        let is_batch = self.reposted >= self.device.grant().receives / 4;
+        (bytes && self.credits > MESSAGE_RESERVE) || (is_batch && self.credits > 0)
     }
 
     /// Spends one credit, and returns the immediate data that pays back ours.
@@ -124,21 +128,21 @@ impl Rdma {
         Some(Credit { bytes, receives: std::mem::take(&mut self.reposted) }.encode())
     }
 
-    fn write_to_ring(&mut self, count: usize) -> Request {
+    fn write_to_ring(&mut self, count: usize) -> WorkRequest {
         let (index, len) = self.outgoing.span(self.posted, count);
         self.posted += len as u64;
-        Request {
+        WorkRequest {
             start: self.outgoing.at(index) as usize,
             len: len as u32,
             local_key: self.memory.local_key(),
-            remote: Some((self.peer_ring.address.wrapping_add(index as u64), self.peer_ring.key)),
-            ..Request::default()
+            remote: Some((self.peer.ring.address.wrapping_add(index as u64), self.peer.ring.key)),
+            ..WorkRequest::default()
         }
     }
 
     /// Rings one doorbell for payload, a message, or credit. Returns whether there may be more to post.
     fn post_batch(&mut self, confirm: bool) -> bool {
-        let mut batch = [Request::default(); 4];
+        let mut batch = [WorkRequest::default(); 4];
         let mut count = 0;
         let mut add = |lane: &mut Self, request, signalled| {
             batch[count] = lane.requests.number(request, signalled);
@@ -151,7 +155,7 @@ impl Rdma {
             let write = self.write_to_ring((self.written - self.posted) as usize);
             let immediate = self.spend_credit();
             self.unanswered_writes = self.unanswered_writes.saturating_add(1);
-            add(self, Request { immediate, ..write }, is_burst);
+            add(self, WorkRequest { immediate, ..write }, is_burst);
         }
         let may_send = self.posted == self.written && self.credits > MESSAGE_RESERVE;
         let message = if may_send { self.messages.pop_front() } else { None };
@@ -159,27 +163,36 @@ impl Rdma {
         if let Some(bytes) = &bytes {
             match message {
                 Some(Message::Filled { .. }) => {
-                    let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2);
+                    let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2, self.device.now());
                     fill.into_iter().for_each(|fill| add(self, fill, false));
                 }
-                Some(Message::Status(_)) => self.requests.timed = Some((self.requests.posted + 1, Instant::now())),
+                Some(Message::Status(_)) => self.requests.timed = Some((self.requests.posted + 1, self.device.now())),
                 _ => {}
             }
-            let send = Request { start: bytes.as_ptr() as usize, len: Message::LEN as u32, ..Request::default() };
+            self.requests.messages += 1;
+            let is_inline = self.device.grant().inline as usize >= Message::LEN;
+            let start =
+                if is_inline { bytes.as_ptr() as usize } else { self.memory.stage(self.requests.messages, *bytes) };
+            let send = WorkRequest {
+                start,
+                len: Message::LEN as u32,
+                local_key: self.memory.local_key(),
+                ..WorkRequest::default()
+            };
             let immediate = self.spend_credit();
             let awaited = matches!(message, Some(Message::Filled { .. } | Message::Status(_)));
-            add(self, Request { immediate, ..send }, awaited);
+            add(self, WorkRequest { immediate, ..send }, awaited);
         } else if self.owes_credit() {
             let (nothing, immediate) = (self.write_to_ring(0), self.spend_credit());
-            add(self, Request { immediate, ..nothing }, confirm);
+            add(self, WorkRequest { immediate, ..nothing }, confirm);
         } else if confirm && self.requests.signalled != self.requests.posted {
             // A write of no bytes and no immediate data needs no credit, and the peer's program never hears of it.
             let nothing = self.write_to_ring(0);
             add(self, nothing, true);
         }
         // SAFETY: the ring is registered for as long as the queue pair exists, an offer is withdrawn only once its
-        // writes are done, and a message is short enough to be copied during the call.
-        if count != 0 && unsafe { self.pair.post(&batch[..count]) }.is_err() {
+        // writes are done, and a message is inline or in a slot.
+        if count != 0 && unsafe { self.device.post(&batch[..count]) }.is_err() {
             self.fault |= Flags::DOWN;
         }
         message.is_some()

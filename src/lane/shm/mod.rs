@@ -2,7 +2,6 @@
 
 mod pace;
 mod protocol;
-mod rendezvous;
 mod stores;
 
 use std::mem::MaybeUninit;
@@ -11,7 +10,7 @@ use std::os::fd::RawFd;
 use protocol::{Bell, Protocol};
 
 use super::ring::Ring;
-use super::{Interest, Kind, Lane, Traits};
+use super::{Kind, Lane, Traits, WakeFor};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
@@ -19,14 +18,14 @@ use crate::sys::{Errno, net, process};
 use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Status};
 
-pub use rendezvous::start;
+pub static KIND: Kind = Kind { name: "shm", is_immediate: true, has_zcopy: false, pins_memory: false };
 
 const STEP: usize = 32 << 10;
 /// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
 /// At 1 KiB, sends between distant cores are a third as fast.
 const WRITE_AHEAD: u64 = 256;
 
-struct Shm {
+pub struct Shm {
     protocol: Protocol<'static, PrivateFd, STEP>,
     outgoing: Ring,
     incoming: Ring,
@@ -45,7 +44,7 @@ impl Bell for PrivateFd {
 
 impl Shm {
     /// `side` is 0 for the dialler and 1 for the listener.
-    fn new(file: RawFd, ring_size: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
+    pub fn new(file: RawFd, ring_size: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
         let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
         let peer: libc::ucred = net::option(bell.get(), libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
@@ -54,7 +53,7 @@ impl Shm {
             (&*mapping.at(0).cast::<Header>(), ring(side), ring(1 - side))
         };
         let traits = Traits {
-            kind: Kind::Shm,
+            kind: &KIND,
             capacity: ring_size,
             identity: process::effective_uid().into(),
             peer_identity: peer.uid.into(),
@@ -146,7 +145,7 @@ impl Lane for Shm {
         self.protocol.bell.get()
     }
 
-    fn arm(&mut self, interest: Interest) {
+    fn arm(&mut self, interest: WakeFor) {
         let data = if interest.data { WAITS_FOR_DATA } else { 0 };
         let room = if interest.room { WAITS_FOR_ROOM } else { 0 };
         self.protocol.arm(data | room);

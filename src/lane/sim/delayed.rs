@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::{Cable, Signal, Wire, zcopy};
-use crate::lane::{Interest, Kind, Lane, Traits, Zcopy};
+use super::{Cable, Medium, Signal, Wire, zcopy};
+use crate::lane::{Lane, Traits, WakeFor, Zcopy};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Status};
@@ -87,7 +87,7 @@ impl Wire {
     /// Sets the clock, lists what can happen now, and returns when that may change by itself.
     pub fn moves(&mut self, now: Instant, mut list: impl FnMut(Move)) -> Option<Instant> {
         self.now = now;
-        for side in (0..2).filter(|_| self.kind == Kind::Rdma) {
+        for side in (0..2).filter(|_| self.kind == Medium::Rdma) {
             let (can_deliver, peer_dropped) = (self.can_deliver(side), self.ports[1 - side].dropped);
             let port = &mut self.ports[side];
             let queues = &mut port.queues;
@@ -317,7 +317,7 @@ impl Lane for Delayed {
         -1
     }
 
-    fn arm(&mut self, _interest: Interest) {
+    fn arm(&mut self, _interest: WakeFor) {
         self.cable.wire().arm(self.side);
     }
 

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::{Cable, Port, Signal};
-use crate::lane::{Interest, Lane, Traits};
+use crate::lane::{Lane, Traits, WakeFor};
 use crate::sys::buffers::{Sink, Source};
 use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
 use crate::wire::{Flags, Status};
@@ -97,7 +97,7 @@ impl Lane for Immediate {
         -1
     }
 
-    fn arm(&mut self, interest: Interest) {
+    fn arm(&mut self, interest: WakeFor) {
         let data = if interest.data { WAITS_FOR_DATA } else { 0 };
         let room = if interest.room { WAITS_FOR_ROOM } else { 0 };
         self.with(|ours, _| ours.waits |= WAITS_FOR_STATUS | data | room);

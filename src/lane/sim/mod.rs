@@ -8,9 +8,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use delayed::Move;
 
-use super::{Kind, Lane, Traits};
+use super::{Lane, Traits, rdma, shm};
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Status};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    Shm,
+    Rdma,
+}
 
 /// What a bell's or an alarm's descriptor shows to a level-triggered waiter, and to an edge-triggered one.
 #[derive(Clone, Copy, Default)]
@@ -51,7 +57,7 @@ pub struct Wire {
     pub now: Instant,
     /// While set, a delayed lane carries nothing.
     pub cut: bool,
-    kind: Kind,
+    kind: Medium,
     capacity: usize,
 }
 
@@ -63,7 +69,7 @@ impl Wire {
 
     /// The device goes away under one end.
     pub fn unplug(&mut self, side: usize) {
-        if self.kind == Kind::Rdma {
+        if self.kind == Medium::Rdma {
             self.ports[side].alarm = Signal::RAISED;
         }
     }
@@ -78,16 +84,24 @@ pub struct Cable(Arc<Mutex<Wire>>);
 
 impl Cable {
     /// Makes a lane, and its two ends. If it is `relayed`, each end really talks to someone in between.
-    pub fn connect(kind: Kind, capacity: usize, relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
+    pub fn connect(kind: Medium, capacity: usize, relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
         const RELAY: u64 = 2;
         let wire = Wire { ports: Default::default(), now: Instant::default(), cut: false, kind, capacity };
         let cable = Self(Arc::new(Mutex::new(wire)));
         let ends = [0, 1].map(|side| -> Box<dyn Lane> {
             let peer_identity = if relayed { RELAY } else { 1 - side as u64 };
-            let (cable, traits) = (cable.clone(), Traits { kind, capacity, identity: side as u64, peer_identity });
+            let (cable, traits) = (
+                cable.clone(),
+                Traits {
+                    kind: if kind == Medium::Shm { &shm::KIND } else { &rdma::KIND },
+                    capacity,
+                    identity: side as u64,
+                    peer_identity,
+                },
+            );
             match kind {
-                Kind::Shm => Box::new(immediate::Immediate { cable, side, traits }),
-                Kind::Rdma => Box::new(delayed::Delayed { cable, side, traits }),
+                Medium::Shm => Box::new(immediate::Immediate { cable, side, traits }),
+                Medium::Rdma => Box::new(delayed::Delayed { cable, side, traits }),
             }
         });
         (cable, ends)

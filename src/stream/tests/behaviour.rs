@@ -9,16 +9,16 @@ use super::plan::{Cue, Fault, Plan};
 use super::program::{Op, RECEIVE_ALL};
 use super::schedules::for_each_seed;
 use super::world::World;
-use crate::lane::Kind;
+use crate::lane::sim::Medium;
 use crate::stream::Start;
 use crate::wire::{Reason, Record};
 
-const BOTH: &[Kind] = &[Kind::Shm, Kind::Rdma];
+const BOTH: &[Medium] = &[Medium::Shm, Medium::Rdma];
 const STARTS: [Start; 3] = [Start::Lazy, Start::Eager, Start::Required];
 const SECOND: Duration = Duration::from_secs(1);
 
 /// Runs eager ends, as `arrange` sets them up, and lets `check` see the outcome.
-fn simulate(kinds: &[Kind], arrange: impl Fn(&mut Plan), check: impl Fn(&World)) {
+fn simulate(kinds: &[Medium], arrange: impl Fn(&mut Plan), check: impl Fn(&World)) {
     for_each_seed(100, |mut random| {
         let kind = random.pick(kinds);
         let mut plan = Plan::blank(&mut random, kind);
@@ -127,7 +127,7 @@ fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
         expect_lane(plan);
         end_in_order(plan);
     };
-    simulate(&[Kind::Rdma], arrange, |world| {
+    simulate(&[Medium::Rdma], arrange, |world| {
         ended_cleanly(world);
         assert!(world.hosts.iter().all(|host| host.stream.lanes >= 2));
     });
@@ -145,7 +145,7 @@ fn a_stream_that_keeps_sending_spends_no_request_on_checking_its_link() {
         end_in_order(plan);
     };
     // The close may need one.
-    simulate(&[Kind::Rdma], arrange, |world| assert!(world.empty_requests <= 1, "{}", world.empty_requests));
+    simulate(&[Medium::Rdma], arrange, |world| assert!(world.empty_requests <= 1, "{}", world.empty_requests));
 }
 
 #[test]
@@ -158,8 +158,8 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
         }
         end_in_order(plan);
     };
-    simulate(&[Kind::Rdma], arrange, |world| {
-        assert_eq!(world.hosts[0].stream.best_lane(), Some(Kind::Rdma));
+    simulate(&[Medium::Rdma], arrange, |world| {
+        assert_eq!(world.hosts[0].stream.best_lane(), Some(&crate::lane::rdma::KIND));
         assert!(world.hosts[0].stream.counts().0.tcp >= 15);
     });
 }
@@ -216,7 +216,7 @@ fn a_late_reader_writes_no_seal_to_a_peer_that_has_escaped() {
         plan.ends[1].threads[0].extend([Op::Send(10), Op::Receive(1)]);
         end_in_order(plan);
     };
-    simulate(&[Kind::Rdma], arrange, ended_cleanly);
+    simulate(&[Medium::Rdma], arrange, ended_cleanly);
 }
 
 #[test]
@@ -229,7 +229,7 @@ fn an_offer_counts_once_though_the_socket_changes_hands_under_it() {
         chat(plan, 12, SECOND);
         end_in_order(plan);
     };
-    simulate(&[Kind::Rdma], arrange, ended_cleanly);
+    simulate(&[Medium::Rdma], arrange, ended_cleanly);
 }
 
 #[test]
@@ -280,13 +280,13 @@ fn a_send_after_the_peers_close_is_never_told_of_a_reset() {
 
 #[test]
 fn a_killed_peer_is_a_clean_end_on_shm_and_a_reset_on_rdma() {
-    for kind in [Kind::Shm, Kind::Rdma] {
+    for kind in [Medium::Shm, Medium::Rdma] {
         let arrange = |plan: &mut Plan| {
             plan.faults.push((Cue::Live, 0, Fault::Kill));
             plan.ends[0].threads[0].extend([Op::Send(10), Op::Sleep(SECOND)]);
             plan.push(1, RECEIVE_ALL);
         };
-        simulate(&[kind], arrange, |world| assert_eq!(world.ledger.accounts[1].saw_reset, kind == Kind::Rdma));
+        simulate(&[kind], arrange, |world| assert_eq!(world.ledger.accounts[1].saw_reset, kind == Medium::Rdma));
     }
 }
 
@@ -296,7 +296,7 @@ fn large_writes_go_by_zero_copy() {
         (0..30).for_each(|_| plan.say(0, 1000));
         end_in_order(plan);
     };
-    simulate(&[Kind::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.counts().1.zcopy, 0));
+    simulate(&[Medium::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.counts().1.zcopy, 0));
 }
 
 #[test]
@@ -310,5 +310,5 @@ fn two_full_rings_are_no_deadlock_while_one_end_reads() {
         plan.ends[0].threads[1].extend([Op::ExpectLane, Op::Receive(593), Op::Sleep(SECOND)]);
         plan.ends[1].threads[1].extend([Op::Sleep(SECOND * 3 / 4), Op::Receive(600), Op::Sleep(SECOND)]);
     };
-    simulate(&[Kind::Shm], arrange, |world| assert!(world.hosts.iter().all(|host| host.stream.counts().0.tcp == 0)));
+    simulate(&[Medium::Shm], arrange, |world| assert!(world.hosts.iter().all(|host| host.stream.counts().0.tcp == 0)));
 }

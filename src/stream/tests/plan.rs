@@ -7,7 +7,7 @@ use libc::{SHUT_RD, SHUT_RDWR, SHUT_WR};
 use super::host::Heir;
 use super::program::{Op, RECEIVE_ALL};
 use super::random::Random;
-use crate::lane::Kind;
+use crate::lane::sim::Medium;
 use crate::stream::{Policy, Start};
 use crate::wire::Reason;
 
@@ -57,7 +57,7 @@ pub struct End {
 
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub kind: Kind,
+    pub kind: Medium,
     /// The client, then the server.
     pub ends: [End; 2],
     /// Each with its side.
@@ -66,7 +66,7 @@ pub struct Plan {
 
 impl Plan {
     /// Eager ends with random sizes, and with no programs and no faults.
-    pub fn blank(random: &mut Random, kind: Kind) -> Self {
+    pub fn blank(random: &mut Random, kind: Medium) -> Self {
         let ends = [(); 2].map(|()| End {
             policy: Policy {
                 start: Start::Eager,
@@ -87,7 +87,7 @@ impl Plan {
     }
 
     pub fn random(random: &mut Random) -> Self {
-        let kind = random.pick(&[Kind::Shm, Kind::Rdma]);
+        let kind = random.pick(&[Medium::Shm, Medium::Rdma]);
         let starts =
             [(); 2].map(|()| random.pick(&[Start::Lazy, Start::Lazy, Start::Eager, Start::Eager, Start::Required]));
         let mut plan = Self::blank(random, kind);
@@ -113,7 +113,7 @@ impl Plan {
         for _ in 0..random.below(10) {
             let cue = match random.below(8) {
                 0 | 1 => Cue::Lane,
-                2 if kind == Kind::Rdma && random.one_in(2) => Cue::Offer,
+                2 if kind == Medium::Rdma && random.one_in(2) => Cue::Offer,
                 2 => Cue::Live,
                 3..=5 => Cue::Steps(random.below(8)),
                 _ => Cue::Steps(random.size(100)),

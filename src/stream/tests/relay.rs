@@ -1,6 +1,6 @@
 //! An impostor between two ends. It passes each one's status on to the other, and adds payload of its own.
 
-use crate::lane::Kind;
+use crate::lane::sim::Medium;
 use crate::lane::sim::{Cable, Plug};
 use crate::sys::buffers::Source;
 use crate::wire::{Flags, Status};
@@ -13,7 +13,7 @@ pub struct Relay {
 
 impl Relay {
     /// Also gives each side's lane.
-    pub fn new(kind: Kind, capacity: usize) -> (Self, [Plug; 2]) {
+    pub fn new(kind: Medium, capacity: usize) -> (Self, [Plug; 2]) {
         let (client_cable, [client, mut facing_client]) = Cable::connect(kind, capacity, true);
         let (server_cable, [mut facing_server, server]) = Cable::connect(kind, capacity, true);
         for lane in [&mut facing_client, &mut facing_server] {

@@ -12,7 +12,7 @@ use super::program::Thread;
 use super::random::Random;
 use super::relay::Relay;
 use super::tcp::{Network, Socket};
-use crate::lane::Kind;
+use crate::lane::sim::Medium;
 use crate::lane::sim::{Cable, Move};
 use crate::stream::offer::Offer;
 use crate::stream::{Receiving, Start};
@@ -55,7 +55,7 @@ pub struct World {
     pub empty_requests: u32,
     network: Rc<RefCell<Network>>,
     threads: [Vec<Thread>; 2],
-    kind: Kind,
+    kind: Medium,
     cables: Vec<Cable>,
     relays: Vec<Relay>,
     relays_next: bool,
@@ -227,7 +227,7 @@ impl World {
 
     fn meet(&mut self) {
         let [client, server] = self.hosts.each_ref().map(|host| host.policy.ring_size);
-        let capacity = if self.kind == Kind::Shm { server } else { client.min(server) };
+        let capacity = if self.kind == Medium::Shm { server } else { client.min(server) };
         let found = if std::mem::take(&mut self.relays_next) {
             let (relay, found) = Relay::new(self.kind, capacity);
             self.relays.push(relay);
@@ -309,7 +309,7 @@ impl World {
     /// The documented cases: the victim holds accepted bytes, is on rdma, or has a record to write or to read.
     fn kill_may_reset(&self, side: usize) -> bool {
         let (victim, peer) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
-        let is_safe_on_lane = self.kind == Kind::Shm && victim.is_live() && peer.is_live();
+        let is_safe_on_lane = self.kind == Medium::Shm && victim.is_live() && peer.is_live();
         let is_on_tcp = victim.spool.is_empty() && matches!(victim.receiving, Receiving::Tcp | Receiving::Ended);
         !is_safe_on_lane && !is_on_tcp
     }

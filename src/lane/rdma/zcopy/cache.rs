@@ -1,26 +1,30 @@
-//! Registrations of the program's buffers. One is kept for later calls only while the kernel watches its memory.
+//! Registrations of the program's buffers. One is kept for later calls only while the kernel monitors its memory.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::costs::Costs;
+use crate::device::{Access, Device, Monitored};
 use crate::lane::rdma::memory::Pin;
-use crate::sys::clock::Instant;
-use crate::sys::verbs::{Domain, Region};
-use crate::sys::watch::{self, Ticket, Watcher};
 use crate::sys::{Errno, Result};
 
 const MOST_ENTRIES: usize = 32;
 /// After this many misses in a row, buffers are taken not to come again.
 const MISS_RUN: u32 = 12;
-/// During such a run, one buffer in this many is still watched, to notice when that changes.
+/// During such a run, one buffer in this many is still monitored, to notice when that changes.
 const PROBE_INTERVAL: u32 = 16;
 
-pub(super) struct Registration {
-    pub region: Region,
+/// The program's buffers leave a quarter of the budget to new lanes.
+pub fn buffer_budget(budget: usize) -> usize {
+    budget - budget / 4
+}
+
+/// One of the program's buffers, registered.
+pub(super) struct Buffer<D: Device> {
+    pub region: D::Region,
     range: Range<usize>,
-    ticket: Option<Ticket>,
+    monitored: Option<D::Monitored>,
     _pin: Pin,
 }
 
@@ -34,40 +38,34 @@ pub(super) enum Purpose {
     Open,
 }
 
-pub(super) struct Cache {
+pub(super) struct Cache<D: Device> {
     /// The most recently used is last.
-    entries: VecDeque<Arc<Registration>>,
-    watcher: Option<Arc<Watcher>>,
+    entries: VecDeque<Arc<Buffer<D>>>,
     budget: usize,
     run: u32,
     pub hits: u64,
     pub misses: u64,
 }
 
-impl Cache {
+impl<D: Device> Cache<D> {
     pub fn new(budget: usize) -> Self {
-        Self { entries: VecDeque::new(), watcher: None, budget, run: 0, hits: 0, misses: 0 }
+        Self { entries: VecDeque::new(), budget, run: 0, hits: 0, misses: 0 }
     }
 
-    /// The most that is pinned for one offer or one target.
-    pub fn largest_piece(&self) -> usize {
-        (self.budget / 4).clamp(16 << 10, 2 << 20)
-    }
-
-    fn find(&mut self, range: &Range<usize>) -> Option<Arc<Registration>> {
-        self.entries.retain(|entry| !entry.ticket.as_ref().is_some_and(Ticket::is_void));
+    fn find(&mut self, range: &Range<usize>) -> Option<Arc<Buffer<D>>> {
+        self.entries.retain(|entry| !entry.monitored.as_ref().is_some_and(Monitored::is_void));
         let place =
             self.entries.iter().rposition(|entry| entry.range.start <= range.start && range.end <= entry.range.end)?;
-        let entry = self.entries.remove(place).filter(|entry| entry.ticket.as_ref().is_some_and(Ticket::is_valid))?;
+        let entry =
+            self.entries.remove(place).filter(|entry| entry.monitored.as_ref().is_some_and(Monitored::is_valid))?;
         self.entries.push_back(entry.clone());
         Some(entry)
     }
 
-    /// Leaves a quarter of the budget to new lanes, and gives up old entries to make room.
+    /// Gives up old entries to make room.
     fn pin(&mut self, len: usize) -> Option<Pin> {
         loop {
-            let pin =
-                (self.entries.len() < MOST_ENTRIES).then(|| Pin::new(len, self.budget - self.budget / 4)).flatten();
+            let pin = (self.entries.len() < MOST_ENTRIES).then(|| Pin::new(len, buffer_budget(self.budget))).flatten();
             if pin.is_some() {
                 return pin;
             }
@@ -82,12 +80,12 @@ impl Cache {
     /// The device is made to access the memory only while the program's call lends it.
     pub unsafe fn register(
         &mut self,
-        domain: &Arc<Domain>,
+        device: &mut D,
         costs: &mut Costs,
         range: Range<usize>,
         purpose: Purpose,
         is_forced: bool,
-    ) -> Result<Arc<Registration>> {
+    ) -> Result<Arc<Buffer<D>>> {
         if let Some(entry) = (purpose != Purpose::Open).then(|| self.find(&range)).flatten() {
             (self.hits, self.run) = (self.hits + 1, 0);
             return Ok(entry);
@@ -98,28 +96,24 @@ impl Cache {
             return Err(Errno::AGAIN);
         }
         let pin = self.pin(range.len()).ok_or(Errno::NOMEM)?;
-        if is_hopeful && purpose != Purpose::Open && self.watcher.is_none() {
-            self.watcher = Watcher::get();
-        }
-        // Watching comes first, so that no change can fall between the two.
-        let watcher = self.watcher.as_ref().filter(|_| is_hopeful && purpose != Purpose::Open);
-        let ticket = watcher.and_then(|watcher| watcher.watch(range.clone()));
+        // Monitoring comes first, so that no change can fall between the two.
+        let monitored = (is_hopeful && purpose != Purpose::Open).then(|| device.monitor(range.clone())).flatten();
         let access = match purpose {
-            Purpose::Open => Region::TARGET,
-            Purpose::Source if ticket.is_none() => Region::SOURCE,
+            Purpose::Open => Access::RemoteWrite,
+            Purpose::Source if monitored.is_none() => Access::Read,
             // A page that is pinned only for reading could be left behind by a later copy on write.
-            Purpose::Source | Purpose::Windowed => Region::INBOX | domain.window_access(),
+            Purpose::Source | Purpose::Windowed => Access::Windows,
         };
-        let start = Instant::now();
-        if ticket.is_none() && watch::follows_private_file(&range) {
+        let start = device.now();
+        if monitored.is_none() && !device.can_pin(&range) {
             return Err(Errno::AGAIN);
         }
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(domain, range.start as *mut u8, range.len(), access) }?;
+        let region = unsafe { device.register(range.clone(), access) }?;
         // Giving it up again costs about half as much.
-        costs.note_registration(range.len(), Instant::now().since(start) * 3 / 2);
-        let entry = Arc::new(Registration { region, range, ticket, _pin: pin });
-        if entry.ticket.is_some() {
+        costs.note_registration(range.len(), device.now().since(start) * 3 / 2);
+        let entry = Arc::new(Buffer { region, range, monitored, _pin: pin });
+        if entry.monitored.is_some() {
             self.entries.push_back(entry.clone());
         }
         Ok(entry)

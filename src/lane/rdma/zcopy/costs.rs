@@ -1,8 +1,10 @@
 //! What zero copy and copying cost on this lane, as measured, and so which of them a buffer gets.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::lane::rate::Rate;
+use crate::link::Link;
 use crate::sys::clock::Instant;
 
 /// From this size up, the handshake is lost in the transfer on any network.
@@ -12,29 +14,31 @@ const SHORTEST_SAMPLE: usize = 32 << 10;
 
 pub(in crate::lane::rdma) struct Costs {
     setup: Duration,
-    /// The least seen. A longer one only says that a program was busy.
-    round_trip: Duration,
-    wire: Rate,
+    link: Arc<Link>,
     copy: Rate,
     registration: Rate,
 }
 
 impl Costs {
-    pub(super) fn new(setup: Duration) -> Self {
-        Self { setup, round_trip: setup, wire: Rate(None), copy: Rate(None), registration: Rate(None) }
+    pub(super) fn new(link: Arc<Link>, setup: Duration) -> Self {
+        link.note_round_trip(setup);
+        Self { setup, link, copy: Rate(None), registration: Rate(None) }
     }
 
     pub fn round_trip(&self) -> Duration {
-        self.round_trip
+        self.link.round_trip()
     }
 
     pub fn note_round_trip(&mut self, time: Duration) {
-        self.round_trip = self.round_trip.min(time);
+        self.link.note_round_trip(time);
+    }
+
+    fn wire(&self) -> Rate {
+        Rate(self.link.rate())
     }
 
     pub(super) fn note_transfer(&mut self, len: usize, time: Duration) {
-        let sample = Rate::of(len, time.saturating_sub(self.round_trip).max(time / 4));
-        self.wire = Rate(Some(self.wire.0.map_or(sample, |least| least.min(sample))));
+        self.link.note_rate(Rate::of(len, time.saturating_sub(self.round_trip()).max(time / 4)));
     }
 
     pub(super) fn note_registration(&mut self, len: usize, time: Duration) {
@@ -43,11 +47,11 @@ impl Costs {
 
     /// Makes a copy of `len` bytes, and times it if it is long.
     #[inline]
-    pub fn time_copy(&mut self, len: usize, copy: impl FnOnce()) {
-        let start = (len >= SHORTEST_SAMPLE).then(Instant::now);
+    pub fn time_copy(&mut self, len: usize, now: impl Fn() -> Instant, copy: impl FnOnce()) {
+        let start = (len >= SHORTEST_SAMPLE).then(&now);
         copy();
         if let Some(start) = start {
-            self.copy.average(Rate::of(len, Instant::now().since(start)));
+            self.copy.average(Rate::of(len, now().since(start)));
         }
     }
 
@@ -60,8 +64,8 @@ impl Costs {
     /// would take longer, or because the transfer dwarfs them. What is not known yet gets a try.
     pub(super) fn repays_handshake(&self, len: usize) -> bool {
         len >= ALWAYS_WORTH
-            || self.wire.time(len).is_none_or(|wire| wire >= 16 * self.round_trip)
-            || self.copy.time(len).is_some_and(|copy| copy >= self.round_trip)
+            || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip())
+            || self.copy.time(len).is_some_and(|copy| copy >= self.round_trip())
     }
 
     /// How long a blocked sender waits for a target.
@@ -71,8 +75,8 @@ impl Costs {
 
     /// How long a non-blocking sender does, with `backlog` bytes ahead of its offer.
     pub(super) fn brief_patience(&self, backlog: usize) -> Duration {
-        let backlog = self.wire.time(backlog).unwrap_or(self.setup);
-        (self.round_trip * 16 + backlog).max(Duration::from_micros(100)).min(self.patience())
+        let backlog = self.wire().time(backlog).unwrap_or(self.setup);
+        (self.round_trip() * 16 + backlog).max(Duration::from_micros(100)).min(self.patience())
     }
 }
 
@@ -83,7 +87,9 @@ mod tests {
     const KIB: usize = 1024;
 
     fn measured(round_trip_ns: u64, wire: u64, copy: u64) -> Costs {
-        Costs { wire: Rate(Some(wire)), copy: Rate(Some(copy)), ..Costs::new(Duration::from_nanos(round_trip_ns)) }
+        let link = Arc::new(Link::default());
+        link.note_rate(wire);
+        Costs { copy: Rate(Some(copy)), ..Costs::new(link, Duration::from_nanos(round_trip_ns)) }
     }
 
     #[test]
@@ -96,7 +102,7 @@ mod tests {
 
     #[test]
     fn registration_must_be_measured_cheaper_than_a_copy() {
-        let mut costs = Costs::new(Duration::from_millis(1));
+        let mut costs = Costs::new(Arc::default(), Duration::from_millis(1));
         costs.note_registration(KIB, Duration::from_nanos(50));
         assert!(!costs.is_registering_cheaper());
         costs.copy.average(100);

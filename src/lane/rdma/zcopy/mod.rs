@@ -13,54 +13,50 @@ mod costs;
 mod receive;
 mod send;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Rdma;
-use crate::lane::{Interest, Lane, PeerOffers, Terms, Zcopy};
+use crate::device::Device;
+use crate::lane::{Lane, PeerOffers, Terms, WakeFor, Zcopy};
+use crate::link::Link;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::{Result, poll};
-use crate::wire::rdma::Message;
+
+pub(super) use cache::buffer_budget;
 
 /// A transfer that has begun and takes this long means that the peer is stopped, or the link is dead.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
 
-pub(super) struct Transfers {
+pub(super) struct Transfers<D: Device> {
     // A window must go before the memory that it was bound to.
-    pub incoming: receive::Incoming,
-    pub outgoing: send::Outgoing,
-    cache: cache::Cache,
+    pub incoming: receive::Incoming<D>,
+    pub outgoing: send::Outgoing<D>,
+    cache: cache::Cache<D>,
     pub costs: costs::Costs,
 }
 
-impl Transfers {
+impl<D: Device> Transfers<D> {
     /// `setup` is how long connecting took, and `budget` what all of the process's lanes may pin.
-    pub fn new(setup: Duration, budget: usize) -> Self {
-        let (incoming, outgoing) = Default::default();
-        Self { incoming, outgoing, cache: cache::Cache::new(budget), costs: costs::Costs::new(setup) }
+    pub fn new(link: Arc<Link>, setup: Duration, budget: usize) -> Self {
+        Self {
+            incoming: receive::Incoming::new(),
+            outgoing: send::Outgoing::new(),
+            cache: cache::Cache::new(budget),
+            costs: costs::Costs::new(link, setup),
+        }
     }
 }
 
-impl Rdma {
-    /// `None` if the peer has broken the protocol.
-    pub(super) fn handle_zcopy(&mut self, message: Message) -> Option<()> {
-        match message {
-            Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len),
-            Message::Filled { len } => self.handle_filled(len),
-            Message::Withdraw => self.handle_withdrawal(),
-            Message::Target { id, buffer } => self.handle_target(id, buffer),
-            Message::Decline { id } => self.handle_refusal(id),
-            Message::Status(_) => None,
-        }
-    }
-
+impl<D: Device> Rdma<D> {
     /// Sleeps until `done`, which depends on the device or on a peer at work. Otherwise the lane stops.
     fn finish(&mut self, done: impl Fn(&mut Self) -> bool) {
         let (start, spin) = (Instant::now(), if self.is_near() { self.options.spin } else { Duration::ZERO });
         loop {
             let may_spin = Instant::now().since(start) < spin;
             if !may_spin {
-                self.arm(Interest::default());
+                self.arm(WakeFor::default());
             }
             self.poll_completions();
             if done(self) {
@@ -69,7 +65,7 @@ impl Rdma {
             if may_spin {
                 continue;
             }
-            let mut entries = [self.bell(), self.id.channel().fd()].map(|fd| poll::entry(fd, libc::POLLIN));
+            let mut entries = [self.bell(), self.device.alarm()].map(|fd| poll::entry(fd, libc::POLLIN));
             let left = (start + TRANSFER_LIMIT).remaining();
             if !self.fault.is_empty() || poll::wait(&mut entries, Some(left)) == Ok(0) || entries[1].revents != 0 {
                 return self.stop();
@@ -79,7 +75,7 @@ impl Rdma {
     }
 }
 
-impl Zcopy for Rdma {
+impl<D: Device> Zcopy for Rdma<D> {
     fn is_worthwhile(&self, len: usize, terms: Terms) -> bool {
         self.may_offer(len, terms)
     }

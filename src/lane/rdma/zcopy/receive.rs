@@ -5,15 +5,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::cache::{Purpose, Registration};
-use crate::lane::rdma::Rdma;
+use super::cache::{Buffer, Purpose};
+use crate::device::{Device, Region};
+use crate::lane::rdma::{Rdma, Violation};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
-use crate::sys::verbs::Window;
 use crate::wire::rdma::{Message, OFFERS, Remote};
-
-/// A smaller buffer is not worth a round trip, unless it finishes the offer.
-const SMALLEST_TARGET: usize = 32 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -25,17 +22,17 @@ enum State {
     },
 }
 
-struct Target {
+struct Target<D: Device> {
     // A window must go before the memory that it is bound to.
-    window: Option<Window>,
-    _registration: Arc<Registration>,
+    /// With the key of its binding.
+    window: Option<(D::Window, u32)>,
+    _buffer: Arc<Buffer<D>>,
     len: u32,
     state: State,
     since: Instant,
 }
 
-#[derive(Default)]
-pub(in crate::lane::rdma) struct Incoming {
+pub(in crate::lane::rdma) struct Incoming<D: Device> {
     /// Bytes that have landed in the program's buffers.
     pub received: u64,
     pub offers_seen: u64,
@@ -45,11 +42,24 @@ pub(in crate::lane::rdma) struct Incoming {
     id: u32,
     offers: VecDeque<u32>,
     is_declined: bool,
-    targets: VecDeque<Target>,
-    spare_windows: Vec<Window>,
+    targets: VecDeque<Target<D>>,
+    spare_windows: Vec<D::Window>,
 }
 
-impl Incoming {
+impl<D: Device> Incoming<D> {
+    pub fn new() -> Self {
+        Self {
+            received: 0,
+            offers_seen: 0,
+            copy_due_after: None,
+            id: 0,
+            offers: VecDeque::new(),
+            is_declined: false,
+            targets: VecDeque::new(),
+            spare_windows: Vec::new(),
+        }
+    }
+
     pub fn offered(&self) -> usize {
         self.offers.iter().map(|&left| left as usize).sum()
     }
@@ -63,24 +73,31 @@ impl Incoming {
         self.offers.drain(..).len() != 0
     }
 
-    pub(super) fn handle_offer(&mut self, id: u32, len: u32) -> Option<()> {
+    pub fn handle_offer(&mut self, id: u32, len: u32) -> Result<(), Violation> {
         if std::mem::replace(&mut self.id, id) != id {
-            self.offers.is_empty().then(|| self.is_declined = false)?;
+            if !self.offers.is_empty() {
+                return Err(Violation::BadOffer);
+            }
+            self.is_declined = false;
         }
         if !self.is_declined {
-            (len != 0 && self.offers.len() < OFFERS).then(|| self.offers.push_back(len))?;
-            (self.offers_seen, self.copy_due_after) = (self.offers_seen + 1, None);
+            if len == 0 || self.offers.len() == OFFERS {
+                return Err(Violation::BadOffer);
+            }
+            self.offers.push_back(len);
+            self.offers_seen += 1;
+            self.copy_due_after = None;
         }
-        Some(())
+        Ok(())
     }
 }
 
-impl Rdma {
+impl<D: Device> Rdma<D> {
     /// Whether the next bytes of the stream, after those that have targets, are on offer.
     pub(super) fn can_open_target(&self) -> bool {
         let incoming = &self.zcopy.incoming;
         // A void target's read comes first again.
-        let is_void = |target: &Target| matches!(target.state, State::Closing { count: 0, .. });
+        let is_void = |target: &Target<D>| matches!(target.state, State::Closing { count: 0, .. });
         !incoming.targets.iter().any(is_void)
             && !incoming.offers.is_empty()
             && incoming.targets.len() < OFFERS
@@ -90,9 +107,9 @@ impl Rdma {
 
     /// Whether `room` bytes deserve a target for an offer with `left` to go. Overlapping round trips are free.
     fn is_worth_a_target(&self, room: usize, left: usize, overlaps: bool) -> bool {
-        let len = room.min(self.zcopy.cache.largest_piece());
+        let len = room.min(self.options.largest_piece);
         let repays = overlaps || self.options.is_threshold_fixed || self.zcopy.costs.repays_handshake(len);
-        len >= left || (len >= SMALLEST_TARGET && repays)
+        len >= left || (len >= self.options.smallest_target && repays)
     }
 
     /// Opens `into` up to its first piece that is worth it. Short ones before that, as for a header, share its round
@@ -105,7 +122,7 @@ impl Rdma {
         let pieces = std::iter::successors(Some(into.clone()), |previous| {
             let (mut rest, len) = (previous.clone(), previous.piece().len());
             rest.advance(len);
-            (len <= self.zcopy.cache.largest_piece().min(SMALLEST_TARGET)).then_some(rest)
+            (len <= self.options.largest_piece.min(self.options.smallest_target)).then_some(rest)
         });
         let pieces: SmallVec<[Sink; OFFERS]> = pieces.take(OFFERS).collect();
         let last = pieces.iter().map(|piece| piece.piece().len()).position(|room| {
@@ -134,10 +151,9 @@ impl Rdma {
     unsafe fn add_target(&mut self, into: &Sink) -> bool {
         let (transfers, is_forced) = (&mut self.zcopy, self.options.is_threshold_fixed);
         let Some(&left) = transfers.incoming.offers.front() else { return false };
-        let (start, room) = (into.piece().start, into.piece().len().min(transfers.cache.largest_piece()));
+        let (start, room) = (into.piece().start, into.piece().len().min(self.options.largest_piece));
         let len = room.min(left as usize);
-        let domain = &self.memory.domain;
-        let mut window = transfers.incoming.spare_windows.pop().or_else(|| Window::new(domain));
+        let window = transfers.incoming.spare_windows.pop().or_else(|| self.device.new_window());
         let (range, purpose) = match window {
             // The whole buffer is likely to come again, with other lengths.
             Some(_) => (start..start + room, Purpose::Windowed),
@@ -145,29 +161,36 @@ impl Rdma {
         };
         // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
         let Ok(registration) = (unsafe {
-            transfers.cache.register(domain, &mut transfers.costs, range, purpose, is_forced || len < SMALLEST_TARGET)
+            transfers.cache.register(
+                &mut self.device,
+                &mut transfers.costs,
+                range,
+                purpose,
+                is_forced || len < self.options.smallest_target,
+            )
         }) else {
             transfers.incoming.spare_windows.extend(window);
             return false;
         };
-        let mut buffer = Remote { address: start as u64, key: registration.region.remote_key(), len: len as u32 };
-        if let Some(window) = &mut window {
-            // SAFETY: the target keeps the region for as long as the window is bound.
-            self.post_local(
-                |pair, number| unsafe { pair.bind(number, window, &registration.region, start..start + len) },
-                false,
-            );
-            buffer.key = window.key();
-        }
+        let mut buffer = Remote { address: start as u64, key: registration.region.keys().remote, len: len as u32 };
+        let window = window.map(|mut window| {
+            let bind = |device: &D, number| {
+                // SAFETY: the target keeps the region for as long as the window is bound.
+                buffer.key = unsafe { device.bind(number, &mut window, &registration.region, start..start + len) }?;
+                Ok(())
+            };
+            self.post_local(bind, false);
+            (window, buffer.key)
+        });
         let incoming = &mut self.zcopy.incoming;
         incoming.offers[0] -= buffer.len;
         if incoming.offers[0] == 0 {
             incoming.offers.pop_front();
         }
-        let since = Instant::now();
+        let since = self.device.now();
         incoming.targets.push_back(Target {
             window,
-            _registration: registration,
+            _buffer: registration,
             len: buffer.len,
             state: State::Open,
             since,
@@ -189,32 +212,32 @@ impl Rdma {
     /// Ends the peer's access to the oldest open target, which got `count` bytes.
     fn close_target(&mut self, count: usize) -> Option<()> {
         let place = self.zcopy.incoming.targets.iter().position(|target| target.state == State::Open)?;
-        let key = self.zcopy.incoming.targets[place].window.as_ref().map(Window::key);
-        let request = key.map_or(0, |key| self.post_local(|pair, number| pair.invalidate(number, key), true));
+        let key = self.zcopy.incoming.targets[place].window.as_ref().map(|window| window.1);
+        let request = key.map_or(0, |key| self.post_local(|device, number| device.invalidate(number, key), true));
         self.zcopy.incoming.targets[place].state = State::Closing { count, request };
         self.zcopy.incoming.received += count as u64;
         Some(())
     }
 
-    pub(super) fn handle_filled(&mut self, len: u32) -> Option<()> {
-        let target = self.zcopy.incoming.targets.iter().find(|target| target.state == State::Open)?;
-        (target.len == len)
-            .then(|| self.zcopy.costs.note_transfer(len as usize, Instant::now().since(target.since)))?;
-        self.close_target(len as usize)
+    pub(in crate::lane::rdma) fn handle_filled(&mut self, len: u32) -> Result<(), Violation> {
+        let open = self.zcopy.incoming.targets.iter().find(|target| target.state == State::Open);
+        let target = open.filter(|target| target.len == len).ok_or(Violation::BadFill)?;
+        self.zcopy.costs.note_transfer(len as usize, self.device.now().since(target.since));
+        self.close_target(len as usize);
+        Ok(())
     }
 
-    pub(super) fn handle_withdrawal(&mut self) -> Option<()> {
+    pub(in crate::lane::rdma) fn handle_withdrawal(&mut self) {
         // A sender that finds the ring full may give up, but then there is plenty to read.
         if !self.zcopy.incoming.is_declined && self.available() < self.traits.low_water() {
             self.zcopy.incoming.copy_due_after = Some(self.arrived);
         }
         self.zcopy.incoming.offers.clear();
         while self.close_target(0).is_some() {}
-        Some(())
     }
 
     /// The bytes that a target got, once the peer cannot reach it any more.
-    fn outcome(&self, target: &Target) -> Option<usize> {
+    fn outcome(&self, target: &Target<D>) -> Option<usize> {
         match target.state {
             State::Closing { count, request } if self.is_stopped || self.requests.is_done(request) => Some(count),
             _ => self.is_stopped.then_some(0),
@@ -233,7 +256,7 @@ impl Rdma {
         let mut target = self.zcopy.incoming.targets.pop_front()?;
         // On a stopped lane the window may still be bound.
         if !self.is_stopped {
-            self.zcopy.incoming.spare_windows.extend(target.window.take());
+            self.zcopy.incoming.spare_windows.extend(target.window.take().map(|window| window.0));
         }
         Some(count)
     }

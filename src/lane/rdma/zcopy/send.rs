@@ -5,22 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::TRANSFER_LIMIT;
-use super::cache::{Purpose, Registration};
-use crate::lane::rdma::Rdma;
+use super::cache::{Buffer, Purpose};
+use crate::device::{Device, Region, WorkRequest};
 use crate::lane::rdma::post::PAYLOAD_RESERVE;
+use crate::lane::rdma::{Rdma, Violation};
 use crate::lane::{Caller, Terms};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
-use crate::sys::verbs::Request;
 use crate::sys::{Errno, Result};
-use crate::wire::rdma::{Message, OFFERS, Remote};
+use crate::wire::rdma::{Capabilities, Message, OFFERS, Remote};
 
 /// No honest peer has this many targets waiting.
 const MOST_FILLS: usize = 16;
 
 /// One offered piece of the program's memory.
-struct Piece {
-    registration: Arc<Registration>,
+struct Piece<D: Device> {
+    registration: Arc<Buffer<D>>,
     start: usize,
     len: usize,
     /// How much has been promised to targets, and how much of that the peer is known to have.
@@ -30,20 +30,19 @@ struct Piece {
 
 /// The write for one target.
 struct Fill {
-    request: Request,
+    request: WorkRequest,
     /// The number of the `Filled` that follows it, and when that was posted.
     posted: Option<(u64, Instant)>,
 }
 
-#[derive(Default)]
-pub(in crate::lane::rdma) struct Outgoing {
+pub(in crate::lane::rdma) struct Outgoing<D: Device> {
     /// Bytes that the peer's program is known to have.
     pub sent: u64,
     /// Bytes that count as sent, though the lane failed before it could say whether they arrived.
     pub doubtful: Vec<u8>,
     /// Names the offers from one that finds none open up to their withdrawal.
     id: u32,
-    sources: VecDeque<Piece>,
+    pieces: VecDeque<Piece<D>>,
     fills: VecDeque<Fill>,
     /// Confirmed bytes that the caller has yet to hear of.
     untold: usize,
@@ -58,41 +57,58 @@ pub(in crate::lane::rdma) struct Outgoing {
     paused_until: Instant,
 }
 
-impl Outgoing {
+impl<D: Device> Outgoing<D> {
+    pub fn new() -> Self {
+        Self {
+            sent: 0,
+            doubtful: Vec::new(),
+            id: 0,
+            pieces: VecDeque::new(),
+            fills: VecDeque::new(),
+            untold: 0,
+            is_open: false,
+            patience: Duration::ZERO,
+            expiry: None,
+            ignored_at: None,
+            failures: 0,
+            paused_until: Instant::default(),
+        }
+    }
+
     /// The write that goes just before a `Filled`, which is about to be posted as request number `then`.
-    pub fn fill_request(&mut self, then: u64) -> Option<Request> {
+    pub fn fill_request(&mut self, then: u64, now: Instant) -> Option<WorkRequest> {
         let fill = self.fills.iter_mut().find(|fill| fill.posted.is_none())?;
-        fill.posted = Some((then, Instant::now()));
+        fill.posted = Some((then, now));
         Some(fill.request)
     }
 
-    fn note_failure(&mut self, pause: Duration) {
-        self.paused_until = Instant::now() + pause * ((1 << self.failures.min(7)) - 1);
+    fn note_failure(&mut self, now: Instant, pause: Duration) {
+        self.paused_until = now + pause * ((1 << self.failures.min(7)) - 1);
         self.failures += 1;
     }
 }
 
-impl Rdma {
+impl<D: Device> Rdma<D> {
     pub(super) fn may_offer(&self, len: usize, terms: Terms) -> bool {
         let (outgoing, costs) = (&self.zcopy.outgoing, &self.zcopy.costs);
-        if self.credits <= PAYLOAD_RESERVE {
+        if self.credits <= PAYLOAD_RESERVE || !self.peer.capabilities.contains(Capabilities::TAKES_OFFERS) {
             return false;
         } else if outgoing.is_open {
-            return outgoing.expiry.is_some() && outgoing.sources.len() < OFFERS;
+            return outgoing.expiry.is_some() && outgoing.pieces.len() < OFFERS;
         }
         // While the peer is offering too, each program may be waiting for the other to read.
         (terms.caller == Caller::Asynchronous || self.zcopy.incoming.offered() == 0)
             && (terms.caller != Caller::NonBlocking || self.room() >= self.traits.low_water())
             && (terms.caller == Caller::Asynchronous || terms.is_forced || costs.repays_handshake(len))
             && outgoing.ignored_at != Some(self.peer_consumed)
-            && Instant::now() >= outgoing.paused_until
+            && self.device.now() >= outgoing.paused_until
     }
 
     /// # Safety
     /// The memory stays readable until its bytes count as sent, or the offers have ended.
     pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> Result<usize> {
         self.confirm_fills();
-        let (start, len) = (from.piece().start, from.piece().len().min(self.zcopy.cache.largest_piece()));
+        let (start, len) = (from.piece().start, from.piece().len().min(self.options.largest_piece));
         if len == 0 || !self.may_offer(len, terms) {
             return Ok(0);
         }
@@ -100,7 +116,7 @@ impl Rdma {
         // SAFETY: the caller's promise; `end_offers` waits for every write.
         let registration = match unsafe {
             transfers.cache.register(
-                &self.memory.domain,
+                &mut self.device,
                 &mut transfers.costs,
                 start..start + len,
                 Purpose::Source,
@@ -119,43 +135,49 @@ impl Rdma {
                 Caller::Blocking | Caller::Asynchronous => transfers.costs.patience(),
             };
         }
-        if outgoing.sources.is_empty() {
-            outgoing.expiry = Some(Instant::now() + outgoing.patience);
+        if outgoing.pieces.is_empty() {
+            outgoing.expiry = Some(self.device.now() + outgoing.patience);
         }
-        outgoing.sources.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
+        outgoing.pieces.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
         let id = outgoing.id;
         self.send_message(Message::Offer { id, len: len as u32 });
         Ok(len)
     }
 
-    pub(super) fn handle_target(&mut self, id: u32, buffer: Remote) -> Option<()> {
+    pub(in crate::lane::rdma) fn handle_target(
+        &mut self,
+        id: u32,
+        buffer: Remote,
+    ) -> std::result::Result<(), Violation> {
         let (drained, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
         // Otherwise it has crossed our withdrawal.
         if id == outgoing.id && outgoing.expiry.is_some() {
-            let source = outgoing.sources.iter_mut().find(|source| source.filled < source.len)?;
-            let fits = (1..=source.len - source.filled).contains(&(buffer.len as usize));
-            (drained && fits && outgoing.fills.len() < MOST_FILLS).then_some(())?;
-            let request = Request {
-                start: source.start + source.filled,
+            let piece =
+                outgoing.pieces.iter_mut().find(|piece| piece.filled < piece.len).ok_or(Violation::BadTarget)?;
+            let fits = (1..=piece.len - piece.filled).contains(&(buffer.len as usize));
+            if !drained || !fits || outgoing.fills.len() == MOST_FILLS {
+                return Err(Violation::BadTarget);
+            }
+            let request = WorkRequest {
+                start: piece.start + piece.filled,
                 len: buffer.len,
-                local_key: source.registration.region.local_key(),
+                local_key: piece.registration.region.keys().local,
                 remote: Some((buffer.address, buffer.key)),
-                ..Request::default()
+                ..WorkRequest::default()
             };
-            source.filled += buffer.len as usize;
+            piece.filled += buffer.len as usize;
             outgoing.fills.push_back(Fill { request, posted: None });
-            (outgoing.expiry, outgoing.failures) = (Some(Instant::now() + TRANSFER_LIMIT), 0);
+            (outgoing.expiry, outgoing.failures) = (Some(self.device.now() + TRANSFER_LIMIT), 0);
             self.messages.push_back(Message::Filled { len: buffer.len });
         }
-        Some(())
+        Ok(())
     }
 
-    pub(super) fn handle_refusal(&mut self, id: u32) -> Option<()> {
+    pub(in crate::lane::rdma) fn handle_refusal(&mut self, id: u32) {
         let outgoing = &mut self.zcopy.outgoing;
         if id == outgoing.id && outgoing.expiry.take().is_some() {
-            outgoing.note_failure(self.zcopy.costs.patience());
+            outgoing.note_failure(self.device.now(), self.zcopy.costs.patience());
         }
-        Some(())
     }
 
     /// Returns whether every target so far is known to be filled.
@@ -163,14 +185,14 @@ impl Rdma {
         let outgoing = &mut self.zcopy.outgoing;
         while let Some(&Fill { request, posted: Some((number, since)) }) = outgoing.fills.front()
             && self.requests.is_done(number)
-            && let Some(source) = outgoing.sources.front_mut()
+            && let Some(piece) = outgoing.pieces.front_mut()
         {
-            let (len, now) = (request.len as usize, Instant::now());
+            let (len, now) = (request.len as usize, self.device.now());
             self.zcopy.costs.note_transfer(len, now.since(since));
             outgoing.fills.pop_front();
-            source.confirmed += len;
-            if source.confirmed == source.len {
-                outgoing.sources.pop_front();
+            piece.confirmed += len;
+            if piece.confirmed == piece.len {
+                outgoing.pieces.pop_front();
             }
             (outgoing.sent, outgoing.untold) = (outgoing.sent + len as u64, outgoing.untold + len);
             let wait = if outgoing.fills.is_empty() { outgoing.patience } else { TRANSFER_LIMIT };
@@ -186,16 +208,16 @@ impl Rdma {
 
     pub(super) fn expiry(&mut self) -> Option<Instant> {
         self.confirm_fills();
-        self.zcopy.outgoing.expiry.filter(|_| !self.zcopy.outgoing.sources.is_empty())
+        self.zcopy.outgoing.expiry.filter(|_| !self.zcopy.outgoing.pieces.is_empty())
     }
 
     pub(super) fn end_offers(&mut self) -> usize {
         let outgoing = &mut self.zcopy.outgoing;
         let declined = outgoing.expiry.take().is_none();
-        if std::mem::take(&mut outgoing.is_open) && outgoing.sources.iter().any(|source| source.filled != source.len) {
+        if std::mem::take(&mut outgoing.is_open) && outgoing.pieces.iter().any(|piece| piece.filled != piece.len) {
             if !declined {
                 outgoing.ignored_at = Some(self.peer_consumed);
-                outgoing.note_failure(outgoing.patience);
+                outgoing.note_failure(self.device.now(), outgoing.patience);
             }
             self.send_message(Message::Withdraw);
         }
@@ -205,7 +227,7 @@ impl Rdma {
         let mut count = self.take_confirmed();
         let outgoing = &mut self.zcopy.outgoing;
         outgoing.fills.clear();
-        for Piece { start, filled, confirmed, .. } in outgoing.sources.drain(..) {
+        for Piece { start, filled, confirmed, .. } in outgoing.pieces.drain(..) {
             // SAFETY: `add_offer`'s caller keeps the memory readable until this returns.
             outgoing.doubtful.extend_from_slice(unsafe {
                 std::slice::from_raw_parts((start + confirmed) as *const u8, filled - confirmed)

@@ -1,34 +1,27 @@
-//! Owning handles for libibverbs and librdmacm objects.
+//! libibverbs and librdmacm themselves.
 //!
-//! Both libraries are loaded at first use: linking them would double every program's start-up time, and would stop
-//! programs where they are not installed.
-
-mod cm;
-mod objects;
-mod queue_pair;
+//! Both are loaded at first use: linking them would double every program's start-up time, and would stop programs
+//! where they are not installed.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-pub use cm::{CmEvent, CmId, EventChannel, Greeting};
-pub(crate) use objects::forget_devices;
-pub use objects::{Domain, Region, Window};
 use once_cell::race::OnceBox;
-pub use queue_pair::{Completion, QueuePair, Request};
 use rdma_sys::{
     ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
     rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel,
 };
 
-use super::lock::Lock;
-use super::{Errno, Result};
+use crate::sys::lock::Lock;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Errno, Result, fd};
 
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
 pub(crate) static LIBRARY: Lock<()> = Lock::new(());
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        struct Functions {
-            $($name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        pub(super) struct Functions {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Functions {
@@ -102,17 +95,17 @@ pub fn has_devices() -> bool {
     entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
 }
 
-fn functions() -> &'static Functions {
+pub(super) fn functions() -> &'static Functions {
     FUNCTIONS.get().and_then(Option::as_ref).expect("a verbs handle exists only once the libraries are loaded")
 }
 
 /// The result of a function that returns null and sets errno on failure.
-fn created<T>(object: *mut T) -> Result<*mut T> {
+pub(super) fn created<T>(object: *mut T) -> Result<*mut T> {
     if object.is_null() { Err(Errno::last()) } else { Ok(object) }
 }
 
 /// The result of a function that returns either an error number, or -1 with errno set.
-fn succeeded(returned: c_int) -> Result<()> {
+pub(super) fn succeeded(returned: c_int) -> Result<()> {
     match returned {
         0 => Ok(()),
         1.. => Err(Errno(returned)),
@@ -121,8 +114,8 @@ fn succeeded(returned: c_int) -> Result<()> {
 }
 
 /// Moves a descriptor that a C structure holds into the library's private range. On failure it stays as it was.
-fn make_private(fd: &mut c_int) -> Result<super::private::PrivateFd> {
-    let private = super::private::PrivateFd::duplicate(*fd)?;
-    super::fd::close(std::mem::replace(fd, private.get()));
+pub(super) fn make_private(fd: &mut c_int) -> Result<PrivateFd> {
+    let private = PrivateFd::duplicate(*fd)?;
+    fd::close(std::mem::replace(fd, private.get()));
     Ok(private)
 }

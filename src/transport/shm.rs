@@ -1,9 +1,10 @@
 //! The client listens on an abstract unix socket. The server dials it, and sends the memory file.
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use super::Shm;
-use crate::lane::{Endpoints, Progress, Rendezvous};
+use super::{Endpoints, Order, Progress, Rendezvous, Transport};
+use crate::lane::shm;
 use crate::rules::Role;
 use crate::sys::address::Address;
 use crate::sys::private::PrivateFd;
@@ -11,12 +12,24 @@ use crate::sys::{Errno, memory, net};
 use crate::wire::shm::{HEADER_LEN, rendezvous_name};
 use crate::wire::{Reason, is_ring_size};
 
-pub fn start(endpoints: &Endpoints, ring_size: usize) -> Box<dyn Rendezvous> {
-    let (client, server) = endpoints.in_order();
-    let name = Address::abstract_unix(rendezvous_name(client, server).as_bytes());
-    match endpoints.role {
-        Role::Client => Box::new(Listener { name, listener: None, caller: None }),
-        Role::Server => Box::new(Dialler { name, ring_size }),
+pub struct Shm;
+
+impl Transport for Shm {
+    fn is_for(&self, peer: SocketAddr) -> Result<(), Reason> {
+        if net::is_local(peer) { Ok(()) } else { Err(Reason::RemotePeer) }
+    }
+
+    fn is_quick(&self, Endpoints { local, peer, .. }: &Endpoints) -> bool {
+        peer.ip().is_loopback() || peer.ip() == local.ip()
+    }
+
+    fn start(&self, order: &Order) -> Box<dyn Rendezvous> {
+        let (client, server) = order.endpoints.in_order();
+        let name = Address::abstract_unix(rendezvous_name(client, server).as_bytes());
+        match order.endpoints.role {
+            Role::Client => Box::new(Listener { name, listener: None, caller: None }),
+            Role::Server => Box::new(Dialler { name, ring_size: order.settings.ring_size }),
+        }
     }
 }
 
@@ -41,7 +54,7 @@ impl Dialler {
         net::connect(bell.get(), &self.name)?;
         let file = memory::sealed_file(HEADER_LEN + 2 * self.ring_size)?;
         net::send_descriptor(bell.get(), file.get())?;
-        Ok(Progress::Found(Box::new(Shm::new(file.get(), self.ring_size, 0, bell)?)))
+        Ok(Progress::Found(Box::new(shm::Shm::new(file.get(), self.ring_size, 0, bell)?)))
     }
 }
 
@@ -88,7 +101,7 @@ impl Listener {
             is_ring_size(ring_size).then_some((file, ring_size))
         });
         Ok(match sized {
-            Some((file, ring_size)) => Progress::Found(Box::new(Shm::new(file.get(), ring_size, 1, caller)?)),
+            Some((file, ring_size)) => Progress::Found(Box::new(shm::Shm::new(file.get(), ring_size, 1, caller)?)),
             None => Progress::Retry,
         })
     }

@@ -1,6 +1,7 @@
 //! An RC queue pair with its completion queue and channel.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -11,50 +12,19 @@ use rdma_sys::{
     ibv_wr_opcode,
 };
 
-use super::{CmId, Domain, Region, Window, created, functions, make_private, succeeded};
+use super::cm::CmId;
+use super::library::{created, functions, make_private, succeeded};
+use super::objects::{Domain, MemoryRegion, MemoryWindow};
+use crate::device::{BATCH, Completion, Grant, WorkRequest};
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd};
-
-/// One work request.
-#[derive(Clone, Copy, Default)]
-pub struct Request {
-    /// Comes back in the completion, if it is signalled.
-    pub id: u64,
-    pub signalled: bool,
-    pub start: usize,
-    pub len: u32,
-    pub local_key: u32,
-    /// The address and key to write to. Without them the request is a send.
-    pub remote: Option<(u64, u32)>,
-    /// A request with immediate data uses up one of the peer's receives.
-    pub immediate: Option<u32>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Completion {
-    /// All requests up to this one are done.
-    Sent {
-        id: u64,
-    },
-    Written {
-        len: u32,
-        immediate: u32,
-    },
-    Received {
-        len: u32,
-        immediate: u32,
-    },
-    /// Something arrived without immediate data.
-    Unexpected,
-    Failed,
-}
 
 pub struct QueuePair {
     qp: *mut ibv_qp,
     cq: *mut ibv_cq,
     channel: *mut ibv_comp_channel,
     bell: Option<PrivateFd>,
-    inline: u32,
+    grant: Grant,
     _domain: Arc<Domain>,
 }
 
@@ -62,9 +32,6 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// The most requests in one `post`, and completions in one `poll`.
-    pub const BATCH: usize = 8;
-
     pub fn new(domain: &Arc<Domain>, sends: u32, receives: u32) -> Result<Self> {
         let (verbs, context) = (functions(), domain.device.context);
         let mut pair = Self {
@@ -72,7 +39,7 @@ impl QueuePair {
             cq: null_mut(),
             channel: null_mut(),
             bell: None,
-            inline: 0,
+            grant: Grant { sends, receives, inline: 0 },
             _domain: domain.clone(),
         };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
@@ -82,8 +49,8 @@ impl QueuePair {
             fd::control(pair.bell(), libc::F_SETFL, libc::O_NONBLOCK)?;
             pair.cq = created((verbs.ibv_create_cq)(context, (sends + receives) as i32, null_mut(), pair.channel, 0))?;
         }
-        // No call tells a device's inline limit: a larger request just fails.
-        for inline in [256, 64, 32] {
+        // No call tells a device's inline limit. Some refuse a larger request, and others lower it.
+        for inline in [256, 64, 32, 0] {
             // SAFETY: all zeroes is a valid `ibv_qp_init_attr`.
             let mut wanted: ibv_qp_init_attr = unsafe { std::mem::zeroed() };
             (wanted.send_cq, wanted.recv_cq, wanted.qp_type) = (pair.cq, pair.cq, ibv_qp_type::IBV_QPT_RC);
@@ -92,11 +59,17 @@ impl QueuePair {
             // SAFETY: the domain and the queue are live.
             pair.qp = unsafe { (verbs.ibv_create_qp)(domain.pd, &mut wanted) };
             if !pair.qp.is_null() {
-                pair.inline = inline;
+                pair.grant.inline = inline.min(wanted.cap.max_inline_data);
+                pair.grant.sends = sends.min(wanted.cap.max_send_wr);
                 return Ok(pair);
             }
         }
         Err(Errno::last())
+    }
+
+    #[inline]
+    pub fn grant(&self) -> Grant {
+        self.grant
     }
 
     pub fn number(&self) -> u32 {
@@ -125,7 +98,6 @@ impl QueuePair {
         succeeded(unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, mask) })
     }
 
-    /// Ends all access to local memory. Unfinished requests complete as failed.
     pub fn stop(&self) {
         // SAFETY: all zeroes is a valid `ibv_qp_attr`.
         let mut attributes: ibv_qp_attr = unsafe { std::mem::zeroed() };
@@ -134,14 +106,12 @@ impl QueuePair {
         unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32) };
     }
 
-    /// Posts up to [`Self::BATCH`] requests with one doorbell. Those of 32 bytes or less are always copied at once.
-    ///
     /// # Safety
-    /// Each request's memory stays readable, and registered under its key, until it completes.
+    /// As for [`crate::device::Device::post`].
     #[inline]
-    pub unsafe fn post(&self, requests: &[Request]) -> Result<()> {
-        let mut pieces = [const { MaybeUninit::<ibv_sge>::uninit() }; Self::BATCH];
-        let mut chain = [const { MaybeUninit::<ibv_send_wr>::uninit() }; Self::BATCH];
+    pub unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
+        let mut pieces = [const { MaybeUninit::<ibv_sge>::uninit() }; BATCH];
+        let mut chain = [const { MaybeUninit::<ibv_send_wr>::uninit() }; BATCH];
         let mut next = null_mut();
         for ((request, piece), slot) in requests.iter().zip(&mut pieces).zip(&mut chain).rev() {
             // SAFETY: all zeroes is a valid `ibv_send_wr`.
@@ -156,10 +126,10 @@ impl QueuePair {
             };
             work.imm_data_invalidated_rkey_union.imm_data = request.immediate.unwrap_or(0).to_be();
             (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = request.remote.unwrap_or_default();
-            if request.signalled {
+            if request.is_signalled {
                 work.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             }
-            if (1..=self.inline).contains(&request.len) {
+            if (1..=self.grant.inline).contains(&request.len) {
                 work.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
             }
             next = work;
@@ -176,17 +146,15 @@ impl QueuePair {
         succeeded(unsafe { rdma_sys::ibv_post_send(self.qp, &mut work, &mut null_mut()) })
     }
 
-    /// Lets the peer write to `range` under the window's new key. It gives no completion.
-    ///
     /// # Safety
-    /// The region outlives the binding, and the peer may write to the range until then.
+    /// As for [`crate::device::Device::bind`].
     pub unsafe fn bind(
         &self,
         id: u64,
-        window: &mut Window,
-        region: &Region,
-        range: std::ops::Range<usize>,
-    ) -> Result<()> {
+        window: &mut MemoryWindow,
+        region: &MemoryRegion,
+        range: Range<usize>,
+    ) -> Result<u32> {
         // Only the low byte is ours to choose, and the library leaves it to us to remember it.
         let rkey = window.key() & !0xff | window.key().wrapping_add(1) & 0xff;
         let (addr, length, mw_access_flags) =
@@ -197,10 +165,9 @@ impl QueuePair {
         })?;
         // SAFETY: the window is live.
         unsafe { (*window.mw).rkey = rkey };
-        Ok(())
+        Ok(rkey)
     }
 
-    /// Makes a window's key void, by the time of its completion.
     pub fn invalidate(&self, id: u64, key: u32) -> Result<()> {
         self.post_local(id, ibv_wr_opcode::IBV_WR_LOCAL_INV, |work| {
             work.imm_data_invalidated_rkey_union.invalidated_rkey = key;
@@ -211,19 +178,18 @@ impl QueuePair {
     /// # Safety
     /// The memory stays writable, and registered under the key, as long as the queue pair.
     #[inline]
-    pub unsafe fn post_receive(&self, start: *mut u8, len: u32, local_key: u32) -> Result<()> {
-        let mut piece = ibv_sge { addr: start as u64, length: len, lkey: local_key };
+    pub unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
+        let mut piece = ibv_sge { addr: range.start as u64, length: range.len() as u32, lkey: local_key };
         let mut work = ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: &mut piece, num_sge: 1 };
         // SAFETY: the caller's promise.
         succeeded(unsafe { rdma_sys::ibv_post_recv(self.qp, &mut work, &mut null_mut()) })
     }
 
-    /// Takes a batch of completions, with no system call.
     #[inline]
     pub fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<> {
-        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; Self::BATCH];
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         // SAFETY: the queue is live, and the batch has room.
-        let count = unsafe { rdma_sys::ibv_poll_cq(self.cq, Self::BATCH as i32, batch.as_mut_ptr().cast()) };
+        let count = unsafe { rdma_sys::ibv_poll_cq(self.cq, BATCH as i32, batch.as_mut_ptr().cast()) };
         (0..if count < 0 { 1 } else { count as usize }).map(move |index| match count {
             ..0 => Completion::Failed,
             // SAFETY: the call filled `count` entries.
@@ -231,7 +197,6 @@ impl QueuePair {
         })
     }
 
-    /// Readable once a completion has come after [`Self::arm`].
     pub fn bell(&self) -> RawFd {
         self.bell.as_ref().map_or(-1, PrivateFd::get)
     }
@@ -241,7 +206,6 @@ impl QueuePair {
         unsafe { rdma_sys::ibv_req_notify_cq(self.cq, 0) };
     }
 
-    /// Takes one event off the channel, and returns whether there was one.
     pub fn drain_bell(&self) -> bool {
         // SAFETY: the channel is live and does not block. Its only queue is ours.
         unsafe {

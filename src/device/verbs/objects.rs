@@ -1,41 +1,43 @@
-//! Devices, protection domains, memory regions and windows.
+//! Device contexts, protection domains, memory regions and windows.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBool;
 use rdma_sys::{ibv_access_flags, ibv_context, ibv_device, ibv_mr, ibv_mw, ibv_mw_type, ibv_pd};
 
-use super::{LIBRARY, created, functions, make_private};
+use super::library::{LIBRARY, created, functions, make_private};
+use crate::device::{Access, Keys, Region};
 use crate::sys::Result;
 use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
 
 /// A context of our own. librdmacm's cached ones give EACCES after a fork or a change of credentials.
-pub(super) struct Device {
+pub(super) struct Context {
     pub context: *mut ibv_context,
     descriptors: Vec<PrivateFd>,
 }
 
 // SAFETY: verbs objects may be used from any thread.
-unsafe impl Send for Device {}
+unsafe impl Send for Context {}
 // SAFETY: as above.
-unsafe impl Sync for Device {}
+unsafe impl Sync for Context {}
 
 /// The open devices, by the address of their `ibv_device`. Taken only under `LIBRARY`.
-static DEVICES: Lock<Vec<(usize, Weak<Device>)>> = Lock::new(Vec::new());
+static CONTEXTS: Lock<Vec<(usize, Weak<Context>)>> = Lock::new(Vec::new());
 
 /// Makes a forked child open its own contexts.
-pub(crate) fn forget_devices() {
-    DEVICES.lock().clear();
+pub(crate) fn forget_contexts() {
+    CONTEXTS.lock().clear();
 }
 
-impl Device {
+impl Context {
     /// # Safety
     /// `device` is a live device.
     unsafe fn open(device: *mut ibv_device) -> Result<Arc<Self>> {
         let library = LIBRARY.lock();
         let known =
-            DEVICES.lock().iter().filter(|known| known.0 == device as usize).find_map(|known| known.1.upgrade());
+            CONTEXTS.lock().iter().filter(|known| known.0 == device as usize).find_map(|known| known.1.upgrade());
         if let Some(open) = known {
             return Ok(open);
         }
@@ -49,14 +51,14 @@ impl Device {
         }
         let open = Arc::new(open);
         let _library = LIBRARY.lock();
-        let mut devices = DEVICES.lock();
+        let mut devices = CONTEXTS.lock();
         devices.retain(|known| known.1.strong_count() != 0);
         devices.push((device as usize, Arc::downgrade(&open)));
         Ok(open)
     }
 }
 
-impl Drop for Device {
+impl Drop for Context {
     fn drop(&mut self) {
         let _library = LIBRARY.lock();
         for descriptor in &self.descriptors {
@@ -70,7 +72,7 @@ impl Drop for Device {
 /// A protection domain. Each connection has its own, so that its keys are useless on any other.
 pub struct Domain {
     pub(super) pd: *mut ibv_pd,
-    pub(super) device: Arc<Device>,
+    pub(super) device: Arc<Context>,
     has_windows: OnceBool,
 }
 
@@ -84,15 +86,15 @@ impl Domain {
     /// `device` is a live device.
     pub(super) unsafe fn new(device: *mut ibv_device) -> Result<Arc<Self>> {
         // SAFETY: the caller's promise.
-        let device = unsafe { Device::open(device) }?;
+        let device = unsafe { Context::open(device) }?;
         // SAFETY: the context is open.
         let pd = created(unsafe { (functions().ibv_alloc_pd)(device.context) })?;
         Ok(Arc::new(Self { pd, device, has_windows: OnceBool::new() }))
     }
 
     /// The access that lets a region take windows, on a device that has them.
-    pub fn window_access(self: &Arc<Self>) -> u32 {
-        if self.has_windows.get_or_init(|| Window::new(self).is_some()) {
+    fn window_access(self: &Arc<Self>) -> u32 {
+        if self.has_windows.get_or_init(|| MemoryWindow::new(self).is_some()) {
             ibv_access_flags::IBV_ACCESS_MW_BIND.0
         } else {
             0
@@ -107,63 +109,58 @@ impl Drop for Domain {
     }
 }
 
-/// Registered memory. Dropping it revokes the peer's access.
-pub struct Region {
+pub struct MemoryRegion {
     pub(super) mr: *mut ibv_mr,
     _domain: Arc<Domain>,
 }
 
 // SAFETY: verbs objects may be used from any thread.
-unsafe impl Send for Region {}
+unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
-unsafe impl Sync for Region {}
+unsafe impl Sync for MemoryRegion {}
 
-impl Region {
-    /// Memory that the device only reads.
-    pub const SOURCE: u32 = 0;
-    /// Memory that receives land in.
-    pub const INBOX: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
-    /// Memory that the peer writes to.
-    pub const TARGET: u32 = Self::INBOX | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
-
+impl MemoryRegion {
     /// # Safety
     /// While the region exists, the device may access the memory as `access` allows.
-    pub unsafe fn new(domain: &Arc<Domain>, start: *mut u8, len: usize, access: u32) -> Result<Self> {
+    pub(super) unsafe fn new(domain: &Arc<Domain>, range: Range<usize>, access: Access) -> Result<Self> {
+        const WRITE: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
+        let flags = match access {
+            Access::Read => 0,
+            Access::LocalWrite => WRITE,
+            Access::Windows => WRITE | domain.window_access(),
+            Access::RemoteWrite => WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+        };
         // SAFETY: the caller's promise. The kernel checks the range.
-        let mr = created(unsafe { (functions().ibv_reg_mr)(domain.pd, start.cast(), len, access as i32) })?;
+        let mr = created(unsafe { (functions().ibv_reg_mr)(domain.pd, range.start as _, range.len(), flags as i32) })?;
         Ok(Self { mr, _domain: domain.clone() })
-    }
-
-    #[inline]
-    pub fn local_key(&self) -> u32 {
-        // SAFETY: the region is live.
-        unsafe { (*self.mr).lkey }
-    }
-
-    pub fn remote_key(&self) -> u32 {
-        // SAFETY: the region is live.
-        unsafe { (*self.mr).rkey }
     }
 }
 
-impl Drop for Region {
+impl Region for MemoryRegion {
+    #[inline]
+    fn keys(&self) -> Keys {
+        // SAFETY: the region is live.
+        unsafe { Keys { local: (*self.mr).lkey, remote: (*self.mr).rkey } }
+    }
+}
+
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the region is live, and is not used again.
         unsafe { (functions().ibv_dereg_mr)(self.mr) };
     }
 }
 
-/// A type 2 memory window: the peer's access to part of a region, which a work request opens and another ends.
-pub struct Window {
+pub struct MemoryWindow {
     pub(super) mw: *mut ibv_mw,
     _domain: Arc<Domain>,
 }
 
 // SAFETY: verbs objects may be used from any thread.
-unsafe impl Send for Window {}
+unsafe impl Send for MemoryWindow {}
 
-impl Window {
-    pub fn new(domain: &Arc<Domain>) -> Option<Self> {
+impl MemoryWindow {
+    pub(super) fn new(domain: &Arc<Domain>) -> Option<Self> {
         // SAFETY: the domain is live.
         let allocate = || unsafe { rdma_sys::ibv_alloc_mw(domain.pd, ibv_mw_type::IBV_MW_TYPE_2) };
         let mw = (domain.has_windows.get() != Some(false)).then(allocate)?.filter(|mw| !mw.is_null())?;
@@ -171,13 +168,13 @@ impl Window {
     }
 
     /// The key of its latest binding.
-    pub fn key(&self) -> u32 {
+    pub(super) fn key(&self) -> u32 {
         // SAFETY: the window is live.
         unsafe { (*self.mw).rkey }
     }
 }
 
-impl Drop for Window {
+impl Drop for MemoryWindow {
     fn drop(&mut self) {
         // SAFETY: the window is live, and is not used again.
         unsafe { rdma_sys::ibv_dealloc_mw(self.mw) };

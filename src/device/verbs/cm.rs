@@ -10,7 +10,8 @@ use rdma_sys::{
     rdma_port_space,
 };
 
-use super::{Domain, LIBRARY, created, functions, make_private, succeeded};
+use super::library::{Functions, LIBRARY, created, functions, make_private, succeeded};
+use super::objects::Domain;
 use crate::sys::address::Address;
 use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
@@ -144,7 +145,7 @@ impl CmId {
         &self.channel
     }
 
-    fn call(&self, function: impl FnOnce(&super::Functions, *mut rdma_cm_id) -> i32) -> Result<()> {
+    fn call(&self, function: impl FnOnce(&Functions, *mut rdma_cm_id) -> i32) -> Result<()> {
         let _library = LIBRARY.lock();
         succeeded(function(functions(), self.id))
     }
@@ -223,7 +224,7 @@ impl CmId {
     }
 
     /// A new protection domain on the identifier's device.
-    pub fn domain(&self) -> Result<Arc<Domain>> {
+    pub(super) fn domain(&self) -> Result<Arc<Domain>> {
         // SAFETY: the identifier is live, and so is the context that librdmacm gave it, with its device.
         unsafe { Domain::new((*self.id).verbs.as_ref().ok_or(Errno(libc::ENODEV))?.device) }
     }

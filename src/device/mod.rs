@@ -1,0 +1,141 @@
+//! An RDMA device, as one lane sees it: a protection domain, and an RC queue pair with its completions.
+//!
+//! [`verbs`] is the real one. The simulator and a fuzzer bring their own.
+
+pub mod verbs;
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+
+use crate::sys::Result;
+use crate::sys::clock::Instant;
+
+/// The most requests in one [`Device::post`], and completions in one [`Device::poll`].
+pub const BATCH: usize = 8;
+
+/// What the device has really given, which can differ from what it was asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Grant {
+    /// How many requests the send queue holds.
+    pub sends: u32,
+    /// How many receives the lane keeps posted.
+    pub receives: u32,
+    /// The longest request that is copied while it is posted, and so needs no registered memory.
+    pub inline: u32,
+}
+
+/// What the device may do with registered memory. It may always read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// Receives may land in it.
+    LocalWrite,
+    /// As `LocalWrite`, and it takes windows if the device has them.
+    Windows,
+    /// The peer may write to it.
+    RemoteWrite,
+}
+
+/// Names registered memory to this end's device, and to the peer's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Keys {
+    pub local: u32,
+    pub remote: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkRequest {
+    /// Comes back in the completion, if it is signalled.
+    pub id: u64,
+    pub is_signalled: bool,
+    pub start: usize,
+    pub len: u32,
+    pub local_key: u32,
+    /// The address and key to write to. Without them the request is a send.
+    pub remote: Option<(u64, u32)>,
+    /// A request with immediate data uses up one of the peer's receives.
+    pub immediate: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Completion {
+    /// All requests up to this one are done.
+    Sent {
+        id: u64,
+    },
+    Written {
+        len: u32,
+        immediate: u32,
+    },
+    Received {
+        len: u32,
+        immediate: u32,
+    },
+    /// Something arrived without immediate data.
+    Unexpected,
+    Failed,
+}
+
+/// Registered memory. Dropping it revokes the peer's access.
+pub trait Region: Send + Sync {
+    fn keys(&self) -> Keys;
+}
+
+/// A buffer whose pages are monitored, so that its registration can be used again.
+pub trait Monitored: Send + Sync {
+    /// Whether the buffer is known to have changed. It makes no system call, and may lag.
+    fn is_void(&self) -> bool;
+    /// Whether the buffer still has the pages that it had at first.
+    fn is_valid(&self) -> bool;
+}
+
+/// No method waits for the peer or the network. Dropping it ends all of the device's access to memory.
+pub trait Device: Send + 'static {
+    type Region: Region;
+    /// A type 2 memory window: the peer's access to part of a region, which one request opens and another ends.
+    type Window: Send;
+    type Monitored: Monitored;
+
+    fn grant(&self) -> Grant;
+    /// The queue pair's number, by which the peer's device knows this end.
+    fn number(&self) -> u32;
+    fn now(&self) -> Instant;
+
+    /// # Safety
+    /// While the region exists, the device may access the memory as `access` allows.
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Self::Region>;
+    /// `None` for memory that can change unnoticed.
+    fn monitor(&mut self, range: Range<usize>) -> Option<Self::Monitored>;
+    /// Whether registering the memory leaves its meaning to the program as it was.
+    fn can_pin(&self, range: &Range<usize>) -> bool;
+    /// `None` if the device has no windows, or none to spare.
+    fn new_window(&self) -> Option<Self::Window>;
+
+    /// Posts up to [`BATCH`] requests with one doorbell.
+    ///
+    /// # Safety
+    /// Unless it is inline, each request's memory stays readable, and registered under its key, until it completes.
+    unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()>;
+    /// Lets the peer write to `range` under the key that it returns. It gives no completion.
+    ///
+    /// # Safety
+    /// The region outlives the binding, and the peer may write to the range until then.
+    unsafe fn bind(&self, id: u64, window: &mut Self::Window, to: &Self::Region, range: Range<usize>) -> Result<u32>;
+    /// Makes a window's key void, by the time of its completion.
+    fn invalidate(&self, id: u64, key: u32) -> Result<()>;
+    /// # Safety
+    /// The memory stays writable, and registered under the key, as long as the device exists.
+    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()>;
+    /// Takes a batch of completions, with no system call.
+    fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<Self>;
+
+    /// Readable once a completion has come after [`Device::arm`].
+    fn bell(&self) -> RawFd;
+    fn arm(&self);
+    /// Takes one event off the bell, and returns whether there was one.
+    fn drain_bell(&self) -> bool;
+    /// Readable once the peer has disconnected, or the device is being removed.
+    fn alarm(&self) -> RawFd;
+    /// Ends all access to local memory. Unfinished requests complete as failed.
+    fn stop(&self);
+}

@@ -1,0 +1,108 @@
+//! The ways in which two ends can find each other and make a lane. They are tried in order.
+
+mod rdma;
+mod shm;
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+pub use rdma::Rdma;
+pub use shm::Shm;
+
+use crate::config::{LaneChoice, Settings};
+use crate::lane::Lane;
+use crate::link::Link;
+use crate::rules::Role;
+use crate::wire::Reason;
+
+/// The TCP connection that a lane is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoints {
+    pub role: Role,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+impl Endpoints {
+    /// The client's address, then the server's.
+    pub fn in_order(&self) -> (SocketAddr, SocketAddr) {
+        match self.role {
+            Role::Client => (self.local, self.peer),
+            Role::Server => (self.peer, self.local),
+        }
+    }
+}
+
+/// What a rendezvous is to make.
+#[derive(Clone)]
+pub struct Order {
+    pub endpoints: Endpoints,
+    pub settings: Settings,
+    pub type_of_service: u8,
+    pub link: Arc<Link>,
+}
+
+pub trait Transport: Sync {
+    /// Whether a peer at this address is one for this transport. If not, the next is asked.
+    fn is_for(&self, peer: SocketAddr) -> Result<(), Reason>;
+    /// Whether this host has what a lane to `peer` needs. It sends nothing, and says nothing of the other end.
+    fn could_reach(&self, _peer: SocketAddr) -> Result<(), Reason> {
+        Ok(())
+    }
+    /// Loads whatever a rendezvous would have to ask the dynamic loader for.
+    fn load(&self) {}
+    /// Whether it makes a lane between these addresses with no round trip on a network. It makes no system call.
+    fn is_quick(&self, _endpoints: &Endpoints) -> bool {
+        false
+    }
+    fn start(&self, order: &Order) -> Box<dyn Rendezvous>;
+    /// Lets go of what only its lanes needed, if they are all gone. It may wait, so no connection may be locked.
+    fn tidy(&self) {}
+}
+
+/// One try at finding the other end. The client listens, and the server dials.
+pub trait Rendezvous: Send {
+    fn step(&mut self) -> Progress;
+    /// The descriptor to wait on, if it has one.
+    fn fd(&self) -> Option<RawFd>;
+}
+
+/// Where a rendezvous stands.
+pub enum Progress {
+    /// Step again when its descriptor is readable.
+    Waiting,
+    /// Nobody is there yet. Start a new one after a pause.
+    Retry,
+    Found(Box<dyn Lane>),
+    Failed(Reason),
+}
+
+fn allowed(choice: LaneChoice) -> &'static [&'static dyn Transport] {
+    match choice {
+        LaneChoice::Auto => &[&Shm, &Rdma],
+        LaneChoice::Shm => &[&Shm],
+        LaneChoice::Rdma => &[&Rdma],
+    }
+}
+
+/// The first transport that is for this peer, or why the last is not.
+pub fn choose(choice: LaneChoice, peer: SocketAddr) -> Result<&'static dyn Transport, Reason> {
+    let mut refusal = Reason::RemotePeer;
+    for &transport in allowed(choice) {
+        match transport.is_for(peer) {
+            Ok(()) => return Ok(transport),
+            Err(reason) => refusal = reason,
+        }
+    }
+    Err(refusal)
+}
+
+pub fn is_quick(choice: LaneChoice, endpoints: &Endpoints) -> bool {
+    allowed(choice).iter().any(|transport| transport.is_quick(endpoints))
+}
+
+/// [`Transport::tidy`], for all of them.
+pub fn tidy() {
+    allowed(LaneChoice::Auto).iter().for_each(|transport| transport.tidy());
+}
