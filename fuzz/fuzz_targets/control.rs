@@ -2,13 +2,13 @@
 
 #![no_main]
 
-use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 use sidelane_core::lane::{Kind, Lane, Traits, WakeFor, rdma, shm};
 use sidelane_core::sys::buffers::{Sink, Source};
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::process;
 use sidelane_core::wire::rdma::{Credit, Hello, Message};
 use sidelane_core::wire::{Flags, Record, Status, is_ring_size};
@@ -153,8 +153,8 @@ impl Lane for Scripted {
         (state.consumed, state.unread)
     }
 
-    fn bell(&self) -> RawFd {
-        -1
+    fn bell(&self) -> Fd {
+        Fd::NONE
     }
 
     fn arm(&mut self, _: WakeFor) {}

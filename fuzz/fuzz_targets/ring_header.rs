@@ -11,11 +11,10 @@ use libfuzzer_sys::fuzz_target;
 use sidelane_core::config::Settings;
 use sidelane_core::lane::Lane;
 use sidelane_core::rules::Role;
-use sidelane_core::sys::address::Address;
-use sidelane_core::sys::memory::{self, Mapping};
-use sidelane_core::sys::net;
+use sidelane_core::sys::memory::Mapping;
 use sidelane_core::sys::private::PrivateFd;
-use sidelane_core::transport::{Endpoints, Order, Progress, Shm, Transport};
+use sidelane_core::sys::{memory_file, net};
+use sidelane_core::transport::{Endpoints, Order, Outcome, Shm, Transport};
 use sidelane_core::wire::Status;
 use sidelane_core::wire::shm::{HEADER_LEN, Header, rendezvous_name};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
@@ -69,18 +68,17 @@ impl Peer for Scribbler {
         let endpoints = Endpoints { role: Role::Client, local, peer };
         let order = Order { endpoints, settings: Settings::default(), type_of_service: 0, link: Default::default() };
         let mut listener = Shm.start(&order);
-        assert!(matches!(listener.step(), Progress::Waiting));
+        assert!(matches!(listener.step(), Outcome::Waiting));
 
-        let (bell, len) = (net::unix_socket(libc::SOCK_STREAM).unwrap(), HEADER_LEN + 2 * RING_SIZE);
-        net::connect(bell.get(), &Address::abstract_unix(rendezvous_name(local, peer).as_bytes())).unwrap();
-        let file = memory::sealed_file(len).unwrap();
+        let (bell, len) = (net::dial(&rendezvous_name(local, peer)).unwrap(), HEADER_LEN + 2 * RING_SIZE);
+        let file = memory_file::sealed(len).unwrap();
         net::send_descriptor(bell.get(), file.get()).unwrap();
         let mapping = Mapping::of_file(file.get(), len).unwrap();
         // SAFETY: the range is the dialler's ring.
         unsafe { mapping.at(HEADER_LEN).write_bytes(PAYLOAD, RING_SIZE) };
         self.0 = Some(Dialled { mapping, bell: Some(bell) });
 
-        let Progress::Found(lane) = listener.step() else { panic!("the listener refused a good memory file") };
+        let Outcome::Found(lane) = listener.step() else { panic!("the listener refused a good memory file") };
         lane
     }
 

@@ -1,9 +1,9 @@
 //! A TCP socket in memory.
 
-use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
 use sidelane_core::stream::{Kernel, TcpState};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::clock::Instant;
+use sidelane_core::sys::poll::Events;
 use sidelane_core::sys::{Errno, Result};
 use sidelane_core::wire::Nonce;
 
@@ -69,7 +69,7 @@ impl Kernel for Socket {
                 None => Err(Errno::AGAIN),
             };
         }
-        let discards = into.piece().len() == 0;
+        let discards = into.piece().is_empty();
         let count = into.fill(&self.unread);
         if flags & libc::MSG_PEEK == 0 {
             self.unread.drain(..count);
@@ -83,14 +83,14 @@ impl Kernel for Socket {
         if self.is_reset { Err(Errno(libc::ENOTCONN)) } else { Ok(()) }
     }
 
-    fn poll(&mut self, events: i16) -> i16 {
-        let when = |is_so: bool, events: i16| if is_so { events } else { 0 };
-        let ready = when(!self.unread.is_empty(), POLLIN)
-            | when(self.has_fin, POLLIN | POLLRDHUP)
-            | when(self.room != 0 || self.is_shut, POLLOUT)
-            | when(self.is_reset, POLLIN | POLLRDHUP | POLLOUT | POLLHUP)
-            | when(self.error.is_some(), POLLERR);
-        ready & (events | POLLERR | POLLHUP)
+    fn poll(&mut self, events: Events) -> Events {
+        let when = |is_so: bool, events: Events| events.when(is_so);
+        let ready = when(!self.unread.is_empty(), Events::IN)
+            | when(self.has_fin, Events::IN | Events::RDHUP)
+            | when(self.room != 0 || self.is_shut, Events::OUT)
+            | when(self.is_reset, Events::IN | Events::RDHUP | Events::OUT | Events::HUP)
+            | when(self.error.is_some(), Events::ERR);
+        ready & (events | Events::ERR | Events::HUP)
     }
 
     fn state(&mut self) -> TcpState {
@@ -120,7 +120,9 @@ impl Kernel for Socket {
     }
 
     fn reset(&mut self) {
-        (self.is_reset, self.is_reset_by_us, self.error) = (true, true, None);
+        self.is_reset = true;
+        self.is_reset_by_us = true;
+        self.error = None;
         self.unread.clear();
     }
 }

@@ -4,10 +4,11 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
-use sidelane_core::lane::Lane;
-use sidelane_core::stream::{Policy, Start, Stream};
+use sidelane_core::lane::{Caller, Lane};
+use sidelane_core::stream::{Policy, Progress, Receiver, SendTerms, Sender, Start, Stream};
 use sidelane_core::sys::buffers::{Sink, Source};
-use sidelane_core::sys::{Errno, process};
+use sidelane_core::sys::poll::Events;
+use sidelane_core::sys::{Errno, Result, process};
 use sidelane_core::wire::{Flags, Reason, Record, Status};
 
 use crate::socket::Socket;
@@ -72,21 +73,38 @@ enum Step<M> {
 
 #[derive(Arbitrary, Debug)]
 enum Call {
-    Send(u16),
-    Receive { len: u16, peek: bool },
+    /// While a buffer is lent, each of these is another try of the call that has lent it.
+    Send {
+        len: u16,
+        may_offer: bool,
+    },
+    Receive {
+        len: u16,
+        peek: bool,
+        is_asynchronous: bool,
+    },
     SendShort(u16),
     ReceiveShort(u16),
     LimitSending(u16),
     Poll,
     Shutdown(u8),
-    HandBack { escapes: bool },
-    Release { escapes: bool },
+    HandBack {
+        escapes: bool,
+    },
+    Release {
+        escapes: bool,
+    },
 }
 
 pub struct Subject<P> {
     peer: P,
     stream: Stream,
     socket: Socket,
+    sender: Sender,
+    unsent: &'static [u8],
+    receiver: Receiver,
+    /// It comes after the stream, and so outlives any loan.
+    room: Vec<u8>,
     is_closed: bool,
     is_released: bool,
 }
@@ -106,7 +124,17 @@ impl<P: Peer> Subject<P> {
         let mut socket = Socket::default();
         socket.room = 1 << 20;
         let stream = Stream::new(policy, socket.now);
-        let mut subject = Self { peer: P::default(), stream, socket, is_closed: false, is_released: false };
+        let mut subject = Self {
+            peer: P::default(),
+            stream,
+            socket,
+            sender: Sender::default(),
+            unsent: &[],
+            receiver: Receiver::default(),
+            room: Vec::new(),
+            is_closed: false,
+            is_released: false,
+        };
         for step in input.steps {
             if subject.is_closed && subject.stream.is_settled() {
                 break;
@@ -164,7 +192,8 @@ impl<P: Peer> Subject<P> {
             Step::LaneDown => stream.handle_lane_down(socket),
             Step::Close | Step::Program(_) if self.is_closed => {}
             Step::Close => {
-                (self.is_closed, self.is_released) = (true, false);
+                self.is_closed = true;
+                self.is_released = false;
                 stream.close(socket);
             }
             Step::Program(call) => self.call(call),
@@ -181,31 +210,24 @@ impl<P: Peer> Subject<P> {
         let Self { stream, socket, .. } = self;
         let reason = |escapes| if escapes { Reason::Exec } else { Reason::Forked };
         match call {
-            Call::Send(len) => {
-                let sent = stream.send(socket, &mut Source::new(&OUR_BYTES[..len.into()]), 0);
-                assert!(sent.unwrap_or(0) <= len.into());
-            }
-            Call::Receive { len, peek } => {
-                let (mut bytes, before) = (vec![0; len.into()], stream.counts().1.bcopy);
-                let flags = if peek { libc::MSG_PEEK } else { 0 };
-                let count = stream.receive(socket, &mut Sink::new(&mut bytes), flags).unwrap_or(0);
-                if stream.counts().1.bcopy != before {
-                    assert!(bytes[..count] == [PAYLOAD; RING_SIZE][..count], "bytes from outside the peer's ring");
-                }
+            Call::Send { len, may_offer } => self.send(len.into(), may_offer),
+            Call::Receive { len, peek, is_asynchronous } => {
+                let caller = if is_asynchronous && !peek { Caller::Asynchronous } else { Caller::Blocking };
+                let _ = self.receive(len.into(), if peek { libc::MSG_PEEK } else { 0 }, caller);
             }
             Call::SendShort(len) => _ = stream.send_short(&OUR_BYTES[..len.into()]),
             Call::ReceiveShort(len) => {
                 let mut bytes = vec![MaybeUninit::new(0); len.into()];
-                let count = stream.receive_short(&mut bytes);
+                let count = stream.receive_short(&mut bytes).count;
                 // SAFETY: every byte starts as zero.
                 assert!(bytes[..count].iter().all(|byte| unsafe { byte.assume_init() } == PAYLOAD));
             }
             Call::LimitSending(limit) => stream.limit_sending(limit.into()),
             Call::Poll => {
                 stream.edges(socket);
-                stream.arm(libc::POLLIN | libc::POLLOUT);
-                stream.poll(socket, libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP);
-                assert!(stream.unread(socket).0 <= RING_SIZE);
+                stream.arm(Events::IN | Events::OUT);
+                stream.poll(socket, Events::IN | Events::OUT | Events::RDHUP);
+                assert!(stream.unread(socket).in_library - stream.offered() <= RING_SIZE);
             }
             Call::Shutdown(how) => drop(stream.shutdown(socket, i32::from(how % 3))),
             Call::HandBack { escapes } => stream.hand_back(socket, reason(escapes)),
@@ -214,6 +236,36 @@ impl<P: Peer> Subject<P> {
                 stream.release(socket, reason(escapes));
             }
         }
+    }
+
+    fn send(&mut self, len: usize, may_offer: bool) {
+        if self.sender.lent().is_none() {
+            self.sender = Sender::default();
+            self.unsent = &OUR_BYTES[..len];
+        }
+        let terms = SendTerms { zcopy_threshold: may_offer.then_some(1), ..SendTerms::default() };
+        let writes = std::iter::once(Source::new(self.unsent));
+        // SAFETY: the bytes are static.
+        if let Ok(progress) = unsafe { self.stream.try_send(&mut self.socket, &mut self.sender, writes, terms) } {
+            self.unsent = self.unsent.get(progress.count..).expect("a send counts no more than it was given");
+        }
+    }
+
+    fn receive(&mut self, len: usize, flags: i32, caller: Caller) -> Result<Progress> {
+        let was_lent = self.receiver.has_begun();
+        if !was_lent {
+            self.receiver = Receiver::default();
+            self.room = vec![0; len];
+        }
+        let (by_tcp, into) = (self.stream.counts().1.tcp, Sink::new(&mut self.room));
+        // SAFETY: the buffer is replaced only when it is not lent.
+        let progress =
+            unsafe { self.stream.try_receive(&mut self.socket, &mut self.receiver, &into, (flags, caller)) }?;
+        let bytes = self.room.get(..progress.count).expect("a receive counts no more than it has room for");
+        if flags == 0 && self.stream.counts().1.tcp == by_tcp {
+            assert!(bytes.iter().all(|&byte| byte == PAYLOAD), "bytes that the peer could not have written");
+        }
+        Ok(progress)
     }
 
     /// If the stream is still on a lane, `spoil` must end it in a reset that the program sees.
@@ -226,8 +278,15 @@ impl<P: Peer> Subject<P> {
             stream.unread(socket);
             stream.advance(socket);
             assert!(socket.is_reset_by_us);
-            assert_eq!(stream.receive(socket, &mut Sink::new(&mut [0]), 0), Err(Errno::CONNRESET));
             assert_eq!(stream.reason(), Some(Reason::BadPeer));
+            // A transfer that was complete before still counts.
+            let first = self.receive(1, 0, Caller::Blocking);
+            let outcome = if first.is_ok_and(|progress| progress.count != 0) && self.stream.counts().1.zcopy != 0 {
+                self.receive(1, 0, Caller::Blocking)
+            } else {
+                first
+            };
+            assert_eq!(outcome, Err(Errno::CONNRESET));
         }
     }
 

@@ -3,38 +3,27 @@
 use std::ffi::{c_char, c_void};
 
 use libc::FILE;
-use sidelane_core::socket::escape::{escape, escape_inherited};
-use sidelane_core::socket::quiesce::before_exec;
-use sidelane_core::socket::{Real, concerns};
-use sidelane_core::sys::Result;
+use sidelane_core::process::spawn;
+use sidelane_core::socket::concerns;
+use sidelane_core::socket::escape::after_escape;
+use sidelane_core::socket::quiesce::exec;
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::wire::Reason;
 
 type Text = *const c_char;
 type List = *const Text;
 
-pub fn exec(mut real: impl Real) -> Result<usize> {
-    let _undo = before_exec();
-    real()
-}
-
-fn spawn(mut real: impl Real) -> Result<usize> {
-    escape_inherited();
-    real()
-}
-
 hooks! {
     fn execve | execvpe(path: Text, arguments: List, environment: List) -> i32 => |real| exec(real);
     fn execv | execvp(path: Text, arguments: List) -> i32 => |real| exec(real);
-    fn fexecve(fd: i32, arguments: List, environment: List) -> i32 => |real| exec(real);
+    fn fexecve(fd: Fd, arguments: List, environment: List) -> i32 => |real| exec(real);
     fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32 => |real| exec(real);
 
     fn posix_spawn | posix_spawnp(
         child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,
     ) -> i32 => |real| spawn(real);
-    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: i32, target: i32) -> i32, if concerns(fd) => |mut real| {
-        escape(fd, Reason::Exec);
-        real()
-    };
+    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: Fd, target: Fd) -> i32, if concerns(fd)
+        => |real| after_escape([fd], Reason::Exec, real);
     fn system(command: Text) -> i32, if !command.is_null() => |real| spawn(real);
     fn popen(command: Text, mode: Text) -> *mut FILE => |real| spawn(real);
 }

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use libc::{DIR, FILE, mode_t};
 use sidelane_core::socket::with_room;
+use sidelane_core::sys::fd::Fd;
 
 hooks! {
     fn open | open64(path: *const c_char, flags: i32, mode: mode_t) -> i32 => |real| with_room(real);
@@ -18,6 +19,6 @@ hooks! {
     fn socketpair(domain: i32, kind: i32, protocol: i32, ends: *mut i32) -> i32 => |real| with_room(real);
     fn eventfd(count: u32, flags: i32) -> i32 => |real| with_room(real);
     fn timerfd_create(clock: i32, flags: i32) -> i32 => |real| with_room(real);
-    fn signalfd(fd: i32, signals: *const c_void, flags: i32) -> i32 => |real| with_room(real);
+    fn signalfd(fd: Fd, signals: *const c_void, flags: i32) -> i32 => |real| with_room(real);
     fn memfd_create(name: *const c_char, flags: u32) -> i32 => |real| with_room(real);
 }

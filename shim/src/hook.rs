@@ -1,5 +1,6 @@
 //! Defines hooks.
 
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::{Errno, Result};
 
 /// A C return type whose failure is -1 or null, with `errno` set.
@@ -37,6 +38,28 @@ impl<T> Returned for *mut T {
 
     fn to_result(self) -> Result<usize> {
         if self.is_null() { Err(Errno::last()) } else { Ok(self as usize) }
+    }
+}
+
+/// A C argument, as `syscall` gets it in a machine word.
+pub trait Argument {
+    fn from_word(word: usize) -> Self;
+}
+
+macro_rules! arguments {
+    ($([$($generic:ident)?] $type:ty),*) => {$(
+        impl<$($generic)?> Argument for $type {
+            fn from_word(word: usize) -> Self {
+                word as Self
+            }
+        }
+    )*};
+}
+arguments!([] i32, [] u32, [] i64, [] u64, [] usize, [T] *const T, [T] *mut T);
+
+impl Argument for Fd {
+    fn from_word(word: usize) -> Self {
+        Self::returned(word)
     }
 }
 

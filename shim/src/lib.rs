@@ -24,6 +24,7 @@ mod transfer;
 mod unwinder;
 
 use sidelane_core::sys::allocator::Allocator;
+use sidelane_core::sys::fd::Fd;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -38,7 +39,7 @@ static CONSTRUCTOR: extern "C" fn() = constructor;
 extern "C" fn constructor() {
     // Thread cancellation needs unwinding, but a panic must never unwind into the program.
     std::panic::set_hook(Box::new(|panic| {
-        let _ = sidelane_core::sys::fd::write(2, format!("sidelane: {panic}\n").as_bytes());
+        let _ = sidelane_core::sys::fd::write(Fd::STDERR, format!("sidelane: {panic}\n").as_bytes());
         std::process::abort()
     }));
     sidelane_core::process::init();

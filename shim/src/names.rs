@@ -4,11 +4,10 @@ use std::ffi::{c_char, c_void};
 
 use libc::{addrinfo, hostent, sockaddr, socklen_t};
 use sidelane_core::next;
-use sidelane_core::socket::family::{to_ip, translate};
+use sidelane_core::socket::family::{look_up, to_ip, translate};
 
 type Text = *const c_char;
 
-/// The results are in the family that was asked for, so that `socket` gets it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn getaddrinfo(
     host: Text,
@@ -17,18 +16,7 @@ pub unsafe extern "C-unwind" fn getaddrinfo(
     found: *mut *mut addrinfo,
 ) -> i32 {
     let real = next!(getaddrinfo(Text, Text, *const addrinfo, *mut *mut addrinfo) -> i32);
-    let Some(hints) = hints.as_ref().filter(|hints| to_ip(hints.ai_family) != hints.ai_family) else {
-        return real(host, service, hints, found);
-    };
-    let status = real(host, service, &addrinfo { ai_family: to_ip(hints.ai_family), ..*hints }, found);
-    let mut next = if status == 0 { *found } else { std::ptr::null_mut() };
-    while let Some(entry) = next.as_mut() {
-        if entry.ai_socktype == libc::SOCK_STREAM {
-            entry.ai_family = hints.ai_family;
-        }
-        next = entry.ai_next;
-    }
-    status
+    look_up(hints, found, |hints| real(host, service, hints, found))
 }
 
 #[unsafe(no_mangle)]

@@ -3,12 +3,8 @@
 use std::ffi::c_void;
 
 use sidelane_core::process::{self, cancel, fork};
-use sidelane_core::sys::next::look_up_all;
-use sidelane_core::sys::thread::{self, Thread};
-use sidelane_core::sys::{self, Errno, Result, fd};
+use sidelane_core::sys::Errno;
 use sidelane_core::{next, socket, symbol};
-
-use crate::hook::Returned;
 
 extern "C" fn choose_fork() -> *mut c_void {
     if fork::must_copy() { _Fork as *mut c_void } else { symbol!(vfork) }
@@ -20,20 +16,12 @@ detour!(__vfork => choose_fork);
 // The linker would export the bounds of the section that `look_up_all` walks.
 std::arch::global_asm!(".hidden __start_sidelane_symbols, __stop_sidelane_symbols");
 
-/// Gives `create` back. The library's own threads start under its locks, where the loader's must not be taken.
-fn before_thread(create: *mut c_void) -> *mut c_void {
-    if !Thread::current().is_inside() {
-        look_up_all();
-    }
-    create
-}
-
 extern "C" fn before_pthread() -> *mut c_void {
-    before_thread(symbol!(pthread_create))
+    process::before_thread(symbol!(pthread_create))
 }
 
 extern "C" fn before_c11_thread() -> *mut c_void {
-    before_thread(symbol!(thrd_create))
+    process::before_thread(symbol!(thrd_create))
 }
 
 detour!(pthread_create => before_pthread);
@@ -61,9 +49,7 @@ pub unsafe extern "C-unwind" fn _Exit(status: i32) -> ! {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn pthread_exit(result: *mut c_void) -> ! {
-    if thread::id() == sys::process::id() {
-        process::note_main_exit();
-    }
+    process::note_thread_exit();
     next!(pthread_exit(*mut c_void) -> !)(result)
 }
 
@@ -72,28 +58,7 @@ pub unsafe extern "C-unwind" fn pthread_setcanceltype(kind: i32, old: *mut i32) 
     cancel::set_type(kind, old)
 }
 
-/// glibc's own would end the parent, and replace the standard descriptors, past the hooks.
-unsafe fn become_daemon(keeps_folder: bool, keeps_descriptors: bool) -> Result<usize> {
-    if libc::fork().to_result()? != 0 {
-        _exit(0);
-    }
-    libc::setsid().to_result()?;
-    if !keeps_folder {
-        libc::chdir(c"/".as_ptr());
-    }
-    if !keeps_descriptors {
-        let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR).to_result()? as i32;
-        for standard in 0..3 {
-            crate::descriptors::dup2(null, standard);
-        }
-        if null > 2 {
-            fd::close(null);
-        }
-    }
-    Ok(0)
-}
-
 hooks! {
     fn daemon(keeps_folder: i32, keeps_descriptors: i32) -> i32, if fork::must_copy()
-        => |_| become_daemon(keeps_folder != 0, keeps_descriptors != 0);
+        => |_| fork::become_daemon(keeps_folder != 0, keeps_descriptors != 0);
 }

@@ -6,14 +6,15 @@ use libc::{c_long, timespec};
 use sidelane_core::process::{self, fork};
 use sidelane_core::readiness::{self as waiting, Patience, Sets};
 use sidelane_core::socket::escape::escape_all;
-use sidelane_core::socket::{self, aio, concerns};
+use sidelane_core::socket::{self, aio, concerns, quiesce};
 use sidelane_core::sys::aio::reveal;
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::{Result, clock, raw};
 use sidelane_core::wire::Reason;
 
-use crate::hook::{Returned, answer};
-use crate::{credentials, descriptors, exec, readiness, sockets, transfer};
+use crate::hook::{Argument, Returned, answer};
+use crate::{credentials, descriptors, readiness, sockets, transfer};
 
 type Arguments = [usize; 6];
 
@@ -39,47 +40,47 @@ pub unsafe extern "C-unwind" fn syscall(
 
 /// Calls whose libc function takes the kernel's own arguments.
 unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_long> {
-    let (fd, on_ours) = (a as i32, concerns(a as i32));
+    let on_ours = concerns(Fd(a as i32));
     macro_rules! via {
-        ($hook:path $(, $argument:ident)*) => { $hook($($argument as _),*) as c_long };
+        ($hook:path $(, $argument:ident)*) => { $hook($(Argument::from_word($argument)),*) as c_long };
     }
     Some(match number {
-        libc::SYS_read if on_ours => via!(transfer::read, fd, b, c),
-        libc::SYS_write if on_ours => via!(transfer::write, fd, b, c),
-        libc::SYS_readv if on_ours => via!(transfer::readv, fd, b, c),
-        libc::SYS_writev if on_ours => via!(transfer::writev, fd, b, c),
-        libc::SYS_preadv2 if on_ours => via!(transfer::preadv2, fd, b, c, d, f),
-        libc::SYS_pwritev2 if on_ours => via!(transfer::pwritev2, fd, b, c, d, f),
-        libc::SYS_recvfrom if on_ours => via!(transfer::recvfrom, fd, b, c, d, e, f),
-        libc::SYS_sendto if on_ours => via!(transfer::sendto, fd, b, c, d, e, f),
-        libc::SYS_recvmsg if on_ours => via!(transfer::recvmsg, fd, b, c),
-        libc::SYS_recvmmsg if on_ours => via!(transfer::recvmmsg, fd, b, c, d, e),
-        libc::SYS_sendmsg => via!(transfer::sendmsg, fd, b, c),
-        libc::SYS_sendmmsg => via!(transfer::sendmmsg, fd, b, c, d),
-        libc::SYS_sendfile => via!(transfer::sendfile, fd, b, c, d),
-        libc::SYS_splice => via!(crate::escapes::splice, fd, b, c, d, e, f),
+        libc::SYS_read if on_ours => via!(transfer::read, a, b, c),
+        libc::SYS_write if on_ours => via!(transfer::write, a, b, c),
+        libc::SYS_readv if on_ours => via!(transfer::readv, a, b, c),
+        libc::SYS_writev if on_ours => via!(transfer::writev, a, b, c),
+        libc::SYS_preadv2 if on_ours => via!(transfer::preadv2, a, b, c, d, f),
+        libc::SYS_pwritev2 if on_ours => via!(transfer::pwritev2, a, b, c, d, f),
+        libc::SYS_recvfrom if on_ours => via!(transfer::recvfrom, a, b, c, d, e, f),
+        libc::SYS_sendto if on_ours => via!(transfer::sendto, a, b, c, d, e, f),
+        libc::SYS_recvmsg if on_ours => via!(transfer::recvmsg, a, b, c),
+        libc::SYS_recvmmsg if on_ours => via!(transfer::recvmmsg, a, b, c, d, e),
+        libc::SYS_sendmsg => via!(transfer::sendmsg, a, b, c),
+        libc::SYS_sendmmsg => via!(transfer::sendmmsg, a, b, c, d),
+        libc::SYS_sendfile => via!(transfer::sendfile, a, b, c, d),
+        libc::SYS_splice => via!(crate::escapes::splice, a, b, c, d, e, f),
         libc::SYS_socket => via!(sockets::socket, a, b, c),
-        libc::SYS_bind if on_ours => via!(sockets::bind, fd, b, c),
-        libc::SYS_connect if on_ours => via!(sockets::connect, fd, b, c),
-        libc::SYS_listen if on_ours => via!(sockets::listen, fd, b),
-        libc::SYS_accept => via!(sockets::accept, fd, b, c),
-        libc::SYS_accept4 => via!(sockets::accept4, fd, b, c, d),
-        libc::SYS_shutdown if on_ours => via!(sockets::shutdown, fd, b),
-        libc::SYS_setsockopt if on_ours => via!(sockets::setsockopt, fd, b, c, d, e),
-        libc::SYS_getsockopt if on_ours => via!(sockets::getsockopt, fd, b, c, d, e),
-        libc::SYS_close if on_ours => via!(descriptors::close, fd),
+        libc::SYS_bind if on_ours => via!(sockets::bind, a, b, c),
+        libc::SYS_connect if on_ours => via!(sockets::connect, a, b, c),
+        libc::SYS_listen if on_ours => via!(sockets::listen, a, b),
+        libc::SYS_accept => via!(sockets::accept, a, b, c),
+        libc::SYS_accept4 => via!(sockets::accept4, a, b, c, d),
+        libc::SYS_shutdown if on_ours => via!(sockets::shutdown, a, b),
+        libc::SYS_setsockopt if on_ours => via!(sockets::setsockopt, a, b, c, d, e),
+        libc::SYS_getsockopt if on_ours => via!(sockets::getsockopt, a, b, c, d, e),
+        libc::SYS_close if on_ours => via!(descriptors::close, a),
         libc::SYS_close_range => via!(descriptors::close_range, a, b, c),
-        libc::SYS_dup => via!(descriptors::dup, fd),
-        libc::SYS_dup3 => via!(descriptors::dup3, fd, b, c),
-        libc::SYS_fcntl if on_ours => via!(descriptors::fcntl, fd, b, c),
-        libc::SYS_ioctl if on_ours => via!(descriptors::ioctl, fd, b, c),
+        libc::SYS_dup => via!(descriptors::dup, a),
+        libc::SYS_dup3 => via!(descriptors::dup3, a, b, c),
+        libc::SYS_fcntl if on_ours => via!(descriptors::fcntl, a, b, c),
+        libc::SYS_ioctl if on_ours => via!(descriptors::ioctl, a, b, c),
         libc::SYS_epoll_create1 => via!(readiness::epoll_create1, a),
-        libc::SYS_epoll_ctl => via!(readiness::epoll_ctl, fd, b, c, d),
-        libc::SYS_epoll_pwait if on_ours => via!(readiness::epoll_pwait, fd, b, c, d, e),
-        libc::SYS_epoll_pwait2 if on_ours => via!(readiness::epoll_pwait2, fd, b, c, d, e),
+        libc::SYS_epoll_ctl => via!(readiness::epoll_ctl, a, b, c, d),
+        libc::SYS_epoll_pwait if on_ours => via!(readiness::epoll_pwait, a, b, c, d, e),
+        libc::SYS_epoll_pwait2 if on_ours => via!(readiness::epoll_pwait2, a, b, c, d, e),
         libc::SYS_prctl => via!(credentials::prctl, a, b, c, d, e),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_dup2 => via!(descriptors::dup2, fd, b),
+        libc::SYS_dup2 => via!(descriptors::dup2, a, b),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_poll => via!(readiness::poll, a, b, c),
         #[cfg(target_arch = "x86_64")]
@@ -87,7 +88,7 @@ unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_lon
         #[cfg(target_arch = "x86_64")]
         libc::SYS_epoll_create => via!(readiness::epoll_create, a),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_epoll_wait if on_ours => via!(readiness::epoll_wait, fd, b, c, d),
+        libc::SYS_epoll_wait if on_ours => via!(readiness::epoll_wait, a, b, c, d),
         _ => return None,
     })
 }
@@ -129,9 +130,9 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
             answer(|| real().inspect(|&count| reveal(slice::from_raw_parts_mut(d as _, count))))
         }
         libc::SYS_userfaultfd => {
-            answer(|| process::quiesced(|| real().inspect(|_| sidelane_core::device::verbs::monitor::stand_aside())))
+            answer(|| quiesce::during(|| real().inspect(|_| sidelane_core::device::verbs::monitor::stand_aside())))
         }
-        libc::SYS_execve | libc::SYS_execveat => answer(|| exec::exec(real)),
+        libc::SYS_execve | libc::SYS_execveat => answer(|| quiesce::exec(real)),
         libc::SYS_exit_group => {
             socket::close_at_exit();
             call()
@@ -152,7 +153,7 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
         | libc::SYS_capset
         | libc::SYS_unshare
         | libc::SYS_setns
-        | libc::SYS_landlock_restrict_self => answer(|| process::quiesced(real)),
+        | libc::SYS_landlock_restrict_self => answer(|| quiesce::during(real)),
         _ => return None,
     })
 }

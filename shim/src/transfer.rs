@@ -3,9 +3,10 @@
 use std::ffi::c_void;
 
 use libc::{SYS_read, SYS_write, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
-use sidelane_core::socket::{self, Real, concerns, on_private, vectored};
+use sidelane_core::socket::{self, Real, concerns, message_flags, on_private, vectored};
 use sidelane_core::sys::Result;
 use sidelane_core::sys::buffers::{Cursor, Sink};
+use sidelane_core::sys::fd::Fd;
 
 #[inline]
 unsafe fn bytes<'a, Access: Clone>(start: *const c_void, len: usize) -> Cursor<'a, Access> {
@@ -13,87 +14,73 @@ unsafe fn bytes<'a, Access: Clone>(start: *const c_void, len: usize) -> Cursor<'
 }
 
 #[inline]
-unsafe fn read_into(fd: i32, start: *mut c_void, len: usize, real: impl Real) -> Result<usize> {
-    on_private(SYS_read, [fd as usize, start as usize, len])
+unsafe fn read_into(fd: Fd, start: *mut c_void, len: usize, real: impl Real) -> Result<usize> {
+    on_private(SYS_read, [fd.index(), start as usize, len])
         .unwrap_or_else(|| socket::receive(fd, &mut bytes(start, len), 0, real))
 }
 
 /// A connected TCP socket gives no address.
 #[inline]
 unsafe fn receive_from(
-    fd: i32,
+    fd: Fd,
     mut into: Sink,
     flags: i32,
     (address, address_len): (*mut sockaddr, *mut socklen_t),
-    mut real: impl Real,
+    real: impl Real,
 ) -> Result<usize> {
-    let mut by_kernel = false;
-    let count = socket::receive(fd, &mut into, flags, || {
-        by_kernel = true;
-        real()
-    })?;
-    if let Some(len) = address_len.as_mut().filter(|_| !by_kernel && !address.is_null()) {
-        *len = 0;
-    }
-    Ok(count)
-}
-
-/// The flags of preadv2 and pwritev2 that mean something to a socket.
-fn message_flags(flags: i32) -> i32 {
-    const RWF_NOSIGNAL: i32 = 0x100;
-    let when = |flag: i32, meaning: i32| if flags & flag != 0 { meaning } else { 0 };
-    when(libc::RWF_NOWAIT, libc::MSG_DONTWAIT) | when(RWF_NOSIGNAL, libc::MSG_NOSIGNAL)
+    let no_address = || address_len.as_mut().filter(|_| !address.is_null()).into_iter().for_each(|len| *len = 0);
+    socket::receive_from(fd, &mut into, flags, real, no_address)
 }
 
 hooks! {
-    fn read | __read(fd: i32, start: *mut c_void, len: usize) -> isize, if concerns(fd) && len != 0
+    fn read | __read(fd: Fd, start: *mut c_void, len: usize) -> isize, if concerns(fd) && len != 0
         => |real| read_into(fd, start, len, real);
-    fn __read_chk(fd: i32, start: *mut c_void, len: usize, room: usize) -> isize, if concerns(fd) && (1..=room).contains(&len)
+    fn __read_chk(fd: Fd, start: *mut c_void, len: usize, room: usize) -> isize, if concerns(fd) && (1..=room).contains(&len)
         => |real| read_into(fd, start, len, real);
-    fn recv(fd: i32, start: *mut c_void, len: usize, flags: i32) -> isize, if concerns(fd)
+    fn recv(fd: Fd, start: *mut c_void, len: usize, flags: i32) -> isize, if concerns(fd)
         => |real| socket::receive(fd, &mut bytes(start, len), flags, real);
-    fn __recv_chk(fd: i32, start: *mut c_void, len: usize, room: usize, flags: i32) -> isize, if concerns(fd) && len <= room
+    fn __recv_chk(fd: Fd, start: *mut c_void, len: usize, room: usize, flags: i32) -> isize, if concerns(fd) && len <= room
         => |real| socket::receive(fd, &mut bytes(start, len), flags, real);
-    fn recvfrom(fd: i32, start: *mut c_void, len: usize, flags: i32, from: *mut sockaddr, from_len: *mut socklen_t)
+    fn recvfrom(fd: Fd, start: *mut c_void, len: usize, flags: i32, from: *mut sockaddr, from_len: *mut socklen_t)
         -> isize, if concerns(fd)
         => |real| receive_from(fd, bytes(start, len), flags, (from, from_len), real);
     fn __recvfrom_chk(
-        fd: i32, start: *mut c_void, len: usize, room: usize, flags: i32, from: *mut sockaddr, from_len: *mut socklen_t,
+        fd: Fd, start: *mut c_void, len: usize, room: usize, flags: i32, from: *mut sockaddr, from_len: *mut socklen_t,
     ) -> isize, if concerns(fd) && len <= room
         => |real| receive_from(fd, bytes(start, len), flags, (from, from_len), real);
-    fn readv(fd: i32, parts: *const iovec, count: i32) -> isize, if concerns(fd)
+    fn readv(fd: Fd, parts: *const iovec, count: i32) -> isize, if concerns(fd)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, 0, real));
-    fn preadv2 | preadv64v2(fd: i32, parts: *const iovec, count: i32, offset: off_t, flags: i32)
+    fn preadv2 | preadv64v2(fd: Fd, parts: *const iovec, count: i32, offset: off_t, flags: i32)
         -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, message_flags(flags), real));
-    fn recvmsg(fd: i32, message: *mut msghdr, flags: i32) -> isize, if concerns(fd) && !message.is_null()
+    fn recvmsg(fd: Fd, message: *mut msghdr, flags: i32) -> isize, if concerns(fd) && !message.is_null()
         => |real| socket::receive_message(fd, message, flags, real);
-    fn recvmmsg(fd: i32, messages: *mut mmsghdr, count: u32, flags: i32, timeout: *mut timespec)
+    fn recvmmsg(fd: Fd, messages: *mut mmsghdr, count: u32, flags: i32, timeout: *mut timespec)
         -> i32, if concerns(fd) && !messages.is_null()
         => |real| {
             let messages = std::slice::from_raw_parts_mut(messages, count as usize);
             socket::receive_messages(fd, messages, flags, timeout.as_mut(), real)
         };
 
-    fn write | __write(fd: i32, start: *const c_void, len: usize) -> isize, if concerns(fd)
-        => |real| on_private(SYS_write, [fd as usize, start as usize, len])
-            .unwrap_or_else(|| socket::send(fd, &mut bytes(start, len), 0, real));
-    fn send | __send(fd: i32, start: *const c_void, len: usize, flags: i32) -> isize, if concerns(fd)
-        => |real| socket::send(fd, &mut bytes(start, len), flags, real);
-    fn sendto(fd: i32, start: *const c_void, len: usize, flags: i32, to: *const sockaddr, to_len: socklen_t)
+    fn write | __write(fd: Fd, start: *const c_void, len: usize) -> isize, if concerns(fd)
+        => |real| on_private(SYS_write, [fd.index(), start as usize, len])
+            .unwrap_or_else(|| socket::send(fd, &bytes(start, len), 0, real));
+    fn send | __send(fd: Fd, start: *const c_void, len: usize, flags: i32) -> isize, if concerns(fd)
+        => |real| socket::send(fd, &bytes(start, len), flags, real);
+    fn sendto(fd: Fd, start: *const c_void, len: usize, flags: i32, to: *const sockaddr, to_len: socklen_t)
         -> isize, if concerns(fd)
-        => |real| socket::send(fd, &mut bytes(start, len), flags, real);
-    fn writev(fd: i32, parts: *const iovec, count: i32) -> isize, if concerns(fd)
+        => |real| socket::send(fd, &bytes(start, len), flags, real);
+    fn writev(fd: Fd, parts: *const iovec, count: i32) -> isize, if concerns(fd)
         => |real| vectored(parts, count, |from| socket::send(fd, from, 0, real));
-    fn pwritev2 | pwritev64v2(fd: i32, parts: *const iovec, count: i32, offset: off_t, flags: i32)
+    fn pwritev2 | pwritev64v2(fd: Fd, parts: *const iovec, count: i32, offset: off_t, flags: i32)
         -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |from| socket::send(fd, from, message_flags(flags), real));
-    fn sendmsg(fd: i32, message: *const msghdr, flags: i32)
+    fn sendmsg(fd: Fd, message: *const msghdr, flags: i32)
         -> isize, if message.as_ref().is_some_and(|message| concerns(fd) || message.msg_controllen != 0)
         => |real| socket::send_message(fd, &*message, flags, real);
-    fn sendmmsg | __sendmmsg(fd: i32, messages: *mut mmsghdr, count: u32, flags: i32) -> i32, if !messages.is_null()
+    fn sendmmsg | __sendmmsg(fd: Fd, messages: *mut mmsghdr, count: u32, flags: i32) -> i32, if !messages.is_null()
         => |real| socket::send_messages(fd, std::slice::from_raw_parts_mut(messages, count as usize), flags, real);
-    fn sendfile | sendfile64(to: i32, from: i32, offset: *mut off_t, count: usize)
+    fn sendfile | sendfile64(to: Fd, from: Fd, offset: *mut off_t, count: usize)
         -> isize, if concerns(to) || concerns(from)
         => |real| socket::sendfile(to, from, offset, count, real);
 }

@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use super::error::{Error, Problem};
 use super::settings::{SETTERS, variable_for};
 use super::{Config, file};
-use crate::observe::log::Destination;
+use crate::observe::logger::Destination;
 use crate::rules::{self, Flaw, Mistake, Resolver, Statement, keyword};
 
 /// Gives a variable's value.

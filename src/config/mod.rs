@@ -18,7 +18,7 @@ use load::Loader;
 pub use load::Variables;
 pub use settings::{LaneChoice, Settings};
 
-use crate::observe::log;
+use crate::observe::logger;
 use crate::rules::{Resolver, Role, Rule, Verdict};
 
 /// The default is that of a process with no file and no variables: `both` for everything.
@@ -27,7 +27,7 @@ pub struct Config {
     pub settings: Settings,
     /// The absolute path of the report file.
     pub report: Option<PathBuf>,
-    pub log: log::Options,
+    pub log: logger::Options,
     file: Option<PathBuf>,
     rules: Vec<Rule>,
     /// The libsdp variable that makes every connection `sdp`.

@@ -5,10 +5,10 @@
 pub mod verbs;
 
 use std::ops::Range;
-use std::os::fd::RawFd;
 
 use crate::sys::Result;
 use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
 
 /// The most requests in one [`Device::post`], and completions in one [`Device::poll`].
 pub const BATCH: usize = 8;
@@ -90,6 +90,7 @@ pub trait Monitored: Send + Sync {
 }
 
 /// No method waits for the peer or the network. Dropping it ends all of the device's access to memory.
+#[allow(unsafe_code, reason = "its callers lend memory to the device")]
 pub trait Device: Send + 'static {
     type Region: Region;
     /// A type 2 memory window: the peer's access to part of a region, which one request opens and another ends.
@@ -130,12 +131,12 @@ pub trait Device: Send + 'static {
     fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<Self>;
 
     /// Readable once a completion has come after [`Device::arm`].
-    fn bell(&self) -> RawFd;
+    fn bell(&self) -> Fd;
     fn arm(&self);
     /// Takes one event off the bell, and returns whether there was one.
     fn drain_bell(&self) -> bool;
     /// Readable once the peer has disconnected, or the device is being removed.
-    fn alarm(&self) -> RawFd;
+    fn alarm(&self) -> Fd;
     /// Ends all access to local memory. Unfinished requests complete as failed.
     fn stop(&self);
 }

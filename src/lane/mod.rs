@@ -4,15 +4,14 @@ mod rate;
 pub mod rdma;
 mod ring;
 pub mod shm;
-#[cfg(test)]
-pub mod sim;
 
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
+use std::time::Duration;
 
 use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
 use crate::wire::{Flags, Status};
 
 /// What all lanes of one transport have in common.
@@ -53,9 +52,16 @@ pub struct WakeFor {
     pub room: bool,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct ShortRead {
+    pub count: usize,
+    /// Zero, or the time until which the reader had better spin, so that the writer gets ahead.
+    pub pause_until: Instant,
+}
+
 /// Two rings, a status in each direction, and a bell.
 ///
-/// No method fails: a fault is kept, and shows as `DOWN` or `BROKEN` from [`Lane::refresh`].
+/// No method waits, and none fails: a fault is kept, and shows as `DOWN` or `BROKEN` from [`Lane::refresh`].
 pub trait Lane: Send {
     fn traits(&self) -> Traits;
 
@@ -79,14 +85,14 @@ pub trait Lane: Send {
     fn is_writable(&mut self) -> bool;
     /// The stream offset up to which the peer's program is known to have consumed, and the bytes held beyond it.
     fn unconsumed(&mut self) -> (u64, usize);
-    /// Appends the held bytes to `to`, and returns their stream offset.
+    /// Appends the held bytes to `to`, those of a withdrawn offer included, and returns their stream offset.
     fn recall(&mut self, to: &mut Vec<u8>) -> u64;
 
     /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them.
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize;
     /// As [`Lane::write_short`], for a read that finds a few bytes.
-    fn read_short(&mut self, _into: &mut [MaybeUninit<u8>], _unwelcome: Flags) -> usize {
-        0
+    fn read_short(&mut self, _into: &mut [MaybeUninit<u8>], _unwelcome: Flags) -> ShortRead {
+        ShortRead::default()
     }
     /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
     fn unread(&mut self) -> (u64, usize);
@@ -96,14 +102,14 @@ pub trait Lane: Send {
         true
     }
     /// The descriptor that becomes readable when the bell rings.
-    fn bell(&self) -> RawFd;
+    fn bell(&self) -> Fd;
     /// Asks for one ring of the bell. The caller must look at the lane again before it sleeps.
     fn arm(&mut self, interest: WakeFor);
     /// Makes the bell's descriptor unreadable again.
     fn drain_bell(&mut self);
 
     /// A descriptor that becomes readable when the lane has failed, if the bell does not tell.
-    fn alarm(&self) -> Option<RawFd> {
+    fn alarm(&self) -> Option<Fd> {
         None
     }
 
@@ -150,53 +156,51 @@ pub struct PeerOffers {
     pub len: usize,
 }
 
+/// A transfer that has begun and takes this long means that the peer is stopped, or the link is dead.
+pub const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
+
 /// Moves large writes between the two programs' own buffers.
+#[allow(unsafe_code, reason = "its callers lend the program's buffers")]
 pub trait Zcopy {
     /// Whether `len` bytes are better offered than copied now.
-    fn is_worthwhile(&self, _len: usize, _terms: Terms) -> bool {
-        true
-    }
+    fn is_worthwhile(&self, len: usize, terms: Terms) -> bool;
     /// Offers the next piece of `from`, behind any that is open, and returns its length or zero. Nothing else may be
     /// written until [`Zcopy::withdraw`].
     ///
     /// # Safety
-    /// The piece stays readable until `take_sent` has counted it, or until `withdraw`.
+    /// The piece stays readable until `take_sent` has counted it, or until the device has let go after `withdraw`.
     unsafe fn offer(&mut self, from: &Source, terms: Terms) -> Result<usize>;
     /// How long the offers are worth waiting for, or `None` once they are taken or declined.
     fn offer_expiry(&mut self) -> Option<Instant>;
     /// How many more offered bytes the peer has.
-    fn take_sent(&mut self) -> usize {
-        0
-    }
-    /// Ends the offers, and returns how many more of their bytes count as sent.
+    fn take_sent(&mut self) -> usize;
+    /// Ends the offers, and returns how many more of their bytes count as sent. Some may still be on their way.
     fn withdraw(&mut self) -> usize;
+    /// Whether the device still reads from withdrawn offers. If so, the bell rings when it is done.
+    fn is_reading_offers(&mut self) -> bool;
 
     fn peer_offers(&self) -> PeerOffers;
     /// Whether the next bytes of the stream are on offer.
     fn is_offered(&self) -> bool;
-    /// Takes from the peer's offer if `into` is worth it, and otherwise has it copied to the ring. It may use up a
-    /// ring of the bell.
-    fn take(&mut self, into: &mut Sink, peek: bool) -> usize;
-    /// Whether the bytes that follow those in the ring were on offer, and must now come another way. It tells once.
-    fn take_promise(&mut self) -> bool {
-        false
-    }
-    /// As `take`, without waiting and behind any target that is open.
+    /// Opens the first pieces of `into` to the peer's offer if they are worth it, and otherwise declines the offer.
+    /// Returns how many targets it has opened.
     ///
     /// # Safety
-    /// The next piece of `into` stays writable until it is collected, or the lane has stopped.
-    unsafe fn open_target(&mut self, _into: &Sink) -> bool {
-        false
-    }
+    /// Each piece stays writable until its target is collected, or the lane is dropped.
+    unsafe fn open_targets(&mut self, into: &Sink) -> usize;
+    /// Opens the next piece of `into` behind any targets that are open, so that their round trips overlap.
+    ///
+    /// # Safety
+    /// As for [`Zcopy::open_targets`].
+    unsafe fn open_next_target(&mut self, into: &Sink) -> bool;
     /// The bytes that the oldest target got, once the peer's access to it is over.
-    fn collect_target(&mut self) -> Option<usize> {
-        None
-    }
-    /// Waits until every target can be collected.
-    fn close_targets(&mut self) {}
+    fn collect_target(&mut self) -> Option<usize>;
+    /// Asks for the rest of the peer's offers through the ring.
+    fn decline(&mut self);
+    /// Whether the bytes that follow those in the ring were on offer, and must now come another way. It returns true
+    /// only the first time after each such offer.
+    fn take_promise(&mut self) -> bool;
 
     /// How many buffers were found registered already, and how many were not.
-    fn cache_counts(&self) -> (u64, u64) {
-        (0, 0)
-    }
+    fn cache_counts(&self) -> (u64, u64);
 }

@@ -1,5 +1,7 @@
 //! Copies into and out of a ring. The lanes keep the offsets.
 
+#![allow(unsafe_code, reason = "a ring is raw memory that the peer writes to")]
+
 use std::mem::MaybeUninit;
 
 use crate::sys::buffers::{Sink, Source};

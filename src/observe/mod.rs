@@ -1,7 +1,7 @@
 //! What the library tells the outside world.
 
 mod counts;
-pub mod log;
+pub mod logger;
 pub mod report;
 pub mod tap;
 pub mod text;

@@ -1,15 +1,18 @@
 //! The ring through which `sidelane tap` gets a copy of the payload. What does not fit is dropped and counted.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "the ring is shared memory")]
+
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::fd::Fd;
 use crate::sys::lock::Lock;
-use crate::sys::memory::{self, Mapping};
+use crate::sys::memory::Mapping;
+use crate::sys::memory_file;
 use crate::wire::inspect::{Packet, TAP_HEADER_LEN, TapHeader};
 
-/// Taken only under a connection's lock or the service's. A fork holds all of those, and so finds this one free.
+/// Taken only under a connection's lock or the agenda's. A fork holds all of those, and so finds this one free.
 static RING: Lock<Option<Ring>> = Lock::new(None);
 /// Whether there is a ring. It guards no other memory.
 static IS_ON: AtomicBool = AtomicBool::new(false);
@@ -23,8 +26,8 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn map(file: RawFd) -> Option<Self> {
-        let len = memory::sealed_size(file)?;
+    pub fn map(file: Fd) -> Option<Self> {
+        let len = memory_file::sealed_size(file)?;
         let size = len.checked_sub(TAP_HEADER_LEN).filter(|size| size.is_power_of_two())?;
         Some(Self { memory: Mapping::of_file(file, len).ok()?, size, position: 0 })
     }
@@ -46,7 +49,7 @@ impl Ring {
         let (header, len) = (self.header(), usize::from(packet.len));
         let room = (self.size as u64).saturating_sub(self.position.wrapping_sub(header.consumed.load(Acquire)));
         // A receive with MSG_TRUNC leaves no bytes to copy.
-        if room < (Packet::LEN + len) as u64 || payload.piece().len() == 0 {
+        if room < (Packet::LEN + len) as u64 || payload.piece().is_empty() {
             header.dropped_packets.fetch_add(1, Relaxed);
             header.dropped_bytes.fetch_add(len as u64, Relaxed);
             return payload.advance(len);

@@ -1,6 +1,8 @@
 //! Asynchronous cancellation, which iperf3 and others ask for. It could end a thread at any instruction, and so under one
 //! of the library's locks. Inside a hook it is put off until the call waits or returns.
 
+#![allow(unsafe_code, reason = "calls libc's own pthread_setcanceltype")]
+
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -1,18 +1,25 @@
 //! The fork handlers. They take every lock, so that the child gets each structure in a whole state.
 
+#![allow(unsafe_code, reason = "holds locks across a fork")]
+
 use std::cell::Cell;
 
+use crate::connection::agenda::AGENDA;
+use crate::connection::epoll::Set;
+use crate::connection::share::{self, NewShares};
+use crate::connection::{
+    Handle, {self},
+};
 use crate::device::verbs::{self, LIBRARY};
-use crate::driver::interest::Set;
-use crate::driver::service::{self, SERVICE};
-use crate::driver::share::{self, Seating};
-use crate::driver::{self, Handle, setup};
 use crate::lane::rdma;
+use crate::observe::tap;
 use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
+use crate::sys::fd::Fd;
 use crate::sys::private::OPEN;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{loan, own_thread};
+use crate::sys::{Errno, Result, fd, own_thread, transient};
+use crate::{setup, socket};
 
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
@@ -25,20 +32,18 @@ pub extern "C" fn prepare() {
     }
     std::mem::forget(Section::enter());
     HOLDS.set(true);
-    driver::hold_all();
+    connection::hold_all();
     let mut count = 0;
     // SAFETY: the locks are held until `in_parent` or `in_child`.
     unsafe {
-        driver::each_held(|connection| count += usize::from(connection.needs_seat()));
-        if count != 0 {
-            service::prepare_fork();
-        }
-        let mut seating = Seating::new(count);
-        driver::each_held(|connection| connection.prepare_fork(&mut seating));
+        connection::each_held(|connection| count += usize::from(connection.needs_share()));
+
+        let mut shares = NewShares::new(count);
+        connection::each_held(|connection| connection.prepare_fork(&mut shares));
     }
     Set::hold_all();
     OUTBOX.hold();
-    SERVICE.hold();
+    AGENDA.hold();
     LIBRARY.hold();
     OPEN.hold();
     HEAP.hold();
@@ -49,9 +54,9 @@ pub extern "C" fn in_parent() {
         let _section = Section::resume();
         // SAFETY: `prepare` holds them all.
         unsafe {
-            drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume(), SERVICE.resume(), OUTBOX.resume()));
+            drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume(), AGENDA.resume(), OUTBOX.resume()));
             Set::release_all(false);
-            driver::release_all();
+            connection::release_all();
         }
     }
 }
@@ -63,7 +68,7 @@ pub extern "C" fn in_child() {
     let _section = Section::resume();
     setup::note_pid();
     own_thread::forget_all();
-    loan::forget_all();
+    transient::forget_all();
     // SAFETY: `prepare` holds them all.
     unsafe {
         drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume()));
@@ -72,10 +77,12 @@ pub extern "C" fn in_child() {
         rdma::forget_pinned();
         verbs::monitor::forget_in_child();
         OUTBOX.resume().reset_in_child();
-        SERVICE.resume().reset_in_child();
+        AGENDA.resume().reset_in_child();
+        // The ring is not mapped here.
+        std::mem::forget(tap::replace(None));
         Set::release_all(true);
-        driver::each_held(|connection| connection.reset_in_child());
-        driver::release_all();
+        connection::each_held(|connection| connection.reset_in_child());
+        connection::release_all();
     }
 }
 
@@ -93,6 +100,28 @@ pub fn around(fork: impl FnOnce() -> isize) -> isize {
 
 /// Whether vfork must become fork: a child that shares memory could not let a connection escape.
 pub fn must_copy() -> bool {
-    let is_followed = |handle: Handle| handle.is_followed();
-    !Thread::current().is_inside() && !driver::is_unused() && driver::all().into_iter().any(is_followed)
+    !Thread::current().is_inside() && !connection::is_unused() && connection::all().into_iter().any(Handle::is_managed)
+}
+
+/// daemon. glibc's own would end the parent, and replace the standard descriptors, past the hooks.
+pub fn become_daemon(keeps_folder: bool, keeps_descriptors: bool) -> Result<usize> {
+    // SAFETY: the path ends in a NUL.
+    unsafe {
+        if Errno::check(libc::fork() as isize)? != 0 {
+            socket::close_at_exit();
+            libc::_exit(0);
+        }
+        rustix::process::setsid()?;
+        if !keeps_folder {
+            let _ = rustix::process::chdir(c"/");
+        }
+        if !keeps_descriptors {
+            let null = Fd::returned(Errno::check(libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) as isize)?);
+            (0..3).map(Fd).for_each(|standard| _ = socket::dup_onto(null, standard, 0, || fd::dup3(null, standard, 0)));
+            if !null.is_standard() {
+                let _ = fd::close(null);
+            }
+        }
+    }
+    Ok(0)
 }

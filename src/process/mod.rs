@@ -3,69 +3,52 @@
 pub mod cancel;
 pub mod fork;
 pub mod signals;
+mod start;
 
 use std::ffi::c_void;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
-use crate::driver::setup;
-use crate::socket;
-use crate::socket::quiesce::{self, Quiet};
+pub use start::{INSTANCE, init};
 
-pub use crate::driver::service::note_main_exit;
+use crate::socket::quiesce;
+use crate::sys::thread::Thread;
+use crate::sys::{process, thread};
+use crate::{service, socket};
 
-/// Registers the fork and exit handlers. The constructor calls it, and so do hooks that may run before that.
-#[inline]
-pub fn init() {
-    /// It guards no memory: what the handlers use has locks of its own.
-    static DONE: AtomicBool = AtomicBool::new(false);
-    if !DONE.load(Relaxed) && !DONE.swap(true, Relaxed) {
-        register();
+/// pthread_exit is about to end the calling thread.
+pub fn note_thread_exit() {
+    if thread::id() == process::id() {
+        service::note_main_exit();
     }
 }
 
-/// Only its address matters, which the shim exports as `sidelane_instance`.
-pub static INSTANCE: AtomicBool = AtomicBool::new(false);
-
-/// Whether the library is also loaded from another path, and that copy comes first. Two would fight over each socket.
-fn is_second_copy() -> bool {
-    // SAFETY: the name ends in a NUL, and stands for a pointer.
-    let first =
-        unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"sidelane_instance".as_ptr()).cast::<*const AtomicBool>().as_ref() };
-    first.is_some_and(|&first| !std::ptr::eq(first, &INSTANCE))
-}
-
-#[cold]
-fn register() {
-    unsafe extern "C" {
-        fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> i32;
+/// Gives `create` back. The library's own threads start under its locks, where the loader's must not be taken.
+pub fn before_thread(create: *mut c_void) -> *mut c_void {
+    if !Thread::current().is_inside() {
+        crate::sys::next::look_up_all();
     }
-    extern "C" fn at_exit(_: *mut c_void) {
-        socket::close_at_exit();
-    }
-    setup::remember_origin();
-    if is_second_copy() {
-        return setup::note_confinement();
-    }
-    // SAFETY: the handlers live as long as the process, since the library is never unloaded.
-    unsafe {
-        // An allocator registers its fork handlers at its first use. Ours must come later, and so run earlier: they
-        // wait for threads that may be inside malloc.
-        libc::free(std::hint::black_box(libc::malloc(1)));
-        libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child));
-        // A handler that belongs to no library, and is registered this early, runs after all destructors.
-        __cxa_atexit(at_exit, std::ptr::null_mut(), std::ptr::null_mut());
-    }
-}
-
-/// Makes a call that changes credentials or namespaces, which verbs descriptors and a second thread do not survive.
-pub fn quiesced<T>(call: impl FnOnce() -> T) -> T {
-    let _quiet = Quiet::begin(None);
-    call()
+    create
 }
 
 /// Makes a call that restricts system calls. From then on the library makes none that the program would not.
 pub fn confined<T>(call: impl FnOnce() -> T) -> T {
-    quiesce::withdraw();
+    socket::withdraw();
+    call()
+}
+
+/// prctl.
+pub fn control<T>(option: i32, mode: usize, filter: usize, call: impl FnOnce() -> T) -> T {
+    use libc::{PR_CAP_AMBIENT, PR_CAPBSET_DROP, PR_SET_KEEPCAPS, PR_SET_SECCOMP, PR_SET_SECUREBITS};
+    match option {
+        // With no filter, it only probes for the feature.
+        PR_SET_SECCOMP if mode == libc::SECCOMP_MODE_STRICT as usize || filter != 0 => confined(call),
+        // Each of these gives the calling thread new credentials, and leaves other threads with the old.
+        PR_SET_KEEPCAPS | PR_CAPBSET_DROP | PR_SET_SECUREBITS | PR_CAP_AMBIENT => quiesce::during(call),
+        _ => call(),
+    }
+}
+
+/// Makes a call that starts another program, which inherits what is not closed on exec.
+pub fn spawn<T>(call: impl FnOnce() -> T) -> T {
+    socket::escape::escape_inherited();
     call()
 }

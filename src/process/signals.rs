@@ -4,16 +4,17 @@
 //! handler may use any socket, or jump away. And a call that spins in user space learns that a handler has run, so it
 //! can give EINTR as the kernel would. The program reads back its own handlers and flags.
 
+#![allow(unsafe_code, reason = "installs and runs signal handlers")]
+
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 
-use crate::driver::setup;
-use crate::next;
 use crate::sys::thread::{self, Thread};
-use crate::sys::{Errno, Result, process, signal, syscall};
+use crate::sys::{Errno, Result, eventfd, process, signal, syscall};
+use crate::{next, setup};
 
 const SIGNALS: usize = 65;
 
@@ -96,8 +97,8 @@ unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *m
         unsafe { std::mem::transmute::<usize, Function>(handler.address())(signal, info, context) };
     }
     // This ends the sleep that the thread was about to begin.
-    if sleep_event >= 0 {
-        let _ = crate::sys::fd::write(sleep_event, &1u64.to_ne_bytes());
+    if !sleep_event.is_none() {
+        eventfd::set(sleep_event);
     }
 }
 
@@ -111,12 +112,13 @@ pub fn set_action(signal: i32, new: Option<sigaction>) -> Result<sigaction> {
     if let Some(new) = given.as_mut().filter(is_handler).filter(|_| !setup::is_stray_child()) {
         before = Handler(cell.swap(Handler::of(new).0, Release));
         // The kernel would reset the action for a signal that is only put off.
-        (new.sa_sigaction, new.sa_flags) = (relay, new.sa_flags & !SA_RESETHAND | SA_SIGINFO);
+        new.sa_sigaction = relay;
+        new.sa_flags = new.sa_flags & !SA_RESETHAND | SA_SIGINFO;
     }
     real(signal, given.as_ref(), Some(&mut old))?;
     if old.sa_sigaction == relay {
-        (old.sa_sigaction, old.sa_flags) =
-            (before.address(), old.sa_flags & !(SA_SIGINFO | SA_RESTART) | before.flags());
+        old.sa_sigaction = before.address();
+        old.sa_flags = old.sa_flags & !(SA_SIGINFO | SA_RESTART) | before.flags();
     }
     Ok(old)
 }

@@ -1,33 +1,32 @@
 //! poll and ppoll over any mix of connections and kernel descriptors.
 
 use std::cell::Cell;
-use std::os::fd::RawFd;
 use std::time::Duration;
 
-use libc::{POLLNVAL, POLLOUT, POLLWRNORM, pollfd};
 use smallvec::SmallVec;
 
 use super::sleep::Until;
 use super::spin::{Spinner, Step};
-use super::waiter::answer_bell;
 use super::{Patience, epoll, pace};
-use crate::driver::table::{self, Entry};
-use crate::driver::{Handle, Held, setup};
+use crate::connection::table::Entry;
+use crate::connection::{Connection, Handle, table};
+use crate::setup;
+use crate::sys::fd::Fd;
+use crate::sys::poll::{Events, PollEntry};
 use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result, poll as kernel, process, thread};
 
 /// Lists up to this long need no allocation.
 pub(super) const SHORT: usize = 16;
-const WRITABLE: i16 = POLLOUT | POLLWRNORM;
 
 /// Whether the kernel alone cannot answer for `fd`.
 #[inline]
-pub fn concerns(fd: RawFd) -> bool {
+pub fn concerns(fd: Fd) -> bool {
     if !table::is_tracked(fd) {
         return is_hidden(fd);
     }
     match table::entry(fd) {
-        Some(Entry::Socket(handle)) => handle.is_followed(),
+        Some(Entry::Socket(handle)) => handle.is_managed(),
         Some(Entry::Epoll) => true,
         None => false,
     }
@@ -59,9 +58,15 @@ enum Meaning {
 
 #[derive(Default)]
 struct Pass {
-    asked: SmallVec<[pollfd; SHORT]>,
+    asked: SmallVec<[PollEntry; SHORT]>,
     meanings: SmallVec<[Meaning; SHORT]>,
-    /// How many entries the streams have found ready.
+    found: Found,
+}
+
+/// What a scan has found in the streams.
+#[derive(Default)]
+struct Found {
+    /// How many entries are ready.
     ready: usize,
     has_stream: bool,
     has_lane: bool,
@@ -69,12 +74,16 @@ struct Pass {
     is_unserved: bool,
 }
 
-fn claim(fd: RawFd) -> Option<Held> {
+/// Lets `look` at the connection behind `fd`, if its stream has a say.
+#[inline]
+fn with_stream<T>(fd: Fd, look: impl FnOnce(&mut Connection) -> T) -> Option<T> {
     if !table::is_tracked(fd) {
         return None;
     }
     match table::entry(fd)? {
-        Entry::Socket(handle) if handle.is_followed() => handle.claim().filter(|held| held.is_open()),
+        Entry::Socket(handle) if handle.is_managed() => {
+            handle.claim(|connection| connection.is_managed().then(|| look(connection)))?
+        }
         Entry::Socket(_) => None,
         Entry::Epoll => {
             epoll::expose(fd);
@@ -83,106 +92,108 @@ fn claim(fd: RawFd) -> Option<Held> {
     }
 }
 
-fn events_now(fd: RawFd, wanted: i16) -> i16 {
-    claim(fd).map_or_else(|| kernel::now(fd, wanted), |mut held| held.poll(wanted))
+fn events_now(fd: Fd, wanted: Events) -> Events {
+    with_stream(fd, |connection| connection.poll(wanted)).unwrap_or_else(|| kernel::now(fd, wanted))
 }
 
 impl Pass {
-    fn ask(&mut self, entry: pollfd, meaning: Meaning) {
-        if entry.fd >= 0 {
+    fn ask(&mut self, entry: PollEntry, meaning: Meaning) {
+        if !entry.fd.is_none() {
             self.asked.push(entry);
             self.meanings.push(meaning);
         }
     }
 
     /// Fills in what the streams know, and lists the rest for the kernel.
-    fn scan(&mut self, entries: &mut [pollfd], before_sleep: bool) {
+    fn scan(&mut self, entries: &mut [PollEntry], before_sleep: bool) {
         self.asked.clear();
         self.meanings.clear();
-        (self.ready, self.has_stream, self.has_lane, self.is_unserved) = (0, false, false, false);
+        self.found = Found::default();
         for (index, entry) in entries.iter_mut().enumerate() {
-            entry.revents = 0;
-            let Some(mut held) = claim(entry.fd) else {
-                if is_hidden(entry.fd) {
-                    entry.revents = POLLNVAL;
-                    self.ready += 1;
-                } else {
-                    self.ask(*entry, Meaning::Entry(index));
-                }
-                continue;
-            };
-            self.has_stream = true;
-            held.engage();
-            if before_sleep {
-                held.prepare_sleep(entry.events);
+            entry.found = Events::empty();
+            match with_stream(entry.fd, |connection| self.look_at_stream(connection, index, entry, before_sleep)) {
+                Some(()) => {}
+                None if is_hidden(entry.fd) => entry.found = Events::NVAL,
+                None => self.ask(*entry, Meaning::Entry(index)),
             }
-            // An edge-triggered registration must hear of it if the socket is found full.
-            let minds_refusal = entry.events & WRITABLE != 0 && !held.interests.is_empty();
-            if !held.stream.is_live() && held.stream.is_plain() && !minds_refusal {
-                self.ask(*entry, Meaning::Plain(index, held.handle(), held.stream.revision()));
-                continue;
-            }
-            entry.revents = held.poll(entry.events);
-            if minds_refusal && entry.revents & WRITABLE == 0 {
-                held.note_refusal();
-            }
-            self.ready += usize::from(entry.revents != 0);
-            self.has_lane = self.has_lane || held.stream.is_worth_spinning();
-            if before_sleep {
-                self.is_unserved |= held.serve_itself();
-                // The list must not outgrow the program's. Where TCP has a say, the background thread answers the bell.
-                match held.sources(entry.events) {
-                    [bell, tcp] if tcp.fd < 0 => self.ask(bell, Meaning::Bell(held.handle())),
-                    [_, tcp] => self.ask(tcp, Meaning::Hint),
-                }
+            self.found.ready += usize::from(!entry.found.is_empty());
+        }
+    }
+
+    #[inline]
+    fn look_at_stream(&mut self, connection: &mut Connection, index: usize, entry: &mut PollEntry, before_sleep: bool) {
+        self.found.has_stream = true;
+        connection.engage();
+        if before_sleep {
+            connection.prepare_sleep(entry.wanted);
+        }
+        // An edge-triggered registration must hear of it if the socket is found full.
+        let minds_refusal = entry.wanted.intersects(Events::WRITABLE) && connection.is_in_any_set();
+        let (handle, stream) = (connection.handle(), connection.stream());
+        if !stream.is_live() && stream.is_plain() && !minds_refusal {
+            return self.ask(*entry, Meaning::Plain(index, handle, stream.revision()));
+        }
+        entry.found = connection.poll(entry.wanted);
+        if minds_refusal && !entry.found.intersects(Events::WRITABLE) {
+            connection.note_refusal();
+        }
+        self.found.has_lane = self.found.has_lane || connection.stream().is_worth_spinning();
+        if before_sleep {
+            let sources = connection.begin_sleep(entry.wanted);
+            self.found.is_unserved |= sources.is_unserved;
+            // The list must not outgrow the program's. Where TCP has a say, the background thread answers the bell.
+            if sources.tcp.fd.is_none() {
+                self.ask(sources.bell, Meaning::Bell(handle))
+            } else {
+                self.ask(sources.tcp, Meaning::Hint)
             }
         }
     }
 
     /// Takes in the kernel's answers, and returns how many more entries are ready.
-    fn gather(&self, entries: &mut [pollfd]) -> usize {
+    fn gather(&self, entries: &mut [PollEntry]) -> usize {
         let mut ready = 0;
-        for (answer, meaning) in self.asked.iter().zip(&self.meanings).filter(|(answer, _)| answer.revents != 0) {
+        for (answer, meaning) in self.asked.iter().zip(&self.meanings).filter(|(answer, _)| !answer.found.is_empty()) {
             let (index, events) = match *meaning {
-                Meaning::Entry(index) => (index, answer.revents),
+                Meaning::Entry(index) => (index, answer.found),
                 Meaning::Plain(index, handle, revision) => {
                     // If the connection has changed meanwhile, what was readable may have been a record.
-                    let is_unchanged = handle.claim().is_some_and(|held| held.stream.revision() == revision);
-                    (index, if is_unchanged { answer.revents } else { events_now(answer.fd, answer.events) })
+                    let is_unchanged = handle.claim(|connection| connection.stream().revision()) == Some(revision);
+                    (index, if is_unchanged { answer.found } else { events_now(answer.fd, answer.wanted) })
                 }
                 Meaning::Bell(handle) => {
-                    answer_bell(handle);
+                    handle.update(Connection::answer_bell);
                     continue;
                 }
                 Meaning::Hint => continue,
             };
-            entries[index].revents = events;
-            ready += usize::from(events != 0);
+            entries[index].found = events;
+            ready += usize::from(!events.is_empty());
         }
         ready
     }
 
     /// One look at the streams, and at the kernel if `thorough` or if it is its turn.
-    fn look(&mut self, entries: &mut [pollfd], thorough: bool) -> Result<usize> {
+    fn look(&mut self, entries: &mut [PollEntry], thorough: bool) -> Result<usize> {
         self.scan(entries, false);
-        if self.asked.is_empty() || !(if self.ready == 0 { thorough } else { pace::is_due() }) {
-            return Ok(self.ready);
+        if self.asked.is_empty() || !(if self.found.ready == 0 { thorough } else { pace::is_due() }) {
+            return Ok(self.found.ready);
         }
         let from_kernel = match kernel::wait(&mut self.asked, Some(Duration::ZERO)) {
             Ok(0) | Err(Errno::INTR) => 0,
             answer => answer.map(|_| self.gather(entries))?,
         };
-        pace::note(from_kernel, self.ready);
-        Ok(self.ready + from_kernel)
+        pace::note(from_kernel, self.found.ready);
+        Ok(self.found.ready + from_kernel)
     }
 
     fn has_news(&self) -> bool {
         let is_hint = |meaning: &Meaning| matches!(meaning, Meaning::Bell(_) | Meaning::Hint);
-        self.asked.iter().zip(&self.meanings).any(|(answer, meaning)| answer.revents != 0 && is_hint(meaning))
+        self.asked.iter().zip(&self.meanings).any(|(answer, meaning)| !answer.found.is_empty() && is_hint(meaning))
     }
 }
 
-pub fn poll(entries: &mut [pollfd], patience: &mut Patience) -> Result<usize> {
+pub fn poll(entries: &mut [PollEntry], patience: &mut Patience) -> Result<usize> {
     thread::cancellation_point();
     let mut pass = Pass::default();
     // With a mask, even a call that does not wait must let the kernel deliver what is pending.
@@ -193,25 +204,26 @@ pub fn poll(entries: &mut [pollfd], patience: &mut Patience) -> Result<usize> {
     }
     let _masked = patience.hold_masked_signals();
     let mut spinner = Spinner::default();
-    while pass.has_lane && !patience.is_instant() && !patience.is_signalled() {
+    while pass.found.has_lane && !patience.is_instant() && !patience.is_signalled() {
         let step = spinner.step(patience.deadline());
         if step == Step::Over {
             break;
         }
         if let ready @ 1.. = pass.look(entries, step == Step::Yielded)? {
+            spinner.succeed();
             return Ok(ready);
         }
     }
     loop {
         pass.scan(entries, true);
-        if pass.ready == 0 {
-            pass.asked.push(kernel::entry(-1, 0));
-            let until = match pass.has_stream {
-                true if pass.is_unserved => Until::Soon,
+        if pass.found.ready == 0 {
+            pass.asked.push(PollEntry::UNUSED);
+            let until = match pass.found.has_stream {
+                true if pass.found.is_unserved => Until::Soon,
                 true => Until::Woken,
                 false => Until::Ready,
             };
-            patience.sleep(&mut pass.asked, until, true)?;
+            patience.sleep(&mut pass.asked, until)?;
             let ready = pass.gather(entries);
             if ready != 0 && !pass.has_news() {
                 pace::note(ready, 0);

@@ -1,13 +1,16 @@
 //! Sleeping in the kernel on behalf of a call, with that call's time-out and its way with signals.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "calls libc's own ppoll")]
+
 use std::time::Duration;
 
-use libc::{pollfd, sigset_t, timespec};
+use libc::{sigset_t, timespec};
 
-use crate::driver::waker;
+use crate::connection::waker;
 use crate::next;
 use crate::sys::clock::{self, Instant};
+use crate::sys::fd::Fd;
+use crate::sys::poll::{Events, PollEntry};
 use crate::sys::signal::BlockedSignals;
 use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, poll, race_point};
@@ -33,6 +36,16 @@ pub struct Limit(pub Option<Duration>);
 impl Limit {
     pub fn from_milliseconds(milliseconds: i32) -> Self {
         Self(u64::try_from(milliseconds).ok().map(Duration::from_millis))
+    }
+
+    pub fn from_timeval(limit: Option<&libc::timeval>) -> Result<Self> {
+        match limit {
+            None => Ok(Self(None)),
+            Some(&libc::timeval { tv_sec: seconds @ 0.., tv_usec: microseconds @ 0.. }) => Ok(Self(Some(
+                Duration::from_secs(seconds as u64).saturating_add(Duration::from_micros(microseconds as u64)),
+            ))),
+            Some(_) => Err(Errno::INVAL),
+        }
     }
 
     pub fn from_timespec(limit: Option<&timespec>) -> Result<Self> {
@@ -79,7 +92,8 @@ impl<'a> Patience<'a> {
     /// Puts the true limit in place of a guess.
     pub(super) fn correct(&mut self, Limit(limit): Limit) {
         if self.limit != limit {
-            (self.limit, self.deadline) = (limit, None);
+            self.limit = limit;
+            self.deadline = None;
         }
     }
 
@@ -121,45 +135,59 @@ impl<'a> Patience<'a> {
     }
 
     /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `sleep_event` instead.
-    pub(super) fn guard(&self, sleep_event: RawFd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    pub(super) fn guard(&self, sleep_event: Fd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
         race_point();
         self.thread.set_sleep_event(sleep_event);
         let woken = if self.is_signalled() { Err(Errno::INTR) } else { sleep() };
-        self.thread.set_sleep_event(-1);
+        self.thread.set_sleep_event(Fd::NONE);
         race_point();
         woken
     }
 
     /// Sleeps on `entries`, whose last is overwritten with the thread's waker.
-    pub(super) fn sleep(&mut self, entries: &mut [pollfd], until: Until, cancellable: bool) -> Result<()> {
-        let (waker, last) = (if until == Until::Ready { None } else { waker::fd() }, entries.len() - 1);
-        entries[last] = poll::entry(waker.unwrap_or(-1), libc::POLLIN);
-        let naps = until == Until::Soon || (until == Until::Woken && waker.is_none());
-        let mut sleep_on = |entries: &mut [pollfd], naps: bool| {
-            let limit = [self.allowance(), naps.then_some(NAP)].into_iter().flatten().min();
-            self.guard(waker.unwrap_or(-1), || match cancellable {
-                true => cancellable_poll(entries, limit, self.mask),
-                false => poll::wait(entries, limit),
-            })
-        };
-        match sleep_on(entries, naps) {
-            // The program's own list is as long as RLIMIT_NOFILE allows, and leaves no place for the waker.
-            Err(Errno::INVAL) => sleep_on(&mut entries[..last], until != Until::Ready),
-            woken => woken,
-        }?;
-        if entries[last].revents != 0 {
-            waker::clear();
-        }
-        Ok(())
+    pub(super) fn sleep(&mut self, entries: &mut [PollEntry], until: Until) -> Result<()> {
+        let limit = self.allowance();
+        sleep_with_waker(entries, until, limit, |entries, limit, waker| {
+            self.guard(waker, || cancellable_poll(entries, limit, self.mask))
+        })
     }
 }
 
+/// As [`Patience::sleep`], for a wait that TCP does not have. Cancellation does not end it, nor does an earlier signal.
+pub(super) fn sleep_deaf(entries: &mut [PollEntry], until: Until, deadline: Option<Instant>) {
+    race_point();
+    let _ = sleep_with_waker(entries, until, deadline.map(Instant::remaining), |entries, limit, _| {
+        poll::wait(entries, limit)
+    });
+    race_point();
+}
+
+fn sleep_with_waker(
+    entries: &mut [PollEntry],
+    until: Until,
+    limit: Option<Duration>,
+    sleep: impl Fn(&mut [PollEntry], Option<Duration>, Fd) -> Result<usize>,
+) -> Result<()> {
+    let (waker, last) = ((until != Until::Ready).then(waker::fd).flatten().unwrap_or(Fd::NONE), entries.len() - 1);
+    entries[last] = PollEntry::new(waker, Events::IN);
+    let shortened = |naps: bool| [limit, naps.then_some(NAP)].into_iter().flatten().min();
+    match sleep(entries, shortened(until == Until::Soon || (until == Until::Woken && waker.is_none())), waker) {
+        // The program's own list is as long as RLIMIT_NOFILE allows, and leaves no place for the waker.
+        Err(Errno::INVAL) => sleep(&mut entries[..last], shortened(until != Until::Ready), waker),
+        woken => woken,
+    }?;
+    if !entries[last].found.is_empty() {
+        waker::clear();
+    }
+    Ok(())
+}
+
 /// libc's own ppoll, which pthread_cancel can end.
-fn cancellable_poll(entries: &mut [pollfd], limit: Option<Duration>, mask: Option<&sigset_t>) -> Result<usize> {
+fn cancellable_poll(entries: &mut [PollEntry], limit: Option<Duration>, mask: Option<&sigset_t>) -> Result<usize> {
     let limit = limit.map(clock::timespec);
     // SAFETY: the type is ppoll's, and all that is pointed to outlives the call.
     let count = unsafe {
-        let ppoll = next!(ppoll(*mut pollfd, usize, Option<&timespec>, Option<&sigset_t>) -> i32);
+        let ppoll = next!(ppoll(*mut PollEntry, usize, Option<&timespec>, Option<&sigset_t>) -> i32);
         ppoll(entries.as_mut_ptr(), entries.len(), limit.as_ref(), mask)
     };
     Errno::check(count as isize)

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use crate::driver::setup;
+use crate::setup;
 use crate::sys::clock::Instant;
 
 /// A peer that is running on another core answers within this time.
@@ -51,7 +51,7 @@ enum Phase {
     Over,
 }
 
-/// One wait's spin. Dropping it before it is over counts as a success.
+/// One wait's spin.
 #[derive(Default)]
 pub(super) struct Spinner(Phase);
 
@@ -59,6 +59,17 @@ impl Spinner {
     #[inline]
     pub fn is_over(&self) -> bool {
         matches!(self.0, Phase::Over)
+    }
+
+    /// The event has come. If the spin was not over, it counts as a success. The next wait starts afresh.
+    #[inline]
+    pub fn succeed(&mut self) {
+        let Phase::Spinning { last_yield, .. } = std::mem::take(&mut self.0) else { return };
+        if last_yield > COSTLY_YIELD {
+            learn_from_failure();
+        } else {
+            HABIT.set(Habit { skips: 0, penalty: HABIT.get().penalty / 2, shares_core: last_yield > QUICK_YIELD });
+        }
     }
 
     /// Lets a moment pass.
@@ -101,14 +112,10 @@ fn learn_from_failure() {
     HABIT.set(Habit { skips: habit.penalty, penalty: (2 * habit.penalty + 1).min(MOST_SKIPS), ..habit });
 }
 
-impl Drop for Spinner {
-    #[inline]
-    fn drop(&mut self) {
-        let Phase::Spinning { last_yield, .. } = self.0 else { return };
-        if last_yield > COSTLY_YIELD {
-            learn_from_failure();
-        } else {
-            HABIT.set(Habit { skips: 0, penalty: HABIT.get().penalty / 2, shares_core: last_yield > QUICK_YIELD });
-        }
+/// Spins until `time`, if that is not zero.
+#[inline]
+pub fn spin_until(time: Instant) {
+    while time != Instant::default() && Instant::now() < time {
+        std::hint::spin_loop();
     }
 }

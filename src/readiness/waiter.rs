@@ -1,10 +1,16 @@
-//! The wait of a call that blocks on one connection.
+//! The one loop of a call that waits for one connection: try, wait, try again.
 
-use super::sleep::Until;
-use super::spin::{Spinner, Step};
+use std::ops::ControlFlow;
+use std::ops::ControlFlow::{Break, Continue};
+
+use super::sleep::{self, Until};
+use super::spin::Spinner;
 use super::{Limit, Patience};
-use crate::driver::{Direction, Handle, Held, waker};
-use crate::sys::poll;
+use crate::connection::{Connection, Direction, Handle, Locked, Sources, waker};
+use crate::stream::{Progress, Wait};
+use crate::sys::clock::Instant;
+use crate::sys::poll::PollEntry;
+use crate::sys::thread::Section;
 
 /// Why a wait has ended without its event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,57 +22,41 @@ pub enum Stop {
     Gone,
 }
 
-/// The caller tries its work, calls [`Waiter::pause`] if that would block, and repeats.
+/// What comes between two tries, with the connection unlocked.
+enum Pause {
+    None,
+    Spin(Wait),
+    Sleep(Wait, Sources, Until),
+    TimedOut,
+}
+
 pub struct Waiter {
-    events: i16,
+    handle: Handle,
     patience: Patience<'static>,
     spinner: Spinner,
-    /// Whether the bell was armed before the caller's last try.
-    is_armed: bool,
-    /// Whether this is the program's own blocking call, which can be cancelled and keeps its socket open.
-    is_call: bool,
     /// The direction of a call whose time-out has yet to be checked against the kernel's.
     unchecked: Option<Direction>,
-    /// Whether the kernel socket's readiness says nothing, since the caller leaves bytes in it.
-    pub peeks: bool,
-    has_slept: bool,
+    /// Held while the caller's buffer is lent: no signal handler may run then, and perhaps jump away.
+    lending: Option<Section>,
+    hold: Option<Hold>,
+}
+
+/// As in the kernel, a call that has slept keeps its socket open. This releases it, also if the thread is cancelled.
+struct Hold(Handle);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        waker::leave_call();
+        self.0.update(Connection::close_if_orphaned);
+    }
 }
 
 impl Waiter {
-    /// For the program's blocking call. `limit` is a guess, which serves until the first sleep.
+    /// `direction` says which of the socket's time-outs applies, if one does.
     #[inline]
-    pub fn for_call(direction: Direction, limit: Limit) -> Self {
-        let events = if direction == Direction::Send { libc::POLLOUT } else { libc::POLLIN };
-        Self { is_call: true, unchecked: Some(direction), ..Self::new(events, limit) }
-    }
-
-    /// For a wait of the library's own.
-    #[inline]
-    pub fn new(events: i16, limit: Limit) -> Self {
-        Self {
-            events,
-            patience: Patience::new(limit, None),
-            spinner: Spinner::default(),
-            is_armed: false,
-            is_call: false,
-            unchecked: None,
-            peeks: false,
-            has_slept: false,
-        }
-    }
-
-    /// The last try moved some bytes, so the next wait starts afresh.
-    #[inline]
-    pub fn note_progress(&mut self) {
-        (self.spinner, self.is_armed) = (Spinner::default(), false);
-    }
-
-    pub fn is_signalled(&self) -> bool {
-        self.patience.is_signalled()
-    }
-
-    pub fn has_slept(&self) -> bool {
-        self.has_slept
+    pub fn new(handle: Handle, direction: Option<Direction>) -> Self {
+        let (patience, spinner) = (Patience::new(Limit(None), None), Spinner::default());
+        Self { handle, patience, spinner, unchecked: direction, lending: None, hold: None }
     }
 
     /// After [`Stop::Signalled`]: whether SA_RESTART lets the call go on.
@@ -74,70 +64,130 @@ impl Waiter {
         self.patience.restart()
     }
 
-    /// Returns when another try is worth making. The connection is locked, and may have changed owner.
+    /// Repeats `attempt` until it breaks off, and waits in between as it says. It is told whether a signal has come.
     #[inline]
-    pub fn pause(&mut self, mut held: Held) -> Result<Held, Stop> {
-        let handle = held.handle();
-        if self.is_armed {
-            return self.sleep(held);
-        }
-        if self.events != 0 && !self.spinner.is_over() && held.stream.is_worth_spinning() {
-            drop(held);
-            let step = self.spinner.step(self.patience.deadline());
-            if self.patience.is_signalled() {
-                return Err(Stop::Signalled);
+    pub fn run<T>(
+        &mut self,
+        mut locked: Locked,
+        mut attempt: impl FnMut(&mut Connection, bool) -> ControlFlow<T, Progress>,
+    ) -> Result<T, Stop> {
+        let mut has_bell_rung = false;
+        loop {
+            let turn = |connection: &mut Connection| {
+                if has_bell_rung {
+                    connection.note_bell();
+                }
+                self.take_turn(connection, &mut attempt)
+            };
+            match locked.claim(turn) {
+                Some(Continue(pause)) => has_bell_rung = self.pause(pause)?,
+                outcome => {
+                    self.spinner.succeed();
+                    self.lending = None;
+                    return outcome.and_then(ControlFlow::break_value).ok_or(Stop::Gone);
+                }
             }
-            held = handle.lock().ok_or(Stop::Gone)?;
-            if step != Step::Over || !held.is_ours() {
-                return Ok(held);
-            }
+            locked = self.handle.lock().ok_or(Stop::Gone)?;
         }
-        held.prepare_sleep(self.events);
-        self.is_armed = true;
-        Ok(held)
+    }
+
+    /// Makes a try, and decides what follows it. Before a sleep it arms the bell, and tries once more.
+    #[inline]
+    fn take_turn<T>(
+        &mut self,
+        connection: &mut Connection,
+        attempt: &mut impl FnMut(&mut Connection, bool) -> ControlFlow<T, Progress>,
+    ) -> ControlFlow<T, Pause> {
+        let mut armed = None;
+        loop {
+            let Progress { count, wait } = attempt(connection, self.patience.is_signalled())?;
+            if count != 0 {
+                self.spinner.succeed();
+                armed = None;
+            }
+            if wait.is_some_and(Wait::is_loan) != self.lending.is_some() {
+                self.lending = self.lending.is_none().then(Section::enter);
+            }
+            let Some(wait) = wait else { return Continue(Pause::None) };
+            if let Some(direction) = self.unchecked {
+                self.patience.correct(Limit(connection.last_wait_limit(direction)));
+            }
+            if armed == Some(wait.events()) {
+                return Continue(self.plan_sleep(connection, wait));
+            } else if !matches!(wait, Wait::Change(_))
+                && !self.spinner.is_over()
+                && connection.stream().is_worth_spinning()
+            {
+                return Continue(Pause::Spin(wait));
+            }
+            connection.prepare_sleep(wait.events());
+            armed = Some(wait.events());
+        }
     }
 
     #[cold]
-    fn sleep(&mut self, mut held: Held) -> Result<Held, Stop> {
-        self.is_armed = false;
-        if let Some(direction) = self.unchecked.take() {
-            self.patience.correct(Limit(held.wait_limit(direction)));
+    fn plan_sleep(&mut self, connection: &mut Connection, wait: Wait) -> Pause {
+        if wait.is_like_tcp() {
+            if let Some(direction) = self.unchecked.take() {
+                self.patience.correct(Limit(connection.wait_limit(direction)));
+            }
+            if self.patience.has_run_out() {
+                return Pause::TimedOut;
+            }
+            waker::enter_call(self.handle);
+            self.hold.get_or_insert_with(|| Hold(self.handle));
         }
-        if self.patience.has_run_out() {
-            return Err(Stop::TimedOut);
-        }
-        let (handle, is_unserved, [bell, mut tcp]) = (held.handle(), held.serve_itself(), held.sources(self.events));
-        let until = match held.is_direct() {
-            _ if is_unserved || (self.peeks && tcp.fd >= 0) => Until::Soon,
-            true => Until::Ready,
-            false => Until::Woken,
+        let mut sources = connection.begin_sleep(wait.events());
+        let until = match connection.needs_stream() {
+            _ if sources.is_unserved || (wait == Wait::MoreData && !sources.tcp.fd.is_none()) => Until::Soon,
+            true => Until::Woken,
+            false if wait.is_like_tcp() => Until::Ready,
+            // Nothing wakes a thread for a connection that the kernel alone serves.
+            false => Until::Soon,
         };
-        if tcp.events == 0 || self.peeks {
-            tcp.fd = -1;
+        if sources.tcp.wanted.is_empty() || wait == Wait::MoreData {
+            sources.tcp = PollEntry::UNUSED;
         }
-        if self.is_call {
-            self.has_slept = true;
-            waker::enter_call(handle);
-        }
-        drop(held);
-        let mut entries = [bell, tcp, poll::entry(-1, 0)];
-        // The kernel's EINTR can also come from a handler of glibc's own, which restarts calls.
-        let _ = self.patience.sleep(&mut entries, until, self.is_call);
-        if self.patience.is_signalled() {
-            return Err(Stop::Signalled);
-        }
-        let mut held = handle.lock().ok_or(Stop::Gone)?;
-        held.bell_has_rung |= entries[0].revents != 0;
-        // An epoll set gets no new edge from a bell that is still readable.
-        if held.bell_has_rung && !held.interests.is_empty() {
-            held.answer_bell();
-        }
-        Ok(held)
+        Pause::Sleep(wait, sources, until)
+    }
+
+    /// Returns whether the bell has rung.
+    #[inline]
+    fn pause(&mut self, pause: Pause) -> Result<bool, Stop> {
+        let (wait, has_bell_rung) = match pause {
+            Pause::None => return Ok(false),
+            Pause::TimedOut => return Err(Stop::TimedOut),
+            Pause::Spin(wait) => {
+                self.spinner.step(if wait.is_like_tcp() { self.patience.deadline() } else { wait.deadline() });
+                (wait, false)
+            }
+            Pause::Sleep(wait, Sources { bell, tcp, .. }, until) => {
+                let mut entries = [bell, tcp, PollEntry::UNUSED];
+                if wait.is_like_tcp() {
+                    // The kernel's EINTR can also come from a handler of glibc's own, which restarts calls.
+                    let _ = self.patience.sleep(&mut entries, until);
+                } else {
+                    sleep::sleep_deaf(&mut entries, until, wait.deadline());
+                }
+                (wait, !entries[0].found.is_empty())
+            }
+        };
+        if wait.is_like_tcp() && self.patience.is_signalled() { Err(Stop::Signalled) } else { Ok(has_bell_rung) }
     }
 }
 
-pub(super) fn answer_bell(handle: Handle) {
-    if let Some(mut held) = handle.lock() {
-        held.answer_bell();
-    }
+/// Waits until `look` gives something, after any change of the connection. Gives `None` at the deadline, and if the
+/// connection has ended.
+pub fn wait_until<T>(
+    locked: Locked,
+    deadline: Option<Instant>,
+    mut look: impl FnMut(&mut Connection) -> Option<T>,
+) -> Option<T> {
+    let attempt = |connection: &mut Connection, _| match look(connection) {
+        None if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
+            Continue(Progress::waiting(Wait::Change(deadline)))
+        }
+        found => Break(found),
+    };
+    Waiter::new(locked.handle(), None).run(locked, attempt).ok().flatten()
 }

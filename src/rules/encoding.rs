@@ -51,3 +51,9 @@ fn utf32(bytes: &[u8], unit: fn([u8; 4]) -> u32) -> String {
 fn cut_short(rest: &[u8]) -> Option<char> {
     (!matches!(rest, [] | [b'\n'])).then_some(REPLACEMENT_CHARACTER)
 }
+
+/// Besides white space: what copying from a web page or joining files leaves behind, and DOS's end-of-file mark.
+pub(crate) fn is_space(c: char) -> bool {
+    !c.is_ascii_graphic()
+        && (c.is_whitespace() || matches!(c, '\u{1a}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'))
+}

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::words::is_space;
+use super::encoding::is_space;
 use crate::observe::text::{Printable, is_control};
 
 /// Characters shown of a quoted word, and on each side of a mistake in its line.

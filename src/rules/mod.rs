@@ -16,13 +16,13 @@ use std::net::SocketAddr;
 
 pub use address::{Hosts, Ports, Subnet};
 pub use encoding::decode;
+pub(crate) use encoding::is_space;
 pub use lint::{Finding, lint};
 pub use mistake::{Flaw, Mistake, Place};
 pub(crate) use mistake::{Quoted, keyword};
 pub use parse::{Resolver, Statement, parse};
 pub use program::Program;
 pub use words::Word;
-pub(crate) use words::is_space;
 
 /// What becomes of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

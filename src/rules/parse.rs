@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 
 use super::address::{Hosts, Ports, decimal, is_host_name};
+use super::encoding::is_space;
 use super::mistake::{Flaw, Mistake, Quoted, keyword};
-use super::words::{Word, Words, is_space, lines};
+use super::words::{Word, Words, lines};
 use super::{Program, Role, Rule, Verdict};
-use crate::observe::log::Destination;
+use crate::observe::logger::Destination;
 use crate::observe::text::is_control;
 
 const USE_FORM: &str = "a rule reads `use VERDICT ROLE PROGRAM ADDRESS:PORT`, as in `use both server * *:*`";

@@ -1,5 +1,7 @@
 //! The PROGRAM field of a rule.
 
+#![allow(unsafe_code, reason = "calls libc's fnmatch")]
+
 use std::ffi::{CStr, CString};
 use std::fmt;
 

@@ -1,5 +1,6 @@
 //! Splits text into lines and words, and remembers where each word stood.
 
+use super::encoding::is_space;
 use super::mistake::{Flaw, Mistake, Place};
 
 /// A stretch of one line.
@@ -60,10 +61,4 @@ pub(super) fn lines(text: &str) -> impl Iterator<Item = Words<'_>> {
         let text = source.split_once('#').map_or(source, |(code, _)| code).trim_end_matches(is_space);
         Words { unread: Word { text, line, source, offset: 0 } }
     })
-}
-
-/// Besides white space: what copying from a web page or joining files leaves behind, and DOS's end-of-file mark.
-pub(crate) fn is_space(c: char) -> bool {
-    !c.is_ascii_graphic()
-        && (c.is_whitespace() || matches!(c, '\u{1a}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'))
 }

@@ -1,17 +1,22 @@
 //! Linux AIO on connections. Every other request in the same context goes to the kernel.
 
-use std::os::fd::RawFd;
-use std::sync::Arc;
+#![allow(unsafe_code, reason = "reads the program's requests")]
+
 use std::time::Duration;
 
 use libc::{iocb, iovec};
 
+use super::receive::receive_locked;
+use super::send::send_locked;
 use super::{Real, escape};
-use crate::driver::requests::Request;
-use crate::driver::{self, Direction, Handle, Held, table};
-use crate::readiness::{self, Limit, Stop, Waiter};
+use crate::connection::requests::Request;
+use crate::connection::{
+    Connection, Direction, Handle, Locked, table, {self},
+};
+use crate::readiness::{self, wait_until};
 use crate::sys::aio::{PREAD, PREADV, PWRITE, PWRITEV, Receipt};
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result, syscall};
 use crate::wire::Reason;
 
@@ -22,7 +27,7 @@ use crate::wire::Reason;
 pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Real) -> Result<usize> {
     let is_ours = |request: &*const iocb| {
         // SAFETY: the caller's promise.
-        unsafe { request.as_ref() }.is_some_and(|request| readiness::concerns(request.aio_fildes as RawFd))
+        unsafe { request.as_ref() }.is_some_and(|request| readiness::concerns(Fd(request.aio_fildes as i32)))
     };
     if !requests.iter().any(is_ours) {
         return real();
@@ -42,76 +47,76 @@ pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Re
 
 /// `None` leaves the request to the kernel.
 unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
-    let (fd, opcode) = (request.aio_fildes as RawFd, request.aio_lio_opcode);
+    let (fd, opcode) = (Fd(request.aio_fildes as i32), request.aio_lio_opcode);
     let (start, len) = (request.aio_buf as *mut iovec, request.aio_nbytes as usize);
-    #[expect(clippy::arc_with_non_send_sync, reason = "the request that holds it moves between threads")]
-    let parts: Arc<[iovec]> = match opcode {
-        PREAD | PWRITE => Arc::new([iovec { iov_base: start.cast(), iov_len: len }]),
+    let single = [iovec { iov_base: start.cast(), iov_len: len }];
+    let parts = match opcode {
+        PREAD | PWRITE => &single,
         PREADV | PWRITEV if len > libc::UIO_MAXIOV as usize => return Some(Err(Errno::INVAL)),
         PREADV | PWRITEV if start.is_null() => return None,
         // SAFETY: the caller's promise.
-        PREADV | PWRITEV => unsafe { std::slice::from_raw_parts(start, len) }.into(),
+        PREADV | PWRITEV => unsafe { std::slice::from_raw_parts(start, len) },
         _ => {
             escape::escape(fd, Reason::Aio);
             return None;
         }
     };
+    let direction = if matches!(opcode, PWRITE | PWRITEV) { Direction::Send } else { Direction::Receive };
+    // SAFETY: the program lends the buffers until the request completes.
+    let (from, mut into) = unsafe { (Source::from_parts(parts).ok()?, Sink::from_parts(parts).ok()?) };
     // The kernel answers these without touching the stream.
-    // SAFETY: the request keeps the list, and the program lends the buffers until it completes.
-    let (from, into) = unsafe { (Source::from_parts(&*Arc::as_ptr(&parts)), Sink::from_parts(&*Arc::as_ptr(&parts))) };
-    let (mut from, mut into) = from.ok().zip(into.ok()).filter(|_| request.aio_offset == 0)?;
-    let is_write = matches!(opcode, PWRITE | PWRITEV);
-    let mut held =
-        table::lock(fd).and_then(Held::claimed).filter(|held| held.is_open() && (is_write || into.remaining() != 0))?;
-    let receipt = match Receipt::new(context, request) {
-        Ok(receipt) => receipt,
-        Err(error) => return Some(Err(if error == Errno::MFILE { Errno::AGAIN } else { error })),
-    };
-    let direction = if is_write { Direction::Send } else { Direction::Receive };
-    if held.wait_limit(direction) == Some(Duration::ZERO) || request.aio_rw_flags & libc::RWF_NOWAIT != 0 {
-        receipt.deliver(if is_write { held.send(&mut from, 0) } else { held.receive(&mut into, 0) });
-    } else if is_write {
-        held.submit_write(Request { receipt, buffers: from, _parts: parts, done: 0 });
-    } else {
-        held.submit_read(Request { receipt, buffers: into, _parts: parts, done: 0 });
+    if request.aio_offset != 0 || (direction == Direction::Receive && into.remaining() == 0) {
+        return None;
     }
-    Some(Ok(()))
+    let enqueue = |connection: &mut Connection| {
+        let receipt =
+            Receipt::new(context, request).map_err(|error| if error == Errno::MFILE { Errno::AGAIN } else { error })?;
+        if connection.wait_limit(direction) == Some(Duration::ZERO) || request.aio_rw_flags & libc::RWF_NOWAIT != 0 {
+            return Ok(Some(receipt));
+        }
+        // SAFETY: as above.
+        unsafe {
+            match direction {
+                Direction::Send => connection.submit_write(Request::new(receipt, parts)?),
+                Direction::Receive => connection.submit_read(Request::new(receipt, parts)?),
+            }
+        }
+        Ok(None)
+    };
+    let unqueued = table::lock(fd)?.claim(|connection| connection.is_managed().then(|| enqueue(connection)))??;
+    if let Ok(Some(receipt)) = unqueued {
+        // A request that must not wait is a call like any other.
+        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+        receipt.deliver(table::lock(fd).ok_or(Errno::BADF).and_then(|locked| match direction {
+            Direction::Send => send_locked(locked, fd, &from, flags, &mut || from.clone().send_on(fd, 0)),
+            Direction::Receive => receive_locked(locked, fd, &mut into.clone(), flags, &mut || into.receive_on(fd, 0)),
+        }));
+    }
+    Some(unqueued.map(drop))
 }
 
-fn with_requests() -> impl Iterator<Item = Held> {
-    driver::all().into_iter().filter_map(Handle::lock).filter(|held| held.requests.is_some())
+/// The connections that have such a request, each locked in turn.
+fn with_request(is_meant: impl Fn(&Receipt) -> bool) -> impl Iterator<Item = Locked> {
+    connection::all().into_iter().filter_map(Handle::lock).filter(move |locked| locked.has_request(&is_meant))
 }
 
 /// io_cancel. As in the kernel, the outcome comes as an event.
 pub fn cancel(context: usize, request: u64, mut real: impl Real) -> Result<usize> {
-    match with_requests()
-        .find_map(|mut held| held.cancel(|receipt| (receipt.context, receipt.request) == (context, request)))
-    {
-        Some(true) => Err(Errno(libc::EINPROGRESS)),
-        Some(false) => Err(Errno::AGAIN),
-        None => real(),
-    }
+    let is_meant = |receipt: &Receipt| (receipt.context, receipt.request) == (context, request);
+    let Some(locked) = with_request(is_meant).next() else { return real() };
+    Err(if locked.update(|connection| connection.cancel_request(is_meant)) {
+        Errno(libc::EINPROGRESS)
+    } else {
+        Errno::AGAIN
+    })
 }
 
-/// io_destroy.
+/// io_destroy. As in the kernel, it waits for the requests that cannot be ended at once.
 pub fn destroy(context: usize, mut real: impl Real) -> Result<usize> {
-    with_requests().for_each(|mut held| held.abandon_requests(|receipt| receipt.context == context));
-    real()
-}
-
-/// Waits until the asynchronous writes have been sent. The kernel would have waited for them in io_submit, so a
-/// shutdown or a close may follow them at once.
-pub(super) fn finish_writes(mut held: Held) -> Option<Held> {
-    let (handle, mut waiter) = (held.handle(), Waiter::new(0, Limit(None)));
-    while held.requests.as_ref().is_some_and(|requests| requests.has_writes()) {
-        held = match waiter.pause(held) {
-            Ok(held) => held,
-            Err(Stop::Gone) => return None,
-            Err(_) => {
-                waiter.restart();
-                handle.lock()?
-            }
-        };
+    let is_meant = |receipt: &Receipt| receipt.context == context;
+    with_request(is_meant).for_each(|locked| locked.update(|connection| connection.abandon_requests(is_meant)));
+    for locked in with_request(is_meant) {
+        wait_until(locked, None, |connection| (!connection.has_request(is_meant)).then_some(()));
     }
-    Some(held)
+    real()
 }

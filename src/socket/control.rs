@@ -1,20 +1,28 @@
-//! fcntl and ioctl.
+//! fcntl, ioctl and epoll_ctl.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "reads and writes an ioctl's argument")]
 
-use super::{Real, dup, escape, offer};
-use crate::driver::{Held, table};
+use std::ops::ControlFlow::{Break, Continue};
+
+use super::{Real, dup, escape};
+use crate::connection::{Connection, table};
+use crate::readiness::Waiter;
+use crate::stream::{Progress, Receiver};
+use crate::sys::epoll::EpollEvent;
+use crate::sys::fd::Fd;
 use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result};
 use crate::wire::Reason;
 
-fn change_mode(fd: RawFd, mut real: impl Real) -> Result<usize> {
-    let mut held = table::lock(fd);
-    held.iter_mut().for_each(|held| held.forget_wait_limits());
-    real()
+fn change_mode(fd: Fd, mut real: impl Real) -> Result<usize> {
+    let Some(locked) = table::lock(fd) else { return real() };
+    locked.update(|connection| {
+        connection.forget_wait_limits();
+        real()
+    })
 }
 
-pub fn fcntl(fd: RawFd, command: i32, argument: usize, mut real: impl Real) -> Result<usize> {
+pub fn fcntl(fd: Fd, command: i32, argument: usize, mut real: impl Real) -> Result<usize> {
     match command {
         _ if is_hidden(fd) => Err(Errno::BADF),
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => dup(fd, real),
@@ -30,7 +38,7 @@ pub fn fcntl(fd: RawFd, command: i32, argument: usize, mut real: impl Real) -> R
 
 /// # Safety
 /// `argument` is what the request takes, or null.
-pub unsafe fn ioctl(fd: RawFd, request: libc::c_ulong, argument: *mut i32, mut real: impl Real) -> Result<usize> {
+pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real: impl Real) -> Result<usize> {
     // The kernel reads only the low half, and some callers extend its sign.
     let request = libc::c_ulong::from(request as u32);
     match request {
@@ -45,27 +53,39 @@ pub unsafe fn ioctl(fd: RawFd, request: libc::c_ulong, argument: *mut i32, mut r
             real()
         }
         libc::FIONREAD | libc::TIOCOUTQ | libc::SIOCOUTQNSD => {
-            let Some(mut held) = table::lock(fd).and_then(Held::claimed).filter(|held| held.is_open()) else {
-                return real();
+            let Some(locked) = table::lock(fd).filter(|locked| locked.is_managed()) else { return real() };
+            let mut receiver = Receiver::default();
+            let answer = |connection: &mut Connection, _| {
+                let backlog = match request {
+                    _ if !connection.is_connected() => return Break(Err(Errno::BADF)),
+                    libc::FIONREAD => match connection.try_count_unread(&mut receiver) {
+                        Break(backlog) => backlog,
+                        Continue(wait) => return Continue(Progress::waiting(wait)),
+                    },
+                    _ => connection.stream().unsent(),
+                };
+                // SAFETY: each of these requests stores an int.
+                let stored = |_| unsafe { argument.read_unaligned() };
+                let in_kernel = if backlog.includes_kernel { real().map(stored) } else { Ok(0) };
+                Break(in_kernel.map(|count| count.saturating_add(backlog.in_library as i32)))
             };
-            if request == libc::FIONREAD {
-                held = offer::await_offered(held)?;
-            }
-            let connection = &mut *held;
-            let (ours, kernel_counts) = match request {
-                libc::FIONREAD => {
-                    let (unread, kernel_counts) = connection.stream.unread(&mut connection.tcp);
-                    (unread - connection.stream.offered(), kernel_counts)
-                }
-                _ => connection.stream.unsent(),
-            };
-            // SAFETY: each of these requests stores an int.
-            unsafe {
-                let in_kernel = if kernel_counts { real().map(|_| argument.read_unaligned())? } else { 0 };
-                argument.write_unaligned(in_kernel.saturating_add(ours as i32));
-            }
+            let count = Waiter::new(locked.handle(), None).run(locked, answer).unwrap_or(Err(Errno::BADF))?;
+            // SAFETY: as above.
+            unsafe { argument.write_unaligned(count) };
             Ok(0)
         }
         _ => real(),
     }
+}
+
+/// epoll_ctl. A socket that joins an instance which the library does not follow leaves its lane.
+pub fn epoll_control(
+    epoll: Fd,
+    operation: i32,
+    fd: Fd,
+    wanted: Option<EpollEvent>,
+    mut real: impl Real,
+) -> Result<usize> {
+    crate::readiness::epoll::control(epoll, operation, fd, wanted, &mut real)
+        .unwrap_or_else(|| real().inspect(|_| escape::escape(fd, Reason::Passed)))
 }

@@ -1,23 +1,23 @@
 //! New numbers for descriptors: dup and its relatives, and making room for the program's own.
 
-use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::closing::{self, Closer};
-use super::{Real, escape, quiesce};
-use crate::driver::interest::Set;
-use crate::driver::setup;
-use crate::driver::table::{self, Entry};
+use super::{Real, closing, escape, quiesce};
+use crate::connection::epoll::Set;
+use crate::connection::table;
+use crate::connection::table::Entry;
+use crate::setup;
 use crate::sys::clock::Instant;
-use crate::sys::loan::Lull;
+use crate::sys::fd::Fd;
 use crate::sys::private::{self, is_hidden};
 use crate::sys::thread::Thread;
-use crate::sys::{Errno, Result, extent, fd, syscall};
+use crate::sys::transient::Lull;
+use crate::sys::{Errno, Result, extent, fd};
 use crate::wire::Reason;
 
 /// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen.
 #[inline]
-pub(super) fn evict(fd: RawFd) {
+pub(super) fn evict(fd: Fd) {
     if table::is_tracked(fd) && !setup::is_stray_child() {
         closing::forget(fd);
     }
@@ -50,56 +50,54 @@ fn make_room(real: &mut dyn Real) -> Result<usize> {
 }
 
 /// Makes `copy` mean what `fd` does.
-fn share(fd: RawFd, copy: RawFd) {
+fn share(fd: Fd, copy: Fd) {
     if !table::is_tracked(fd) || setup::is_stray_child() {
         return;
     }
     if let Some(Entry::Epoll) = table::entry(fd) {
         Set::find(fd).into_iter().for_each(|set| set.add_descriptor(copy));
-    } else if let Some(mut held) = table::lock(fd) {
-        held.fds.push(copy);
-        if table::can_track(copy) {
-            table::set_socket(copy, held.handle());
-        }
-        drop(held);
-        if copy <= 2 || !table::can_track(copy) {
-            escape::escape(fd, if copy <= 2 { Reason::Stdio } else { Reason::UntrackedIo });
+    } else if let Some(locked) = table::lock(fd) {
+        locked.update(|connection| connection.add_descriptor(copy));
+        if copy.is_standard() || !table::can_track(copy) {
+            escape::escape(fd, if copy.is_standard() { Reason::Stdio } else { Reason::UntrackedIo });
         }
     }
 }
 
 /// dup and F_DUPFD.
-pub fn dup(fd: RawFd, real: impl Real) -> Result<usize> {
+pub fn dup(fd: Fd, real: impl Real) -> Result<usize> {
     if is_hidden(fd) {
         return Err(Errno::BADF);
     }
     let copy = with_room(real)?;
-    evict(copy as RawFd);
-    share(fd, copy as RawFd);
+    evict(Fd::returned(copy));
+    share(fd, Fd::returned(copy));
     Ok(copy)
 }
 
 /// Whether [`dup_onto`] has anything to do or to note.
 #[inline]
-pub fn concerns_dup(fd: RawFd, target: RawFd) -> bool {
-    super::concerns(fd) || super::concerns(target) || (target >= extent::known() && !setup::is_confined())
+pub fn concerns_dup(fd: Fd, target: Fd) -> bool {
+    super::concerns(fd) || super::concerns(target) || (target.0 >= extent::known() && !setup::is_confined())
 }
 
 /// dup2 and dup3.
-pub fn dup_onto(fd: RawFd, target: RawFd, flags: i32, mut real: impl Real) -> Result<usize> {
+pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<usize> {
     if is_hidden(fd) {
         return Err(Errno::BADF);
     }
     // A call that the kernel refuses must leave the target as it is.
-    let is_valid = fd != target && flags & !libc::O_CLOEXEC == 0 && fd::control(fd, libc::F_GETFD, 0).is_ok();
+    let is_valid = fd != target && flags & !libc::O_CLOEXEC == 0 && fd::is_open(fd);
     if !is_valid || Thread::current().is_inside() || setup::is_stray_child() {
         return real();
     }
-    let _quiet = (private::is_private(target) && private::is_below_limit(target)).then(|| quiesce::vacate(target));
-    // SAFETY: no pointers.
-    let replace: Closer = &mut || unsafe { syscall!(SYS_dup3, fd, target, flags) };
-    closing::close_with(target, replace, real)?;
-    extent::note(target as usize);
+    let replace = || closing::close_with(target, &mut || fd::dup3(fd, target, flags), real);
+    if private::is_private(target) && private::is_below_limit(target) {
+        quiesce::vacate(target, replace)
+    } else {
+        replace()
+    }?;
+    extent::note(target.index());
     share(fd, target);
-    Ok(target as usize)
+    Ok(target.index())
 }

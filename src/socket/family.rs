@@ -1,12 +1,14 @@
 //! AF_INET_SDP and AF_INET6_SDP. Linux gives their numbers to families that have no stream sockets.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "reads the program's addresses")]
 
 use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOL_SOCKET, sockaddr, socklen_t};
+use rustix::net::SocketType;
 
-use crate::driver::{Stage, table};
+use crate::connection::table;
 use crate::sys::address::Address;
-use crate::sys::{Result, fd, net};
+use crate::sys::fd::Fd;
+use crate::sys::{Result, net};
 
 pub const AF_INET_SDP: i32 = 27;
 pub const AF_INET6_SDP: i32 = 28;
@@ -34,26 +36,51 @@ pub unsafe fn translate(address: *const sockaddr, len: socklen_t) -> Option<Addr
     })
 }
 
+/// getaddrinfo. The results are in the family that was asked for, so that `socket` gets it.
+///
+/// # Safety
+/// `hints` is null or readable, and `real` stores a list in `found` if it gives 0.
+pub unsafe fn look_up(
+    hints: *const libc::addrinfo,
+    found: *mut *mut libc::addrinfo,
+    real: impl FnOnce(*const libc::addrinfo) -> i32,
+) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(hints) = hints.as_ref().filter(|hints| to_ip(hints.ai_family) != hints.ai_family) else {
+            return real(hints);
+        };
+        let status = real(&libc::addrinfo { ai_family: to_ip(hints.ai_family), ..*hints });
+        let mut next = if status == 0 { *found } else { std::ptr::null_mut() };
+        while let Some(entry) = next.as_mut() {
+            if entry.ai_socktype == libc::SOCK_STREAM {
+                entry.ai_family = hints.ai_family;
+            }
+            next = entry.ai_next;
+        }
+        status
+    }
+}
+
 /// The address that the kernel needs, for one that is given to an SDP socket.
 ///
 /// Programs such as qperf use AF_INET_SDP for both IP versions, so a socket that is not bound yet takes the version of
 /// its first address.
-pub(super) fn adapt(fd: RawFd, mut address: Address) -> Result<Address> {
+pub(super) fn adapt(fd: Fd, mut address: Address) -> Result<Address> {
     address.set_family(to_ip(address.family()));
     let differs = address.to_ip().is_some() && net::option(fd, SOL_SOCKET, libc::SO_DOMAIN) != Ok(address.family());
     let is_unbound = || net::local_address(fd).is_some_and(|local| local.port() == 0);
-    if let Some(mut held) = table::lock(fd).filter(|held| differs && held.stage == Stage::Fresh && is_unbound()) {
-        let (connection, other) = (&mut *held, net::socket(address.family(), libc::SOCK_STREAM)?);
-        copy_options(fd, other);
-        connection.interests.across_replacement(|| connection.fds.iter().for_each(|&fd| _ = fd::replace(other, fd)));
-        fd::close(other);
+    if let Some(locked) = table::lock(fd).filter(|locked| differs && locked.is_fresh() && is_unbound()) {
+        let other = net::socket(address.family(), SocketType::STREAM)?;
+        copy_options(fd, other.get());
+        locked.update(|connection| connection.replace_socket(other.get()));
     }
     Ok(address)
 }
 
-fn copy_options(from: RawFd, to: RawFd) {
+fn copy_options(from: Fd, to: Fd) {
     use libc::{SO_KEEPALIVE, SO_RCVBUF, SO_RCVLOWAT, SO_REUSEADDR, SO_REUSEPORT, SO_SNDBUF};
-    let _ = fd::control(from, libc::F_GETFL, 0).and_then(|flags| fd::control(to, libc::F_SETFL, flags));
+    let _ = rustix::fs::fcntl_getfl(from).and_then(|flags| rustix::fs::fcntl_setfl(to, flags));
     let integers =
         [SO_REUSEADDR, SO_REUSEPORT, SO_KEEPALIVE, SO_RCVLOWAT, SO_SNDBUF, SO_RCVBUF].map(|name| (SOL_SOCKET, name));
     for (level, name) in integers.into_iter().chain([(IPPROTO_TCP, libc::TCP_NODELAY)]) {

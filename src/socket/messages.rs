@@ -1,14 +1,17 @@
 //! The calls that take lists of buffers: the vectored and the message forms.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "reads the program's message headers")]
 
 use libc::{iovec, mmsghdr, msghdr};
 
-use super::{Real, escape, receive, send};
-use crate::driver::{setup, table};
+use super::blocking::keep_error;
+use super::{Real, escape, receive_from, send};
+use crate::connection::table;
 use crate::readiness::{self, Limit};
+use crate::setup;
 use crate::sys::buffers::{Cursor, Source};
 use crate::sys::clock::{self, Instant};
+use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result, net};
 use crate::wire::Reason;
 
@@ -46,7 +49,7 @@ pub unsafe fn vectored<Access: Clone>(
 ///
 /// # Safety
 /// The message's control data is readable.
-pub unsafe fn pass_descriptors(message: &msghdr) {
+unsafe fn pass_descriptors(message: &msghdr) {
     if message.msg_control.is_null() {
         return;
     }
@@ -56,9 +59,9 @@ pub unsafe fn pass_descriptors(message: &msghdr) {
         let mut header = libc::CMSG_FIRSTHDR(message);
         while let Some(control) = header.as_ref().filter(|control| control.cmsg_len <= end - header as usize) {
             if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                let count = control.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
+                let count = control.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<Fd>();
                 for index in 0..count {
-                    escape::escape(libc::CMSG_DATA(header).cast::<RawFd>().add(index).read_unaligned(), Reason::Passed);
+                    escape::escape(libc::CMSG_DATA(header).cast::<Fd>().add(index).read_unaligned(), Reason::Passed);
                 }
             }
             header = libc::CMSG_NXTHDR(message, header);
@@ -68,7 +71,7 @@ pub unsafe fn pass_descriptors(message: &msghdr) {
 
 /// # Safety
 /// All that the message points to is readable.
-pub unsafe fn send_message(fd: RawFd, message: &msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
+pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
     if message.msg_controllen != 0 {
         // SAFETY: the caller's promise.
         unsafe { pass_descriptors(message) };
@@ -78,28 +81,23 @@ pub unsafe fn send_message(fd: RawFd, message: &msghdr, flags: i32, mut real: im
         return real();
     }
     // SAFETY: the caller's promise.
-    send(fd, &mut unsafe { buffers(message.msg_iov, message.msg_iovlen, libc::EMSGSIZE) }?, flags, real)
+    send(fd, &unsafe { buffers(message.msg_iov, message.msg_iovlen, libc::EMSGSIZE) }?, flags, real)
 }
 
 /// # Safety
 /// The message, and all that it points to, is writable.
-pub unsafe fn receive_message(fd: RawFd, message: *mut msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
+pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, real: impl Real) -> Result<usize> {
     // SAFETY: the caller's promise.
     let mut into = unsafe { buffers((*message).msg_iov, (*message).msg_iovlen, libc::EMSGSIZE) }?;
-    let mut by_kernel = false;
-    let count = receive(fd, &mut into, flags, || {
-        by_kernel = true;
-        real()
-    })?;
-    if !by_kernel {
+    receive_from(fd, &mut into, flags, real, || {
         // SAFETY: the caller's promise.
         let message = unsafe { &mut *message };
-        (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+        message.msg_controllen = 0;
+        message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
         if !message.msg_name.is_null() {
             message.msg_namelen = 0;
         }
-    }
-    Ok(count)
+    })
 }
 
 /// The result of a call on several messages: an error counts only if it came first.
@@ -109,7 +107,7 @@ fn conclude(done: usize, error: Errno) -> Result<usize> {
 
 /// # Safety
 /// As for [`send_message`], for each message.
-pub unsafe fn send_messages(fd: RawFd, messages: &mut [mmsghdr], flags: i32, mut real: impl Real) -> Result<usize> {
+pub unsafe fn send_messages(fd: Fd, messages: &mut [mmsghdr], flags: i32, mut real: impl Real) -> Result<usize> {
     if !readiness::concerns(fd) {
         // SAFETY: the caller's promise.
         messages.iter().for_each(|message| unsafe { pass_descriptors(&message.msg_hdr) });
@@ -137,7 +135,7 @@ pub unsafe fn send_messages(fd: RawFd, messages: &mut [mmsghdr], flags: i32, mut
 /// # Safety
 /// As for [`receive_message`], for each message.
 pub unsafe fn receive_messages(
-    fd: RawFd,
+    fd: Fd,
     messages: &mut [mmsghdr],
     flags: i32,
     mut timeout: Option<&mut libc::timespec>,
@@ -155,8 +153,8 @@ pub unsafe fn receive_messages(
         match unsafe { receive_message(fd, message, flags, || net::receive_message(fd, message, flags)) } {
             Ok(count) => entry.msg_len = count as u32,
             Err(error) => {
-                if let Some(mut held) = table::lock(fd).filter(|held| done != 0 && held.is_open()) {
-                    held.stream.keep_error(error);
+                if done != 0 {
+                    keep_error(fd, error);
                 }
                 return conclude(done, error);
             }
@@ -174,4 +172,11 @@ pub unsafe fn receive_messages(
 /// Whether the library serves a preadv2 or pwritev2 with these flags. Otherwise the kernel refuses it.
 pub fn serves_flags(flags: i32) -> bool {
     setup::is_confined() || net::takes_io_flags(flags)
+}
+
+/// What the flags of preadv2 and pwritev2 mean to a socket.
+pub fn message_flags(flags: i32) -> i32 {
+    const RWF_NOSIGNAL: i32 = 0x100;
+    let when = |flag: i32, meaning: i32| if flags & flag != 0 { meaning } else { 0 };
+    when(libc::RWF_NOWAIT, libc::MSG_DONTWAIT) | when(RWF_NOSIGNAL, libc::MSG_NOSIGNAL)
 }

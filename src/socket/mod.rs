@@ -4,35 +4,40 @@
 //! with the program's own arguments.
 
 pub mod aio;
+mod backlog;
+mod blocking;
 mod closing;
 mod control;
 mod descriptors;
 pub mod escape;
+mod exit;
 pub mod family;
 mod messages;
-mod offer;
 mod opening;
 mod options;
 pub mod quiesce;
+mod receive;
+mod send;
 mod sendfile;
-mod transfer;
+pub mod uring;
 
-use std::os::fd::RawFd;
-
-use crate::driver::table;
-use crate::sys::thread::Thread;
-use crate::sys::{Errno, Result, private};
-
-pub use closing::{close, close_at_exit, close_range, close_stream};
-pub use control::{fcntl, ioctl};
+pub use closing::{close, close_from, close_range, close_stream, withdraw};
+pub use control::{epoll_control, fcntl, ioctl};
 pub use descriptors::{concerns_dup, dup, dup_onto, with_room};
+pub use exit::close_at_exit;
 pub use messages::{
-    pass_descriptors, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
+    message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
 };
 pub use opening::{accept, bind, connect, epoll_create, listen, socket};
 pub use options::{get_option, set_option};
+pub use receive::{receive, receive_from};
+pub use send::{send, shutdown};
 pub use sendfile::sendfile;
-pub use transfer::{receive, send, shutdown};
+
+use crate::connection::table;
+use crate::sys::fd::Fd;
+use crate::sys::thread::Thread;
+use crate::sys::{Errno, Result, private};
 
 /// The hooked function.
 pub trait Real: FnMut() -> Result<usize> {}
@@ -41,7 +46,7 @@ impl<F: FnMut() -> Result<usize>> Real for F {}
 
 /// Whether a call on `fd` needs the library at all.
 #[inline]
-pub fn concerns(fd: RawFd) -> bool {
+pub fn concerns(fd: Fd) -> bool {
     table::is_tracked(fd) || private::is_private(fd)
 }
 
@@ -52,8 +57,9 @@ pub fn concerns(fd: RawFd) -> bool {
 /// # Safety
 /// The arguments are valid for that system call, and the first is the descriptor.
 #[inline]
+#[allow(unsafe_code, reason = "passes the caller's arguments to the kernel")]
 pub unsafe fn on_private(call: libc::c_long, [fd, second, third]: [usize; 3]) -> Option<Result<usize>> {
-    private::is_private(fd as RawFd).then(|| match Thread::current().is_inside() {
+    private::is_private(Fd::returned(fd)).then(|| match Thread::current().is_inside() {
         // SAFETY: the caller's promise.
         true => unsafe { crate::sys::raw(call, [fd, second, third, 0, 0, 0]) },
         false => Err(Errno::BADF),

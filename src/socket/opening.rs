@@ -1,30 +1,31 @@
 //! From socket to connection: socket, bind, listen, connect and accept.
 
+#![allow(unsafe_code, reason = "reads the program's addresses")]
+
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 
 use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, sockaddr, socklen_t};
+use log::Level;
 
 use super::descriptors::{evict, with_room};
 use super::{Real, escape, family};
-use crate::driver::{Blocking, Connection, Handle, Held, Stage, could_reach, load_libraries, setup, table};
-use crate::observe::log::{self, Level};
-use crate::readiness::epoll;
+use crate::connection::epoll::Set;
+use crate::connection::{Connection, Handle, Locked, Options, table};
 use crate::rules::Role;
-use crate::stream::{Kernel, Start, TcpState};
+use crate::stream::Start;
 use crate::sys::address::Address;
-use crate::sys::thread::Thread;
-use crate::sys::{Errno, Result, fd, net};
+use crate::sys::fd::Fd;
+use crate::sys::thread::{Section, Thread};
+use crate::sys::{Errno, Result, fd, net, thread};
 use crate::transport::Endpoints;
 use crate::wire::Reason;
+use crate::{service, setup, transport};
 
 /// Starts to follow a new descriptor.
-fn track(fd: RawFd, nonblocking: bool) -> Option<Held> {
+fn track(fd: Fd, options: impl FnOnce() -> Options) -> Option<Locked> {
     evict(fd);
-    let held =
-        (table::can_track(fd) && !setup::is_confined()).then(|| Handle::create(Connection::new(fd, nonblocking)))?;
-    table::set_socket(fd, held.handle());
-    Some(held)
+    service::install();
+    (table::can_track(fd) && !setup::is_confined()).then(|| table::insert(fd, options()))
 }
 
 /// `real` takes the family to use.
@@ -34,21 +35,20 @@ pub fn socket(domain: i32, kind: i32, protocol: i32, real: impl Fn(i32) -> Resul
     }
     let is_stream = kind & !(SOCK_CLOEXEC | SOCK_NONBLOCK) == libc::SOCK_STREAM;
     let family = if is_stream { family::to_ip(domain) } else { domain };
-    let fd = with_room(|| real(family))? as RawFd;
+    let fd = Fd::returned(with_room(|| real(family))?);
     if !(is_stream && matches!(family, AF_INET | AF_INET6) && matches!(protocol, 0 | IPPROTO_TCP)) {
         evict(fd);
-    } else if let Some(mut held) = track(fd, kind & SOCK_NONBLOCK != 0) {
-        held.by_family = family != domain;
-        log::write(Level::Call, format_args!("socket({domain}) = {fd}"));
+    } else if track(fd, || Options::new(fd, family != domain, kind & SOCK_NONBLOCK != 0)).is_some() {
+        log::trace!("socket({domain}) = {fd}");
     }
-    Ok(fd as usize)
+    Ok(fd.index())
 }
 
 pub fn epoll_create(real: impl Real) -> Result<usize> {
     let fd = with_room(real)?;
     if !Thread::current().is_inside() && !setup::is_confined() {
-        evict(fd as RawFd);
-        epoll::create(fd as RawFd);
+        evict(Fd::returned(fd));
+        Set::create(Fd::returned(fd));
     }
     Ok(fd)
 }
@@ -60,8 +60,8 @@ impl<F: FnOnce(*const sockaddr, socklen_t) -> Result<usize>> WithAddress for F {
 
 /// # Safety
 /// `address` is null, or readable for `len` bytes.
-pub unsafe fn bind(fd: RawFd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
-    if address.is_null() || !table::lock(fd).is_some_and(|held| held.by_family) {
+pub unsafe fn bind(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
+    if address.is_null() || !table::lock(fd).is_some_and(|locked| locked.options().is_sdp_family()) {
         return real(address, len);
     }
     // SAFETY: the caller's promise.
@@ -69,22 +69,34 @@ pub unsafe fn bind(fd: RawFd, address: *const sockaddr, len: socklen_t, real: im
     real(address.as_ptr(), address.len)
 }
 
-pub fn listen(fd: RawFd, mut real: impl Real) -> Result<usize> {
+pub fn listen(fd: Fd, mut real: impl Real) -> Result<usize> {
     real()?;
-    if let Some(mut held) = table::lock(fd).filter(|held| held.stage == Stage::Fresh) {
-        // These say who else holds the descriptor, which is nothing to the connections that it accepts.
-        held.veto.take_if(|reason| *reason != Reason::SocketOption);
-        held.stage = Stage::Listening;
-        held.touch();
-        if let Some(address) = log::enabled(Level::Connection).then(|| net::local_address(fd)).flatten() {
-            log::write(Level::Connection, format_args!("listening on {address}"));
-        }
+    if table::lock(fd).is_some_and(|locked| locked.update(Connection::listen))
+        && log::log_enabled!(Level::Info)
+        && let Some(address) = net::local_address(fd)
+    {
+        log::info!("listening on {address}");
     }
     Ok(0)
 }
 
+/// Whether this host has any lane towards `peer`. It sends nothing, and says nothing of what is at the other end.
+fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
+    let _section = Section::enter();
+    thread::without_cancellation(|| transport::choose(setup::get().settings.lane, peer)?.could_reach(peer))
+}
+
+/// Loads the RDMA libraries, if a lane to `peer` needs them. The caller may be a constructor that holds the loader's
+/// lock and waits for its first bytes to go, and the background thread could then neither load them nor give up.
+fn load_libraries(peer: SocketAddr) {
+    let _section = Section::enter();
+    if let Ok(transport) = transport::choose(setup::get().settings.lane, peer) {
+        thread::without_cancellation(|| transport.load());
+    }
+}
+
 /// Prepares for a connection whose first bytes wait for a lane. Refuses one that requires a lane and can have none.
-fn prepare_start(verdict: std::result::Result<Start, Reason>, veto: Option<Reason>, peer: SocketAddr) -> Result<()> {
+fn prepare_start(verdict: Result<Start, Reason>, veto: Option<Reason>, peer: SocketAddr) -> Result<()> {
     let veto = veto.or_else(setup::vetoed);
     if verdict == Ok(Start::Eager) && veto.is_none() {
         load_libraries(peer);
@@ -93,117 +105,106 @@ fn prepare_start(verdict: std::result::Result<Start, Reason>, veto: Option<Reaso
         return Ok(());
     }
     veto.map_or_else(|| could_reach(peer), Err).map_err(|reason| {
-        log::write(Level::Error, format_args!("{peer}: refused, as sdp requires a lane: {}", reason.name()));
+        log::error!("{peer}: refused, as sdp requires a lane: {}", reason.name());
         Errno(libc::ENETUNREACH)
     })
 }
 
 /// # Safety
 /// `address` is null, or readable for `len` bytes.
-pub unsafe fn connect(fd: RawFd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
-    let Some((handle, stage, by_family, veto)) = table::lock(fd)
+pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
+    let known = table::lock(fd)
         .filter(|_| !address.is_null())
-        .map(|held| (held.handle(), held.stage, held.by_family, held.veto))
-    else {
+        .map(|locked| (locked.handle(), locked.is_fresh(), *locked.options()));
+    let Some((handle, is_fresh, options)) = known else {
         return real(address, len);
     };
     // SAFETY: the caller's promise.
     let mut target = unsafe { Address::read(address, len) };
-    if by_family {
+    if options.is_sdp_family() {
         target = family::adapt(fd, target)?;
     }
-    let real = || if by_family { real(target.as_ptr(), target.len) } else { real(address, len) };
-    let Some(peer) = target.to_ip().filter(|_| stage == Stage::Fresh) else {
+    let real = || if options.is_sdp_family() { real(target.as_ptr(), target.len) } else { real(address, len) };
+    let Some(peer) = target.to_ip().filter(|_| is_fresh) else {
         return connect_again(fd, handle, target.family() == libc::AF_UNSPEC, real);
     };
-    log::write(Level::Call, format_args!("connect({fd}, {peer})"));
-    let verdict = setup::get().judge(Role::Client, peer, by_family);
-    prepare_start(verdict, veto, peer)?;
+    log::trace!("connect({fd}, {peer})");
+    let verdict = setup::get().judge(Role::Client, peer, options.is_sdp_family());
+    prepare_start(verdict, options.veto(), peer)?;
     let result = real();
     if let Ok(_) | Err(Errno(libc::EINPROGRESS | libc::EINTR)) = result
         && let Some(local) = net::local_address(fd)
-        && let Some(mut held) = handle.lock()
     {
         // The kernel takes "any address" to mean this host.
         let peer = if peer.ip().is_unspecified() { net::peer_address(fd, local).unwrap_or(peer) } else { peer };
-        held.established = result.is_ok();
-        held.begin(Endpoints { role: Role::Client, local, peer }, verdict);
+        handle.update(|connection| {
+            if result.is_ok() {
+                connection.note_established();
+            }
+            connection.begin(Endpoints { role: Role::Client, local, peer }, verdict);
+        });
     }
     result
 }
 
 /// connect on a socket that has been connected before: to learn the outcome, or to disconnect.
-fn connect_again(fd: RawFd, handle: Handle, disconnects: bool, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    if disconnects && handle.lock().is_some_and(|held| held.stage == Stage::Connected) {
+fn connect_again(fd: Fd, handle: Handle, disconnects: bool, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    if disconnects && handle.lock().is_some_and(|locked| locked.is_connected()) {
         escape::escape(fd, Reason::SocketOption);
     }
     let result = real();
-    let Some(mut held) = handle.claim().filter(|held| held.stage == Stage::Connected) else { return result };
-    match result {
-        Ok(_) if !disconnects => held.established = true,
+    handle.claim(|connection| match result {
+        _ if !connection.is_connected() => {}
+        Ok(_) if !disconnects => connection.note_established(),
         Err(Errno(libc::EISCONN | libc::EALREADY | libc::EINTR)) => {}
-        // After it has told of a failure, the kernel lets the socket connect anew.
-        _ if held.stream.is_plain() && held.tcp.state() == TcpState::Ending => held.abandon(),
-        _ => {}
-    }
+        _ => connection.note_disconnection(),
+    });
     result
 }
 
-/// What an accepted socket takes over from its listener.
-#[derive(Clone, Copy)]
-struct Heritage {
-    by_family: bool,
-    veto: Option<Reason>,
-    blocking: Blocking,
-    low_water: usize,
-    send_limit: usize,
-    zcopy_threshold: Option<usize>,
+/// A listener's options. One that came by exec or by a unix socket is met here first.
+fn options_of(listener: Fd) -> Option<Options> {
+    if let Some(locked) = table::lock(listener) {
+        return Some(*locked.options());
+    } else if setup::is_confined() || net::option(listener, SOL_SOCKET, libc::SO_PROTOCOL) != Ok(IPPROTO_TCP) {
+        return None;
+    }
+    let locked = track(listener, || Options::new(listener, false, fd::is_nonblocking(listener)))?;
+    Some(locked.update(|connection| {
+        connection.listen();
+        connection.reread_low_water();
+        *connection.options()
+    }))
 }
 
-fn heritage(listener: RawFd) -> Option<Heritage> {
-    // A listener that came by exec or by a unix socket is met here first.
-    let adopt = || {
-        let is_tcp = !setup::is_confined() && net::option(listener, SOL_SOCKET, libc::SO_PROTOCOL) == Ok(IPPROTO_TCP);
-        let mut held = is_tcp.then(|| track(listener, fd::is_nonblocking(listener))).flatten()?;
-        (held.stage, held.veto) = (Stage::Listening, None);
-        held.low_water = net::option(listener, SOL_SOCKET, libc::SO_RCVLOWAT).map_or(1, |bytes: i32| bytes as usize);
-        Some(held)
-    };
-    let held = table::lock(listener).or_else(adopt)?;
-    let Connection { by_family, veto, blocking, low_water, send_limit, zcopy_threshold, .. } = *held;
-    Some(Heritage { by_family, veto, blocking, low_water, send_limit, zcopy_threshold })
-}
-
-pub fn accept(listener: RawFd, flags: i32, mut real: impl Real) -> Result<usize> {
+pub fn accept(listener: Fd, flags: i32, mut real: impl Real) -> Result<usize> {
     loop {
-        let fd = with_room(&mut real)? as RawFd;
+        let fd = Fd::returned(with_room(&mut real)?);
         if Thread::current().is_inside() || begin_accepted(listener, fd, flags).is_ok() {
-            return Ok(fd as usize);
+            return Ok(fd.index());
         }
         let _ = net::set_option(fd, SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff: 1, l_linger: 0 });
-        fd::close(fd);
+        let _ = fd::close(fd);
     }
 }
 
-fn begin_accepted(listener: RawFd, fd: RawFd, flags: i32) -> Result<()> {
-    let known = heritage(listener).and_then(|heritage| {
+fn begin_accepted(listener: Fd, fd: Fd, flags: i32) -> Result<()> {
+    let known = options_of(listener).and_then(|options| {
         let local = net::local_address(fd)?;
-        Some((heritage, local, net::peer_address(fd, local)?))
+        Some((options.for_accepted(fd, flags & SOCK_NONBLOCK != 0), local, net::peer_address(fd, local)?))
     });
-    let Some((heritage, local, peer)) = known else {
+    let Some((options, local, peer)) = known else {
         evict(fd);
         return Ok(());
     };
-    log::write(Level::Call, format_args!("accept({listener}) = {fd}"));
-    let verdict = setup::get().judge(Role::Server, local, heritage.by_family);
-    prepare_start(verdict, heritage.veto.or((fd <= 2).then_some(Reason::Stdio)), peer)?;
-    if let Some(mut held) = track(fd, flags & SOCK_NONBLOCK != 0) {
-        (held.by_family, held.veto) = (heritage.by_family, heritage.veto.or(held.veto));
-        (held.zcopy_threshold, held.established) = (heritage.zcopy_threshold, true);
-        held.send_limit = heritage.send_limit;
-        held.inherit_timeouts(heritage.blocking);
-        held.note_low_water(heritage.low_water);
-        held.begin(Endpoints { role: Role::Server, local, peer }, verdict);
+    log::trace!("accept({listener}) = {fd}");
+    let verdict = setup::get().judge(Role::Server, local, options.is_sdp_family());
+    prepare_start(verdict, options.veto(), peer)?;
+    if let Some(locked) = track(fd, || options) {
+        locked.update(|connection| {
+            connection.note_established();
+            connection.begin(Endpoints { role: Role::Server, local, peer }, verdict);
+        });
     }
     Ok(())
 }

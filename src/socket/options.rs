@@ -1,13 +1,16 @@
 //! Socket options. Nearly all are the kernel's, even while a lane carries the bytes.
 
+#![allow(unsafe_code, reason = "reads and writes the program's option values")]
+
 use std::ffi::c_void;
-use std::os::fd::RawFd;
 
 use libc::{IPPROTO_TCP, SO_LINGER, SO_RCVLOWAT, SOL_SOCKET, socklen_t};
 
 use super::{Real, escape};
-use crate::driver::{Direction, Held, LARGEST_LOW_WATER, setup, table};
-use crate::stream::Kernel;
+use crate::connection::{Connection, Direction, LARGEST_LOW_WATER, Locked, table};
+use crate::lane::Caller;
+use crate::setup;
+use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result, net};
 use crate::wire::Reason;
 
@@ -51,7 +54,7 @@ unsafe fn read_integer(value: *const c_void, len: socklen_t) -> Result<i32> {
 /// # Safety
 /// `value` is null, or readable for `len` bytes.
 pub unsafe fn set_option(
-    fd: RawFd,
+    fd: Fd,
     (level, name): (i32, i32),
     value: *const c_void,
     len: socklen_t,
@@ -67,68 +70,49 @@ pub unsafe fn set_option(
     }
     // The process that has the stream keeps values of its own in these two, and would put its old ones back.
     let needs_stream = level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER);
-    let held = table::lock(fd).and_then(|held| if needs_stream { held.claimed() } else { Some(held) });
-    let Some(mut held) = held else { return real() };
-    if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
-        held.zcopy_threshold = match integer()? {
-            -1 => setup::get().settings.zcopy_threshold,
-            bytes => Some(usize::try_from(bytes).map_err(|_| Errno::INVAL)?),
-        };
-        return Ok(0);
-    }
-    real()?;
-    match (level, name) {
-        (SOL_SOCKET, SO_RCVLOWAT) => {
-            let granted: i32 = net::option(fd, SOL_SOCKET, SO_RCVLOWAT)?;
-            held.note_low_water(granted as usize);
+    let mut set = |connection: &mut Connection| {
+        if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
+            connection.set_zcopy_threshold(match integer()? {
+                -1 => setup::get().settings.zcopy_threshold,
+                bytes => Some(usize::try_from(bytes).map_err(|_| Errno::INVAL)?),
+            });
+            return Ok(0);
         }
-        (SOL_SOCKET, libc::SO_SNDBUF) => {
-            let granted = net::option::<i32>(fd, SOL_SOCKET, libc::SO_SNDBUF)? as usize;
-            held.send_limit = granted;
-            held.stream.limit_sending(granted);
-        }
-        (SOL_SOCKET, SO_LINGER) if held.tcp.saved_linger.take().is_some() => held.tcp.set_abortive(true),
-        (SOL_SOCKET, _) => {
-            if let Some(direction) = Direction::of_timeout(name) {
+        real()?;
+        let granted = || net::option::<i32>(fd, level, name).map(|bytes| bytes as usize);
+        match (level, name, Direction::of_timeout(name)) {
+            (SOL_SOCKET, SO_RCVLOWAT, _) => connection.note_low_water(granted()?),
+            (SOL_SOCKET, libc::SO_SNDBUF, _) => connection.note_send_buffer(granted()?),
+            (SOL_SOCKET, SO_LINGER, _) => connection.note_linger(),
+            (SOL_SOCKET, _, Some(direction)) => {
                 // SAFETY: the kernel has just read a time from there, which starts with its seconds.
-                held.note_timeout(direction, unsafe { value.cast::<i64>().read_unaligned() } < 0);
+                connection.note_timeout(direction, unsafe { value.cast::<i64>().read_unaligned() } < 0)
             }
+            _ => {}
         }
-        _ => {}
-    }
-    Ok(0)
+        Ok(0)
+    };
+    let result = table::lock(fd)
+        .and_then(|locked| if needs_stream { locked.claim(&mut set) } else { Some(locked.update(&mut set)) });
+    result.unwrap_or_else(real)
 }
 
 /// The library's own answer, if it has one.
-fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
+fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
     let integer = |value: usize| Some((value.min(i32::MAX as usize) as i32).to_ne_bytes().to_vec());
     match (level, name) {
-        (SOL_SIDELANE, SIDELANE_REPORT) => Some(held.report_line()?.to_string().into_bytes()),
-        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(held.smallest_offer()),
-        (SOL_SOCKET, SO_RCVLOWAT) if held.is_open() => {
-            held.claimed().filter(|held| !held.stream.is_plain()).and_then(|held| integer(held.low_water))
-        }
+        (SOL_SIDELANE, SIDELANE_REPORT) => Some(locked.update(Connection::report_line)?.to_string().into_bytes()),
+        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(locked.options().send_terms(0, Caller::Blocking).smallest_offer()),
+        (SOL_SOCKET, SO_RCVLOWAT) if locked.is_managed() => integer(
+            locked
+                .claim(|connection| (!connection.stream().is_plain()).then(|| connection.options().low_water()))??,
+        ),
         (SOL_SOCKET, SO_LINGER) => {
-            let linger = held.tcp.saved_linger?;
+            let linger = locked.hidden_linger()?;
             Some([linger.l_onoff.to_ne_bytes(), linger.l_linger.to_ne_bytes()].concat())
         }
-        (SOL_SOCKET, libc::SO_ERROR) if held.is_open() => {
-            held = held.claimed()?;
-            let connection = &mut *held;
-            if !connection.stream.is_plain() {
-                connection.stream.advance(&mut connection.tcp);
-            }
-            let stream = &mut connection.stream;
-            let error = match stream.take_error() {
-                Some(error) => error,
-                // While the library reads the kernel socket, that socket's errors are for the library.
-                None if !stream.is_clear() || stream.hides_reset() => Errno(0),
-                None if stream.has_ended() => {
-                    stream.show_from_kernel(Errno(net::option(connection.tcp.fd, SOL_SOCKET, name).ok()?))
-                }
-                None => return None,
-            };
-            integer(error.0 as usize)
+        (SOL_SOCKET, libc::SO_ERROR) if locked.is_managed() => {
+            integer(locked.claim(Connection::take_socket_error)??.0 as usize)
         }
         _ => None,
     }
@@ -137,7 +121,7 @@ fn own_value(mut held: Held, level: i32, name: i32) -> Option<Vec<u8>> {
 /// # Safety
 /// `len` is null or writable, and `value` is null or writable for that length.
 pub unsafe fn get_option(
-    fd: RawFd,
+    fd: Fd,
     (level, name): (i32, i32),
     value: *mut c_void,
     len: *mut socklen_t,

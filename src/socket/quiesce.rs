@@ -1,91 +1,76 @@
 //! Gets the library out of the program's way: no lane, no thread, and if need be no descriptor.
 
-use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::{closing, escape};
-use crate::driver::{self, Handle, Stage, service, setup, share, table};
-use crate::observe::log::{self, Level};
+use super::escape;
+use crate::connection::agenda::{self, AGENDA};
+use crate::connection::{Connection, share};
+use crate::sys::fd::Fd;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{poll, private};
+use crate::sys::{clock, private};
 use crate::wire::Reason;
-
-/// While one exists, no connection has a lane and the background thread is gone.
-pub struct Quiet(bool);
+use crate::{connection, setup, transport};
 
 pub(super) fn is_at_work() -> bool {
-    !(Thread::current().is_inside() || driver::is_unused() || setup::is_stray_child())
+    !(Thread::current().is_inside() || connection::is_unused() || setup::is_stray_child())
 }
 
-impl Quiet {
-    /// With a `lasting` reason, the connections that exist now stay on TCP for good.
-    pub fn begin(lasting: Option<Reason>) -> Self {
-        if !is_at_work() {
-            return Self(false);
-        }
-        service::refuse_lanes();
-        let (handles, reason) = (driver::all(), lasting.unwrap_or(Reason::Quiesced));
-        // All start together, so that the waits overlap.
-        for mut held in handles.iter().copied().filter_map(Handle::lock).filter(|held| held.is_open() && held.is_ours())
-        {
-            let connection = &mut *held;
-            connection.stream.hand_back(&mut connection.tcp, reason);
-        }
-        for &handle in &handles {
-            let Some(held) = handle.lock() else { continue };
-            if held.stage == Stage::Closed {
-                closing::settle(held, None);
-            } else if held.is_open() && lasting.is_some() {
-                drop(held);
-                escape::pin_handle(handle, reason);
-            } else if held.is_open() && held.is_ours() {
-                drop(held);
-                if let Some((mut held, handover)) = escape::release(handle, reason) {
-                    held.stream.unpack(handover);
-                }
-            }
-        }
-        service::stop();
-        crate::transport::tidy();
-        Self(true)
-    }
+/// Makes a call while no connection has a lane, and the background thread is gone. Changes of credentials and of
+/// namespaces need that, since verbs descriptors and a second thread do not survive them.
+pub fn during<T>(call: impl FnOnce() -> T) -> T {
+    quiesced(None, call)
 }
 
-impl Drop for Quiet {
-    fn drop(&mut self) {
-        if self.0 && service::resume() {
-            driver::all().into_iter().filter_map(Handle::lock).for_each(|mut held| held.forget_service());
+/// With a `lasting` reason, the connections that exist now stay on TCP for good.
+fn quiesced<T>(lasting: Option<Reason>, call: impl FnOnce() -> T) -> T {
+    if !is_at_work() {
+        return call();
+    }
+    stop_work(lasting);
+    let outcome = call();
+    let section = Section::enter();
+    let may_resume = AGENDA.lock().allow_lanes();
+    drop(section);
+    if may_resume {
+        connection::update_all(Connection::resubscribe);
+    }
+    outcome
+}
+
+fn stop_work(lasting: Option<Reason>) {
+    let section = Section::enter();
+    AGENDA.lock().refuse_lanes();
+    drop(section);
+    let reason = lasting.unwrap_or(Reason::Quiesced);
+    // All start together, so that the waits overlap.
+    connection::update_all(|connection| connection.hand_back(reason));
+    for handle in connection::all() {
+        super::backlog::settle(handle, None);
+        match handle.lock().filter(|locked| locked.is_managed()).map(|locked| locked.is_ours()) {
+            Some(_) if lasting.is_some() => escape::release(handle, reason, Connection::pin),
+            Some(true) => escape::release(handle, reason, |connection, handover, _| connection.resume(handover)),
+            _ => {}
         }
     }
+    agenda::stop_thread();
+    transport::tidy();
 }
 
 /// A thread in poll looks at its waker by number, so it must be awake before that number changes its meaning.
 fn let_sleepers_wake() {
     const GRACE: Duration = Duration::from_millis(10);
-    driver::all().into_iter().filter_map(Handle::lock).for_each(|mut held| held.sleepers.wake());
-    let _ = poll::wait(&mut [], Some(GRACE));
+    connection::update_all(Connection::wake_sleepers);
+    clock::sleep(GRACE);
 }
 
-/// Frees the number of one of the library's descriptors, and keeps it free as long as the result lives.
-pub(super) fn vacate(fd: RawFd) -> Quiet {
-    let quiet = Quiet::begin(None);
-    let _section = Section::enter();
-    private::vacate(fd, let_sleepers_wake);
-    quiet
-}
-
-/// Leaves every socket to the kernel, and follows none again. The program is about to restrict its system calls.
-pub fn withdraw() {
-    if Thread::current().is_inside() || setup::is_stray_child() {
-        return;
-    }
-    escape::escape_all(Reason::Seccomp);
-    let _quiet = Quiet::begin(None);
-    if !driver::is_unused() {
-        log::write(Level::Connection, format_args!("all connections stay on TCP: {}", Reason::Seccomp.name()));
-    }
-    table::within(0, RawFd::MAX).for_each(closing::forget);
-    setup::note_confinement();
+/// Frees the number of one of the library's descriptors, and keeps it free during `call`.
+pub(super) fn vacate<T>(fd: Fd, call: impl FnOnce() -> T) -> T {
+    during(|| {
+        let section = Section::enter();
+        private::vacate(fd, let_sleepers_wake);
+        drop(section);
+        call()
+    })
 }
 
 /// The program has run out of descriptors. Gives up ours, and returns whether that has made room.
@@ -95,31 +80,30 @@ pub(super) fn shed_descriptors() -> bool {
         return false;
     }
     private::note_crowding();
-    let _quiet = Quiet::begin(Some(Reason::NoResources));
-    let_sleepers_wake();
-    share::close_private_descriptors();
+    quiesced(Some(Reason::NoResources), || {
+        let_sleepers_wake();
+        share::close_private_descriptors();
+    });
     true
 }
 
-/// Prepares for an exec, which closes or passes on every socket. Dropping the result undoes what can be undone.
-pub fn before_exec() -> impl Sized {
-    struct Exec(#[expect(dead_code, reason = "held for its drop")] Quiet, Vec<Handle>);
-    impl Drop for Exec {
-        fn drop(&mut self) {
-            self.1.iter().copied().filter_map(Handle::lock).for_each(|mut held| held.add_holder());
-        }
-    }
+/// Makes an exec, which closes or passes on every socket. If it fails, what can be undone is.
+pub fn exec<T>(call: impl FnOnce() -> T) -> T {
     if !is_at_work() {
-        return Exec(Quiet(false), Vec::new());
+        return call();
     }
     escape::escape_inherited();
-    let quiet = Quiet::begin(None);
-    let mut handles = driver::all();
-    handles.retain(|handle| {
-        let Some(mut held) = handle.lock().filter(|held| held.stage == Stage::Connected) else { return false };
-        held.established &= held.drop_holder();
-        held.report();
-        true
-    });
-    Exec(quiet, handles)
+    during(|| {
+        let mut handles = connection::all();
+        handles.retain(|handle| {
+            handle
+                .lock()
+                .filter(|locked| locked.is_connected())
+                .map(|locked| locked.update(Connection::note_departure))
+                .is_some()
+        });
+        let outcome = call();
+        handles.into_iter().for_each(|handle| _ = handle.update(Connection::add_holder));
+        outcome
+    })
 }

@@ -1,16 +1,18 @@
 //! sendfile, through a buffer. A file's own pages cannot be lent: they do not register everywhere, and can vanish.
 
+#![allow(unsafe_code, reason = "keeps an uninitialised buffer between calls")]
+
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::AcqRel;
 
+use super::blocking::keep_error;
 use super::{Real, escape, send};
-use crate::driver::{Held, table};
-use crate::lane::Caller;
+use crate::connection::{Locked, table};
 use crate::readiness::concerns;
 use crate::sys::buffers::Source;
+use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result, fd};
 use crate::wire::Reason;
 
@@ -23,27 +25,21 @@ const MOST: usize = 0x7fff_f000;
 
 /// # Safety
 /// `offset` is null or writable.
-pub unsafe fn sendfile(
-    socket: RawFd,
-    file: RawFd,
-    offset: *mut i64,
-    count: usize,
-    mut real: impl Real,
-) -> Result<usize> {
+pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut real: impl Real) -> Result<usize> {
     escape::escape(file, Reason::Splice);
     if concerns(socket) && count != 0 {
         // SAFETY: the caller's promise.
         let offset = unsafe { offset.as_mut() };
         let start = match &offset {
             Some(offset) => u64::try_from(**offset).map_err(|_| Errno::INVAL),
-            None => fd::seek(file, 0, libc::SEEK_CUR),
+            None => rustix::fs::tell(file).map_err(Errno::from),
         };
         match start.map_err(Failure::File).and_then(|start| Ok((start, copy(socket, file, start, count.min(MOST))?))) {
             Ok((start, sent)) => {
                 let end = (start + sent as u64) as i64;
                 match offset {
                     Some(offset) => *offset = end,
-                    None => drop(fd::seek(file, end, libc::SEEK_SET)),
+                    None => drop(rustix::fs::seek(file, rustix::fs::SeekFrom::Start(end as u64))),
                 }
                 return Ok(sent);
             }
@@ -53,8 +49,8 @@ pub unsafe fn sendfile(
         }
     }
     let sent = real();
-    if let Some(mut held) = table::lock(socket).filter(|held| held.is_direct()) {
-        held.count_direct_send(sent, count);
+    if let Some(locked) = table::lock(socket).filter(|locked| !locked.needs_stream()) {
+        locked.update(|connection| connection.count_direct_send(sent, count));
     }
     sent
 }
@@ -95,21 +91,18 @@ enum Failure {
     Socket(Errno),
 }
 
-fn copy(socket: RawFd, file: RawFd, start: u64, count: usize) -> std::result::Result<usize, Failure> {
+fn copy(socket: Fd, file: Fd, start: u64, count: usize) -> Result<usize, Failure> {
     let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], (count > SMALL).then(Bounce::take));
     let buffer = large.as_mut().map_or(&mut small[..], |large| &mut large.0[..]);
     let mut sent = 0;
     while sent < count {
-        let is_for_zcopy = |mut held: Held| {
-            let terms = held.terms(Caller::Blocking);
-            held.is_ours() && held.may_offer(ZCOPY_CHUNK) && held.stream.would_offer(ZCOPY_CHUNK, terms)
-        };
+        let is_for_zcopy = |locked: Locked| locked.update(|connection| connection.would_offer(ZCOPY_CHUNK));
         let chunk =
             if count - sent > CHUNK && table::lock(socket).is_some_and(is_for_zcopy) { ZCOPY_CHUNK } else { CHUNK };
         let wanted = chunk.min(count - sent);
         let step = fd::read_fresh_at(file, &mut buffer[..wanted], start + sent as u64).map_err(Failure::File).and_then(
             |bytes| {
-                let taken = send(socket, &mut Source::new(bytes), 0, || fd::write(socket, bytes));
+                let taken = send(socket, &Source::new(bytes), 0, || fd::write(socket, bytes));
                 Ok((taken.map_err(Failure::Socket)?, bytes.len()))
             },
         );
@@ -123,9 +116,7 @@ fn copy(socket: RawFd, file: RawFd, start: u64, count: usize) -> std::result::Re
             Err(failure) if sent == 0 => return Err(failure),
             Err(Failure::File(_)) => break,
             Err(Failure::Socket(error)) => {
-                if let Some(mut held) = table::lock(socket).filter(|held| held.is_open()) {
-                    held.stream.keep_error(error);
-                }
+                keep_error(socket, error);
                 break;
             }
         }

@@ -1,40 +1,67 @@
 //! The end of this process's use of a stream: by the last close, or by giving the socket to someone else.
 
+use super::stall::TICK;
 use super::switch::SEAL_WAIT;
-use super::watch::TICK;
-use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream};
+use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets};
 use crate::sys::Errno;
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason};
 
-pub(super) struct Ending {
-    /// Whether the socket is about to be closed for good.
-    closing: bool,
-    /// When it began, or last left a lane.
+pub(super) enum Ending {
+    None,
+    /// Someone else is about to use the socket.
+    Releasing(Timer),
+    /// The peer is late, and the release goes on waiting for it with no timer.
+    ReleaseOverdue(Timer),
+    /// The socket is about to be closed for good.
+    Closing(Timer),
+    /// The close waits no longer, whatever is left to do.
+    Abandoned,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Timer {
+    /// When the ending began, or last left a lane.
     since: Instant,
     /// When to stop waiting for a peer that does not answer.
     until: Instant,
-    overdue: bool,
-    enlarged: bool,
+    has_enlarged_buffer: bool,
 }
 
 impl Ending {
     pub fn deadline(&self) -> Option<Instant> {
-        (!self.overdue).then_some(self.until)
+        match self {
+            Self::Releasing(timer) | Self::Closing(timer) => Some(timer.until),
+            Self::None | Self::ReleaseOverdue(_) | Self::Abandoned => None,
+        }
     }
 
-    /// True once: the send buffer may now be raised, to be rid of the spool.
-    pub fn first_enlargement(&mut self) -> bool {
-        !std::mem::replace(&mut self.enlarged, true)
+    fn timer(&mut self) -> Option<&mut Timer> {
+        match self {
+            Self::Releasing(timer) | Self::ReleaseOverdue(timer) | Self::Closing(timer) => Some(timer),
+            Self::None | Self::Abandoned => None,
+        }
+    }
+
+    /// Whether the send buffer may now be raised, to be rid of the spool. It returns true only once in each ending.
+    pub fn may_enlarge_buffer(&mut self) -> bool {
+        self.timer().is_some_and(|timer| !std::mem::replace(&mut timer.has_enlarged_buffer, true))
+    }
+
+    fn stop_waiting(&mut self) {
+        match *self {
+            Self::Releasing(timer) => *self = Self::ReleaseOverdue(timer),
+            Self::Closing(_) => *self = Self::Abandoned,
+            _ => {}
+        }
     }
 }
 
 /// What the next user of a socket must know, besides what the kernel does.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Handover {
-    pub tcp_written: u64,
-    pub tcp_read: u64,
+    pub tcp: TcpOffsets,
     /// Set if the connection must stay on TCP.
     pub pinned: Option<Reason>,
     /// Whether the stream ends after the leftover, whatever the kernel socket holds.
@@ -60,6 +87,12 @@ bitflags::bitflags! {
 }
 
 impl Handover {
+    /// Bytes have been lost on the way, so the next user must get an error.
+    pub fn note_loss(&mut self) {
+        self.ended = true;
+        self.error = Some(Errno::CONNRESET);
+    }
+
     /// Whether the kernel socket alone gives the next user the right bytes, and the right end.
     pub fn is_only_counts(&self) -> bool {
         !self.ended && self.error.is_none() && self.leftover.is_empty()
@@ -68,27 +101,26 @@ impl Handover {
 
 impl Stream {
     pub(super) fn is_closing(&self) -> bool {
-        self.ending.as_ref().is_some_and(|ending| ending.closing)
+        matches!(self.ending, Ending::Closing(_) | Ending::Abandoned)
     }
 
-    fn begin_ending(&mut self, kernel: &mut dyn Kernel, closing: bool) {
+    fn begin_ending(&mut self, kernel: &mut dyn Kernel, ending: fn(Timer) -> Ending) {
         let since = kernel.now();
-        let until = since + self.policy.handshake_timeout;
-        self.ending = Some(Ending { closing, since, until, overdue: false, enlarged: false });
+        self.ending = ending(Timer { since, until: since + self.policy.handshake_timeout, has_enlarged_buffer: false });
         self.revise();
     }
 
     /// The last descriptor of the last holder is being closed. Keep the socket open until [`Stream::is_settled`].
     pub fn close(&mut self, kernel: &mut dyn Kernel) {
-        if self.is_clear() {
+        if self.is_off_lane() {
             if !self.leftover.is_empty() {
                 kernel.set_abortive(true);
             }
             return self.end_search();
         }
         self.advance(kernel);
-        self.begin_ending(kernel, true);
-        let first_bytes_wait = self.policy.start != Start::Lazy && self.best.is_none() && !self.spool.is_empty();
+        self.begin_ending(kernel, Ending::Closing);
+        let first_bytes_wait = self.policy.start != Start::Lazy && self.totals.best.is_none() && !self.spool.is_empty();
         // A program that asks for a reset gets it before close returns.
         let aborts = !self.is_live() && !self.lacks_required_lane() && kernel.program_aborts();
         let goes_on = self.is_live() || (self.is_holding() && first_bytes_wait && !aborts);
@@ -96,8 +128,8 @@ impl Stream {
             self.stop_seeking(kernel);
         }
         self.advance(kernel);
-        if let Some(ending) = self.ending.as_mut().filter(|_| aborts) {
-            ending.overdue = true;
+        if aborts {
+            self.ending.stop_waiting();
         }
     }
 
@@ -112,8 +144,8 @@ impl Stream {
 
     /// Someone else is about to use the socket, or may later. They can once [`Stream::is_settled`].
     pub fn release(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        if self.ending.is_none() {
-            self.begin_ending(kernel, false);
+        if let Ending::None = self.ending {
+            self.begin_ending(kernel, Ending::Releasing);
         }
         if self.spool.is_empty() && reason == Reason::Forked {
             // Whoever comes next holds their own first bytes for the lane.
@@ -124,46 +156,44 @@ impl Stream {
 
     /// Whether a close or a release has done all that it can.
     pub fn is_settled(&self) -> bool {
-        let overdue = self.ending.as_ref().is_some_and(|ending| ending.closing && ending.overdue);
-        (self.is_clear() && !self.search.is_seeking()) || overdue
+        (self.is_off_lane() && !self.search.is_seeking()) || matches!(self.ending, Ending::Abandoned)
     }
 
     /// Ends a release. What only this process knows moves into the handover.
     pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Handover {
-        self.ending = None;
+        self.ending = Ending::None;
         self.shut_reading(kernel);
         let mut debts = Debts::empty();
-        debts.set(Debts::ROOM, std::mem::take(&mut self.owes_room));
-        debts.set(Debts::HIDDEN_RESET, self.hides_reset);
-        debts.set(Debts::SHUTDOWN, self.hides_reset && self.fin == Fin::Sent);
+        debts.set(Debts::ROOM, std::mem::take(&mut self.spool.owes_room));
+        debts.set(Debts::HIDDEN_RESET, self.errors.hides_reset);
+        debts.set(Debts::SHUTDOWN, self.errors.hides_reset && self.fin == Fin::Sent);
         Handover {
-            consumed: self.edges.arrivals + self.received.total(),
+            consumed: self.totals.edges.arrivals + self.totals.received.total(),
             debts,
-            tcp_written: self.tcp_written,
-            tcp_read: self.tcp_read,
+            tcp: self.tcp,
             pinned: self.reason.filter(|_| self.search.is_over()),
             ended: std::mem::replace(&mut self.receiving, Receiving::Tcp) == Receiving::Ended,
             leftover: std::mem::take(&mut self.leftover).as_slice().to_vec(),
-            error: self.error.take(),
+            error: self.errors.pending.take(),
         }
     }
 
-    /// Forgets all but the totals, since another process has used the socket meanwhile.
+    /// Forgets all but the totals and the loans, since another process has used the socket meanwhile.
     pub fn restart(&mut self, policy: Policy, now: Instant) {
-        let (fresh, send_limit) = (Self::new(policy, now), self.send_limit);
-        let (sent, received, best, lanes, edges) = (self.sent, self.received, self.best, self.lanes, self.edges);
-        *self = Self { sent, received, best, lanes, edges, revision: self.revision, offer: self.offer, ..fresh };
+        let (loans, send_limit) = (std::mem::take(&mut self.loans).without_promise(), self.spool.send_limit);
+        *self = Self { totals: self.totals, revision: self.revision, loans, ..Self::new(policy, now) };
         self.limit_sending(send_limit);
         self.revise();
     }
 
     /// Takes up a stream that this or another process has packed.
     pub fn unpack(&mut self, handover: Handover) {
-        (self.tcp_written, self.tcp_read) = (handover.tcp_written, handover.tcp_read);
-        (self.leftover, self.error) = (handover.leftover.into(), handover.error);
-        self.edges.arrivals = handover.consumed.saturating_sub(self.received.total());
-        self.owes_room = handover.debts.contains(Debts::ROOM);
-        self.hides_reset = handover.debts.contains(Debts::HIDDEN_RESET);
+        self.tcp = handover.tcp;
+        self.leftover = handover.leftover.into();
+        self.errors.pending = handover.error;
+        self.totals.edges.arrivals = handover.consumed.saturating_sub(self.totals.received.total());
+        self.spool.owes_room = handover.debts.contains(Debts::ROOM);
+        self.errors.hides_reset = handover.debts.contains(Debts::HIDDEN_RESET);
         if handover.debts.contains(Debts::SHUTDOWN) {
             self.fin = Fin::Sent;
         }
@@ -185,21 +215,23 @@ impl Stream {
     }
 
     pub(super) fn ending_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
-        let Some(ending) = self.ending.as_mut().filter(|ending| now >= ending.until) else { return };
+        let is_closing = self.is_closing();
+        let Some(timer) = self.ending.timer().filter(|timer| now >= timer.until) else { return };
         if self.sending != Sending::Tcp {
-            (ending.since, ending.until) = (now, now + self.policy.handshake_timeout);
+            timer.since = now;
+            timer.until = now + self.policy.handshake_timeout;
             return self.give_up(kernel, Reason::Stalled);
         }
         // A late answer would draw a reset from the closed socket, and with it would go all that is unacknowledged.
-        if ending.closing && (!self.spool.is_empty() || kernel.unacknowledged() != 0) {
-            ending.until = now + TICK;
+        if is_closing && (!self.spool.is_empty() || kernel.unacknowledged() != 0) {
+            timer.until = now + TICK;
             return;
         }
-        if self.receiving == Receiving::Expecting && now < ending.since + SEAL_WAIT {
-            ending.until = ending.since + SEAL_WAIT;
+        if self.receiving == Receiving::Expecting && now < timer.since + SEAL_WAIT {
+            timer.until = timer.since + SEAL_WAIT;
             return;
         }
-        ending.overdue = true;
+        self.ending.stop_waiting();
         if self.receiving == Receiving::Expecting && !self.peer_flags().contains(Flags::SEALED) {
             self.expect_no_seal();
         }
@@ -217,13 +249,18 @@ impl Stream {
         }
         // As in the kernel, payload that nobody will read resets the connection, and what is unsent goes with it.
         let mut peek = || kernel.receive(&mut Sink::new(&mut [0]), libc::MSG_PEEK) == Ok(1);
-        if self.has_leftover() || (self.receiving == Receiving::Tcp && !self.is_clear() && peek()) {
+        if self.has_leftover() || (self.receiving == Receiving::Tcp && !self.is_off_lane() && peek()) {
             self.abort(kernel, self.reason.unwrap_or(Reason::HalfClosed));
         }
     }
 
     fn close_lane(&mut self, kernel: &mut dyn Kernel) {
         self.end_offer();
+        // A receive that is under way gets its bytes first.
+        self.gather_targets();
+        if self.loans.open_targets != 0 {
+            return;
+        }
         if !self.our_flags().contains(Flags::CLOSED) {
             let unread = self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
             if unread {
@@ -235,13 +272,15 @@ impl Stream {
         // The lane's bytes count only with the seal, which a reset could still overtake.
         let has_seal = self.peer_flags().contains(Flags::LIVE) || kernel.unacknowledged() == 0;
         if !has_seal {
-            self.start_watch(kernel);
+            self.start_stall_check(kernel);
         } else if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
             self.settle_zcopy();
             self.lane = None;
             self.end_search();
-            (self.sending, self.receiving, self.fin) = (Sending::Tcp, Receiving::Ended, Fin::Sent);
-            self.link = None;
+            self.sending = Sending::Tcp;
+            self.receiving = Receiving::Ended;
+            self.fin = Fin::Sent;
+            self.exchange = None;
             self.revise();
         }
     }

@@ -4,14 +4,16 @@
 //! those bytes. The receiver drops what its program has had, and answers with its own marker. This needs nothing from
 //! the lane, so it works over a dead one.
 
-use super::watch::Watch;
+use super::close::Ending;
+use super::stall::StallCheck;
 use super::{Fin, Kernel, Receiving, Sending, Start, Stream, TROUBLE};
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason, Record};
 
 impl Stream {
-    /// Moves the stream to TCP. It has arrived when [`Stream::is_clear`].
+    /// Moves the stream to TCP. It has arrived when [`Stream::is_off_lane`].
     pub fn hand_back(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
         self.advance(kernel);
         self.engage_if_required(kernel);
@@ -24,15 +26,15 @@ impl Stream {
     }
 
     fn engage_if_required(&mut self, kernel: &mut dyn Kernel) {
-        if self.lacks_required_lane() && self.ending.is_none() {
+        if self.lacks_required_lane() && matches!(self.ending, Ending::None) {
             self.engage(kernel);
         }
     }
 
     /// The lane has failed in a way that only its owner could see.
     pub fn handle_lane_down(&mut self, kernel: &mut dyn Kernel) {
-        if let (Some(_), Some(link)) = (&self.lane, &mut self.link) {
-            link.theirs.flags |= Flags::DOWN;
+        if let (Some(_), Some(exchange)) = (&self.lane, &mut self.exchange) {
+            exchange.theirs.flags |= Flags::DOWN;
             self.advance(kernel);
         }
     }
@@ -45,7 +47,7 @@ impl Stream {
         } else if self.lacks_required_lane() && !self.search.is_over() {
             return self.fail_required(kernel, reason);
         }
-        self.owes_room = self.has_own_room() && !self.hides_reset;
+        self.spool.owes_room = self.has_own_room() && !self.errors.hides_reset;
         if matches!(self.sending, Sending::Sealed | Sending::Lane) {
             self.recall(Some(reason));
         }
@@ -69,8 +71,8 @@ impl Stream {
     }
 
     fn say_left(&mut self, reason: Reason) {
-        if let Some(link) = self.link.as_mut().filter(|link| !link.ours.flags.contains(Flags::LEFT)) {
-            link.ours.reason = Some(reason);
+        if let Some(exchange) = self.exchange.as_mut().filter(|exchange| !exchange.ours.flags.contains(Flags::LEFT)) {
+            exchange.ours.reason = Some(reason);
             self.publish(Flags::LEFT);
         }
     }
@@ -100,76 +102,61 @@ impl Stream {
     /// Puts what the peer has not consumed in front of the spool, behind a marker if there is a reason for one.
     fn recall(&mut self, marker: Option<Reason>) {
         self.end_offer();
-        let Some(link) = &mut self.link else { return };
+        let Some(exchange) = &mut self.exchange else { return };
         let mut held = Vec::new();
         let offset = self.lane.as_mut().map_or(0, |lane| lane.recall(&mut held));
-        link.recalled = offset..offset + held.len() as u64;
+        exchange.recalled = offset..offset + held.len() as u64;
         let consumed = self.lane.as_mut().map_or(0, |lane| lane.unread().0 as u32);
-        self.sent.shift_to_tcp(held.len());
-        let marker = marker.map(|reason| Record::Marker { offset, reason, consumed }.encode(&link.ours.nonce));
-        self.spool = [marker.as_ref().map_or(&[][..], |bytes| bytes), &held, self.spool.as_slice()].concat().into();
+        self.totals.sent.shift_to_tcp(held.len());
+        let marker = marker.map(|reason| Record::Marker { offset, reason, consumed }.encode(&exchange.ours.nonce));
+        self.spool.bytes =
+            [marker.as_ref().map_or(&[][..], |bytes| bytes), &held, self.spool.bytes.as_slice()].concat().into();
     }
 
     /// Gives the kernel what the spool holds, and then any FIN that is owed.
     pub(super) fn flush(&mut self, kernel: &mut dyn Kernel) {
         if self.sending == Sending::Tcp && !self.spool.is_empty() {
-            self.guard_spool(kernel);
+            self.spool.guard(kernel);
             self.write_spool(kernel);
-            if !self.spool.is_empty() && self.ending.as_mut().is_some_and(|ending| ending.first_enlargement()) {
+            if !self.spool.is_empty() && self.ending.may_enlarge_buffer() {
                 kernel.enlarge();
                 self.write_spool(kernel);
             }
             kernel.push();
         }
-        self.guard_spool(kernel);
+        self.spool.guard(kernel);
         if self.sending == Sending::Tcp && self.spool.is_empty() && self.fin == Fin::Owed {
             let _ = kernel.shutdown(libc::SHUT_WR);
             self.fin = Fin::Sent;
             self.revise();
         }
-        if self.owes_room && self.sending == Sending::Tcp && self.spool.is_empty() && kernel.poll(libc::POLLOUT) != 0 {
+        if self.spool.owes_room && self.sending == Sending::Tcp && self.spool.is_empty() && kernel.has(Events::OUT) {
             self.owe_no_room();
         }
     }
 
     fn write_spool(&mut self, kernel: &mut dyn Kernel) {
         while !self.spool.is_empty() {
-            match kernel.send(&mut Source::new(self.spool.as_slice()), 0) {
+            match kernel.send(&mut Source::new(self.spool.bytes.as_slice()), 0) {
                 Ok(count) => {
-                    self.tcp_written += count as u64;
-                    self.spool.pop(count);
+                    self.tcp.written += count as u64;
+                    self.spool.bytes.pop(count);
                 }
                 Err(Errno::AGAIN) => return,
                 Err(error) => {
                     self.latch(error);
-                    self.spool.clear();
+                    self.spool.bytes.clear();
                 }
             }
         }
         self.revise();
     }
 
-    /// While accepted bytes exist only in this process, its death must show as a reset, and not as a clean end.
-    pub(super) fn guard_spool(&mut self, kernel: &mut dyn Kernel) {
-        if self.abortive == self.spool.is_empty() {
-            self.abortive = !self.abortive;
-            kernel.set_abortive(self.abortive);
-        }
-    }
-
-    /// Keeps an error for the program: the kernel reports each only once. EPIPE comes again by itself.
-    pub(super) fn latch(&mut self, error: Errno) {
-        if error != Errno::PIPE && !self.has_shown_reset && self.receiving != Receiving::Ended {
-            self.error.get_or_insert(error);
-            self.revise();
-        }
-    }
-
     /// Acts on the peer's status, and on the lane's own faults.
     pub(super) fn heed_peer(&mut self, kernel: &mut dyn Kernel) {
         self.update_peer_status();
-        let Some(link) = &self.link else { return };
-        let (flags, reason) = (link.theirs.flags, link.theirs.reason.unwrap_or(Reason::LinkDown));
+        let Some(exchange) = &self.exchange else { return };
+        let (flags, reason) = (exchange.theirs.flags, exchange.theirs.reason.unwrap_or(Reason::LinkDown));
         if !flags.intersects(TROUBLE) {
             return;
         }
@@ -182,7 +169,7 @@ impl Stream {
         }
         if self.receiving == Receiving::Expecting
             && flags & (Flags::LEFT | Flags::SEALED) == Flags::LEFT
-            && link.ours.flags.contains(Flags::DRAINED)
+            && exchange.ours.flags.contains(Flags::DRAINED)
         {
             self.expect_no_seal();
         }
@@ -204,19 +191,20 @@ impl Stream {
         }
         self.settle_zcopy();
         self.update_peer_status();
-        let (Some(mut lane), Some(link)) = (self.lane.take(), &mut self.link) else { return };
-        if matches!(self.receiving, Receiving::Expecting | Receiving::Lane) && link.ours.flags.contains(Flags::DRAINED)
+        let (Some(mut lane), Some(exchange)) = (self.lane.take(), &mut self.exchange) else { return };
+        if matches!(self.receiving, Receiving::Expecting | Receiving::Lane)
+            && exchange.ours.flags.contains(Flags::DRAINED)
         {
             let (consumed, count) = lane.unread();
             let mut bytes = vec![0; count];
             let count = lane.read(&mut Sink::new(&mut bytes), true);
             bytes.truncate(count);
-            link.received = consumed + count as u64;
+            exchange.received = consumed + count as u64;
             self.leftover = bytes.into();
             let is_promised = lane.zcopy().is_some_and(|zcopy| zcopy.take_promise());
-            self.promised_after = is_promised.then(|| self.received.total() + count as u64);
+            self.loans.promised_after = is_promised.then(|| self.totals.received.total() + count as u64);
         }
-        self.watch = Watch::default();
+        self.stall = StallCheck::default();
         self.revise();
     }
 
@@ -240,7 +228,7 @@ impl Stream {
         while let Receiving::Skipping(count @ 1..) = self.receiving {
             match kernel.receive(&mut Sink::discard(count as usize), 0) {
                 Ok(skipped @ 1..) => {
-                    self.tcp_read += skipped as u64;
+                    self.tcp.read += skipped as u64;
                     self.set_receiving(Receiving::Skipping(count - skipped as u64));
                 }
                 Err(Errno::AGAIN) => break,
@@ -258,14 +246,14 @@ impl Stream {
     /// Drops the leftover once the kernel has its repeat, since an escape needs the bytes there. Dropping it sooner
     /// would take back what poll and FIONREAD have told the program.
     fn leave_reading_to_kernel(&mut self, kernel: &mut dyn Kernel) {
-        let is_cut_off = kernel.poll(libc::POLLRDHUP) != 0;
-        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp_read), self.leftover.len() as u64);
+        let is_cut_off = kernel.has(Events::RDHUP);
+        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp.read), self.leftover.len() as u64);
         let due = len + u64::from(self.awaits_only_repeats() && !is_cut_off);
         let needed = match self.ending {
-            None => due,
-            Some(_) if self.is_closing() => 0,
+            Ending::None => due,
+            Ending::Closing(_) | Ending::Abandoned => 0,
             // The kernel may have no room for it all, and nobody reads meanwhile.
-            Some(_) => due.min(1),
+            Ending::Releasing(_) | Ending::ReleaseOverdue(_) => due.min(1),
         };
         if repeated >= needed {
             self.leftover.clear();
@@ -278,23 +266,23 @@ impl Stream {
 
     fn read_marker(&mut self, kernel: &mut dyn Kernel) {
         let mut bytes = [0; Record::LEN];
-        while let Some(link) = &mut self.link {
-            let count = match kernel.receive(&mut Sink::new(&mut bytes[link.record.len()..]), 0) {
+        while let Some(exchange) = &mut self.exchange {
+            let count = match kernel.receive(&mut Sink::new(&mut bytes[exchange.record.len()..]), 0) {
                 Ok(count @ 1..) => count,
                 Err(Errno::AGAIN) => return,
                 end => return self.peer_gone(kernel, end.err()),
             };
-            self.tcp_read += count as u64;
-            link.record.extend_from_slice(&bytes[link.record.len()..][..count]);
-            let whole = <&[u8; Record::LEN]>::try_from(link.record.as_slice()).ok();
-            match whole.map(|whole| Record::decode(whole, &link.theirs.nonce)) {
+            self.tcp.read += count as u64;
+            exchange.record.extend_from_slice(&bytes[exchange.record.len()..][..count]);
+            let whole = <&[u8; Record::LEN]>::try_from(exchange.record.as_slice()).ok();
+            match whole.map(|whole| Record::decode(whole, &exchange.theirs.nonce)) {
                 Some(Some(Record::Marker { offset, reason, consumed })) => {
                     self.resume_at(kernel, offset, reason);
                     return self.correct_counts(consumed);
                 }
-                None if Record::may_start_with(&link.record, &link.theirs.nonce) => {}
+                None if Record::may_start_with(&exchange.record, &exchange.theirs.nonce) => {}
                 // A peer that has heard of our close sends its payload without a marker.
-                _ if link.ours.flags.contains(Flags::CLOSED) => return self.peer_gone(kernel, None),
+                _ if exchange.ours.flags.contains(Flags::CLOSED) => return self.peer_gone(kernel, None),
                 _ => return self.abort(kernel, Reason::BadPeer),
             }
         }
@@ -302,18 +290,18 @@ impl Stream {
 
     /// Credit lags, so bytes that the peer had read from the lane may have been recalled, and counted for TCP.
     fn correct_counts(&mut self, consumed: u32) {
-        let Some(recalled) = self.link.as_ref().map(|link| link.recalled.clone()) else { return };
+        let Some(recalled) = self.exchange.as_ref().map(|exchange| exchange.recalled.clone()) else { return };
         let repeated = u64::from(consumed.wrapping_sub(recalled.start as u32));
         if repeated <= recalled.end - recalled.start {
-            self.sent.shift_to_lane(repeated as usize);
+            self.totals.sent.shift_to_lane(repeated as usize);
         }
     }
 
     fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64, reason: Reason) {
         self.leave_once(kernel, reason);
         self.drop_lane();
-        let Some(link) = self.link.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
-        let consumed = link.received - self.leftover.len() as u64;
+        let Some(exchange) = self.exchange.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
+        let consumed = exchange.received - self.leftover.len() as u64;
         match consumed.checked_sub(offset) {
             Some(repeated) => self.set_receiving(Receiving::Skipping(repeated)),
             None => self.abort(kernel, Reason::BadPeer),
@@ -329,35 +317,35 @@ impl Stream {
         }
         let has_failed = self.lane.as_mut().is_none_or(|lane| lane.refresh().contains(Flags::DOWN));
         self.drop_lane();
-        let Some(link) = &self.link else { return };
-        let flags = link.theirs.flags;
-        let immediate = link.traits.kind.is_immediate;
+        let Some(exchange) = &self.exchange else { return };
+        let flags = exchange.theirs.flags;
+        let immediate = exchange.traits.kind.is_immediate;
         // Our own marker draws a reset from a closed socket, so after one a reset says nothing.
-        let error = error.or(self.error.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
+        let error = error.or(self.errors.pending.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
         let died_whole = immediate && flags & (Flags::LIVE | Flags::LEFT | Flags::CLOSED) == Flags::LIVE;
         let error = match error.filter(|&error| error != Errno::PIPE) {
             _ if self.is_closing() => None,
             // A reset after a FIN fails only sends.
             _ if flags.contains(Flags::ENDED | Flags::RESET) && self.fin == Fin::Open => Some(Errno::PIPE),
             _ if flags.contains(Flags::ENDED) => None,
-            None if died_whole && link.recalled.is_empty() => None,
+            None if died_whole && exchange.recalled.is_empty() => None,
             error => Some(error.unwrap_or(Errno::CONNRESET)),
         };
         if flags.contains(Flags::LIVE) {
-            self.best = Some(link.traits.kind);
+            self.totals.best = Some(exchange.traits.kind);
             self.reason = self.reason.filter(|&reason| wrote_marker && reason != Reason::LinkDown);
         }
         // Only bytes that the peer surely never read may draw a reset.
         let is_sure = !wrote_marker && (immediate || !has_failed);
-        self.hides_reset = error.is_none() && !is_sure;
+        self.errors.hides_reset = error.is_none() && !is_sure;
         // On TCP, a FIN each way would have ended the connection before the peer left its bytes unread.
         let had_ended = self.fin != Fin::Open && flags.contains(Flags::ENDED) && !self.is_closing();
         let was_over = had_ended && flags & (Flags::CLOSED | Flags::RESET) != Flags::CLOSED;
         if was_over {
             kernel.reset();
         }
-        if self.hides_reset || self.is_closing() || was_over {
-            self.spool.clear();
+        if self.errors.hides_reset || self.is_closing() || was_over {
+            self.spool.bytes.clear();
         }
         self.end_with(kernel, error);
     }
@@ -365,17 +353,18 @@ impl Stream {
     /// Nothing more will arrive. Without an error, what the peer never read goes to the kernel, and draws its reset.
     fn end_with(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
         if error.is_some() {
-            self.spool.clear();
+            self.spool.bytes.clear();
             kernel.reset();
         }
-        self.error = error.filter(|_| !self.has_shown_reset);
-        self.owes_room = false;
+        self.errors.pending = error.filter(|_| !self.errors.has_shown_reset);
+        self.spool.owes_room = false;
         self.end_search();
-        self.watch = Watch::default();
-        if let Some(link) = &mut self.link {
-            link.ours.flags |= Flags::LEFT;
+        self.stall = StallCheck::default();
+        if let Some(exchange) = &mut self.exchange {
+            exchange.ours.flags |= Flags::LEFT;
         }
-        (self.sending, self.receiving) = (Sending::Tcp, Receiving::Ended);
+        self.sending = Sending::Tcp;
+        self.receiving = Receiving::Ended;
         self.revise();
     }
 }

@@ -3,6 +3,7 @@
 use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
+use crate::sys::poll::Events;
 use crate::wire::Nonce;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,11 @@ pub trait Kernel {
     fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize>;
     fn shutdown(&mut self, how: i32) -> Result<()>;
     /// The poll events that the socket has now.
-    fn poll(&mut self, events: i16) -> i16;
+    fn poll(&mut self, wanted: Events) -> Events;
+    /// Whether it has one of these, or an error or a hang-up.
+    fn has(&mut self, wanted: Events) -> bool {
+        !self.poll(wanted).is_empty()
+    }
     fn state(&mut self) -> TcpState;
 
     /// How many bytes have ever arrived on the socket, read or not. A FIN counts as one.

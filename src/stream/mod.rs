@@ -11,32 +11,42 @@
 //! Whoever owns a stream calls it for the program, and between calls watches what [`Stream::needs`] names.
 
 mod close;
+mod copy;
+mod errors;
 mod handback;
 mod kernel;
-mod offer;
-mod queue;
+mod loans;
 mod readiness;
+mod receive;
 mod search;
+mod send;
+mod spool;
+mod stall;
 mod switch;
 #[cfg(test)]
 mod tests;
-mod transfer;
-mod watch;
+mod wait;
 
-use std::collections::VecDeque;
-use std::os::fd::RawFd;
 use std::time::Duration;
 
+use close::Ending;
 pub use close::{Debts, Handover};
+use errors::Errors;
 pub use kernel::{Kernel, TcpState};
-use queue::Queue;
-pub use readiness::Edges;
+use loans::Loans;
+pub use readiness::{Backlog, Edges};
+pub use receive::Receiver;
 use search::Search;
+pub use send::{LARGE, SendTerms, Sender, Writes};
+use spool::{Queue, Spool};
+use stall::StallCheck;
+pub use wait::{Progress, Wait};
 
 use crate::lane::{Kind, Lane, Traits, WakeFor};
 use crate::observe::Counts;
-use crate::sys::Errno;
 use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason, Status};
 
 /// When a stream seeks a lane, and how long it waits for one.
@@ -98,8 +108,8 @@ enum Fin {
     Sent,
 }
 
-/// What is known of the latest lane. It outlives the lane, until the peer's last record has been read.
-struct Link {
+/// What the two ends have told each other of the latest lane. It outlives the lane, until the peer's last record has been read.
+struct Exchange {
     traits: Traits,
     ours: Status,
     theirs: Status,
@@ -118,45 +128,37 @@ pub struct Stream {
     receiving: Receiving,
     fin: Fin,
     read_fin: Fin,
+    search: Search,
+    ending: Ending,
     lane: Option<Box<dyn Lane>>,
-    link: Option<Box<Link>>,
-    /// Accepted bytes that neither the kernel nor the lane has yet.
-    spool: Queue,
-    /// How much the spool may hold while sends wait for a lane.
-    spool_limit: usize,
-    send_limit: usize,
-    /// The socket was writable before a change of path, so the next send must not be refused.
-    owes_room: bool,
-    hold_until: Instant,
+    exchange: Option<Box<Exchange>>,
+    spool: Spool,
     /// Unread bytes from a lane that is gone.
     leftover: Queue,
-    /// An error that the program has yet to see.
-    error: Option<Errno>,
-    /// Whether the program has seen ECONNRESET, which a connection gives once.
-    has_shown_reset: bool,
-    /// The peer has closed, and any reset from it may be our own doing. The program sees none until it sends.
-    hides_reset: bool,
-    /// Bytes through the kernel socket, records included.
-    tcp_written: u64,
-    tcp_read: u64,
-    abortive: bool,
-    search: Search,
-    watch: watch::Watch,
-    offer: offer::Offer,
-    /// Targets that the lane still has, and the counts of those before them.
-    open_targets: usize,
-    closed_targets: VecDeque<usize>,
-    /// The count of received bytes after which those of a lost lane's offer come.
-    promised_after: Option<u64>,
-    past_cache_counts: (u64, u64),
-    ending: Option<close::Ending>,
+    loans: Loans,
+    stall: StallCheck,
+    errors: Errors,
+    tcp: TcpOffsets,
+    totals: Totals,
     policy: Policy,
+    reason: Option<Reason>,
+    revision: u32,
+}
+
+/// Bytes through the kernel socket, records included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TcpOffsets {
+    pub written: u64,
+    pub read: u64,
+}
+
+/// What this process has done with the stream, over all lanes and changes of owner.
+#[derive(Clone, Copy, Default)]
+struct Totals {
     sent: Counts,
     received: Counts,
     best: Option<&'static Kind>,
-    reason: Option<Reason>,
     lanes: u32,
-    revision: u32,
     /// Its `arrivals` are only those that `received` and the unread bytes leave out: earlier lanes' offers, and what
     /// other processes have read.
     edges: Edges,
@@ -166,13 +168,24 @@ pub struct Stream {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Needs {
     /// Call [`Stream::advance`] on any of these poll events of the TCP socket.
-    pub tcp: i16,
+    pub tcp: Events,
     /// Call [`Stream::handle_bell`] when the bell rings.
     pub bell: bool,
     /// Look for a lane, for [`Stream::handle_lane`] or [`Stream::handle_no_lane`].
     pub seeking: bool,
     /// Call [`Stream::handle_timeout`] then.
     pub deadline: Option<Instant>,
+}
+
+impl Needs {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            tcp: self.tcp | other.tcp,
+            bell: self.bell || other.bell,
+            seeking: self.seeking || other.seeking,
+            deadline: Instant::earliest(self.deadline, other.deadline),
+        }
+    }
 }
 
 /// Any of these takes a call off the fast path.
@@ -185,36 +198,20 @@ impl Stream {
             receiving: Receiving::Tcp,
             fin: Fin::Open,
             read_fin: Fin::Open,
-            lane: None,
-            link: None,
-            spool: Queue::default(),
-            spool_limit: policy.ring_size,
-            send_limit: usize::MAX,
-            owes_room: false,
-            hold_until: now,
-            leftover: Queue::default(),
-            error: None,
-            has_shown_reset: false,
-            hides_reset: false,
-            tcp_written: 0,
-            tcp_read: 0,
-            abortive: false,
             search: Search::new(&policy, now),
-            watch: watch::Watch::default(),
-            offer: offer::Offer::None,
-            open_targets: 0,
-            closed_targets: VecDeque::new(),
-            promised_after: None,
-            past_cache_counts: (0, 0),
-            ending: None,
+            ending: Ending::None,
+            lane: None,
+            exchange: None,
+            spool: Spool::new(policy.ring_size),
+            leftover: Queue::default(),
+            loans: Loans::default(),
+            stall: StallCheck::default(),
+            errors: Errors::default(),
+            tcp: TcpOffsets::default(),
+            totals: Totals::default(),
             policy,
-            sent: Counts::default(),
-            received: Counts::default(),
-            best: None,
             reason: Some(Reason::ShortLived),
-            lanes: 0,
             revision: 1,
-            edges: Edges::default(),
         }
     }
 
@@ -250,29 +247,28 @@ impl Stream {
     pub fn handle_timeout(&mut self, kernel: &mut dyn Kernel) {
         self.advance(kernel);
         let now = kernel.now();
-        if self.is_holding() && now >= self.hold_until {
+        if self.is_holding() && now >= self.spool.hold_until {
             self.end_hold(kernel);
         }
         self.search_timeout(kernel, now);
-        self.watch_timeout(kernel, now);
+        self.stall_timeout(kernel, now);
         self.ending_timeout(kernel, now);
         self.revise();
         self.advance(kernel);
     }
 
     pub fn needs(&self) -> Needs {
-        let when = |wanted: bool, events: i16| if wanted { events } else { 0 };
-        let awaits_room = self.sending == Sending::Tcp && (!self.spool.is_empty() || self.owes_room);
+        let awaits_room = self.sending == Sending::Tcp && (!self.spool.is_empty() || self.spool.owes_room);
         let deadlines = [
-            self.is_holding().then_some(self.hold_until),
+            self.is_holding().then_some(self.spool.hold_until),
             self.search.deadline(),
-            self.watch.deadline(),
-            self.ending.as_ref().and_then(close::Ending::deadline),
+            self.stall.deadline(),
+            self.ending.deadline(),
         ];
         Needs {
-            tcp: when(self.reads_records() || self.is_closing(), libc::POLLIN)
-                | when(self.sending == Sending::Holding, libc::POLLRDHUP)
-                | when(awaits_room || self.may_seal(), libc::POLLOUT),
+            tcp: Events::IN.when(self.reads_records() || self.is_closing())
+                | Events::RDHUP.when(self.sending == Sending::Holding)
+                | Events::OUT.when(awaits_room || self.may_seal()),
             bell: self.wants_bell(),
             seeking: self.search.is_seeking(),
             deadline: deadlines.into_iter().flatten().min(),
@@ -297,7 +293,7 @@ impl Stream {
     }
 
     /// Whether the kernel socket carries nothing of ours, and we owe it nothing.
-    pub fn is_clear(&self) -> bool {
+    pub fn is_off_lane(&self) -> bool {
         self.sending == Sending::Tcp
             && !self.reads_records()
             && self.lane.is_none()
@@ -307,8 +303,8 @@ impl Stream {
 
     /// Whether the kernel socket alone gives the program the right answers.
     pub fn is_plain(&self) -> bool {
-        let holds_nothing = self.leftover.is_empty() && self.error.is_none() && !self.owes_room;
-        self.is_clear() && self.receiving == Receiving::Tcp && holds_nothing
+        let holds_nothing = self.leftover.is_empty() && self.errors.pending.is_none() && !self.spool.owes_room;
+        self.is_off_lane() && self.receiving == Receiving::Tcp && holds_nothing
     }
 
     /// Whether it is plain, and will stay so.
@@ -318,38 +314,38 @@ impl Stream {
 
     /// Tells one lane from the next, whose descriptors may have the same numbers.
     pub fn lane_number(&self) -> Option<u32> {
-        self.lane.as_ref().map(|_| self.lanes)
+        self.lane.as_ref().map(|_| self.totals.lanes)
     }
 
-    pub fn bell(&self) -> Option<RawFd> {
+    pub fn bell(&self) -> Option<Fd> {
         self.lane.as_ref().map(|lane| lane.bell())
     }
 
     /// Call [`Stream::handle_lane_down`] when this is readable.
-    pub fn alarm(&self) -> Option<RawFd> {
+    pub fn alarm(&self) -> Option<Fd> {
         self.lane.as_ref().and_then(|lane| lane.alarm())
     }
 
     /// The bytes sent and received so far.
     pub fn counts(&self) -> (Counts, Counts) {
-        (self.sent, self.received)
+        (self.totals.sent, self.totals.received)
     }
 
     /// Counts a send that went straight to the kernel, once the stream is kernel-only.
     pub fn count_direct_send(&mut self, count: usize) {
-        self.sent.tcp += count as u64;
-        self.tcp_written += count as u64;
+        self.totals.sent.tcp += count as u64;
+        self.tcp.written += count as u64;
     }
 
     /// As [`Stream::count_direct_send`].
     pub fn count_direct_receive(&mut self, count: usize) {
-        self.received.tcp += count as u64;
-        self.tcp_read += count as u64;
+        self.totals.received.tcp += count as u64;
+        self.tcp.read += count as u64;
     }
 
     /// The best lane that it has had.
     pub fn best_lane(&self) -> Option<&'static Kind> {
-        self.best
+        self.totals.best
     }
 
     /// Why it is on TCP, if it is.
@@ -371,7 +367,7 @@ impl Stream {
     }
 
     fn wants_bell(&self) -> bool {
-        self.lane.is_some() && (!self.is_live() || self.watch.backed_up || self.is_closing())
+        self.lane.is_some() && (!self.is_live() || self.stall.backed_up || self.is_closing())
     }
 
     fn revise(&mut self) {
@@ -390,21 +386,21 @@ impl Stream {
 
     /// Adds to this end's status, and shows it to the peer if the lane is still there.
     fn publish(&mut self, flags: Flags) {
-        let Some(link) = &mut self.link else { return };
-        link.ours.flags |= flags;
+        let Some(exchange) = &mut self.exchange else { return };
+        exchange.ours.flags |= flags;
         if let Some(lane) = &mut self.lane {
-            lane.publish(link.ours);
-            self.watch.backed_up = lane.is_backed_up();
+            lane.publish(exchange.ours);
+            self.stall.backed_up = lane.is_backed_up();
         }
         self.revise();
     }
 
     fn our_flags(&self) -> Flags {
-        self.link.as_ref().map_or(Flags::empty(), |link| link.ours.flags)
+        self.exchange.as_ref().map_or(Flags::empty(), |exchange| exchange.ours.flags)
     }
 
     /// The peer's flags, as last seen off the fast path.
     fn peer_flags(&self) -> Flags {
-        self.link.as_ref().map_or(Flags::empty(), |link| link.theirs.flags)
+        self.exchange.as_ref().map_or(Flags::empty(), |exchange| exchange.theirs.flags)
     }
 }

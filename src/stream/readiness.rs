@@ -1,16 +1,27 @@
 //! What poll says of a stream.
 
-use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, POLLRDBAND, POLLRDHUP, POLLRDNORM, POLLWRBAND, POLLWRNORM};
-
-use super::offer::Offer;
+use super::loans::Offer;
 use super::{Fin, Kernel, Receiving, Sending, Stream};
 use crate::lane::WakeFor;
+use crate::sys::poll::Events;
 use crate::wire::Flags;
 
-const READABLE: i16 = POLLIN | POLLRDNORM;
-const WRITABLE: i16 = POLLOUT | POLLWRNORM;
-const INPUT: i16 = READABLE | POLLPRI | POLLRDBAND | POLLRDHUP;
-const OUTPUT: i16 = WRITABLE | POLLWRBAND;
+/// Bytes that wait in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Backlog {
+    pub in_library: usize,
+    /// Whether the bytes in the kernel socket are the program's too.
+    pub includes_kernel: bool,
+}
+
+impl Backlog {
+    /// The kernel alone has them.
+    pub const IN_KERNEL: Self = Self { in_library: 0, includes_kernel: true };
+
+    pub fn total(self, in_kernel: impl FnOnce() -> usize) -> usize {
+        self.in_library + if self.includes_kernel { in_kernel() } else { 0 }
+    }
+}
 
 /// Counters that move whenever the kernel would wake an edge-triggered waiter. A change of path moves none of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,95 +34,116 @@ pub struct Edges {
     pub wakes: u32,
 }
 
+const AT_END: Events = Events::READABLE.union(Events::RDHUP);
+
 impl Stream {
     /// The events for which the kernel socket speaks for the stream.
-    pub fn delegated(&self) -> i16 {
+    pub fn delegated(&self) -> Events {
         let input = self.receiving == Receiving::Tcp;
-        let output = self.sending == Sending::Tcp && self.spool.is_empty() && !self.hides_reset;
-        (if input { INPUT } else { 0 }) | (if output { OUTPUT } else { 0 })
+        let output = self.sending == Sending::Tcp && self.spool.is_empty() && !self.errors.hides_reset;
+        Events::INPUT.when(input) | Events::OUTPUT.when(output)
     }
 
     /// The events among `wanted` that the program would see now, with POLLERR and POLLHUP.
     #[inline]
-    pub fn poll(&mut self, kernel: &mut dyn Kernel, wanted: i16) -> i16 {
-        let events = match self.on_fast_path() {
+    pub fn poll(&mut self, kernel: &mut dyn Kernel, wanted: Events) -> Events {
+        let events = match self.refresh_live_lane() {
             Some(peer) => self.poll_lane_input(wanted, peer) | self.poll_output(kernel, wanted),
             None => self.poll_otherwise(kernel, wanted),
         };
-        let both_shut = events & POLLRDHUP != 0 && self.fin != Fin::Open;
-        (events | if both_shut { POLLHUP } else { 0 }) & (wanted | POLLERR | POLLHUP)
+        let is_shut_both_ways = events.contains(Events::RDHUP) && self.fin != Fin::Open;
+        (events | Events::HUP.when(is_shut_both_ways)) & (wanted | Events::UNASKED)
     }
 
     #[inline]
-    fn poll_lane_input(&mut self, wanted: i16, peer: Flags) -> i16 {
+    fn poll_lane_input(&mut self, wanted: Events, peer: Flags) -> Events {
         if peer.contains(Flags::ENDED) || self.is_read_shut() {
-            READABLE | POLLRDHUP
-        } else if wanted & READABLE != 0 && self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0) {
-            READABLE
-        } else {
-            0
+            return AT_END;
         }
+        let mut has_bytes = || self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
+        Events::READABLE.when(wanted.intersects(Events::READABLE) && has_bytes())
     }
 
     /// Whether the library itself would take a send of some size.
     #[inline]
     pub(super) fn has_own_room(&mut self) -> bool {
         match self.sending {
-            Sending::Lane => self.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable()),
-            Sending::Holding | Sending::Sealed => self.owes_room || self.spool_room() >= self.promised_room(),
-            Sending::Tcp => self.owes_room || self.hides_reset,
+            Sending::Lane => {
+                self.loans.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable())
+            }
+            Sending::Holding | Sending::Sealed => self.spool.owes_room || self.spool.room() >= self.promised_room(),
+            Sending::Tcp => self.spool.owes_room || self.errors.hides_reset,
         }
     }
 
     /// What a socket that is writable takes at least.
     pub(super) fn promised_room(&self) -> usize {
-        self.policy.ring_size.min(self.send_limit) / 4
+        self.policy.ring_size.min(self.spool.send_limit) / 4
     }
 
     #[inline]
-    fn poll_output(&mut self, kernel: &mut dyn Kernel, wanted: i16) -> i16 {
-        if wanted & WRITABLE == 0 {
-            return 0;
+    fn poll_output(&mut self, kernel: &mut dyn Kernel, wanted: Events) -> Events {
+        if !wanted.intersects(Events::WRITABLE) {
+            return Events::empty();
         } else if self.fin != Fin::Open || self.has_own_room() {
-            return WRITABLE;
+            return Events::WRITABLE;
         }
         if self.is_live() {
-            self.watch.refused = true;
-            self.start_watch(kernel);
+            self.stall.refused = true;
+            self.start_stall_check(kernel);
         }
-        0
+        Events::empty()
     }
 
-    fn poll_otherwise(&mut self, kernel: &mut dyn Kernel, wanted: i16) -> i16 {
+    fn poll_otherwise(&mut self, kernel: &mut dyn Kernel, wanted: Events) -> Events {
         self.catch_up(kernel);
         let delegated = self.delegated();
-        let from_kernel = if delegated == 0 { 0 } else { kernel.poll(delegated & (wanted | POLLRDHUP)) };
+        let from_kernel =
+            if delegated.is_empty() { delegated } else { kernel.poll(delegated & (wanted | Events::RDHUP)) };
         // While a record may come, a reset says nothing until it has been read in its turn.
         let from_kernel = if self.reads_records() { from_kernel & delegated } else { from_kernel };
         let input = match self.receiving {
             Receiving::Lane => self.poll_lane_input(wanted, self.peer_flags()),
-            Receiving::Ended => READABLE | POLLRDHUP,
-            _ if self.is_read_shut() || self.awaits_only_repeats() => READABLE | POLLRDHUP,
-            _ => 0,
+            Receiving::Ended => AT_END,
+            _ => AT_END.when(self.is_read_shut() || self.awaits_only_repeats()),
         };
-        let leftover = if self.has_leftover() { READABLE } else { 0 };
-        let error = if self.error.is_some() { POLLERR } else { 0 };
-        from_kernel | input | leftover | error | self.poll_output(kernel, wanted)
+        let own = Events::READABLE.when(self.has_leftover()) | Events::ERR.when(self.errors.pending.is_some());
+        from_kernel | input | own | self.poll_output(kernel, wanted)
     }
 
     /// Asks for the bell when any of `wanted` may have come about. Poll again before sleeping.
-    pub fn arm(&mut self, wanted: i16) {
+    pub fn arm(&mut self, wanted: Events) {
         if let Some(lane) = &mut self.lane {
-            lane.arm(WakeFor { data: wanted & READABLE != 0, room: wanted & WRITABLE != 0 });
+            lane.arm(WakeFor { data: wanted.intersects(Events::READABLE), room: wanted.intersects(Events::WRITABLE) });
+        }
+    }
+
+    /// What has arrived and is not read yet, with the bytes that are only on offer.
+    pub fn unread(&mut self, kernel: &mut dyn Kernel) -> Backlog {
+        if self.refresh_live_lane().is_none() {
+            self.catch_up(kernel);
+        }
+        let on_lane =
+            self.lane.as_mut().filter(|_| self.receiving == Receiving::Lane).map_or(0, |lane| lane.unread().1);
+        let leftover = if self.has_leftover() { self.leftover.len() } else { 0 };
+        Backlog { in_library: on_lane + leftover, includes_kernel: self.receiving == Receiving::Tcp }
+    }
+
+    /// What SIOCOUTQ counts. Bytes in the peer's ring count as acknowledged.
+    pub fn unsent(&self) -> Backlog {
+        Backlog {
+            in_library: self.spool.bytes.len(),
+            includes_kernel: matches!(self.sending, Sending::Tcp | Sending::Holding),
         }
     }
 
     /// Call this after [`Stream::poll`], which brings the stream up to date.
     pub fn edges(&mut self, kernel: &mut dyn Kernel) -> Edges {
-        let in_library = self.received.total() + if self.has_leftover() { self.leftover.len() as u64 } else { 0 };
+        let in_library =
+            self.totals.received.total() + if self.has_leftover() { self.leftover.len() as u64 } else { 0 };
         let beyond = match (self.receiving, &mut self.lane) {
             // The difference holds even if reads have passed the hooks by.
-            (Receiving::Tcp, _) => kernel.arrived().saturating_sub(self.tcp_read),
+            (Receiving::Tcp, _) => kernel.arrived().saturating_sub(self.tcp.read),
             (Receiving::Expecting, _) => 0,
             (Receiving::Lane, Some(lane)) => {
                 let has_ended = lane.refresh().contains(Flags::ENDED);
@@ -123,20 +155,20 @@ impl Stream {
         };
         // Any send that has passed the hooks by may have been refused.
         let written = if self.is_kernel_only() { kernel.written() } else { None };
-        let unseen = written.map_or(0, |written| written.wrapping_sub(self.tcp_written) as u32);
-        let Edges { arrivals, refusals, wakes } = self.edges;
+        let unseen = written.map_or(0, |written| written.wrapping_sub(self.tcp.written) as u32);
+        let Edges { arrivals, refusals, wakes } = self.totals.edges;
         Edges { arrivals: arrivals + in_library + beyond, refusals: refusals.wrapping_add(unseen), wakes }
     }
 
     /// The program has been told that the socket is full.
     #[inline]
     pub fn note_refusal(&mut self) {
-        self.edges.refusals = self.edges.refusals.wrapping_add(1);
+        self.totals.edges.refusals = self.totals.edges.refusals.wrapping_add(1);
     }
 
     /// The program has made a call that wakes all waiters.
     pub fn note_wake(&mut self) {
-        self.edges.wakes = self.edges.wakes.wrapping_add(1);
+        self.totals.edges.wakes = self.totals.edges.wakes.wrapping_add(1);
         self.revise();
     }
 }

@@ -73,7 +73,8 @@ impl Search {
 
 impl Stream {
     pub(super) fn end_search(&mut self) {
-        (self.search.phase, self.search.holds_first) = (Phase::Over, false);
+        self.search.phase = Phase::Over;
+        self.search.holds_first = false;
         self.revise();
     }
 
@@ -92,7 +93,7 @@ impl Stream {
 
     /// Whether payload may not go by TCP yet.
     pub fn lacks_required_lane(&self) -> bool {
-        self.policy.start == Start::Required && self.best.is_none()
+        self.policy.start == Start::Required && self.totals.best.is_none()
     }
 
     pub(super) fn note_traffic(&mut self, kernel: &mut dyn Kernel, bytes: usize) {
@@ -107,7 +108,7 @@ impl Stream {
     }
 
     /// Whether all business with an earlier lane is done. A seal that may never come is no reason to wait.
-    pub(super) fn is_tidy(&self) -> bool {
+    pub(super) fn is_done_with_last_lane(&self) -> bool {
         let awaits_record = match self.receiving {
             Receiving::Tcp => false,
             Receiving::Expecting => self.peer_flags().contains(Flags::SEALED),
@@ -118,12 +119,13 @@ impl Stream {
 
     fn seek(&mut self, kernel: &mut dyn Kernel) {
         let now = kernel.now();
-        (self.search.bytes, self.search.calls) = (0, 0);
+        self.search.bytes = 0;
+        self.search.calls = 0;
         let state = kernel.state();
         if state == TcpState::Ending || (self.fin != Fin::Open && !self.is_holding()) {
             return self.give_up(kernel, Reason::HalfClosed);
         }
-        let tidy = self.is_tidy();
+        let tidy = self.is_done_with_last_lane();
         if state == TcpState::Connecting || !tidy || now < self.search.not_before {
             let pause = self.policy.switch_age.max(Duration::from_millis(if tidy { 1 } else { 100 }));
             let wake = Some((now + pause).max(self.search.not_before));
@@ -134,7 +136,7 @@ impl Stream {
             return;
         }
         if std::mem::take(&mut self.search.holds_first) {
-            self.hold_until = now + self.policy.first_wait;
+            self.spool.hold_until = now + self.policy.first_wait;
             self.set_sending(Sending::Holding);
         }
         self.search.phase = Phase::Seeking { until: now + self.policy.handshake_timeout };
@@ -166,7 +168,7 @@ impl Stream {
     pub fn handle_no_lane(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
         if self.search.is_seeking() {
             // A device that has been there may come back.
-            let was_there = self.best.is_some() && matches!(reason, Reason::NoRdmaDevice | Reason::NoRdmaRoute);
+            let was_there = self.totals.best.is_some() && matches!(reason, Reason::NoRdmaDevice | Reason::NoRdmaRoute);
             self.give_up(kernel, if was_there { Reason::LinkDown } else { reason });
             self.advance(kernel);
         }
@@ -190,7 +192,7 @@ impl Stream {
         if !matches!(reason, Reason::Idle | Reason::Quiesced) {
             search.failures += 1;
         }
-        let hopeless = self.best.is_none()
+        let hopeless = self.totals.best.is_none()
             && search.failures >= if self.reason == Some(Reason::NoAnswer) { UNANSWERED_SEARCHES } else { FAILURES };
         if reason.is_lasting() || hopeless {
             return self.end_search();
@@ -200,11 +202,13 @@ impl Stream {
         let (pause, timed) = match reason {
             Reason::NoAnswer | Reason::Idle => (Duration::ZERO, false),
             Reason::Forked | Reason::Quiesced => (backed_off(2), true),
-            Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.best.is_none()),
-            Reason::LinkDown => (backed_off(15), self.best.is_none()),
+            Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.totals.best.is_none()),
+            Reason::LinkDown => (backed_off(15), self.totals.best.is_none()),
             _ => (backed_off(250), false),
         };
-        (search.bytes, search.calls, search.not_before) = (0, 0, now + pause);
+        search.bytes = 0;
+        search.calls = 0;
+        search.not_before = now + pause;
         search.phase = Phase::Resting { wake: timed.then_some(search.not_before) };
         self.revise();
     }

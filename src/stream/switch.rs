@@ -6,10 +6,11 @@
 
 use std::time::Duration;
 
-use super::{Fin, Kernel, Link, Receiving, Sending, Stream, TcpState};
+use super::{Exchange, Fin, Kernel, Receiving, Sending, Stream, TcpState};
 use crate::lane::Lane;
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason, Record, Status};
 
 /// An end seals within this time of its pause, or not at all. The peer relies on that, so no setting changes it.
@@ -35,9 +36,9 @@ impl Stream {
     fn check_for_pause(&mut self, kernel: &mut dyn Kernel) -> Result<[u8; 16], Reason> {
         if kernel.state() != TcpState::Open {
             Err(Reason::HalfClosed)
-        } else if !self.is_tidy() {
+        } else if !self.is_done_with_last_lane() {
             Err(Reason::NotDrained)
-        } else if kernel.written() != Some(self.tcp_written) {
+        } else if kernel.written() != Some(self.tcp.written) {
             Err(Reason::UntrackedIo)
         } else {
             kernel.nonce().ok_or(Reason::NoResources)
@@ -45,27 +46,31 @@ impl Stream {
     }
 
     fn pause(&mut self, kernel: &mut dyn Kernel, mut lane: Box<dyn Lane>, nonce: [u8; 16]) {
-        self.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && kernel.poll(libc::POLLOUT) != 0);
+        self.spool.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && kernel.has(Events::OUT));
         let traits = lane.traits();
-        lane.limit(self.send_limit);
+        lane.limit(self.spool.send_limit);
         let until = kernel.now() + self.policy.drain_wait * (1 << self.search.failures.min(2));
-        self.hold_until = if self.is_holding() { self.hold_until.max(until) } else { until };
+        self.spool.hold_until = if self.is_holding() { self.spool.hold_until.max(until) } else { until };
         // What is held must fit in the kernel if the switch fails, behind what is there already.
-        self.spool_limit =
-            traits.capacity.min(self.policy.ring_size).min(self.send_limit).saturating_sub(kernel.unacknowledged());
+        self.spool.limit = traits
+            .capacity
+            .min(self.policy.ring_size)
+            .min(self.spool.send_limit)
+            .saturating_sub(kernel.unacknowledged());
         kernel.push();
         // A seal from an earlier try may still be on its way, and only that try's nonce can tell.
-        let earlier = self.link.take().filter(|_| self.receiving == Receiving::Expecting);
+        let earlier = self.exchange.take().filter(|_| self.receiving == Receiving::Expecting);
         // This lane's seal must not vouch for what came by an unproven one.
         self.leftover.clear();
-        let theirs = Status { nonce: earlier.map(|link| link.theirs.nonce).unwrap_or_default(), ..Status::default() };
-        let ours = Status { nonce, tcp_written: self.tcp_written, ..Status::default() };
+        let theirs =
+            Status { nonce: earlier.map(|exchange| exchange.theirs.nonce).unwrap_or_default(), ..Status::default() };
+        let ours = Status { nonce, tcp_written: self.tcp.written, ..Status::default() };
         let seal_by = kernel.now() + SEAL_WINDOW;
-        let link = Link { traits, ours, theirs, seal_by, received: 0, recalled: 0..0, record: Vec::new() };
-        self.link = Some(Box::new(link));
+        let exchange = Exchange { traits, ours, theirs, seal_by, received: 0, recalled: 0..0, record: Vec::new() };
+        self.exchange = Some(Box::new(exchange));
         self.lane = Some(lane);
-        self.lanes = self.lanes.wrapping_add(1);
-        self.watch = Default::default();
+        self.totals.lanes = self.totals.lanes.wrapping_add(1);
+        self.stall = Default::default();
         self.search.found();
         self.set_sending(Sending::Holding);
         self.publish(Flags::PAUSED);
@@ -73,18 +78,18 @@ impl Stream {
 
     /// Copies the peer's status from the lane.
     pub(super) fn update_peer_status(&mut self) {
-        let (Some(lane), Some(link)) = (&mut self.lane, &mut self.link) else { return };
-        let flags = link.theirs.flags | lane.refresh();
+        let (Some(lane), Some(exchange)) = (&mut self.lane, &mut self.exchange) else { return };
+        let flags = exchange.theirs.flags | lane.refresh();
         let status = lane.peer_status();
-        if flags.contains(Flags::PAUSED) && !link.theirs.flags.contains(Flags::PAUSED) {
+        if flags.contains(Flags::PAUSED) && !exchange.theirs.flags.contains(Flags::PAUSED) {
             // A count that matches ours shows that no earlier seal is on its way.
-            let doubtful = self.receiving == Receiving::Expecting && status.tcp_written != self.tcp_read;
-            link.theirs.tcp_written = if doubtful { u64::MAX } else { status.tcp_written };
-            link.theirs.nonce = if doubtful { link.theirs.nonce } else { status.nonce };
+            let doubtful = self.receiving == Receiving::Expecting && status.tcp_written != self.tcp.read;
+            exchange.theirs.tcp_written = if doubtful { u64::MAX } else { status.tcp_written };
+            exchange.theirs.nonce = if doubtful { exchange.theirs.nonce } else { status.nonce };
         }
-        link.theirs.reason = status.reason;
-        let changed = std::mem::replace(&mut link.theirs.flags, flags) != flags;
-        if std::mem::replace(&mut self.watch.backed_up, lane.is_backed_up()) != self.watch.backed_up || changed {
+        exchange.theirs.reason = status.reason;
+        let changed = std::mem::replace(&mut exchange.theirs.flags, flags) != flags;
+        if std::mem::replace(&mut self.stall.backed_up, lane.is_backed_up()) != self.stall.backed_up || changed {
             self.revise();
         }
     }
@@ -98,14 +103,16 @@ impl Stream {
     }
 
     pub(super) fn step_switch(&mut self, kernel: &mut dyn Kernel) {
-        if self.sending == Sending::Holding && kernel.poll(libc::POLLRDHUP) != 0 {
+        if self.sending == Sending::Holding && kernel.has(Events::RDHUP) {
             return self.give_up(kernel, Reason::HalfClosed);
         }
-        let Some(link) = self.link.as_deref().filter(|_| self.is_holding() && self.lane.is_some()) else { return };
-        if link.ours.flags == Flags::PAUSED && link.theirs.flags.contains(Flags::PAUSED) {
-            if self.tcp_read > link.theirs.tcp_written {
+        let Some(exchange) = self.exchange.as_deref().filter(|_| self.is_holding() && self.lane.is_some()) else {
+            return;
+        };
+        if exchange.ours.flags == Flags::PAUSED && exchange.theirs.flags.contains(Flags::PAUSED) {
+            if self.tcp.read > exchange.theirs.tcp_written {
                 return self.give_up(kernel, Reason::UntrackedIo);
-            } else if self.tcp_read == link.theirs.tcp_written {
+            } else if self.tcp.read == exchange.theirs.tcp_written {
                 self.set_receiving(Receiving::Expecting);
                 self.publish(Flags::DRAINED);
             }
@@ -119,15 +126,15 @@ impl Stream {
     }
 
     fn seal(&mut self, kernel: &mut dyn Kernel) {
-        let Some(link) = &self.link else { return };
-        if kernel.now() >= link.seal_by {
+        let Some(exchange) = &self.exchange else { return };
+        if kernel.now() >= exchange.seal_by {
             return self.leave_once(kernel, Reason::NotDrained);
         }
-        let seal = Record::Seal { identity: link.traits.identity }.encode(&link.ours.nonce);
+        let seal = Record::Seal { identity: exchange.traits.identity }.encode(&exchange.ours.nonce);
         match kernel.send(&mut Source::new(&seal), 0) {
             Ok(Record::LEN) => {
                 kernel.push();
-                self.tcp_written += Record::LEN as u64;
+                self.tcp.written += Record::LEN as u64;
                 self.set_sending(Sending::Sealed);
                 self.publish(Flags::SEALED);
             }
@@ -143,17 +150,17 @@ impl Stream {
 
     /// Looks for the peer's seal, and consumes nothing else.
     pub(super) fn read_seal(&mut self, kernel: &mut dyn Kernel) {
-        let Some(link) = &self.link else { return };
+        let Some(exchange) = &self.exchange else { return };
         let mut bytes = [0; Record::LEN];
         let peeked = kernel.receive(&mut Sink::new(&mut bytes), libc::MSG_PEEK);
-        let record = Record::decode(&bytes, &link.theirs.nonce).filter(|_| peeked == Ok(Record::LEN));
+        let record = Record::decode(&bytes, &exchange.theirs.nonce).filter(|_| peeked == Ok(Record::LEN));
         match (peeked, record) {
             (Err(Errno::AGAIN), _) => {}
             (_, Some(Record::Seal { identity })) => {
-                let current = link.ours.flags.contains(Flags::DRAINED);
-                let proven = identity == link.traits.peer_identity;
+                let current = exchange.ours.flags.contains(Flags::DRAINED);
+                let proven = identity == exchange.traits.peer_identity;
                 let _ = kernel.receive(&mut Sink::discard(Record::LEN), 0);
-                self.tcp_read += Record::LEN as u64;
+                self.tcp.read += Record::LEN as u64;
                 self.set_receiving(Receiving::Lane);
                 if !(current && proven) {
                     self.disown_lane();
@@ -162,13 +169,13 @@ impl Stream {
             }
             // A seal travels in one segment, so a part of one is worth waiting for only while the peer is at work.
             (Ok(count @ 1..Record::LEN), _)
-                if self.lane.is_some() && Record::may_start_with(&bytes[..count], &link.theirs.nonce) => {}
+                if self.lane.is_some() && Record::may_start_with(&bytes[..count], &exchange.theirs.nonce) => {}
             (outcome, _) => {
                 if let Err(error) = outcome {
                     self.latch(error);
                 }
                 self.update_peer_status();
-                let reason = self.link.as_ref().and_then(|link| link.theirs.reason);
+                let reason = self.exchange.as_ref().and_then(|exchange| exchange.theirs.reason);
                 self.expect_no_seal();
                 let fallback = if matches!(outcome, Ok(1..)) { Reason::NotDrained } else { Reason::HalfClosed };
                 self.leave_once(kernel, reason.unwrap_or(fallback));
@@ -185,18 +192,20 @@ impl Stream {
     fn disown_lane(&mut self) {
         self.lane = None;
         self.leftover.clear();
-        if let Some(link) = &mut self.link {
-            (link.theirs.flags, link.received) = (Flags::empty(), 0);
+        if let Some(exchange) = &mut self.exchange {
+            exchange.theirs.flags = Flags::empty();
+            exchange.received = 0;
         }
     }
 
     fn go_live(&mut self, kernel: &mut dyn Kernel) {
-        let (Some(lane), Some(link)) = (&mut self.lane, &self.link) else { return };
+        let (Some(lane), Some(exchange)) = (&mut self.lane, &self.exchange) else { return };
         // The peer's ring can be smaller than ours. Then the held bytes move over as it drains.
-        let moved = lane.write(&mut Source::new(self.spool.as_slice()));
-        self.spool.pop(moved);
-        self.sent.shift_to_lane(moved);
-        (self.best, self.reason) = (Some(link.traits.kind), None);
+        let moved = lane.write(&mut Source::new(self.spool.bytes.as_slice()));
+        self.spool.bytes.pop(moved);
+        self.totals.sent.shift_to_lane(moved);
+        self.totals.best = Some(exchange.traits.kind);
+        self.reason = None;
         if !self.spool.is_empty() {
             lane.arm(crate::lane::WakeFor { data: false, room: true });
             if lane.is_writable() {
@@ -204,10 +213,10 @@ impl Stream {
             }
             return;
         }
-        self.owes_room = false;
+        self.spool.owes_room = false;
         self.set_sending(Sending::Lane);
         self.publish(if self.fin == Fin::Open { Flags::LIVE } else { Flags::LIVE | Flags::ENDED });
-        self.start_watch(kernel);
+        self.start_stall_check(kernel);
         if let Some(reason) = self.search.deferred.take() {
             self.give_up(kernel, reason);
         }
@@ -216,7 +225,7 @@ impl Stream {
     /// The time that sends may wait for a lane has run out.
     pub(super) fn end_hold(&mut self, kernel: &mut dyn Kernel) {
         if self.search.is_seeking() && !self.lacks_required_lane() {
-            self.owes_room = self.has_own_room();
+            self.spool.owes_room = self.has_own_room();
             self.set_sending(Sending::Tcp);
         } else if self.lane.is_none() {
             self.give_up(kernel, self.reason.unwrap_or(Reason::NoAnswer));

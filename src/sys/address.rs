@@ -1,8 +1,10 @@
 //! Socket addresses in the kernel's form.
 
+#![allow(unsafe_code, reason = "socket addresses are C unions")]
+
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
-use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, sockaddr_un, socklen_t};
+use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 
 #[derive(Clone, Copy)]
 pub struct Address {
@@ -37,15 +39,6 @@ impl Address {
         copy
     }
 
-    /// A unix address in the abstract namespace, which leaves no file behind.
-    pub fn abstract_unix(name: &[u8]) -> Self {
-        let mut address = sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
-        for (slot, &byte) in address.sun_path[1..=name.len()].iter_mut().zip(name) {
-            *slot = byte as _;
-        }
-        Self::of(address, std::mem::offset_of!(sockaddr_un, sun_path) + 1 + name.len())
-    }
-
     pub fn family(&self) -> i32 {
         self.storage.ss_family.into()
     }
@@ -62,7 +55,7 @@ impl Address {
         (&raw mut self.storage).cast()
     }
 
-    /// The IP address and port, with `::ffff:a.b.c.d` unmapped so that both ends of a connection agree.
+    /// The IP address and port, [`unmapped`].
     pub fn to_ip(self) -> Option<SocketAddr> {
         match self.family() {
             libc::AF_INET => {
@@ -74,13 +67,21 @@ impl Address {
                 // SAFETY: as above.
                 let v6 = unsafe { self.as_ptr().cast::<sockaddr_in6>().read() };
                 let (ip, port) = (Ipv6Addr::from(v6.sin6_addr.s6_addr), u16::from_be(v6.sin6_port));
-                Some(match ip.to_ipv4_mapped() {
-                    Some(v4) => (v4, port).into(),
-                    None => SocketAddrV6::new(ip, port, 0, v6.sin6_scope_id).into(),
-                })
+                Some(unmapped(SocketAddrV6::new(ip, port, 0, v6.sin6_scope_id).into()))
             }
             _ => None,
         }
+    }
+}
+
+/// Turns `::ffff:a.b.c.d` into IPv4 and drops the flow label, so that both ends of a connection agree.
+pub fn unmapped(address: SocketAddr) -> SocketAddr {
+    match address {
+        SocketAddr::V6(v6) => match v6.ip().to_ipv4_mapped() {
+            Some(v4) => (v4, v6.port()).into(),
+            None => SocketAddrV6::new(*v6.ip(), v6.port(), 0, v6.scope_id()).into(),
+        },
+        v4 => v4,
     }
 }
 

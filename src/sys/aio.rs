@@ -3,16 +3,18 @@
 //! Each is a request of ours that completes at once, so the kernel does the queueing, the waking and the eventfd. The
 //! hook on io_getevents then swaps in the program's request and the true result.
 
+#![allow(unsafe_code, reason = "submits requests to the program's AIO context")]
+
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
-use std::os::fd::RawFd;
 
 use libc::iocb;
 
 use super::lock::Lock;
-use super::poll::Event;
 use super::thread::Section;
 use super::{Errno, Result, syscall};
+use crate::sys::eventfd::EventFd;
+use crate::sys::fd::Fd;
 
 // From linux/aio_abi.h.
 pub const PREAD: u16 = 0;
@@ -38,12 +40,12 @@ pub struct Receipt {
     pub context: usize,
     pub request: u64,
     data: u64,
-    eventfd: Option<RawFd>,
+    eventfd: Option<Fd>,
 }
 
 pub(crate) struct Outbox {
     /// Always writable, so polling it completes at once.
-    ready: Option<Event>,
+    ready: Option<EventFd>,
     /// Completions that have found their context's ring full.
     waiting: VecDeque<(Receipt, i64)>,
 }
@@ -58,11 +60,11 @@ unsafe impl Sync for StandIn {}
 static STAND_IN: StandIn = StandIn(UnsafeCell::new(unsafe { std::mem::zeroed() }));
 
 impl Outbox {
-    fn ready_fd(&mut self) -> Result<RawFd> {
-        if self.ready.as_ref().is_none_or(|ready| ready.fd() < 0) {
-            self.ready = Some(Event::new()?);
+    fn ready_fd(&mut self) -> Result<Fd> {
+        if self.ready.as_ref().is_none_or(|ready| ready.fd().is_none()) {
+            self.ready = Some(EventFd::new()?);
         }
-        Ok(self.ready.as_ref().map_or(-1, Event::fd))
+        Ok(self.ready.as_ref().map_or(Fd::NONE, EventFd::fd))
     }
 
     fn post(&mut self, receipt: &Receipt, result: i64) -> Result<usize> {
@@ -72,9 +74,12 @@ impl Outbox {
         // SAFETY: the outbox's lock is held, and the kernel is done with the request when the call returns.
         let posted = unsafe {
             let request = &mut *STAND_IN.0.get();
-            (request.aio_data, request.aio_lio_opcode, request.aio_fildes) = (truth as u64, POLL, fd as u32);
+            request.aio_data = truth as u64;
+            request.aio_lio_opcode = POLL;
+            request.aio_fildes = fd.0 as u32;
             request.aio_buf = libc::POLLOUT as u64;
-            (request.aio_flags, request.aio_resfd) = receipt.eventfd.map_or((0, 0), |fd| (FLAG_RESFD, fd as u32));
+            request.aio_flags = if receipt.eventfd.is_some() { FLAG_RESFD } else { 0 };
+            request.aio_resfd = receipt.eventfd.map_or(0, |fd| fd.0 as u32);
             syscall!(SYS_io_submit, receipt.context, 1, [STAND_IN.0.get()].as_ptr())
         };
         if posted.is_err() {
@@ -115,8 +120,8 @@ impl Receipt {
         // SAFETY: no request is read.
         unsafe { syscall!(SYS_io_submit, context, 0, 0) }?;
         OUTBOX.lock().ready_fd()?;
-        let eventfd = (request.aio_flags & FLAG_RESFD != 0).then_some(request.aio_resfd as RawFd);
-        eventfd.map(|fd| super::fd::control(fd, libc::F_GETFD, 0)).transpose()?;
+        let eventfd = (request.aio_flags & FLAG_RESFD != 0).then_some(Fd(request.aio_resfd as i32));
+        eventfd.map(rustix::io::fcntl_getfd).transpose()?;
         Ok(Self { context, request: std::ptr::from_ref(request) as u64, data: request.aio_data, eventfd })
     }
 

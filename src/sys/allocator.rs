@@ -2,12 +2,15 @@
 //!
 //! A hook may run inside the program's `malloc`, or in a signal handler that interrupted it, so it cannot call it.
 
+#![allow(unsafe_code, reason = "an allocator hands out raw memory")]
+
 use std::alloc::{GlobalAlloc, Layout};
+use std::ptr::null_mut;
 
 use dlmalloc::Dlmalloc;
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::lock::Lock;
-use super::syscall;
 use super::thread::Section;
 
 pub(crate) static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
@@ -30,11 +33,11 @@ fn is_large(layout: Layout) -> bool {
 // SAFETY: each method forwards its caller's promises to the kernel, or to dlmalloc under the lock.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
         // SAFETY: see above.
         unsafe {
             match is_large(layout) {
-                true => syscall!(SYS_mmap, 0, layout.size(), access, flags, usize::MAX).unwrap_or(0) as *mut u8,
+                true => mm::mmap_anonymous(null_mut(), layout.size(), access, flags).unwrap_or_default().cast(),
                 false => with_heap(|heap| heap.malloc(layout.size(), layout.align())),
             }
         }
@@ -44,7 +47,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: see above.
         unsafe {
             match is_large(layout) {
-                true => _ = syscall!(SYS_munmap, block, layout.size()),
+                true => _ = mm::munmap(block.cast(), layout.size()),
                 false => with_heap(|heap| heap.free(block, layout.size(), layout.align())),
             }
         }

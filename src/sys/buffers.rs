@@ -1,12 +1,14 @@
 //! Cursors over the buffers of one call: a [`Source`] is only read, and a [`Sink`] is only written.
 
+#![allow(unsafe_code, reason = "the program's buffers are raw memory")]
+
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
 
 use libc::iovec;
 
 use super::{Errno, Result, memory, net};
+use crate::sys::fd::Fd;
 
 /// The kernel moves at most this much in one call.
 const MOST: usize = 0x7fff_f000;
@@ -132,8 +134,8 @@ impl<'a, Access: Clone> Cursor<'a, Access> {
     }
 
     /// One non-blocking call on a kernel socket, by the first of two system calls if there is only one piece.
-    fn transfer(&mut self, socket: RawFd, [single, vectored]: [libc::c_long; 2], flags: i32) -> Result<usize> {
-        let (socket, flags) = (socket as usize, (flags | libc::MSG_DONTWAIT) as usize);
+    fn transfer(&mut self, socket: Fd, [single, vectored]: [libc::c_long; 2], flags: i32) -> Result<usize> {
+        let (socket, flags) = (socket.index(), (flags | libc::MSG_DONTWAIT) as usize);
         let moved = if self.later.is_empty() {
             // SAFETY: the constructor's promise.
             unsafe { super::raw(single, [socket, self.start as usize, self.len, flags, 0, 0]) }
@@ -179,7 +181,7 @@ impl<'a> Source<'a> {
         self.walk(count, |piece, len, _| to.extend_from_slice(unsafe { std::slice::from_raw_parts(piece, len) }))
     }
 
-    pub fn send_on(&mut self, socket: RawFd, flags: i32) -> Result<usize> {
+    pub fn send_on(&mut self, socket: Fd, flags: i32) -> Result<usize> {
         self.transfer(socket, [libc::SYS_sendto, libc::SYS_sendmsg], flags | libc::MSG_NOSIGNAL)
     }
 }
@@ -229,7 +231,7 @@ impl<'a> Sink<'a> {
         unsafe { self.fill_from(bytes.as_ptr(), bytes.len()) }
     }
 
-    pub fn receive_on(&mut self, socket: RawFd, flags: i32) -> Result<usize> {
+    pub fn receive_on(&mut self, socket: Fd, flags: i32) -> Result<usize> {
         let flags = if self.discards { flags | libc::MSG_TRUNC } else { flags };
         self.transfer(socket, [libc::SYS_recvfrom, libc::SYS_recvmsg], flags)
     }

@@ -1,5 +1,7 @@
 //! Monotonic time as a plain number, which a simulator can make up.
 
+#![allow(unsafe_code, reason = "reads the clock through libc's vDSO")]
+
 use std::ops::Add;
 use std::time::Duration;
 
@@ -49,4 +51,9 @@ impl Add<Duration> for Instant {
 
 pub fn timespec(span: Duration) -> libc::timespec {
     libc::timespec { tv_sec: span.as_secs().min(i64::MAX as u64) as _, tv_nsec: span.subsec_nanos() as _ }
+}
+
+/// A signal may end it early.
+pub fn sleep(span: Duration) {
+    let _ = span.try_into().map(|span| rustix::thread::nanosleep(&span));
 }

@@ -1,10 +1,12 @@
 //! The kernel's error numbers.
 
+#![allow(unsafe_code, reason = "reads and writes libc's errno")]
+
 /// An `errno` value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub i32);
 
-pub type Result<T> = std::result::Result<T, Errno>;
+pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
 impl From<rustix::io::Errno> for Errno {
     fn from(error: rustix::io::Errno) -> Self {
@@ -15,6 +17,7 @@ impl From<rustix::io::Errno> for Errno {
 impl Errno {
     pub const AGAIN: Self = Self(libc::EAGAIN);
     pub const BADF: Self = Self(libc::EBADF);
+    pub const CANCELED: Self = Self(libc::ECANCELED);
     pub const CONNRESET: Self = Self(libc::ECONNRESET);
     pub const FAULT: Self = Self(libc::EFAULT);
     pub const INTR: Self = Self(libc::EINTR);

@@ -7,10 +7,10 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
-use libc::POLLNVAL;
+use super::thread;
 
-use super::private::{self, FD_LIMIT};
-use super::{fd, poll, thread};
+/// Descriptors from this number up are left to the kernel.
+pub const FD_LIMIT: usize = 1 << 20;
 
 const SMALLEST_TABLE: RawFd = 64;
 
@@ -48,28 +48,4 @@ pub fn note_real_size() {
 pub(super) fn prepare_stretch() {
     note_real_size();
     IS_STRETCHED.store(true, Relaxed);
-}
-
-/// Notes `fd` if it is open, and the program's. Returns whether it is.
-pub fn probe(fd: RawFd) -> bool {
-    let is_programs = !private::is_private(fd) && fd::control(fd, libc::F_GETFD, 0).is_ok();
-    if is_programs {
-        note(fd as usize);
-    }
-    is_programs
-}
-
-/// As [`probe`], for many numbers in few system calls.
-pub fn probe_all(numbers: impl Iterator<Item = RawFd>) {
-    const BATCH: usize = 256;
-    let mut numbers = numbers.filter(|&fd| !private::is_private(fd)).peekable();
-    while numbers.peek().is_some() {
-        let mut batch = [poll::entry(-1, 0); BATCH];
-        let len = batch.iter_mut().zip(&mut numbers).map(|(entry, fd)| entry.fd = fd).count();
-        if poll::wait(&mut batch[..len], Some(std::time::Duration::ZERO)).is_err() {
-            batch[..len].iter().for_each(|entry| _ = probe(entry.fd));
-        } else if let Some(open) = batch[..len].iter().rfind(|entry| entry.revents & POLLNVAL == 0) {
-            note(open.fd as usize);
-        }
-    }
 }

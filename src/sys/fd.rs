@@ -1,91 +1,152 @@
-//! Calls on descriptors of any kind.
+//! Descriptors, and calls on those of any kind.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "borrows and closes raw descriptors")]
 
-use super::loan::Loan;
+use std::ffi::CStr;
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::{self, FdFlags};
+
+use super::transient::TransientNumbers;
 use super::{Result, syscall};
 
-pub fn close(fd: RawFd) {
-    // SAFETY: no pointers.
-    let _ = unsafe { syscall!(SYS_close, fd) };
-}
+/// A borrowed descriptor. It has no lifetime, since the program may close its own at any moment.
+///
+/// Those that the library owns are a [`TransientFd`] or a [`super::private::PrivateFd`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Fd(pub RawFd);
 
-/// `fcntl` with an integer argument.
-pub fn control(fd: RawFd, command: i32, argument: i32) -> Result<i32> {
-    // SAFETY: the library passes only commands that take an integer.
-    unsafe { syscall!(SYS_fcntl, fd, command, argument) }.map(|value| value as i32)
-}
+impl Fd {
+    /// poll passes over it, and every other call gives EBADF.
+    pub const NONE: Self = Self(-1);
+    pub const STDERR: Self = Self(libc::STDERR_FILENO);
 
-/// `ioctl` with a request that stores an integer.
-pub fn query(fd: RawFd, request: libc::c_ulong) -> Result<i32> {
-    let mut value = 0i32;
-    // SAFETY: the library passes only requests that store an int.
-    unsafe { syscall!(SYS_ioctl, fd, request, &raw mut value) }.map(|_| value)
-}
+    /// The descriptor that a call has returned.
+    #[inline]
+    pub fn returned(number: usize) -> Self {
+        Self(number as RawFd)
+    }
 
-pub fn is_nonblocking(fd: RawFd) -> bool {
-    control(fd, libc::F_GETFL, 0).is_ok_and(|flags| flags & libc::O_NONBLOCK != 0)
-}
+    /// Its place in a table. That of a negative number lies beyond any.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
 
-pub fn survives_exec(fd: RawFd) -> bool {
-    control(fd, libc::F_GETFD, 0).is_ok_and(|flags| flags & libc::FD_CLOEXEC == 0)
-}
+    #[inline]
+    pub fn is_none(self) -> bool {
+        self.0 < 0
+    }
 
-/// Makes `target` refer to what `source` does, and keeps its close-on-exec flag.
-pub fn replace(source: RawFd, target: RawFd) -> Result<()> {
-    let flags = if survives_exec(target) { 0 } else { libc::O_CLOEXEC };
-    // SAFETY: no pointers.
-    unsafe { syscall!(SYS_dup3, source, target, flags) }.map(drop)
-}
-
-pub fn read(fd: RawFd, into: &mut [u8]) -> Result<usize> {
-    // SAFETY: the slice is writable.
-    unsafe { syscall!(SYS_read, fd, into.as_mut_ptr(), into.len()) }
-}
-
-pub fn write(fd: RawFd, from: &[u8]) -> Result<usize> {
-    // SAFETY: the slice is readable.
-    unsafe { syscall!(SYS_write, fd, from.as_ptr(), from.len()) }
-}
-
-pub fn read_at(fd: RawFd, into: &mut [u8], offset: u64) -> Result<usize> {
-    // SAFETY: the slice is writable.
-    unsafe { syscall!(SYS_pread64, fd, into.as_mut_ptr(), into.len(), offset) }
-}
-
-/// As [`read_at`], into memory that need not be initialised. Gives the part that is.
-pub fn read_fresh_at(fd: RawFd, into: &mut [std::mem::MaybeUninit<u8>], offset: u64) -> Result<&[u8]> {
-    // SAFETY: the slice is writable, and the kernel has written `count` bytes of it.
-    unsafe {
-        let count = syscall!(SYS_pread64, fd, into.as_mut_ptr(), into.len(), offset)?;
-        Ok(std::slice::from_raw_parts(into.as_ptr().cast(), count))
+    /// Whether it is the standard input, output or error.
+    pub fn is_standard(self) -> bool {
+        self.0 <= libc::STDERR_FILENO
     }
 }
 
-pub fn write_at(fd: RawFd, from: &[u8], offset: u64) -> Result<usize> {
-    // SAFETY: the slice is readable.
-    unsafe { syscall!(SYS_pwrite64, fd, from.as_ptr(), from.len(), offset) }
+impl AsFd for Fd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number is not -1, and the kernel checks it at each call. No descriptor has the largest.
+        unsafe { BorrowedFd::borrow_raw(if self.is_none() { RawFd::MAX } else { self.0 }) }
+    }
 }
 
-pub fn seek(fd: RawFd, offset: i64, whence: i32) -> Result<u64> {
+impl fmt::Display for Fd {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+/// A descriptor that the library owns for a moment, under a number from the program's range.
+///
+/// `OwnedFd` would close it through libc, and so through the hooks and a cancellation point.
+pub struct TransientFd {
+    fd: Fd,
+    _numbers: TransientNumbers,
+}
+
+impl TransientFd {
+    pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> Result<Self> {
+        let numbers = TransientNumbers::begin();
+        Ok(Self::new(open()?, numbers))
+    }
+
+    /// `numbers` began before `fd` was opened.
+    pub fn new(fd: OwnedFd, numbers: TransientNumbers) -> Self {
+        Self { fd: Fd(fd.into_raw_fd()), _numbers: numbers }
+    }
+
+    pub fn get(&self) -> Fd {
+        self.fd
+    }
+}
+
+impl Drop for TransientFd {
+    fn drop(&mut self) {
+        let _ = close(self.fd);
+    }
+}
+
+// rustix's close and dup3 need an owner, and hide close's error. These act on the program's behalf.
+
+pub fn close(fd: Fd) -> Result<usize> {
     // SAFETY: no pointers.
-    unsafe { syscall!(SYS_lseek, fd, offset, whence) }.map(|position| position as u64)
+    unsafe { syscall!(SYS_close, fd.0) }
 }
 
-pub fn status(fd: RawFd) -> Result<libc::stat> {
-    // SAFETY: all zeroes is a valid `stat`.
-    let mut status: libc::stat = unsafe { std::mem::zeroed() };
-    // SAFETY: `status` is writable.
-    unsafe { syscall!(SYS_fstat, fd, &raw mut status) }.map(|_| status)
+pub fn close_range(first: u32, last: u32, flags: u32) -> Result<usize> {
+    // SAFETY: no pointers.
+    unsafe { syscall!(SYS_close_range, first, last, flags) }
+}
+
+pub fn dup3(source: Fd, target: Fd, flags: i32) -> Result<usize> {
+    // SAFETY: no pointers.
+    unsafe { syscall!(SYS_dup3, source.0, target.0, flags) }
+}
+
+/// Makes `target` refer to what `source` does, and keeps its close-on-exec flag.
+pub fn replace(source: Fd, target: Fd) -> Result<()> {
+    dup3(source, target, if survives_exec(target) { 0 } else { libc::O_CLOEXEC }).map(drop)
+}
+
+pub fn is_open(fd: Fd) -> bool {
+    io::fcntl_getfd(fd).is_ok()
+}
+
+pub fn survives_exec(fd: Fd) -> bool {
+    io::fcntl_getfd(fd).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+}
+
+pub fn is_nonblocking(fd: Fd) -> bool {
+    fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+}
+
+/// Sets this flag as given, and clears the other status flags.
+pub fn set_nonblocking(fd: Fd, is_nonblocking: bool) -> Result<()> {
+    Ok(fs::fcntl_setfl(fd, if is_nonblocking { OFlags::NONBLOCK } else { OFlags::empty() })?)
+}
+
+pub fn read(fd: Fd, into: &mut [u8]) -> Result<usize> {
+    Ok(io::read(fd, into)?)
+}
+
+pub fn write(fd: Fd, from: &[u8]) -> Result<usize> {
+    Ok(io::write(fd, from)?)
+}
+
+/// Reads into memory that need not be initialised, and gives the part that is.
+pub fn read_fresh_at(fd: Fd, into: &mut [MaybeUninit<u8>], offset: u64) -> Result<&[u8]> {
+    Ok(io::pread(fd, into, offset)?.0)
 }
 
 /// Appends `text` to a file in one write, so that lines from several processes do not mix.
-pub fn append(path: &std::ffi::CStr, text: &[u8]) -> Result<()> {
-    let flags = libc::O_WRONLY | libc::O_APPEND | libc::O_CREAT | libc::O_CLOEXEC | libc::O_NOCTTY | libc::O_NONBLOCK;
-    let _loan = Loan::begin();
-    // SAFETY: the path ends in a NUL.
-    let file = unsafe { syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, 0o666) }? as RawFd;
-    let written = write(file, text);
-    close(file);
-    written.map(drop)
+pub fn append(path: &CStr, text: &[u8]) -> Result<()> {
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;
+    let file = TransientFd::open(|| fs::openat(fs::CWD, path, flags, Mode::from_raw_mode(0o666)))?;
+    write(file.get(), text).map(drop)
 }

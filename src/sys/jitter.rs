@@ -8,7 +8,6 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::clock::{self, Instant};
-use super::syscall;
 
 const LONGEST_PAUSE_MICROSECONDS: u64 = 2000;
 
@@ -46,9 +45,7 @@ pub fn pause() {
         0 => rustix::thread::sched_yield(),
         shortening => {
             let span = Duration::from_micros(chance.u64(..LONGEST_PAUSE_MICROSECONDS) >> (shortening - 1));
-            let span = clock::timespec(span);
-            // SAFETY: the time outlives the call.
-            let _ = unsafe { syscall!(SYS_nanosleep, &raw const span, 0) };
+            clock::sleep(span);
         }
     }
     let end = Instant::now();

@@ -3,14 +3,18 @@
 //! A thread that unlocks and locks again at once would always beat a waiter, who must first wake up. So once a waiter
 //! has waited long, whoever unlocks lingers until it has had its turn.
 
+#![allow(unsafe_code, reason = "a lock guards an UnsafeCell")]
+
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::clock::{self, Instant};
-use super::{race_point, syscall};
+use rustix::thread::{futex, sched_yield};
+
+use super::clock::Instant;
+use super::race_point;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -78,7 +82,7 @@ impl<T> Lock<T> {
         if state == OVERDUE {
             let until = Instant::now() + PATIENCE;
             while self.turns.load(Relaxed) == turns && Instant::now() < until {
-                rustix::thread::sched_yield();
+                sched_yield();
             }
         }
     }
@@ -135,17 +139,14 @@ impl<T> Drop for Guard<'_, T> {
 /// Sleeps while `word` holds `expected`. It may return early, and works across processes.
 pub fn wait(word: &AtomicU32, expected: u32, limit: Option<Duration>) {
     race_point();
-    let limit = limit.map(clock::timespec);
-    let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: both pointers outlive the call.
-    let _ = unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, limit) };
+    let limit = limit.and_then(|limit| futex::Timespec::try_from(limit).ok());
+    let _ = futex::wait(word, futex::Flags::empty(), expected, limit.as_ref());
 }
 
 /// Wakes up to `count` threads in [`wait`].
 #[cold]
 pub fn wake(word: &AtomicU32, count: i32) {
-    // SAFETY: the kernel uses the address only as a key.
-    let _ = unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, count) };
+    let _ = futex::wake(word, futex::Flags::empty(), count as u32);
 }
 
 #[cfg(test)]

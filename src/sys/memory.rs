@@ -1,10 +1,13 @@
-//! Mappings and memory files.
+//! Mappings, and ways to test and to copy memory.
 
-use std::os::fd::RawFd;
-use std::ptr::NonNull;
+#![allow(unsafe_code, reason = "maps memory")]
 
-use super::private::PrivateFd;
-use super::{Errno, Result, fd, process, syscall};
+use std::ptr::{NonNull, null_mut};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::{Errno, Result, syscall};
+use crate::sys::fd::Fd;
 
 /// An owned, readable and writable mapping, zeroed at first.
 pub struct Mapping {
@@ -18,30 +21,38 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(len: usize, flags: i32, file: RawFd) -> Result<Self> {
+    /// Without a file the memory is anonymous.
+    fn new(len: usize, flags: MapFlags, file: Option<Fd>) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address.
-        let start = unsafe { syscall!(SYS_mmap, 0, len, libc::PROT_READ | libc::PROT_WRITE, flags, file, 0) }?;
-        Ok(Self { start: NonNull::new(start as *mut u8).ok_or(Errno::NOMEM)?, len })
+        let start = unsafe {
+            match file {
+                Some(file) => mm::mmap(null_mut(), len, access, flags, file, 0),
+                None => mm::mmap_anonymous(null_mut(), len, access, flags),
+            }
+        }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 
     /// Memory that forked children share.
     pub fn inherited(len: usize) -> Result<Self> {
-        Self::new(len, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1)
+        Self::new(len, MapFlags::SHARED, None)
     }
 
     /// Memory that forked children do not get.
     pub fn anonymous(len: usize) -> Result<Self> {
-        Self::new(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)?.withheld_from_children()
+        Self::new(len, MapFlags::PRIVATE, None)?.withheld_from_children()
     }
 
     /// A view of a file that forked children do not get.
-    pub fn of_file(file: RawFd, len: usize) -> Result<Self> {
-        Self::new(len, libc::MAP_SHARED, file)?.withheld_from_children()
+    pub fn of_file(file: Fd, len: usize) -> Result<Self> {
+        Self::new(len, MapFlags::SHARED, Some(file))?.withheld_from_children()
     }
 
     fn withheld_from_children(self) -> Result<Self> {
         // SAFETY: the range is this mapping.
-        unsafe { syscall!(SYS_madvise, self.start.as_ptr(), self.len, libc::MADV_DONTFORK) }.map(|_| self)
+        unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, mm::Advice::LinuxDontFork) }?;
+        Ok(self)
     }
 
     /// The address `offset` bytes in.
@@ -55,47 +66,8 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and nothing borrows it any more.
-        let _ = unsafe { syscall!(SYS_munmap, self.start.as_ptr(), self.len) };
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
-}
-
-/// An empty file in memory, with no name in any folder.
-pub fn file() -> Result<PrivateFd> {
-    // SAFETY: the name ends in a NUL.
-    let file =
-        unsafe { syscall!(SYS_memfd_create, c"sidelane".as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) }?;
-    PrivateFd::adopt(file as RawFd)
-}
-
-/// A memory file whose size can never change, so that no holder can make another's access fault.
-pub fn sealed_file(len: usize) -> Result<PrivateFd> {
-    // Growing a file past the limit would raise SIGXFSZ.
-    if process::limit(rustix::process::Resource::Fsize) < len as u64 {
-        return Err(Errno(libc::EFBIG));
-    }
-    let file = file()?;
-    // SAFETY: no pointers.
-    unsafe { syscall!(SYS_ftruncate, file.get(), len) }?;
-    fd::control(file.get(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL)?;
-    Ok(file)
-}
-
-/// The size of a file of ordinary memory that cannot shrink, or `None` for any other descriptor.
-pub fn sealed_size(file: RawFd) -> Option<usize> {
-    let sealed = fd::control(file, libc::F_GET_SEALS, 0).ok()? & libc::F_SEAL_SHRINK != 0;
-    // SAFETY: all zeroes is a valid `statfs`.
-    let mut system: libc::statfs = unsafe { std::mem::zeroed() };
-    // SAFETY: `system` is writable.
-    unsafe { syscall!(SYS_fstatfs, file, &raw mut system) }.ok()?;
-    // A hole punched in a file of huge pages can fault on the next access.
-    (sealed && system.f_type == libc::TMPFS_MAGIC).then_some(fd::status(file).ok()?.st_size as usize)
-}
-
-/// Frees the memory behind part of a memory file.
-pub fn punch_hole(file: RawFd, offset: u64, len: usize) {
-    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-    // SAFETY: no pointers.
-    let _ = unsafe { syscall!(SYS_fallocate, file, mode, offset, len) };
 }
 
 pub fn page_size() -> usize {
@@ -107,7 +79,7 @@ pub fn page_size() -> usize {
 pub fn is_mapped(range: std::ops::Range<usize>) -> bool {
     let start = range.start - range.start % page_size();
     // SAFETY: MS_ASYNC does nothing but look the range up.
-    let synced = unsafe { rustix::mm::msync(start as _, range.end - start, rustix::mm::MsyncFlags::ASYNC) };
+    let synced = unsafe { mm::msync(start as _, range.end - start, mm::MsyncFlags::ASYNC) };
     synced != Err(rustix::io::Errno::NOMEM)
 }
 

@@ -7,14 +7,16 @@ pub mod aio;
 pub mod allocator;
 pub mod buffers;
 pub mod clock;
+pub mod epoll;
 mod errno;
+pub mod eventfd;
 pub mod extent;
 pub mod fd;
 #[cfg(feature = "churn")]
 pub mod jitter;
-pub mod loan;
 pub mod lock;
 pub mod memory;
+pub mod memory_file;
 pub mod net;
 pub mod next;
 pub mod own_thread;
@@ -24,6 +26,7 @@ pub mod process;
 pub mod random;
 pub mod signal;
 pub mod thread;
+pub mod transient;
 
 pub use errno::{Errno, Result};
 
@@ -54,6 +57,7 @@ pub(crate) fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
 /// # Safety
 /// The arguments must be valid for that system call.
 #[inline]
+#[allow(unsafe_code, reason = "it is the system call instruction")]
 pub unsafe fn raw(number: libc::c_long, [a, b, c, d, e, f]: [usize; 6]) -> Result<usize> {
     // SAFETY: the caller's promise.
     let result = unsafe { syscalls::raw::syscall6(number as usize, a, b, c, d, e, f) };

@@ -1,18 +1,29 @@
 //! Socket calls. Unless one says so, it neither blocks nor raises SIGPIPE.
 
+#![allow(unsafe_code, reason = "socket calls that rustix lacks")]
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, iovec, msghdr, socklen_t};
+use libc::{iovec, msghdr, socklen_t};
+use rustix::cmsg_space;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
 
-use super::address::Address;
-use super::loan::Loan;
+use super::address::{self, Address};
 use super::private::PrivateFd;
-use super::{Errno, Result, fd, syscall};
+use super::transient::TransientNumbers;
+use super::{Result, syscall};
+use crate::sys::fd::{Fd, TransientFd};
 
-const QUIET: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+const QUIET: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// A C type for which every bit pattern is a value.
 ///
@@ -30,35 +41,32 @@ unsafe impl Plain for libc::ucred {}
 // SAFETY: as above.
 unsafe impl<const N: usize> Plain for [u8; N] {}
 
-/// Reads an option. What the kernel does not fill stays zero.
-pub fn option<T: Plain>(socket: RawFd, level: i32, name: i32) -> Result<T> {
+/// Reads any option, also one that rustix has no function for. What the kernel does not fill stays zero.
+pub fn option<T: Plain>(socket: Fd, level: i32, name: i32) -> Result<T> {
     // SAFETY: `T` is plain.
     let mut value: T = unsafe { std::mem::zeroed() };
     let mut len = size_of::<T>() as socklen_t;
     // SAFETY: `value` is writable for `len` bytes.
-    unsafe { syscall!(SYS_getsockopt, socket, level, name, &raw mut value, &raw mut len) }.map(|_| value)
+    unsafe { syscall!(SYS_getsockopt, socket.0, level, name, &raw mut value, &raw mut len) }.map(|_| value)
 }
 
-pub fn set_option<T: Plain>(socket: RawFd, level: i32, name: i32, value: T) -> Result<()> {
+pub fn set_option<T: Plain>(socket: Fd, level: i32, name: i32, value: T) -> Result<()> {
     // SAFETY: `value` is readable.
-    unsafe { syscall!(SYS_setsockopt, socket, level, name, &raw const value, size_of::<T>()) }.map(drop)
+    unsafe { syscall!(SYS_setsockopt, socket.0, level, name, &raw const value, size_of::<T>()) }.map(drop)
 }
 
-pub fn local_address(socket: RawFd) -> Option<SocketAddr> {
-    let mut address = Address::empty();
-    // SAFETY: the address is writable for its length.
-    unsafe { syscall!(SYS_getsockname, socket, address.as_mut_ptr(), &raw mut address.len) }.ok()?;
-    address.to_ip()
+pub fn local_address(socket: Fd) -> Option<SocketAddr> {
+    net::getsockname(socket).ok()?.try_into().ok().map(address::unmapped)
 }
 
 /// The peer's address. Unlike `getpeername`, SO_PEERNAME also works while connecting and after a reset.
-pub fn peer_address(socket: RawFd, local: SocketAddr) -> Option<SocketAddr> {
+pub fn peer_address(socket: Fd, local: SocketAddr) -> Option<SocketAddr> {
     // The kernel refuses a length longer than the address. An IPv4 address may be that of an IPv6 socket.
     let ask = |len: usize| {
         let (mut address, mut len) = (Address::empty(), len as socklen_t);
         // SAFETY: the address is writable for `len` bytes.
         unsafe {
-            syscall!(SYS_getsockopt, socket, libc::SOL_SOCKET, libc::SO_PEERNAME, address.as_mut_ptr(), &raw mut len)
+            syscall!(SYS_getsockopt, socket.0, libc::SOL_SOCKET, libc::SO_PEERNAME, address.as_mut_ptr(), &raw mut len)
         }
         .ok()?;
         Some(address)
@@ -67,29 +75,30 @@ pub fn peer_address(socket: RawFd, local: SocketAddr) -> Option<SocketAddr> {
     short.filter(|address| address.family() == libc::AF_INET).or_else(|| ask(size_of::<libc::sockaddr_in6>()))?.to_ip()
 }
 
-pub fn socket(family: i32, kind: i32) -> Result<RawFd> {
-    // SAFETY: no pointers.
-    unsafe { syscall!(SYS_socket, family, kind | QUIET, 0) }.map(|socket| socket as RawFd)
+pub fn socket(family: i32, kind: SocketType) -> Result<TransientFd> {
+    TransientFd::open(|| net::socket_with(AddressFamily::from_raw(family as _), kind, QUIET, None))
 }
 
-pub fn unix_socket(kind: i32) -> Result<PrivateFd> {
-    PrivateFd::adopt(socket(libc::AF_UNIX, kind)?)
+pub fn unix_socket(kind: SocketType) -> Result<PrivateFd> {
+    PrivateFd::duplicate(socket(libc::AF_UNIX, kind)?.get())
 }
 
-pub fn unix_pair() -> Result<[RawFd; 2]> {
-    let mut pair = [0; 2];
-    // SAFETY: `pair` is writable.
-    unsafe { syscall!(SYS_socketpair, libc::AF_UNIX, libc::SOCK_STREAM | QUIET, 0, pair.as_mut_ptr()) }.map(|_| pair)
+pub fn unix_pair() -> Result<[TransientFd; 2]> {
+    let _numbers = TransientNumbers::begin();
+    let (first, second) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, QUIET, None)?;
+    Ok([first, second].map(|end| TransientFd::new(end, TransientNumbers::begin())))
+}
+
+/// An address in the abstract namespace, which leaves no file behind.
+pub fn abstract_name(name: &str) -> Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
 /// The local address that the route to `peer` would use.
 pub fn source_address(peer: SocketAddr) -> Option<SocketAddr> {
-    let peer = Address::from(peer);
-    let probe = socket(peer.family(), libc::SOCK_DGRAM).ok()?;
+    let probe = socket(if peer.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, SocketType::DGRAM).ok()?;
     // Connecting a datagram socket looks up the route, and sends nothing.
-    let source = connect(probe, &peer).ok().and_then(|()| local_address(probe));
-    fd::close(probe);
-    source
+    net::connect(probe.get(), &peer).ok().and_then(|()| local_address(probe.get()))
 }
 
 /// Whether `address` belongs to this host: only then is it its own source address.
@@ -98,66 +107,85 @@ pub fn is_local(address: SocketAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified() || source_address(address).is_some_and(|source| source.ip() == ip)
 }
 
-pub fn bind(socket: RawFd, address: &Address) -> Result<()> {
-    // SAFETY: the address is readable for its length.
-    unsafe { syscall!(SYS_bind, socket, address.as_ptr(), address.len) }.map(drop)
+/// A unix socket under an abstract name.
+pub fn bound(kind: SocketType, name: &str) -> Result<PrivateFd> {
+    let socket = unix_socket(kind)?;
+    net::bind(socket.get(), &abstract_name(name)?)?;
+    Ok(socket)
 }
 
-pub fn connect(socket: RawFd, address: &Address) -> Result<()> {
-    // SAFETY: the address is readable for its length.
-    unsafe { syscall!(SYS_connect, socket, address.as_ptr(), address.len) }.map(drop)
+pub fn listen(name: &str, backlog: i32) -> Result<PrivateFd> {
+    let listener = bound(SocketType::STREAM, name)?;
+    net::listen(listener.get(), backlog)?;
+    Ok(listener)
 }
 
-pub fn listen(socket: RawFd, backlog: i32) -> Result<()> {
-    // SAFETY: no pointers.
-    unsafe { syscall!(SYS_listen, socket, backlog) }.map(drop)
+pub fn dial(name: &str) -> Result<PrivateFd> {
+    let socket = unix_socket(SocketType::STREAM)?;
+    net::connect(socket.get(), &abstract_name(name)?)?;
+    Ok(socket)
 }
 
-pub fn accept(listener: RawFd) -> Result<PrivateFd> {
-    // SAFETY: null pointers ask for no address.
-    PrivateFd::adopt(unsafe { syscall!(SYS_accept4, listener, 0, 0, QUIET) }? as RawFd)
+pub fn accept(listener: Fd) -> Result<PrivateFd> {
+    PrivateFd::open(|| net::accept_with(listener, QUIET))
 }
 
-pub fn shutdown(socket: RawFd, how: i32) -> Result<()> {
-    // SAFETY: no pointers.
-    unsafe { syscall!(SYS_shutdown, socket, how) }.map(drop)
+pub fn shutdown(socket: Fd, how: i32) -> Result<()> {
+    let how = match how {
+        libc::SHUT_RD => net::Shutdown::Read,
+        libc::SHUT_WR => net::Shutdown::Write,
+        _ => net::Shutdown::Both,
+    };
+    Ok(net::shutdown(socket, how)?)
 }
 
-pub fn send(socket: RawFd, from: &[u8]) -> Result<usize> {
-    // SAFETY: the slice is readable.
-    unsafe { syscall!(SYS_sendto, socket, from.as_ptr(), from.len(), MSG_DONTWAIT | MSG_NOSIGNAL) }
+/// Resets a TCP connection whoever else holds it, by connecting to no address.
+pub fn disconnect(socket: Fd) {
+    let _ = net::connect_unspec(socket);
+}
+
+pub fn send(socket: Fd, from: &[u8]) -> Result<usize> {
+    Ok(net::send(socket, from, AT_ONCE)?)
+}
+
+/// The bytes that the kernel has for the program to read.
+pub fn unread(socket: Fd) -> usize {
+    rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
+}
+
+/// The bytes that the peer's kernel has yet to acknowledge.
+pub fn unacknowledged(socket: Fd) -> usize {
+    let mut count = 0i32;
+    // SAFETY: the request stores an int.
+    let _ = unsafe { syscall!(SYS_ioctl, socket.0, libc::TIOCOUTQ, &raw mut count) };
+    count as usize
 }
 
 /// sendmsg, with the program's own flags.
 ///
 /// # Safety
 /// All that the message points to is readable.
-pub unsafe fn send_message(socket: RawFd, message: &msghdr, flags: i32) -> Result<usize> {
+pub unsafe fn send_message(socket: Fd, message: &msghdr, flags: i32) -> Result<usize> {
     // SAFETY: the caller's promise.
-    unsafe { syscall!(SYS_sendmsg, socket, std::ptr::from_ref(message), flags) }
+    unsafe { syscall!(SYS_sendmsg, socket.0, std::ptr::from_ref(message), flags) }
 }
 
 /// recvmsg, with the program's own flags.
 ///
 /// # Safety
 /// The message, and all that it points to, is writable.
-pub unsafe fn receive_message(socket: RawFd, message: *mut msghdr, flags: i32) -> Result<usize> {
+pub unsafe fn receive_message(socket: Fd, message: *mut msghdr, flags: i32) -> Result<usize> {
     // SAFETY: the caller's promise.
-    unsafe { syscall!(SYS_recvmsg, socket, message, flags) }
+    unsafe { syscall!(SYS_recvmsg, socket.0, message, flags) }
 }
 
-pub fn receive(socket: RawFd, into: &mut [u8]) -> Result<usize> {
-    // SAFETY: the slice is writable.
-    unsafe { syscall!(SYS_recvfrom, socket, into.as_mut_ptr(), into.len(), MSG_DONTWAIT) }
+pub fn receive(socket: Fd, into: &mut [u8]) -> Result<usize> {
+    Ok(net::recv(socket, into, RecvFlags::DONTWAIT)?.0)
 }
 
-/// Sends one datagram to a unix address, from a socket made for the purpose.
-pub fn send_datagram(to: &Address, bytes: &[u8]) -> Result<()> {
-    let _loan = Loan::begin();
-    let sender = socket(libc::AF_UNIX, libc::SOCK_DGRAM)?;
-    let sent = connect(sender, to).and_then(|()| send(sender, bytes));
-    fd::close(sender);
-    sent.map(drop)
+/// Sends one datagram to an abstract name, from a socket made for the purpose.
+pub fn send_datagram(name: &str, bytes: &[u8]) -> Result<usize> {
+    Ok(net::sendto(socket(libc::AF_UNIX, SocketType::DGRAM)?.get(), bytes, AT_ONCE, &abstract_name(name)?)?)
 }
 
 /// A message header over `parts`, with no address and no control data.
@@ -169,46 +197,32 @@ pub fn message(parts: &[iovec]) -> msghdr {
     message
 }
 
-/// A control message that carries one descriptor.
-#[repr(C)]
-struct Rights {
-    header: libc::cmsghdr,
-    fd: RawFd,
-}
-
-impl Rights {
-    const LEN: usize = size_of::<libc::cmsghdr>() + size_of::<RawFd>();
-
-    fn new(fd: RawFd) -> Self {
-        let header = libc::cmsghdr { cmsg_len: Self::LEN, cmsg_level: libc::SOL_SOCKET, cmsg_type: libc::SCM_RIGHTS };
-        Self { header, fd }
-    }
-
-    /// Sends or receives one byte with this control message, and returns the control data's length.
-    fn transfer(&mut self, call: libc::c_long, socket: RawFd, flags: i32) -> Result<usize> {
-        let mut byte = 0u8;
-        let parts = [iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 }];
-        let mut message = message(&parts);
-        message.msg_control = std::ptr::from_mut(self).cast();
-        // The exact length leaves the kernel no room to install a second descriptor.
-        message.msg_controllen = Self::LEN;
-        let flags = (flags | MSG_DONTWAIT) as usize;
-        // SAFETY: the message and all that it points to are writable, and outlive the call.
-        unsafe { super::raw(call, [socket as usize, &raw mut message as usize, flags, 0, 0, 0]) }?;
-        Ok(message.msg_controllen)
-    }
-}
-
-pub fn send_descriptor(socket: RawFd, fd: RawFd) -> Result<()> {
-    Rights::new(fd).transfer(libc::SYS_sendmsg, socket, MSG_NOSIGNAL).map(drop)
+/// Sends one byte with a descriptor.
+pub fn send_descriptor(socket: Fd, fd: Fd) -> Result<usize> {
+    let (mut space, fds) = ([MaybeUninit::uninit(); cmsg_space!(ScmRights(1))], [fd.as_fd()]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&fds));
+    Ok(net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, AT_ONCE)?)
 }
 
 /// Receives what [`send_descriptor`] sent. Any other message, and the end of the stream, give `None`.
-pub fn receive_descriptor(socket: RawFd) -> Result<Option<PrivateFd>> {
-    let mut rights = Rights::new(-1);
-    let len = rights.transfer(libc::SYS_recvmsg, socket, libc::MSG_CMSG_CLOEXEC)?;
-    let carried = len >= Rights::LEN && rights.header.cmsg_type == libc::SCM_RIGHTS && rights.fd >= 0;
-    carried.then(|| PrivateFd::adopt(rights.fd)).transpose()
+pub fn receive_descriptor(socket: Fd) -> Result<Option<PrivateFd>> {
+    let (_numbers, mut space) = (TransientNumbers::begin(), [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let mut first = None;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(fds) = message {
+            // Any others that fitted are closed.
+            fds.for_each(|fd| _ = first.get_or_insert(TransientFd::new(fd, TransientNumbers::begin())));
+        }
+    }
+    first.map(|fd| PrivateFd::duplicate(fd.get())).transpose()
 }
 
 /// Whether this kernel lets preadv2 and pwritev2 have these flags on a socket. Each release knows more of them.
@@ -218,13 +232,10 @@ pub fn takes_io_flags(flags: i32) -> bool {
     if flags & !TAKEN.load(Relaxed) == 0 {
         return true;
     }
-    let Ok(unconnected) = socket(libc::AF_INET, libc::SOCK_STREAM) else { return true };
-    let mut byte = 0u8;
-    let part = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    // SAFETY: the part and its byte outlive the call.
-    let answer = unsafe { syscall!(SYS_preadv2, unconnected, &raw const part, 1, -1isize, -1isize, flags) };
-    fd::close(unconnected);
-    let is_taken = answer == Err(Errno(libc::ENOTCONN));
+    let Ok(unconnected) = socket(libc::AF_INET, SocketType::STREAM) else { return true };
+    let asked = rustix::io::ReadWriteFlags::from_bits_retain(flags as u32);
+    let answer = rustix::io::preadv2(unconnected.get(), &mut [IoSliceMut::new(&mut [0])], u64::MAX, asked);
+    let is_taken = answer == Err(rustix::io::Errno::NOTCONN);
     TAKEN.fetch_or(if is_taken { flags } else { 0 }, Relaxed);
     is_taken
 }

@@ -4,6 +4,8 @@
 //! takes the loader's lock, which a thread in dlopen holds while a constructor waits for another thread. So all are
 //! looked up before the process has a second one.
 
+#![allow(unsafe_code, reason = "looks up libc's functions")]
+
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};

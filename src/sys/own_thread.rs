@@ -1,5 +1,7 @@
 //! The library's own threads. They take none of the program's signals, and never leave their section.
 
+#![allow(unsafe_code, reason = "starts threads without the program's malloc")]
+
 use std::ffi::{CStr, c_void};
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{null, null_mut};

@@ -1,19 +1,77 @@
-//! The library's own use of poll, epoll and eventfd.
+//! The events of a descriptor, and the library's own use of poll.
 
-use std::os::fd::RawFd;
+#![allow(unsafe_code, reason = "rustix's poll cannot pass over a negative number")]
+
 use std::time::Duration;
 
-use libc::{epoll_event, pollfd};
+use rustix::event::epoll::EventFlags;
 
-use super::loan::Loan;
-use super::private::PrivateFd;
-use super::{Result, clock, fd, syscall};
+use super::fd::Fd;
+use super::{Result, clock, syscall};
 
-pub fn entry(fd: RawFd, events: i16) -> pollfd {
-    pollfd { fd, events, revents: 0 }
+bitflags::bitflags! {
+    /// As poll has them. epoll's low bits are the same.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[repr(transparent)]
+    pub struct Events: u16 {
+        const IN = libc::POLLIN as u16;
+        const PRI = libc::POLLPRI as u16;
+        const OUT = libc::POLLOUT as u16;
+        const ERR = libc::POLLERR as u16;
+        const HUP = libc::POLLHUP as u16;
+        const NVAL = libc::POLLNVAL as u16;
+        const RDHUP = libc::POLLRDHUP as u16;
+
+        const READABLE = (libc::POLLIN | libc::POLLRDNORM) as u16;
+        const WRITABLE = (libc::POLLOUT | libc::POLLWRNORM) as u16;
+        /// All that concerns receiving.
+        const INPUT = (libc::POLLIN | libc::POLLRDNORM | libc::POLLPRI | libc::POLLRDBAND | libc::POLLRDHUP) as u16;
+        /// All that concerns sending.
+        const OUTPUT = (libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND) as u16;
+        /// These are reported without being asked for.
+        const UNASKED = (libc::POLLERR | libc::POLLHUP) as u16;
+        const _ = !0;
+    }
 }
 
-pub fn wait(entries: &mut [pollfd], limit: Option<Duration>) -> Result<usize> {
+impl Events {
+    /// These events if `condition` holds, and otherwise none.
+    #[inline]
+    pub fn when(self, condition: bool) -> Self {
+        if condition { self } else { Self::empty() }
+    }
+
+    #[inline]
+    pub fn from_epoll(flags: EventFlags) -> Self {
+        Self::from_bits_retain(flags.bits() as u16)
+    }
+
+    #[inline]
+    pub fn to_epoll(self) -> EventFlags {
+        EventFlags::from_bits_retain(self.bits().into())
+    }
+}
+
+/// `struct pollfd`. rustix's cannot hold the negative numbers that poll passes over.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PollEntry {
+    pub fd: Fd,
+    pub wanted: Events,
+    pub found: Events,
+}
+
+const _: () = assert!(size_of::<PollEntry>() == size_of::<libc::pollfd>());
+
+impl PollEntry {
+    pub const UNUSED: Self = Self::new(Fd::NONE, Events::empty());
+
+    pub const fn new(fd: Fd, wanted: Events) -> Self {
+        Self { fd, wanted, found: Events::empty() }
+    }
+}
+
+pub fn wait(entries: &mut [PollEntry], limit: Option<Duration>) -> Result<usize> {
     let mut limit = limit.map(clock::timespec);
     let limit = limit.as_mut().map_or(std::ptr::null_mut(), std::ptr::from_mut);
     // SAFETY: the entries and the time-out are writable, and outlive the call.
@@ -21,58 +79,13 @@ pub fn wait(entries: &mut [pollfd], limit: Option<Duration>) -> Result<usize> {
 }
 
 /// The events that `fd` has now.
-pub fn now(fd: RawFd, events: i16) -> i16 {
-    let mut entries = [entry(fd, events)];
+pub fn now(fd: Fd, wanted: Events) -> Events {
+    let mut entries = [PollEntry::new(fd, wanted)];
     let _ = wait(&mut entries, Some(Duration::ZERO));
-    entries[0].revents
-}
-
-pub fn epoll_create() -> Result<PrivateFd> {
-    // SAFETY: no pointers.
-    PrivateFd::adopt(unsafe { syscall!(SYS_epoll_create1, libc::EPOLL_CLOEXEC) }? as RawFd)
-}
-
-pub fn epoll_control(set: RawFd, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<()> {
-    let event = epoll_event { events, u64: data };
-    // SAFETY: `event` outlives the call.
-    unsafe { syscall!(SYS_epoll_ctl, set, operation, fd, &raw const event) }.map(drop)
-}
-
-pub fn epoll_remove(set: RawFd, fd: RawFd) {
-    let _ = epoll_control(set, libc::EPOLL_CTL_DEL, fd, 0, 0);
-}
-
-/// Waits for events. The limit is rounded up to milliseconds.
-pub fn epoll_wait(set: RawFd, events: &mut [epoll_event], limit: Option<Duration>) -> Result<usize> {
-    // SAFETY: the slice is writable.
-    unsafe { syscall!(SYS_epoll_pwait, set, events.as_mut_ptr(), events.len(), milliseconds(limit), 0, 8) }
+    entries[0].found
 }
 
 /// A time-out as poll and epoll_wait take it.
 pub fn milliseconds(limit: Option<Duration>) -> i32 {
     limit.map_or(-1, |limit| limit.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as i32)
-}
-
-/// A descriptor that any thread can make readable.
-pub struct Event(PrivateFd);
-
-impl Event {
-    pub fn new() -> Result<Self> {
-        let _loan = Loan::begin();
-        // SAFETY: no pointers.
-        let event = unsafe { syscall!(SYS_eventfd2, 0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) }?;
-        PrivateFd::adopt(event as RawFd).map(Self)
-    }
-
-    pub fn fd(&self) -> RawFd {
-        self.0.get()
-    }
-
-    pub fn set(&self) {
-        let _ = fd::write(self.fd(), &1u64.to_ne_bytes());
-    }
-
-    pub fn clear(&self) {
-        let _ = fd::read(self.fd(), &mut [0; 8]);
-    }
 }

@@ -4,7 +4,7 @@
 //! expects, and the hooks hide them from `close` and its relatives. Where the hard limit allows, they sit above the
 //! soft limit, and so take nothing from the program.
 
-use std::os::fd::RawFd;
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
@@ -12,12 +12,11 @@ use std::sync::atomic::{AtomicI32, AtomicU64};
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use super::clock::Instant;
+use super::extent::FD_LIMIT;
 use super::lock::Lock;
 use super::thread::{Section, Thread};
 use super::{Errno, Result, extent, fd};
-
-/// Descriptors from this number up are left to the kernel.
-pub const FD_LIMIT: usize = 1 << 20;
+use crate::sys::fd::{Fd, TransientFd};
 
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
 static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT / 64];
@@ -46,10 +45,10 @@ impl Registry {
     }
 
     /// Closes the private descriptors. Their owners find -1 from then on.
-    pub(crate) fn close_all_but(&mut self, kept: Option<RawFd>) {
-        while let Some(&fd) = self.0.keys().find(|&&fd| Some(fd) != kept) {
+    pub(crate) fn close_all_but(&mut self, kept: Option<Fd>) {
+        while let Some(&fd) = self.0.keys().find(|&&fd| Some(Fd(fd)) != kept) {
             self.remove(fd);
-            fd::close(fd);
+            close(fd);
         }
     }
 
@@ -64,9 +63,9 @@ impl Registry {
         if is_crowded() || self.0.len() >= budget as usize {
             return Err(Errno::MFILE);
         }
-        let copy = fd::control(fd, libc::F_DUPFD_CLOEXEC, base)?;
+        let copy = copy_from(fd, base)?;
         if copy >= limit {
-            fd::close(copy);
+            close(copy);
             return Err(Errno::MFILE);
         }
         Ok(copy)
@@ -74,14 +73,23 @@ impl Registry {
 }
 
 #[inline]
-pub fn is_private(fd: RawFd) -> bool {
-    BITS.get(fd as usize / 64).is_some_and(|word| word.load(Relaxed) & (1 << (fd as usize % 64)) != 0)
+pub fn is_private(fd: Fd) -> bool {
+    BITS.get(fd.index() / 64).is_some_and(|word| word.load(Relaxed) & (1 << (fd.index() % 64)) != 0)
 }
 
 /// Whether `fd` is one that the caller must find closed. The verbs libraries, which run inside ours, do use them.
 #[inline]
-pub fn is_hidden(fd: RawFd) -> bool {
+pub fn is_hidden(fd: Fd) -> bool {
     is_private(fd) && !Thread::current().is_inside()
+}
+
+fn close(number: RawFd) {
+    let _ = fd::close(Fd(number));
+}
+
+/// Copies a descriptor to the first free number from `lowest` on.
+fn copy_from(number: RawFd, lowest: RawFd) -> Result<RawFd> {
+    Ok(rustix::io::fcntl_dupfd_cloexec(Fd(number), lowest)?.into_raw_fd())
 }
 
 fn capped(limit: Option<u64>) -> u64 {
@@ -95,7 +103,7 @@ fn copy_beyond(fd: RawFd, limit: Rlimit) -> Result<RawFd> {
         return Err(Errno::MFILE);
     }
     let before = prlimit(None, Resource::Nofile, Rlimit { current: Some(hard), ..limit })?;
-    let copy = fd::control(fd, libc::F_DUPFD_CLOEXEC, soft as RawFd);
+    let copy = copy_from(fd, soft as RawFd);
     // Another thread may have set a limit meanwhile, and that one must stand.
     match prlimit(None, Resource::Nofile, before) {
         Ok(found) if found.current != Some(hard) => drop(prlimit(None, Resource::Nofile, found)),
@@ -112,11 +120,9 @@ pub fn has_room_for_lane() -> bool {
     let (soft, count) = (capped(limit.current), open.0.len() as u64 + RESERVE);
     let (base, budget) = range_within(soft as RawFd);
     // Numbers are given out from the bottom, so the lowest free one tells how full the table is.
-    let lowest_free = || open.0.keys().next().and_then(|&any| fd::control(any, libc::F_DUPFD_CLOEXEC, base).ok());
+    let lowest_free = || open.0.keys().next().and_then(|&any| copy_from(any, base).ok());
     let is_roomy = || {
-        lowest_free()
-            .inspect(|&probe| fd::close(probe))
-            .is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
+        lowest_free().inspect(|&probe| close(probe)).is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
     };
     (soft <= HIGHEST_START && soft + count <= capped(limit.maximum)) || (count < budget as u64 && is_roomy())
 }
@@ -126,8 +132,8 @@ fn range_within(limit: RawFd) -> (RawFd, RawFd) {
     if limit >= 2048 { (1024, limit / 2) } else { (limit - limit / 4, limit / 4) }
 }
 
-pub fn is_below_limit(fd: RawFd) -> bool {
-    (fd as u64) < capped(getrlimit(Resource::Nofile).current)
+pub fn is_below_limit(fd: Fd) -> bool {
+    (fd.0 as u64) < capped(getrlimit(Resource::Nofile).current)
 }
 
 /// How many private descriptors the program could have had for itself.
@@ -159,7 +165,7 @@ pub fn between(mut first: u32, last: u32, visit: &mut dyn FnMut(u32, u32) -> Res
 }
 
 /// Frees the number `fd` for the program, by moving the descriptor elsewhere. It has both numbers during `meanwhile`.
-pub fn vacate(fd: RawFd, meanwhile: impl FnOnce()) {
+pub fn vacate(Fd(fd): Fd, meanwhile: impl FnOnce()) {
     let mut open = OPEN.lock();
     let Some(cell) = open.remove(fd) else { return };
     if let Ok(copy) = open.copy_up(fd) {
@@ -167,21 +173,18 @@ pub fn vacate(fd: RawFd, meanwhile: impl FnOnce()) {
     }
     drop(open);
     meanwhile();
-    fd::close(fd);
+    close(fd);
 }
 
 /// An owned private descriptor. Ask for its number at each use: [`vacate`] can change it.
 pub struct PrivateFd(Arc<AtomicI32>);
 
 impl PrivateFd {
-    /// Takes over a new descriptor, which is closed on failure.
-    pub fn adopt(fd: RawFd) -> Result<Self> {
-        let copy = Self::duplicate(fd);
-        fd::close(fd);
-        copy
+    pub fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> Result<Self> {
+        Self::duplicate(TransientFd::open(open)?.get())
     }
 
-    pub fn duplicate(fd: RawFd) -> Result<Self> {
+    pub fn duplicate(Fd(fd): Fd) -> Result<Self> {
         extent::prepare_stretch();
         let mut open = OPEN.lock();
         let copy = open.copy_up(fd)?;
@@ -191,14 +194,14 @@ impl PrivateFd {
     }
 
     #[inline]
-    pub fn get(&self) -> RawFd {
-        self.0.load(Relaxed)
+    pub fn get(&self) -> Fd {
+        Fd(self.0.load(Relaxed))
     }
 
     /// Gives the descriptor up to a C library that is about to close it.
     pub fn disown(&self) -> RawFd {
         let mut open = OPEN.lock();
-        let fd = self.get();
+        let Fd(fd) = self.get();
         open.remove(fd);
         fd
     }
@@ -208,9 +211,9 @@ impl Drop for PrivateFd {
     fn drop(&mut self) {
         // Closing under the lock keeps a forked child from inheriting a descriptor that is not on the list.
         let mut open = OPEN.lock();
-        let fd = self.get();
+        let Fd(fd) = self.get();
         if open.remove(fd).is_some() {
-            fd::close(fd);
+            close(fd);
         }
     }
 }

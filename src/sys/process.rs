@@ -2,8 +2,9 @@
 
 use rustix::process::{self, Pid, PidfdFlags, Resource};
 
-use super::loan::Loan;
+use super::fd::TransientFd;
 use super::poll;
+use crate::sys::poll::Events;
 
 pub fn id() -> i32 {
     process::getpid().as_raw_pid()
@@ -16,9 +17,8 @@ pub fn effective_uid() -> u32 {
 /// Whether the process has ended. A zombie has.
 pub fn has_ended(id: i32) -> bool {
     let Some(id) = Pid::from_raw(id) else { return false };
-    let _loan = Loan::begin();
-    match process::pidfd_open(id, PidfdFlags::empty()) {
-        Ok(handle) => poll::now(std::os::fd::AsRawFd::as_raw_fd(&handle), libc::POLLIN) != 0,
+    match TransientFd::open(|| process::pidfd_open(id, PidfdFlags::empty())) {
+        Ok(handle) => !poll::now(handle.get(), Events::IN).is_empty(),
         Err(_) => process::test_kill_process(id) == Err(rustix::io::Errno::SRCH),
     }
 }

@@ -1,5 +1,7 @@
 //! The calling thread's signal mask, and signals to itself.
 
+#![allow(unsafe_code, reason = "raw signal calls")]
+
 use rustix::process::getpid;
 use rustix::thread::gettid;
 

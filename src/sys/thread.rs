@@ -1,11 +1,14 @@
 //! The calling thread: its critical sections, its signal handlers' traces, and its cancellation.
 
+#![allow(unsafe_code, reason = "signal handlers reach the thread-local state")]
+
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use super::signal;
+use crate::sys::fd::Fd;
 
 /// What the library knows about one thread. Only that thread and its signal handlers touch it.
 pub struct Thread {
@@ -16,8 +19,8 @@ pub struct Thread {
     pub handlers: Cell<u32>,
     /// How many of those lacked `SA_RESTART`.
     pub interruptions: Cell<u32>,
-    /// An eventfd for a handler to set, while the thread is on its way to sleep on it. Otherwise -1.
-    sleep_event: Cell<i32>,
+    /// An eventfd for a handler to set, while the thread is on its way to sleep on it.
+    sleep_event: Cell<Fd>,
     /// Null, or a word that tells other threads which call this one is blocked in. A handler takes it out of the call.
     pub call: Cell<*const AtomicU32>,
 }
@@ -29,7 +32,7 @@ thread_local! {
             deferred: Cell::new(0),
             handlers: Cell::new(0),
             interruptions: Cell::new(0),
-            sleep_event: Cell::new(-1),
+            sleep_event: Cell::new(Fd::NONE),
             call: Cell::new(std::ptr::null()),
         }
     };
@@ -54,18 +57,18 @@ impl Thread {
     }
 
     #[inline]
-    pub fn set_sleep_event(&self, eventfd: i32) {
+    pub fn set_sleep_event(&self, eventfd: Fd) {
         self.sleep_event.set(eventfd);
         compiler_fence(SeqCst);
     }
 
-    /// A handler is about to run, and may never return. Gives the eventfd that ends the thread's next sleep, or -1.
-    pub fn interrupt(&self) -> i32 {
+    /// A handler is about to run, and may never return. Gives the eventfd that ends the thread's next sleep, if any.
+    pub fn interrupt(&self) -> Fd {
         // SAFETY: whoever sets the pointer clears it before the word is freed.
         if let Some(call) = unsafe { self.call.get().as_ref() } {
             call.store(0, Relaxed);
         }
-        self.sleep_event.replace(-1)
+        self.sleep_event.replace(Fd::NONE)
     }
 
     #[inline]

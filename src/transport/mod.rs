@@ -4,7 +4,6 @@ mod rdma;
 mod shm;
 
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 
 pub use rdma::Rdma;
@@ -14,6 +13,7 @@ use crate::config::{LaneChoice, Settings};
 use crate::lane::Lane;
 use crate::link::Link;
 use crate::rules::Role;
+use crate::sys::fd::Fd;
 use crate::wire::Reason;
 
 /// The TCP connection that a lane is for.
@@ -63,13 +63,13 @@ pub trait Transport: Sync {
 
 /// One try at finding the other end. The client listens, and the server dials.
 pub trait Rendezvous: Send {
-    fn step(&mut self) -> Progress;
+    fn step(&mut self) -> Outcome;
     /// The descriptor to wait on, if it has one.
-    fn fd(&self) -> Option<RawFd>;
+    fn fd(&self) -> Option<Fd>;
 }
 
 /// Where a rendezvous stands.
-pub enum Progress {
+pub enum Outcome {
     /// Step again when its descriptor is readable.
     Waiting,
     /// Nobody is there yet. Start a new one after a pause.

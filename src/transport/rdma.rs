@@ -1,18 +1,18 @@
 //! The client listens with rdma_cm on its TCP socket's own address and port, and the server dials that.
 
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use once_cell::race::OnceBool;
 use rustix::process::Resource;
 
-use super::{Endpoints, Order, Progress, Rendezvous, Transport};
+use super::{Endpoints, Order, Outcome, Rendezvous, Transport};
 use crate::device::Device;
 use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, Verbs};
 use crate::lane::rdma::{Introduction, Options, SENDS, Unconnected};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
 use crate::sys::{Errno, net, process};
 use crate::wire::Reason;
 use crate::wire::rdma::{Hello, RECEIVES};
@@ -72,9 +72,9 @@ struct Meeting {
 }
 
 /// The next stage, or the end of the meeting, one way or the other.
-type Step = Result<Stage, Progress>;
+type Step = Result<Stage, Outcome>;
 
-impl From<Errno> for Progress {
+impl From<Errno> for Outcome {
     fn from(error: Errno) -> Self {
         match error.0 {
             libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC => Self::Failed(Reason::NoResources),
@@ -89,7 +89,7 @@ impl From<Errno> for Progress {
 
 impl Meeting {
     fn begin(&mut self) -> Step {
-        check_host().map_err(Progress::Failed)?;
+        check_host().map_err(Outcome::Failed)?;
         let id = CmId::new(self.channel.insert(EventChannel::new()?))?;
         id.tune(self.order.type_of_service);
         let Endpoints { role, mut local, peer } = self.order.endpoints;
@@ -97,7 +97,7 @@ impl Meeting {
             local.set_port(0);
         }
         if peer.ip().is_loopback() || !id.bind(local)? {
-            return Err(Progress::Failed(Reason::NoRdmaRoute));
+            return Err(Outcome::Failed(Reason::NoRdmaRoute));
         }
         match role {
             Role::Client => Ok(id.listen().map(|()| Stage::Listening(id))?),
@@ -136,7 +136,7 @@ impl Meeting {
     }
 
     fn conclude(&self, own: Unconnected<Verbs>, peer: Introduction, since: Instant) -> Step {
-        Err(Progress::Found(own.connect(peer, self.order.link.clone(), Instant::now().since(since))))
+        Err(Outcome::Found(own.connect(peer, self.order.link.clone(), Instant::now().since(since))))
     }
 
     fn handle(&self, stage: Stage, event: CmEvent) -> Step {
@@ -163,14 +163,14 @@ impl Meeting {
                 own.device().id().connect(own.device().number(), &hello)?;
                 Ok(Stage::Dialled { own, since })
             }
-            (Stage::Resolving(_), CmEvent::NoRoute) => Err(Progress::Failed(Reason::NoRdmaRoute)),
+            (Stage::Resolving(_), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
             (Stage::Dialled { own, since }, CmEvent::Response(greeting)) => {
-                let peer = self.introduction_in(&greeting).ok_or(Progress::Retry)?;
+                let peer = self.introduction_in(&greeting).ok_or(Outcome::Retry)?;
                 own.device().activate()?;
                 own.device().id().establish()?;
                 self.conclude(own, peer, since)
             }
-            _ => Err(Progress::Retry),
+            _ => Err(Outcome::Retry),
         }
     }
 
@@ -187,17 +187,17 @@ impl Meeting {
 }
 
 impl Rendezvous for Meeting {
-    fn step(&mut self) -> Progress {
+    fn step(&mut self) -> Outcome {
         match self.run() {
             Ok(stage) => {
                 self.stage = stage;
-                Progress::Waiting
+                Outcome::Waiting
             }
             Err(end) => end,
         }
     }
 
-    fn fd(&self) -> Option<RawFd> {
+    fn fd(&self) -> Option<Fd> {
         self.channel.as_ref().map(|channel| channel.fd())
     }
 }

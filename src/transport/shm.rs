@@ -1,14 +1,13 @@
 //! The client listens on an abstract unix socket. The server dials it, and sends the memory file.
 
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 
-use super::{Endpoints, Order, Progress, Rendezvous, Transport};
+use super::{Endpoints, Order, Outcome, Rendezvous, Transport};
 use crate::lane::shm;
 use crate::rules::Role;
-use crate::sys::address::Address;
+use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, memory, net};
+use crate::sys::{Errno, memory_file, net};
 use crate::wire::shm::{HEADER_LEN, rendezvous_name};
 use crate::wire::{Reason, is_ring_size};
 
@@ -25,7 +24,7 @@ impl Transport for Shm {
 
     fn start(&self, order: &Order) -> Box<dyn Rendezvous> {
         let (client, server) = order.endpoints.in_order();
-        let name = Address::abstract_unix(rendezvous_name(client, server).as_bytes());
+        let name = rendezvous_name(client, server);
         match order.endpoints.role {
             Role::Client => Box::new(Listener { name, listener: None, caller: None }),
             Role::Server => Box::new(Dialler { name, ring_size: order.settings.ring_size }),
@@ -33,86 +32,80 @@ impl Transport for Shm {
     }
 }
 
-fn conclude(outcome: Result<Progress, Errno>) -> Progress {
+fn conclude(outcome: Result<Outcome, Errno>) -> Outcome {
     match outcome {
         Ok(progress) => progress,
         Err(Errno(libc::ECONNREFUSED | libc::EADDRINUSE | libc::ECONNRESET | libc::EPIPE | libc::EAGAIN)) => {
-            Progress::Retry
+            Outcome::Retry
         }
-        Err(_) => Progress::Failed(Reason::NoResources),
+        Err(_) => Outcome::Failed(Reason::NoResources),
     }
 }
 
 struct Dialler {
-    name: Address,
+    name: String,
     ring_size: usize,
 }
 
 impl Dialler {
-    fn dial(&self) -> Result<Progress, Errno> {
-        let bell = net::unix_socket(libc::SOCK_STREAM)?;
-        net::connect(bell.get(), &self.name)?;
-        let file = memory::sealed_file(HEADER_LEN + 2 * self.ring_size)?;
+    fn dial(&self) -> Result<Outcome, Errno> {
+        let bell = net::dial(&self.name)?;
+        let file = memory_file::sealed(HEADER_LEN + 2 * self.ring_size)?;
         net::send_descriptor(bell.get(), file.get())?;
-        Ok(Progress::Found(Box::new(shm::Shm::new(file.get(), self.ring_size, 0, bell)?)))
+        Ok(Outcome::Found(Box::new(shm::Shm::new(file.get(), self.ring_size, 0, bell)?)))
     }
 }
 
 impl Rendezvous for Dialler {
-    fn step(&mut self) -> Progress {
+    fn step(&mut self) -> Outcome {
         conclude(self.dial())
     }
 
-    fn fd(&self) -> Option<RawFd> {
+    fn fd(&self) -> Option<Fd> {
         None
     }
 }
 
 struct Listener {
-    name: Address,
+    name: String,
     listener: Option<PrivateFd>,
     caller: Option<PrivateFd>,
 }
 
 impl Listener {
-    fn answer(&mut self) -> Result<Progress, Errno> {
+    fn answer(&mut self) -> Result<Outcome, Errno> {
         let listener = match &self.listener {
             Some(listener) => listener,
-            None => {
-                let listener = net::unix_socket(libc::SOCK_STREAM)?;
-                net::bind(listener.get(), &self.name)?;
-                net::listen(listener.get(), 1)?;
-                self.listener.insert(listener)
-            }
+            None => self.listener.insert(net::listen(&self.name, 1)?),
         };
         let caller = match self.caller.take().map_or_else(|| net::accept(listener.get()), Ok) {
-            Err(Errno::AGAIN) => return Ok(Progress::Waiting),
+            Err(Errno::AGAIN) => return Ok(Outcome::Waiting),
             caller => caller?,
         };
         let file = match net::receive_descriptor(caller.get()) {
             Err(Errno::AGAIN) => {
                 self.caller = Some(caller);
-                return Ok(Progress::Waiting);
+                return Ok(Outcome::Waiting);
             }
             file => file?,
         };
         let sized = file.and_then(|file| {
-            let ring_size = memory::sealed_size(file.get())?.checked_sub(HEADER_LEN)? / 2;
+            let ring_size = memory_file::sealed_size(file.get())?.checked_sub(HEADER_LEN)? / 2;
             is_ring_size(ring_size).then_some((file, ring_size))
         });
         Ok(match sized {
-            Some((file, ring_size)) => Progress::Found(Box::new(shm::Shm::new(file.get(), ring_size, 1, caller)?)),
-            None => Progress::Retry,
+            Some((file, ring_size)) => Outcome::Found(Box::new(shm::Shm::new(file.get(), ring_size, 1, caller)?)),
+            None => Outcome::Retry,
         })
     }
 }
 
 impl Rendezvous for Listener {
-    fn step(&mut self) -> Progress {
+    fn step(&mut self) -> Outcome {
         conclude(self.answer())
     }
 
-    fn fd(&self) -> Option<RawFd> {
+    fn fd(&self) -> Option<Fd> {
         self.caller.as_ref().or(self.listener.as_ref()).map(PrivateFd::get)
     }
 }

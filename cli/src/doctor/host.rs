@@ -9,6 +9,8 @@ use indicatif::HumanBytes;
 use rustix::process::{Resource, getrlimit};
 use sidelane_core::config::{Config, LaneChoice, Settings};
 use sidelane_core::device::verbs;
+use sidelane_core::sys::fd;
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::transport::{Rdma, Transport};
 use sidelane_core::wire::Reason;
 
@@ -141,7 +143,7 @@ fn check_userfaultfd(findings: &mut Findings) {
             "Use Linux 5.11 or later with CONFIG_USERFAULTFD, and allow the call in the container's seccomp profile.",
         ),
         descriptor => {
-            sidelane_core::sys::fd::close(descriptor as i32);
+            let _ = fd::close(Fd(descriptor as i32));
             findings.ok("userfaultfd", "available, so zero copy can keep its registrations");
         }
     }

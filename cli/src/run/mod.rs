@@ -11,10 +11,10 @@ use std::{fmt, io};
 
 use anyhow::{Context, Error, Result};
 use sidelane_core::observe::text::Printable;
+use summary::Report;
 
 use crate::launch::Environment;
 use crate::options::LaneOptions;
-use summary::Report;
 
 /// Run a program with its TCP streams on RDMA or shared memory
 #[derive(clap::Args)]

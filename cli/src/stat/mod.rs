@@ -9,7 +9,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-
 use survey::Row;
 
 /// Show each live TCP connection's lane, or the reason why it has none
@@ -93,7 +92,8 @@ pub fn run(args: Args) -> Result<()> {
             None => output::table(&shown, false),
         };
         io::stdout().write_all(text.as_bytes())?;
-        (earlier, then) = (rows, now);
+        earlier = rows;
+        then = now;
     }
     Ok(())
 }

@@ -160,9 +160,13 @@ impl Row {
 
     fn take_over(&mut self, answer: Answer) {
         let Account { program, lane, reason, sent, received, cache, .. } = answer.report;
-        (self.program, self.lane, self.reason) = (program, lane, reason);
-        (self.sent, self.received) = (Some(sent), Some(received));
-        (self.unread, self.unsent) = (answer.unread, answer.unsent);
+        self.program = program;
+        self.lane = lane;
+        self.reason = reason;
+        self.sent = Some(sent);
+        self.received = Some(received);
+        self.unread = answer.unread;
+        self.unsent = answer.unsent;
         self.cache = Some(cache);
         self.rank = (answer.is_owner, Some(sent.total().saturating_add(received.total())));
     }

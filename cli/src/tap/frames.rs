@@ -52,7 +52,8 @@ impl<W: Write> Capture<W> {
     fn handshake(&mut self, time: Duration, client: End, server: End) -> Result<()> {
         for (from, to, acknowledges) in [(client, server, false), (server, client, true)] {
             let mut syn = header((from.0, from.1.wrapping_sub(1)), if acknowledges { to } else { (to.0, 0) });
-            (syn.syn, syn.ack) = (true, acknowledges);
+            syn.syn = true;
+            syn.ack = acknowledges;
             syn.set_options(&[TcpOptionElement::WindowScale(WINDOW_SCALE)])?;
             self.segment(time, from, to, syn, &[])?;
         }
@@ -77,7 +78,8 @@ impl<W: Write> Capture<W> {
 
 fn header(from: End, to: End) -> TcpHeader {
     let mut header = TcpHeader::new(from.0.port(), to.0.port(), from.1, u16::MAX);
-    (header.ack, header.acknowledgment_number) = (true, to.1);
+    header.ack = true;
+    header.acknowledgment_number = to.1;
     header
 }
 

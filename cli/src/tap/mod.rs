@@ -13,15 +13,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use frames::Capture;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags};
 use sidelane_core::config::units::{GIB, parse_size};
 use sidelane_core::observe::tap::Ring;
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::net::send_descriptor;
 use sidelane_core::wire::inspect::{TAP_BUSY, TAP_HEADER_LEN, TAP_STARTED};
 
 use crate::process::Process;
-use frames::Capture;
 
 /// The program makes no system call to announce a packet, so an empty ring is looked at this often.
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
@@ -140,10 +141,10 @@ fn attach(process: &Process, size: u64) -> Result<Option<(UnixStream, Ring)>> {
         _ => return Ok(None),
     };
     let file = ring_file(size).context("cannot make the buffer")?;
-    let ring = Ring::map(file.as_raw_fd()).context("cannot map the buffer")?;
+    let ring = Ring::map(Fd(file.as_raw_fd())).context("cannot map the buffer")?;
     let mut answer = [0];
     let is_answered =
-        send_descriptor(stream.as_raw_fd(), file.as_raw_fd()).is_ok() && stream.read_exact(&mut answer).is_ok();
+        send_descriptor(Fd(stream.as_raw_fd()), Fd(file.as_raw_fd())).is_ok() && stream.read_exact(&mut answer).is_ok();
     match answer[0] {
         TAP_STARTED => Ok(Some((stream, ring))),
         TAP_BUSY => bail!("process {pid} has a tap already"),

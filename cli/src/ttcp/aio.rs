@@ -41,9 +41,11 @@ impl Pipeline {
     fn submit(&mut self, stream: &TcpStream, opcode: u16) -> Result<()> {
         let slot = &mut self.slots[self.next];
         let (request, bytes) = (&mut slot.request, slot.buffer.bytes());
-        (request.aio_data, request.aio_lio_opcode, request.aio_fildes) =
-            (self.next as u64, opcode, stream.as_raw_fd() as u32);
-        (request.aio_buf, request.aio_nbytes) = (bytes.as_mut_ptr() as u64, bytes.len() as u64);
+        request.aio_data = self.next as u64;
+        request.aio_lio_opcode = opcode;
+        request.aio_fildes = stream.as_raw_fd() as u32;
+        request.aio_buf = bytes.as_mut_ptr() as u64;
+        request.aio_nbytes = bytes.len() as u64;
         // SAFETY: the buffer is left alone until its completion, or until `drop` has ended the context.
         check(unsafe { libc::syscall(libc::SYS_io_submit, self.context, 1, [&raw mut *request].as_ptr()) })?;
         slot.is_busy = true;

@@ -49,7 +49,9 @@ impl Meter {
         self.bytes += length as u64;
         self.buffers += 1;
         if self.omitted < self.omit {
-            (self.omitted, self.cpu_at_start, self.started) = (self.bytes, Cpu::used(), Instant::now());
+            self.omitted = self.bytes;
+            self.cpu_at_start = Cpu::used();
+            self.started = Instant::now();
         }
         if let Some(bar) = &self.bar {
             bar.set_position(self.bytes);

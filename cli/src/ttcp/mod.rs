@@ -14,7 +14,6 @@ use std::env;
 use std::io::{self, Write};
 
 use anyhow::{Context, Error, Result};
-
 pub use args::Args;
 use meter::Meter;
 use summary::Summary;

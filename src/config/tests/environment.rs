@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::config::load::Loader;
 use crate::config::settings::{SETTERS, variable_for};
 use crate::config::{Config, Error, MAX_FILE_SIZE, Settings};
-use crate::observe::log::{Destination, Options};
+use crate::observe::logger::{Destination, Options};
 use crate::rules::{Role, Verdict};
 
 /// A folder that stands in for /etc.

@@ -1,7 +1,7 @@
 //! libsdp.conf: what published files say, and where Sidelane differs.
 
 use super::{assert_covers, load, verdict};
-use crate::observe::log::{Destination, Options};
+use crate::observe::logger::{Destination, Options};
 use crate::rules::Role::{Client, Server};
 use crate::rules::Verdict::{Both, Sdp, Tcp};
 

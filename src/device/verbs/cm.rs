@@ -1,7 +1,8 @@
 //! rdma_cm: finds a path by IP address, and connects queue pairs that it does not own.
 
+#![allow(unsafe_code, reason = "calls the verbs libraries")]
+
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use rdma_sys::{
 use super::library::{Functions, LIBRARY, created, functions, make_private, succeeded};
 use super::objects::Domain;
 use crate::sys::address::Address;
+use crate::sys::fd::Fd;
 use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd};
@@ -66,13 +68,13 @@ impl EventChannel {
         let mut events = Self { channel, fd: None };
         // SAFETY: the channel is ours alone so far.
         events.fd = Some(make_private(unsafe { &mut (*channel).fd })?);
-        fd::control(events.fd(), libc::F_SETFL, libc::O_NONBLOCK)?;
+        fd::set_nonblocking(events.fd(), true)?;
         Ok(Arc::new(events))
     }
 
     /// Readable while an event waits.
-    pub fn fd(&self) -> RawFd {
-        self.fd.as_ref().map_or(-1, PrivateFd::get)
+    pub fn fd(&self) -> Fd {
+        self.fd.as_ref().map_or(Fd::NONE, PrivateFd::get)
     }
 
     pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
@@ -191,7 +193,7 @@ impl CmId {
             ANCHORED.lock().push(key);
             // Nothing uses the context from here on, so the program can have its descriptors' numbers.
             for descriptor in [&mut context.cmd_fd, &mut context.async_fd] {
-                fd::close(std::mem::replace(descriptor, -1));
+                let _ = fd::close(Fd(std::mem::replace(descriptor, -1)));
             }
             let anchor = std::mem::ManuallyDrop::new(anchor);
             // SAFETY: the field is read once, and never dropped in place. The kernel's half goes with the channel.

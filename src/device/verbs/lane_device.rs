@@ -1,7 +1,8 @@
 //! The verbs objects of one lane, behind the [`Device`] trait.
 
+#![allow(unsafe_code, reason = "calls the verbs libraries")]
+
 use std::ops::Range;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::cm::CmId;
@@ -12,6 +13,7 @@ use super::queue_pair::QueuePair;
 use crate::device::{Access, Completion, Device, Grant, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
 
 /// The fields drop in this order.
 pub struct Verbs {
@@ -105,7 +107,7 @@ impl Device for Verbs {
         self.pair.poll()
     }
 
-    fn bell(&self) -> RawFd {
+    fn bell(&self) -> Fd {
         self.pair.bell()
     }
 
@@ -117,7 +119,7 @@ impl Device for Verbs {
         self.pair.drain_bell()
     }
 
-    fn alarm(&self) -> RawFd {
+    fn alarm(&self) -> Fd {
         // Once connected, every rdma_cm event is bad news.
         self.id.channel().fd()
     }

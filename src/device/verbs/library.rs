@@ -3,6 +3,8 @@
 //! Both are loaded at first use: linking them would double every program's start-up time, and would stop programs
 //! where they are not installed.
 
+#![allow(unsafe_code, reason = "calls the verbs libraries")]
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 use once_cell::race::OnceBox;
@@ -11,6 +13,7 @@ use rdma_sys::{
     rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel,
 };
 
+use crate::sys::fd::Fd;
 use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd};
@@ -115,7 +118,7 @@ pub(super) fn succeeded(returned: c_int) -> Result<()> {
 
 /// Moves a descriptor that a C structure holds into the library's private range. On failure it stays as it was.
 pub(super) fn make_private(fd: &mut c_int) -> Result<PrivateFd> {
-    let private = PrivateFd::duplicate(*fd)?;
-    fd::close(std::mem::replace(fd, private.get()));
+    let private = PrivateFd::duplicate(Fd(*fd))?;
+    let _ = fd::close(Fd(std::mem::replace(fd, private.get().0)));
     Ok(private)
 }

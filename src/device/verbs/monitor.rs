@@ -3,26 +3,31 @@
 //! A thread that unmaps monitored memory sleeps until the event has been read, and may hold any lock meanwhile, even
 //! malloc's. So the reader is a thread of its own, which takes one lock that nobody allocates under.
 
+#![allow(unsafe_code, reason = "uses userfaultfd")]
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
+
 use super::library::LIBRARY;
 use super::maps::whole_mappings;
 use crate::device::Monitored;
 use crate::sys::clock::Instant;
+use crate::sys::eventfd::EventFd;
 use crate::sys::lock::Lock;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::own_thread::OwnThread;
-use crate::sys::poll::{self, Event};
+use crate::sys::poll::{Events, PollEntry};
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
-use crate::sys::{Errno, Result, fd, syscall};
+use crate::sys::{Errno, Result, fd, poll, syscall};
 
 // From linux/userfaultfd.h.
-const USER_MODE_ONLY: i32 = 1;
+const USER_MODE_ONLY: UserfaultfdFlags = UserfaultfdFlags::from_bits_retain(1);
 const API: u64 = 0xaa;
 const IOCTL_API: usize = 0xc018_aa3f;
 const IOCTL_REGISTER: usize = 0xc020_aa00;
@@ -76,7 +81,7 @@ struct Shared {
     changes: Lock<Changes>,
     /// The reader closes it, which ends all monitoring.
     faults: PrivateFd,
-    stop: Event,
+    stop: EventFd,
 }
 
 pub struct Monitor {
@@ -129,7 +134,7 @@ pub fn stand_aside() {
 
 fn control<const N: usize>(faults: &PrivateFd, request: usize, mut argument: [u64; N]) -> Result<usize> {
     // SAFETY: each request takes a structure of that many 64-bit words.
-    unsafe { syscall!(SYS_ioctl, faults.get(), request, argument.as_mut_ptr()) }
+    unsafe { syscall!(SYS_ioctl, faults.get().0, request, argument.as_mut_ptr()) }
 }
 
 fn register(faults: &PrivateFd, range: Range<usize>) -> Result<usize> {
@@ -153,14 +158,14 @@ impl Monitor {
     }
 
     fn start() -> Result<Self> {
-        // SAFETY: no pointers.
-        let faults = unsafe { syscall!(SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY) }?;
-        let (faults, page) = (PrivateFd::adopt(faults as i32)?, memory::page_size());
+        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY;
+        // SAFETY: it is used only to hear of changes, and never to serve a fault.
+        let (faults, page) = (PrivateFd::open(|| unsafe { userfaultfd(flags) })?, memory::page_size());
         control(&faults, IOCTL_API, [API, FEATURES, 0])?;
         let probe = Mapping::anonymous(page)?;
         let changes =
             Changes { places: [const { Place::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
-        let shared = Arc::new(Shared { changes: Lock::new(changes), faults, stop: Event::new()? });
+        let shared = Arc::new(Shared { changes: Lock::new(changes), faults, stop: EventFd::new()? });
         let (reader, probed) = (shared.clone(), probe.at(0) as usize..probe.at(page) as usize);
         register(&shared.faults, probed)?;
         match OwnThread::spawn(c"sidelane-unmap", move || read_events(&reader)) {
@@ -205,9 +210,9 @@ impl Monitor {
 
 fn read_events(shared: &Shared) {
     loop {
-        let mut entries = [shared.faults.get(), shared.stop.fd()].map(|fd| poll::entry(fd, libc::POLLIN));
+        let mut entries = [shared.faults.get(), shared.stop.fd()].map(|fd| PollEntry::new(fd, Events::IN));
         let _ = poll::wait(&mut entries, None);
-        if entries[1].revents != 0 {
+        if !entries[1].found.is_empty() {
             // A thread's own end unmaps memory, and nobody would read that event. This closes it without a lock.
             let _ = fd::replace(shared.stop.fd(), shared.faults.get());
             return;

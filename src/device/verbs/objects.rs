@@ -1,5 +1,7 @@
 //! Device contexts, protection domains, memory regions and windows.
 
+#![allow(unsafe_code, reason = "calls the verbs libraries")]
+
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 

@@ -1,8 +1,9 @@
 //! An RC queue pair with its completion queue and channel.
 
+#![allow(unsafe_code, reason = "calls the verbs libraries")]
+
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use super::cm::CmId;
 use super::library::{created, functions, make_private, succeeded};
 use super::objects::{Domain, MemoryRegion, MemoryWindow};
 use crate::device::{BATCH, Completion, Grant, WorkRequest};
+use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd};
 
@@ -46,16 +48,21 @@ impl QueuePair {
         unsafe {
             pair.channel = created((verbs.ibv_create_comp_channel)(context))?;
             pair.bell = Some(make_private(&mut (*pair.channel).fd)?);
-            fd::control(pair.bell(), libc::F_SETFL, libc::O_NONBLOCK)?;
+            fd::set_nonblocking(pair.bell(), true)?;
             pair.cq = created((verbs.ibv_create_cq)(context, (sends + receives) as i32, null_mut(), pair.channel, 0))?;
         }
         // No call tells a device's inline limit. Some refuse a larger request, and others lower it.
         for inline in [256, 64, 32, 0] {
             // SAFETY: all zeroes is a valid `ibv_qp_init_attr`.
             let mut wanted: ibv_qp_init_attr = unsafe { std::mem::zeroed() };
-            (wanted.send_cq, wanted.recv_cq, wanted.qp_type) = (pair.cq, pair.cq, ibv_qp_type::IBV_QPT_RC);
-            (wanted.cap.max_send_wr, wanted.cap.max_recv_wr) = (sends, receives);
-            (wanted.cap.max_send_sge, wanted.cap.max_recv_sge, wanted.cap.max_inline_data) = (1, 1, inline);
+            wanted.send_cq = pair.cq;
+            wanted.recv_cq = pair.cq;
+            wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+            wanted.cap.max_send_wr = sends;
+            wanted.cap.max_recv_wr = receives;
+            wanted.cap.max_send_sge = 1;
+            wanted.cap.max_recv_sge = 1;
+            wanted.cap.max_inline_data = inline;
             // SAFETY: the domain and the queue are live.
             pair.qp = unsafe { (verbs.ibv_create_qp)(domain.pd, &mut wanted) };
             if !pair.qp.is_null() {
@@ -118,14 +125,18 @@ impl QueuePair {
             let work = slot.write(unsafe { std::mem::zeroed() });
             work.sg_list =
                 piece.write(ibv_sge { addr: request.start as u64, length: request.len, lkey: request.local_key });
-            (work.wr_id, work.next, work.num_sge) = (request.id, next, i32::from(request.len != 0));
+            work.wr_id = request.id;
+            work.next = next;
+            work.num_sge = i32::from(request.len != 0);
             work.opcode = match (request.remote, request.immediate) {
                 (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
                 (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
                 (None, _) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
             };
             work.imm_data_invalidated_rkey_union.imm_data = request.immediate.unwrap_or(0).to_be();
-            (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = request.remote.unwrap_or_default();
+            let (address, key) = request.remote.unwrap_or_default();
+            work.wr.rdma.remote_addr = address;
+            work.wr.rdma.rkey = key;
             if request.is_signalled {
                 work.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             }
@@ -197,8 +208,8 @@ impl QueuePair {
         })
     }
 
-    pub fn bell(&self) -> RawFd {
-        self.bell.as_ref().map_or(-1, PrivateFd::get)
+    pub fn bell(&self) -> Fd {
+        self.bell.as_ref().map_or(Fd::NONE, PrivateFd::get)
     }
 
     pub fn arm(&self) {

@@ -1,5 +1,7 @@
 //! A lane's pinned memory: the incoming ring, the outgoing ring, and slots for messages.
 
+#![allow(unsafe_code, reason = "the device writes to this memory")]
+
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;

@@ -11,19 +11,19 @@ mod zcopy;
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
 
 use memory::Memory;
+pub(crate) use memory::forget_pinned;
+pub use setup::{Introduction, Options, Unconnected};
 
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor, Zcopy};
 use crate::device::{BATCH, Completion, Device};
+use crate::lane::ShortRead;
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::fd::Fd;
 use crate::wire::rdma::{Credit, Message};
 use crate::wire::{Flags, Status};
-
-pub(crate) use memory::forget_pinned;
-pub use setup::{Introduction, Options, Unconnected};
 
 pub static KIND: Kind = Kind { name: "rdma", is_immediate: false, has_zcopy: true, pins_memory: true };
 
@@ -214,14 +214,14 @@ impl<D: Device> Lane for Rdma<D> {
         true
     }
 
-    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> usize {
+    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
         if into.len() > self.available().min(SHORT) || (self.peer_status.flags | self.fault).intersects(unwelcome) {
-            return 0;
+            return ShortRead::default();
         }
         self.incoming.get_slice(self.consumed, into);
         self.consumed += into.len() as u64;
         self.transmit(false);
-        into.len()
+        ShortRead { count: into.len(), ..ShortRead::default() }
     }
 
     fn is_near(&self) -> bool {
@@ -239,11 +239,11 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn unconsumed(&mut self) -> (u64, usize) {
-        (self.peer_consumed + self.zcopy.outgoing.sent, self.held() + self.zcopy.outgoing.doubtful.len())
+        (self.peer_consumed + self.zcopy.outgoing.sent, self.held())
     }
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
-        to.append(&mut self.zcopy.outgoing.doubtful);
+        self.recall_fills(to);
         self.outgoing.append_to(self.peer_consumed, to, self.held());
         self.peer_consumed + self.zcopy.outgoing.sent
     }
@@ -262,11 +262,11 @@ impl<D: Device> Lane for Rdma<D> {
         (self.consumed + self.zcopy.incoming.received, self.available() + self.peer_offers().len)
     }
 
-    fn bell(&self) -> RawFd {
+    fn bell(&self) -> Fd {
         self.device.bell()
     }
 
-    fn alarm(&self) -> Option<RawFd> {
+    fn alarm(&self) -> Option<Fd> {
         Some(self.device.alarm())
     }
 

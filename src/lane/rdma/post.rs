@@ -4,6 +4,8 @@
 //! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
 //! ring, and goes as one write when some comes. So does a small write in a burst, while the one before it is in flight.
 
+#![allow(unsafe_code, reason = "the device reads the memory that is posted")]
+
 use super::Rdma;
 use crate::device::{BATCH, Device, WorkRequest};
 use crate::sys::Result;

@@ -1,5 +1,7 @@
 //! One end of an rdma lane before it has a peer.
 
+#![allow(unsafe_code, reason = "the rings borrow from the memory beside them")]
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;

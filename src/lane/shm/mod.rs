@@ -5,13 +5,14 @@ mod protocol;
 mod stores;
 
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
 
 use protocol::{Bell, Protocol};
 
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor};
+use crate::lane::ShortRead;
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net, process};
@@ -44,7 +45,8 @@ impl Bell for PrivateFd {
 
 impl Shm {
     /// `side` is 0 for the dialler and 1 for the listener.
-    pub fn new(file: RawFd, ring_size: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
+    #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
+    pub fn new(file: Fd, ring_size: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
         let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
         let peer: libc::ucred = net::option(bell.get(), libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
@@ -102,17 +104,20 @@ impl Lane for Shm {
         is_easy && self.protocol.write(message.len(), put) != 0
     }
 
-    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> usize {
+    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
         let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.len()) };
         if !(1..STEP).contains(&count) {
-            return 0;
+            return ShortRead::default();
         }
         self.incoming.get_slice(self.protocol.offsets().1, &mut into[..count]);
         self.protocol.consume(count);
-        if count != self.pace.found {
-            self.pace.note(count, self.protocol.offsets().0, self.protocol.available() == 0);
+        if count == self.pace.found {
+            return ShortRead { count, ..ShortRead::default() };
         }
-        count
+        ShortRead {
+            count,
+            pause_until: self.pace.note(count, self.protocol.offsets().0, self.protocol.available() == 0),
+        }
     }
 
     fn limit(&mut self, limit: usize) {
@@ -141,7 +146,7 @@ impl Lane for Shm {
         self.protocol.unread()
     }
 
-    fn bell(&self) -> RawFd {
+    fn bell(&self) -> Fd {
         self.protocol.bell.get()
     }
 

@@ -25,17 +25,12 @@ pub(super) struct Pace {
 
 impl Pace {
     /// A read has found another `count` of bytes than the last, when this end had `written` so many.
+    /// Gives [`crate::lane::ShortRead::pause_until`].
     #[cold]
-    pub fn note(&mut self, count: usize, written: u64, is_drained: bool) {
+    pub fn note(&mut self, count: usize, written: u64, is_drained: bool) -> Instant {
         self.found = count;
-        if self.may_gather(written, is_drained) {
-            let mut now = Instant::now();
-            let due = self.next_turn(now);
-            while now < due {
-                std::hint::spin_loop();
-                now = Instant::now();
-            }
-        }
+        let now = self.may_gather(written, is_drained).then(Instant::now);
+        now.and_then(|now| Some(self.next_turn(now)).filter(|&due| due > now)).unwrap_or_default()
     }
 
     fn may_gather(&mut self, written: u64, is_drained: bool) -> bool {

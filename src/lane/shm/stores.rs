@@ -56,6 +56,7 @@ impl Stores {
 }
 
 #[cfg(test)]
+#[allow(unsafe_code, reason = "makes a ring")]
 mod tests {
     use super::*;
     use crate::sys::memory::Mapping;

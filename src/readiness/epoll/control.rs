@@ -1,108 +1,69 @@
-//! epoll_create and epoll_ctl.
+//! epoll_ctl.
 
-use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLEXCLUSIVE, epoll_event};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
-use crate::driver::interest::Set;
-use crate::driver::table::{self, Entry};
-use crate::driver::{Held, Stage};
+use crate::connection::epoll::{Set, SetState};
+use crate::connection::table::Entry;
+use crate::connection::{Connection, table};
+use crate::sys::epoll::{EpollEvent, EpollFlags};
+use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
 use crate::sys::{Errno, Result};
 
 /// The flags that the kernel allows beside EPOLLEXCLUSIVE.
-const WITH_EXCLUSIVE: i32 = EPOLLEXCLUSIVE
-    | libc::EPOLLIN
-    | libc::EPOLLOUT
-    | libc::EPOLLERR
-    | libc::EPOLLHUP
-    | libc::EPOLLWAKEUP
-    | libc::EPOLLET;
-
-/// Starts to follow a new epoll instance.
-pub fn create(fd: RawFd) {
-    Set::create(fd);
-}
+const WITH_EXCLUSIVE: EpollFlags = EpollFlags::EXCLUSIVE
+    .union(EpollFlags::IN)
+    .union(EpollFlags::OUT)
+    .union(EpollFlags::ERR)
+    .union(EpollFlags::HUP)
+    .union(EpollFlags::WAKEUP)
+    .union(EpollFlags::ET);
 
 /// Gives `None` for an instance that the library does not follow, and so cannot serve a lane in.
 pub fn control(
-    epoll: RawFd,
+    epoll: Fd,
     operation: i32,
-    fd: RawFd,
-    wanted: Option<epoll_event>,
-    real: impl FnOnce() -> Result<usize>,
+    fd: Fd,
+    wanted: Option<EpollEvent>,
+    real: &mut impl FnMut() -> Result<usize>,
 ) -> Option<Result<usize>> {
     let set = Set::find(epoll)?;
-    Some(match table::entry(fd) {
-        Some(Entry::Epoll) => real().inspect(|_| nest(&set, operation, fd)),
+    if let Some(Entry::Epoll) = table::entry(fd) {
+        return Some(real().inspect(|_| nest(&set, operation, fd)));
+    }
+    let outcome = table::lock(fd).and_then(|locked| match wanted {
         // Taking a socket out of a set is no use of it, and must not take it from another process.
-        Some(Entry::Socket(_)) if operation == EPOLL_CTL_DEL => remove(table::lock(fd), &set, fd, real),
-        _ => match (table::lock(fd).and_then(Held::claimed).filter(|held| is_followed_in(held, &set, fd)), wanted) {
-            (Some(held), Some(wanted)) => register(held, set, operation, fd, wanted).map(|()| 0),
-            _ => real(),
-        },
-    })
+        _ if operation == EPOLL_CTL_DEL => {
+            Some(locked.update(|connection| connection.remove_from_set(&set, fd).unwrap_or_else(|| real().map(drop))))
+        }
+        Some(wanted) => locked.claim(|connection| {
+            connection.serves_in(&set, fd).then(|| register(connection, set, operation, fd, wanted))
+        })?,
+        None => None,
+    });
+    Some(outcome.map_or_else(real, |outcome| outcome.map(|()| 0)))
 }
 
-/// A registration can keep its cookie after the kernel has taken the socket over.
-fn is_followed_in(held: &Held, set: &Set, fd: RawFd) -> bool {
-    held.is_open() || held.stage == Stage::Fresh || held.interests.has(set, fd)
-}
-
-fn remove(mut held: Option<Held>, set: &Set, fd: RawFd, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    if let Some(held) = &mut held {
-        if held.interests.is_parked(set, fd) {
-            return Err(Errno(libc::ENOENT));
-        } else if held.stream.is_live() && held.interests.park(set, fd) {
-            return Ok(0);
-        }
-        held.interests.remove(set, fd);
-        if set.is_nested() {
-            held.touch();
-        }
-    }
-    real()
-}
-
-fn register(mut held: Held, set: Arc<Set>, operation: i32, fd: RawFd, wanted: epoll_event) -> Result<()> {
-    let is_exclusive = wanted.events & EPOLLEXCLUSIVE as u32 != 0;
-    if is_exclusive && (operation != EPOLL_CTL_ADD || wanted.events & !WITH_EXCLUSIVE as u32 != 0) {
-        return Err(Errno::INVAL);
-    }
-    if held.is_open() {
-        held.engage();
-    }
-    if held.bell_has_rung {
-        held.answer_bell();
-    }
-    if set.is_nested() {
-        held.touch();
-    }
-    let (handle, connection) = (held.handle(), &mut *held);
-    let stream = connection.is_open().then_some(&connection.stream);
-    match (operation, connection.interests.find(&set, fd)) {
-        (EPOLL_CTL_ADD, Some(_)) => Err(Errno(libc::EEXIST)),
-        (EPOLL_CTL_ADD, None) => connection.interests.add(handle, stream, set, fd, wanted),
-        (EPOLL_CTL_MOD, Some(interest)) if !interest.is_exclusive() => {
-            interest.modify(stream, wanted);
-            Ok(())
-        }
-        (EPOLL_CTL_MOD, None) => Err(Errno(libc::ENOENT)),
+fn register(connection: &mut Connection, set: Arc<Set>, operation: i32, fd: Fd, wanted: EpollEvent) -> Result<()> {
+    let (flags, is_exclusive) = (wanted.flags, { wanted.flags }.contains(EpollFlags::EXCLUSIVE));
+    match operation {
+        EPOLL_CTL_ADD if !is_exclusive || WITH_EXCLUSIVE.contains(flags) => connection.add_to_set(set, fd, wanted),
+        EPOLL_CTL_MOD if !is_exclusive => connection.modify_in_set(&set, fd, wanted),
         _ => Err(Errno::INVAL),
     }
 }
 
 /// Notes that the instance `fd` has joined or left `parent`.
-fn nest(parent: &Set, operation: i32, fd: RawFd) {
+fn nest(parent: &Set, operation: i32, fd: Fd) {
     let _section = Section::enter();
     let Some(child) = Set::find(fd) else { return };
-    {
-        let children = &mut parent.lock().children;
+    parent.with_state(|SetState { children, .. }| {
         children.retain(|known| known.strong_count() != 0 && known.as_ptr() != Arc::as_ptr(&child));
         if operation != EPOLL_CTL_DEL {
             children.push(Arc::downgrade(&child));
         }
-    }
+    });
     super::scan::settle(&child);
 }

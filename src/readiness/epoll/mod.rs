@@ -7,6 +7,6 @@ mod control;
 mod scan;
 mod wait;
 
-pub use control::{control, create};
+pub use control::control;
 pub(super) use scan::expose;
 pub use wait::{Clock, wait};

@@ -1,13 +1,13 @@
 //! Looks at a set's hot members in memory.
 
-use std::os::fd::RawFd;
+use std::sync::Weak;
 
-use libc::epoll_event;
 use smallvec::SmallVec;
 
-use crate::driver::interest::{Look, Member, Set};
-use crate::driver::{self, Handle, Held};
-use crate::sys::thread::Section;
+use crate::connection;
+use crate::connection::epoll::{Look, Member, Set};
+use crate::sys::epoll::EpollEvent;
+use crate::sys::fd::Fd;
 
 /// What a scan found.
 #[derive(Default)]
@@ -17,36 +17,28 @@ pub(super) struct Found {
 }
 
 fn hot_members(set: &Set) -> SmallVec<[Member; 64]> {
-    let _section = Section::enter();
-    set.lock().hot.iter().copied().collect()
-}
-
-/// Claims a member. One that another process had is brought up to date first.
-#[inline]
-fn claim(member: Member) -> Option<Held> {
-    let mut held = member.0.claim()?;
-    held.follow_interests();
-    Some(held)
+    set.with_state(|state| state.hot.iter().copied().collect())
 }
 
 /// Reports ready members into `events`, for the wait of this number.
-pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], look: Look) -> Found {
+pub(super) fn scan(set: &Set, wait: u64, events: &mut [EpollEvent], look: Look) -> Found {
     let mut found = Found::default();
-    for (visited, &member) in hot_members(set).iter().enumerate() {
+    for (visited, &(handle, fd)) in hot_members(set).iter().enumerate() {
         let Some(slot) = events.get_mut(found.count) else {
             // Those that found no place come first next time.
-            let _section = Section::enter();
-            let hot = &mut set.lock().hot;
-            let next = hot.iter().take(visited + 1).position(|known| known.1 == member.1);
-            hot.rotate_left(next.unwrap_or(0));
+            set.with_state(|state| {
+                let next = state.hot.iter().take(visited + 1).position(|known| known.1 == fd);
+                state.hot.rotate_left(next.unwrap_or(0));
+            });
             break;
         };
-        let Some(mut held) = claim(member) else { continue };
-        if let Some(event) = held.take_event(set, member.1, wait, look) {
-            *slot = event;
-            found.count += 1;
-        }
-        found.has_lane = found.has_lane || held.stream.is_worth_spinning();
+        handle.claim(|connection| {
+            if let Some(event) = connection.take_event(set, fd, wait, look) {
+                *slot = event;
+                found.count += 1;
+            }
+            found.has_lane = found.has_lane || connection.stream().is_worth_spinning();
+        });
     }
     found
 }
@@ -55,26 +47,20 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [epoll_event], look: Look)
 pub(super) fn settle(set: &Set) {
     settle_children(set);
     if set.nest() {
-        let members = driver::all().into_iter().filter_map(Handle::lock).filter(|held| held.interests.is_in(set));
-        members.for_each(|mut held| held.touch());
+        connection::update_all(|connection| connection.note_nesting(set));
     }
-    for &member in &hot_members(set) {
-        if let Some(mut held) = claim(member) {
-            held.expose(set, member.1);
-        }
+    for &(handle, fd) in &hot_members(set) {
+        handle.claim(|connection| connection.expose(set, fd));
     }
 }
 
 pub(super) fn settle_children(set: &Set) {
-    let children: SmallVec<[_; 4]> = {
-        let _section = Section::enter();
-        set.lock().children.iter().filter_map(std::sync::Weak::upgrade).collect()
-    };
+    let children: SmallVec<[_; 4]> = set.with_state(|state| state.children.iter().filter_map(Weak::upgrade).collect());
     children.iter().for_each(|child| settle(child));
 }
 
 /// The instance `fd` is about to be polled.
-pub fn expose(fd: RawFd) {
+pub fn expose(fd: Fd) {
     if let Some(set) = Set::find(fd) {
         settle(&set);
     }

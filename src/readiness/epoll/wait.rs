@@ -1,21 +1,24 @@
 //! epoll_wait and its relatives.
 
+#![allow(unsafe_code, reason = "calls libc's own epoll waits")]
+
 use std::cell::Cell;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{epoll_event, sigset_t, timespec};
+use libc::{sigset_t, timespec};
 
 use super::scan::{Found, scan, settle_children};
-use crate::driver::interest::{Cookie, Look, Set, State};
-use crate::driver::{Handle, Held, table};
+use crate::connection::epoll::{Cookie, Look, Set, SetState};
+use crate::connection::{Connection, Handle, table};
 use crate::next;
 use crate::readiness::spin::{Spinner, Step};
-use crate::readiness::waiter::answer_bell;
 use crate::readiness::{Patience, pace};
-use crate::sys::thread::{self, Section};
-use crate::sys::{Errno, Result, clock, memory, poll};
+use crate::sys::epoll::EpollEvent;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+use crate::sys::thread::{self};
+use crate::sys::{Errno, Result, clock, epoll, memory, poll};
 
 /// One call gives at most this many of the kernel's events.
 const LARGEST_INBOX: usize = 16 << 10;
@@ -28,12 +31,12 @@ pub enum Clock {
 }
 
 struct Wait<'a> {
-    epoll: RawFd,
+    epoll: Fd,
     set: Arc<Set>,
     number: u64,
-    events: &'a mut [epoll_event],
+    events: &'a mut [EpollEvent],
     /// Where the kernel puts its events. It is no longer than `events`.
-    inbox: Vec<epoll_event>,
+    inbox: Vec<EpollEvent>,
     /// Whether another thread, or a poll from outside, relies on the kernel's set to show all that is ready.
     is_watched: bool,
     has_lane: bool,
@@ -44,8 +47,7 @@ struct Sleeper<'a>(&'a Set);
 
 impl Drop for Sleeper<'_> {
     fn drop(&mut self) {
-        let _section = Section::enter();
-        self.0.lock().sleepers -= 1;
+        self.0.with_state(|state| state.sleepers -= 1);
     }
 }
 
@@ -61,9 +63,9 @@ impl Wait<'_> {
     fn translate(&mut self, count: usize) -> usize {
         let mut kept = 0;
         for &event in &self.inbox[..count] {
-            let event = match Cookie::decode(event.u64) {
+            let event = match Cookie::decode(event.data) {
                 None => Some(event),
-                Some(cookie) => self.redeem(cookie, event.events),
+                Some(cookie) => self.redeem(cookie, Events::from_epoll(event.flags)),
             };
             if let Some(event) = event {
                 self.events[kept] = event;
@@ -73,15 +75,14 @@ impl Wait<'_> {
         kept
     }
 
-    fn redeem(&self, cookie: Cookie, events: u32) -> Option<epoll_event> {
+    fn redeem(&self, cookie: Cookie, events: Events) -> Option<EpollEvent> {
         match cookie {
-            Cookie::Wake => self.with_state(State::clear_wake),
-            Cookie::Bell(index) => answer_bell(Handle::at(index)?),
-            Cookie::Detached(index) => Handle::at(index)?.lock()?.take_detached_hint(),
+            Cookie::Wake => self.set.with_state(SetState::clear_wake),
+            Cookie::Bell(index) => Handle::at(index)?.update(Connection::answer_bell)?,
+            Cookie::Detached(index) => Handle::at(index)?.update(Connection::take_detached_hint)?,
             Cookie::Socket(fd) => {
-                let mut held = table::lock(fd).and_then(Held::claimed)?;
-                held.follow_interests();
-                return held.take_kernel_event(&self.set, fd, self.number, events);
+                return table::lock(fd)?
+                    .claim(|connection| connection.take_kernel_event(&self.set, fd, self.number, events))?;
             }
         }
         None
@@ -90,9 +91,9 @@ impl Wait<'_> {
     /// Takes what the kernel has now. Cookies take up places, so one batch may not be all.
     fn ask_kernel(&mut self) -> Result<usize> {
         loop {
-            let count = poll::epoll_wait(self.epoll, &mut self.inbox, Some(Duration::ZERO))?;
+            let count = epoll::wait(self.epoll, &mut self.inbox, Some(Duration::ZERO))?;
             // The wake of a nested set stays set, and would come again and again.
-            let has_wake = self.inbox[..count].iter().any(|event| Cookie::decode(event.u64) == Some(Cookie::Wake));
+            let has_wake = self.inbox[..count].iter().any(|event| Cookie::decode(event.data) == Some(Cookie::Wake));
             let kept = self.translate(count);
             if kept != 0 || count < self.inbox.len() || (has_wake && self.set.is_nested()) {
                 return Ok(kept);
@@ -115,9 +116,9 @@ impl Wait<'_> {
     #[cold]
     fn look_in_nested_set(&mut self) -> Result<usize> {
         loop {
-            let (returns, lanes_first) = self.with_state(|state| (state.returns, state.lanes_first));
+            let (returns, lanes_first) = self.set.with_state(|state| (state.returns, state.lanes_first));
             let count = self.look_at_both(Look::Arm, lanes_first)?;
-            if count != 0 || self.with_state(|state| state.returns) == returns {
+            if count != 0 || self.set.with_state(|state| state.returns) == returns {
                 return Ok(count);
             }
         }
@@ -127,7 +128,7 @@ impl Wait<'_> {
         let early = if lanes_first { self.scan(0, mode) } else { 0 };
         let from_kernel = if early == 0 { self.ask_kernel()? } else { 0 };
         if lanes_first != (from_kernel == self.events.len()) {
-            self.with_state(|state| state.lanes_first = !lanes_first);
+            self.set.with_state(|state| state.lanes_first = !lanes_first);
         }
         if early != 0 {
             return Ok(early);
@@ -140,15 +141,13 @@ impl Wait<'_> {
     /// Sleeps in the kernel, unless a member is hot. Those of a nested set always are, and its wake speaks for them.
     fn sleep(&mut self, patience: &mut Patience, clock: Clock) -> Result<usize> {
         let set = self.set.clone();
-        let (sleep_event, sleeper) = {
-            let _section = Section::enter();
-            let mut state = set.lock();
-            if !state.hot.is_empty() && !set.is_nested() {
-                return Ok(0);
-            }
-            state.sleepers += 1;
-            (state.wake_fd(), Sleeper(&set))
+        let lie_down = |state: &mut SetState| {
+            (state.hot.is_empty() || set.is_nested()).then(|| {
+                state.sleepers += 1;
+                (state.wake_fd(), Sleeper(&set))
+            })
         };
+        let Some((sleep_event, sleeper)) = set.with_state(lie_down) else { return Ok(0) };
         let limit = patience.allowance();
         let count = patience
             .guard(sleep_event, || cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))?;
@@ -179,6 +178,7 @@ impl Wait<'_> {
                 break;
             }
             if let count @ 1.. = self.look(Look::Spin, step == Step::Yielded || pace::is_due(), false)? {
+                spinner.succeed();
                 return Ok(count);
             }
         }
@@ -192,22 +192,17 @@ impl Wait<'_> {
                 return Ok(count);
             }
             if patience.has_run_out() {
-                return self.look(Look::Spin, self.with_state(|state| !state.hot.is_empty()), false);
+                return self.look(Look::Spin, self.set.with_state(|state| !state.hot.is_empty()), false);
             }
             may_be_hot = true;
         }
-    }
-
-    fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
-        let _section = Section::enter();
-        work(&mut self.set.lock())
     }
 }
 
 /// libc's own call, which pthread_cancel can end.
 fn cancellable_wait(
-    epoll: RawFd,
-    events: &mut [epoll_event],
+    epoll: Fd,
+    events: &mut [EpollEvent],
     limit: Option<Duration>,
     mask: Option<&sigset_t>,
     clock: Clock,
@@ -217,11 +212,11 @@ fn cancellable_wait(
     let count = unsafe {
         match clock {
             Clock::Milliseconds => {
-                let wait = next!(epoll_pwait(i32, *mut epoll_event, i32, i32, Option<&sigset_t>) -> i32);
+                let wait = next!(epoll_pwait(Fd, *mut EpollEvent, i32, i32, Option<&sigset_t>) -> i32);
                 wait(epoll, start, len, poll::milliseconds(limit), mask)
             }
             Clock::Nanoseconds => {
-                let wait = next!(epoll_pwait2(i32, *mut epoll_event, i32, Option<&timespec>, Option<&sigset_t>) -> i32);
+                let wait = next!(epoll_pwait2(Fd, *mut EpollEvent, i32, Option<&timespec>, Option<&sigset_t>) -> i32);
                 wait(epoll, start, len, limit.map(clock::timespec).as_ref(), mask)
             }
         }
@@ -230,9 +225,9 @@ fn cancellable_wait(
 }
 
 /// Whether the library can write to the array. A thread's array is looked at when it first comes.
-fn is_writable(events: &mut [epoll_event]) -> bool {
+fn is_writable(events: &mut [EpollEvent]) -> bool {
     thread_local! {
-        static LAST_GOOD: Cell<*mut epoll_event> = const { Cell::new(std::ptr::null_mut()) };
+        static LAST_GOOD: Cell<*mut EpollEvent> = const { Cell::new(std::ptr::null_mut()) };
     }
     let start = events.as_mut_ptr();
     let is_good = LAST_GOOD.get() == start || memory::is_writable(start.cast());
@@ -243,30 +238,28 @@ fn is_writable(events: &mut [epoll_event]) -> bool {
 }
 
 /// Gives `None` for an instance that the library does not follow, and for an array that the kernel will refuse.
-pub fn wait(epoll: RawFd, events: &mut [epoll_event], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
+pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
     thread::cancellation_point();
     let set = Set::find(epoll).filter(|_| is_writable(events))?;
-    let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = {
-        let _section = Section::enter();
-        let mut state = set.lock();
+    let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = set.with_state(|state| {
         state.waits += 1;
         let inbox = state.inboxes.pop();
         (state.waits, !state.hot.is_empty(), state.sleepers != 0, state.lanes_first, !state.children.is_empty(), inbox)
-    };
+    });
     if has_children {
         settle_children(&set);
     }
     let mut inbox = inbox.unwrap_or_default();
-    inbox.resize(events.len().min(LARGEST_INBOX), epoll_event { events: 0, u64: 0 });
+    inbox.resize(events.len().min(LARGEST_INBOX), EpollEvent::UNUSED);
     let is_watched = has_sleepers || set.is_nested();
     let mut wait = Wait { epoll, set, number, events, inbox, is_watched, has_lane: false };
     let count = wait.run(patience, clock, is_hot, lanes_first);
-    let _section = Section::enter();
-    let mut state = wait.set.lock();
-    state.inboxes.push(wait.inbox);
-    // What this call leaves hot has no armed bell, so others who wait must be told of it.
-    if !wait.set.is_nested() {
-        state.wake_sleepers();
-    }
+    wait.set.with_state(|state| {
+        state.inboxes.push(wait.inbox);
+        // What this call leaves hot has no armed bell, so others who wait must be told of it.
+        if !wait.set.is_nested() {
+            state.wake_sleepers();
+        }
+    });
     Some(count)
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use libc::SHUT_WR;
 
+use super::cable::Medium;
 use super::host::Heir;
 use super::plan::{Cue, Fault, Plan};
 use super::program::{Op, RECEIVE_ALL};
 use super::schedules::for_each_seed;
 use super::world::World;
-use crate::lane::sim::Medium;
 use crate::stream::Start;
 use crate::wire::{Reason, Record};
 
@@ -129,7 +129,7 @@ fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
     };
     simulate(&[Medium::Rdma], arrange, |world| {
         ended_cleanly(world);
-        assert!(world.hosts.iter().all(|host| host.stream.lanes >= 2));
+        assert!(world.hosts.iter().all(|host| host.stream.totals.lanes >= 2));
     });
 }
 
@@ -293,7 +293,11 @@ fn a_killed_peer_is_a_clean_end_on_shm_and_a_reset_on_rdma() {
 #[test]
 fn large_writes_go_by_zero_copy() {
     let arrange = |plan: &mut Plan| {
-        (0..30).for_each(|_| plan.say(0, 1000));
+        for _ in 0..30 {
+            // An offer that comes to nothing earns a pause.
+            plan.push(0, Op::Sleep(SECOND / 10));
+            plan.say(0, 1000);
+        }
         end_in_order(plan);
     };
     simulate(&[Medium::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.counts().1.zcopy, 0));

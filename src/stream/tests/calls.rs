@@ -1,80 +1,138 @@
 //! The program's non-blocking calls, each with its result checked.
 
-use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
+#![allow(unsafe_code, reason = "lends buffers as a call does")]
 
 use super::host::{Host, Stage};
 use super::ledger::Ledger;
-use crate::stream::Kernel;
-use crate::stream::offer::Offer;
+use crate::lane::Caller;
+use crate::stream::loans::Offer;
+use crate::stream::{Kernel, Progress, Receiver, SendTerms, Sender, Wait};
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
 
+/// A call on the kernel socket, in an operation's terms.
+fn progress(result: Result<usize>, wanted: Events) -> Result<Progress> {
+    if result == Err(Errno::AGAIN) { Ok(Progress::waiting(Wait::Ready(wanted))) } else { result.map(Progress::moved) }
+}
+
+/// Whether a call that does not block would give EAGAIN.
+fn is_refusal(result: Result<Progress>) -> bool {
+    matches!(result, Ok(Progress { count: 0, wait: Some(Wait::Ready(_)) }))
+}
+
 impl Host {
-    pub fn send(&mut self, ledger: &mut Ledger, count: usize) -> Result<usize> {
-        let side = self.socket.side;
-        let bytes = ledger.next_bytes(side, count);
-        let mut from = Source::new(&bytes);
-        let is_unseen = self.stream.is_plain() && !self.stream.is_too_early() && std::mem::take(&mut self.bypasses);
+    /// One try at a send.
+    ///
+    /// # Safety
+    /// As for [`crate::stream::Stream::try_send`].
+    pub unsafe fn send(
+        &mut self,
+        ledger: &mut Ledger,
+        sender: &mut Sender,
+        bytes: &[u8],
+        terms: SendTerms,
+    ) -> Result<Progress> {
+        let (side, was_lending, mut from) = (self.socket.side, sender.lent().is_some(), Source::new(bytes));
+        let is_unseen =
+            !was_lending && self.stream.is_plain() && !self.stream.is_too_early() && std::mem::take(&mut self.bypasses);
         let result = match &mut self.stage {
-            Stage::Driven if is_unseen => {
-                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.sent.tcp += sent as u64)
-            }
-            Stage::Direct(handover) => {
+            Stage::Driven if is_unseen => progress(
+                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.totals.sent.tcp += sent as u64),
+                Events::OUT,
+            ),
+            Stage::Direct(handover) if !was_lending => {
                 let result = handover.error.take().map_or_else(|| self.socket.send(&mut from, 0), Err);
-                result.inspect(|&sent| self.stream.count_direct_send(sent))
+                progress(result.inspect(|&sent| self.stream.count_direct_send(sent)), Events::OUT)
             }
-            _ => self.call(|stream, kernel| stream.send(kernel, &mut from, 0)),
+            _ => self.call(|stream, kernel| {
+                if !was_lending && bytes.len() < terms.smallest_offer() && stream.send_short(bytes) {
+                    return Ok(Progress::moved(bytes.len()));
+                }
+                // SAFETY: the caller's promise.
+                unsafe { stream.try_send(kernel, sender, std::iter::once(from), terms) }
+            }),
         };
-        trace!("    send {count}: {result:?}");
-        let was_promised = self.take_promise(POLLOUT) && !is_unseen && self.stream.offer == Offer::None;
-        assert!(result != Err(Errno::AGAIN) || !was_promised, "a change of state took back what poll had promised");
+        trace!("    send {}: {result:?}", bytes.len());
+        let was_promised = self.take_promise(Events::OUT) && !is_unseen && !was_lending;
+        assert!(!is_refusal(result) || !was_promised, "a change of state took back what poll had promised");
         match result {
-            Ok(sent) => {
-                assert!(sent != 0 && sent + from.remaining() == count, "a send miscounted");
-                assert!(!ledger.accounts[side].ended, "a send after shutdown");
-                ledger.note_sent(side, sent);
+            Ok(Progress { count, wait }) => {
+                assert!(count <= bytes.len() && (count != 0 || wait.is_some() || was_lending), "a send miscounted");
+                assert!(count == 0 || !ledger.accounts[side].ended, "a send after shutdown");
+                assert_eq!(wait.is_some_and(Wait::is_loan), sender.lent().is_some(), "a send hides its loan");
+                ledger.note_sent(side, count, sender.lent().unwrap_or(0));
             }
-            Err(Errno::AGAIN) => {}
             Err(error) => ledger.note_error(side, error, true),
         }
         result
     }
 
-    pub fn receive(&mut self, ledger: &mut Ledger, count: usize, peek: bool) -> Result<usize> {
-        let (mut bytes, flags) = (vec![0; count], if peek { libc::MSG_PEEK } else { 0 });
-        let mut into = Sink::new(&mut bytes);
+    /// One try at a receive.
+    ///
+    /// # Safety
+    /// As for [`crate::stream::Stream::try_receive`].
+    pub unsafe fn receive(
+        &mut self,
+        ledger: &mut Ledger,
+        receiver: &mut Receiver,
+        into: &Sink,
+        terms: (i32, Caller),
+    ) -> Result<Progress> {
+        let is_peek = terms.0 & libc::MSG_PEEK != 0;
+        if let Stage::Direct(_) = self.stage {
+            self.call(|stream, kernel| stream.collect_targets(kernel, receiver));
+        }
         let result = match &mut self.stage {
-            Stage::Direct(handover) => {
-                let result = match into.fill(&handover.leftover) {
+            Stage::Direct(handover) if !receiver.has_begun() => {
+                let result = match into.clone().fill(&handover.leftover) {
                     // The stand-in socket gives a reset to a reader, and EPIPE only to a writer.
                     0 if handover.ended => handover.error.take_if(|error| *error != Errno::PIPE).map_or(Ok(0), Err),
-                    0 => match self.socket.receive(&mut into, flags) {
+                    0 => match self.socket.receive(&mut into.clone(), terms.0) {
                         Ok(0) => handover.error.take().map_or(Ok(0), Err),
                         other => other,
                     },
-                    count if peek => Ok(count),
+                    count if is_peek => Ok(count),
                     count => Ok(handover.leftover.drain(..count).len()),
                 };
-                result.inspect(|&received| self.stream.count_direct_receive(if peek { 0 } else { received }))
+                progress(
+                    result.inspect(|&count| self.stream.count_direct_receive(if is_peek { 0 } else { count })),
+                    Events::IN,
+                )
             }
-            _ => self.call(|stream, kernel| stream.receive(kernel, &mut into, flags)),
+            _ => self.call(|stream, kernel| {
+                let mut short = into.clone();
+                let room = short.as_slice().filter(|_| !is_peek && !receiver.has_begun());
+                match room.map_or(0, |room| stream.receive_short(room).count) {
+                    // SAFETY: the caller's promise.
+                    0 => unsafe { stream.try_receive(kernel, receiver, into, terms) },
+                    count => Ok(Progress::moved(count)),
+                }
+            }),
         };
-        trace!("    receive {count}{}: {result:?}", if peek { " (peek)" } else { "" });
-        let was_promised = self.take_promise(POLLIN);
-        assert!(result != Err(Errno::AGAIN) || !was_promised, "a change of state took back what poll had promised");
+        trace!("    receive {} {terms:?}: {result:?}", into.remaining());
+        self.is_receiving = receiver.has_begun();
+        let was_promised = self.take_promise(Events::IN);
+        assert!(!is_refusal(result) || !was_promised, "a change of state took back what poll had promised");
         match result {
-            Ok(0) => ledger.note_end(self.socket.side),
-            Ok(received) => ledger.note_received(self.socket.side, &bytes[..received], peek),
-            Err(Errno::AGAIN) => {}
+            Ok(Progress { wait: Some(wait), .. }) => {
+                assert_eq!(wait.is_loan(), self.is_receiving, "a receive hides its loan")
+            }
+            Ok(Progress { count: 0, .. }) => ledger.note_end(self.socket.side),
+            Ok(Progress { count, .. }) => {
+                let mut bytes = Vec::new();
+                into.as_source().append_to(&mut bytes, count);
+                ledger.note_received(self.socket.side, &bytes, is_peek);
+            }
             Err(error) => ledger.note_error(self.socket.side, error, false),
         }
         result
     }
 
     /// Whether poll has reported `event` since the last call that could use it up.
-    pub fn take_promise(&mut self, event: i16) -> bool {
-        let was_promised = self.promised & event != 0;
-        self.promised &= !event;
+    pub fn take_promise(&mut self, event: Events) -> bool {
+        let was_promised = self.promised.contains(event);
+        self.promised -= event;
         was_promised
     }
 
@@ -83,16 +141,16 @@ impl Host {
         self.stream.lane.as_mut().and_then(|lane| lane.zcopy()).is_some_and(|lane| lane.is_offered())
     }
 
-    pub fn poll(&mut self, ledger: &mut Ledger, wanted: i16) -> i16 {
+    pub fn poll(&mut self, ledger: &mut Ledger, wanted: Events) -> Events {
         let releases = self.releases;
         let events = match &self.stage {
             Stage::Direct(handover) => {
-                let input = if handover.ended { wanted & (POLLIN | POLLRDHUP) } else { 0 };
+                let input = wanted & (Events::IN | Events::RDHUP).when(handover.ended);
                 self.socket.poll(wanted) | input
             }
             _ => self.call(|stream, kernel| stream.poll(kernel, wanted)),
         };
-        trace!("    poll {wanted:#x}: {events:#x}");
+        trace!("    poll {wanted:?}: {events:?}");
         if releases == self.releases && !self.has_offer() {
             self.promised |= events;
         }
@@ -100,9 +158,9 @@ impl Host {
         let (ours, theirs) = (ledger.accounts[self.socket.side], ledger.accounts[1 - self.socket.side]);
         if !ledger.could_be_reset() {
             let is_over = theirs.ended || ours.read_shut;
-            assert!(events & POLLERR == 0, "POLLERR without a cause");
-            assert!(events & POLLRDHUP == 0 || is_over, "POLLRDHUP without a cause");
-            assert!(events & POLLHUP == 0 || (is_over && ours.ended), "POLLHUP without a cause");
+            assert!(!events.contains(Events::ERR), "POLLERR without a cause");
+            assert!(!events.contains(Events::RDHUP) || is_over, "POLLRDHUP without a cause");
+            assert!(!events.contains(Events::HUP) || (is_over && ours.ended), "POLLHUP without a cause");
         }
         events
     }
@@ -124,21 +182,21 @@ impl Host {
     pub fn poll_then(
         &mut self,
         ledger: &mut Ledger,
-        wanted: i16,
-        call: impl FnOnce(&mut Self, &mut Ledger) -> Result<usize>,
-    ) -> Result<usize> {
+        wanted: Events,
+        call: impl FnOnce(&mut Self, &mut Ledger) -> Result<Progress>,
+    ) -> Result<Progress> {
         let racy = std::mem::take(&mut self.socket.network.borrow_mut().racy);
         let releases = self.releases;
-        let is_ready = self.poll(ledger, wanted) != 0;
+        let is_ready = !self.poll(ledger, wanted).is_empty();
         let has_changed_hands = releases != self.releases;
         let is_offered = self.has_offer();
         let result = call(self, ledger);
         self.socket.network.borrow_mut().racy = racy;
         match result {
             _ if has_changed_hands => {}
-            Err(Errno::AGAIN) => assert!(!is_ready || is_offered, "poll promised what the call refused"),
+            _ if is_refusal(result) => assert!(!is_ready || is_offered, "poll promised what the call refused"),
             // As in the kernel, a little room takes bytes, and does not make the socket writable.
-            Ok(_) if wanted == POLLOUT => {}
+            Ok(_) if wanted == Events::OUT => {}
             _ => assert!(is_ready, "poll hid what the call gave"),
         }
         result
@@ -147,7 +205,11 @@ impl Host {
     pub fn check_counts(&self, ledger: &Ledger) {
         let (account, (sent, received)) = (ledger.accounts[self.socket.side], self.stream.counts());
         let [sent, received] = [sent, received].map(|counts| counts.total() as usize);
-        let unheard = if let Offer::Over(count) = self.stream.offer { count } else { 0 };
-        assert_eq!((sent - unheard, received), (account.sent, account.received), "the counts do not add up");
+        let unheard = if let Offer::Over(count) = self.stream.loans.offer { count } else { 0 };
+        assert_eq!(sent - unheard, account.sent, "the counts do not add up");
+        assert!(
+            received == account.received || (self.is_receiving && received > account.received),
+            "the counts do not add up"
+        );
     }
 }

@@ -1,11 +1,12 @@
-//! A model of the driver. Between the program's calls it watches what the stream names, and nothing else.
+//! A model of a connection. Between the program's calls it watches what the stream names, and nothing else.
 
 use std::fmt;
 
+use super::cable::{Cable, Plug, Port};
 use super::tcp::Socket;
-use crate::lane::sim::{Cable, Plug, Port};
 use crate::stream::{Handover, Kernel, Needs, Policy, Start, Stream};
 use crate::sys::clock::Instant;
+use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +62,9 @@ pub struct Host {
     /// socket has escaped since, or the marker came from a peer that was stopped while a close waited for it.
     pub shows_stray_reset: bool,
     /// The events that poll has reported, and that no call has used up.
-    pub promised: i16,
+    pub promised: Events,
+    /// Whether a receive has bytes that the stream has counted, and that the program has yet to get.
+    pub is_receiving: bool,
     revision: u32,
 }
 
@@ -83,7 +86,8 @@ impl Host {
             needs: Needs::default(),
             timer: None,
             shows_stray_reset: false,
-            promised: 0,
+            promised: Events::empty(),
+            is_receiving: false,
             revision: 0,
         };
         host.call(|stream, _| is_plain.then(|| stream.pin(Reason::Rule)));
@@ -111,7 +115,7 @@ impl Host {
     fn publish(&mut self) {
         match self.stage {
             Stage::Closing if self.stream.is_settled() => {
-                self.shows_stray_reset |= !self.stream.is_clear();
+                self.shows_stray_reset |= !self.stream.is_off_lane();
                 self.exit();
             }
             Stage::Releasing(heir) if self.stream.is_settled() => self.bequeath(heir),
@@ -134,19 +138,21 @@ impl Host {
     }
 
     fn bequeath(&mut self, heir: Heir) {
-        self.shows_stray_reset |= self.stream.hides_reset && heir == Heir::Stranger;
+        self.shows_stray_reset |= self.stream.errors.hides_reset && heir == Heir::Stranger;
         let handover = self.stream.pack(&mut self.socket);
         trace!("    packed {handover:?}");
-        (self.stage, self.releases) = (Stage::Driven, self.releases + 1);
+        self.stage = Stage::Driven;
+        self.releases += 1;
         if heir == Heir::Stranger {
             // Code that the library cannot see gets only the room that the kernel has.
-            self.take_promise(libc::POLLOUT);
+            self.take_promise(Events::OUT);
+            self.stream.pin(Reason::Exec);
             self.stage = Stage::Direct(handover);
         } else if heir == Heir::Pinned {
             self.stream.unpack(handover);
             self.stream.pin(Reason::SocketOption);
         } else if heir == Heir::Holder || !handover.is_only_counts() || !handover.debts.is_empty() {
-            let had_lane = self.policy.start == Start::Required && handover.tcp_written != 0;
+            let had_lane = self.policy.start == Start::Required && handover.tcp.written != 0;
             let start = if had_lane { Start::Eager } else { self.policy.start };
             self.stream.restart(Policy { start, ..self.policy }, self.socket.now());
             self.stream.unpack(handover);
@@ -178,7 +184,8 @@ impl Host {
 
     /// The kernel closes the process's descriptors.
     fn exit(&mut self) {
-        (self.stage, self.exited_at) = (Stage::Gone, self.socket.now());
+        self.stage = Stage::Gone;
+        self.exited_at = self.socket.now();
         self.stream.lane = None;
         self.socket.close();
     }
@@ -191,7 +198,7 @@ impl Host {
         let edges = self.socket.end().edges & self.needs.tcp;
         let (bell, alarm) = self.with_port(|port| (port.bell, port.alarm)).unwrap_or_default();
         let events = [
-            (edges != 0 && self.socket.events(self.needs.tcp) != 0, Event::Tcp),
+            (!edges.is_empty() && !self.socket.events(self.needs.tcp).is_empty(), Event::Tcp),
             (self.needs.bell && bell.edge && bell.level, Event::Bell),
             (alarm.edge, Event::Alarm),
             (self.timer.is_some_and(|timer| timer <= now), Event::Timer),
@@ -203,7 +210,7 @@ impl Host {
     pub fn handle(&mut self, event: Event) {
         match event {
             Event::Tcp => {
-                self.socket.end().edges = 0;
+                self.socket.end().edges = Events::empty();
                 self.call(|stream, kernel| stream.advance(kernel));
             }
             Event::Bell => {
@@ -235,7 +242,7 @@ impl Host {
         // The kernel and the ring take bytes before they have room enough to wake a writer.
         let is_ring_full =
             self.stream.is_holding() && self.stream.lane.as_mut().is_some_and(|lane| !lane.is_writable());
-        let awaits_room = self.needs.tcp & libc::POLLOUT != 0 || is_ring_full;
+        let awaits_room = self.needs.tcp.contains(Events::OUT) || is_ring_full;
         // No event tells of an acknowledgement, so a close that waits for its seal's looks again on a timer.
         let awaits_seal =
             self.stage == Stage::Closing && self.stream.is_live() && !self.stream.peer_flags().contains(Flags::LIVE);
@@ -245,7 +252,7 @@ impl Host {
             && (!self.stream.is_live() || self.stage == Stage::Closing || before.1)
         {
             self.call(|stream, kernel| stream.advance(kernel));
-            assert!(view(&self.stream) == before, "work that nothing would have woken the driver for");
+            assert!(view(&self.stream) == before, "work that nothing would have woken the background thread for");
         }
     }
 
@@ -257,11 +264,12 @@ impl Host {
 
 impl fmt::Display for Host {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Stream { sending, receiving, fin, error, reason, tcp_written, tcp_read, offer, .. } = &self.stream;
+        let Stream { sending, receiving, fin, errors, reason, tcp, loans, .. } = &self.stream;
+        let (error, offer) = (errors.pending, loans.offer);
         let (stream, stage) = (&self.stream, &self.stage);
         write!(out, "{stage:?} {sending:?}/{receiving:?} {fin:?} {offer:?} lane {:?} ", stream.lane_number())?;
         write!(out, "flags {:#x}/{:#x} ", stream.our_flags().bits(), stream.peer_flags().bits())?;
-        write!(out, "spool {} leftover {} tcp {tcp_written}/{tcp_read} ", stream.spool.len(), stream.leftover.len())?;
+        write!(out, "spool {} leftover {} {tcp:?}  ", stream.spool.bytes.len(), stream.leftover.len())?;
         write!(out, "{error:?} {reason:?}{}", if self.needs.seeking { " seeking" } else { "" })
     }
 }

@@ -40,8 +40,11 @@ impl Ledger {
         (self.accounts[side].sent..).take(count).map(|offset| byte(side, offset)).collect()
     }
 
-    pub fn note_sent(&mut self, side: usize, count: usize) {
-        self.accounts[side].sent += count;
+    /// `lent` more bytes are on offer.
+    pub fn note_sent(&mut self, side: usize, count: usize, lent: usize) {
+        let account = &mut self.accounts[side];
+        account.sent += count;
+        account.offered = account.offered.max(account.sent + lent);
     }
 
     pub fn note_received(&mut self, side: usize, bytes: &[u8], peek: bool) {

@@ -1,5 +1,7 @@
 //! A deterministic simulator: two programs, their streams, TCP and a lane, stepped in a seeded order on a virtual clock.
 //!
+//! An rdma lane is the real one, on a [`device::Simulated`] device. An shm lane is a model, and loom checks the real one.
+//!
 //! A [`plan::Plan`] says what the programs do and what goes wrong. The [`world::World`] runs it, and the
 //! [`ledger::Ledger`] holds every result against what plain TCP could have given.
 
@@ -13,7 +15,10 @@ macro_rules! trace {
 }
 
 mod behaviour;
+mod cable;
 mod calls;
+mod device;
+mod fabric;
 mod host;
 mod ledger;
 mod plan;
@@ -21,6 +26,7 @@ mod program;
 mod random;
 mod relay;
 mod schedules;
+mod shm;
 mod tcp;
 mod world;
 

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use libc::{SHUT_RD, SHUT_RDWR, SHUT_WR};
 
+use super::cable::Medium;
+use super::device::Card;
 use super::host::Heir;
 use super::program::{Op, RECEIVE_ALL};
 use super::random::Random;
-use crate::lane::sim::Medium;
 use crate::stream::{Policy, Start};
 use crate::wire::Reason;
 
@@ -58,6 +59,7 @@ pub struct End {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub kind: Medium,
+    pub cards: [Card; 2],
     /// The client, then the server.
     pub ends: [End; 2],
     /// Each with its side.
@@ -83,7 +85,7 @@ impl Plan {
             receive_buffer: random.pick(&[32, 100, 2000]),
             threads: vec![Vec::new()],
         });
-        Self { kind, ends, faults: Vec::new() }
+        Self { kind, cards: Card::random_pair(random), ends, faults: Vec::new() }
     }
 
     pub fn random(random: &mut Random) -> Self {

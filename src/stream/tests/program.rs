@@ -1,19 +1,24 @@
 //! A thread of a model program. It blocks as a real one does, so a wake-up that never comes is a deadlock.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+#![allow(unsafe_code, reason = "lends buffers as a call does")]
 
-use libc::{POLLIN, POLLOUT, POLLRDHUP};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
 
 use super::host::{Host, Stage};
 use super::ledger::Ledger;
 use super::random::Random;
-use crate::stream::Kernel;
-use crate::sys::Errno;
-use crate::sys::buffers::Source;
+use crate::lane::Caller;
+use crate::stream::{Kernel, Progress, Receiver, SendTerms, Sender, Wait};
+use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
+use crate::sys::poll::Events;
 
 const ZCOPY_THRESHOLD: usize = 48;
+const BUFFER_LEN: usize = 4096;
+/// What a buffer holds between calls. The device must neither send this nor change it.
+const IDLE: u8 = 0xa5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -33,27 +38,49 @@ pub enum Op {
 pub const RECEIVE_ALL: Op = Op::Receive(usize::MAX);
 
 #[derive(Clone, Copy, Debug)]
-struct Wait {
-    wanted: i16,
+struct Sleep {
+    wanted: Events,
     /// The events that the thread waits for on the kernel socket.
-    delegated: i16,
+    delegated: Events,
     wakes: u32,
 }
 
-#[derive(Debug, Default)]
+/// The latest send. It lasts as long as its buffer is lent.
+#[derive(Default)]
+struct SendCall {
+    sender: Sender,
+    terms: SendTerms,
+    rest: Range<usize>,
+}
+
+/// As [`SendCall`]. Its buffer is in two pieces, of which the first may be empty.
+#[derive(Default)]
+struct ReceiveCall {
+    receiver: Receiver,
+    terms: (i32, Caller),
+    lens: [usize; 2],
+}
+
 pub struct Thread {
     script: VecDeque<Op>,
-    wait: Option<Wait>,
+    wait: Option<Sleep>,
     pub until: Option<Instant>,
-    /// The buffer that is on offer.
-    offer: Option<Vec<u8>>,
-    /// After an offer that was not taken, the next bytes are copied.
-    must_copy: bool,
+    /// It stays in place, so that its registration can be used again.
+    buffer: Box<[u8; BUFFER_LEN]>,
+    send: SendCall,
+    receive: ReceiveCall,
 }
 
 impl Thread {
     pub fn new(script: &[Op]) -> Self {
-        Self { script: script.iter().copied().collect(), ..Self::default() }
+        Self {
+            script: script.iter().copied().collect(),
+            wait: None,
+            until: None,
+            buffer: Box::new([IDLE; BUFFER_LEN]),
+            send: SendCall::default(),
+            receive: ReceiveCall::default(),
+        }
     }
 
     pub fn is_done(&self) -> bool {
@@ -65,15 +92,15 @@ impl Thread {
     }
 
     /// The events that it sleeps for, if nothing else will wake it.
-    pub fn awaited(&self) -> Option<i16> {
+    pub fn awaited(&self) -> Option<Events> {
         self.wait.filter(|_| self.until.is_none()).map(|wait| wait.wanted)
     }
 
     pub fn can_run(&self, host: &Host, now: Instant) -> bool {
-        let is_woken = |wait: Wait| {
+        let is_woken = |wait: Sleep| {
             wait.wakes != host.wakes
                 || host.with_port(|port| port.bell.level) == Some(true)
-                || (wait.delegated != 0 && host.socket.events(wait.delegated) != 0)
+                || (!wait.delegated.is_empty() && !host.socket.events(wait.delegated).is_empty())
         };
         match self.until {
             Some(until) => until <= now || self.wait.is_some_and(is_woken),
@@ -89,11 +116,13 @@ impl Thread {
         let Some(&op) = self.script.front() else { return };
         trace!("    {op:?}");
         let rest = match op {
-            Op::Send(count) => Some(self.send(host, ledger, random, count)).filter(|&left| left != 0).map(Op::Send),
+            Op::Send(count) => Some(self.send(host, ledger, random, count))
+                .filter(|&left| left != 0 || self.send.sender.lent().is_some())
+                .map(Op::Send),
             Op::Receive(count) => {
                 Some(self.receive(host, ledger, random, count)).filter(|&left| left != 0).map(Op::Receive)
             }
-            Op::AwaitHangUp => (!self.block(host, ledger, POLLRDHUP)).then_some(op),
+            Op::AwaitHangUp => (!self.block(host, ledger, Events::RDHUP)).then_some(op),
             _ => {
                 self.perform(host, ledger, op);
                 None
@@ -107,81 +136,115 @@ impl Thread {
         match op {
             Op::Sleep(span) => self.until = Some(host.socket.now() + span),
             Op::Shutdown(how) => host.shutdown(ledger, how),
-            Op::Abort => (host.socket.end().program_aborts, ledger.may_reset) = (true, true),
+            Op::Abort => {
+                host.socket.end().program_aborts = true;
+                ledger.may_reset = true;
+            }
             _ => assert!(host.stream.is_live(), "not on the lane"),
         }
     }
 
     /// Goes to sleep, unless a last look finds one of `wanted`.
-    fn block(&mut self, host: &mut Host, ledger: &mut Ledger, wanted: i16) -> bool {
+    fn block(&mut self, host: &mut Host, ledger: &mut Ledger, wanted: Events) -> bool {
         host.call(|stream, _| stream.arm(wanted));
         let releases = host.releases;
-        let is_ready = host.poll(ledger, wanted) != 0;
+        let is_ready = !host.poll(ledger, wanted).is_empty();
         let delegated = if let Stage::Direct(_) = host.stage { wanted } else { host.stream.delegated() & wanted };
-        self.wait = (!is_ready && releases == host.releases).then_some(Wait { wanted, delegated, wakes: host.wakes });
+        self.wait = (!is_ready && releases == host.releases).then_some(Sleep { wanted, delegated, wakes: host.wakes });
         is_ready
+    }
+
+    /// Waits as a try has said. The bell was armed before that try if the buffer `was_lent`.
+    fn wait_for(&mut self, host: &mut Host, ledger: &mut Ledger, wait: Option<Wait>, was_lent: bool) {
+        match wait {
+            Some(Wait::Ready(wanted)) => _ = self.block(host, ledger, wanted),
+            Some(loan) if was_lent => {
+                self.until = loan.deadline();
+                self.wait = Some(Sleep { wanted: Events::empty(), delegated: Events::empty(), wakes: host.wakes });
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes the buffer for a new call.
+    fn claim_buffer(&self) {
+        assert!(self.buffer[..] == [IDLE; BUFFER_LEN], "a buffer changed after its call had returned");
     }
 
     /// Returns how many bytes are still to be sent.
     fn send(&mut self, host: &mut Host, ledger: &mut Ledger, random: &mut Random, count: usize) -> usize {
-        if self.offer.is_some() {
-            return count - self.attend_offer(host, ledger);
-        }
-        let part = if random.one_in(2) { count } else { random.size(count) };
-        if part >= ZCOPY_THRESHOLD && !std::mem::take(&mut self.must_copy) && host.is_driven() && random.one_in(2) {
-            let bytes = ledger.next_bytes(host.socket.side, part);
-            // SAFETY: the thread keeps the bytes until it has withdrawn them.
-            if host.call(|stream, kernel| unsafe { stream.offer(kernel, &Source::new(&bytes), Default::default()) })
-                != Ok(0)
-            {
-                trace!("    offer {part}");
-                host.take_promise(POLLOUT);
-                let account = &mut ledger.accounts[host.socket.side];
-                account.offered = account.offered.max(account.sent + part);
-                self.offer = Some(bytes);
-                return count;
+        let was_lent = self.send.sender.lent().is_some();
+        if was_lent {
+            host.call(|stream, _| stream.arm(Events::empty()));
+            if random.one_in(32) {
+                self.send.sender.cut_short();
             }
+        } else {
+            let len = if random.one_in(2) { count } else { random.size(count) };
+            self.claim_buffer();
+            self.buffer[..len].copy_from_slice(&ledger.next_bytes(host.socket.side, len));
+            let caller = random.pick(&[Caller::Blocking, Caller::NonBlocking, Caller::Asynchronous]);
+            let zcopy_threshold = Some(random.pick(&[ZCOPY_THRESHOLD, usize::MAX]));
+            self.send = SendCall {
+                sender: Sender::default(),
+                terms: SendTerms { flags: 0, caller, zcopy_threshold },
+                rest: 0..len,
+            };
         }
-        let send = |host: &mut Host, ledger: &mut Ledger| host.send(ledger, part);
-        match if random.one_in(3) { host.poll_then(ledger, POLLOUT, send) } else { send(host, ledger) } {
-            Ok(sent) => count - sent,
-            Err(Errno::AGAIN) => {
-                self.block(host, ledger, POLLOUT);
-                count
-            }
-            Err(_) => 0,
+        let (SendCall { sender, terms, rest }, buffer) = (&mut self.send, &self.buffer);
+        // SAFETY: the buffer stays as it is until the loan is over.
+        let mut send =
+            |host: &mut Host, ledger: &mut Ledger| unsafe { host.send(ledger, sender, &buffer[rest.clone()], *terms) };
+        let result =
+            if !was_lent && random.one_in(3) { host.poll_then(ledger, Events::OUT, send) } else { send(host, ledger) };
+        if self.send.sender.lent().is_none() {
+            self.buffer.fill(IDLE);
         }
-    }
-
-    /// Returns how many bytes have been sent.
-    fn attend_offer(&mut self, host: &mut Host, ledger: &mut Ledger) -> usize {
-        host.call(|stream, _| stream.arm(POLLOUT));
-        let now = host.socket.now();
-        self.until = host.call(|stream, _| stream.offer_expiry()).filter(|&expiry| expiry > now);
-        if self.until.is_some() {
-            self.wait = Some(Wait { wanted: POLLOUT, delegated: 0, wakes: host.wakes });
-            return 0;
-        }
-        let sent = host.call(|stream, kernel| stream.withdraw(kernel));
-        trace!("    withdraw: {sent}");
-        self.must_copy = self.offer.take().is_some_and(|bytes| bytes.len() != sent);
-        ledger.note_sent(host.socket.side, sent);
-        sent
+        let Ok(Progress { count: sent, wait }) = result else { return 0 };
+        self.send.rest.start += sent;
+        self.wait_for(host, ledger, wait.filter(|wait| sent == 0 || wait.is_loan()), was_lent);
+        count - sent
     }
 
     /// Returns how many bytes are still to be received.
     fn receive(&mut self, host: &mut Host, ledger: &mut Ledger, random: &mut Random, count: usize) -> usize {
-        let most = count.min(1024);
-        let (part, peek) = (if random.one_in(2) { most } else { random.size(most) }, random.one_in(8));
-        let receive = |host: &mut Host, ledger: &mut Ledger| host.receive(ledger, part, peek);
-        match if random.one_in(3) { host.poll_then(ledger, POLLIN, receive) } else { receive(host, ledger) } {
-            Ok(1..) if peek => count,
-            Ok(received @ 1..) => count - received,
-            Err(Errno::AGAIN) => {
-                self.block(host, ledger, POLLIN);
+        let was_lent = self.receive.receiver.has_begun();
+        if was_lent {
+            host.call(|stream, _| stream.arm(Events::empty()));
+        } else {
+            let most = count.min(1024);
+            let len = if random.one_in(2) { most } else { random.size(most) };
+            let header = if random.one_in(4) { random.size(len.min(16)) } else { 0 };
+            let terms = random.pick(&[(libc::MSG_PEEK, Caller::Blocking), (0, Caller::Asynchronous)]);
+            let terms = if random.one_in(4) { terms } else { (0, Caller::Blocking) };
+            self.claim_buffer();
+            self.receive = ReceiveCall { receiver: Receiver::default(), terms, lens: [header, len - header] };
+        }
+        let (ReceiveCall { receiver, terms, lens }, start) = (&mut self.receive, self.buffer.as_mut_ptr());
+        let parts = [0, 1].map(|part| libc::iovec {
+            iov_base: start.wrapping_add(part * BUFFER_LEN / 2).cast(),
+            iov_len: lens[part],
+        });
+        // SAFETY: both parts lie in the buffer, which is left alone until the loan is over.
+        let mut receive = |host: &mut Host, ledger: &mut Ledger| unsafe {
+            host.receive(ledger, receiver, &Sink::from_parts(&parts)?, *terms)
+        };
+        let result = if !was_lent && random.one_in(3) {
+            host.poll_then(ledger, Events::IN, receive)
+        } else {
+            receive(host, ledger)
+        };
+        if !self.receive.receiver.has_begun() {
+            self.buffer.fill(IDLE);
+        }
+        match result {
+            Ok(Progress { wait: wait @ Some(_), .. }) => {
+                self.wait_for(host, ledger, wait, was_lent);
                 count
             }
-            Ok(0) | Err(_) => 0,
+            Ok(Progress { count: 1.., .. }) if self.receive.terms.0 & libc::MSG_PEEK != 0 => count,
+            Ok(Progress { count: received @ 1.., .. }) => count - received,
+            Ok(_) | Err(_) => 0,
         }
     }
 }

@@ -1,8 +1,8 @@
 //! An impostor between two ends. It passes each one's status on to the other, and adds payload of its own.
 
-use crate::lane::sim::Medium;
-use crate::lane::sim::{Cable, Plug};
+use super::cable::{Cable, Hardware, Plug};
 use crate::sys::buffers::Source;
+use crate::sys::clock::Instant;
 use crate::wire::{Flags, Status};
 
 pub struct Relay {
@@ -13,9 +13,9 @@ pub struct Relay {
 
 impl Relay {
     /// Also gives each side's lane.
-    pub fn new(kind: Medium, capacity: usize) -> (Self, [Plug; 2]) {
-        let (client_cable, [client, mut facing_client]) = Cable::connect(kind, capacity, true);
-        let (server_cable, [mut facing_server, server]) = Cable::connect(kind, capacity, true);
+    pub fn new(hardware: Hardware, now: Instant) -> (Self, [Plug; 2]) {
+        let (client_cable, [client, mut facing_client]) = Cable::connect(hardware, now, true);
+        let (server_cable, [mut facing_server, server]) = Cable::connect(hardware, now, true);
         for lane in [&mut facing_client, &mut facing_server] {
             lane.write(&mut Source::new(b"forged payload"));
         }
@@ -27,13 +27,13 @@ impl Relay {
     pub fn pass_on(&mut self) -> bool {
         for side in 0..2 {
             let (cable, lane) = &mut self.legs[side];
-            assert!(cable.wire().ports[side].written.is_empty(), "an impostor got payload");
+            assert!(!cable.wire().ports[side].has_sent_payload, "an impostor got payload");
             lane.refresh();
             let status = lane.peer_status();
             if std::mem::replace(&mut self.shown[side], status.flags) != status.flags {
                 self.legs[1 - side].1.publish(Status { flags: status.flags | Flags::LIVE, ..status });
             }
         }
-        (0..2).all(|side| !self.legs[side].0.wire().ports[side].dropped)
+        (0..2).all(|side| !self.legs[side].0.wire().ports[side].is_dropped)
     }
 }

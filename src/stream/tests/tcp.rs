@@ -4,18 +4,17 @@ use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
-
 use super::random::Random;
 use crate::stream::{Kernel, TcpState};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
+use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
 use crate::wire::{Nonce, Record};
 
 /// More system calls than this in one step mean an endless loop.
 const MOST_CALLS: u32 = 10_000;
-const EVERY_EVENT: i16 = -1;
+const EVERY_EVENT: Events = Events::all();
 
 #[derive(Default)]
 pub struct Endpoint {
@@ -23,7 +22,7 @@ pub struct Endpoint {
     pub receive_buffer: usize,
     pub program_aborts: bool,
     /// The events that an edge-triggered waiter has been woken for.
-    pub edges: i16,
+    pub edges: Events,
     pub written: u64,
     pub closed: bool,
     /// Nothing that it sends arrives before this.
@@ -59,7 +58,10 @@ impl Endpoint {
     }
 
     fn die(&mut self) {
-        (self.dead, self.write_shut, self.read_shut, self.fin_due) = (true, true, true, false);
+        self.dead = true;
+        self.write_shut = true;
+        self.read_shut = true;
+        self.fin_due = false;
         self.edges = EVERY_EVENT;
     }
 
@@ -113,19 +115,22 @@ impl Network {
             }
             to.incoming.extend(from.outgoing.drain(..count));
             to.arrived += count as u64;
-            to.edges |= POLLIN;
+            to.edges |= Events::IN;
             if from.is_writable() && std::mem::take(&mut from.wants_room) {
-                from.edges |= POLLOUT;
+                from.edges |= Events::OUT;
             }
         } else if std::mem::take(&mut from.reset_due) {
             from.outgoing.clear();
             from.first_segment = 0;
             to.receive_reset();
         } else if to.dead {
-            (from.fin_due, to.reset_due) = (false, true);
+            from.fin_due = false;
+            to.reset_due = true;
         } else {
             from.fin_due = false;
-            (to.fin_received, to.read_shut, to.edges) = (true, true, EVERY_EVENT);
+            to.fin_received = true;
+            to.read_shut = true;
+            to.edges = EVERY_EVENT;
         }
     }
 
@@ -172,17 +177,17 @@ impl Socket {
     }
 
     /// As [`Kernel::poll`], for a waiter that is already asleep.
-    pub fn events(&self, wanted: i16) -> i16 {
+    pub fn events(&self, wanted: Events) -> Events {
         let (connected, mut end) = (self.is_connected(), self.end());
         end.wants_room |= !end.is_writable();
         let events = [
-            (!end.incoming.is_empty(), POLLIN),
-            (end.read_shut, POLLIN | POLLRDHUP),
-            (end.write_shut || (connected && end.is_writable()), POLLOUT),
-            (end.read_shut && end.write_shut, POLLHUP),
-            (end.error.is_some(), POLLERR),
+            (!end.incoming.is_empty(), Events::IN),
+            (end.read_shut, Events::IN | Events::RDHUP),
+            (end.write_shut || (connected && end.is_writable()), Events::OUT),
+            (end.read_shut && end.write_shut, Events::HUP),
+            (end.error.is_some(), Events::ERR),
         ];
-        events.iter().filter(|event| event.0).fold(0, |all, event| all | event.1) & (wanted | POLLERR | POLLHUP)
+        events.iter().filter(|event| event.0).map(|event| event.1).collect::<Events>() & (wanted | Events::UNASKED)
     }
 
     pub fn close(&mut self) {
@@ -247,7 +252,7 @@ impl Kernel for Socket {
         if was_finished { Err(Errno(libc::ENOTCONN)) } else { Ok(()) }
     }
 
-    fn poll(&mut self, events: i16) -> i16 {
+    fn poll(&mut self, events: Events) -> Events {
         drop(self.enter());
         self.events(events)
     }

@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::cable::{Cable, Hardware, Medium};
+use super::fabric::Move;
 use super::host::{Event, Host, Stage};
 use super::ledger::Ledger;
 use super::plan::{Cue, Fault, Plan};
@@ -12,12 +14,9 @@ use super::program::Thread;
 use super::random::Random;
 use super::relay::Relay;
 use super::tcp::{Network, Socket};
-use crate::lane::sim::Medium;
-use crate::lane::sim::{Cable, Move};
-use crate::stream::offer::Offer;
+use crate::stream::loans::Offer;
 use crate::stream::{Receiving, Start};
 use crate::sys::clock::Instant;
-use crate::wire::Flags;
 
 const MOST_STEPS: usize = 50_000;
 const STEP: Duration = Duration::from_micros(10);
@@ -55,7 +54,7 @@ pub struct World {
     pub empty_requests: u32,
     network: Rc<RefCell<Network>>,
     threads: [Vec<Thread>; 2],
-    kind: Medium,
+    hardware: Hardware,
     cables: Vec<Cable>,
     relays: Vec<Relay>,
     relays_next: bool,
@@ -73,9 +72,11 @@ impl World {
     pub fn run(plan: &Plan, mut random: Random) -> Self {
         trace!("{plan:?}");
         let mut network = Network::new(random.fork());
-        (network.racy, network.connected) = (random.one_in(2), !random.one_in(8));
+        network.racy = random.one_in(2);
+        network.connected = !random.one_in(8);
         for (socket, end) in network.ends.iter_mut().zip(&plan.ends) {
-            (socket.send_buffer, socket.receive_buffer) = (end.send_buffer, end.receive_buffer);
+            socket.send_buffer = end.send_buffer;
+            socket.receive_buffer = end.receive_buffer;
         }
         let network = Rc::new(RefCell::new(network));
         let host = |side: usize| {
@@ -86,7 +87,11 @@ impl World {
             ledger: Ledger::default(),
             network,
             threads: plan.ends.each_ref().map(|end| end.threads.iter().map(|script| Thread::new(script)).collect()),
-            kind: plan.kind,
+            hardware: Hardware {
+                medium: plan.kind,
+                cards: plan.cards,
+                ring_sizes: plan.ends.each_ref().map(|end| end.policy.ring_size),
+            },
             cables: Vec::new(),
             empty_requests: 0,
             relays: Vec::new(),
@@ -134,6 +139,7 @@ impl World {
             self.now() + STEP
         };
         self.network.borrow_mut().now = now;
+        self.cables.iter().for_each(|cable| cable.wire().now = now);
         true
     }
 
@@ -154,20 +160,20 @@ impl World {
         actions.extend((0..2).filter(has_segment).map(Action::Segment));
         drop(network);
         let (is_whole, is_prompt) = (is_due(self.cut_until), is_due(self.lane_delayed_until));
-        let counts = self.cables.iter().flat_map(|cable| cable.wire().ports.each_ref().map(|port| port.empty_requests));
+        let counts =
+            self.cables.iter().flat_map(|cable| cable.wire().ports.each_ref().map(|port| port.pair.empty_requests));
         self.empty_requests = counts.fold(self.empty_requests, u32::max);
         self.cables.retain(|cable| !cable.wire().is_abandoned());
         for (index, cable) in self.cables.iter().enumerate() {
             let mut wire = cable.wire();
-            wire.cut = !is_whole;
-            let time_out = wire.moves(now, |next| actions.extend(is_prompt.then_some(Action::Packet(index, next))));
+            wire.is_cut = !is_whole;
+            let time_out = wire.moves(|next| actions.extend(is_prompt.then_some(Action::Packet(index, next))));
             time_out.map(&mut is_due);
         }
         let mut seekers = 0;
         for (side, host) in self.hosts.iter().enumerate() {
             // The server has no socket until the handshake is over.
             let is_running = host.stage != Stage::Gone && is_due(host.stopped_until) && (connected || side == 0);
-            host.with_port(|port| port.frozen = !is_running);
             if !is_running {
                 continue;
             }
@@ -222,19 +228,18 @@ impl World {
 
     fn note_exit(&mut self, side: usize) {
         let account = &mut self.ledger.accounts[side];
-        (account.ended, account.deaf) = (true, true);
+        account.ended = true;
+        account.deaf = true;
     }
 
     fn meet(&mut self) {
-        let [client, server] = self.hosts.each_ref().map(|host| host.policy.ring_size);
-        let capacity = if self.kind == Medium::Shm { server } else { client.min(server) };
         let found = if std::mem::take(&mut self.relays_next) {
-            let (relay, found) = Relay::new(self.kind, capacity);
+            let (relay, found) = Relay::new(self.hardware, self.now());
             self.relays.push(relay);
             self.cables.extend(found.iter().map(|found| found.0.clone()));
             found
         } else {
-            let (cable, lanes) = Cable::connect(self.kind, capacity, false);
+            let (cable, lanes) = Cable::connect(self.hardware, self.now(), false);
             self.cables.push(cable.clone());
             lanes.map(|lane| (cable.clone(), lane))
         };
@@ -243,14 +248,14 @@ impl World {
         }
     }
 
-    /// All is quiet, so no thread, the driver's included, may be asleep on something that has come about.
+    /// All is quiet, so no thread, the background one included, may be asleep on something that has come about.
     fn probe_sleepers(&mut self) {
         let now = self.now();
         for (host, threads) in self.hosts.iter_mut().zip(&self.threads) {
             if self.probes && host.stage != Stage::Gone && host.stopped_until <= now {
                 host.check_idle();
                 for wanted in threads.iter().filter_map(Thread::awaited) {
-                    assert!(host.poll(&mut self.ledger, wanted) & wanted == 0, "a lost wake-up");
+                    assert!(!host.poll(&mut self.ledger, wanted).intersects(wanted), "a lost wake-up");
                 }
             }
         }
@@ -263,7 +268,7 @@ impl World {
                 Cue::At(time) => now >= Instant::default() + *time,
                 _ if !self.network.borrow().connected => false,
                 Cue::Steps(steps) => steps.checked_sub(1).map(|rest| *steps = rest).is_none(),
-                Cue::Offer => self.hosts[*side].stream.offer == Offer::Open,
+                Cue::Offer => self.hosts[*side].stream.loans.offer == Offer::Open,
                 Cue::Lane => self.hosts[*side].cable.is_some(),
                 Cue::Live => self.hosts.iter().all(|host| host.stream.is_live()),
             };
@@ -286,7 +291,7 @@ impl World {
             Fault::Cut(span) => self.cut_until = now + span,
             Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),
             Fault::Corrupt if can_act => {
-                self.ledger.may_reset |= host.with_port(|port| port.fault |= Flags::BROKEN).is_some();
+                self.ledger.may_reset |= host.cable.as_ref().map(|cable| cable.wire().corrupt(side)).is_some();
                 host.answer_bell();
             }
             Fault::Bypass => host.bypasses = true,
@@ -309,7 +314,7 @@ impl World {
     /// The documented cases: the victim holds accepted bytes, is on rdma, or has a record to write or to read.
     fn kill_may_reset(&self, side: usize) -> bool {
         let (victim, peer) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
-        let is_safe_on_lane = self.kind == Medium::Shm && victim.is_live() && peer.is_live();
+        let is_safe_on_lane = self.hardware.medium == Medium::Shm && victim.is_live() && peer.is_live();
         let is_on_tcp = victim.spool.is_empty() && matches!(victim.receiving, Receiving::Tcp | Receiving::Ended);
         !is_safe_on_lane && !is_on_tcp
     }

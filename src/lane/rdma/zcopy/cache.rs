@@ -1,5 +1,7 @@
 //! Registrations of the program's buffers. One is kept for later calls only while the kernel monitors its memory.
 
+#![allow(unsafe_code, reason = "registers the program's buffers")]
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -87,10 +89,12 @@ impl<D: Device> Cache<D> {
         is_forced: bool,
     ) -> Result<Arc<Buffer<D>>> {
         if let Some(entry) = (purpose != Purpose::Open).then(|| self.find(&range)).flatten() {
-            (self.hits, self.run) = (self.hits + 1, 0);
+            self.hits += 1;
+            self.run = 0;
             return Ok(entry);
         }
-        (self.misses, self.run) = (self.misses + 1, self.run.wrapping_add(1));
+        self.misses += 1;
+        self.run = self.run.wrapping_add(1);
         let is_hopeful = self.run <= MISS_RUN || self.run.is_multiple_of(PROBE_INTERVAL);
         if !(is_hopeful || is_forced || costs.is_registering_cheaper()) {
             return Err(Errno::AGAIN);

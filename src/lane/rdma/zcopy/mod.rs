@@ -16,18 +16,15 @@ mod send;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Rdma;
-use crate::device::Device;
-use crate::lane::{Lane, PeerOffers, Terms, WakeFor, Zcopy};
-use crate::link::Link;
-use crate::sys::buffers::{Sink, Source};
-use crate::sys::clock::Instant;
-use crate::sys::{Result, poll};
-
 pub(super) use cache::buffer_budget;
 
-/// A transfer that has begun and takes this long means that the peer is stopped, or the link is dead.
-const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
+use super::Rdma;
+use crate::device::Device;
+use crate::lane::{PeerOffers, Terms, Zcopy};
+use crate::link::Link;
+use crate::sys::Result;
+use crate::sys::buffers::{Sink, Source};
+use crate::sys::clock::Instant;
 
 pub(super) struct Transfers<D: Device> {
     // A window must go before the memory that it was bound to.
@@ -49,32 +46,7 @@ impl<D: Device> Transfers<D> {
     }
 }
 
-impl<D: Device> Rdma<D> {
-    /// Sleeps until `done`, which depends on the device or on a peer at work. Otherwise the lane stops.
-    fn finish(&mut self, done: impl Fn(&mut Self) -> bool) {
-        let (start, spin) = (Instant::now(), if self.is_near() { self.options.spin } else { Duration::ZERO });
-        loop {
-            let may_spin = Instant::now().since(start) < spin;
-            if !may_spin {
-                self.arm(WakeFor::default());
-            }
-            self.poll_completions();
-            if done(self) {
-                return;
-            }
-            if may_spin {
-                continue;
-            }
-            let mut entries = [self.bell(), self.device.alarm()].map(|fd| poll::entry(fd, libc::POLLIN));
-            let left = (start + TRANSFER_LIMIT).remaining();
-            if !self.fault.is_empty() || poll::wait(&mut entries, Some(left)) == Ok(0) || entries[1].revents != 0 {
-                return self.stop();
-            }
-            self.drain_bell();
-        }
-    }
-}
-
+#[allow(unsafe_code, reason = "passes on the loans of the program's buffers")]
 impl<D: Device> Zcopy for Rdma<D> {
     fn is_worthwhile(&self, len: usize, terms: Terms) -> bool {
         self.may_offer(len, terms)
@@ -97,27 +69,29 @@ impl<D: Device> Zcopy for Rdma<D> {
         self.end_offers()
     }
 
+    fn is_reading_offers(&mut self) -> bool {
+        !self.confirm_fills()
+    }
+
     fn peer_offers(&self) -> PeerOffers {
         let incoming = &self.zcopy.incoming;
         PeerOffers { count: incoming.offers_seen, len: if self.fault.is_empty() { incoming.offered() } else { 0 } }
     }
 
     fn is_offered(&self) -> bool {
-        self.can_open_target() && !self.zcopy.incoming.has_targets()
+        self.can_open_target() && self.zcopy.incoming.target_count() == 0
     }
 
-    fn take(&mut self, into: &mut Sink, peek: bool) -> usize {
-        // SAFETY: the targets are closed before this returns.
-        if peek || !unsafe { self.add_targets(into) } {
-            self.decline();
+    unsafe fn open_targets(&mut self, into: &Sink) -> usize {
+        // SAFETY: the caller's promise.
+        if !unsafe { self.add_targets(into) } {
+            self.decline_offers();
         }
-        if !self.zcopy.incoming.has_targets() {
-            return 0;
-        }
-        self.close_targets();
-        let count = std::iter::from_fn(|| self.collect()).sum();
-        into.advance(count);
-        count
+        self.zcopy.incoming.target_count()
+    }
+
+    fn decline(&mut self) {
+        self.decline_offers();
     }
 
     fn take_promise(&mut self) -> bool {
@@ -125,17 +99,13 @@ impl<D: Device> Zcopy for Rdma<D> {
         incoming.copy_due_after.take() == Some(self.arrived) || (!self.fault.is_empty() && incoming.drop_offers())
     }
 
-    unsafe fn open_target(&mut self, into: &Sink) -> bool {
+    unsafe fn open_next_target(&mut self, into: &Sink) -> bool {
         // SAFETY: the caller's promise.
         self.can_open_target() && unsafe { self.add_overlapping_target(into) }
     }
 
     fn collect_target(&mut self) -> Option<usize> {
         self.collect()
-    }
-
-    fn close_targets(&mut self) {
-        self.finish(Self::are_targets_closed);
     }
 
     fn cache_counts(&self) -> (u64, u64) {

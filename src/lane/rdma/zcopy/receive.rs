@@ -1,5 +1,7 @@
 //! The receiver's half: targets for the peer's offers.
 
+#![allow(unsafe_code, reason = "opens the program's buffers to the peer")]
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -64,8 +66,8 @@ impl<D: Device> Incoming<D> {
         self.offers.iter().map(|&left| left as usize).sum()
     }
 
-    pub(super) fn has_targets(&self) -> bool {
-        !self.targets.is_empty()
+    pub(super) fn target_count(&self) -> usize {
+        self.targets.len()
     }
 
     /// Returns whether any was open.
@@ -201,10 +203,11 @@ impl<D: Device> Rdma<D> {
     }
 
     /// Asks for the rest of the offers through the ring.
-    pub(super) fn decline(&mut self) {
+    pub(super) fn decline_offers(&mut self) {
         let incoming = &mut self.zcopy.incoming;
         incoming.offers.clear();
-        (incoming.is_declined, incoming.copy_due_after) = (true, Some(self.arrived));
+        incoming.is_declined = true;
+        incoming.copy_due_after = Some(self.arrived);
         let id = incoming.id;
         self.send_message(Message::Decline { id });
     }
@@ -242,10 +245,6 @@ impl<D: Device> Rdma<D> {
             State::Closing { count, request } if self.is_stopped || self.requests.is_done(request) => Some(count),
             _ => self.is_stopped.then_some(0),
         }
-    }
-
-    pub(super) fn are_targets_closed(&mut self) -> bool {
-        self.zcopy.incoming.targets.iter().all(|target| self.outcome(target).is_some())
     }
 
     pub(super) fn collect(&mut self) -> Option<usize> {

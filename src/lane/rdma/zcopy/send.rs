@@ -1,15 +1,16 @@
 //! The sender's half: offers, and the writes that fill the peer's targets.
 
+#![allow(unsafe_code, reason = "lends the program's buffers to the device")]
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::TRANSFER_LIMIT;
 use super::cache::{Buffer, Purpose};
 use crate::device::{Device, Region, WorkRequest};
 use crate::lane::rdma::post::PAYLOAD_RESERVE;
 use crate::lane::rdma::{Rdma, Violation};
-use crate::lane::{Caller, Terms};
+use crate::lane::{Caller, TRANSFER_LIMIT, Terms};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::{Errno, Result};
@@ -38,8 +39,6 @@ struct Fill {
 pub(in crate::lane::rdma) struct Outgoing<D: Device> {
     /// Bytes that the peer's program is known to have.
     pub sent: u64,
-    /// Bytes that count as sent, though the lane failed before it could say whether they arrived.
-    pub doubtful: Vec<u8>,
     /// Names the offers from one that finds none open up to their withdrawal.
     id: u32,
     pieces: VecDeque<Piece<D>>,
@@ -61,7 +60,7 @@ impl<D: Device> Outgoing<D> {
     pub fn new() -> Self {
         Self {
             sent: 0,
-            doubtful: Vec::new(),
+
             id: 0,
             pieces: VecDeque::new(),
             fills: VecDeque::new(),
@@ -105,7 +104,7 @@ impl<D: Device> Rdma<D> {
     }
 
     /// # Safety
-    /// The memory stays readable until its bytes count as sent, or the offers have ended.
+    /// The memory stays readable until the peer is known to have its bytes, or the offers have ended and no fill is left.
     pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> Result<usize> {
         self.confirm_fills();
         let (start, len) = (from.piece().start, from.piece().len().min(self.options.largest_piece));
@@ -113,7 +112,7 @@ impl<D: Device> Rdma<D> {
             return Ok(0);
         }
         let (backlog, transfers) = (self.held(), &mut self.zcopy);
-        // SAFETY: the caller's promise; `end_offers` waits for every write.
+        // SAFETY: the caller's promise; the pieces are kept until every write is done.
         let registration = match unsafe {
             transfers.cache.register(
                 &mut self.device,
@@ -144,11 +143,7 @@ impl<D: Device> Rdma<D> {
         Ok(len)
     }
 
-    pub(in crate::lane::rdma) fn handle_target(
-        &mut self,
-        id: u32,
-        buffer: Remote,
-    ) -> std::result::Result<(), Violation> {
+    pub(in crate::lane::rdma) fn handle_target(&mut self, id: u32, buffer: Remote) -> Result<(), Violation> {
         let (drained, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
         // Otherwise it has crossed our withdrawal.
         if id == outgoing.id && outgoing.expiry.is_some() {
@@ -167,7 +162,8 @@ impl<D: Device> Rdma<D> {
             };
             piece.filled += buffer.len as usize;
             outgoing.fills.push_back(Fill { request, posted: None });
-            (outgoing.expiry, outgoing.failures) = (Some(self.device.now() + TRANSFER_LIMIT), 0);
+            outgoing.expiry = Some(self.device.now() + TRANSFER_LIMIT);
+            outgoing.failures = 0;
             self.messages.push_back(Message::Filled { len: buffer.len });
         }
         Ok(())
@@ -181,7 +177,7 @@ impl<D: Device> Rdma<D> {
     }
 
     /// Returns whether every target so far is known to be filled.
-    fn confirm_fills(&mut self) -> bool {
+    pub(super) fn confirm_fills(&mut self) -> bool {
         let outgoing = &mut self.zcopy.outgoing;
         while let Some(&Fill { request, posted: Some((number, since)) }) = outgoing.fills.front()
             && self.requests.is_done(number)
@@ -194,7 +190,9 @@ impl<D: Device> Rdma<D> {
             if piece.confirmed == piece.len {
                 outgoing.pieces.pop_front();
             }
-            (outgoing.sent, outgoing.untold) = (outgoing.sent + len as u64, outgoing.untold + len);
+            outgoing.sent += len as u64;
+            // A withdrawal has counted all that was on its way.
+            outgoing.untold += if outgoing.is_open { len } else { 0 };
             let wait = if outgoing.fills.is_empty() { outgoing.patience } else { TRANSFER_LIMIT };
             outgoing.expiry = outgoing.expiry.map(|_| now + wait);
         }
@@ -212,6 +210,7 @@ impl<D: Device> Rdma<D> {
     }
 
     pub(super) fn end_offers(&mut self) -> usize {
+        let confirmed = self.take_confirmed();
         let outgoing = &mut self.zcopy.outgoing;
         let declined = outgoing.expiry.take().is_none();
         if std::mem::take(&mut outgoing.is_open) && outgoing.pieces.iter().any(|piece| piece.filled != piece.len) {
@@ -221,19 +220,20 @@ impl<D: Device> Rdma<D> {
             }
             self.send_message(Message::Withdraw);
         }
-        if !self.confirm_fills() {
-            self.finish(Self::confirm_fills);
-        }
-        let mut count = self.take_confirmed();
-        let outgoing = &mut self.zcopy.outgoing;
-        outgoing.fills.clear();
-        for Piece { start, filled, confirmed, .. } in outgoing.pieces.drain(..) {
-            // SAFETY: `add_offer`'s caller keeps the memory readable until this returns.
-            outgoing.doubtful.extend_from_slice(unsafe {
+        let pieces = &mut self.zcopy.outgoing.pieces;
+        pieces.iter_mut().for_each(|piece| piece.len = piece.filled);
+        pieces.retain(|piece| piece.confirmed != piece.len);
+        confirmed + pieces.iter().map(|piece| piece.len - piece.confirmed).sum::<usize>()
+    }
+
+    /// Appends the bytes that are on their way to targets, and may not arrive.
+    pub(in crate::lane::rdma) fn recall_fills(&mut self, to: &mut Vec<u8>) {
+        self.confirm_fills();
+        for &Piece { start, filled, confirmed, .. } in &self.zcopy.outgoing.pieces {
+            // SAFETY: `add_offer`'s caller keeps the memory readable while a fill is left.
+            to.extend_from_slice(unsafe {
                 std::slice::from_raw_parts((start + confirmed) as *const u8, filled - confirmed)
             });
-            count += filled - confirmed;
         }
-        count
     }
 }

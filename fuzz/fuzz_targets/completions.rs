@@ -1,0 +1,297 @@
+//! The real rdma lane, on a device whose peer sends anything. The lane never panics or hangs, and never makes the
+//! device touch memory that is not registered. Nonsense ends in a reset.
+
+#![no_main]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use libfuzzer_sys::arbitrary::{self, Arbitrary};
+use libfuzzer_sys::fuzz_target;
+use sidelane_core::device::{Access, BATCH, Completion, Device, Grant, Keys, Monitored, Region, WorkRequest};
+use sidelane_core::lane::Lane;
+use sidelane_core::lane::rdma::{Introduction, Options, Unconnected};
+use sidelane_core::sys::clock::Instant;
+use sidelane_core::sys::fd::Fd;
+use sidelane_core::sys::{Result, process};
+use sidelane_core::wire::Status;
+use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote};
+use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
+
+const GRANT: Grant = Grant { sends: 72, receives: 24, inline: 0 };
+
+/// Numbers are short, so that the fuzzer finds the right ones as well as the wrong.
+#[derive(Arbitrary, Debug)]
+enum Move {
+    Write {
+        len: u16,
+        bytes: u16,
+        receives: u8,
+    },
+    Offer {
+        id: u8,
+        len: u16,
+    },
+    Target {
+        id: u8,
+        len: u16,
+    },
+    Filled(u16),
+    /// Fills the target that the lane has opened last.
+    FillTarget,
+    Decline(u8),
+    Withdraw,
+    RawMessage {
+        bytes: [u8; Message::LEN],
+        len: u8,
+        immediate: u32,
+    },
+    RawWrite {
+        len: u32,
+        immediate: u32,
+    },
+    Acknowledge,
+    Unexpected,
+    Fail,
+}
+
+#[derive(Default)]
+struct State {
+    regions: BTreeMap<u32, Range<usize>>,
+    last_key: u32,
+    receives: VecDeque<usize>,
+    completions: VecDeque<Completion>,
+    /// The signalled requests that are not complete yet.
+    signalled: VecDeque<u64>,
+    last_target: u32,
+    has_windows: bool,
+}
+
+#[derive(Clone, Default)]
+struct Scripted(Arc<Mutex<State>>);
+
+struct Registered(Scripted, u32);
+
+impl Region for Registered {
+    fn keys(&self) -> Keys {
+        Keys { local: self.1, remote: self.1 }
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.0.state().regions.remove(&self.1);
+    }
+}
+
+/// No buffer is monitored.
+enum Never {}
+
+impl Monitored for Never {
+    fn is_void(&self) -> bool {
+        match *self {}
+    }
+
+    fn is_valid(&self) -> bool {
+        match *self {}
+    }
+}
+
+impl Scripted {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    fn check(&self, key: u32, range: &Range<usize>) {
+        let is_inside = |region: &Range<usize>| region.start <= range.start && range.end <= region.end;
+        assert!(self.state().regions.get(&key).is_some_and(is_inside), "access to memory that is not registered");
+    }
+
+    /// The peer fills all that it may write to.
+    ///
+    /// # Safety
+    /// The memory is writable.
+    unsafe fn open(&self, range: Range<usize>) {
+        self.state().last_target = range.len() as u32;
+        // SAFETY: the caller's promise.
+        unsafe { (range.start as *mut u8).write_bytes(PAYLOAD, range.len()) };
+    }
+
+    /// A card completes only a receive that has been posted.
+    fn deliver(&self, completion: Completion, bytes: [u8; Message::LEN]) {
+        let mut state = self.state();
+        if let Some(slot) = state.receives.pop_front() {
+            // SAFETY: the lane has posted the slot, and the device is not dropped yet.
+            unsafe { (slot as *mut [u8; Message::LEN]).write(bytes) };
+            state.completions.push_back(completion);
+        }
+    }
+
+    fn send(&self, message: Message) {
+        self.deliver(Completion::Received { len: Message::LEN as u32, immediate: 0 }, message.encode());
+    }
+}
+
+/// The lane's handle on the device.
+struct Card(Scripted);
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Device for Card {
+    type Region = Registered;
+    type Window = ();
+    type Monitored = Never;
+
+    fn grant(&self) -> Grant {
+        GRANT
+    }
+
+    fn number(&self) -> u32 {
+        process::effective_uid()
+    }
+
+    fn now(&self) -> Instant {
+        Instant::default() + Duration::from_secs(1)
+    }
+
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Registered> {
+        if access == Access::RemoteWrite {
+            // SAFETY: the caller's promise.
+            unsafe { self.0.open(range.clone()) };
+        }
+        let state = &mut *self.0.state();
+        state.last_key += 1;
+        state.regions.insert(state.last_key, range);
+        Ok(Registered(self.0.clone(), state.last_key))
+    }
+
+    fn monitor(&mut self, _: Range<usize>) -> Option<Never> {
+        None
+    }
+
+    fn can_pin(&self, _: &Range<usize>) -> bool {
+        true
+    }
+
+    fn new_window(&self) -> Option<()> {
+        self.0.state().has_windows.then_some(())
+    }
+
+    unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
+        for request in requests {
+            self.0.check(request.local_key, &(request.start..request.start + request.len as usize));
+            self.0.state().signalled.extend(request.is_signalled.then_some(request.id));
+        }
+        Ok(())
+    }
+
+    unsafe fn bind(&self, _: u64, _: &mut (), to: &Registered, range: Range<usize>) -> Result<u32> {
+        self.0.check(to.1, &range);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.open(range) };
+        Ok(to.1)
+    }
+
+    fn invalidate(&self, id: u64, _: u32) -> Result<()> {
+        self.0.state().signalled.push_back(id);
+        Ok(())
+    }
+
+    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
+        self.0.check(local_key, &range);
+        self.0.state().receives.push_back(range.start);
+        Ok(())
+    }
+
+    fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<> {
+        let completions = &mut self.0.state().completions;
+        completions.drain(..completions.len().min(BATCH)).collect::<Vec<_>>().into_iter()
+    }
+
+    fn bell(&self) -> Fd {
+        Fd::NONE
+    }
+
+    fn arm(&self) {}
+
+    fn drain_bell(&self) -> bool {
+        true
+    }
+
+    fn alarm(&self) -> Fd {
+        Fd::NONE
+    }
+
+    fn stop(&self) {
+        let mut state = self.0.state();
+        state.receives.clear();
+        state.signalled.clear();
+    }
+}
+
+impl Peer for Scripted {
+    type Move = Move;
+
+    fn connect(&mut self, variant: u8) -> Box<dyn Lane> {
+        *self = Self::default();
+        self.state().has_windows = variant.is_multiple_of(2);
+        let options = Options {
+            ring_size: RING_SIZE,
+            locked_memory: 1 << 30,
+            spin: Duration::ZERO,
+            is_threshold_fixed: true,
+            smallest_target: 16,
+            largest_piece: 4 << 10,
+        };
+        let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
+        let peer = Introduction { ring, queue_pair: process::effective_uid(), capabilities: Capabilities::all() };
+        Unconnected::new(Card(self.clone()), options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
+    }
+
+    fn show(&mut self, status: Status) {
+        self.send(Message::Status(status));
+    }
+
+    fn make(&mut self, action: Move) {
+        const NOTHING: [u8; Message::LEN] = [0; Message::LEN];
+        match action {
+            Move::Write { len, bytes, receives } => {
+                let immediate = Credit { bytes: bytes.into(), receives: receives.into() }.encode();
+                self.deliver(Completion::Written { len: len.into(), immediate }, NOTHING);
+            }
+            Move::Offer { id, len } => self.send(Message::Offer { id: id.into(), len: len.into() }),
+            Move::Target { id, len } => {
+                self.send(Message::Target { id: id.into(), buffer: Remote { address: 0, key: 0, len: len.into() } });
+            }
+            Move::Filled(len) => self.send(Message::Filled { len: len.into() }),
+            Move::FillTarget => {
+                let len = self.state().last_target;
+                self.send(Message::Filled { len });
+            }
+            Move::Decline(id) => self.send(Message::Decline { id: id.into() }),
+            Move::Withdraw => self.send(Message::Withdraw),
+            Move::RawMessage { bytes, len, immediate } => {
+                self.deliver(Completion::Received { len: len.into(), immediate }, bytes)
+            }
+            Move::RawWrite { len, immediate } => self.deliver(Completion::Written { len, immediate }, NOTHING),
+            Move::Acknowledge => {
+                let state = &mut *self.state();
+                state.completions.extend(state.signalled.drain(..).map(|id| Completion::Sent { id }));
+            }
+            Move::Unexpected => self.state().completions.push_back(Completion::Unexpected),
+            Move::Fail => self.state().completions.push_back(Completion::Failed),
+        }
+    }
+}
+
+fuzz_target!(|input: Input<Move>| {
+    let mut subject = Subject::<Scripted>::run(input);
+    subject.expect_reset_after(|peer, _| peer.make(Move::Unexpected));
+    subject.expect_close_to_end();
+});

@@ -1,0 +1,99 @@
+//! Whether a call blocks, and for how long.
+//!
+//! The kernel has these settings, and a raw system call or a forked relative can change them unseen. So what the
+//! library remembers of them decides only whether to spin. The kernel is asked before a call gives up or sleeps.
+
+use std::time::Duration;
+
+use super::Connection;
+use crate::sys::{fd, net};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Receive,
+    Send,
+}
+
+impl Direction {
+    /// The direction whose time-out this option at level SOL_SOCKET sets.
+    pub fn of_timeout(option: i32) -> Option<Self> {
+        const SO_RCVTIMEO_NEW: i32 = 66;
+        const SO_SNDTIMEO_NEW: i32 = 67;
+        match option {
+            libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW => Some(Self::Receive),
+            libc::SO_SNDTIMEO | SO_SNDTIMEO_NEW => Some(Self::Send),
+            _ => None,
+        }
+    }
+
+    fn timeout_option(self) -> i32 {
+        match self {
+            Self::Receive => libc::SO_RCVTIMEO,
+            Self::Send => libc::SO_SNDTIMEO,
+        }
+    }
+
+    fn bit(self) -> u32 {
+        1 << self as u32
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Blocking {
+    /// For each direction, how long the kernel last said that a call may wait. `None` is for ever.
+    last_limits: [Option<Duration>; 2],
+    /// A bit for each direction whose time-out is negative. That means "do not wait", and reads back as "for ever".
+    pub negative_timeouts: u32,
+}
+
+impl Blocking {
+    pub fn new(is_nonblocking: bool) -> Self {
+        Self { last_limits: [is_nonblocking.then_some(Duration::ZERO); 2], negative_timeouts: 0 }
+    }
+
+    /// An accepted socket has its listener's time-outs.
+    pub fn for_accepted(self, is_nonblocking: bool) -> Self {
+        Self { negative_timeouts: self.negative_timeouts, ..Self::new(is_nonblocking || self.negative_timeouts != 0) }
+    }
+}
+
+impl Connection {
+    /// How long a call may wait, by the kernel's settings now. `None` is for ever.
+    pub fn wait_limit(&mut self, direction: Direction) -> Option<Duration> {
+        let limit = if fd::is_nonblocking(self.tcp.fd()) { Some(Duration::ZERO) } else { self.timeout(direction) };
+        self.options.blocking.last_limits[direction as usize] = limit;
+        limit
+    }
+
+    /// As [`Connection::wait_limit`], but a limit that allows waiting may be out of date.
+    #[inline]
+    pub fn likely_wait_limit(&mut self, direction: Direction) -> Option<Duration> {
+        match self.last_wait_limit(direction) {
+            Some(Duration::ZERO) => self.wait_limit(direction),
+            limit => limit,
+        }
+    }
+
+    #[inline]
+    pub fn last_wait_limit(&self, direction: Direction) -> Option<Duration> {
+        self.options.blocking.last_limits[direction as usize]
+    }
+
+    /// The program may have changed a setting.
+    pub fn forget_wait_limits(&mut self) {
+        self.options.blocking.last_limits = [Some(Duration::ZERO); 2];
+    }
+
+    fn timeout(&self, direction: Direction) -> Option<Duration> {
+        let limit: libc::timeval = net::option(self.tcp.fd(), libc::SOL_SOCKET, direction.timeout_option()).ok()?;
+        let limit = Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000);
+        (!limit.is_zero() || self.negative_timeouts() & direction.bit() != 0).then_some(limit)
+    }
+
+    /// The kernel has taken a time-out from the program.
+    pub fn note_timeout(&mut self, direction: Direction, is_negative: bool) {
+        let others = self.negative_timeouts() & !direction.bit();
+        self.set_negative_timeouts(others | if is_negative { direction.bit() } else { 0 });
+        self.forget_wait_limits();
+    }
+}

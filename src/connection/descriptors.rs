@@ -1,0 +1,177 @@
+//! The program's descriptors for one socket, and the library's own once those are gone.
+
+use std::time::Duration;
+
+use log::Level;
+use smallvec::SmallVec;
+
+use super::epoll::Fate;
+use super::{Connection, table};
+use crate::sys::fd::Fd;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Result, fd};
+
+pub(super) struct Descriptors {
+    program: SmallVec<[Fd; 2]>,
+    /// Keeps the socket open after the program has closed it.
+    keeper: Option<PrivateFd>,
+    /// Calls that are in the kernel by themselves. One that began before connect could swallow a record.
+    direct_calls: u32,
+    /// Whether code that knows nothing of the library may use the socket.
+    has_escaped: bool,
+}
+
+impl Descriptors {
+    pub fn new(fd: Fd) -> Self {
+        Self { program: [fd].into_iter().collect(), keeper: None, direct_calls: 0, has_escaped: false }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.program.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        self.program.clear();
+    }
+
+    pub fn has_direct_calls(&self) -> bool {
+        self.direct_calls != 0
+    }
+
+    pub fn has_escaped(&self) -> bool {
+        self.has_escaped
+    }
+
+    pub fn note_escape(&mut self) {
+        self.has_escaped = true;
+    }
+
+    pub fn reset_in_child(&mut self) {
+        self.direct_calls = 0;
+        self.has_escaped = false;
+    }
+}
+
+/// What is left to do for a descriptor that is being closed.
+pub enum Closure {
+    /// The library has forgotten it, and the program's own call can close it.
+    ByKernel,
+    /// Close it by [`Connection::close_descriptor`] before the lock is given up, and then linger for this long.
+    Now(Fate, Option<Duration>),
+    /// The library has no descriptor to spare, so this one must serve until the stream has settled.
+    OnceSettled(Fate),
+}
+
+impl Connection {
+    pub fn has_descriptor(&self, fd: Fd) -> bool {
+        self.descriptors.program.contains(&fd)
+    }
+
+    pub fn survives_exec(&self) -> bool {
+        self.descriptors.program.iter().any(|&fd| fd::survives_exec(fd))
+    }
+
+    pub fn add_descriptor(&mut self, fd: Fd) {
+        self.descriptors.program.push(fd);
+        if table::can_track(fd) {
+            table::set_socket(fd, self.handle);
+        }
+    }
+
+    /// A call is about to go straight to the kernel.
+    pub fn begin_direct_call(&mut self) {
+        self.descriptors.direct_calls += 1;
+    }
+
+    pub fn end_direct_call(&mut self) {
+        self.descriptors.direct_calls = self.descriptors.direct_calls.saturating_sub(1);
+    }
+
+    /// Takes `fd` off the program's descriptors, and gives another of them if there is one.
+    fn remove_descriptor(&mut self, fd: Fd) -> Option<Fd> {
+        self.descriptors.program.retain(|known| *known != fd);
+        self.news.force();
+        self.descriptors.program.first().copied()
+    }
+
+    /// Makes the library use the socket through `fd`, since the descriptor that it used is about to be closed.
+    fn use_descriptor(&mut self, fd: Fd) {
+        self.subscription.cancel_tcp();
+        self.tcp.use_descriptor(fd);
+        self.news.force();
+    }
+
+    /// Gives the connection a descriptor of the library's own.
+    fn keep_open(&mut self) -> bool {
+        let Ok(keeper) = PrivateFd::duplicate(self.tcp.fd()) else { return false };
+        self.use_descriptor(keeper.get());
+        self.descriptors.keeper = Some(keeper);
+        true
+    }
+
+    /// The program is closing `fd`.
+    pub fn prepare_close(&mut self, fd: Fd) -> Closure {
+        self.log(Level::Trace, format_args!("close({fd})"));
+        let other = self.remove_descriptor(fd);
+        if !self.is_managed() {
+            // Nothing says whether a relative holds a socket that the kernel alone serves.
+            self.drop_descriptor(fd, if other.is_none() { Fate::StaysWithRelative } else { Fate::StaysWithProgram });
+            return Closure::ByKernel;
+        } else if let Some(other) = other {
+            self.use_descriptor(other);
+            return Closure::Now(Fate::StaysWithProgram, None);
+        } else if self.sleepers.has_call_in(self.handle) && self.keep_open() {
+            // As in the kernel, a call that is blocked on the socket keeps it open.
+            return Closure::Now(Fate::StaysWithLibrary, None);
+        }
+        let is_last = self.close();
+        let fate = |if_last| if is_last { if_last } else { Fate::StaysWithRelative };
+        if !self.is_unsettled() {
+            Closure::Now(fate(Fate::Closes), None)
+        } else if self.keep_open() {
+            Closure::Now(fate(Fate::StaysWithLibrary), self.tcp.stop_lingering())
+        } else {
+            self.descriptors.program.push(fd);
+            Closure::OnceSettled(fate(Fate::Closes))
+        }
+    }
+
+    /// Frees the number `fd` by `close`. Under the lock, no other thread can reach the kernel socket in between, or find
+    /// the entry on a reused number.
+    pub fn close_descriptor(&mut self, fd: Fd, fate: Fate, close: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        self.remove_descriptor(fd);
+        self.registrations.close_descriptor(fd, fate);
+        if self.tcp.fd() == fd {
+            self.use_descriptor(Fd::NONE);
+        }
+        let result = close();
+        table::clear_socket(fd, self.handle);
+        result
+    }
+
+    /// Forgets `fd`, and makes no call on it.
+    pub fn drop_descriptor(&mut self, fd: Fd, fate: Fate) {
+        let other = self.remove_descriptor(fd);
+        self.registrations.close_descriptor(fd, fate);
+        table::clear_socket(fd, self.handle);
+        self.use_descriptor(other.unwrap_or(Fd::NONE));
+        if other.is_none() {
+            self.close();
+        }
+    }
+
+    /// Closes a connection whose last descriptor went while calls were blocked on it, once the last of those has left.
+    pub fn close_if_orphaned(&mut self) {
+        if self.descriptors.is_empty() && self.is_connected() && !self.sleepers.has_call_in(self.handle) {
+            self.tcp.stop_lingering();
+            self.close();
+        }
+    }
+
+    /// Puts another socket behind all of the program's descriptors.
+    pub fn replace_socket(&mut self, socket: Fd) {
+        self.use_descriptor(self.tcp.fd());
+        let replace = || self.descriptors.program.iter().for_each(|&fd| _ = fd::replace(socket, fd));
+        self.registrations.across_replacement(replace);
+    }
+}

@@ -1,0 +1,161 @@
+//! Which events a connection has for its registrations. A change of path neither adds one nor loses one.
+
+use super::Set;
+use super::registration::Trust;
+use super::report::Report;
+use crate::connection::Connection;
+use crate::stream::Edges;
+use crate::sys::epoll::EpollEvent;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+
+/// How a wait looks at a hot member.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Look {
+    /// The first look of a wait, which ages quiet members.
+    First,
+    Spin,
+    /// Every member is armed, and only those that are ready stay hot.
+    Arm,
+}
+
+impl Connection {
+    /// What the registration at `place` has to report now.
+    #[inline]
+    fn pending(&mut self, place: usize) -> Option<Report> {
+        let registration = &self.registrations.0[place];
+        let counts_edges = registration.is_edge_triggered() || registration.is_exposed();
+        let events = if registration.is_armed() { self.poll(registration.wanted()) } else { Events::empty() };
+        if events.is_empty() {
+            return None;
+        }
+        let edges = if counts_edges { self.stream.edges(&mut self.tcp) } else { Edges::default() };
+        // A call that is in the kernel by itself has yet to say whether it was refused.
+        Some(Report { events, edges })
+            .filter(|&report| self.descriptors.has_direct_calls() || self.registrations.0[place].is_news(report))
+    }
+
+    fn arm_for(&mut self, place: usize) {
+        let registration = &self.registrations.0[place];
+        let wanted = registration.wanted();
+        // Room that is there already is no news, and a send that finds none makes the member hot again.
+        let has_room =
+            registration.is_edge_triggered() && self.poll(wanted & Events::WRITABLE).intersects(Events::WRITABLE);
+        self.stream.arm(wanted - Events::WRITABLE.when(has_room));
+    }
+
+    /// Looks at a hot member for the wait of this number. The event that it gives counts as reported.
+    #[inline]
+    pub fn take_event(&mut self, set: &Set, fd: Fd, wait: u64, look: Look) -> Option<EpollEvent> {
+        self.catch_up_registrations();
+        let place = self.registrations.place(set, fd)?;
+        let registration = &mut self.registrations.0[place];
+        if registration.was_passed_on_in(wait) {
+            return None;
+        } else if !registration.is_judged_by_stream() || set.is_nested() {
+            return self.take_event_otherwise(place);
+        }
+        let arms = registration.age((look == Look::First).into()) || look == Look::Arm;
+        if arms {
+            self.arm_for(place);
+        }
+        let (report, registration) = (self.pending(place), &mut self.registrations.0[place]);
+        let event = report.map(|report| registration.fire(report));
+        if !registration.is_armed() || (arms && (event.is_none() || registration.is_edge_triggered())) {
+            registration.cool();
+        }
+        event
+    }
+
+    /// A member of a nested set stays hot. One that the kernel has taken over gets a last look, since this wait may
+    /// have asked the kernel before that.
+    #[cold]
+    fn take_event_otherwise(&mut self, place: usize) -> Option<EpollEvent> {
+        let registration = &self.registrations.0[place];
+        // The kernel's copy of an event that was given here would leave a nested set readable.
+        let is_left_to_kernel = !registration.is_judged_by_stream() && registration.set().is_nested();
+        let report = if is_left_to_kernel { None } else { self.pending(place) };
+        let registration = &mut self.registrations.0[place];
+        let event = report.map(|report| registration.fire(report));
+        if registration.is_judged_by_stream() {
+            self.show_readiness(place);
+        } else {
+            registration.end_last_look(event.is_some());
+            self.news.force();
+        }
+        event
+    }
+
+    /// The kernel has reported `events` to the wait of this number. Gives the event for the program, if there is one.
+    pub fn take_kernel_event(&mut self, set: &Set, fd: Fd, wait: u64, events: Events) -> Option<EpollEvent> {
+        self.catch_up_registrations();
+        let place = self.registrations.place(set, fd)?;
+        let report = match self.registrations.0[place].weigh_kernel_event(wait) {
+            Trust::Hint => {
+                self.heat_registrations();
+                return None;
+            }
+            Trust::None => return None,
+            Trust::Doubted => self.pending(place),
+            Trust::Whole => {
+                // Only a stream that may yet become the judge needs to know what this event has covered.
+                let counts_edges = self.registrations.0[place].is_edge_triggered() && self.is_managed();
+                let edges = if counts_edges { self.stream.edges(&mut self.tcp) } else { Edges::default() };
+                Some(Report { events, edges })
+            }
+        };
+        let event = self.registrations.0[place].pass_on(wait, report);
+        // Given back at another time, its cookie could already be on its way to a wait that would not know it.
+        if self.is_left_to_kernel() && self.registrations.0[place].can_change_silently() {
+            self.registrations.0.remove(place).give_back();
+        }
+        if event.is_none() {
+            self.news.force();
+        }
+        event
+    }
+
+    /// The kernel has reported an entry of [`super::Cookie::Detached`].
+    pub fn take_detached_hint(&mut self) {
+        if !self.needs_stream() {
+            self.registrations.0.iter_mut().filter(|it| it.is_detached()).for_each(|it| it.forget_report());
+        }
+        self.heat_registrations();
+    }
+
+    /// Has every registration looked at again.
+    pub(in crate::connection) fn heat_registrations(&mut self) {
+        self.registrations.heat();
+        if self.registrations.0.iter().any(|registration| registration.is_exposed()) {
+            self.news.force();
+        }
+    }
+
+    pub(super) fn show_readiness(&mut self, place: usize) {
+        self.arm_for(place);
+        let report = self.pending(place);
+        self.registrations.0[place].show(report);
+    }
+
+    /// Makes a nested set's readiness true, as far as this member has a part in it.
+    pub fn expose(&mut self, set: &Set, fd: Fd) {
+        self.catch_up_registrations();
+        match self.registrations.place(set, fd) {
+            Some(place) if self.registrations.0[place].is_judged_by_stream() => self.show_readiness(place),
+            Some(place) => self.registrations.0[place].cool(),
+            None => {}
+        }
+    }
+
+    /// Whether leaving a registration to the kernel now would make a nested set ready with nothing to give. Until that
+    /// changes the background thread watches the socket for it, if there is one that can.
+    pub(super) fn would_show_change(&mut self, place: usize) -> bool {
+        let registration = &self.registrations.0[place];
+        let can_watch = !self.descriptors.has_escaped() && self.share.is_none() && !self.subscription.has_failed();
+        can_watch
+            && registration.is_exposed()
+            && registration.would_repeat()
+            && !self.poll(registration.wanted()).is_empty()
+            && self.pending(place).is_none()
+    }
+}

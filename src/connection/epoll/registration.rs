@@ -1,0 +1,530 @@
+//! One registration, and its entry in the kernel's set.
+//!
+//! The kernel takes every EPOLL_CTL_MOD as a new edge, and as re-arming. So the library remembers what it last reported
+//! for a registration, and gives one back to the kernel only at a moment when that causes no event.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::report::Report;
+use super::{Cookie, Set, SetState};
+use crate::connection::Handle;
+use crate::stream::Stream;
+use crate::sys::epoll::{EpollEvent, EpollFlags};
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+use crate::sys::{Result, epoll};
+
+/// A member turns cold after this many waits in a row have returned without it.
+const QUIET_WAITS: u32 = 256;
+/// The least that an entry can ask for. The kernel still reports a hang-up or an error, once.
+const MUTE: EpollFlags = EpollFlags::ONESHOT.union(EpollFlags::ET);
+/// In `changed_in`, until the kernel's entry has been changed.
+const CHANGING: u64 = u64::MAX;
+
+/// Who says what is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Judge {
+    /// The kernel's events are passed on.
+    Kernel,
+    /// The stream has just left this to the kernel, whose next event may come of that change alone. It is checked.
+    KernelAfterChange,
+    /// The kernel's events are only hints.
+    Stream,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Arming {
+    Armed,
+    /// A one-shot registration that has fired.
+    Spent,
+    /// Deleted by the program, and left in the kernel's set: event loops delete and add at every request.
+    Parked,
+}
+
+/// Whether it is on the set's hot list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Heat {
+    Cold,
+    /// So many waits in a row have found it not ready.
+    Hot {
+        quiet_waits: u32,
+    },
+}
+
+/// What the kernel's set has for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum KernelEntry {
+    Absent,
+    Known(EpollFlags),
+    /// There is one, and the next update writes it anew.
+    Stale,
+    /// That is the parent's business, and is left alone.
+    Inherited {
+        is_absent: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Change {
+    Unseen,
+    /// A nested set was readable for an edge of the kernel's, and an outer wait may have said so. The stream owes it now.
+    SwallowedEdge,
+}
+
+/// What a kernel event is worth.
+pub(super) enum Trust {
+    /// Only a reason to look at the stream.
+    Hint,
+    None,
+    /// It may be out of date, or come of a change of path alone.
+    Doubted,
+    Whole,
+}
+
+pub(super) struct Registration {
+    set: Arc<Set>,
+    handle: Handle,
+    /// Once the descriptor is closed, a negative number that no other registration has.
+    fd: Fd,
+    /// The program's flags and data.
+    wanted: EpollEvent,
+    judge: Judge,
+    arming: Arming,
+    heat: Heat,
+    entry: KernelEntry,
+    /// The last wait that began before the kernel became the judge. What such a wait has fetched may be out of date.
+    changed_in: u64,
+    /// The last wait that passed on an event of the kernel's. That wait must not add another.
+    passed_on_in: u64,
+    /// The last event of an edge trigger. `None` makes any readiness an edge.
+    reported: Option<Report>,
+    /// The event for which it keeps a nested set readable.
+    shown: Option<Report>,
+    bell_of_lane: Option<u32>,
+}
+
+/// Questions.
+impl Registration {
+    #[inline]
+    pub fn is(&self, set: &Set, fd: Fd) -> bool {
+        self.fd == fd && std::ptr::eq(&*self.set, set)
+    }
+
+    pub fn set(&self) -> &Set {
+        &self.set
+    }
+
+    pub fn fd(&self) -> Fd {
+        self.fd
+    }
+
+    #[inline]
+    pub fn wanted(&self) -> Events {
+        Events::from_epoll(self.flags())
+    }
+
+    #[inline]
+    fn flags(&self) -> EpollFlags {
+        self.wanted.flags
+    }
+
+    #[inline]
+    pub fn is_judged_by_stream(&self) -> bool {
+        self.judge == Judge::Stream
+    }
+
+    /// Whether it is an edge trigger that can fire again by itself.
+    #[inline]
+    pub fn is_edge_triggered(&self) -> bool {
+        self.flags() & MUTE == EpollFlags::ET
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.flags().contains(EpollFlags::EXCLUSIVE)
+    }
+
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.arming == Arming::Armed
+    }
+
+    #[inline]
+    pub fn is_parked(&self) -> bool {
+        self.arming == Arming::Parked
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.fd.is_none()
+    }
+
+    /// Whether it is this process that keeps the kernel's entry.
+    pub fn is_own(&self) -> bool {
+        !matches!(self.entry, KernelEntry::Inherited { .. })
+    }
+
+    fn is_absent(&self) -> bool {
+        matches!(self.entry, KernelEntry::Absent | KernelEntry::Inherited { is_absent: true })
+    }
+
+    /// Whether the library must show its readiness to those who wait on the set from outside.
+    #[inline]
+    pub fn is_exposed(&self) -> bool {
+        self.judge == Judge::Stream && self.set.is_nested()
+    }
+
+    #[inline]
+    pub fn is_news(&self, report: Report) -> bool {
+        self.reported.is_none_or(|last| report.is_news_after(last))
+    }
+
+    /// Whether the kernel would report it again if its entry were changed now.
+    pub fn would_repeat(&self) -> bool {
+        self.reported.is_some()
+    }
+
+    /// Whether the kernel can be given the program's own flags and data with no event to come of that alone.
+    pub fn can_change_silently(&self) -> bool {
+        self.is_armed() && !self.would_repeat()
+    }
+
+    #[inline]
+    pub fn was_passed_on_in(&self, wait: u64) -> bool {
+        self.passed_on_in == wait
+    }
+}
+
+/// The program's calls. `stream` is `None` for a socket that the kernel alone serves.
+impl Registration {
+    /// EPOLL_CTL_ADD.
+    pub fn add(handle: Handle, stream: Option<&Stream>, set: Arc<Set>, fd: Fd, wanted: EpollEvent) -> Result<Self> {
+        let mut registration = Self {
+            set,
+            handle,
+            fd,
+            wanted,
+            judge: if stream.is_none_or(Stream::is_plain) { Judge::Kernel } else { Judge::Stream },
+            arming: Arming::Armed,
+            heat: Heat::Cold,
+            entry: KernelEntry::Absent,
+            changed_in: 0,
+            passed_on_in: 0,
+            reported: None,
+            shown: None,
+            bell_of_lane: None,
+        };
+        // The kernel may refuse the registration, so it sees even one that is to have no entry.
+        registration.add_to_kernel(registration.kernel_flags(stream).unwrap_or(MUTE))?;
+        registration.update_kernel(stream);
+        registration.heat();
+        Ok(registration)
+    }
+
+    /// EPOLL_CTL_MOD.
+    pub fn modify(&mut self, stream: Option<&Stream>, wanted: EpollEvent) {
+        self.wanted = wanted;
+        self.arming = Arming::Armed;
+        self.reported = None;
+        if self.judge != Judge::Stream || !self.is_own() {
+            self.take_over();
+        }
+        self.set_judge(stream.is_some_and(|stream| !stream.is_plain()));
+        self.update_kernel(stream);
+        self.heat();
+    }
+
+    /// EPOLL_CTL_DEL without a system call, if the kernel's entry gives nothing anyway. Returns whether that is so.
+    pub fn park(&mut self) -> bool {
+        if self.entry == KernelEntry::Known(EpollFlags::ET) {
+            self.arming = Arming::Parked;
+            self.cool();
+        }
+        self.is_parked()
+    }
+
+    /// The descriptor is about to be closed, and the kernel's entry can never be changed again. So from here on that
+    /// entry only gives hints.
+    pub fn detach(&mut self) {
+        /// It only has to give different numbers.
+        static LAST: AtomicI32 = AtomicI32::new(0);
+        let flags = (self.flags() - EpollFlags::ONESHOT - EpollFlags::EXCLUSIVE) | EpollFlags::ET;
+        let _ = self.write_entry(&self.set.lock(), flags, Cookie::Detached(self.handle.index()).encode());
+        self.cool();
+        self.fd = Fd(LAST.fetch_add(1, Relaxed) | i32::MIN);
+        self.judge = Judge::Stream;
+        self.heat();
+    }
+}
+
+/// Events.
+impl Registration {
+    /// The event for the program. A one-shot registration is spent by it.
+    #[inline]
+    pub fn fire(&mut self, report: Report) -> EpollEvent {
+        if self.flags().contains(EpollFlags::ONESHOT) {
+            self.arming = Arming::Spent;
+        }
+        self.reported = self.is_edge_triggered().then_some(report);
+        if let Heat::Hot { quiet_waits } = &mut self.heat {
+            *quiet_waits = 0;
+        }
+        EpollEvent { flags: report.events.to_epoll(), data: self.wanted.data }
+    }
+
+    /// Makes any readiness an edge.
+    pub fn forget_report(&mut self) {
+        self.reported = None;
+    }
+
+    /// Counts `waits` more in which it is hot. Returns whether it has been quiet for long enough to turn cold.
+    #[inline]
+    pub fn age(&mut self, waits: u32) -> bool {
+        let Heat::Hot { quiet_waits } = &mut self.heat else { return false };
+        *quiet_waits += waits;
+        *quiet_waits > QUIET_WAITS
+    }
+
+    /// The kernel has given an event to the wait of this number.
+    pub fn weigh_kernel_event(&mut self, wait: u64) -> Trust {
+        if self.set.is_nested() {
+            // Such a set has no hints, so this is an edge of TCP's own, and an outer wait may have promised it.
+            self.reported = None;
+        }
+        match self.judge {
+            Judge::Stream => Trust::Hint,
+            _ if !self.is_armed() => Trust::None,
+            _ if wait <= self.changed_in => Trust::Doubted,
+            Judge::KernelAfterChange => {
+                self.judge = Judge::Kernel;
+                Trust::Doubted
+            }
+            Judge::Kernel => Trust::Whole,
+        }
+    }
+
+    /// Gives what the kernel's event has come to.
+    pub fn pass_on(&mut self, wait: u64, report: Option<Report>) -> Option<EpollEvent> {
+        self.cool();
+        if report.is_some() {
+            self.passed_on_in = wait;
+        } else if !self.would_repeat() {
+            // A one-shot entry has been disarmed for nothing.
+            self.forget_kernel_entry();
+        }
+        report.map(|report| self.fire(report))
+    }
+
+    /// The last look at a member that the kernel has taken over is done.
+    pub fn end_last_look(&mut self, has_fired: bool) {
+        if has_fired && self.would_repeat() {
+            self.judge = Judge::KernelAfterChange;
+        } else if !self.is_armed() {
+            self.forget_kernel_entry();
+        }
+        self.cool();
+    }
+
+    /// Keeps a nested set readable while there is an event to give. Each new one is an edge for an outer set.
+    pub fn show(&mut self, report: Option<Report>) {
+        if self.shown != report {
+            if report.is_some() {
+                self.heat();
+            }
+            let was_shown = std::mem::replace(&mut self.shown, report).is_some();
+            self.set.lock().count_ready(was_shown, report.is_some());
+        }
+    }
+
+    /// Puts it on the hot list.
+    pub fn heat(&mut self) {
+        let was_cold = self.heat == Heat::Cold;
+        if was_cold && !(self.judge == Judge::Stream && self.is_armed()) {
+            return;
+        }
+        self.heat = Heat::Hot { quiet_waits: 0 };
+        if was_cold {
+            let mut set = self.set.lock();
+            set.hot.push_back((self.handle, self.fd));
+            if !self.set.is_nested() {
+                set.wake_sleepers();
+            }
+        }
+    }
+
+    /// Takes it off the hot list.
+    pub fn cool(&mut self) {
+        if std::mem::replace(&mut self.heat, Heat::Cold) != Heat::Cold {
+            let hot = &mut self.set.lock().hot;
+            hot.iter().position(|member| member.1 == self.fd).and_then(|place| hot.remove(place));
+        }
+    }
+}
+
+/// The kernel's entry.
+impl Registration {
+    /// The kernel never sees EPOLLEXCLUSIVE on a cookie, since that forbids MOD. It allows more than one waiter to wake.
+    fn plain_flags(&self) -> EpollFlags {
+        if self.is_armed() { self.flags() - EpollFlags::EXCLUSIVE } else { MUTE }
+    }
+
+    /// `None` is for no entry at all: even a mute one could make a nested set readable.
+    fn kernel_flags(&self, stream: Option<&Stream>) -> Option<EpollFlags> {
+        match (self.judge, self.entry) {
+            // The kernel has disarmed it.
+            (Judge::Kernel, KernelEntry::Known(old)) if !self.is_armed() && old.contains(EpollFlags::ONESHOT) => {
+                Some(old)
+            }
+            _ if (self.judge == Judge::Stream || !self.is_armed()) && self.set.is_nested() => None,
+            (Judge::Stream, _) => {
+                Some((self.wanted() & stream.map(Stream::delegated).unwrap_or_default()).to_epoll() | EpollFlags::ET)
+            }
+            (Judge::Kernel | Judge::KernelAfterChange, _) => Some(self.plain_flags()),
+        }
+    }
+
+    fn write_entry(&self, set: &SetState, flags: EpollFlags, data: u64) -> Result<()> {
+        let write = if self.is_absent() { epoll::add_or_modify } else { epoll::modify };
+        write(set.fd(), self.fd, flags, data)
+    }
+
+    fn add_to_kernel(&mut self, flags: EpollFlags) -> Result<()> {
+        epoll::add(self.set.lock().fd(), self.fd, flags, Cookie::Socket(self.fd).encode())?;
+        self.entry =
+            if self.is_own() { KernelEntry::Known(flags) } else { KernelEntry::Inherited { is_absent: false } };
+        Ok(())
+    }
+
+    fn forget_kernel_entry(&mut self) {
+        if let KernelEntry::Known(_) = self.entry {
+            self.entry = KernelEntry::Stale;
+        }
+    }
+
+    /// This process is to use the set, which another may have changed.
+    pub fn take_over(&mut self) {
+        self.entry = if self.is_absent() { KernelEntry::Absent } else { KernelEntry::Stale };
+        self.bell_of_lane = None;
+    }
+
+    /// Call [`Registration::update_kernel`] next. In this order no wait can find the member neither hot nor in the kernel.
+    pub fn set_judge(&mut self, needs_stream: bool) {
+        match (self.judge == Judge::Stream, needs_stream || self.is_detached()) {
+            (false, true) => {
+                let _ = self.set.lock().prepare_wake();
+                self.judge = Judge::Stream;
+                self.heat();
+            }
+            (true, false) => {
+                // In a nested set the moment has been chosen so that any event has a cause.
+                let is_doubted = self.would_repeat() && !self.set.is_nested();
+                self.judge = if is_doubted { Judge::KernelAfterChange } else { Judge::Kernel };
+                self.changed_in = CHANGING;
+                self.forget_kernel_entry();
+            }
+            _ => {}
+        }
+    }
+
+    pub fn update_kernel(&mut self, stream: Option<&Stream>) -> Change {
+        if !self.is_own() {
+            return Change::Unseen;
+        }
+        let mut change = Change::Unseen;
+        match self.kernel_flags(stream) {
+            _ if self.is_detached() => {}
+            Some(flags) if self.entry != KernelEntry::Known(flags) => self.change_entry(flags),
+            None if !self.is_absent() => change = self.withdraw_entry(),
+            _ => {}
+        }
+        if self.judge == Judge::Stream {
+            stream.into_iter().for_each(|stream| self.update_bell(stream));
+        } else {
+            self.show(None);
+        }
+        change
+    }
+
+    fn change_entry(&mut self, flags: EpollFlags) {
+        let mut set = self.set.lock();
+        if self.write_entry(&set, flags, Cookie::Socket(self.fd).encode()).is_ok() {
+            self.entry = KernelEntry::Known(flags);
+        }
+        if self.changed_in == CHANGING {
+            self.changed_in = set.waits;
+            set.returns += 1;
+        }
+    }
+
+    fn withdraw_entry(&mut self) -> Change {
+        let set = self.set.lock();
+        let was_readable = self.would_repeat() && set.is_readable();
+        epoll::remove(set.fd(), self.fd);
+        self.entry = KernelEntry::Absent;
+        if !was_readable || set.is_readable() {
+            return Change::Unseen;
+        }
+        self.reported = None;
+        Change::SwallowedEdge
+    }
+
+    /// The bell stays in the set as long as the lane lives. It rings only for someone who has armed it. It also rings
+    /// for news that the program has no event for, so a nested set must not hold it.
+    fn update_bell(&mut self, stream: &Stream) {
+        let lane = stream.lane_number().filter(|_| !self.set.is_nested());
+        let old = std::mem::replace(&mut self.bell_of_lane, lane);
+        if old.is_some() && old == lane {
+            return;
+        }
+        let mut set = self.set.lock();
+        let _ = set.prepare_wake();
+        let cookie = Cookie::Bell(self.handle.index()).encode();
+        match stream.bell().filter(|_| old != lane) {
+            Some(bell) if lane.is_some() => {
+                _ = epoll::add_or_modify(set.fd(), bell, EpollFlags::IN | EpollFlags::ET, cookie)
+            }
+            Some(bell) => epoll::remove(set.fd(), bell),
+            None => {}
+        }
+    }
+
+    /// Leaves the registration to the kernel, with the program's own data.
+    pub fn give_back(&self) {
+        let _ = self.write_entry(&self.set.lock(), self.plain_flags(), self.wanted.data);
+    }
+
+    pub fn leave_mute_entry(mut self) {
+        if self.is_absent() {
+            let _ = self.add_to_kernel(MUTE);
+        }
+    }
+
+    pub fn remove_from_kernel(&self) {
+        epoll::remove(self.set.lock().fd(), self.fd);
+    }
+
+    /// Registers another socket that has been put behind the descriptor.
+    pub fn add_again(&mut self) {
+        self.reported = None;
+        let _ = self.add_to_kernel(self.plain_flags());
+    }
+
+    /// The set has forgotten its hot members and what they showed.
+    pub fn reset_in_child(&mut self, needs_stream: bool) {
+        self.heat = Heat::Cold;
+        self.shown = None;
+        self.entry = KernelEntry::Inherited { is_absent: self.is_absent() };
+        if needs_stream {
+            self.judge = Judge::Stream;
+        }
+        self.heat();
+    }
+}
+
+/// Releases its place on the hot list, and its share in the set's readiness.
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.cool();
+        self.show(None);
+    }
+}

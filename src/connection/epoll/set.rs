@@ -1,0 +1,217 @@
+//! The library's side of one of the program's epoll instances.
+
+#![allow(unsafe_code, reason = "holds locks across a fork")]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use smallvec::SmallVec;
+
+use super::Cookie;
+use crate::connection::{Handle, table};
+use crate::sys::epoll::{EpollEvent, EpollFlags};
+use crate::sys::eventfd::EventFd;
+use crate::sys::fd::Fd;
+use crate::sys::lock::{Guard, Lock};
+use crate::sys::poll::Events;
+use crate::sys::thread::Section;
+use crate::sys::{Result, epoll, fd, poll};
+
+/// A registration that must be looked at in user space: the connection, and the descriptor that was registered.
+pub type Member = (Handle, Fd);
+
+pub struct Set {
+    state: Lock<SetState>,
+    /// Whether the set is itself waited on. It is set under the lock, and never cleared.
+    is_nested: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct SetState {
+    /// The program's descriptors for it. None is left once it is closed.
+    fds: SmallVec<[Fd; 2]>,
+    /// Members whose bell is not armed. All others make the kernel's set ready when something happens to them.
+    pub hot: VecDeque<Member>,
+    /// Threads in the kernel's epoll_wait, who must hear of a member that turns hot.
+    pub sleepers: u32,
+    /// Numbers the waits, from 1.
+    pub waits: u64,
+    /// Counts the members that the kernel has become the judge of again.
+    pub returns: u64,
+    /// The members of a nested set that have an event to give.
+    ready: u32,
+    /// Arrays for the kernel to fill. In the program's own, cookies would spoil places that get no event.
+    pub inboxes: Vec<Vec<EpollEvent>>,
+    /// Sets that are members of this one.
+    pub children: Vec<Weak<Set>>,
+    /// Whether the kernel's events filled the last wait's array, so that the hot members have the next turn.
+    pub lanes_first: bool,
+    wake: Option<EventFd>,
+    is_awake: bool,
+}
+
+static SETS: Lock<BTreeMap<Fd, Arc<Set>>> = Lock::new(BTreeMap::new());
+
+impl Set {
+    /// Starts to track a new epoll instance.
+    pub fn create(fd: Fd) {
+        Arc::new(Self { state: Lock::new(SetState::default()), is_nested: AtomicBool::new(false) }).add_descriptor(fd);
+    }
+
+    pub fn add_descriptor(self: Arc<Self>, fd: Fd) {
+        let _section = Section::enter();
+        if table::can_track(fd) {
+            self.lock().fds.push(fd);
+            SETS.lock().insert(fd, self);
+            table::set_epoll(fd);
+        }
+    }
+
+    /// Call this before `fd` is closed.
+    pub fn remove_descriptor(fd: Fd) {
+        let _section = Section::enter();
+        table::clear_epoll(fd);
+        let Some(set) = SETS.lock().remove(&fd) else { return };
+        let mut state = set.lock();
+        state.fds.retain(|known| *known != fd);
+        if state.fds.is_empty() {
+            *state = SetState { sleepers: state.sleepers, ..SetState::default() };
+        }
+    }
+
+    pub fn find(fd: Fd) -> Option<Arc<Self>> {
+        let _section = Section::enter();
+        SETS.lock().get(&fd).cloned()
+    }
+
+    pub fn with_state<T>(&self, work: impl FnOnce(&mut SetState) -> T) -> T {
+        let _section = Section::enter();
+        work(&mut self.lock())
+    }
+
+    /// The caller is inside a section.
+    pub(super) fn lock(&self) -> Guard<'_, SetState> {
+        self.state.lock()
+    }
+
+    #[inline]
+    pub fn is_nested(&self) -> bool {
+        self.is_nested.load(Relaxed)
+    }
+
+    /// The set is about to be waited on. Returns whether that is new.
+    pub fn nest(&self) -> bool {
+        if self.is_nested() {
+            return false;
+        }
+        let _section = Section::enter();
+        let mut state = self.lock();
+        let is_new = !self.is_nested.swap(true, Relaxed);
+        state.clear_wake();
+        is_new
+    }
+
+    pub fn survives_exec(&self) -> bool {
+        self.lock().fds.iter().any(|&fd| fd::survives_exec(fd))
+    }
+
+    fn each_held(mut visit: impl FnMut(&Self)) {
+        // SAFETY: only the fork handlers come here, with the list's lock held. It stays held.
+        let sets = std::mem::ManuallyDrop::new(unsafe { SETS.resume() });
+        let mut distinct: Vec<_> = sets.values().collect();
+        distinct.sort_by_key(|set| Arc::as_ptr(set));
+        distinct.dedup_by_key(|set| Arc::as_ptr(set));
+        distinct.into_iter().for_each(|set| visit(set));
+    }
+
+    /// Takes every set's lock, for a fork.
+    pub fn hold_all() {
+        SETS.hold();
+        Self::each_held(|set| set.state.hold());
+    }
+
+    /// # Safety
+    /// Once after each [`Set::hold_all`], in the parent and in the child.
+    pub unsafe fn release_all(in_child: bool) {
+        Self::each_held(|set| {
+            // SAFETY: the caller's promise.
+            let mut state = unsafe { set.state.resume() };
+            if in_child {
+                state.sleepers = 0;
+                state.ready = 0;
+                state.wake = None;
+                state.is_awake = false;
+                state.hot.clear();
+            }
+        });
+        // SAFETY: the caller's promise.
+        drop(unsafe { SETS.resume() });
+    }
+}
+
+impl SetState {
+    pub fn is_closed(&self) -> bool {
+        self.fds.is_empty()
+    }
+
+    /// The kernel's set.
+    pub(super) fn fd(&self) -> Fd {
+        self.fds.first().copied().unwrap_or(Fd::NONE)
+    }
+
+    pub(super) fn is_readable(&self) -> bool {
+        !poll::now(self.fd(), Events::IN).is_empty()
+    }
+
+    /// Makes sure that the set can be woken.
+    pub fn prepare_wake(&mut self) -> Result<()> {
+        if self.wake_fd().is_none() {
+            let wake = EventFd::new()?;
+            epoll::add(self.fd(), wake.fd(), EpollFlags::IN, Cookie::Wake.encode())?;
+            self.wake = Some(wake);
+            self.is_awake = false;
+            self.set_awake(self.ready != 0);
+        }
+        Ok(())
+    }
+
+    /// Makes the kernel's set ready, or stops doing so.
+    fn set_awake(&mut self, awake: bool) {
+        match &self.wake {
+            Some(wake) if awake && !self.is_awake => wake.set(),
+            Some(wake) if !awake && self.is_awake => wake.clear(),
+            _ => return,
+        }
+        self.is_awake = awake;
+    }
+
+    pub fn wake_fd(&self) -> Fd {
+        self.wake.as_ref().map_or(Fd::NONE, EventFd::fd)
+    }
+
+    /// The kernel has reported the wake, which a signal handler can also set. It stays set for members that are ready.
+    pub fn clear_wake(&mut self) {
+        if self.ready == 0 {
+            self.is_awake = true;
+            self.set_awake(false);
+        }
+    }
+
+    /// A member of a nested set has got a new event to give, or has none any more.
+    pub(super) fn count_ready(&mut self, was_ready: bool, is_ready: bool) {
+        // Closing the set forgets the count.
+        self.ready = (self.ready + u32::from(is_ready)).saturating_sub(was_ready.into());
+        // Each write to the wake is an edge.
+        self.is_awake &= !is_ready;
+        self.set_awake(self.ready != 0);
+    }
+
+    /// Call this after adding to `hot`, unless the set is nested.
+    pub fn wake_sleepers(&mut self) {
+        if !self.hot.is_empty() && self.sleepers != 0 {
+            self.set_awake(true);
+        }
+    }
+}

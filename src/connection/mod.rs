@@ -1,0 +1,57 @@
+//! One TCP socket of the program, under all its descriptors. It joins a [`Stream`] to the kernel socket, and to all
+//! who wait for it: threads, epoll sets, forked relatives and the background thread.
+//!
+//! A [`Handle`] names a connection, and locking it gives a view that can only be read. Every change is a method of
+//! [`Connection`], made inside [`Locked::update`] or [`Locked::claim`], which then pass the news on. No method waits.
+//!
+//! Locks are taken in this order, always inside a [`crate::sys::thread::Section`]: the pool, one connection, the list of
+//! epoll sets, one epoll set, the AIO outbox, the agenda, the tap, the RDMA libraries, the private descriptors,
+//! the heap.
+
+pub mod agenda;
+mod blocking;
+mod descriptors;
+pub mod epoll;
+mod escape;
+mod idle;
+mod journal;
+mod news;
+mod operations;
+mod options;
+mod pool;
+pub mod requests;
+pub mod share;
+mod sleeping;
+mod state;
+mod subscription;
+pub mod table;
+mod tapped;
+mod tcp;
+mod tending;
+pub mod waker;
+
+pub use blocking::Direction;
+pub use descriptors::Closure;
+pub use idle::EVICTION_AGE;
+pub use options::{LARGEST_LOW_WATER, Options};
+pub use pool::{Handle, Locked, all, each_held, hold_all, is_unused, release_all, update_all};
+pub use sleeping::Sources;
+
+use crate::stream::Stream;
+
+pub struct Connection {
+    handle: Handle,
+    state: state::State,
+    stream: Stream,
+    tcp: tcp::Tcp,
+    descriptors: descriptors::Descriptors,
+    options: Options,
+    requests: Option<Box<requests::Requests>>,
+    registrations: epoll::Registrations,
+    sleepers: waker::Sleepers,
+    share: Option<share::Share>,
+    subscription: subscription::Subscription,
+    idleness: Option<idle::Idleness>,
+    journal: journal::Journal,
+    news: news::News,
+}

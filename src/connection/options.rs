@@ -1,0 +1,146 @@
+//! What the program has asked of a socket, where the library must know. An accepted socket starts with its listener's.
+
+use super::Connection;
+use super::blocking::Blocking;
+use crate::lane::Caller;
+use crate::setup;
+use crate::stream::SendTerms;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+use crate::sys::{Errno, net};
+use crate::wire::Reason;
+
+/// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
+pub const LARGEST_LOW_WATER: usize = 8 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether it was made with AF_INET_SDP or AF_INET6_SDP.
+    is_sdp_family: bool,
+    /// Why it will stay on TCP once it is connected.
+    veto: Option<Reason>,
+    /// `None` follows measured costs.
+    zcopy_threshold: Option<usize>,
+    /// The program's SO_SNDBUF, if it has set one.
+    send_limit: usize,
+    /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
+    low_water: usize,
+    kernel_low_water: usize,
+    pub(super) blocking: Blocking,
+}
+
+impl Options {
+    pub fn new(fd: Fd, is_sdp_family: bool, is_nonblocking: bool) -> Self {
+        Self {
+            is_sdp_family,
+            veto: fd.is_standard().then_some(Reason::Stdio),
+            zcopy_threshold: setup::get().settings.zcopy_threshold,
+            send_limit: usize::MAX,
+            low_water: 1,
+            kernel_low_water: 1,
+            blocking: Blocking::new(is_nonblocking),
+        }
+    }
+
+    /// Those of the socket `fd`, which a listener with these options has accepted.
+    pub fn for_accepted(self, fd: Fd, is_nonblocking: bool) -> Self {
+        let veto = self.veto.or(fd.is_standard().then_some(Reason::Stdio));
+        Self { veto, blocking: self.blocking.for_accepted(is_nonblocking), ..self }
+    }
+
+    pub fn is_sdp_family(&self) -> bool {
+        self.is_sdp_family
+    }
+
+    pub fn veto(&self) -> Option<Reason> {
+        self.veto
+    }
+
+    #[inline]
+    pub fn low_water(&self) -> usize {
+        self.low_water
+    }
+
+    pub(super) fn send_limit(&self) -> usize {
+        self.send_limit
+    }
+
+    #[inline]
+    pub fn send_terms(&self, flags: i32, caller: Caller) -> SendTerms {
+        SendTerms { flags, caller, zcopy_threshold: self.zcopy_threshold }
+    }
+
+    pub(super) fn add_veto(&mut self, reason: Reason) {
+        self.veto.get_or_insert(reason);
+    }
+
+    /// Who else holds a listener's descriptor is nothing to the connections that it accepts.
+    pub(super) fn forget_other_holders(&mut self) {
+        self.veto.take_if(|reason| *reason != Reason::SocketOption);
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub fn set_zcopy_threshold(&mut self, threshold: Option<usize>) {
+        self.options.zcopy_threshold = threshold;
+    }
+
+    /// The kernel has granted the program a send buffer of this size.
+    pub fn note_send_buffer(&mut self, size: usize) {
+        self.options.send_limit = size;
+        self.stream.limit_sending(size);
+    }
+
+    /// The kernel's SO_RCVLOWAT has been set to `bytes`.
+    pub fn note_low_water(&mut self, bytes: usize) {
+        self.options.low_water = bytes;
+        self.options.kernel_low_water = bytes;
+        self.stream.note_wake();
+    }
+
+    /// Takes over an SO_RCVLOWAT that has been set unseen.
+    pub fn reread_low_water(&mut self) {
+        match net::option::<i32>(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
+            Ok(bytes) if bytes as usize != self.options.kernel_low_water => self.note_low_water(bytes as usize),
+            _ => {}
+        }
+    }
+
+    pub(super) fn follow_low_water(&mut self) {
+        let wanted = if self.stream.delegated().contains(Events::IN) { self.options.low_water } else { 1 };
+        if std::mem::replace(&mut self.options.kernel_low_water, wanted) != wanted {
+            let _ = net::set_option(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, wanted as i32);
+        }
+    }
+
+    /// The program's SO_LINGER, if the kernel has the library's instead.
+    pub fn hidden_linger(&self) -> Option<libc::linger> {
+        self.tcp.hidden_linger()
+    }
+
+    /// The program has set SO_LINGER in the kernel.
+    pub fn note_linger(&mut self) {
+        self.tcp.note_program_linger();
+    }
+
+    /// SO_ERROR, or `None` where the kernel's is right.
+    pub fn take_socket_error(&mut self) -> Option<Errno> {
+        if !self.stream.is_plain() {
+            self.stream.advance(&mut self.tcp);
+        }
+        match self.stream.take_error() {
+            // While the library reads the kernel socket, that socket's errors are for the library.
+            None if !self.stream.is_off_lane() || self.stream.hides_reset() => Some(Errno(0)),
+            None if self.stream.has_ended() => {
+                let error = net::option(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_ERROR).ok()?;
+                Some(self.stream.show_from_kernel(Errno(error)))
+            }
+            error => error,
+        }
+    }
+}

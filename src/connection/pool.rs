@@ -1,0 +1,286 @@
+//! Where connections live. A slot is reused but never freed, so a stale handle is safe to hold.
+
+#![allow(unsafe_code, reason = "holds a lock without a guard")]
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use super::{Connection, Options};
+use crate::lane::ShortRead;
+use crate::sys::buffers::{Sink, Source};
+use crate::sys::fd::Fd;
+use crate::sys::lock::Lock;
+use crate::sys::thread::Section;
+
+pub struct Slot {
+    connection: Lock<Option<Connection>>,
+    /// Changes, under the lock, when a connection ends. Without the lock it is a hint.
+    generation: AtomicU32,
+    /// Whether the connection is managed, as of its last update. It guards no other memory.
+    is_managed: AtomicBool,
+    index: u32,
+}
+
+struct Pool {
+    slots: Vec<&'static Slot>,
+    free: Vec<&'static Slot>,
+}
+
+static POOL: Lock<Pool> = Lock::new(Pool { slots: Vec::new(), free: Vec::new() });
+
+/// Whether a connection has ever been made. It guards no other memory.
+static IS_USED: AtomicBool = AtomicBool::new(false);
+
+pub fn is_unused() -> bool {
+    !IS_USED.load(Relaxed)
+}
+
+/// Names one connection, which may have ended since.
+#[derive(Clone, Copy)]
+pub struct Handle {
+    pub(super) slot: &'static Slot,
+    generation: u32,
+}
+
+impl PartialEq for Handle {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Handle {}
+
+impl PartialOrd for Handle {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Handle {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        (self.index(), self.generation).cmp(&(other.index(), other.generation))
+    }
+}
+
+impl Handle {
+    pub(super) fn create(fd: Fd, options: Options) -> Locked {
+        let _section = Section::enter();
+        IS_USED.store(true, Relaxed);
+        let slot = {
+            let mut pool = POOL.lock();
+            pool.free.pop().unwrap_or_else(|| {
+                let slot = Slot {
+                    connection: Lock::new(None),
+                    generation: AtomicU32::new(0),
+                    is_managed: AtomicBool::new(false),
+                    index: pool.slots.len() as u32,
+                };
+                let slot = &*Box::leak(Box::new(slot));
+                pool.slots.push(slot);
+                slot
+            })
+        };
+        let mut locked = Locked::of(slot);
+        *locked.content_mut() = Some(Connection::new(Self::of(slot), fd, options));
+
+        locked
+    }
+
+    /// Whatever lives at `index` now. A forked child has the same indexes as its parent.
+    pub fn at(index: u32) -> Option<Self> {
+        let _section = Section::enter();
+        POOL.lock().slots.get(index as usize).copied().map(Self::of)
+    }
+
+    #[inline]
+    pub(super) fn of(slot: &'static Slot) -> Self {
+        Self { slot, generation: slot.generation.load(Relaxed) }
+    }
+
+    pub fn index(self) -> u32 {
+        self.slot.index
+    }
+
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.slot.generation.load(Relaxed) == self.generation
+    }
+
+    /// [`Connection::is_managed`], without the lock.
+    #[inline]
+    pub fn is_managed(self) -> bool {
+        self.slot.is_managed.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn lock(self) -> Option<Locked> {
+        let locked = Locked::of(self.slot);
+        (self.is_current() && locked.content().is_some()).then_some(locked)
+    }
+
+    /// [`Locked::update`], unless the connection has ended.
+    #[inline]
+    pub fn update<T>(self, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        Some(self.lock()?.update(change))
+    }
+
+    /// [`Locked::claim`], unless the connection has ended.
+    #[inline]
+    pub fn claim<T>(self, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        self.lock()?.claim(change)
+    }
+}
+
+/// A locked connection, which can be read. If forked processes share it, its stream may be out of date.
+///
+/// It is two words and no guard, so that it stays in registers on the data path.
+pub struct Locked {
+    /// Its lock is held.
+    slot: &'static Slot,
+    _section: Section,
+}
+
+impl Locked {
+    #[inline]
+    fn of(slot: &'static Slot) -> Self {
+        let section = Section::enter();
+        slot.connection.hold();
+        Self { slot, _section: section }
+    }
+
+    #[inline]
+    fn content(&self) -> &Option<Connection> {
+        // SAFETY: the lock is held for as long as `self` is borrowed.
+        unsafe { &*self.slot.connection.value() }
+    }
+
+    #[inline]
+    fn content_mut(&mut self) -> &mut Option<Connection> {
+        // SAFETY: as above.
+        unsafe { &mut *self.slot.connection.value() }
+    }
+
+    #[inline]
+    fn connection_mut(&mut self) -> &mut Connection {
+        self.content_mut().as_mut().expect("only an occupied slot is handed out")
+    }
+
+    /// Makes a change, passes the news on to all who wait for the connection, and unlocks it.
+    #[inline(always)]
+    pub fn update<T>(mut self, change: impl FnOnce(&mut Connection) -> T) -> T {
+        let connection = self.connection_mut();
+        let outcome = change(connection);
+        if connection.has_news() {
+            self.spread_news();
+        }
+        outcome
+    }
+
+    /// As [`Locked::update`], for a change that uses the stream. If another process has that, it first waits for it with
+    /// the lock given up, and gives `None` if the connection ends meanwhile.
+    #[inline(always)]
+    pub fn claim<T>(mut self, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        if !self.is_ours() {
+            self = self.take_from_owner()?;
+        }
+        Some(self.update(change))
+    }
+
+    #[cold]
+    fn take_from_owner(mut self) -> Option<Self> {
+        let (handle, mut is_overdue) = (self.handle(), false);
+        while let Some(owner) = self.connection_mut().try_take_share(is_overdue) {
+            drop(self);
+            owner.ask_and_wait(handle);
+            is_overdue = true;
+            self = handle.lock()?;
+        }
+        Some(self)
+    }
+
+    /// The short cut for a send. It changes nothing that others must hear of.
+    #[inline]
+    pub fn send_short(&mut self, from: &Source) -> bool {
+        self.connection_mut().send_short(from)
+    }
+
+    /// As [`Locked::send_short`], for a receive.
+    #[inline]
+    pub fn receive_short(&mut self, into: &mut Sink) -> ShortRead {
+        self.connection_mut().receive_short(into)
+    }
+
+    #[cold]
+    fn spread_news(mut self) {
+        let (slot, connection) = (self.slot, self.connection_mut());
+        connection.spread_news();
+        slot.is_managed.store(connection.is_managed(), Relaxed);
+        if connection.has_ended() {
+            *self.content_mut() = None;
+            slot.generation.fetch_add(1, Relaxed);
+            // The pool's lock comes before a connection's.
+            let _section = Section::enter();
+            drop(self);
+            POOL.lock().free.push(slot);
+        }
+    }
+}
+
+impl Deref for Locked {
+    type Target = Connection;
+
+    #[inline]
+    fn deref(&self) -> &Connection {
+        self.content().as_ref().expect("only an occupied slot is handed out")
+    }
+}
+
+impl Drop for Locked {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: `Locked::of` took the lock, and only this gives it up.
+        drop(unsafe { self.slot.connection.resume() });
+    }
+}
+
+/// A handle for every connection, and for some free slots.
+pub fn all() -> Vec<Handle> {
+    let _section = Section::enter();
+    POOL.lock().slots.iter().copied().map(Handle::of).collect()
+}
+
+/// [`Locked::update`], for each connection in turn.
+pub fn update_all(mut change: impl FnMut(&mut Connection)) {
+    all().into_iter().for_each(|handle| _ = handle.update(&mut change));
+}
+
+/// Takes the pool's lock and every connection's, for a fork.
+pub fn hold_all() {
+    let pool = POOL.lock();
+    pool.slots.iter().for_each(|slot| slot.connection.hold());
+    std::mem::forget(pool);
+}
+
+/// Visits every connection.
+///
+/// # Safety
+/// Only between [`hold_all`] and [`release_all`].
+pub unsafe fn each_held(mut visit: impl FnMut(&mut Connection)) {
+    // SAFETY: the caller's promise. No guard is dropped, so every lock stays held.
+    let pool = std::mem::ManuallyDrop::new(unsafe { POOL.resume() });
+    for &slot in &pool.slots {
+        // SAFETY: as above.
+        let mut guard = std::mem::ManuallyDrop::new(unsafe { slot.connection.resume() });
+        if let Some(connection) = guard.as_mut() {
+            visit(connection);
+        }
+    }
+}
+
+/// # Safety
+/// Once after each [`hold_all`], in the parent and in the child.
+pub unsafe fn release_all() {
+    // SAFETY: the caller's promise.
+    unsafe { POOL.resume().slots.iter().for_each(|slot| drop(slot.connection.resume())) };
+}

@@ -1,0 +1,108 @@
+//! Tells the background thread what each connection needs of it.
+
+use super::Handle;
+use super::agenda::{AGENDA, Timer, Topic};
+use crate::stream::{Needs, Stream};
+use crate::sys::Result;
+use crate::sys::clock::Instant;
+use crate::sys::epoll::EpollFlags;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+
+/// What the thread has been told to watch for one connection.
+#[derive(Default)]
+pub(super) struct Subscription {
+    epoch: u32,
+    tcp: Option<(Fd, Events)>,
+    /// The numbers of the lanes whose descriptors are watched. Closing a descriptor ends its watch.
+    bell: Option<u32>,
+    alarm: Option<u32>,
+    timer: Option<Instant>,
+    is_seeking: bool,
+    has_failed: bool,
+}
+
+impl Subscription {
+    /// Whether the last update found no thread to be had.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    pub fn is_seeking(&self) -> bool {
+        self.is_seeking
+    }
+
+    pub fn note_search_over(&mut self) {
+        self.is_seeking = false;
+    }
+
+    /// Returns whether the timer for `time` is the one that counts.
+    pub fn take_timer(&mut self, time: Instant) -> bool {
+        self.timer.take_if(|timer| *timer == time).is_some()
+    }
+
+    /// Brings the thread up to date with what the stream needs, and `also` with the connection's own needs.
+    pub fn update(&mut self, handle: Handle, stream: &Stream, tcp: Fd, also: Needs) -> Result<()> {
+        let outcome = self.try_update(handle, stream, tcp, stream.needs().and(also));
+        self.has_failed = outcome.is_err();
+        outcome
+    }
+
+    fn try_update(&mut self, handle: Handle, stream: &Stream, tcp: Fd, needs: Needs) -> Result<()> {
+        let lane = stream.lane_number();
+        let wanted_tcp = (!needs.tcp.is_empty()).then_some((tcp, needs.tcp));
+        let wanted_bell = lane.filter(|_| needs.bell);
+        let earlier =
+            |timer: Option<Instant>| needs.deadline.filter(|&deadline| timer.is_none_or(|timer| deadline < timer));
+        if (wanted_tcp, wanted_bell, lane, needs.seeking) == (self.tcp, self.bell, self.alarm, self.is_seeking)
+            && earlier(self.timer).is_none()
+        {
+            return Ok(());
+        }
+        let mut agenda = AGENDA.lock();
+        let Some((poller, epoch)) = agenda.start()? else { return Ok(()) };
+        if self.epoch != epoch {
+            *self = Self { epoch, ..Self::default() };
+        }
+        if let Some(time) = earlier(self.timer) {
+            self.timer = Some(time);
+            agenda.set_timer(Timer { time, handle });
+        }
+        if std::mem::replace(&mut self.is_seeking, needs.seeking) != needs.seeking {
+            agenda.note_seeker(handle);
+        }
+        drop(agenda);
+        let watch =
+            |fd, events: Events, topic| poller.watch(fd, events.to_epoll() | EpollFlags::ET, topic, handle.index());
+        match (std::mem::replace(&mut self.tcp, wanted_tcp), wanted_tcp) {
+            (old, Some((fd, events))) if old != wanted_tcp => watch(fd, events, Topic::Tcp)?,
+            (Some((fd, _)), None) => poller.unwatch(fd),
+            _ => {}
+        }
+        match (std::mem::replace(&mut self.bell, wanted_bell), stream.bell()) {
+            (old, Some(bell)) if needs.bell && old != lane => watch(bell, Events::IN, Topic::Bell)?,
+            (old, Some(bell)) if !needs.bell && old == lane => poller.unwatch(bell),
+            _ => {}
+        }
+        match (std::mem::replace(&mut self.alarm, lane), stream.alarm()) {
+            (old, Some(alarm)) if old != lane => watch(alarm, Events::IN, Topic::Alarm),
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops watching the TCP socket by the descriptor in use, which is about to be closed.
+    pub fn cancel_tcp(&mut self) {
+        if let Some((fd, _)) = self.tcp.take()
+            && let Some(poller) = AGENDA.lock().poller()
+        {
+            poller.unwatch(fd);
+        }
+    }
+
+    pub fn cancel(&mut self, handle: Handle) {
+        self.cancel_tcp();
+        if std::mem::take(self).is_seeking {
+            AGENDA.lock().note_seeker(handle);
+        }
+    }
+}

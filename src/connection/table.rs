@@ -1,0 +1,104 @@
+//! From a descriptor's number to what the library knows of it, with no lock.
+
+#![allow(unsafe_code, reason = "the table holds raw pointers to slots")]
+
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicPtr};
+
+use super::pool::Slot;
+use super::{Handle, Locked};
+use crate::sys::extent::FD_LIMIT;
+use crate::sys::fd::Fd;
+use crate::sys::thread::Thread;
+
+/// Storing a slot (`Release`) pairs with the `Acquire` in [`entry`], which makes the slot's lock visible.
+static TABLE: [AtomicPtr<Slot>; FD_LIMIT] = [const { AtomicPtr::new(null_mut()) }; FD_LIMIT];
+/// No entry lies above this. It only bounds searches.
+static HIGHEST: AtomicI32 = AtomicI32::new(-1);
+
+const EPOLL: *mut Slot = std::ptr::without_provenance_mut(1);
+
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Socket(Handle),
+    Epoll,
+}
+
+/// The one test that calls on all other descriptors pay for.
+#[inline]
+pub fn is_tracked(fd: Fd) -> bool {
+    TABLE.get(fd.index()).is_some_and(|cell| !cell.load(Relaxed).is_null())
+}
+
+/// Calls from the library's own dependencies find nothing.
+#[inline]
+pub fn entry(fd: Fd) -> Option<Entry> {
+    match TABLE.get(fd.index())?.load(Acquire) {
+        slot if slot.is_null() || Thread::current().is_inside() => None,
+        EPOLL => Some(Entry::Epoll),
+        // SAFETY: slots are never freed.
+        slot => Some(Entry::Socket(Handle::of(unsafe { &*slot }))),
+    }
+}
+
+/// Locks the connection behind `fd`, as [`Handle::lock`] does.
+#[inline(always)]
+pub fn lock(fd: Fd) -> Option<Locked> {
+    loop {
+        let handle = handle(fd)?;
+        let locked = handle.lock();
+        // An entry is cleared under its connection's lock, so a match here lasts as long as the lock is held.
+        if std::ptr::eq(TABLE[fd.index()].load(Relaxed), handle.slot) && (locked.is_some() || handle.is_current()) {
+            return locked;
+        }
+    }
+}
+
+/// The connection behind `fd`. It may have ended by the time that it is locked.
+#[inline]
+pub fn handle(fd: Fd) -> Option<Handle> {
+    if let Entry::Socket(handle) = entry(fd)? { Some(handle) } else { None }
+}
+
+/// Makes a fresh connection for the socket `fd`.
+pub fn insert(fd: Fd, options: super::Options) -> Locked {
+    let locked = Handle::create(fd, options);
+    set_socket(fd, locked.handle());
+    locked
+}
+
+pub fn can_track(fd: Fd) -> bool {
+    fd.index() < FD_LIMIT
+}
+
+fn store(fd: Fd, value: *mut Slot) {
+    HIGHEST.fetch_max(fd.0, Relaxed);
+    TABLE[fd.index()].store(value, Release);
+}
+
+/// Leaves the entry alone if the number has been given to something else already.
+fn clear(fd: Fd, value: *mut Slot) {
+    let _ = TABLE[fd.index()].compare_exchange(value, null_mut(), AcqRel, Relaxed);
+}
+
+pub(super) fn set_socket(fd: Fd, handle: Handle) {
+    store(fd, std::ptr::from_ref(handle.slot).cast_mut());
+}
+
+pub(super) fn clear_socket(fd: Fd, handle: Handle) {
+    clear(fd, std::ptr::from_ref(handle.slot).cast_mut());
+}
+
+pub(super) fn set_epoll(fd: Fd) {
+    store(fd, EPOLL);
+}
+
+pub(super) fn clear_epoll(fd: Fd) {
+    clear(fd, EPOLL);
+}
+
+/// The tracked descriptors from `first` to `last`.
+pub fn within(first: Fd, last: Fd) -> impl Iterator<Item = Fd> {
+    (first.0..=last.0.min(HIGHEST.load(Relaxed))).map(Fd).filter(|&fd| is_tracked(fd))
+}

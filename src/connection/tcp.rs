@@ -1,0 +1,169 @@
+//! The real kernel socket under a stream.
+
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
+
+use crate::stream::{Kernel, TcpState};
+use crate::sys::buffers::{Sink, Source};
+use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+use crate::sys::transient::TransientNumbers;
+use crate::sys::{Result, net, poll, random, thread};
+use crate::wire::Nonce;
+
+pub(super) struct Tcp {
+    /// Any descriptor of the socket.
+    fd: Fd,
+    /// The program's SO_LINGER, while the kernel has ours.
+    saved_linger: Option<libc::linger>,
+}
+
+/// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
+type Info = [u8; 216];
+const BYTES_RECEIVED: usize = 128;
+const NOTSENT_BYTES: usize = 144;
+const BYTES_SENT: usize = 200;
+const BYTES_RETRANS: usize = 208;
+
+fn counter(info: &Info, offset: usize) -> Option<u64> {
+    info[offset..].first_chunk().copied().map(u64::from_ne_bytes)
+}
+
+impl Tcp {
+    pub fn new(fd: Fd) -> Self {
+        Self { fd, saved_linger: None }
+    }
+
+    #[inline]
+    pub fn fd(&self) -> Fd {
+        self.fd
+    }
+
+    pub fn use_descriptor(&mut self, fd: Fd) {
+        self.fd = fd;
+    }
+
+    pub fn hidden_linger(&self) -> Option<libc::linger> {
+        self.saved_linger
+    }
+
+    /// The program has put its own SO_LINGER in the kernel, perhaps in place of ours.
+    pub fn note_program_linger(&mut self) {
+        if self.saved_linger.take().is_some() {
+            self.set_abortive(true);
+        }
+    }
+
+    fn info(&self) -> Option<Info> {
+        net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()
+    }
+
+    fn linger(&self) -> libc::linger {
+        let current = || net::option(self.fd, SOL_SOCKET, SO_LINGER).ok();
+        self.saved_linger.or_else(current).unwrap_or(libc::linger { l_onoff: 0, l_linger: 0 })
+    }
+
+    /// Keeps the last close from blocking, and gives the time for which the program wanted it to.
+    pub fn stop_lingering(&mut self) -> Option<Duration> {
+        let libc::linger { l_onoff: 1.., l_linger: seconds @ 1.. } = self.linger() else { return None };
+        let off = libc::linger { l_onoff: 0, l_linger: 0 };
+        match &mut self.saved_linger {
+            Some(saved) => *saved = off,
+            None => drop(net::set_option(self.fd, SOL_SOCKET, SO_LINGER, off)),
+        }
+        Some(Duration::from_secs(seconds as u64))
+    }
+}
+
+impl Kernel for Tcp {
+    fn now(&mut self) -> Instant {
+        Instant::now()
+    }
+
+    fn nonce(&mut self) -> Option<Nonce> {
+        random::bytes()
+    }
+
+    fn send(&mut self, from: &mut Source, flags: i32) -> Result<usize> {
+        from.send_on(self.fd, flags)
+    }
+
+    fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize> {
+        into.receive_on(self.fd, flags)
+    }
+
+    fn shutdown(&mut self, how: i32) -> Result<()> {
+        net::shutdown(self.fd, how)
+    }
+
+    fn poll(&mut self, events: Events) -> Events {
+        poll::now(self.fd, events)
+    }
+
+    fn state(&mut self) -> TcpState {
+        const ESTABLISHED: u8 = 1;
+        const SYN_SENT: u8 = 2;
+        const SYN_RECV: u8 = 3;
+        match net::option::<[u8; 1]>(self.fd, IPPROTO_TCP, libc::TCP_INFO) {
+            Ok([ESTABLISHED]) => TcpState::Open,
+            Ok([SYN_SENT | SYN_RECV]) => TcpState::Connecting,
+            _ => TcpState::Ending,
+        }
+    }
+
+    fn arrived(&mut self) -> u64 {
+        self.info().and_then(|info| counter(&info, BYTES_RECEIVED)).unwrap_or(0)
+    }
+
+    fn written(&mut self) -> Option<u64> {
+        let info = self.info()?;
+        let unsent = u32::from_ne_bytes(*info[NOTSENT_BYTES..].first_chunk()?);
+        Some(counter(&info, BYTES_SENT)?.checked_sub(counter(&info, BYTES_RETRANS)?)? + u64::from(unsent))
+    }
+
+    fn unacknowledged(&mut self) -> usize {
+        net::unacknowledged(self.fd)
+    }
+
+    fn push(&mut self) {
+        // Setting TCP_NODELAY sends what is pending, even under a cork.
+        let before = net::option(self.fd, IPPROTO_TCP, libc::TCP_NODELAY);
+        let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NODELAY, 1);
+        if before == Ok(0) {
+            let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NODELAY, 0);
+        }
+    }
+
+    fn enlarge(&mut self) {
+        let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
+        let _numbers = TransientNumbers::begin();
+        // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
+        let most = thread::without_cancellation(|| std::fs::read_to_string("/proc/sys/net/core/wmem_max"))
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
+        let most = most.unwrap_or(212_992i32).min(4 << 20);
+        if net::option(self.fd, SOL_SOCKET, libc::SO_SNDBUF).is_ok_and(|granted: i32| granted / 2 < most) {
+            let _ = net::set_option(self.fd, SOL_SOCKET, libc::SO_SNDBUF, most);
+        }
+    }
+
+    fn set_abortive(&mut self, abortive: bool) {
+        let own = self.linger();
+        self.saved_linger = abortive.then_some(own);
+        let linger = if abortive { libc::linger { l_onoff: 1, l_linger: 0 } } else { own };
+        let _ = net::set_option(self.fd, SOL_SOCKET, SO_LINGER, linger);
+    }
+
+    fn program_aborts(&mut self) -> bool {
+        matches!(self.linger(), libc::linger { l_onoff: 1.., l_linger: 0 })
+    }
+
+    fn reset(&mut self) {
+        // The shutdown makes later calls end.
+        net::disconnect(self.fd);
+        let _ = net::option::<i32>(self.fd, SOL_SOCKET, libc::SO_ERROR);
+        let _ = net::shutdown(self.fd, libc::SHUT_RDWR);
+    }
+}

@@ -1,0 +1,109 @@
+//! What the background thread does to a connection. Each method passes over a stream that another process has.
+
+use std::net::SocketAddr;
+
+use super::agenda::{AGENDA, Topic};
+use super::subscription::Subscription;
+use super::{Connection, LARGEST_LOW_WATER};
+use crate::lane::Lane;
+use crate::sys::clock::Instant;
+use crate::sys::poll::Events;
+use crate::sys::{net, poll};
+use crate::transport::Endpoints;
+use crate::wire::Reason;
+
+impl Connection {
+    /// Returns whether the thread may drive the stream.
+    fn begin_tending(&mut self) -> bool {
+        self.news.force();
+        let may_work = self.needs_stream() && self.resume_share();
+        if may_work {
+            // A wait that does not block must not miss an event while the connection changes. Hot members make it wait
+            // for the lock.
+            self.heat_registrations();
+        }
+        may_work
+    }
+
+    /// One of the descriptors that the connection has subscribed to is ready.
+    pub fn handle_event(&mut self, topic: Topic) {
+        if !self.begin_tending() {
+            return;
+        }
+        match topic {
+            Topic::Bell => self.answer_bell(),
+            Topic::Tcp => self.stream.advance(&mut self.tcp),
+            // The event may be for an earlier lane's alarm.
+            _ if self.stream.alarm().is_none_or(|alarm| poll::now(alarm, Events::IN).is_empty()) => {}
+            _ => self.stream.handle_lane_down(&mut self.tcp),
+        }
+    }
+
+    /// `is_tight` says whether a descriptor is worth more than an idle lane.
+    pub fn handle_timer(&mut self, time: Instant, is_tight: &mut dyn FnMut() -> bool) {
+        if self.subscription.take_timer(time) && self.begin_tending() {
+            let now = Instant::now();
+            if self.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
+                self.stream.handle_timeout(&mut self.tcp);
+            }
+            self.check_idleness(now, is_tight);
+        }
+    }
+
+    /// The connection that a lane is wanted for, if one is.
+    pub fn sought_endpoints(&self) -> Option<Endpoints> {
+        self.endpoints().filter(|_| self.subscription.is_seeking())
+    }
+
+    /// The program's own IP_TOS or IPV6_TCLASS, without the bits that belong to congestion control.
+    pub fn type_of_service(&self, peer: SocketAddr) -> u8 {
+        let (level, name) = match peer {
+            SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+            SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+        };
+        net::option::<i32>(self.tcp.fd(), level, name).unwrap_or(0) as u8 & !3
+    }
+
+    /// The search has ended, with a lane or with the reason why there is none.
+    pub fn handle_search_result(&mut self, result: Result<Box<dyn Lane>, Reason>) {
+        if !self.begin_tending() {
+            return;
+        }
+        self.subscription.note_search_over();
+        match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
+            Ok(lane) => {
+                self.engage_share();
+                self.stream.handle_lane(&mut self.tcp, lane);
+            }
+            Err(reason) => self.stream.handle_no_lane(&mut self.tcp, reason),
+        }
+    }
+
+    /// Whether anything outside the stream speaks against a lane now.
+    fn admit_lane(&mut self) -> Result<(), Reason> {
+        self.reread_low_water();
+        if self.options.low_water() > LARGEST_LOW_WATER {
+            Err(Reason::SocketOption)
+        } else if AGENDA.lock().is_refusing_lanes() && !self.stream.lacks_required_lane() {
+            Err(Reason::Quiesced)
+        } else if self.is_awaited_elsewhere() {
+            Err(Reason::Forked)
+        } else {
+            self.prepare_registrations_for_lane().or(Err(Reason::NoResources))
+        }
+    }
+
+    /// The thread has been stopped. If the stream needs one, this update starts another.
+    pub fn resubscribe(&mut self) {
+        self.subscription = Subscription::default();
+        self.news.force();
+    }
+
+    /// Lets churn change the stream's state.
+    #[cfg(feature = "churn")]
+    pub fn disturb(&mut self, change: impl FnOnce(&mut crate::stream::Stream, &mut dyn crate::stream::Kernel)) {
+        if self.is_managed() && self.begin_tending() {
+            change(&mut self.stream, &mut self.tcp);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! How one thread wakes another that sleeps in poll.
+
+#![allow(unsafe_code, reason = "a pthread key owns the waker")]
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr::null;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use once_cell::race::OnceBox;
+use smallvec::SmallVec;
+
+use super::Handle;
+use crate::sys::eventfd::EventFd;
+use crate::sys::fd::Fd;
+use crate::sys::thread::{Section, Thread};
+
+struct Waker {
+    event: EventFd,
+    /// The index of the connection on which the thread's call is blocked, plus one. It guards no other memory.
+    call: AtomicU32,
+}
+
+thread_local! {
+    /// From `Arc::into_raw`. A pthread key frees it: a Rust destructor would be registered through malloc.
+    static OWN: Cell<*const Waker> = const { Cell::new(null()) };
+}
+
+extern "C" fn free_own(_: *mut c_void) {
+    let _section = Section::enter();
+    Thread::current().call.set(null());
+    let event = OWN.replace(null());
+    if !event.is_null() {
+        // SAFETY: the pointer came from `Arc::into_raw`, and is taken back once.
+        drop(unsafe { Arc::from_raw(event) });
+    }
+}
+
+fn make_own() -> Option<*const Waker> {
+    static KEY: OnceBox<Option<libc::pthread_key_t>> = OnceBox::new();
+    let key = (*KEY.get_or_init(|| {
+        let mut key = 0;
+        // SAFETY: `key` is writable.
+        Box::new((unsafe { libc::pthread_key_create(&mut key, Some(free_own)) } == 0).then_some(key))
+    }))?;
+    free_own(std::ptr::null_mut());
+    let event = Arc::into_raw(Arc::new(Waker { event: EventFd::new().ok()?, call: AtomicU32::new(0) }));
+    OWN.set(event);
+    // SAFETY: the key exists.
+    unsafe { libc::pthread_setspecific(key, event.cast()) };
+    Some(event)
+}
+
+/// The calling thread's event. Use it only inside a section.
+fn own() -> Option<ManuallyDrop<Arc<Waker>>> {
+    // SAFETY: the pointer is null, or its count is held by this thread. A fork closes the descriptor.
+    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| !own.event.fd().is_none());
+    let event = if is_usable { OWN.get() } else { make_own()? };
+    // SAFETY: as above, and the count is never given up through this copy.
+    Some(ManuallyDrop::new(unsafe { Arc::from_raw(event) }))
+}
+
+/// The descriptor that wakes the calling thread, if there is one to spare.
+pub fn fd() -> Option<Fd> {
+    let _section = Section::enter();
+    own().map(|own| own.event.fd())
+}
+
+pub fn clear() {
+    let _section = Section::enter();
+    if let Some(own) = own() {
+        own.event.clear();
+    }
+}
+
+/// The calling thread is about to sleep in a call on this connection. Use it only inside a section.
+pub fn enter_call(handle: Handle) {
+    if let Some(own) = own() {
+        own.call.store(handle.index() + 1, Relaxed);
+        Thread::current().call.set(&raw const own.call);
+    }
+}
+
+pub fn leave_call() {
+    Thread::current().interrupt();
+}
+
+/// Threads to wake at a connection's next change. Nobody takes itself off the list, so a thread that is cancelled or
+/// jumps out of its sleep leaves nothing behind but one needless wake-up.
+#[derive(Default)]
+pub(super) struct Sleepers {
+    threads: SmallVec<[Weak<Waker>; 2]>,
+    /// Whether the bell has woken one, and is still readable.
+    owes_answer: bool,
+}
+
+impl Sleepers {
+    /// Returns whether the calling thread can be woken.
+    pub fn add_current(&mut self) -> bool {
+        let Some(own) = own() else { return false };
+        if !self.threads.iter().any(|known| known.as_ptr() == Arc::as_ptr(&own)) {
+            self.threads.retain(|known| known.strong_count() != 0);
+            self.threads.push(Arc::downgrade(&own));
+        }
+        true
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.threads.is_empty()
+    }
+
+    /// Whether a thread's call is blocked on the connection.
+    pub fn has_call_in(&self, handle: Handle) -> bool {
+        self.threads.iter().filter_map(Weak::upgrade).any(|sleeper| sleeper.call.load(Relaxed) == handle.index() + 1)
+    }
+
+    pub fn owe_answer(&mut self) {
+        self.owes_answer = true;
+    }
+
+    pub fn take_owed_answer(&mut self) -> bool {
+        std::mem::take(&mut self.owes_answer)
+    }
+
+    /// Wakes all but the caller, who is awake and stays on the list.
+    pub fn wake(&mut self) {
+        self.wake_where(|sleeper| sleeper != OWN.get());
+    }
+
+    pub fn wake_caller(&mut self) {
+        self.wake_where(|sleeper| sleeper == OWN.get());
+    }
+
+    fn wake_where(&mut self, is_meant: impl Fn(*const Waker) -> bool) {
+        self.threads.retain(|sleeper| {
+            let is_woken = is_meant(sleeper.as_ptr());
+            if let Some(sleeper) = sleeper.upgrade().filter(|_| is_woken) {
+                sleeper.event.set();
+            }
+            !is_woken
+        });
+    }
+}

@@ -1,0 +1,161 @@
+//! The background thread's answers to `sidelane stat` and `sidelane tap`. It never waits for one of them.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use crate::connection::agenda::{AGENDA, Poller, Topic};
+use crate::connection::{self, Connection, Handle};
+use crate::observe::tap::{self, Ring};
+use crate::sys::epoll::EpollFlags;
+use crate::sys::private::PrivateFd;
+use crate::sys::transient::TransientNumbers;
+use crate::sys::{Errno, Result, net, process};
+use crate::wire::Reason;
+use crate::wire::inspect::{TAP_BUSY, TAP_STARTED};
+
+/// Each takes a descriptor, so a further one displaces the oldest.
+const MOST_INSPECTORS: usize = 8;
+/// The index in the listener's events. Inspectors have higher ones.
+const LISTENER: u32 = 0;
+
+/// One `stat` or `tap` that has called.
+struct Inspector {
+    socket: PrivateFd,
+    state: State,
+}
+
+enum State {
+    Asking,
+    /// Rows are made a batch at a time, as the command takes them.
+    Reading {
+        unsent: Vec<u8>,
+        connections: std::vec::IntoIter<Handle>,
+        is_last: bool,
+    },
+    Tapping(Tap),
+}
+
+/// The tap is on as long as this exists.
+struct Tap;
+
+impl Tap {
+    fn start(ring: Ring) -> Self {
+        let _agenda = AGENDA.lock();
+        tap::replace(Some(ring));
+        Self
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        let _agenda = AGENDA.lock();
+        tap::replace(None);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Inspectors {
+    open: BTreeMap<u32, Inspector>,
+    last_index: u32,
+}
+
+impl Inspectors {
+    pub fn step(&mut self, poller: &Poller, index: u32) {
+        let _numbers = TransientNumbers::begin();
+        if index == LISTENER {
+            return self.admit(poller);
+        }
+        let Some(inspector) = self.open.get_mut(&index) else { return };
+        match inspector.step() {
+            Err(Errno::AGAIN) => {}
+            // Asking again brings another event, after all others have had their turn.
+            Ok(true) if inspector.watch(poller, index).is_ok() => {}
+            _ => drop(self.open.remove(&index)),
+        }
+    }
+
+    fn admit(&mut self, poller: &Poller) {
+        let Some(socket) = poller.accept_inspection() else { return };
+        if !net::option(socket.get(), libc::SOL_SOCKET, libc::SO_PEERCRED).is_ok_and(is_owner) {
+            return;
+        }
+        if self.open.len() >= MOST_INSPECTORS
+            && let Some((&oldest, _)) =
+                self.open.iter().find(|(_, inspector)| !matches!(inspector.state, State::Tapping(_)))
+        {
+            self.open.remove(&oldest);
+        }
+        self.last_index = self.last_index.wrapping_add(1).max(LISTENER + 1);
+        let inspector = Inspector { socket, state: State::Asking };
+        if inspector.watch(poller, self.last_index).is_ok() {
+            self.open.insert(self.last_index, inspector);
+        }
+    }
+}
+
+/// Root, or the user of a process that has not been closed to debuggers, as a change of credentials closes it.
+fn is_owner(inspector: libc::ucred) -> bool {
+    let is_dumpable = || rustix::process::dumpable_behavior() == Ok(rustix::process::DumpableBehavior::Dumpable);
+    inspector.uid == 0 || (inspector.uid == process::effective_uid() && is_dumpable() && is_one_user(inspector.uid))
+}
+
+/// In a user namespace, all users from outside it appear under one id.
+fn is_one_user(uid: u32) -> bool {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    uid != read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
+        || read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+}
+
+impl Inspector {
+    fn watch(&self, poller: &Poller, index: u32) -> Result<()> {
+        let events = if matches!(self.state, State::Reading { .. }) { EpollFlags::OUT } else { EpollFlags::IN };
+        poller.watch(self.socket.get(), events | EpollFlags::ET, Topic::Inspection, index)
+    }
+
+    /// Returns whether there is more to do.
+    fn step(&mut self) -> Result<bool> {
+        const BATCH: usize = 64;
+        let socket = self.socket.get();
+        match &mut self.state {
+            State::Asking => match net::receive_descriptor(socket)? {
+                None => {
+                    let connections = connection::all().into_iter();
+                    self.state = State::Reading { unsent: Vec::new(), connections, is_last: false };
+                }
+                Some(_) if tap::is_on() => return net::send(socket, &[TAP_BUSY]).map(|_| false),
+                Some(file) => {
+                    self.state = State::Tapping(Tap::start(Ring::map(file.get()).ok_or(Errno::INVAL)?));
+                    net::send(socket, &[TAP_STARTED])?;
+                }
+            },
+            State::Reading { unsent, connections, is_last } => {
+                if unsent.is_empty() {
+                    connections.take(BATCH).for_each(|handle| write_row(handle, unsent));
+                    *is_last = connections.len() == 0;
+                    unsent.extend(is_last.then_some(b'\n'));
+                }
+                let count = net::send(socket, unsent)?;
+                unsent.drain(..count);
+                return Ok(!(*is_last && unsent.is_empty()));
+            }
+            State::Tapping(_) => return net::receive(socket, &mut [0]).map(|_| false),
+        }
+        Ok(true)
+    }
+}
+
+fn write_row(handle: Handle, out: &mut Vec<u8>) {
+    let row = |connection: &mut Connection| {
+        let mut line = connection.report_line().filter(|_| connection.is_connected())?;
+        let (is_owner, queues) = (connection.is_ours(), connection.queues());
+        if !(is_owner && connection.stream().is_live()) {
+            line.lane = "tcp";
+            line.reason = line.reason.or((!is_owner).then_some(Reason::Forked));
+        }
+        Some((line, is_owner, queues))
+    };
+    // The program need not wait for the formatting.
+    if let Some((line, is_owner, (unread, unsent))) = handle.update(row).flatten() {
+        let _ = writeln!(out, r#"{{"report":{line},"is_owner":{is_owner},"unread":{unread},"unsent":{unsent}}}"#);
+    }
+}

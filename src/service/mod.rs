@@ -1,0 +1,138 @@
+//! The background thread. It serves rendezvous, hand-back and timers, so that none of them waits for the program.
+//!
+//! It starts when a connection first needs it, blocks all signals, and is never on the data path.
+
+#[cfg(feature = "churn")]
+mod churn;
+mod inspect;
+mod searches;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use inspect::Inspectors;
+use searches::Searches;
+
+use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
+use crate::connection::{Connection, Handle};
+use crate::sys::clock::Instant;
+use crate::sys::epoll::EpollEvent;
+use crate::sys::thread::Section;
+use crate::sys::{own_thread, private, process};
+use crate::{setup, transport};
+
+/// How often the thread looks whether it is the last, once the main thread is gone.
+const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
+
+/// Lets connections start the thread.
+pub fn install() {
+    agenda::set_worker(&(serve as Worker));
+}
+
+/// The main thread is leaving by pthread_exit. From here on, ours must not keep the process alive.
+pub fn note_main_exit() {
+    let _section = Section::enter();
+    AGENDA.lock().set_main_has_exited(true);
+}
+
+struct Service<'a> {
+    poller: &'a Arc<Poller>,
+    searches: Searches,
+    inspectors: Inspectors,
+    /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
+    /// connections find it about to wake anyway.
+    latest_ended: Option<Instant>,
+}
+
+/// The work for one turn of the loop.
+struct Turn {
+    due: Vec<Timer>,
+    seekers: Vec<Handle>,
+    /// How long to wait for events first.
+    limit: Option<Duration>,
+    main_has_exited: bool,
+}
+
+fn serve(poller: &Arc<Poller>) {
+    let mut service =
+        Service { poller, searches: Searches::default(), inspectors: Inspectors::default(), latest_ended: None };
+    let mut events = [EpollEvent::UNUSED; 64];
+    #[cfg(feature = "churn")]
+    let mut churn = churn::Churn::new();
+    loop {
+        let own_deadline = service.searches.next_retry();
+        #[cfg(feature = "churn")]
+        let own_deadline = Instant::earliest(own_deadline, churn.step());
+        let Some(turn) = service.plan(own_deadline) else { return };
+        // The main thread's zombie still counts.
+        if turn.main_has_exited && own_thread::program_threads() == Some(1) {
+            return exit_as_last_thread(poller);
+        }
+        let count = poller.wait(&mut events, turn.limit);
+        AGENDA.lock().set_asleep_until(None);
+        events[..count].iter().for_each(|&event| service.handle_event(event));
+        let mut is_tight = None;
+        for Timer { time, handle } in turn.due {
+            handle.update(|connection| {
+                connection.handle_timer(time, &mut || *is_tight.get_or_insert_with(are_descriptors_tight))
+            });
+        }
+        turn.seekers.into_iter().for_each(|handle| service.searches.update(poller, handle));
+        service.searches.retry_due(poller);
+        transport::tidy();
+    }
+}
+
+impl Service<'_> {
+    /// Takes the next work off the agenda. Gives `None` once the thread has been told to stop.
+    fn plan(&mut self, own_deadline: Option<Instant>) -> Option<Turn> {
+        let (now, mut agenda) = (Instant::now(), AGENDA.lock());
+        agenda.poller().filter(|poller| Arc::ptr_eq(poller, self.poller))?;
+        let mut due = Vec::new();
+        while let Some(timer) = agenda.pop_timer(now) {
+            if timer.handle.is_current() {
+                due.push(timer);
+            } else if timer.time <= now + setup::get().settings.switch_age {
+                self.latest_ended = self.latest_ended.max(Some(timer.time));
+            }
+        }
+        let (seekers, main_has_exited) = (agenda.take_seekers(), agenda.main_has_exited());
+        let deadlines = [
+            (!due.is_empty() || !seekers.is_empty()).then_some(now),
+            agenda.next_timer(),
+            self.latest_ended.filter(|&time| time > now),
+            own_deadline,
+            main_has_exited.then(|| now + LAST_THREAD_CHECK),
+        ];
+        let next = deadlines.into_iter().flatten().min();
+        agenda.set_asleep_until(Some(next.unwrap_or(Instant(u64::MAX))).filter(|&next| next > now));
+        Some(Turn { due, seekers, limit: next.map(|next| next.since(now)), main_has_exited })
+    }
+
+    fn handle_event(&mut self, event: EpollEvent) {
+        match Topic::of(event) {
+            (Topic::Wake, _) => self.poller.clear_wake(),
+            (Topic::Mailbox, _) => {
+                _ = self.poller.take_mail().and_then(|handle| handle.update(Connection::answer_relative))
+            }
+            (Topic::Inspection, index) => self.inspectors.step(self.poller, index),
+            (Topic::Rendezvous, index) => self.searches.step(self.poller, index),
+            (topic @ (Topic::Tcp | Topic::Bell | Topic::Alarm), index) => {
+                Handle::at(index).and_then(|handle| handle.update(|connection| connection.handle_event(topic)));
+            }
+        }
+    }
+}
+
+/// Whether lanes have taken much of their share of the program's descriptors.
+fn are_descriptors_tight() -> bool {
+    private::count_below_limit() as u64 > process::descriptor_limit() / 8
+}
+
+/// glibc calls `exit(0)` when the last thread ends. Exit needs this thread's work, so another takes its place.
+fn exit_as_last_thread(poller: &Arc<Poller>) {
+    AGENDA.lock().set_main_has_exited(false);
+    if own_thread::exit_on_new_thread() {
+        serve(poller);
+    }
+}

@@ -1,0 +1,196 @@
+//! What is the same for all of a process's connections.
+
+#![allow(unsafe_code, reason = "reads libc's environment")]
+
+use std::ffi::{CStr, CString, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
+use std::time::Duration;
+
+use once_cell::race::OnceBox;
+
+use crate::config::{Config, Settings};
+use crate::observe::logger;
+use crate::observe::text::Printable;
+use crate::rules::{Role, Verdict};
+use crate::stream::{Policy, Start};
+use crate::sys::fd::Fd;
+use crate::sys::thread::Section;
+use crate::sys::{fd, private, process};
+use crate::transport::{self, Endpoints};
+use crate::wire::Reason;
+
+/// The program's name and our variables, from before `main` could clear or overwrite them.
+struct Launch {
+    program: Vec<u8>,
+    variables: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+pub struct Setup {
+    /// `None` if it has a mistake.
+    config: Option<Config>,
+    pub settings: Settings,
+    pub report: Option<CString>,
+}
+
+static LAUNCH: OnceBox<Launch> = OnceBox::new();
+static SETUP: OnceBox<Setup> = OnceBox::new();
+// Each of these stands alone, and guards no other memory.
+static PID: AtomicI32 = AtomicI32::new(0);
+static VETO: AtomicU8 = AtomicU8::new(0);
+static IS_CONFINED: AtomicBool = AtomicBool::new(false);
+
+unsafe extern "C" {
+    static program_invocation_short_name: *const libc::c_char;
+    static environ: *const *const libc::c_char;
+}
+
+fn launch() -> &'static Launch {
+    LAUNCH.get_or_init(|| {
+        note_pid();
+        let ours = |entry: &[u8]| {
+            [&b"SIDELANE_"[..], b"LIBSDP_", b"SIMPLE_LIBSDP", b"ALWAYS_USE_SDP"]
+                .iter()
+                .any(|start| entry.starts_with(start))
+        };
+        // SAFETY: libc keeps both as null or as NUL-terminated strings, and ends the list with a null.
+        unsafe {
+            let text = |string: *const libc::c_char| (!string.is_null()).then(|| CStr::from_ptr(string).to_bytes());
+            // A set-user-ID program's caller must not make it read, or append to, a file of their choice.
+            let trusted = !environ.is_null() && libc::getauxval(libc::AT_SECURE) == 0;
+            let entries = (0..).take_while(|_| trusted).map_while(|index| text(*environ.add(index)));
+            let variables = entries.filter(|entry| ours(entry)).filter_map(|entry| {
+                let split = entry.iter().position(|&byte| byte == b'=')?;
+                Some((entry[..split].to_vec(), entry[split + 1..].to_vec()))
+            });
+            Box::new(Launch {
+                program: text(program_invocation_short_name).unwrap_or_default().to_vec(),
+                variables: variables.collect(),
+            })
+        }
+    })
+}
+
+/// Call this as early as possible.
+pub fn remember_launch() {
+    launch();
+}
+
+pub fn program() -> &'static [u8] {
+    &launch().program
+}
+
+/// One of our variables, as it was when the program started.
+pub fn variable(name: &str) -> Option<OsString> {
+    let found = launch().variables.iter().find(|variable| variable.0 == name.as_bytes());
+    found.map(|variable| OsString::from_vec(variable.1.clone()))
+}
+
+/// The process that the library's memory describes.
+pub fn pid() -> i32 {
+    PID.load(Relaxed)
+}
+
+pub fn note_pid() {
+    PID.store(process::id(), Relaxed);
+}
+
+/// Whether the caller is a child that no fork handler ran for. It may share the parent's memory, so it changes nothing.
+pub fn is_stray_child() -> bool {
+    !is_confined() && pid() != process::id()
+}
+
+/// Keeps all later connections on TCP.
+pub fn veto(reason: Reason) {
+    VETO.store(reason as u8, Relaxed);
+}
+
+pub fn vetoed() -> Option<Reason> {
+    Reason::from_code(VETO.load(Relaxed)).or_else(|| private::is_crowded().then_some(Reason::NoResources))
+}
+
+/// From here on the library follows no socket, and makes no system call that it can do without.
+pub fn note_confinement() {
+    IS_CONFINED.store(true, Relaxed);
+    #[cfg(feature = "churn")]
+    crate::sys::jitter::stop();
+}
+
+pub fn is_confined() -> bool {
+    IS_CONFINED.load(Relaxed)
+}
+
+/// The configuration, which is read at the first socket.
+#[inline]
+pub fn get() -> &'static Setup {
+    SETUP.get_or_init(load)
+}
+
+#[cold]
+fn load() -> Box<Setup> {
+    let _section = Section::enter();
+    #[cfg(feature = "churn")]
+    if let Some(seed) = variable("SIDELANE_CHURN") {
+        crate::sys::jitter::start(seed.to_string_lossy().parse().expect("SIDELANE_CHURN is a number"));
+    }
+    let config = Config::from_variables(&variable).map(|config| config.for_program(program()));
+    let report = match &config {
+        Ok(config) => {
+            logger::init(&config.log);
+            config.report.clone().map(OsString::from)
+        }
+        Err(error) => {
+            logger::init(&logger::Options::default());
+            let _ = fd::write(Fd::STDERR, format!("sidelane: {error}; using TCP\n").as_bytes());
+            variable("SIDELANE_REPORT")
+        }
+    };
+    Box::new(Setup {
+        settings: config.as_ref().map(|config| config.settings).unwrap_or_default(),
+        report: report.and_then(|path| CString::new(path.as_bytes()).ok()),
+        config: config.ok(),
+    })
+}
+
+impl Setup {
+    /// How a connection starts, or why it stays on TCP.
+    pub fn judge(&self, role: Role, address: std::net::SocketAddr, is_sdp_family: bool) -> Result<Start, Reason> {
+        let verdict = match &self.config {
+            _ if is_sdp_family => Some(Verdict::Sdp),
+            Some(config) => config.verdict(role, address),
+            None => return Err(Reason::BadConfig),
+        };
+        let (word, start) = match verdict {
+            None => ("no rule", Err(Reason::NoRule)),
+            Some(Verdict::Tcp) => ("tcp", Err(Reason::Rule)),
+            Some(Verdict::Both) if self.settings.eager => ("both", Ok(Start::Eager)),
+            Some(Verdict::Both) => ("both", Ok(Start::Lazy)),
+            Some(Verdict::Sdp) => ("sdp", Ok(Start::Required)),
+        };
+        let target = if verdict.is_some() { logger::MATCH } else { logger::NO_MATCH };
+        let role = if role == Role::Client { "client" } else { "server" };
+        log::debug!(target: target, "{role} {} {address}: {word}", Printable(String::from_utf8_lossy(program())));
+        start
+    }
+
+    pub fn policy(&self, start: Start, endpoints: Option<Endpoints>) -> Policy {
+        let settings = &self.settings;
+        // A lane across a network takes several round trips, and loads libraries the first time.
+        let slowness = if endpoints.is_some_and(|ends| transport::is_quick(settings.lane, &ends)) { 1 } else { 10 };
+        Policy {
+            start,
+            first_wait: if start == Start::Required {
+                settings.handshake_timeout
+            } else {
+                settings.eager_wait * slowness
+            },
+            drain_wait: Duration::from_millis(25) * slowness.min(4),
+            handshake_timeout: settings.handshake_timeout,
+            ring_size: settings.ring_size,
+            switch_bytes: settings.switch_bytes,
+            switch_calls: settings.switch_calls,
+            switch_age: settings.switch_age,
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The end of the process, which closes every connection.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::time::Duration;
+
+use super::backlog;
+use super::backlog::settle;
+use crate::connection::Handle;
+use crate::sys::clock::Instant;
+use crate::sys::thread::Thread;
+use crate::sys::{lock, thread};
+use crate::{connection, setup};
+
+/// How long exit waits for peers that do not answer.
+const EXIT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The thread that is ending the process, or zero. It guards no other memory.
+static EXITING: AtomicI32 = AtomicI32::new(0);
+
+/// Closes every connection as the process ends, and waits until all accepted bytes are safe.
+pub fn close_at_exit() {
+    if Thread::current().is_inside() || connection::is_unused() || setup::is_stray_child() {
+        return;
+    }
+    EXITING.store(thread::id(), Relaxed);
+    let handles = connection::all();
+    for locked in handles.iter().copied().filter_map(Handle::lock).filter_map(backlog::finish_writes) {
+        locked.update(|connection| {
+            if connection.is_managed() {
+                connection.close();
+            } else if connection.is_connected() {
+                connection.note_departure();
+            }
+        });
+    }
+    // Bytes that only this process has are worth any wait. Those in the kernel outlive it, if the peer is just slow.
+    let deadline = Instant::now() + EXIT_PATIENCE;
+    for handle in handles {
+        settle(handle, Some(deadline));
+        if handle.lock().is_some_and(|locked| locked.stream().unsent().in_library != 0) {
+            settle(handle, None);
+        }
+    }
+}
+
+/// A thread that finds its connection closed by exit must see no error, so it waits for the end of the process.
+pub(super) fn wait_for_exit() {
+    let exiting = EXITING.load(Relaxed);
+    while exiting != 0 && exiting != thread::id() && !setup::is_stray_child() {
+        lock::wait(&AtomicU32::new(0), 0, None);
+    }
+}

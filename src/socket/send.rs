@@ -1,0 +1,117 @@
+//! The send family, and shutdown.
+
+#![allow(unsafe_code, reason = "lends the program's buffer")]
+
+use log::Level;
+
+use super::blocking::{self, Transfer};
+use super::{Real, backlog, escape};
+use crate::connection::{Connection, Direction, Locked, table};
+use crate::lane::Caller;
+use crate::stream::{Progress, Sender, Wait};
+use crate::sys::buffers::Source;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
+use crate::sys::{Errno, Result, signal, thread};
+use crate::wire::Reason;
+
+struct SendCall<'a> {
+    from: Source<'a>,
+    flags: i32,
+    sender: Sender,
+    sent: usize,
+    /// Found out at first need, since that may take a system call.
+    caller: Option<Caller>,
+    /// Whether the last try found the socket full.
+    is_blocked: bool,
+}
+
+impl SendCall<'_> {
+    fn caller(&mut self, connection: &mut Connection) -> Caller {
+        *self.caller.get_or_insert_with(|| blocking::caller(connection, self.flags, Direction::Send))
+    }
+}
+
+impl Transfer for SendCall<'_> {
+    const DIRECTION: Direction = Direction::Send;
+
+    #[inline]
+    fn attempt(&mut self, connection: &mut Connection, is_signalled: bool) -> Result<Option<Progress>> {
+        // The kernel wakes a blocked sender only when the socket is writable, and not for the first bit of room.
+        if self.is_blocked
+            && connection.stream().delegated().contains(Events::OUT)
+            && connection.poll(Events::OUT).is_empty()
+        {
+            return Ok(Some(Progress::waiting(Wait::Ready(Events::OUT))));
+        }
+        if is_signalled {
+            self.sender.cut_short();
+        }
+        if self.caller.is_none() && connection.may_offer(self.from.remaining()) {
+            // An offer waits for the peer by itself, so a guess at the socket's mode will not do.
+            connection.forget_wait_limits();
+            self.caller(connection);
+        }
+        // SAFETY: the call does not end while the buffer is lent, and the waiter keeps signal handlers away.
+        let progress =
+            unsafe { connection.try_send(&mut self.sender, &self.from, self.flags, self.caller.unwrap_or_default()) }?;
+        self.from.advance(progress.count);
+        self.sent += progress.count;
+        self.is_blocked = matches!(progress.wait, Some(Wait::Ready(_)));
+        match progress.wait {
+            Some(wait) if wait.is_loan() => Ok(Some(progress)),
+            _ if self.from.remaining() == 0 || (is_signalled && self.sent != 0) => Ok(None),
+            Some(_) if self.caller(connection) == Caller::NonBlocking => Err(Errno::AGAIN),
+            _ => Ok(Some(progress)),
+        }
+    }
+
+    fn moved(&self) -> usize {
+        self.sent
+    }
+
+    fn is_lending(&self) -> bool {
+        self.sender.lent().is_some()
+    }
+}
+
+/// Sends all of `from`, or as much as the socket's mode and `flags` allow.
+#[inline(always)]
+pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<usize> {
+    thread::cancellation_point();
+    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
+        escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
+    }
+    let Some(mut locked) = table::lock(fd) else { return real() };
+    if locked.send_short(from) {
+        Ok(from.remaining())
+    } else {
+        send_locked(locked, fd, &from.clone(), flags, &mut real)
+    }
+}
+
+#[inline(never)]
+pub(super) fn send_locked(locked: Locked, fd: Fd, from: &Source, flags: i32, real: &mut dyn Real) -> Result<usize> {
+    if !locked.is_managed() {
+        return blocking::pass_to_kernel(locked, real, |connection, sent| {
+            connection.count_direct_send(sent, from.remaining())
+        });
+    }
+    let mut call =
+        SendCall { from: from.clone(), flags, sender: Sender::default(), sent: 0, caller: None, is_blocked: false };
+    let Some(result) = blocking::complete(locked, fd, &mut call) else { return send(fd, from, flags, real) };
+    if result == Err(Errno::PIPE) && flags & libc::MSG_NOSIGNAL == 0 {
+        signal::raise(libc::SIGPIPE);
+    }
+    result
+}
+
+pub fn shutdown(fd: Fd, how: i32, mut real: impl Real) -> Result<usize> {
+    let Some(locked) = table::lock(fd) else { return real() };
+    if !locked.is_managed() {
+        return blocking::pass_to_kernel(locked, real, |connection, _| connection.note_wake());
+    }
+    locked.log(Level::Trace, format_args!("shutdown({fd}, {how})"));
+    let shut = |connection: &mut Connection| connection.is_connected().then(|| connection.shutdown(how));
+    backlog::finish_writes(locked).and_then(|locked| locked.claim(shut)?).unwrap_or(Err(Errno::BADF)).map(|()| 0)
+}

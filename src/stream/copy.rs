@@ -1,0 +1,303 @@
+//! Sends and receives that copy, and shutdown. None blocks: each gives EAGAIN instead.
+
+use std::mem::MaybeUninit;
+
+use super::loans::Offer;
+use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
+use crate::lane::ShortRead;
+use crate::sys::buffers::{Sink, Source};
+use crate::sys::poll::Events;
+use crate::sys::{Errno, Result};
+use crate::wire::{Flags, Reason};
+
+const SMALLEST_LIMIT: usize = 64 << 10;
+
+impl Stream {
+    /// Takes in the peer's news. Gives its flags, if the lane is in use and all is well with it.
+    #[inline]
+    pub(super) fn refresh_live_lane(&mut self) -> Option<Flags> {
+        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane)?;
+        Some(lane.refresh()).filter(|flags| !flags.intersects(TROUBLE))
+    }
+
+    /// Brings the state up to date for a call that is off the fast path.
+    #[cold]
+    pub(super) fn catch_up(&mut self, kernel: &mut dyn Kernel) {
+        self.engage(kernel);
+        if !self.is_off_lane() {
+            self.advance(kernel);
+        }
+    }
+
+    /// Sends all of a short message in the fewest steps, or does nothing.
+    #[inline]
+    pub fn send_short(&mut self, message: &[u8]) -> bool {
+        let is_free = self.sending == Sending::Lane && self.fin == Fin::Open;
+        let is_sent = is_free && self.lane.as_mut().is_some_and(|lane| lane.write_short(message, TROUBLE));
+        self.totals.sent.bcopy += if is_sent { message.len() as u64 } else { 0 };
+        is_sent
+    }
+
+    /// Receives a few bytes in the fewest steps, or none.
+    #[inline]
+    pub fn receive_short(&mut self, into: &mut [MaybeUninit<u8>]) -> ShortRead {
+        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane);
+        let read = lane.map(|lane| lane.read_short(into, TROUBLE)).unwrap_or_default();
+        self.totals.received.bcopy += read.count as u64;
+        read
+    }
+
+    /// The program has set its send buffer to `limit`, and wants to feel back-pressure that early.
+    pub fn limit_sending(&mut self, limit: usize) {
+        self.spool.send_limit = limit.max(SMALLEST_LIMIT);
+        self.spool.limit = self.spool.limit.min(self.spool.send_limit);
+        if let Some(lane) = &mut self.lane {
+            lane.limit(self.spool.send_limit);
+        }
+        self.revise();
+    }
+
+    /// Takes what there is room for. `flags` matter only to the kernel.
+    #[inline]
+    pub(super) fn send(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
+        if self.refresh_live_lane().is_some() && self.fin == Fin::Open {
+            self.send_on_lane(kernel, from)
+        } else {
+            self.send_otherwise(kernel, from, flags)
+        }
+    }
+
+    #[inline]
+    fn send_on_lane(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> Result<usize> {
+        let (Some(lane), Some(exchange), Offer::None) = (&mut self.lane, &self.exchange, self.loans.offer) else {
+            return self.refuse(0, from);
+        };
+        if from.is_null() {
+            return Err(Errno::FAULT);
+        }
+        let count = lane.write(from);
+        self.totals.sent.bcopy += count as u64;
+        if !exchange.traits.kind.is_immediate {
+            if lane.is_backed_up() && !self.stall.backed_up {
+                self.advance(kernel);
+            }
+            self.start_stall_check(kernel);
+        }
+        if from.remaining() != 0 {
+            self.stall.refused = true;
+            self.start_stall_check(kernel);
+        }
+        self.refuse(count, from)
+    }
+
+    /// The result of a send that took `count` bytes, and left the rest of `from`.
+    #[inline]
+    fn refuse(&mut self, count: usize, from: &Source) -> Result<usize> {
+        if from.remaining() == 0 {
+            return Ok(count);
+        }
+        self.note_refusal();
+        if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
+    }
+
+    fn send_otherwise(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
+        self.catch_up(kernel);
+        if self.lacks_required_lane()
+            && self.reason == Some(Reason::HalfClosed)
+            && kernel.poll(Events::empty()).is_empty()
+        {
+            self.abort(kernel, Reason::HalfClosed);
+        }
+        if let Some(error) = self.take_error() {
+            return Err(error);
+        }
+        let count = match self.sending {
+            _ if self.fin != Fin::Open => return Err(Errno::PIPE),
+            _ if self.is_too_early() => 0,
+            Sending::Lane => return self.send_on_lane(kernel, from),
+            Sending::Tcp if self.errors.hides_reset => self.send_to_closed(kernel, from),
+            Sending::Tcp if self.spool.is_empty() => match self.send_by_tcp(kernel, from, flags) {
+                Err(Errno::AGAIN) if self.spool.owes_room => self.send_to_spool(from)?,
+                sent => return sent,
+            },
+            Sending::Tcp | Sending::Holding | Sending::Sealed => self.send_to_spool(from)?,
+        };
+        self.totals.sent.tcp += count as u64;
+        self.spool.guard(kernel);
+        self.refuse(count, from)
+    }
+
+    fn send_by_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
+        let sent = kernel.send(from, flags);
+        if from.remaining() != 0 {
+            self.note_refusal();
+        }
+        let count = sent.map_err(|error| self.show_from_kernel(error))?;
+        self.tcp.written += count as u64;
+        self.totals.sent.tcp += count as u64;
+        if count != 0 {
+            self.owe_no_room();
+        }
+        self.note_traffic(kernel, count);
+        Ok(count)
+    }
+
+    fn send_to_spool(&mut self, from: &mut Source) -> Result<usize> {
+        let held = if self.is_holding() { self.spool.room() } else { 0 };
+        let room = if self.spool.owes_room { held.max(self.promised_room()) } else { held };
+        if from.is_null() && room != 0 {
+            return Err(Errno::FAULT);
+        }
+        let count = self.spool.bytes.push(from, room);
+        if count != 0 {
+            self.owe_no_room();
+        }
+        Ok(count)
+    }
+
+    pub(super) fn owe_no_room(&mut self) {
+        if std::mem::take(&mut self.spool.owes_room) {
+            self.revise();
+        }
+    }
+
+    /// As on plain TCP, the first send to a closed socket succeeds, and draws the reset.
+    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> usize {
+        let count = from.remaining();
+        if count != 0 {
+            from.advance(count);
+            kernel.reset();
+            self.errors.hides_reset = false;
+            self.revise();
+        }
+        count
+    }
+
+    /// Gives what has arrived, or 0 at the end of the stream. Of `flags`, only MSG_PEEK counts.
+    #[inline]
+    pub(super) fn receive(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, flags: i32) -> Result<usize> {
+        let peek = flags & libc::MSG_PEEK != 0;
+        match self.refresh_live_lane() {
+            Some(peer) => self.receive_from_lane(into, peek, peer),
+            None => self.receive_otherwise(kernel, into, peek),
+        }
+    }
+
+    #[inline]
+    fn receive_from_lane(&mut self, into: &mut Sink, peek: bool, peer: Flags) -> Result<usize> {
+        if let Some(lane) = &mut self.lane {
+            if into.remaining() == 0 || into.is_null() {
+                if lane.unread().1 != 0 {
+                    return if into.is_null() { Err(Errno::FAULT) } else { Ok(0) };
+                }
+            } else if let count @ 1.. = lane.read(into, peek) {
+                self.totals.received.bcopy += if peek { 0 } else { count as u64 };
+                return Ok(count);
+            } else if lane.zcopy().is_some_and(|zcopy| zcopy.is_offered()) {
+                return Err(Errno::AGAIN);
+            }
+        }
+        if peer.contains(Flags::ENDED) || self.is_read_shut() { Ok(0) } else { Err(Errno::AGAIN) }
+    }
+
+    fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, peek: bool) -> Result<usize> {
+        self.catch_up(kernel);
+        if self.has_leftover() {
+            if into.is_null() {
+                return Err(Errno::FAULT);
+            }
+            let count = into.fill(self.leftover.as_slice());
+            if !peek {
+                self.consume_leftover(kernel, count);
+            }
+            return Ok(count);
+        }
+        match self.receiving {
+            Receiving::Lane => self.receive_from_lane(into, peek, self.peer_flags()),
+            Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() || self.awaits_only_repeats() => Ok(0),
+            Receiving::Expecting | Receiving::Skipping(_) => Err(Errno::AGAIN),
+            Receiving::Ended if self.errors.pending == Some(Errno::PIPE) => Ok(0),
+            Receiving::Ended => self.take_error().map_or(Ok(0), Err),
+            Receiving::Tcp => match kernel.receive(into, if peek { libc::MSG_PEEK } else { 0 }) {
+                Ok(count @ 1..) if !peek => {
+                    self.tcp.read += count as u64;
+                    self.totals.received.tcp += count as u64;
+                    self.note_traffic(kernel, count);
+                    if self.lane.is_some() {
+                        self.advance(kernel);
+                    }
+                    Ok(count)
+                }
+                Ok(0) => self.take_error().map_or(Ok(0), Err),
+                Err(Errno::AGAIN) if self.is_read_shut() => Ok(0),
+                other => other.map_err(|error| self.show(error)),
+            },
+        }
+    }
+
+    fn consume_leftover(&mut self, kernel: &mut dyn Kernel, count: usize) {
+        self.leftover.pop(count);
+        self.revise();
+        if let Receiving::Skipping(repeated) = &mut self.receiving {
+            *repeated += count as u64;
+            // The sender counts them so.
+            self.totals.received.tcp += count as u64;
+            self.advance(kernel);
+        } else {
+            self.totals.received.bcopy += count as u64;
+        }
+    }
+
+    /// Whether the stream ended on the lane, so that a hand-back brings nothing new.
+    pub(super) fn awaits_only_repeats(&self) -> bool {
+        matches!(self.receiving, Receiving::Skipping(_)) && self.peer_flags().contains(Flags::ENDED)
+    }
+
+    /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them.
+    pub(super) fn has_leftover(&self) -> bool {
+        !self.leftover.is_empty() && self.receiving != Receiving::Expecting
+    }
+
+    pub fn shutdown(&mut self, kernel: &mut dyn Kernel, how: i32) -> Result<()> {
+        let (reading, writing) = match how {
+            libc::SHUT_RD => (true, false),
+            libc::SHUT_WR => (false, true),
+            libc::SHUT_RDWR => (true, true),
+            _ => return Err(Errno::INVAL),
+        };
+        if !self.is_off_lane() {
+            self.advance(kernel);
+        }
+        if self.is_off_lane() {
+            kernel.shutdown(how).or_else(|error| if self.errors.hides_reset { Ok(()) } else { Err(error) })?;
+            self.fin = if writing { Fin::Sent } else { self.fin };
+            self.read_fin = if reading { Fin::Sent } else { self.read_fin };
+            self.give_up(kernel, Reason::HalfClosed);
+        } else {
+            // The kernel must not know yet: it would report an end of stream where a record is still to come.
+            if reading && self.read_fin == Fin::Open {
+                self.read_fin = Fin::Owed;
+            }
+            if writing && self.fin == Fin::Open {
+                self.fin = Fin::Owed;
+                if self.is_live() {
+                    self.end_offer();
+                    self.publish(Flags::ENDED);
+                    self.start_stall_check(kernel);
+                }
+            }
+            self.advance(kernel);
+        }
+        self.note_wake();
+        Ok(())
+    }
+
+    /// Tells the kernel of a SHUT_RD, once no record can come.
+    pub(super) fn shut_reading(&mut self, kernel: &mut dyn Kernel) {
+        if self.read_fin == Fin::Owed && self.is_off_lane() {
+            let _ = kernel.shutdown(libc::SHUT_RD);
+            self.read_fin = Fin::Sent;
+            self.give_up(kernel, Reason::HalfClosed);
+        }
+    }
+}

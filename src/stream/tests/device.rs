@@ -1,0 +1,209 @@
+//! A simulated RDMA device under the real rdma lane. It fails the run where a card would give an error.
+
+#![allow(unsafe_code, reason = "implements the device trait")]
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::cable::{Cable, Port};
+use super::fabric::{Job, QueuePair};
+use super::random::Random;
+use crate::device::{Access, BATCH, Completion, Device, Grant, Keys, Monitored, Region, WorkRequest};
+use crate::lane::rdma::Options;
+use crate::sys::Result;
+use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
+
+/// What one end's device can do, and how its lane is set up.
+#[derive(Clone, Copy, Debug)]
+pub struct Card {
+    grant: Grant,
+    has_windows: bool,
+    /// Whether registrations can be kept for later calls.
+    can_monitor: bool,
+    is_threshold_fixed: bool,
+    largest_piece: usize,
+}
+
+impl Card {
+    /// The smaller queues are so short that a run uses them up.
+    pub fn random_pair(random: &mut Random) -> [Self; 2] {
+        let receives = random.pick(&[24, 24, 128]);
+        [(); 2].map(|()| Self {
+            grant: Grant { sends: random.pick(&[72, 256]), receives, inline: random.pick(&[0, 64, 256]) },
+            has_windows: !random.one_in(3),
+            can_monitor: !random.one_in(3),
+            is_threshold_fixed: !random.one_in(3),
+            largest_piece: random.pick(&[60, 200, 4096]),
+        })
+    }
+
+    pub fn options(self, ring_size: usize) -> Options {
+        Options {
+            ring_size,
+            // Runs in other threads draw on the same budget, and must not change this one's course.
+            locked_memory: usize::MAX / 2,
+            spin: Duration::ZERO,
+            is_threshold_fixed: self.is_threshold_fixed,
+            smallest_target: 16,
+            largest_piece: self.largest_piece,
+        }
+    }
+}
+
+pub struct Simulated {
+    cable: Cable,
+    side: usize,
+    card: Card,
+}
+
+/// A region, or a window's binding.
+pub struct Registered {
+    cable: Cable,
+    side: usize,
+    key: u32,
+}
+
+impl Region for Registered {
+    fn keys(&self) -> Keys {
+        Keys { local: self.key, remote: self.key }
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.cable.wire().ports[self.side].pair.keys.remove(&self.key);
+    }
+}
+
+/// The programs' buffers never move.
+pub struct Unchanging;
+
+impl Monitored for Unchanging {
+    fn is_void(&self) -> bool {
+        false
+    }
+
+    fn is_valid(&self) -> bool {
+        true
+    }
+}
+
+impl Simulated {
+    pub fn new(cable: Cable, side: usize, card: Card) -> Self {
+        Self { cable, side, card }
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Port) -> T) -> T {
+        action(&mut self.cable.wire().ports[self.side])
+    }
+
+    fn new_key(&self) -> Registered {
+        Registered { cable: self.cable.clone(), side: self.side, key: self.with(|port| port.pair.new_key()) }
+    }
+
+    fn enqueue(&self, id: u64, is_signalled: bool, job: Job) {
+        self.with(|port| port.post(id, is_signalled, job, self.card.grant.sends));
+    }
+}
+
+impl Device for Simulated {
+    type Region = Registered;
+    type Window = Option<Registered>;
+    type Monitored = Unchanging;
+
+    fn grant(&self) -> Grant {
+        self.card.grant
+    }
+
+    fn number(&self) -> u32 {
+        self.side as u32
+    }
+
+    fn now(&self) -> Instant {
+        self.cable.wire().now
+    }
+
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Registered> {
+        let region = self.new_key();
+        self.with(|port| port.pair.keys.insert(region.key, (range, access)));
+        Ok(region)
+    }
+
+    fn monitor(&mut self, _: Range<usize>) -> Option<Unchanging> {
+        self.card.can_monitor.then_some(Unchanging)
+    }
+
+    fn can_pin(&self, _: &Range<usize>) -> bool {
+        true
+    }
+
+    fn new_window(&self) -> Option<Self::Window> {
+        self.card.has_windows.then_some(None)
+    }
+
+    unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
+        assert!(requests.len() <= BATCH, "too many requests for one doorbell");
+        for &request in requests {
+            // SAFETY: the caller's promise.
+            let inline = (request.len <= self.card.grant.inline).then(|| unsafe { QueuePair::read(&request) });
+            self.enqueue(request.id, request.is_signalled, Job::Transfer { request, inline });
+        }
+        Ok(())
+    }
+
+    unsafe fn bind(&self, id: u64, window: &mut Self::Window, to: &Registered, range: Range<usize>) -> Result<u32> {
+        let is_bound = |old: &Registered| self.with(|port| port.pair.keys.contains_key(&old.key));
+        assert!(!window.as_ref().is_some_and(is_bound), "a window is bound twice");
+        let key = window.insert(self.new_key()).key;
+        self.enqueue(id, false, Job::Bind { key, region: to.key, range });
+        Ok(key)
+    }
+
+    fn invalidate(&self, id: u64, key: u32) -> Result<()> {
+        self.enqueue(id, true, Job::Invalidate { key });
+        Ok(())
+    }
+
+    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
+        self.with(|port| {
+            assert!(port.pair.allows(local_key, &range, Access::LocalWrite), "a receive outside its region");
+            assert!(port.pair.receives.len() < self.card.grant.receives as usize, "the receive queue overflows");
+            port.pair.receives.push_back(range);
+        });
+        Ok(())
+    }
+
+    fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<> {
+        self.with(|port| port.pair.take_completions()).into_iter()
+    }
+
+    fn bell(&self) -> Fd {
+        Fd::NONE
+    }
+
+    fn arm(&self) {
+        self.with(|port| port.pair.is_armed = true);
+    }
+
+    fn drain_bell(&self) -> bool {
+        self.with(|port| std::mem::take(&mut port.bell).level)
+    }
+
+    fn alarm(&self) -> Fd {
+        Fd::NONE
+    }
+
+    fn stop(&self) {
+        self.with(Port::fail);
+    }
+}
+
+impl Drop for Simulated {
+    fn drop(&mut self) {
+        self.with(|port| {
+            port.fail();
+            port.is_dropped = true;
+        });
+    }
+}

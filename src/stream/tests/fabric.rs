@@ -1,0 +1,195 @@
+//! Two RC queue pairs and the network between them. A request touches memory only when it is carried out, as on a card.
+
+#![allow(unsafe_code, reason = "reads and writes registered memory")]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::cable::{Medium, Port, Signal, Wire};
+use crate::device::{Access, BATCH, Completion, WorkRequest};
+use crate::sys::clock::Instant;
+
+const RETRY_LIMIT: Duration = Duration::from_millis(500);
+
+pub enum Job {
+    /// An inline request has its bytes already.
+    Transfer {
+        request: WorkRequest,
+        inline: Option<Vec<u8>>,
+    },
+    Bind {
+        key: u32,
+        region: u32,
+        range: Range<usize>,
+    },
+    Invalidate {
+        key: u32,
+    },
+}
+
+#[derive(Default)]
+pub struct QueuePair {
+    /// Regions and bound windows.
+    pub keys: BTreeMap<u32, (Range<usize>, Access)>,
+    pub receives: VecDeque<Range<usize>>,
+    pub is_armed: bool,
+    /// How many of its requests only asked for a completion.
+    pub empty_requests: u32,
+    last_key: u32,
+    /// Jobs that are not carried out yet, each with its id if it is signalled.
+    jobs: VecDeque<(Job, Option<u64>)>,
+    /// Signalled jobs whose acknowledgement is on its way.
+    unacknowledged: VecDeque<u64>,
+    /// The ids that hold a place in the send queue, until a later completion is polled.
+    occupants: VecDeque<u64>,
+    completions: VecDeque<Completion>,
+    fails_at: Option<Instant>,
+    has_failed: bool,
+}
+
+impl QueuePair {
+    pub fn new_key(&mut self) -> u32 {
+        self.last_key += 1;
+        self.last_key
+    }
+
+    pub fn allows(&self, key: u32, range: &Range<usize>, needed: Access) -> bool {
+        self.keys.get(&key).is_some_and(|(whole, access)| {
+            whole.start <= range.start && range.end <= whole.end && (needed == Access::Read || needed == *access)
+        })
+    }
+
+    /// # Safety
+    /// The request's memory is readable.
+    pub unsafe fn read(request: &WorkRequest) -> Vec<u8> {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(request.start as *const u8, request.len as usize) }.to_vec()
+    }
+
+    pub fn take_completions(&mut self) -> Vec<Completion> {
+        let batch: Vec<_> = self.completions.drain(..self.completions.len().min(BATCH)).collect();
+        for completion in &batch {
+            if let Completion::Sent { id } = completion {
+                self.occupants.retain(|occupant| occupant > id);
+            }
+        }
+        batch
+    }
+}
+
+impl Port {
+    pub fn post(&mut self, id: u64, is_signalled: bool, job: Job, depth: u32) {
+        if let Job::Transfer { request: WorkRequest { len, remote: Some(_), immediate, .. }, .. } = job {
+            self.has_sent_payload |= len != 0;
+            self.pair.empty_requests += u32::from(len == 0 && immediate.is_none());
+        }
+        assert!(self.pair.occupants.len() < depth as usize, "the send queue overflows");
+        self.pair.occupants.push_back(id);
+        self.pair.jobs.push_back((job, is_signalled.then_some(id)));
+    }
+
+    pub fn complete(&mut self, completion: Completion) {
+        self.pair.completions.push_back(completion);
+        if std::mem::take(&mut self.pair.is_armed) {
+            self.bell = Signal::RAISED;
+        }
+    }
+
+    /// The receives that are flushed ring the bell.
+    pub fn fail(&mut self) {
+        self.pair.has_failed = true;
+        self.complete(Completion::Failed);
+    }
+
+    /// Takes a request from the peer.
+    fn accept(&mut self, request: &WorkRequest, bytes: &[u8]) {
+        let receive = request.immediate.map(|_| self.pair.receives.pop_front().expect("a request without credit"));
+        let (start, len) = match (request.remote, receive) {
+            (Some((address, key)), _) => {
+                let range = address as usize..address as usize + bytes.len();
+                assert!(
+                    range.is_empty() || self.pair.allows(key, &range, Access::RemoteWrite),
+                    "a write without access"
+                );
+                (range.start, request.len)
+            }
+            (None, receive) => {
+                (receive.filter(|slot| slot.len() >= bytes.len()).expect("a send has a slot").start, request.len)
+            }
+        };
+        // SAFETY: the lane has registered the memory, and so promised that it is writable.
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), start as *mut u8, bytes.len()) };
+        match (request.remote, request.immediate) {
+            (Some(_), Some(immediate)) => self.complete(Completion::Written { len, immediate }),
+            (None, Some(immediate)) => self.complete(Completion::Received { len, immediate }),
+            (_, None) => {}
+        }
+    }
+}
+
+/// Something that the network can do next, for one side.
+#[derive(Clone, Copy, Debug)]
+pub enum Move {
+    Deliver(usize),
+    Acknowledge(usize),
+    Disconnect(usize),
+    TimeOut(usize),
+}
+
+impl Wire {
+    /// Lists what can happen now, and returns when that may change by itself.
+    pub fn moves(&mut self, mut list: impl FnMut(Move)) -> Option<Instant> {
+        for side in (0..2).filter(|_| self.medium == Medium::Rdma) {
+            let (peer_has_failed, peer_is_dropped) =
+                (self.ports[1 - side].pair.has_failed, self.ports[1 - side].is_dropped);
+            let Port { pair, alarm, is_dropped, .. } = &mut self.ports[side];
+            let (has_job, awaits_answer) = (!pair.jobs.is_empty(), !pair.unacknowledged.is_empty());
+            let is_connected = !self.is_cut && !pair.has_failed;
+            let (can_deliver, can_acknowledge) =
+                (has_job && is_connected && !peer_has_failed, awaits_answer && is_connected);
+            let is_stuck = (has_job || awaits_answer) && !pair.has_failed && !can_deliver && !can_acknowledge;
+            pair.fails_at = is_stuck.then(|| pair.fails_at.unwrap_or(self.now + RETRY_LIMIT));
+            let moves = [
+                (can_deliver, Move::Deliver(side)),
+                (can_acknowledge, Move::Acknowledge(side)),
+                (peer_is_dropped && !*is_dropped && !alarm.level && !self.is_cut, Move::Disconnect(side)),
+                (pair.fails_at.is_some_and(|time| time <= self.now), Move::TimeOut(side)),
+            ];
+            moves.into_iter().filter(|possible| possible.0).for_each(|possible| list(possible.1));
+        }
+        Instant::earliest(self.ports[0].pair.fails_at, self.ports[1].pair.fails_at)
+    }
+
+    pub fn make(&mut self, chosen: Move) {
+        match chosen {
+            Move::Deliver(side) => self.carry_out(side),
+            Move::Acknowledge(side) => {
+                let id = self.ports[side].pair.unacknowledged.pop_front().expect("an answer is on its way");
+                self.ports[side].complete(Completion::Sent { id });
+            }
+            Move::Disconnect(side) => self.ports[side].alarm = Signal::RAISED,
+            Move::TimeOut(side) => self.ports[side].fail(),
+        }
+    }
+
+    fn carry_out(&mut self, side: usize) {
+        let [Port { pair, .. }, peer] = self.ports.get_disjoint_mut([side, 1 - side]).expect("the sides differ");
+        let (job, signalled) = pair.jobs.pop_front().expect("a job is waiting");
+        pair.unacknowledged.extend(signalled);
+        match job {
+            Job::Transfer { request, inline: Some(bytes) } => peer.accept(&request, &bytes),
+            Job::Transfer { request, inline: None } => {
+                let range = request.start..request.start + request.len as usize;
+                assert!(pair.allows(request.local_key, &range, Access::Read), "a read of unregistered memory");
+                // SAFETY: the lane has registered the memory, and so promised that it is readable.
+                peer.accept(&request, &unsafe { QueuePair::read(&request) });
+            }
+            Job::Bind { key, region, range } => {
+                assert!(pair.allows(region, &range, Access::Windows), "a window outside its region");
+                pair.keys.insert(key, (range, Access::RemoteWrite));
+            }
+            Job::Invalidate { key } => assert!(pair.keys.remove(&key).is_some(), "an invalidation of no window"),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What an operation says when it cannot go on. The operation itself never waits.
+
+use crate::sys::clock::Instant;
+use crate::sys::poll::Events;
+
+/// Any change of the stream's revision ends each of these too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// Data or room. This is where a call on TCP would block, or give EAGAIN.
+    Ready(Events),
+    /// More bytes than those that a peek has left in place. The kernel socket's readiness says nothing of them.
+    MoreData,
+    /// The peer's answer to an offer. The caller's buffer is lent, so it must try again until that is over.
+    Offer(Instant),
+    /// The end of a transfer that has begun. The caller's buffer is lent.
+    Transfer(Option<Instant>),
+    /// Bytes that were on offer, and so made the socket readable, and now come another way.
+    Promise(Instant),
+    /// Only a change of state.
+    Change(Option<Instant>),
+}
+
+impl Wait {
+    pub fn events(self) -> Events {
+        match self {
+            Self::Ready(events) => events,
+            Self::MoreData | Self::Promise(_) => Events::IN,
+            Self::Offer(_) | Self::Transfer(_) | Self::Change(_) => Events::empty(),
+        }
+    }
+
+    /// When to try again at the latest.
+    pub fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Ready(_) | Self::MoreData => None,
+            Self::Offer(until) | Self::Promise(until) => Some(until),
+            Self::Transfer(until) | Self::Change(until) => until,
+        }
+    }
+
+    /// Whether a call on TCP would block here too, so that its time-out and signals apply.
+    pub fn is_like_tcp(self) -> bool {
+        matches!(self, Self::Ready(_) | Self::MoreData)
+    }
+
+    pub fn is_loan(self) -> bool {
+        matches!(self, Self::Offer(_) | Self::Transfer(_))
+    }
+}
+
+/// The outcome of one try at a send or a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// The bytes that it has moved. The caller passes over them.
+    pub count: usize,
+    /// What the next try must wait for.
+    pub wait: Option<Wait>,
+}
+
+impl Progress {
+    pub fn moved(count: usize) -> Self {
+        Self { count, wait: None }
+    }
+
+    pub fn waiting(wait: Wait) -> Self {
+        Self { count: 0, wait: Some(wait) }
+    }
+}

@@ -1,0 +1,56 @@
+//! The library's own use of epoll.
+
+#![allow(unsafe_code, reason = "passes the kernel's layout to rustix")]
+
+use std::time::Duration;
+
+pub use rustix::event::epoll::EventFlags as EpollFlags;
+use rustix::event::{Timespec, epoll};
+
+use super::Result;
+use super::fd::Fd;
+use super::private::PrivateFd;
+
+/// `struct epoll_event`. rustix's holds a pointer, and so cannot pass between threads.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[cfg_attr(target_arch = "x86_64", repr(packed))]
+pub struct EpollEvent {
+    pub flags: EpollFlags,
+    pub data: u64,
+}
+
+const _: () = assert!(size_of::<EpollEvent>() == size_of::<epoll::Event>());
+
+impl EpollEvent {
+    pub const UNUSED: Self = Self { flags: EpollFlags::empty(), data: 0 };
+}
+
+pub fn create() -> Result<PrivateFd> {
+    PrivateFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
+}
+
+pub fn add(set: Fd, fd: Fd, flags: EpollFlags, data: u64) -> Result<()> {
+    Ok(epoll::add(set, fd, epoll::EventData::new_u64(data), flags)?)
+}
+
+pub fn modify(set: Fd, fd: Fd, flags: EpollFlags, data: u64) -> Result<()> {
+    Ok(epoll::modify(set, fd, epoll::EventData::new_u64(data), flags)?)
+}
+
+pub fn add_or_modify(set: Fd, fd: Fd, flags: EpollFlags, data: u64) -> Result<()> {
+    add(set, fd, flags, data).or_else(|_| modify(set, fd, flags, data))
+}
+
+pub fn remove(set: Fd, fd: Fd) {
+    let _ = epoll::delete(set, fd);
+}
+
+/// Waits for events. The limit is rounded up to milliseconds, and cut down to a day.
+pub fn wait(set: Fd, events: &mut [EpollEvent], limit: Option<Duration>) -> Result<usize> {
+    const DAY: Duration = Duration::from_secs(86_400);
+    let limit = limit.and_then(|limit| Timespec::try_from(limit.min(DAY)).ok());
+    // SAFETY: both types have the kernel's layout, and any bytes are valid for both.
+    let events = unsafe { &mut *(std::ptr::from_mut(events) as *mut [epoll::Event]) };
+    Ok(epoll::wait(set, events, limit.as_ref())?)
+}
