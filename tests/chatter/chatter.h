@@ -25,6 +25,8 @@ extern struct settings {
   // How many conversations go on at once.
   size_t width;
   uint64_t seed;
+  // Stretches every pause, for a bed on which a lane takes longer to come.
+  size_t slowness;
   int listener;
   struct addrinfo *address;
 } settings;

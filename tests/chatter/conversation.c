@@ -32,7 +32,7 @@ void fail(const struct conversation *talk, const char *what) {
 }
 
 static void think(struct conversation *talk) {
-  if (below(talk, 2)) talk->thinks_until = now_us() + some_size(talk, LONGEST_THOUGHT_BITS);
+  if (below(talk, 2)) talk->thinks_until = now_us() + settings.slowness * some_size(talk, LONGEST_THOUGHT_BITS);
 }
 
 static void request_more(struct conversation *talk) {

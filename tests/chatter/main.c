@@ -1,5 +1,5 @@
-// chatter serve WAY ADDRESS PORT WIDTH SEED
-// chatter ask WAY ADDRESS PORT WIDTH SEED SECONDS
+// chatter serve WAY ADDRESS PORT WIDTH SEED SLOWNESS
+// chatter ask WAY ADDRESS PORT WIDTH SEED SLOWNESS SECONDS
 // Both ends need the same seed. The ways to wait are in loops.c and workers.c. A client prints its counts as JSON.
 #include <netdb.h>
 #include <netinet/in.h>
@@ -48,11 +48,13 @@ void count_conversation(size_t bytes, bool has_left_tcp) {
 
 int main(int argc, char **argv) {
   settings.is_server = argc > 1 && strcmp(argv[1], "serve") == 0;
-  if (argc != (settings.is_server ? 7 : 8)) errx(2, "usage: chatter serve|ask WAY ADDRESS PORT WIDTH SEED [SECONDS]");
+  if (argc != (settings.is_server ? 8 : 9))
+    errx(2, "usage: chatter serve|ask WAY ADDRESS PORT WIDTH SEED SLOWNESS [SECONDS]");
   struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
   if (getaddrinfo(argv[3], argv[4], &hints, &settings.address)) errx(2, "bad address %s %s", argv[3], argv[4]);
   settings.width = strtoul(argv[5], NULL, 10);
   settings.seed = strtoull(argv[6], NULL, 10);
+  settings.slowness = strtoul(argv[7], NULL, 10);
   counts = mmap(NULL, sizeof *counts, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   signal(SIGPIPE, SIG_IGN);
   if (settings.is_server) {
@@ -60,7 +62,7 @@ int main(int argc, char **argv) {
     CHECK(bind(settings.listener, settings.address->ai_addr, settings.address->ai_addrlen));
     CHECK(listen(settings.listener, SOMAXCONN));
   } else {
-    last_start = now_us() + atof(argv[7]) * 1e6;
+    last_start = now_us() + atof(argv[8]) * 1e6;
   }
   if (!run_loop(argv[2]) && !run_workers(argv[2])) errx(2, "no way '%s'", argv[2]);
   printf("{\"bytes\": %zu, \"conversations\": %zu, \"left_tcp\": %zu}\n", counts->bytes, counts->conversations,

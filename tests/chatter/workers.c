@@ -97,11 +97,16 @@ static void by_threads(int fd) {
   munmap(duplex, sizeof *duplex);
 }
 
-static void by_split(int fd) {
+// Half of the conversations are shared late, so that a lane has had the time to come. Both ends know the total.
+static struct conversation begin_alone(int fd) {
   struct conversation talk = begin(fd);
-  // Half of the conversations are split late, so that a lane has had the time to come. Both ends know the total.
   do take_steps(&talk);
   while (talk.total % 2 && talk.received < talk.total / 4 * 3);
+  return talk;
+}
+
+static void by_split(int fd) {
+  struct conversation talk = begin_alone(fd);
   struct duplex *duplex = new_duplex(talk);
   pid_t reader = CHECK(fork());
   if (reader == 0) {
@@ -119,7 +124,7 @@ static void by_split(int fd) {
 
 static void by_turns(int fd) {
   struct conversation *talk = shared_memory(sizeof *talk);
-  for (*talk = begin(fd); take_steps(talk), !is_over(talk);) {
+  for (*talk = begin_alone(fd); !is_over(talk); take_steps(talk)) {
     pid_t child = CHECK(fork());
     if (child == 0) {
       alarm(STALL_SECONDS);

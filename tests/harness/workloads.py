@@ -95,3 +95,13 @@ def talk(bed: Bed, server: str, client: str, *arguments: Any, **options: Any) ->
     """As `start_talk`, and insists that both succeed."""
     for process in reversed(start_talk(bed, server, client, *arguments, **options)):
         process.wait()
+
+
+def ttcp(
+    bed: Bed, size: int, count: int, options: str = "", mode: Mode = Mode.EAGER, env: dict[str, str] | None = None
+) -> tuple[Any, Any]:
+    """Gives the sender's and the receiver's results."""
+    common = f"-s -p {bed.port} -l {size} --verify --json {options}"
+    receiver = bed.server.start(f"sidelane ttcp -r {common}", mode, port=bed.port, env=env)
+    sender = bed.client.run(f"sidelane ttcp -t {bed.address} -n {count} {common}", mode, env=env)
+    return sender.json(), receiver.wait().json()

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness import MIB, Mode
-from test_fallback import BAD_RULES, RDMA_LIBRARIES
+from harness.obstacles import BAD_RULES, RDMA_LIBRARIES
 
 
 def doctor(bed, options="", wrapper="", status=0):

@@ -3,8 +3,8 @@
 import pytest
 
 from harness import KIB, LIBRARY, MIB
-from lending import FORCED, zcopy_bytes
-from test_ttcp import ttcp
+from harness.lending import FORCED, zcopy_bytes
+from harness.workloads import ttcp
 
 pytestmark = pytest.mark.lanes("rdma")
 

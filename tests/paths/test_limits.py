@@ -49,6 +49,7 @@ def count_under_limits(bed, memlock, steps):
     return counts
 
 
+@pytest.mark.slow
 @either_memlock
 def test_as_many_connections_work_as_on_tcp(bed, memlock):
     on_tcp, ours = count_under_limits(bed, memlock, f"crowd {{target}} {DESCRIPTORS} 100 crowd-echo 100 crowd-close")

@@ -2,54 +2,14 @@
 
 import pytest
 
-from harness import KIB, eventually
-from harness.workloads import PROBE, start_talk, talk
+from harness import KIB
+from harness.links import CUT, HEAL, RDMA_MTU, TURN, assert_ends_whole, await_stream_on_tcp, reaches_rdma, start_stream
+from harness.workloads import PROBE, talk
 
 pytestmark = pytest.mark.lanes("rdma")
 
 CUTS = 20
-RETURN_SECONDS = 60
-TURN = 16 * KIB
-# So much traffic on one path, with none on the other, shows where the stream is.
-WINDOW = 4 * TURN
-RDMA_MTU = 4096
-
-CUT = (
-    "tc filter add dev eth0 ingress pref 3 protocol ip u32"
-    " match ip protocol 17 0xff match ip dport 4791 0xffff action drop"
-)
-HEAL = "tc filter del dev eth0 ingress pref 3"
 ADD_DEVICE = "[ -e /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0; chmod 666 /dev/infiniband/*"
-
-
-def start_stream(bed):
-    return start_talk(bed, *[f"duplex {TURN} stop post end"] * 2)
-
-
-def await_stream_on_tcp(bed):
-    before = bed.traffic().tcp_bytes
-    # A hand-back repeats up to one turn each way, even if the stream then stands still.
-    assert eventually(lambda: bed.traffic().tcp_bytes - before > 2 * WINDOW, bed.server.seconds), "TCP stays idle"
-
-
-def reaches_rdma(bed):
-    start = bed.traffic()
-
-    def window_has_passed():
-        nonlocal start
-        now = bed.traffic()
-        if now.tcp_bytes - start.tcp_bytes > KIB:
-            start = now
-        return (now.rdma_packets - start.rdma_packets) * RDMA_MTU > 2 * WINDOW
-
-    return eventually(window_has_passed, RETURN_SECONDS)
-
-
-def assert_ends_whole(bed, processes):
-    bed.client.write("stop", "")
-    server, client = (process.wait().end.posted("end") for process in processes)
-    assert (server["received"], server["ending"]) == (client["sent"], "eof")
-    assert (client["received"], client["ending"]) == (server["sent"], "eof")
 
 
 @pytest.mark.slow

@@ -3,18 +3,11 @@
 import pytest
 
 from harness import KIB, MIB, Mode
+from harness.workloads import ttcp
 
 ZCOPY_THRESHOLD = 64 * KIB
 RING_SIZE = 256 * KIB
 SIZES = [1, 7, 4 * KIB, *(limit + step for limit in (ZCOPY_THRESHOLD, RING_SIZE) for step in (-1, 0, 1)), MIB, 16 * MIB]
-
-
-def ttcp(bed, size, count, options="", mode=Mode.EAGER, env=None):
-    """Gives the sender's and the receiver's results."""
-    common = f"-s -p {bed.port} -l {size} --verify --json {options}"
-    receiver = bed.server.start(f"sidelane ttcp -r {common}", mode, port=bed.port, env=env)
-    sender = bed.client.run(f"sidelane ttcp -t {bed.address} -n {count} {common}", mode, env=env)
-    return sender.json(), receiver.wait().json()
 
 
 @pytest.mark.parametrize("size", SIZES)

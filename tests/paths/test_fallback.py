@@ -5,12 +5,11 @@ import re
 import pytest
 
 from harness import KIB, Mode
+from harness.obstacles import BAD_RULES, RDMA_LIBRARIES
 from harness.workloads import talk
 
 SIZE = 256 * KIB
 SERVER, CLIENT = f"recv {SIZE} send {SIZE} eof", f"send {SIZE} recv {SIZE}"
-RDMA_LIBRARIES = "/usr/lib/*/libibverbs.so.1.* /usr/lib/*/librdmacm.so.1.*"
-BAD_RULES = "# The third line is wrong.\nuse both client * *:*\nuse both server * *:70000\n"
 
 
 def assert_tcp_because(bed, reason):

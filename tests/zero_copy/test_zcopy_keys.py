@@ -3,7 +3,7 @@
 import pytest
 
 from harness import KIB, Mode
-from lending import without_windows, zcopy_bytes
+from harness.lending import without_windows, zcopy_bytes
 
 pytestmark = pytest.mark.lanes("rdma")
 

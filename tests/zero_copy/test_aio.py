@@ -3,8 +3,8 @@
 import pytest
 
 from harness import KIB, MIB
-from lending import finish, lend, start_lend, zcopy_bytes
-from test_ttcp import ttcp
+from harness.lending import finish, lend, start_lend, zcopy_bytes
+from harness.workloads import ttcp
 
 SIZE = 256 * KIB
 SMALL = 1000

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import MIB, ROOT, Mode
-from test_fallback import RDMA_LIBRARIES
+from harness.obstacles import RDMA_LIBRARIES
 
 pytestmark = pytest.mark.lanes("shm")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from harness import KIB, MIB, eventually
-from lending import finish, lend, start_lend, zcopy_bytes
-from test_link_faults import CUT, HEAL
+from harness.lending import finish, lend, start_lend, zcopy_bytes
+from harness.links import CUT, HEAL
 
 pytestmark = pytest.mark.lanes("rdma")
 

@@ -6,7 +6,7 @@
 import pytest
 
 from harness import KIB, MIB
-from lending import FORCED, lend, without_windows, zcopy_bytes
+from harness.lending import FORCED, lend, without_windows, zcopy_bytes
 
 pytestmark = pytest.mark.lanes("rdma")
 

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.lanes(), pytest.mark.variants(*ON_SHM)]
 
 def chatter(bed, way, width, mode=Mode.LAZY, wrapper=""):
     """Gives the client's counts."""
-    common = f"{way} {bed.address} {bed.port} {width} {bed.seed}"
+    common = f"{way} {bed.address} {bed.port} {width} {bed.seed} {bed.size(shm=1, rdma=20)}"
     server = bed.server.start(f"{wrapper} chatter serve {common}", mode, port=bed.port)
     counts = bed.client.run(f"{wrapper} chatter ask {common} {bed.size(shm=1, rdma=8)}", mode).json()
     assert (server.status(seconds=0.1), server.stderr) == (None, "")

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from harness import KIB, ROOT, Mode, eventually
+from harness.links import CUT, HEAL, assert_ends_whole, reaches_rdma, start_stream
 from harness.workloads import PROBE, start_talk, talk
-from test_link_faults import CUT, HEAL, assert_ends_whole, reaches_rdma, start_stream
 
 # What provoke.py does for each reason, and how its connection starts.
 DEEDS = {
@@ -22,16 +22,16 @@ DEEDS = {
     "idle": ("fall_idle", Mode.EAGER),
 }
 ELSEWHERE = {
-    "test_bad_peers.py": ["bad-peer"],
-    "test_escape_routes.py": ["passed", "splice"],
-    "test_escapes.py": ["exec", "forked", "stdio"],
-    "test_fallback.py": [
+    "paths/test_bad_peers.py": ["bad-peer"],
+    "processes/test_escape_routes.py": ["passed", "splice"],
+    "processes/test_escapes.py": ["exec", "forked", "stdio"],
+    "paths/test_fallback.py": [
         *["no-rule", "rule", "bad-config", "short-lived"],
         *["no-rdma-library", "no-rdma-device", "no-rdma-route"],
     ],
-    "test_orderings.py": ["stalled"],
-    "test_pairings.py": ["no-answer"],
-    "test_settings.py": ["remote-peer", "no-resources"],
+    "sockets/test_orderings.py": ["stalled"],
+    "paths/test_pairings.py": ["no-answer"],
+    "configuration/test_settings.py": ["remote-peer", "no-resources"],
 }
 
 

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from harness import KIB, MIB, Mode, eventually
+from harness.lending import start_lend, zcopy_bytes
 from harness.workloads import PROBE, start_talk
-from lending import start_lend, zcopy_bytes
 
 
 def start_tap(process, options=""):
