@@ -126,7 +126,11 @@ impl Connection {
         }
         let is_last = self.close();
         let fate = |if_last| if is_last { if_last } else { Fate::StaysWithRelative };
-        if !self.is_unsettled() {
+        if !self.is_unsettled() && self.options.may_linger() {
+            // The kernel's close may sleep, so it must not come under the lock.
+            let _ = self.close_descriptor(fd, fate(Fate::Closes), || Ok(0));
+            Closure::ByKernel
+        } else if !self.is_unsettled() {
             Closure::Now(fate(Fate::Closes), None)
         } else if self.keep_open() {
             Closure::Now(fate(Fate::StaysWithLibrary), self.tcp.stop_lingering())

@@ -26,6 +26,8 @@ pub struct Options {
     /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
     low_water: usize,
     kernel_low_water: usize,
+    /// Whether the program has set SO_LINGER, so that the kernel's close may block.
+    may_linger: bool,
     pub(super) blocking: Blocking,
 }
 
@@ -38,6 +40,7 @@ impl Options {
             send_limit: usize::MAX,
             low_water: 1,
             kernel_low_water: 1,
+            may_linger: false,
             blocking: Blocking::new(is_nonblocking),
         }
     }
@@ -59,6 +62,10 @@ impl Options {
     #[inline]
     pub fn low_water(&self) -> usize {
         self.low_water
+    }
+
+    pub(super) fn may_linger(&self) -> bool {
+        self.may_linger
     }
 
     pub(super) fn send_limit(&self) -> usize {
@@ -125,6 +132,7 @@ impl Connection {
 
     /// The program has set SO_LINGER in the kernel.
     pub fn note_linger(&mut self) {
+        self.options.may_linger = true;
         self.tcp.note_program_linger();
     }
 

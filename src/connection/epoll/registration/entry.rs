@@ -1,0 +1,193 @@
+//! A registration's entry in the kernel's set.
+//!
+//! The kernel takes every EPOLL_CTL_MOD as a new edge, and as re-arming. So the library remembers what it last reported
+//! for a registration, and gives one back to the kernel only at a moment when that causes no event.
+
+use crate::stream::Stream;
+use crate::sys::Result;
+use crate::sys::epoll;
+use crate::sys::epoll::EpollFlags;
+use super::{Heat, Judge, MUTE, Registration};
+use crate::connection::epoll::{Cookie, SetState};
+
+/// In `changed_in`, until the kernel's entry has been changed.
+const CHANGING: u64 = u64::MAX;
+
+/// What the kernel's set has for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum KernelEntry {
+    Absent,
+    Known(EpollFlags),
+    /// There is one, and the next update writes it anew.
+    Stale,
+    /// That is the parent's business, and is left alone.
+    Inherited {
+        is_absent: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    Unseen,
+    /// A nested set was readable for an edge of the kernel's, and an outer wait may have said so. The stream owes it now.
+    SwallowedEdge,
+}
+
+impl Registration {
+    /// The kernel never sees EPOLLEXCLUSIVE on a cookie, since that forbids MOD. It allows more than one waiter to wake.
+    fn plain_flags(&self) -> EpollFlags {
+        if self.is_armed() { self.flags() - EpollFlags::EXCLUSIVE } else { MUTE }
+    }
+
+    /// `None` is for no entry at all: even a mute one could make a nested set readable.
+    pub(super) fn kernel_flags(&self, stream: Option<&Stream>) -> Option<EpollFlags> {
+        match (self.judge, self.entry) {
+            // The kernel has disarmed it.
+            (Judge::Kernel, KernelEntry::Known(old)) if !self.is_armed() && old.contains(EpollFlags::ONESHOT) => {
+                Some(old)
+            }
+            _ if (self.judge == Judge::Stream || !self.is_armed()) && self.set.is_nested() => None,
+            (Judge::Stream, _) => {
+                Some((self.wanted() & stream.map(Stream::delegated).unwrap_or_default()).to_epoll() | EpollFlags::ET)
+            }
+            (Judge::Kernel | Judge::KernelAfterChange, _) => Some(self.plain_flags()),
+        }
+    }
+
+    pub(super) fn write_entry(&self, set: &SetState, flags: EpollFlags, data: u64) -> Result<()> {
+        let write = if self.is_absent() { epoll::add_or_modify } else { epoll::modify };
+        write(set.fd(), self.fd, flags, data)
+    }
+
+    pub(super) fn add_to_kernel(&mut self, flags: EpollFlags) -> Result<()> {
+        epoll::add(self.set.lock().fd(), self.fd, flags, Cookie::Socket(self.fd).encode())?;
+        self.entry =
+            if self.is_own() { KernelEntry::Known(flags) } else { KernelEntry::Inherited { is_absent: false } };
+        Ok(())
+    }
+
+    pub(super) fn forget_kernel_entry(&mut self) {
+        if let KernelEntry::Known(_) = self.entry {
+            self.entry = KernelEntry::Stale;
+        }
+    }
+
+    /// This process is to use the set, which another may have changed.
+    pub fn take_over(&mut self) {
+        self.entry = if self.is_absent() { KernelEntry::Absent } else { KernelEntry::Stale };
+        self.bell_of_lane = None;
+    }
+
+    /// Call [`Registration::update_kernel`] next. In this order no wait can find the member neither hot nor in the kernel.
+    pub fn set_judge(&mut self, needs_stream: bool) {
+        match (self.judge == Judge::Stream, needs_stream || self.is_detached()) {
+            (false, true) => {
+                let _ = self.set.lock().prepare_wake();
+                self.judge = Judge::Stream;
+                self.heat();
+            }
+            (true, false) => {
+                // In a nested set the moment has been chosen so that any event has a cause.
+                let is_doubted = self.would_repeat() && !self.set.is_nested();
+                self.judge = if is_doubted { Judge::KernelAfterChange } else { Judge::Kernel };
+                self.changed_in = CHANGING;
+                self.forget_kernel_entry();
+            }
+            _ => {}
+        }
+    }
+
+    pub fn update_kernel(&mut self, stream: Option<&Stream>) -> Change {
+        if !self.is_own() {
+            return Change::Unseen;
+        }
+        let mut change = Change::Unseen;
+        match self.kernel_flags(stream) {
+            _ if self.is_detached() => {}
+            Some(flags) if self.entry != KernelEntry::Known(flags) => self.change_entry(flags),
+            None if !self.is_absent() => change = self.withdraw_entry(),
+            _ => {}
+        }
+        if self.judge == Judge::Stream {
+            stream.into_iter().for_each(|stream| self.update_bell(stream));
+        } else {
+            self.show(None);
+        }
+        change
+    }
+
+    fn change_entry(&mut self, flags: EpollFlags) {
+        let mut set = self.set.lock();
+        if self.write_entry(&set, flags, Cookie::Socket(self.fd).encode()).is_ok() {
+            self.entry = KernelEntry::Known(flags);
+        }
+        if self.changed_in == CHANGING {
+            self.changed_in = set.waits;
+            set.returns += 1;
+        }
+    }
+
+    fn withdraw_entry(&mut self) -> Change {
+        let set = self.set.lock();
+        let was_readable = self.would_repeat() && set.is_readable();
+        epoll::remove(set.fd(), self.fd);
+        self.entry = KernelEntry::Absent;
+        if !was_readable || set.is_readable() {
+            return Change::Unseen;
+        }
+        self.reported = None;
+        Change::SwallowedEdge
+    }
+
+    /// The bell stays in the set as long as the lane lives. It rings only for someone who has armed it. It also rings
+    /// for news that the program has no event for, so a nested set must not hold it.
+    fn update_bell(&mut self, stream: &Stream) {
+        let lane = stream.lane_number().filter(|_| !self.set.is_nested());
+        let old = std::mem::replace(&mut self.bell_of_lane, lane);
+        if old.is_some() && old == lane {
+            return;
+        }
+        let mut set = self.set.lock();
+        let _ = set.prepare_wake();
+        let cookie = Cookie::Bell(self.handle.index()).encode();
+        match stream.bell().filter(|_| old != lane) {
+            Some(bell) if lane.is_some() => {
+                _ = epoll::add_or_modify(set.fd(), bell, EpollFlags::IN | EpollFlags::ET, cookie)
+            }
+            Some(bell) => epoll::remove(set.fd(), bell),
+            None => {}
+        }
+    }
+
+    /// Leaves the registration to the kernel, with the program's own data.
+    pub fn give_back(&self) {
+        let _ = self.write_entry(&self.set.lock(), self.plain_flags(), self.wanted.data);
+    }
+
+    pub fn leave_mute_entry(mut self) {
+        if self.is_absent() {
+            let _ = self.add_to_kernel(MUTE);
+        }
+    }
+
+    pub fn remove_from_kernel(&self) {
+        epoll::remove(self.set.lock().fd(), self.fd);
+    }
+
+    /// Registers another socket that has been put behind the descriptor.
+    pub fn add_again(&mut self) {
+        self.reported = None;
+        let _ = self.add_to_kernel(self.plain_flags());
+    }
+
+    /// The set has forgotten its hot members and what they showed.
+    pub fn reset_in_child(&mut self, needs_stream: bool) {
+        self.heat = Heat::Cold;
+        self.shown = None;
+        self.entry = KernelEntry::Inherited { is_absent: self.is_absent() };
+        if needs_stream {
+            self.judge = Judge::Stream;
+        }
+        self.heat();
+    }
+}
