@@ -1,5 +1,6 @@
 // Makes connections, and brings them into known states.
 #include <err.h>
+#include <linux/sock_diag.h>
 #include <netdb.h>
 
 #include "suite.h"
@@ -91,10 +92,19 @@ static size_t send_until_refused(int fd) {
   return total;
 }
 
-// Late acknowledgements make room again, so the socket is full only after a pause in which it took nothing.
+// Whether the kernel's socket holds some bytes, and would take more.
+static bool is_partly_full(int fd) {
+  uint32_t memory[SK_MEMINFO_VARS];
+  MUST(getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){sizeof memory}));
+  return memory[SK_MEMINFO_WMEM_QUEUED] > 0 && memory[SK_MEMINFO_WMEM_QUEUED] < memory[SK_MEMINFO_SNDBUF];
+}
+
+// Late acknowledgements make room again, so the socket is full only after a pause in which it took nothing. A switch
+// that is being tried refuses that last bit of room, so the kernel must agree.
 size_t fill(int fd) {
   size_t total = 0;
-  for (size_t count; (count = send_until_refused(fd)) > 0; usleep(2 * BRIEF_MS * 1000)) total += count;
+  for (size_t count; (count = send_until_refused(fd)) > 0 || is_partly_full(fd); usleep(2 * BRIEF_MS * 1000))
+    total += count;
   return total;
 }
 
