@@ -44,6 +44,8 @@ bitflags::bitflags! {
     pub struct Capabilities: u32 {
         /// It can open the program's buffers for zero copy.
         const TAKES_OFFERS = 1;
+/// It gives its requests a [`Turn`], if the peer does too.
+const COUNTS_TURNS = 1 << 1;
     }
 }
 
@@ -111,6 +113,33 @@ impl Credit {
 
     pub fn decode(bits: u32) -> Self {
         Self { bytes: bits & 0xff_ffff, receives: bits >> 24 }
+    }
+}
+
+/// A request's number modulo 4, in the top bits of the immediate data.
+///
+/// After two time-outs in a row, Soft-RoCE can carry the last request out a second time. Its bytes would count twice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Turn(u32);
+
+impl Turn {
+    /// What is left of [`Credit::receives`].
+    pub const MOST_RECEIVES: u32 = 63;
+    const STEP: u32 = 1 << 30;
+
+    /// Adds this turn to the immediate data, and moves on to the next.
+    pub fn stamp(&mut self, immediate: u32) -> u32 {
+        let next = Self(self.0.wrapping_add(Self::STEP));
+        immediate | std::mem::replace(self, next).0
+    }
+
+    /// Gives the immediate data without its turn, and moves on, if it is this turn.
+    pub fn accept(&mut self, immediate: u32) -> Option<u32> {
+        let bare = immediate % Self::STEP;
+        (immediate - bare == self.0).then(|| {
+            self.stamp(bare);
+            bare
+        })
     }
 }
 

@@ -22,7 +22,7 @@ use crate::device::{BATCH, Completion, Device};
 use crate::lane::ShortRead;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
-use crate::wire::rdma::{Credit, Message};
+use crate::wire::rdma::{Credit, Message, Turn};
 use crate::wire::{Flags, Status};
 
 pub static KIND: Kind = Kind { name: "rdma", is_immediate: false, has_zcopy: true, pins_memory: true };
@@ -71,6 +71,8 @@ struct Rdma<D: Device> {
     reposted: u32,
     /// The slot of the receive that completes next. They complete in order.
     next_slot: u32,
+    /// The turns of our next request and of the peer's, if the peer counts them.
+    turns: Option<(Turn, Turn)>,
     requests: post::Requests,
     unanswered_writes: u32,
     short_writes: u32,
@@ -118,7 +120,17 @@ impl<D: Device> Rdma<D> {
         }
     }
 
-    fn complete(&mut self, completion: Completion) -> Result<(), Violation> {
+    fn complete(&mut self, mut completion: Completion) -> Result<(), Violation> {
+        if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion
+            && let Some((_, turn)) = &mut self.turns
+        {
+            let Some(bare) = turn.accept(*immediate) else {
+                // It repeats an earlier request, and the peer has spent no credit on it.
+                self.repost_receive();
+                return Ok(());
+            };
+            *immediate = bare;
+        }
         match completion {
             _ if self.fault.contains(Flags::BROKEN) => {}
             Completion::Sent { id } => {
@@ -156,14 +168,18 @@ impl<D: Device> Rdma<D> {
         Ok(())
     }
 
-    /// Posts the used receive again, and takes the credit that came with it.
-    fn take_receive(&mut self, immediate: u32) -> Result<(), Violation> {
+    fn repost_receive(&mut self) {
         if self.fault.is_empty() && self.memory.post_receive(&self.device, self.next_slot).is_err() {
             self.fault |= Flags::DOWN;
         }
-        let receives = self.device.grant().receives;
-        self.next_slot = if self.next_slot + 1 == receives { 0 } else { self.next_slot + 1 };
+        self.next_slot = if self.next_slot + 1 == self.device.grant().receives { 0 } else { self.next_slot + 1 };
+    }
+
+    /// Posts the used receive again, and takes the credit that came with it.
+    fn take_receive(&mut self, immediate: u32) -> Result<(), Violation> {
+        self.repost_receive();
         self.reposted += 1;
+        let receives = self.device.grant().receives;
         let credit = Credit::decode(immediate);
         let (peer_consumed, credits) = (self.peer_consumed + u64::from(credit.bytes), self.credits + credit.receives);
         if peer_consumed > self.posted || credits > receives || self.reposted > receives {

@@ -11,7 +11,7 @@ use crate::device::{BATCH, Device, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
-use crate::wire::rdma::{Credit, Message};
+use crate::wire::rdma::{Credit, Message, Turn};
 
 pub(super) const PAYLOAD_RESERVE: u32 = 16;
 const MESSAGE_RESERVE: u32 = 2;
@@ -127,7 +127,10 @@ impl<D: Device> Rdma<D> {
     fn spend_credit(&mut self) -> Option<u32> {
         self.credits -= 1;
         let bytes = (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as u32;
-        Some(Credit { bytes, receives: std::mem::take(&mut self.reposted) }.encode())
+        let receives = self.reposted.min(Turn::MOST_RECEIVES);
+        self.reposted -= receives;
+        let immediate = Credit { bytes, receives }.encode();
+        Some(self.turns.as_mut().map_or(immediate, |(turn, _)| turn.stamp(immediate)))
     }
 
     fn write_to_ring(&mut self, count: usize) -> WorkRequest {

@@ -60,7 +60,7 @@ impl<D: Device> Unconnected<D> {
 
     pub fn introduction(&self) -> Introduction {
         let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(self.memory.pinned());
-        let mut capabilities = Capabilities::empty();
+        let mut capabilities = Capabilities::COUNTS_TURNS;
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece);
         Introduction { ring: self.memory.remote(), queue_pair: self.device.number(), capabilities }
     }
@@ -91,6 +91,7 @@ impl<D: Device> Unconnected<D> {
             credited: 0,
             reposted: 0,
             next_slot: 0,
+            turns: peer.capabilities.contains(Capabilities::COUNTS_TURNS).then(Default::default),
             requests: post::Requests::default(),
             unanswered_writes: 0,
             short_writes: 0,

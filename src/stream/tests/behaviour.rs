@@ -165,6 +165,18 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
 }
 
 #[test]
+fn a_request_that_the_device_carries_out_twice_counts_once() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::Live, 0, Fault::Repeat));
+        plan.faults.extend((0..40).map(|turn| (Cue::Steps(7), turn % 2, Fault::Repeat)));
+        chat(plan, 12, Duration::ZERO);
+        expect_lane(plan);
+        end_in_order(plan);
+    };
+    simulate(&[Medium::Rdma], arrange, ended_cleanly);
+}
+
+#[test]
 fn a_hand_back_by_both_ends_at_once_is_followed_by_a_new_lane() {
     let arrange = |plan: &mut Plan| {
         let hand_back = Fault::HandBack(Reason::Quiesced);

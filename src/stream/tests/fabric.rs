@@ -44,6 +44,10 @@ pub struct QueuePair {
     /// The ids that hold a place in the send queue, until a later completion is polled.
     occupants: VecDeque<u64>,
     completions: VecDeque<Completion>,
+    /// The last request with immediate data, and its bytes.
+    latest: Option<(WorkRequest, Vec<u8>)>,
+    /// Whether a repeat has taken a receive, so that an honest request may have to wait for one.
+    has_had_repeat: bool,
     fails_at: Option<Instant>,
     has_failed: bool,
 }
@@ -143,11 +147,13 @@ impl Wire {
         for side in (0..2).filter(|_| self.medium == Medium::Rdma) {
             let (peer_has_failed, peer_is_dropped) =
                 (self.ports[1 - side].pair.has_failed, self.ports[1 - side].is_dropped);
+            let peer = &self.ports[1 - side].pair;
+            let is_peer_ready = !(peer_has_failed || (peer.has_had_repeat && peer.receives.is_empty()));
             let Port { pair, alarm, is_dropped, .. } = &mut self.ports[side];
             let (has_job, awaits_answer) = (!pair.jobs.is_empty(), !pair.unacknowledged.is_empty());
             let is_connected = !self.is_cut && !pair.has_failed;
             let (can_deliver, can_acknowledge) =
-                (has_job && is_connected && !peer_has_failed, awaits_answer && is_connected);
+                (has_job && is_connected && is_peer_ready, awaits_answer && is_connected);
             let is_stuck = (has_job || awaits_answer) && !pair.has_failed && !can_deliver && !can_acknowledge;
             pair.fails_at = is_stuck.then(|| pair.fails_at.unwrap_or(self.now + RETRY_LIMIT));
             let moves = [
@@ -173,17 +179,31 @@ impl Wire {
         }
     }
 
+    /// Carries out `side`'s last request a second time, as Soft-RoCE can.
+    pub fn repeat(&mut self, side: usize) {
+        let [Port { pair, .. }, peer] = self.ports.get_disjoint_mut([side, 1 - side]).expect("the sides differ");
+        let has_receive = !peer.pair.receives.is_empty() && !peer.pair.has_failed;
+        if let Some((request, bytes)) = pair.latest.take().filter(|_| has_receive) {
+            peer.accept(&request, &bytes);
+            peer.pair.has_had_repeat = true;
+        }
+    }
+
     fn carry_out(&mut self, side: usize) {
         let [Port { pair, .. }, peer] = self.ports.get_disjoint_mut([side, 1 - side]).expect("the sides differ");
         let (job, signalled) = pair.jobs.pop_front().expect("a job is waiting");
         pair.unacknowledged.extend(signalled);
         match job {
-            Job::Transfer { request, inline: Some(bytes) } => peer.accept(&request, &bytes),
-            Job::Transfer { request, inline: None } => {
+            Job::Transfer { request, inline } => {
                 let range = request.start..request.start + request.len as usize;
-                assert!(pair.allows(request.local_key, &range, Access::Read), "a read of unregistered memory");
+                assert!(
+                    inline.is_some() || pair.allows(request.local_key, &range, Access::Read),
+                    "a read of unregistered memory"
+                );
                 // SAFETY: the lane has registered the memory, and so promised that it is readable.
-                peer.accept(&request, &unsafe { QueuePair::read(&request) });
+                let bytes = inline.unwrap_or_else(|| unsafe { QueuePair::read(&request) });
+                peer.accept(&request, &bytes);
+                pair.latest = request.immediate.map(|_| (request, bytes));
             }
             Job::Bind { key, region, range } => {
                 assert!(pair.allows(region, &range, Access::Windows), "a window outside its region");

@@ -17,6 +17,8 @@ pub enum Fault {
     /// The lane's network carries nothing for a while, and no rendezvous succeeds. TCP goes on.
     Cut(Duration),
     Unplug,
+    /// The device carries the last request out twice.
+    Repeat,
     /// The peer seems to have written nonsense on the lane.
     Corrupt,
     /// The next rendezvous leads through someone in between.
@@ -212,7 +214,8 @@ impl End {
 
 impl Fault {
     fn random(random: &mut Random) -> Self {
-        match random.below(24) {
+        match random.below(26) {
+            24 | 25 => Self::Repeat,
             0..=2 => Self::Cut(random.milliseconds(20_000)),
             3 => Self::Unplug,
             4 if random.one_in(3) => Self::Corrupt,

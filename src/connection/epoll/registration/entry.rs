@@ -3,12 +3,11 @@
 //! The kernel takes every EPOLL_CTL_MOD as a new edge, and as re-arming. So the library remembers what it last reported
 //! for a registration, and gives one back to the kernel only at a moment when that causes no event.
 
-use crate::stream::Stream;
-use crate::sys::Result;
-use crate::sys::epoll;
-use crate::sys::epoll::EpollFlags;
 use super::{Heat, Judge, MUTE, Registration};
 use crate::connection::epoll::{Cookie, SetState};
+use crate::stream::Stream;
+use crate::sys::epoll::EpollFlags;
+use crate::sys::{Result, epoll};
 
 /// In `changed_in`, until the kernel's entry has been changed.
 const CHANGING: u64 = u64::MAX;

@@ -13,10 +13,10 @@ use super::report::Report;
 use super::{Cookie, Set};
 use crate::connection::Handle;
 use crate::stream::Stream;
+use crate::sys::Result;
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
-use crate::sys::Result;
 
 /// A member turns cold after this many waits in a row have returned without it.
 const QUIET_WAITS: u32 = 256;
