@@ -113,16 +113,17 @@ impl Connection {
     pub fn prepare_close(&mut self, fd: Fd) -> Closure {
         self.log(Level::Trace, format_args!("close({fd})"));
         let other = self.remove_descriptor(fd);
-        if !self.is_managed() {
+        if other.is_none() && self.is_connected() && self.sleepers.has_call_in(self.handle) && self.keep_open() {
+            // As in the kernel, a call that is blocked on the socket keeps it open. It must not sleep on the old number.
+            self.sleepers.wake();
+            return Closure::Now(Fate::StaysWithLibrary, None);
+        } else if !self.is_managed() {
             // Nothing says whether a relative holds a socket that the kernel alone serves.
             self.drop_descriptor(fd, if other.is_none() { Fate::StaysWithRelative } else { Fate::StaysWithProgram });
             return Closure::ByKernel;
         } else if let Some(other) = other {
             self.use_descriptor(other);
             return Closure::Now(Fate::StaysWithProgram, None);
-        } else if self.sleepers.has_call_in(self.handle) && self.keep_open() {
-            // As in the kernel, a call that is blocked on the socket keeps it open.
-            return Closure::Now(Fate::StaysWithLibrary, None);
         }
         let is_last = self.close();
         let fate = |if_last| if is_last { if_last } else { Fate::StaysWithRelative };

@@ -25,6 +25,11 @@ impl Connection {
         self.stream.arm(events);
     }
 
+    /// The calling thread is about to sleep in a call of the program's, which keeps the socket open.
+    pub fn enter_call(&mut self) {
+        self.sleepers.enter_call(self.handle);
+    }
+
     /// The last step before a sleep for `events`. It does the background thread's work, if there is none.
     pub fn begin_sleep(&mut self, events: Events) -> Sources {
         let is_unserved = self.subscription.has_failed() && self.is_ours() && !self.stream.is_off_lane();

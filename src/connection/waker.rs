@@ -76,23 +76,26 @@ pub fn clear() {
     }
 }
 
-/// The calling thread is about to sleep in a call on this connection. Use it only inside a section.
-pub fn enter_call(handle: Handle) {
-    if let Some(own) = own() {
-        own.call.store(handle.index() + 1, Relaxed);
-        Thread::current().call.set(&raw const own.call);
-    }
-}
-
 pub fn leave_call() {
     Thread::current().interrupt();
+}
+
+type Threads = SmallVec<[Weak<Waker>; 2]>;
+
+fn add(threads: &mut Threads, own: &Arc<Waker>) {
+    if !threads.iter().any(|known| known.as_ptr() == Arc::as_ptr(own)) {
+        threads.retain(|known| known.strong_count() != 0);
+        threads.push(Arc::downgrade(own));
+    }
 }
 
 /// Threads to wake at a connection's next change. Nobody takes itself off the list, so a thread that is cancelled or
 /// jumps out of its sleep leaves nothing behind but one needless wake-up.
 #[derive(Default)]
 pub(super) struct Sleepers {
-    threads: SmallVec<[Weak<Waker>; 2]>,
+    threads: Threads,
+    /// Threads that have slept in a call on the connection. One that is woken to look again is still in its call.
+    callers: Threads,
     /// Whether the bell has woken one, and is still readable.
     owes_answer: bool,
 }
@@ -101,11 +104,17 @@ impl Sleepers {
     /// Returns whether the calling thread can be woken.
     pub fn add_current(&mut self) -> bool {
         let Some(own) = own() else { return false };
-        if !self.threads.iter().any(|known| known.as_ptr() == Arc::as_ptr(&own)) {
-            self.threads.retain(|known| known.strong_count() != 0);
-            self.threads.push(Arc::downgrade(&own));
-        }
+        add(&mut self.threads, &own);
         true
+    }
+
+    /// The calling thread is about to sleep in a call on this connection, until [`leave_call`].
+    pub fn enter_call(&mut self, handle: Handle) {
+        if let Some(own) = own() {
+            own.call.store(handle.index() + 1, Relaxed);
+            Thread::current().call.set(&raw const own.call);
+            add(&mut self.callers, &own);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -114,7 +123,7 @@ impl Sleepers {
 
     /// Whether a thread's call is blocked on the connection.
     pub fn has_call_in(&self, handle: Handle) -> bool {
-        self.threads.iter().filter_map(Weak::upgrade).any(|sleeper| sleeper.call.load(Relaxed) == handle.index() + 1)
+        self.callers.iter().filter_map(Weak::upgrade).any(|sleeper| sleeper.call.load(Relaxed) == handle.index() + 1)
     }
 
     pub fn owe_answer(&mut self) {

@@ -134,7 +134,7 @@ impl Waiter {
             if self.patience.has_run_out() {
                 return Pause::TimedOut;
             }
-            waker::enter_call(self.handle);
+            connection.enter_call();
             self.hold.get_or_insert_with(|| Hold(self.handle));
         }
         let mut sources = connection.begin_sleep(wait.events());
