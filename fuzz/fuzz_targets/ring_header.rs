@@ -84,7 +84,7 @@ impl Peer for Scribbler {
 
     fn show(&mut self, status: Status) {
         let Some(dialled) = &self.0 else { return };
-        let (shared, nonce) = (&dialled.header()[0].status.0, u128::from_le_bytes(status.nonce));
+        let (shared, nonce) = (&dialled.header().sides[0].status.0, u128::from_le_bytes(status.nonce));
         shared.nonce[0].store(nonce as u64, Relaxed);
         shared.nonce[1].store((nonce >> 64) as u64, Relaxed);
         shared.tcp_written.store(status.tcp_written, Relaxed);
@@ -94,7 +94,7 @@ impl Peer for Scribbler {
 
     fn make(&mut self, action: Move) {
         let Some(dialled) = &mut self.0 else { return };
-        let [ours, theirs] = dialled.header();
+        let [ours, theirs] = &dialled.header().sides;
         match action {
             Move::Scribble { at, word } => {
                 let at = usize::from(at) * size_of::<u64>() % size_of::<Header>();

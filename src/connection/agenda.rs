@@ -29,7 +29,8 @@ use crate::wire::inspect::NAME_PREFIX;
 pub enum Topic {
     Wake,
     Mailbox,
-    Tcp,
+    /// The TCP socket, or a bell that has hung up.
+    Stream,
     Bell,
     Alarm,
     Rendezvous,
@@ -41,7 +42,7 @@ impl Topic {
     pub fn of(event: EpollEvent) -> (Self, u32) {
         use Topic::*;
         let data = event.data;
-        ([Wake, Mailbox, Tcp, Bell, Alarm, Rendezvous, Inspection][(data >> 32) as usize], data as u32)
+        ([Wake, Mailbox, Stream, Bell, Alarm, Rendezvous, Inspection][(data >> 32) as usize], data as u32)
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use std::ops::ControlFlow::{Break, Continue};
 
 use super::Connection;
-use crate::lane::{Caller, ShortRead};
+use crate::lane::{Caller, ShortRead, ShortWrite};
 use crate::observe::tap;
 use crate::stream::{Backlog, Progress, Receiver, SendTerms, Sender, Wait, Writes};
 use crate::sys::buffers::{Sink, Source};
@@ -36,8 +36,15 @@ impl Connection {
 
     /// Sends all of a short message in the fewest steps, or does nothing. A stream with a lane is this process's.
     #[inline]
-    pub(super) fn send_short(&mut self, from: &Source) -> bool {
-        self.is_simple() && from.as_slice().is_some_and(|message| self.stream.send_short(message))
+    pub(super) fn send_short(&mut self, from: &Source) -> ShortWrite {
+        let message = from.as_slice().filter(|_| self.is_simple());
+        message.map_or(ShortWrite::NotTried, |message| self.stream.send_short(message))
+    }
+
+    /// Does all that the stream can do without waiting.
+    #[cold]
+    pub fn advance(&mut self) {
+        self.stream.advance(&mut self.tcp);
     }
 
     /// Receives a few bytes in the fewest steps, or none. It leaves the cursor where it is.

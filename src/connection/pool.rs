@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::{Connection, Options};
-use crate::lane::ShortRead;
+use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
 use crate::sys::lock::Lock;
@@ -201,7 +201,7 @@ impl Locked {
 
     /// The short cut for a send. It changes nothing that others must hear of.
     #[inline]
-    pub fn send_short(&mut self, from: &Source) -> bool {
+    pub fn send_short(&mut self, from: &Source) -> ShortWrite {
         self.connection_mut().send_short(from)
     }
 

@@ -15,7 +15,7 @@ pub(super) struct Subscription {
     epoch: u32,
     tcp: Option<(Fd, Events)>,
     /// The numbers of the lanes whose descriptors are watched. Closing a descriptor ends its watch.
-    bell: Option<u32>,
+    bell: Option<(u32, Events)>,
     alarm: Option<u32>,
     timer: Option<Instant>,
     is_seeking: bool,
@@ -51,7 +51,8 @@ impl Subscription {
     fn try_update(&mut self, handle: Handle, stream: &Stream, tcp: Fd, needs: Needs) -> Result<()> {
         let lane = stream.lane_number();
         let wanted_tcp = (!needs.tcp.is_empty()).then_some((tcp, needs.tcp));
-        let wanted_bell = lane.filter(|_| needs.bell);
+        let bell_events = if needs.bell { Events::IN } else { Events::RDHUP.when(stream.alarm().is_none()) };
+        let wanted_bell = lane.filter(|_| !bell_events.is_empty()).map(|lane| (lane, bell_events));
         let earlier =
             |timer: Option<Instant>| needs.deadline.filter(|&deadline| timer.is_none_or(|timer| deadline < timer));
         if (wanted_tcp, wanted_bell, lane, needs.seeking) == (self.tcp, self.bell, self.alarm, self.is_seeking)
@@ -75,13 +76,15 @@ impl Subscription {
         let watch =
             |fd, events: Events, topic| poller.watch(fd, events.to_epoll() | EpollFlags::ET, topic, handle.index());
         match (std::mem::replace(&mut self.tcp, wanted_tcp), wanted_tcp) {
-            (old, Some((fd, events))) if old != wanted_tcp => watch(fd, events, Topic::Tcp)?,
+            (old, Some((fd, events))) if old != wanted_tcp => watch(fd, events, Topic::Stream)?,
             (Some((fd, _)), None) => poller.unwatch(fd),
             _ => {}
         }
         match (std::mem::replace(&mut self.bell, wanted_bell), stream.bell()) {
-            (old, Some(bell)) if needs.bell && old != lane => watch(bell, Events::IN, Topic::Bell)?,
-            (old, Some(bell)) if !needs.bell && old == lane => poller.unwatch(bell),
+            (old, _) if old == wanted_bell => {}
+            (_, Some(bell)) if needs.bell => watch(bell, bell_events, Topic::Bell)?,
+            (_, Some(bell)) if wanted_bell.is_some() => watch(bell, bell_events, Topic::Stream)?,
+            (Some((watched, _)), Some(bell)) if Some(watched) == lane => poller.unwatch(bell),
             _ => {}
         }
         match (std::mem::replace(&mut self.alarm, lane), stream.alarm()) {

@@ -32,7 +32,7 @@ impl Connection {
         }
         match topic {
             Topic::Bell => self.answer_bell(),
-            Topic::Tcp => self.stream.advance(&mut self.tcp),
+            Topic::Stream => self.advance(),
             // The event may be for an earlier lane's alarm.
             _ if self.stream.alarm().is_none_or(|alarm| poll::now(alarm, Events::IN).is_empty()) => {}
             _ => self.stream.handle_lane_down(&mut self.tcp),

@@ -9,6 +9,7 @@ use std::ops::Range;
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
+use crate::sys::poll::{self, Events};
 
 /// The most requests in one [`Device::post`], and completions in one [`Device::poll`].
 pub const BATCH: usize = 8;
@@ -137,6 +138,9 @@ pub trait Device: Send + 'static {
     fn drain_bell(&self) -> bool;
     /// Readable once the peer has disconnected, or the device is being removed.
     fn alarm(&self) -> Fd;
+    fn is_alarmed(&self) -> bool {
+        !poll::now(self.alarm(), Events::IN).is_empty()
+    }
     /// Ends all access to local memory. Unfinished requests complete as failed.
     fn stop(&self);
 }

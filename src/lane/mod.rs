@@ -12,7 +12,7 @@ use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::wire::{Flags, Status};
+use crate::wire::{Flags, Parting, Status};
 
 /// What all lanes of one transport have in common.
 #[derive(Debug, PartialEq, Eq)]
@@ -52,6 +52,14 @@ pub struct WakeFor {
     pub room: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShortWrite {
+    NotTried,
+    Done,
+    /// The message is in the ring, and the peer has left the lane meanwhile. It may never look there.
+    Crossed,
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct ShortRead {
     pub count: usize,
@@ -76,8 +84,8 @@ pub trait Lane: Send {
     fn write(&mut self, from: &mut Source) -> usize;
     /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
     /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only while it is backed up.
-    fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> bool {
-        false
+    fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> ShortWrite {
+        ShortWrite::NotTried
     }
     /// From here on, holds no more unconsumed bytes than about `limit`.
     fn limit(&mut self, _limit: usize) {}
@@ -108,9 +116,23 @@ pub trait Lane: Send {
     /// Makes the bell's descriptor unreadable again.
     fn drain_bell(&mut self);
 
-    /// A descriptor that becomes readable when the lane has failed, if the bell does not tell.
+    /// A descriptor that becomes readable when the lane has failed. Without one, the bell hangs up when the peer lets go.
     fn alarm(&self) -> Option<Fd> {
         None
+    }
+    /// Whether the lane has failed, as far as can be known now. It may take a system call.
+    fn has_failed(&mut self) -> bool {
+        self.refresh().contains(Flags::DOWN)
+    }
+
+    /// Whether either end may still part quietly, as far as this one knows.
+    fn is_parting_open(&self) -> bool {
+        false
+    }
+    /// Settles how the lane is left, with no answer from the peer. The first end to ask decides for both. After a quiet
+    /// parting, this end must consume nothing more.
+    fn part(&mut self, _prefers_quiet: bool) -> Parting {
+        Parting::Marked
     }
 
     /// Whether all that was written and published has reached the peer. If not, the bell rings when it has.

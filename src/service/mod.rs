@@ -117,7 +117,7 @@ impl Service<'_> {
             }
             (Topic::Inspection, index) => self.inspectors.step(self.poller, index),
             (Topic::Rendezvous, index) => self.searches.step(self.poller, index),
-            (topic @ (Topic::Tcp | Topic::Bell | Topic::Alarm), index) => {
+            (topic @ (Topic::Stream | Topic::Bell | Topic::Alarm), index) => {
                 Handle::at(index).and_then(|handle| handle.update(|connection| connection.handle_event(topic)));
             }
         }

@@ -7,7 +7,7 @@ use log::Level;
 use super::blocking::{self, Transfer};
 use super::{Real, backlog, escape};
 use crate::connection::{Connection, Direction, Locked, table};
-use crate::lane::Caller;
+use crate::lane::{Caller, ShortWrite};
 use crate::stream::{Progress, Sender, Wait};
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
@@ -83,11 +83,18 @@ pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<us
         escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
     }
     let Some(mut locked) = table::lock(fd) else { return real() };
-    if locked.send_short(from) {
-        Ok(from.remaining())
-    } else {
-        send_locked(locked, fd, &from.clone(), flags, &mut real)
+    match locked.send_short(from) {
+        ShortWrite::Done => {}
+        ShortWrite::Crossed => resend(locked),
+        ShortWrite::NotTried => return send_locked(locked, fd, &from.clone(), flags, &mut real),
     }
+    Ok(from.remaining())
+}
+
+#[cold]
+#[inline(never)]
+fn resend(locked: Locked) {
+    locked.update(Connection::advance);
 }
 
 #[inline(never)]

@@ -6,7 +6,7 @@ use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets};
 use crate::sys::Errno;
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Reason};
+use crate::wire::{Flags, Parting, Reason};
 
 pub(super) enum Ending {
     None,
@@ -261,7 +261,9 @@ impl Stream {
         if self.loans.open_targets != 0 {
             return;
         }
-        if !self.our_flags().contains(Flags::CLOSED) {
+        if self.part(false) != Parting::Marked {
+            return self.follow_peer(kernel);
+        } else if !self.our_flags().contains(Flags::CLOSED) {
             let unread = self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
             if unread {
                 kernel.set_abortive(true);

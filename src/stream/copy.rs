@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::loans::Offer;
 use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
-use crate::lane::ShortRead;
+use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
@@ -29,13 +29,14 @@ impl Stream {
         }
     }
 
-    /// Sends all of a short message in the fewest steps, or does nothing.
+    /// Sends all of a short message in the fewest steps, or does nothing. If it has crossed the peer's leaving, call
+    /// [`Stream::advance`] before the program hears of it.
     #[inline]
-    pub fn send_short(&mut self, message: &[u8]) -> bool {
-        let is_free = self.sending == Sending::Lane && self.fin == Fin::Open;
-        let is_sent = is_free && self.lane.as_mut().is_some_and(|lane| lane.write_short(message, TROUBLE));
-        self.totals.sent.bcopy += if is_sent { message.len() as u64 } else { 0 };
-        is_sent
+    pub fn send_short(&mut self, message: &[u8]) -> ShortWrite {
+        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane && self.fin == Fin::Open);
+        let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE));
+        self.totals.sent.bcopy += if write == ShortWrite::NotTried { 0 } else { message.len() as u64 };
+        write
     }
 
     /// Receives a few bytes in the fewest steps, or none.
@@ -82,6 +83,9 @@ impl Stream {
                 self.advance(kernel);
             }
             self.start_stall_check(kernel);
+        } else if lane.refresh().contains(Flags::LEFT) {
+            // The peer may have taken its last look at the ring before these bytes were there.
+            self.advance(kernel);
         }
         if from.remaining() != 0 {
             self.stall.refused = true;

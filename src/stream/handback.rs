@@ -1,16 +1,20 @@
 //! From a lane back to TCP.
 //!
-//! A sender keeps every byte until the other program has consumed it. To hand back, it writes a marker on TCP and then
-//! those bytes. The receiver drops what its program has had, and answers with its own marker. This needs nothing from
-//! the lane, so it works over a dead one.
+//! A sender keeps every byte until the other program has consumed it. To hand back, it resends those bytes on TCP, and
+//! the receiver drops what its program has had. There are two ways to say where the resent bytes start.
+//!
+//! Where the lane lets one end decide for both, the ends part quietly: the lane carries both offsets, and TCP only
+//! payload. That needs no answer, so a stopped peer holds nobody up. Otherwise each end writes a marker on TCP first.
+//! That needs nothing from the lane, so it works over a dead one.
 
 use super::close::Ending;
+use super::loans::Offer;
 use super::stall::StallCheck;
 use super::{Fin, Kernel, Receiving, Sending, Start, Stream, TROUBLE};
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
-use crate::wire::{Flags, Reason, Record};
+use crate::wire::{Flags, Parting, Reason, Record};
 
 impl Stream {
     /// Moves the stream to TCP. It has arrived when [`Stream::is_off_lane`].
@@ -48,12 +52,32 @@ impl Stream {
             return self.fail_required(kernel, reason);
         }
         self.spool.owes_room = self.has_own_room() && !self.errors.hides_reset;
-        if matches!(self.sending, Sending::Sealed | Sending::Lane) {
-            self.recall(Some(reason));
+        let parting = matches!(self.sending, Sending::Sealed | Sending::Lane).then(|| self.part(true));
+        if let Some(parting) = parting {
+            self.recall((parting == Parting::Marked).then_some(reason));
         }
         self.set_sending(Sending::Tcp);
         self.say_left(reason);
         self.rest(kernel.now(), reason);
+        if let (Some(Parting::Quiet { peer_resends_from }), Some(exchange)) = (parting, &mut self.exchange) {
+            exchange.is_quiet = true;
+            self.resume_at(kernel, peer_resends_from);
+        }
+    }
+
+    /// Settles how the lane is left. Only a peer that is on the lane, and knows that it leads here, can part quietly.
+    pub(super) fn part(&mut self, prefers_quiet: bool) -> Parting {
+        let is_sound = |flags: Flags| flags.contains(Flags::LIVE);
+        let prefers_quiet =
+            prefers_quiet && !self.peer_flags().intersects(TROUBLE) && self.refresh_live_lane().is_some_and(is_sound);
+        self.lane.as_mut().map_or(Parting::Marked, |lane| lane.part(prefers_quiet))
+    }
+
+    /// The peer has parted quietly, and may not have given its reason yet.
+    pub(super) fn follow_peer(&mut self, kernel: &mut dyn Kernel) {
+        self.update_peer_status();
+        let reason = self.exchange.as_ref().and_then(|exchange| exchange.theirs.reason);
+        self.give_up(kernel, reason.unwrap_or(Reason::LinkDown));
     }
 
     /// As [`Stream::give_up`], for news from the peer, which may repeat what this end has acted on.
@@ -66,7 +90,14 @@ impl Stream {
             self.say_left(reason);
             self.rest(kernel.now(), reason);
         } else {
+            // A lane that was sound when the peer left it, and has failed since, may have ended with its process.
+            let may_be_dead = reason != Reason::LinkDown
+                && self.is_live()
+                && self.lane.as_mut().is_some_and(|lane| lane.has_failed());
             self.give_up(kernel, reason);
+            if may_be_dead && !self.has_parted_quietly() {
+                self.withhold_answer(kernel);
+            }
         }
     }
 
@@ -115,6 +146,10 @@ impl Stream {
 
     /// Gives the kernel what the spool holds, and then any FIN that is owed.
     pub(super) fn flush(&mut self, kernel: &mut dyn Kernel) {
+        self.spool.withheld = self.withheld_answer();
+        if self.spool.withheld.is_some() {
+            return;
+        }
         if self.sending == Sending::Tcp && !self.spool.is_empty() {
             self.spool.guard(kernel);
             self.write_spool(kernel);
@@ -217,99 +252,8 @@ impl Stream {
         }
     }
 
-    /// Reads what TCP brings while it carries no payload for the program.
-    pub(super) fn read_records(&mut self, kernel: &mut dyn Kernel) {
-        if self.receiving == Receiving::Expecting {
-            self.read_seal(kernel);
-        }
-        if self.receiving == Receiving::Lane {
-            self.read_marker(kernel);
-        }
-        while let Receiving::Skipping(count @ 1..) = self.receiving {
-            match kernel.receive(&mut Sink::discard(count as usize), 0) {
-                Ok(skipped @ 1..) => {
-                    self.tcp.read += skipped as u64;
-                    self.set_receiving(Receiving::Skipping(count - skipped as u64));
-                }
-                Err(Errno::AGAIN) => break,
-                end => {
-                    self.latch(end.err().unwrap_or(Errno::CONNRESET));
-                    self.set_receiving(Receiving::Tcp);
-                }
-            }
-        }
-        if self.receiving == Receiving::Skipping(0) {
-            self.leave_reading_to_kernel(kernel);
-        }
-    }
-
-    /// Drops the leftover once the kernel has its repeat, since an escape needs the bytes there. Dropping it sooner
-    /// would take back what poll and FIONREAD have told the program.
-    fn leave_reading_to_kernel(&mut self, kernel: &mut dyn Kernel) {
-        let is_cut_off = kernel.has(Events::RDHUP);
-        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp.read), self.leftover.len() as u64);
-        let due = len + u64::from(self.awaits_only_repeats() && !is_cut_off);
-        let needed = match self.ending {
-            Ending::None => due,
-            Ending::Closing(_) | Ending::Abandoned => 0,
-            // The kernel may have no room for it all, and nobody reads meanwhile.
-            Ending::Releasing(_) | Ending::ReleaseOverdue(_) => due.min(1),
-        };
-        if repeated >= needed {
-            self.leftover.clear();
-            self.set_receiving(Receiving::Tcp);
-        } else if is_cut_off {
-            self.set_receiving(Receiving::Skipping(len));
-            self.read_records(kernel);
-        }
-    }
-
-    fn read_marker(&mut self, kernel: &mut dyn Kernel) {
-        let mut bytes = [0; Record::LEN];
-        while let Some(exchange) = &mut self.exchange {
-            let count = match kernel.receive(&mut Sink::new(&mut bytes[exchange.record.len()..]), 0) {
-                Ok(count @ 1..) => count,
-                Err(Errno::AGAIN) => return,
-                end => return self.peer_gone(kernel, end.err()),
-            };
-            self.tcp.read += count as u64;
-            exchange.record.extend_from_slice(&bytes[exchange.record.len()..][..count]);
-            let whole = <&[u8; Record::LEN]>::try_from(exchange.record.as_slice()).ok();
-            match whole.map(|whole| Record::decode(whole, &exchange.theirs.nonce)) {
-                Some(Some(Record::Marker { offset, reason, consumed })) => {
-                    self.resume_at(kernel, offset, reason);
-                    return self.correct_counts(consumed);
-                }
-                None if Record::may_start_with(&exchange.record, &exchange.theirs.nonce) => {}
-                // A peer that has heard of our close sends its payload without a marker.
-                _ if exchange.ours.flags.contains(Flags::CLOSED) => return self.peer_gone(kernel, None),
-                _ => return self.abort(kernel, Reason::BadPeer),
-            }
-        }
-    }
-
-    /// Credit lags, so bytes that the peer had read from the lane may have been recalled, and counted for TCP.
-    fn correct_counts(&mut self, consumed: u32) {
-        let Some(recalled) = self.exchange.as_ref().map(|exchange| exchange.recalled.clone()) else { return };
-        let repeated = u64::from(consumed.wrapping_sub(recalled.start as u32));
-        if repeated <= recalled.end - recalled.start {
-            self.totals.sent.shift_to_lane(repeated as usize);
-        }
-    }
-
-    fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64, reason: Reason) {
-        self.leave_once(kernel, reason);
-        self.drop_lane();
-        let Some(exchange) = self.exchange.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
-        let consumed = exchange.received - self.leftover.len() as u64;
-        match consumed.checked_sub(offset) {
-            Some(repeated) => self.set_receiving(Receiving::Skipping(repeated)),
-            None => self.abort(kernel, Reason::BadPeer),
-        }
-    }
-
     /// The peer has closed its socket, or died, without a marker.
-    fn peer_gone(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
+    pub(super) fn peer_gone(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
         let wrote_marker = self.sending == Sending::Tcp;
         self.update_peer_status();
         if !wrote_marker {
@@ -335,8 +279,8 @@ impl Stream {
             self.totals.best = Some(exchange.traits.kind);
             self.reason = self.reason.filter(|&reason| wrote_marker && reason != Reason::LinkDown);
         }
-        // Only bytes that the peer surely never read may draw a reset.
-        let is_sure = !wrote_marker && (immediate || !has_failed);
+        // Only bytes that the peer surely never read may draw a reset. Its close can overtake the news of a transfer.
+        let is_sure = !wrote_marker && (immediate || !has_failed) && !matches!(self.loans.offer, Offer::Over(1..));
         self.errors.hides_reset = error.is_none() && !is_sure;
         // On TCP, a FIN each way would have ended the connection before the peer left its bytes unread.
         let had_ended = self.fin != Fin::Open && flags.contains(Flags::ENDED) && !self.is_closing();
@@ -351,7 +295,7 @@ impl Stream {
     }
 
     /// Nothing more will arrive. Without an error, what the peer never read goes to the kernel, and draws its reset.
-    fn end_with(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
+    pub(super) fn end_with(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
         if error.is_some() {
             self.spool.bytes.clear();
             kernel.reset();

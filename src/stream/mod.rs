@@ -3,13 +3,14 @@
 //! The two directions move on their own:
 //!
 //! ```text
-//! sending    Tcp -> Holding -> Sealed -> Lane -> (marker) Tcp
-//! receiving  Tcp -> Expecting -> Lane -> (marker) Skipping -> Tcp
+//! sending    Tcp -> Holding -> Sealed -> Lane -> (hand-back) Tcp
+//! receiving  Tcp -> Expecting -> Lane -> (hand-back) Skipping -> Tcp
 //!                                     -> (peer gone) Ended
 //! ```
 //!
 //! Whoever owns a stream calls it for the program, and between calls watches what [`Stream::needs`] names.
 
+mod answer;
 mod close;
 mod copy;
 mod errors;
@@ -18,6 +19,7 @@ mod kernel;
 mod loans;
 mod readiness;
 mod receive;
+mod records;
 mod search;
 mod send;
 mod spool;
@@ -90,7 +92,7 @@ enum Receiving {
     Tcp,
     /// The next bytes on TCP are the peer's seal, or payload if it gave up.
     Expecting,
-    /// From the lane, or from what was left in it. TCP brings a marker or the end.
+    /// From the lane, or from what was left in it. TCP brings a marker or the end, unless the peer parts quietly.
     Lane,
     /// This many bytes on TCP repeat what the program has had. Those after them repeat the leftover, which serves the
     /// program until they have all arrived.
@@ -121,6 +123,8 @@ struct Exchange {
     recalled: std::ops::Range<u64>,
     /// The part of a marker that has come so far.
     record: Vec<u8>,
+    /// Whether the ends have left the lane with no marker.
+    is_quiet: bool,
 }
 
 pub struct Stream {
@@ -169,7 +173,7 @@ struct Totals {
 pub struct Needs {
     /// Call [`Stream::advance`] on any of these poll events of the TCP socket.
     pub tcp: Events,
-    /// Call [`Stream::handle_bell`] when the bell rings.
+    /// Call [`Stream::handle_bell`] when the bell rings. Otherwise call [`Stream::advance`] when it hangs up.
     pub bell: bool,
     /// Look for a lane, for [`Stream::handle_lane`] or [`Stream::handle_no_lane`].
     pub seeking: bool,
@@ -253,17 +257,21 @@ impl Stream {
         self.search_timeout(kernel, now);
         self.stall_timeout(kernel, now);
         self.ending_timeout(kernel, now);
+        self.answer_timeout(kernel, now);
         self.revise();
         self.advance(kernel);
     }
 
     pub fn needs(&self) -> Needs {
-        let awaits_room = self.sending == Sending::Tcp && (!self.spool.is_empty() || self.spool.owes_room);
+        let answer_check = self.withheld_answer().map(|answer| answer.next_check);
+        let awaits_room =
+            self.sending == Sending::Tcp && (!self.spool.is_empty() || self.spool.owes_room) && answer_check.is_none();
         let deadlines = [
             self.is_holding().then_some(self.spool.hold_until),
             self.search.deadline(),
             self.stall.deadline(),
             self.ending.deadline(),
+            answer_check,
         ];
         Needs {
             tcp: Events::IN.when(self.reads_records() || self.is_closing())

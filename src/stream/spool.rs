@@ -1,6 +1,7 @@
 //! Bytes that wait their turn inside the library.
 
 use super::Kernel;
+use super::answer::Withheld;
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 
@@ -57,6 +58,7 @@ pub(super) struct Spool {
     pub send_limit: usize,
     /// The socket was writable before a change of path, so the next send must not be refused.
     pub owes_room: bool,
+    pub withheld: Option<Withheld>,
     is_guarded: bool,
 }
 
@@ -68,6 +70,7 @@ impl Spool {
             hold_until: Instant::default(),
             send_limit: usize::MAX,
             owes_room: false,
+            withheld: None,
             is_guarded: false,
         }
     }

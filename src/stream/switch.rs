@@ -66,7 +66,8 @@ impl Stream {
             Status { nonce: earlier.map(|exchange| exchange.theirs.nonce).unwrap_or_default(), ..Status::default() };
         let ours = Status { nonce, tcp_written: self.tcp.written, ..Status::default() };
         let seal_by = kernel.now() + SEAL_WINDOW;
-        let exchange = Exchange { traits, ours, theirs, seal_by, received: 0, recalled: 0..0, record: Vec::new() };
+        let (recalled, record) = (0..0, Vec::new());
+        let exchange = Exchange { traits, ours, theirs, seal_by, received: 0, recalled, record, is_quiet: false };
         self.exchange = Some(Box::new(exchange));
         self.lane = Some(lane);
         self.totals.lanes = self.totals.lanes.wrapping_add(1);

@@ -1,4 +1,4 @@
-//! Everything that one end of a connection shows the other. A change to any layout here raises [`VERSION`].
+//! Everything that one end of a connection shows the other. A change that older ends cannot ignore raises [`VERSION`].
 
 pub mod atomic;
 pub mod inspect;
@@ -12,7 +12,7 @@ mod tests;
 
 pub use reason::Reason;
 pub use record::{Nonce, Record};
-pub use status::{Flags, Status};
+pub use status::{Flags, Parting, Status};
 
 /// Part of every rendezvous, so ends of different versions never meet, and stay on TCP.
 pub const VERSION: u8 = 1;

@@ -44,8 +44,8 @@ bitflags::bitflags! {
     pub struct Capabilities: u32 {
         /// It can open the program's buffers for zero copy.
         const TAKES_OFFERS = 1;
-/// It gives its requests a [`Turn`], if the peer does too.
-const COUNTS_TURNS = 1 << 1;
+        /// It gives its requests a [`Turn`], if the peer does too.
+        const COUNTS_TURNS = 1 << 1;
     }
 }
 

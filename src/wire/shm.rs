@@ -34,10 +34,25 @@ pub struct SharedStatus {
     pub reason: AtomicU32,
     pub nonce: [AtomicU64; 2],
     pub tcp_written: AtomicU64,
+    /// The `CAN_*` bits. They are stored before any flag, and an end that knows of none leaves them zero.
+    pub abilities: AtomicU32,
+    /// The offset from which the end resends on TCP. It counts once [`Header::parting`] names this end.
+    pub resends_from: AtomicU64,
 }
 
-/// The dialler's side, then the listener's.
-pub type Header = [Side; 2];
+/// It heeds [`Header::parting`].
+pub const CAN_PART_QUIETLY: u32 = 1;
+
+#[repr(C)]
+pub struct Header {
+    /// The dialler's side, then the listener's.
+    pub sides: [Side; 2],
+    /// Zero, until the first end to leave the lane says how: [`MARKED`], or [`QUIET`] plus its side.
+    pub parting: Line<AtomicU32>,
+}
+
+pub const MARKED: u32 = 1;
+pub const QUIET: u32 = 2;
 
 const _: () = assert!(size_of::<Header>() <= HEADER_LEN);
 

@@ -18,7 +18,7 @@ bitflags::bitflags! {
         const ENDED = 1 << 4;
         /// It is closing the socket, and will write no marker.
         const CLOSED = 1 << 5;
-        /// It is giving the lane up. The reason is valid, and a marker follows if it has sealed.
+        /// It is giving the lane up. The reason is valid, and a marker follows if it has sealed, unless it parts quietly.
         const LEFT = 1 << 6;
         /// Its close resets the connection.
         const RESET = 1 << 7;
@@ -34,6 +34,15 @@ impl Flags {
     pub fn from_peer(bits: u32) -> Self {
         Self::from_bits_truncate(bits) - Self::DOWN - Self::BROKEN
     }
+}
+
+/// How the two ends leave a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// Each writes a marker on TCP, unless it closes.
+    Marked,
+    /// Neither does. The peer's bytes go on by TCP from this lane offset.
+    Quiet { peer_resends_from: u64 },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -26,7 +26,14 @@ struct Memory {
 unsafe impl Sync for Memory {}
 
 fn side() -> Side {
-    let status = SharedStatus { flags: 0.into(), reason: 0.into(), nonce: [0.into(), 0.into()], tcp_written: 0.into() };
+    let status = SharedStatus {
+        flags: 0.into(),
+        reason: 0.into(),
+        nonce: [0.into(), 0.into()],
+        tcp_written: 0.into(),
+        abilities: 0.into(),
+        resends_from: 0.into(),
+    };
     Side { written: Line(0.into()), consumed: Line(0.into()), waits: Line(0.into()), status: Line(status) }
 }
 
@@ -95,23 +102,28 @@ impl<'a> End<'a> {
 
 /// Runs the two ends against each other in every order with up to three preemptions, or `LOOM_MAX_PREEMPTIONS`.
 pub fn check(first: fn(&mut End), second: fn(&mut End)) {
+    compare(first, second, |(), ()| {});
+}
+
+/// As [`check`], and lets `judge` see what both ends have found.
+pub fn compare<T: Send + 'static>(first: fn(&mut End) -> T, second: fn(&mut End) -> T, judge: fn(T, T)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(3);
     model.check(move || {
         let memory = Arc::new(Memory {
-            header: [side(), side()],
+            header: Header { sides: [side(), side()], parting: Line(0.into()) },
             rings: Default::default(),
             bells: Default::default(),
             sleepers: Default::default(),
         });
         let run = move |memory: Arc<Memory>, side: usize| {
             let mut end = End::new(&memory, side);
-            [first, second][side](&mut end);
+            let found = [first, second][side](&mut end);
             assert!(end.protocol.fault.is_empty());
+            found
         };
         let shared = memory.clone();
         let peer = thread::spawn(move || run(shared, 1));
-        run(memory, 0);
-        peer.join().unwrap();
+        judge(run(memory, 0), peer.join().unwrap());
     });
 }

@@ -13,15 +13,15 @@ mod wire {
 
     pub use loom::sync::atomic;
     pub use reason::Reason;
-    pub use status::{Flags, Status};
+    pub use status::{Flags, Parting, Status};
 
     type Nonce = [u8; 16];
     const VERSION: u8 = 0;
 }
 
-use end::{End, RING_SIZE, check};
+use end::{End, RING_SIZE, check, compare};
 use wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM};
-use wire::{Flags, Reason, Status};
+use wire::{Flags, Parting, Reason, Status};
 
 const ENDED: Status = Status { flags: Flags::ENDED, nonce: [7; 16], tcp_written: 9, reason: Some(Reason::Stalled) };
 
@@ -123,5 +123,44 @@ fn a_request_and_its_reply_wake_both_ends() {
             receive(server, 1);
             server.write(1);
         },
+    );
+}
+
+/// Writes, reads what has come, and parts. Gives the outcome, and where this end has stopped reading and resends from.
+fn talk_and_part(end: &mut End, prefers_quiet: bool) -> (Parting, u64, u64) {
+    end.write(1);
+    end.read(1, false);
+    let is_open = end.protocol.is_parting_open();
+    let parting = end.protocol.part(prefers_quiet);
+    assert!(is_open && !end.protocol.is_parting_open());
+    (parting, end.protocol.offsets().1, end.protocol.to_resend().0)
+}
+
+fn assert_agreement(first: (Parting, u64, u64), second: (Parting, u64, u64)) {
+    for ((parting, consumed, _), (peers_parting, _, resends_from)) in [(first, second), (second, first)] {
+        match parting {
+            Parting::Marked => assert_eq!(peers_parting, Parting::Marked),
+            Parting::Quiet { peer_resends_from } => {
+                assert!(peer_resends_from == resends_from && resends_from <= consumed)
+            }
+        }
+    }
+}
+
+#[test]
+fn ends_that_part_at_once_agree_on_the_way_and_on_both_offsets() {
+    compare(|end| talk_and_part(end, true), |end| talk_and_part(end, true), assert_agreement);
+    compare(|end| talk_and_part(end, true), |end| talk_and_part(end, false), assert_agreement);
+}
+
+#[test]
+fn a_write_that_crosses_a_parting_is_seen_or_sees_it() {
+    compare(
+        |leaver| {
+            leaver.protocol.publish(Status { flags: Flags::LEFT, ..ENDED });
+            leaver.protocol.unread().1 == 1
+        },
+        |writer| writer.write(1) == 1 && writer.protocol.peer_flags() == Flags::LEFT,
+        |is_seen, has_seen| assert!(is_seen || has_seen),
     );
 }

@@ -19,7 +19,7 @@ pub use setup::{Introduction, Options, Unconnected};
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor, Zcopy};
 use crate::device::{BATCH, Completion, Device};
-use crate::lane::ShortRead;
+use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
 use crate::wire::rdma::{Credit, Message, Turn};
@@ -217,17 +217,17 @@ impl<D: Device> Lane for Rdma<D> {
         count
     }
 
-    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> bool {
+    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
         // Now and then the long way is taken, to see whether what is gathered can go.
         self.short_writes = self.short_writes.wrapping_add(1);
         let is_easy =
             self.is_gathering(message.len()) && !self.short_writes.is_multiple_of(16) && message.len() <= self.room();
         if !is_easy || (self.peer_status.flags | self.fault).intersects(unwelcome) {
-            return false;
+            return ShortWrite::NotTried;
         }
         self.outgoing.put_slice(self.written, message);
         self.written += message.len() as u64;
-        true
+        ShortWrite::Done
     }
 
     fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
@@ -284,6 +284,10 @@ impl<D: Device> Lane for Rdma<D> {
 
     fn alarm(&self) -> Option<Fd> {
         Some(self.device.alarm())
+    }
+
+    fn has_failed(&mut self) -> bool {
+        self.refresh().contains(Flags::DOWN) || self.device.is_alarmed()
     }
 
     fn arm(&mut self, _interest: WakeFor) {

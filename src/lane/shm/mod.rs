@@ -10,14 +10,14 @@ use protocol::{Bell, Protocol};
 
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor};
-use crate::lane::ShortRead;
+use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net, process};
 use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
-use crate::wire::{Flags, Status};
+use crate::wire::{Flags, Parting, Status};
 
 pub static KIND: Kind = Kind { name: "shm", is_immediate: true, has_zcopy: false, pins_memory: false };
 
@@ -94,14 +94,20 @@ impl Lane for Shm {
         self.protocol.write(from.remaining(), |offset, count| self.stores.put(&self.outgoing, offset, from, count))
     }
 
-    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> bool {
+    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
         let is_easy =
             message.len() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.len());
         let put = |offset, _| {
             self.outgoing.put_slice(offset, message);
             self.outgoing.prepare_write(offset + WRITE_AHEAD);
         };
-        is_easy && self.protocol.write(message.len(), put) != 0
+        if !is_easy || self.protocol.write(message.len(), put) == 0 {
+            ShortWrite::NotTried
+        } else if self.protocol.peer_flags().contains(Flags::LEFT) {
+            ShortWrite::Crossed
+        } else {
+            ShortWrite::Done
+        }
     }
 
     fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
@@ -133,9 +139,17 @@ impl Lane for Shm {
     }
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
-        let (offset, held) = self.unconsumed();
+        let (offset, held) = self.protocol.to_resend();
         self.outgoing.append_to(offset, to, held);
         offset
+    }
+
+    fn is_parting_open(&self) -> bool {
+        self.protocol.is_parting_open()
+    }
+
+    fn part(&mut self, prefers_quiet: bool) -> Parting {
+        self.protocol.part(prefers_quiet)
     }
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {

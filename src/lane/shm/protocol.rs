@@ -2,12 +2,17 @@
 //!
 //! Sleeping is Dekker's protocol. One end stores an offset or its flags and then loads `waits`; the other stores
 //! `waits` and then loads the rest. Each has a `SeqCst` fence in between, so at least one sees the other's store.
+//!
+//! A write that crosses a quiet parting is settled in the same way. The end that parts stores its flags and then takes
+//! what has been written. The writer stores its offset and then loads those flags.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
-use crate::wire::atomic::fence;
-use crate::wire::shm::{Header, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
-use crate::wire::{Flags, Reason, Status};
+use crate::wire::atomic::{AtomicU32, fence};
+use crate::wire::shm::{
+    CAN_PART_QUIETLY, Header, MARKED, QUIET, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS,
+};
+use crate::wire::{Flags, Parting, Reason, Status};
 
 /// Wakes the peer.
 pub trait Bell {
@@ -18,6 +23,12 @@ pub trait Bell {
 pub struct Protocol<'a, B, const STEP: usize> {
     ours: &'a Side,
     theirs: &'a Side,
+    side: u32,
+    shared_parting: &'a AtomicU32,
+    /// Once it is known, the peer cannot change it.
+    parting: Option<Parting>,
+    /// What this end has told the peer by parting quietly.
+    resends_from: Option<u64>,
     // Our own offsets, which the peer cannot change, and the last checked values of its offsets.
     written: u64,
     consumed: u64,
@@ -34,9 +45,15 @@ pub struct Protocol<'a, B, const STEP: usize> {
 impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     /// `side` is 0 for the dialler and 1 for the listener.
     pub fn new(header: &'a Header, side: usize, ring_size: usize, low_water: usize, bell: B) -> Self {
+        // The first status makes it visible.
+        header.sides[side].status.0.abilities.store(CAN_PART_QUIETLY, Relaxed);
         Self {
-            ours: &header[side],
-            theirs: &header[1 - side],
+            ours: &header.sides[side],
+            theirs: &header.sides[1 - side],
+            side: side as u32,
+            shared_parting: &header.parting.0,
+            parting: None,
+            resends_from: None,
             written: 0,
             consumed: 0,
             peer_written: 0,
@@ -200,6 +217,43 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     pub fn unconsumed(&mut self) -> (u64, usize) {
         self.load_peer_consumed();
         (self.peer_consumed, self.held())
+    }
+
+    /// As [`Protocol::unconsumed`], but from where the peer expects a resend, if it has been told.
+    pub fn to_resend(&mut self) -> (u64, usize) {
+        let offset = self.resends_from.unwrap_or_else(|| self.unconsumed().0);
+        (offset, (self.written - offset) as usize)
+    }
+
+    fn peer_can(&self, ability: u32) -> bool {
+        self.theirs.status.0.abilities.load(Relaxed) & ability != 0
+    }
+
+    pub fn is_parting_open(&self) -> bool {
+        self.parting.is_none()
+    }
+
+    /// See `Lane::part`.
+    pub fn part(&mut self, prefers_quiet: bool) -> Parting {
+        let parting = self.parting.unwrap_or_else(|| self.propose(prefers_quiet && self.peer_can(CAN_PART_QUIETLY)));
+        *self.parting.insert(parting)
+    }
+
+    fn propose(&mut self, is_quiet: bool) -> Parting {
+        let offset = self.unconsumed().0;
+        self.ours.status.0.resends_from.store(offset, Relaxed);
+        // The winner's exchange pairs with the loser's, which thus sees where the winner stopped reading and resends.
+        let proposal = if is_quiet { QUIET + self.side } else { MARKED };
+        match self.shared_parting.compare_exchange(0, proposal, AcqRel, Acquire) {
+            Ok(_) if is_quiet => {
+                self.resends_from = Some(offset);
+                Parting::Quiet { peer_resends_from: self.consumed }
+            }
+            Err(found) if found == QUIET + (1 - self.side) => {
+                Parting::Quiet { peer_resends_from: self.theirs.status.0.resends_from.load(Relaxed) }
+            }
+            _ => Parting::Marked,
+        }
     }
 
     /// The offset that we have consumed, and the bytes that have arrived beyond it.

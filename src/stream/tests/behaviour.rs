@@ -11,6 +11,7 @@ use super::program::{Op, RECEIVE_ALL};
 use super::schedules::for_each_seed;
 use super::world::World;
 use crate::stream::Start;
+use crate::sys::clock::Instant;
 use crate::wire::{Reason, Record};
 
 const BOTH: &[Medium] = &[Medium::Shm, Medium::Rdma];
@@ -327,4 +328,57 @@ fn two_full_rings_are_no_deadlock_while_one_end_reads() {
         plan.ends[1].threads[1].extend([Op::Sleep(SECOND * 3 / 4), Op::Receive(600), Op::Sleep(SECOND)]);
     };
     simulate(&[Medium::Shm], arrange, |world| assert!(world.hosts.iter().all(|host| host.stream.counts().0.tcp == 0)));
+}
+
+#[test]
+fn leaving_an_shm_lane_needs_nothing_from_a_stopped_peer() {
+    for heir in [Heir::Stranger, Heir::Holder, Heir::Nobody, Heir::Pinned] {
+        let arrange = |plan: &mut Plan| {
+            plan.ends[0].send_buffer = 2000;
+            plan.faults.push((Cue::At(SECOND / 2), 1, Fault::Stop(60 * SECOND)));
+            plan.faults.push((Cue::At(2 * SECOND), 0, Fault::Release(heir, Reason::Exec)));
+            chat(plan, 1, Duration::ZERO);
+            let ops = [Op::Sleep(SECOND), Op::ExpectLane, Op::Send(10), Op::Sleep(2 * SECOND), Op::Send(10)];
+            plan.ends[0].threads[0].extend(ops);
+            plan.push(1, RECEIVE_ALL);
+        };
+        simulate(&[Medium::Shm], arrange, |world| {
+            assert!(world.hosts[0].releases == 1 && world.hosts[0].exited_at < Instant::default() + 4 * SECOND);
+            assert!(world.ledger.accounts[1].saw_end && world.ledger.accounts[1].received == 220);
+        });
+    }
+}
+
+#[test]
+fn a_stopped_reader_gets_all_from_a_writer_that_has_handed_back_closed_and_died() {
+    let arrange = |plan: &mut Plan| {
+        plan.ends[0].send_buffer = 4000;
+        plan.faults.push((Cue::At(SECOND / 2), 1, Fault::Stop(10 * SECOND)));
+        plan.faults.push((Cue::At(5 * SECOND), 0, Fault::Kill));
+        chat(plan, 1, Duration::ZERO);
+        plan.ends[0].threads[0].extend([Op::Sleep(SECOND), Op::ExpectLane, Op::Send(2500)]);
+        plan.ends[1].threads[0].extend([Op::Sleep(12 * SECOND), RECEIVE_ALL]);
+    };
+    simulate(BOTH, arrange, |world| {
+        let reader = world.ledger.accounts[1];
+        assert!(reader.saw_end && !reader.saw_reset && reader.received == 2700, "{reader:?}");
+    });
+}
+
+#[test]
+fn a_peer_that_dies_before_it_can_resend_leaves_a_whole_stream() {
+    for unread in [1, 20] {
+        let arrange = |plan: &mut Plan| {
+            plan.faults.push((Cue::At(SECOND / 2), 1, Fault::Stop(60 * SECOND)));
+            plan.faults.push((Cue::At(SECOND), 0, Fault::HandBack(Reason::Idle)));
+            plan.faults.push((Cue::At(2 * SECOND), 1, Fault::Kill));
+            chat(plan, 1, Duration::ZERO);
+            plan.ends[1].threads[0].extend([Op::Send(unread), Op::Sleep(SECOND)]);
+            plan.ends[0].threads[0].extend([Op::Sleep(3 * SECOND), RECEIVE_ALL]);
+        };
+        simulate(&[Medium::Shm], arrange, |world| {
+            let reader = world.ledger.accounts[0];
+            assert!(reader.saw_end && !reader.saw_reset && reader.received == 30 + unread, "{reader:?}");
+        });
+    }
 }

@@ -38,6 +38,8 @@ impl Signal {
 pub struct Port {
     pub bell: Signal,
     pub alarm: Signal,
+    /// The bell's hang-up, on a lane that has no alarm.
+    pub hang_up: Signal,
     pub is_dropped: bool,
     pub has_sent_payload: bool,
     pub shm: ShmPort,
@@ -80,6 +82,8 @@ pub struct Hardware {
     pub medium: Medium,
     pub cards: [Card; 2],
     pub ring_sizes: [usize; 2],
+    /// Whether both ends of an shm lane can part quietly. One of an older release cannot.
+    pub parts_quietly: bool,
 }
 
 /// One end of a lane, with its cable.
@@ -92,12 +96,12 @@ pub struct Cable(Arc<Mutex<Wire>>);
 impl Cable {
     /// Makes a lane, and its two ends. If it `is_relayed`, each end really talks to someone in between.
     pub fn connect(hardware: Hardware, now: Instant, is_relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
-        let Hardware { medium, cards, ring_sizes } = hardware;
+        let Hardware { medium, cards, ring_sizes, parts_quietly } = hardware;
         let cable = Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium })));
         let peer_of = |side: usize| if is_relayed { RELAY } else { 1 - side };
         if medium == Medium::Shm {
             // The dialler makes the rings.
-            let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), ring_sizes[1]));
+            let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), ring_sizes[1], parts_quietly));
             return (cable, ends);
         }
         let end = |side: usize| {

@@ -4,7 +4,7 @@
 
 use super::host::{Host, Stage};
 use super::ledger::Ledger;
-use crate::lane::Caller;
+use crate::lane::{Caller, ShortWrite};
 use crate::stream::loans::Offer;
 use crate::stream::{Kernel, Progress, Receiver, SendTerms, Sender, Wait};
 use crate::sys::buffers::{Sink, Source};
@@ -46,7 +46,8 @@ impl Host {
                 progress(result.inspect(|&sent| self.stream.count_direct_send(sent)), Events::OUT)
             }
             _ => self.call(|stream, kernel| {
-                if !was_lending && bytes.len() < terms.smallest_offer() && stream.send_short(bytes) {
+                let is_short = !was_lending && bytes.len() < terms.smallest_offer();
+                if is_short && stream.send_short(bytes) != ShortWrite::NotTried {
                     return Ok(Progress::moved(bytes.len()));
                 }
                 // SAFETY: the caller's promise.

@@ -194,6 +194,10 @@ impl Device for Simulated {
         Fd::NONE
     }
 
+    fn is_alarmed(&self) -> bool {
+        self.cable.wire().ports[self.side].alarm.level
+    }
+
     fn stop(&self) {
         self.with(Port::fail);
     }

@@ -37,6 +37,7 @@ pub enum Event {
     Tcp,
     Bell,
     Alarm,
+    HangUp,
     Timer,
     Lane,
 }
@@ -129,8 +130,8 @@ impl Host {
         if needs.tcp != before.tcp {
             self.socket.end().edges = needs.tcp;
         }
-        if needs.bell && !before.bell {
-            self.with_port(|port| port.bell.edge = true);
+        if needs.bell != before.bell {
+            self.with_port(|port| if needs.bell { port.bell.edge = true } else { port.hang_up.edge = true });
         }
         self.timer = Instant::earliest(self.timer, needs.deadline).filter(|_| self.is_driven());
         self.found.take_if(|_| !needs.seeking);
@@ -196,11 +197,12 @@ impl Host {
 
     pub fn events(&self, now: Instant) -> impl Iterator<Item = Event> + use<> {
         let edges = self.socket.end().edges & self.needs.tcp;
-        let (bell, alarm) = self.with_port(|port| (port.bell, port.alarm)).unwrap_or_default();
+        let (bell, alarm, hang_up) = self.with_port(|port| (port.bell, port.alarm, port.hang_up)).unwrap_or_default();
         let events = [
             (!edges.is_empty() && !self.socket.events(self.needs.tcp).is_empty(), Event::Tcp),
             (self.needs.bell && bell.edge && bell.level, Event::Bell),
             (alarm.edge, Event::Alarm),
+            (!self.needs.bell && hang_up.edge && hang_up.level, Event::HangUp),
             (self.timer.is_some_and(|timer| timer <= now), Event::Timer),
             (self.found.is_some(), Event::Lane),
         ];
@@ -220,6 +222,10 @@ impl Host {
             Event::Alarm => {
                 self.with_port(|port| port.alarm.edge = false);
                 self.call(|stream, kernel| stream.handle_lane_down(kernel));
+            }
+            Event::HangUp => {
+                self.with_port(|port| port.hang_up.edge = false);
+                self.call(|stream, kernel| stream.advance(kernel));
             }
             Event::Timer => {
                 self.timer = None;

@@ -62,6 +62,7 @@ pub struct End {
 pub struct Plan {
     pub kind: Medium,
     pub cards: [Card; 2],
+    pub parts_quietly: bool,
     /// The client, then the server.
     pub ends: [End; 2],
     /// Each with its side.
@@ -87,7 +88,7 @@ impl Plan {
             receive_buffer: random.pick(&[32, 100, 2000]),
             threads: vec![Vec::new()],
         });
-        Self { kind, cards: Card::random_pair(random), ends, faults: Vec::new() }
+        Self { kind, cards: Card::random_pair(random), parts_quietly: true, ends, faults: Vec::new() }
     }
 
     pub fn random(random: &mut Random) -> Self {
@@ -96,6 +97,7 @@ impl Plan {
             [(); 2].map(|()| random.pick(&[Start::Lazy, Start::Lazy, Start::Eager, Start::Eager, Start::Required]));
         let mut plan = Self::blank(random, kind);
         plan.set_starts(starts);
+        plan.parts_quietly = !random.one_in(3);
         plan.ends[random.below(2)].is_plain = random.one_in(30);
         for End { policy, .. } in plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required) {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));

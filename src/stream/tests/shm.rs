@@ -5,7 +5,7 @@ use crate::lane::{Lane, Traits, WakeFor};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
 use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
-use crate::wire::{Flags, Status};
+use crate::wire::{Flags, Parting, Status};
 
 #[derive(Default)]
 pub struct ShmPort {
@@ -17,17 +17,22 @@ pub struct ShmPort {
     /// What it wants its bell rung for.
     waits: u32,
     bell_has_bytes: bool,
+    /// What the first end to part has decided for this one.
+    parting: Option<Parting>,
+    /// Whether this end has asked.
+    knows_parting: bool,
 }
 
 struct Model {
     cable: Cable,
     side: usize,
     traits: Traits,
+    parts_quietly: bool,
 }
 
-pub fn end(cable: Cable, side: usize, peer: usize, capacity: usize) -> Box<dyn Lane> {
+pub fn end(cable: Cable, side: usize, peer: usize, capacity: usize, parts_quietly: bool) -> Box<dyn Lane> {
     let traits = Traits { kind: &crate::lane::shm::KIND, capacity, identity: side as u64, peer_identity: peer as u64 };
-    Box::new(Model { cable, side, traits })
+    Box::new(Model { cable, side, traits, parts_quietly })
 }
 
 impl Model {
@@ -94,6 +99,21 @@ impl Lane for Model {
         self.unconsumed().0
     }
 
+    fn is_parting_open(&self) -> bool {
+        self.with(|ours, _| !ours.shm.knows_parting)
+    }
+
+    fn part(&mut self, prefers_quiet: bool) -> Parting {
+        self.with(|ours, theirs| {
+            for port in [&mut *ours, theirs].into_iter().filter(|port| port.shm.parting.is_none()) {
+                let quiet = Parting::Quiet { peer_resends_from: port.shm.consumed as u64 };
+                port.shm.parting = Some(if prefers_quiet && self.parts_quietly { quiet } else { Parting::Marked });
+            }
+            ours.shm.knows_parting = true;
+            ours.shm.parting.expect("it has just been decided")
+        })
+    }
+
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         self.with(|ours, theirs| {
             let count = into.fill(held(theirs, ours));
@@ -137,6 +157,7 @@ impl Drop for Model {
             ours.is_dropped = true;
             theirs.shm.bell_has_bytes = theirs.bell.level;
             theirs.bell = Signal::RAISED;
+            theirs.hang_up = Signal::RAISED;
         });
     }
 }

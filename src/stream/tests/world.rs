@@ -90,6 +90,7 @@ impl World {
             hardware: Hardware {
                 medium: plan.kind,
                 cards: plan.cards,
+                parts_quietly: plan.parts_quietly,
                 ring_sizes: plan.ends.each_ref().map(|end| end.policy.ring_size),
             },
             cables: Vec::new(),
