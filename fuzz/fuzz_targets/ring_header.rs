@@ -101,14 +101,14 @@ impl Peer for Scribbler {
                 // SAFETY: the word is aligned and inside the header, and no lane call is under way.
                 unsafe { dialled.mapping.at(at).cast::<u64>().write_volatile(word) };
             }
-            Move::Write(count) => _ = ours.written.0.fetch_add(count as u64, Relaxed),
+            Move::Write(count) => _ = ours.written.0.offset.fetch_add(count as u64, Relaxed),
             Move::Consume(count) => _ = ours.consumed.0.fetch_add(count as u64, Relaxed),
             Move::Fill(error) => {
                 let full = theirs.consumed.0.load(Relaxed).wrapping_add(RING_SIZE as u64);
-                ours.written.0.store(full.wrapping_add_signed((error % 3).into()), Relaxed);
+                ours.written.0.offset.store(full.wrapping_add_signed((error % 3).into()), Relaxed);
             }
             Move::Empty(error) => {
-                ours.consumed.0.store(theirs.written.0.load(Relaxed).wrapping_add_signed((error % 3).into()), Relaxed);
+                ours.consumed.0.store(theirs.written.0.offset.load(Relaxed).wrapping_add_signed((error % 3).into()), Relaxed);
             }
             Move::Wait(events) => ours.waits.0.store(events.into(), Relaxed),
             Move::Ring => _ = dialled.bell.as_ref().map(|bell| net::send(bell.get(), &[0])),

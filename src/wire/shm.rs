@@ -14,13 +14,20 @@ pub struct Line<T>(pub T);
 /// What one end writes. Its peer writes only to `waits`, to clear it.
 #[repr(C)]
 pub struct Side {
-    /// How many bytes the end has put in its ring.
-    pub written: Line<AtomicU64>,
+    pub written: Line<Written>,
     /// How many bytes its program has taken from the peer's ring.
     pub consumed: Line<AtomicU64>,
     /// The `WAITS_*` bits: what the end wants its bell rung for.
     pub waits: Line<AtomicU32>,
     pub status: Line<SharedStatus>,
+}
+
+#[repr(C)]
+pub struct Written {
+    /// How many bytes the end has put in its ring.
+    pub offset: AtomicU64,
+    /// The stream offset of the ring's first byte. It changes only while the ring is empty.
+    pub origin: AtomicU64,
 }
 
 pub const WAITS_FOR_DATA: u32 = 1;
@@ -42,6 +49,8 @@ pub struct SharedStatus {
 
 /// It heeds [`Header::parting`].
 pub const CAN_PART_QUIETLY: u32 = 1;
+/// It heeds [`Written::origin`].
+pub const CAN_REWIND: u32 = 2;
 
 #[repr(C)]
 pub struct Header {

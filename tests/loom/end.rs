@@ -7,11 +7,12 @@ use loom::cell::UnsafeCell;
 use loom::thread::{self, Thread};
 
 use crate::protocol::{Bell, Protocol};
-use crate::wire::shm::{Header, Line, SharedStatus, Side};
+use crate::wire::shm::{Header, Line, SharedStatus, Side, Written};
 
 pub const RING_SIZE: usize = 4;
 const LOW_WATER: usize = 2;
 const STEP: usize = 2;
+const FRONT: usize = 1;
 
 struct Memory {
     header: Header,
@@ -34,7 +35,8 @@ fn side() -> Side {
         abilities: 0.into(),
         resends_from: 0.into(),
     };
-    Side { written: Line(0.into()), consumed: Line(0.into()), waits: Line(0.into()), status: Line(status) }
+    let written = Line(Written { offset: 0.into(), origin: 0.into() });
+    Side { written, consumed: Line(0.into()), waits: Line(0.into()), status: Line(status) }
 }
 
 pub struct PeerBell<'a>(&'a Memory, usize);
@@ -52,7 +54,7 @@ impl Bell for PeerBell<'_> {
 
 /// The byte at each stream offset is that offset plus one.
 pub struct End<'a> {
-    pub protocol: Protocol<'a, PeerBell<'a>, STEP>,
+    pub protocol: Protocol<'a, PeerBell<'a>, STEP, FRONT>,
     memory: &'a Memory,
     side: usize,
 }
@@ -64,21 +66,24 @@ impl<'a> End<'a> {
     }
 
     pub fn write(&mut self, len: usize) -> usize {
-        let ring = &self.memory.rings[self.side];
-        self.protocol.write(len, |offset, count| {
-            for at in offset as usize..offset as usize + count {
+        let (ring, mut byte_value) = (&self.memory.rings[self.side], self.protocol.offsets().0 as u8);
+        self.protocol.write(len, |place, count| {
+            for at in place as usize..place as usize + count {
+                byte_value += 1;
                 // SAFETY: loom checks that nothing races with this.
-                ring[at % RING_SIZE].with_mut(|byte| unsafe { *byte = at as u8 + 1 });
+                ring[at % RING_SIZE].with_mut(|byte| unsafe { *byte = byte_value });
             }
         })
     }
 
     pub fn read(&mut self, len: usize, peek: bool) -> usize {
         let (ring, (_, before)) = (&self.memory.rings[1 - self.side], self.protocol.offsets());
-        let count = self.protocol.read(len, peek, |offset, count| {
-            for at in offset as usize..offset as usize + count {
+        let mut byte_value = before as u8;
+        let count = self.protocol.read(len, peek, |place, count| {
+            for at in (0..count).map(|index| index.wrapping_add(place as usize)) {
+                byte_value += 1;
                 // SAFETY: loom checks that nothing races with this.
-                assert_eq!(ring[at % RING_SIZE].with(|byte| unsafe { *byte }), at as u8 + 1);
+                assert_eq!(ring[at % RING_SIZE].with(|byte| unsafe { *byte }), byte_value);
             }
         });
         assert_eq!(self.protocol.offsets().1 - before, if peek { 0 } else { count as u64 });

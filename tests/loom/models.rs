@@ -59,6 +59,20 @@ fn bytes_are_not_overwritten_before_they_are_consumed() {
 }
 
 #[test]
+fn a_ring_starts_again_only_once_it_is_empty() {
+    check(
+        |writer| {
+            for _ in 0..3 {
+                let was_empty = writer.protocol.unconsumed().1 == 0;
+                assert_eq!(writer.write(1), 1);
+                assert!(!was_empty || writer.protocol.place(writer.protocol.offsets().0) == 1);
+            }
+        },
+        |reader| (0..3).for_each(|_| _ = reader.read(1, false)),
+    );
+}
+
+#[test]
 fn a_sleeping_reader_is_woken_by_each_write() {
     check(|writer| assert_eq!(writer.write(1) + writer.write(1), 2), |reader| receive(reader, 2));
 }

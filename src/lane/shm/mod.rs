@@ -22,12 +22,13 @@ use crate::wire::{Flags, Parting, Status};
 pub static KIND: Kind = Kind { name: "shm", is_immediate: true, has_zcopy: false, pins_memory: false };
 
 const STEP: usize = 32 << 10;
+const FRONT: usize = 8 << 10;
 /// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
 /// At 1 KiB, sends between distant cores are a third as fast.
 const WRITE_AHEAD: u64 = 256;
 
 pub struct Shm {
-    protocol: Protocol<'static, PrivateFd, STEP>,
+    protocol: Protocol<'static, PrivateFd, STEP, FRONT>,
     outgoing: Ring,
     incoming: Ring,
     stores: stores::Stores,
@@ -91,15 +92,15 @@ impl Lane for Shm {
     }
 
     fn write(&mut self, from: &mut Source) -> usize {
-        self.protocol.write(from.remaining(), |offset, count| self.stores.put(&self.outgoing, offset, from, count))
+        self.protocol.write(from.remaining(), |place, count| self.stores.put(&self.outgoing, place, from, count))
     }
 
     fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
         let is_easy =
             message.len() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.len());
-        let put = |offset, _| {
-            self.outgoing.put_slice(offset, message);
-            self.outgoing.prepare_write(offset + WRITE_AHEAD);
+        let put = |place: u64, _| {
+            self.outgoing.put_slice(place, message);
+            self.outgoing.prepare_write(place.wrapping_add(WRITE_AHEAD));
         };
         if !is_easy || self.protocol.write(message.len(), put) == 0 {
             ShortWrite::NotTried
@@ -115,7 +116,7 @@ impl Lane for Shm {
         if !(1..STEP).contains(&count) {
             return ShortRead::default();
         }
-        self.incoming.get_slice(self.protocol.offsets().1, &mut into[..count]);
+        self.incoming.get_slice(self.protocol.unread_place(), &mut into[..count]);
         self.protocol.consume(count);
         if count == self.pace.found {
             return ShortRead { count, ..ShortRead::default() };
@@ -140,7 +141,7 @@ impl Lane for Shm {
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
         let (offset, held) = self.protocol.to_resend();
-        self.outgoing.append_to(offset, to, held);
+        self.outgoing.append_to(self.protocol.place(offset), to, held);
         offset
     }
 
@@ -153,7 +154,7 @@ impl Lane for Shm {
     }
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
-        self.protocol.read(into.remaining(), peek, |offset, count| self.incoming.get(offset, into, count))
+        self.protocol.read(into.remaining(), peek, |place, count| self.incoming.get(place, into, count))
     }
 
     fn unread(&mut self) -> (u64, usize) {

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use crate::wire::atomic::{AtomicU32, fence};
 use crate::wire::shm::{
-    CAN_PART_QUIETLY, Header, MARKED, QUIET, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS,
+    CAN_PART_QUIETLY, CAN_REWIND, Header, MARKED, QUIET, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS,
 };
 use crate::wire::{Flags, Parting, Reason, Status};
 
@@ -20,7 +20,10 @@ pub trait Bell {
 }
 
 /// One end's view of the header. A long copy is shown to the peer in steps of `STEP`, so that both ends copy at once.
-pub struct Protocol<'a, B, const STEP: usize> {
+///
+/// A short write that would pass the first `FRONT` bytes of an empty ring starts at its beginning again. So small
+/// messages never touch the rest, and it takes no memory. Copies are given a *place*: the distance from that beginning.
+pub struct Protocol<'a, B, const STEP: usize, const FRONT: usize> {
     ours: &'a Side,
     theirs: &'a Side,
     side: u32,
@@ -34,6 +37,10 @@ pub struct Protocol<'a, B, const STEP: usize> {
     consumed: u64,
     peer_written: u64,
     peer_consumed: u64,
+    origin: u64,
+    peer_origin: u64,
+    /// The offset beyond which a write looks whether the ring is empty.
+    rewind_at: u64,
     ring_size: usize,
     low_water: usize,
     /// How much of the ring this end fills.
@@ -42,11 +49,11 @@ pub struct Protocol<'a, B, const STEP: usize> {
     pub bell: B,
 }
 
-impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
+impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, FRONT> {
     /// `side` is 0 for the dialler and 1 for the listener.
     pub fn new(header: &'a Header, side: usize, ring_size: usize, low_water: usize, bell: B) -> Self {
         // The first status makes it visible.
-        header.sides[side].status.0.abilities.store(CAN_PART_QUIETLY, Relaxed);
+        header.sides[side].status.0.abilities.store(CAN_PART_QUIETLY | CAN_REWIND, Relaxed);
         Self {
             ours: &header.sides[side],
             theirs: &header.sides[1 - side],
@@ -58,6 +65,9 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
             consumed: 0,
             peer_written: 0,
             peer_consumed: 0,
+            origin: 0,
+            peer_origin: 0,
+            rewind_at: FRONT as u64,
             ring_size,
             low_water,
             window: ring_size,
@@ -100,10 +110,11 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
     fn load_peer_written(&mut self) {
         let most = self.consumed + self.ring_size as u64;
         // Pairs with the stores in `write`: the bytes are in the ring.
-        match self.theirs.written.0.load(Acquire) {
+        match self.theirs.written.0.offset.load(Acquire) {
             offset if (self.peer_written..=most).contains(&offset) => self.peer_written = offset,
             _ => self.fault |= Flags::BROKEN,
         }
+        self.peer_origin = self.theirs.written.0.origin.load(Relaxed);
     }
 
     #[inline]
@@ -127,9 +138,37 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
         }
     }
 
-    /// Writes up to `len` bytes. `put` copies a count of them into the ring, at a stream offset.
+    /// The place in our ring of a stream offset that the peer has not consumed.
+    #[inline]
+    pub fn place(&self, offset: u64) -> u64 {
+        offset.wrapping_sub(self.origin)
+    }
+
+    /// The place in the peer's ring of the next byte, if that has arrived.
+    #[inline]
+    pub fn unread_place(&self) -> u64 {
+        self.consumed.wrapping_sub(self.peer_origin)
+    }
+
+    #[cold]
+    fn rewind(&mut self) {
+        self.load_peer_consumed();
+        if self.held() == 0 && self.peer_can(CAN_REWIND) {
+            self.origin = self.written;
+            // The next store of the offset makes it visible.
+            self.ours.written.0.origin.store(self.origin, Relaxed);
+            self.rewind_at = self.written + FRONT as u64;
+        } else {
+            self.rewind_at = self.written + FRONT as u64 / 2;
+        }
+    }
+
+    /// Writes up to `len` bytes. `put` copies a count of them to a place in the ring.
     #[inline]
     pub fn write(&mut self, len: usize, mut put: impl FnMut(u64, usize)) -> usize {
+        if self.written + len as u64 > self.rewind_at && len < STEP {
+            self.rewind();
+        }
         let mut left = len;
         loop {
             let wanted = left.min(STEP);
@@ -137,20 +176,20 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
                 self.load_peer_consumed();
             }
             let step = wanted.min(self.room());
-            put(self.written, step);
+            put(self.place(self.written), step);
             self.written += step as u64;
             left -= step;
             if step < STEP || left == 0 {
                 break;
             }
             // No fence: the last step settles the race with a sleeper.
-            self.ours.written.0.store(self.written, Release);
+            self.ours.written.0.offset.store(self.written, Release);
             if self.peer_waits_for(WAITS_FOR_DATA) {
                 self.ring_bell();
             }
         }
         if left != len {
-            self.ours.written.0.store(self.written, Release);
+            self.ours.written.0.offset.store(self.written, Release);
             // Pairs with the fence in `arm`.
             fence(SeqCst);
             if self.peer_waits_for(WAITS_FOR_DATA) {
@@ -160,18 +199,18 @@ impl<'a, B: Bell, const STEP: usize> Protocol<'a, B, STEP> {
         len - left
     }
 
-    /// Reads up to `len` bytes. `get` copies a count of them out of the ring, from a stream offset.
+    /// Reads up to `len` bytes. `get` copies a count of them from a place in the ring.
     #[inline]
     pub fn read(&mut self, len: usize, peek: bool, mut get: impl FnMut(u64, usize)) -> usize {
         let count = self.readable(len);
         if peek {
-            get(self.consumed, count);
+            get(self.unread_place(), count);
             return count;
         }
         let mut left = count;
         while left > 0 {
             let step = left.min(STEP);
-            get(self.consumed, step);
+            get(self.unread_place(), step);
             self.consume(step);
             left -= step;
         }
