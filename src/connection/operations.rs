@@ -189,7 +189,7 @@ impl Connection {
         if self.stream.best_lane().is_some_and(|kind| kind.has_zcopy) {
             let is_readable = |this: &mut Self| !this.stream.poll(&mut this.tcp, Events::READABLE).is_empty();
             if is_readable(self) && !self.behind_requests().contains(Events::IN) {
-                self.stream.decline_offer();
+                self.stream.decline_offer(&mut self.tcp);
             }
             if !is_readable(self)
                 && let Some(wait) = self.promised_wait(receiver)

@@ -4,7 +4,7 @@ use super::Connection;
 use super::blocking::Blocking;
 use crate::lane::Caller;
 use crate::setup;
-use crate::stream::SendTerms;
+use crate::stream::{Ends, SendTerms};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, net};
@@ -134,6 +134,23 @@ impl Connection {
     pub fn note_linger(&mut self) {
         self.options.may_linger = true;
         self.tcp.note_program_linger();
+    }
+
+    /// The state that the kernel would be in, had it seen the shutdowns on the lane. `None` where its own is right.
+    pub fn tcp_state(&mut self) -> Option<u8> {
+        use net::tcp_state::{CLOSE, CLOSE_WAIT, ESTABLISHED, FIN_WAIT1, FIN_WAIT2};
+        if !self.is_managed() || self.stream.is_plain() {
+            return None;
+        }
+        self.stream.advance(&mut self.tcp);
+        let Ends { sending, receiving } = self.stream.ends();
+        match (self.tcp.kernel_state(), sending, receiving) {
+            (ESTABLISHED | FIN_WAIT1 | FIN_WAIT2, true, true) | (CLOSE_WAIT, true, _) => Some(CLOSE),
+            (ESTABLISHED, true, false) => Some(FIN_WAIT2),
+            (ESTABLISHED, false, true) => Some(CLOSE_WAIT),
+            (CLOSE, false, true) if self.stream.hides_reset() => Some(CLOSE_WAIT),
+            _ => None,
+        }
     }
 
     /// SO_ERROR, or `None` where the kernel's is right.

@@ -8,6 +8,7 @@ use crate::stream::{Kernel, TcpState};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
+use crate::sys::net::tcp_state::{CLOSE, ESTABLISHED, SYN_RECV, SYN_SENT};
 use crate::sys::poll::Events;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Result, net, poll, random, thread};
@@ -60,6 +61,11 @@ impl Tcp {
         net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()
     }
 
+    /// `tcpi_state`.
+    pub fn kernel_state(&self) -> u8 {
+        net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).map_or(CLOSE, |[state]: [u8; 1]| state)
+    }
+
     fn linger(&self) -> libc::linger {
         let current = || net::option(self.fd, SOL_SOCKET, SO_LINGER).ok();
         self.saved_linger.or_else(current).unwrap_or(libc::linger { l_onoff: 0, l_linger: 0 })
@@ -103,12 +109,9 @@ impl Kernel for Tcp {
     }
 
     fn state(&mut self) -> TcpState {
-        const ESTABLISHED: u8 = 1;
-        const SYN_SENT: u8 = 2;
-        const SYN_RECV: u8 = 3;
-        match net::option::<[u8; 1]>(self.fd, IPPROTO_TCP, libc::TCP_INFO) {
-            Ok([ESTABLISHED]) => TcpState::Open,
-            Ok([SYN_SENT | SYN_RECV]) => TcpState::Connecting,
+        match self.kernel_state() {
+            ESTABLISHED => TcpState::Open,
+            SYN_SENT | SYN_RECV => TcpState::Connecting,
             _ => TcpState::Ending,
         }
     }

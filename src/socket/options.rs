@@ -97,6 +97,16 @@ pub unsafe fn set_option(
     result.unwrap_or_else(real)
 }
 
+/// A look at the state is no use of the socket, and must not take it from another process.
+fn tcp_state(fd: Fd) -> Option<u8> {
+    table::lock(fd).filter(|locked| locked.is_ours())?.update(Connection::tcp_state)
+}
+
+/// getpeername, which fails once both directions have ended.
+pub fn peer_name(fd: Fd, mut real: impl Real) -> Result<usize> {
+    if tcp_state(fd) == Some(net::tcp_state::CLOSE) { Err(Errno(libc::ENOTCONN)) } else { real() }
+}
+
 /// The library's own answer, if it has one.
 fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
     let integer = |value: usize| Some((value.min(i32::MAX as usize) as i32).to_ne_bytes().to_vec());
@@ -133,7 +143,16 @@ pub unsafe fn get_option(
     // SAFETY: the caller's promise.
     let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());
     let Some((room, bytes)) = room.and_then(|room| Some((room, own_value(table::lock(fd)?, level, name)?))) else {
-        return real();
+        real()?;
+        // SAFETY: the kernel has just stored this many bytes, of which the first is the state.
+        if (level, name) == (IPPROTO_TCP, libc::TCP_INFO)
+            && unsafe { len.read() } != 0
+            && let Some(state) = tcp_state(fd)
+        {
+            // SAFETY: as above.
+            unsafe { value.cast::<u8>().write(state) };
+        }
+        return Ok(0);
     };
     let count = bytes.len().min(room as usize);
     // SAFETY: the caller's promise.

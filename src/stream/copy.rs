@@ -1,4 +1,4 @@
-//! Sends and receives that copy, and shutdown. None blocks: each gives EAGAIN instead.
+//! Sends and receives that copy. None blocks: each gives EAGAIN instead.
 
 use std::mem::MaybeUninit;
 
@@ -8,7 +8,7 @@ use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
-use crate::wire::{Flags, Reason};
+use crate::wire::{Flags, Parting, Reason};
 
 const SMALLEST_LIMIT: usize = 64 << 10;
 
@@ -34,7 +34,7 @@ impl Stream {
     #[inline]
     pub fn send_short(&mut self, message: &[u8]) -> ShortWrite {
         let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane && self.fin == Fin::Open);
-        let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE));
+        let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE | Flags::DEAF));
         self.totals.sent.bcopy += if write == ShortWrite::NotTried { 0 } else { message.len() as u64 };
         write
     }
@@ -61,7 +61,7 @@ impl Stream {
     /// Takes what there is room for. `flags` matter only to the kernel.
     #[inline]
     pub(super) fn send(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
-        if self.refresh_live_lane().is_some() && self.fin == Fin::Open {
+        if self.refresh_live_lane().is_some_and(|peer| !peer.contains(Flags::DEAF)) && self.fin == Fin::Open {
             self.send_on_lane(kernel, from)
         } else {
             self.send_otherwise(kernel, from, flags)
@@ -79,9 +79,7 @@ impl Stream {
         let count = lane.write(from);
         self.totals.sent.bcopy += count as u64;
         if !exchange.traits.kind.is_immediate {
-            if lane.is_backed_up() && !self.stall.backed_up {
-                self.advance(kernel);
-            }
+            self.watch_backlog(kernel);
             self.start_stall_check(kernel);
         } else if lane.refresh().contains(Flags::LEFT) {
             // The peer may have taken its last look at the ring before these bytes were there.
@@ -112,12 +110,19 @@ impl Stream {
         {
             self.abort(kernel, Reason::HalfClosed);
         }
+        let has_payload = from.remaining() != 0 && !from.is_null() && self.fin == Fin::Open;
+        let draws_reset = has_payload && self.is_live() && self.peer_flags().contains(Flags::DEAF);
+        if draws_reset && self.part(false) != Parting::Marked {
+            self.follow_peer(kernel);
+            self.advance(kernel);
+        }
         if let Some(error) = self.take_error() {
             return Err(error);
         }
         let count = match self.sending {
             _ if self.fin != Fin::Open => return Err(Errno::PIPE),
             _ if self.is_too_early() => 0,
+            Sending::Lane if draws_reset => self.send_to_deaf(kernel, from),
             Sending::Lane => return self.send_on_lane(kernel, from),
             Sending::Tcp if self.errors.hides_reset => self.send_to_closed(kernel, from),
             Sending::Tcp if self.spool.is_empty() => match self.send_by_tcp(kernel, from, flags) {
@@ -260,48 +265,5 @@ impl Stream {
     /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them.
     pub(super) fn has_leftover(&self) -> bool {
         !self.leftover.is_empty() && self.receiving != Receiving::Expecting
-    }
-
-    pub fn shutdown(&mut self, kernel: &mut dyn Kernel, how: i32) -> Result<()> {
-        let (reading, writing) = match how {
-            libc::SHUT_RD => (true, false),
-            libc::SHUT_WR => (false, true),
-            libc::SHUT_RDWR => (true, true),
-            _ => return Err(Errno::INVAL),
-        };
-        if !self.is_off_lane() {
-            self.advance(kernel);
-        }
-        if self.is_off_lane() {
-            kernel.shutdown(how).or_else(|error| if self.errors.hides_reset { Ok(()) } else { Err(error) })?;
-            self.fin = if writing { Fin::Sent } else { self.fin };
-            self.read_fin = if reading { Fin::Sent } else { self.read_fin };
-            self.give_up(kernel, Reason::HalfClosed);
-        } else {
-            // The kernel must not know yet: it would report an end of stream where a record is still to come.
-            if reading && self.read_fin == Fin::Open {
-                self.read_fin = Fin::Owed;
-            }
-            if writing && self.fin == Fin::Open {
-                self.fin = Fin::Owed;
-                if self.is_live() {
-                    self.end_offer();
-                    self.publish(Flags::ENDED);
-                    self.start_stall_check(kernel);
-                }
-            }
-            self.advance(kernel);
-        }
-        self.note_wake();
-        Ok(())
-    }
-
-    /// Tells the kernel of a SHUT_RD, once no record can come.
-    pub(super) fn shut_reading(&mut self, kernel: &mut dyn Kernel) {
-        if self.read_fin == Fin::Owed && self.is_off_lane() {
-            let _ = kernel.shutdown(libc::SHUT_RD);
-            self.read_fin = Fin::Sent;
-            self.give_up(kernel, Reason::HalfClosed);
-        }
     }
 }

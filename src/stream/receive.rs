@@ -93,6 +93,7 @@ impl Stream {
                 self.loans.open_targets = receiver.targets;
             }
             self.revise();
+            self.watch_backlog(kernel);
         }
     }
 
@@ -145,10 +146,11 @@ impl Stream {
     }
 
     /// If the next bytes of the stream are on offer, asks for them through the ring.
-    pub fn decline_offer(&mut self) {
+    pub fn decline_offer(&mut self, kernel: &mut dyn Kernel) {
         if let Some(zcopy) = self.next_offer() {
             zcopy.decline();
             self.revise();
+            self.watch_backlog(kernel);
         }
     }
 

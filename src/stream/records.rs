@@ -39,14 +39,15 @@ impl Stream {
     /// would take back what poll and FIONREAD have told the program.
     fn leave_reading_to_kernel(&mut self, kernel: &mut dyn Kernel) {
         let is_cut_off = kernel.has(Events::RDHUP);
-        if is_cut_off && self.has_parted_quietly() && !self.leftover.is_empty() && !self.is_closing() {
+        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp.read), self.leftover.len() as u64);
+        // A FIN counts as a byte, and may have come just now.
+        if (is_cut_off || repeated == 1) && self.has_parted_quietly() && len != 0 && !self.is_closing() {
             match kernel.receive(&mut Sink::new(&mut [0]), libc::MSG_PEEK) {
                 Ok(0) => return self.end_unrepeated(kernel),
                 Ok(_) | Err(Errno::AGAIN) => {}
                 Err(error) => return self.end_with(kernel, Some(error)),
             }
         }
-        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp.read), self.leftover.len() as u64);
         let due = len + u64::from(self.awaits_only_repeats() && !is_cut_off);
         let needed = match self.ending {
             Ending::None => due,

@@ -9,6 +9,7 @@ use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
+use crate::wire::Flags;
 
 /// From this size up a buffer goes by zero copy by default, and a bad address is worth a system call to find.
 pub const LARGE: usize = 64 << 10;
@@ -135,7 +136,8 @@ impl Stream {
 
     /// Zero copy, if the lane has it and can carry payload from this end now.
     fn sending_zcopy(&mut self, offer: Offer) -> Option<&mut dyn Zcopy> {
-        self.refresh_live_lane().filter(|_| self.loans.offer == offer && self.fin == Fin::Open)?;
+        let peer = self.refresh_live_lane()?;
+        (self.loans.offer == offer && self.fin == Fin::Open && !peer.contains(Flags::DEAF)).then_some(())?;
         self.zcopy()
     }
 
@@ -229,6 +231,7 @@ impl Stream {
         let count = self.zcopy().map_or(0, |zcopy| zcopy.take_sent());
         self.totals.sent.zcopy += count as u64;
         *len -= count;
+        self.watch_backlog(kernel);
         Some(Progress { count, wait: Some(Wait::Offer(expiry)) })
     }
 

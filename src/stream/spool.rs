@@ -54,6 +54,8 @@ pub(super) struct Spool {
     /// How much it may hold while sends wait for a lane, and until when they do.
     pub limit: usize,
     pub hold_until: Instant,
+    /// How often the hold may yet be made longer.
+    pub extensions: u32,
     /// The program's send buffer.
     pub send_limit: usize,
     /// The socket was writable before a change of path, so the next send must not be refused.
@@ -68,6 +70,7 @@ impl Spool {
             bytes: Queue::default(),
             limit,
             hold_until: Instant::default(),
+            extensions: 0,
             send_limit: usize::MAX,
             owes_room: false,
             withheld: None,
@@ -82,6 +85,16 @@ impl Spool {
 
     pub fn room(&self) -> usize {
         self.limit.saturating_sub(self.bytes.len())
+    }
+
+    /// Holds on, unless that delays a small message. To a sender that has filled the spool it is only back-pressure.
+    pub fn extend_hold(&mut self, until: Instant) -> bool {
+        let goes_on = self.extensions != 0 && (self.is_empty() || self.room() == 0);
+        if goes_on {
+            self.extensions -= 1;
+            self.hold_until = until;
+        }
+        goes_on
     }
 
     /// While accepted bytes exist only in this process, its death must show as a reset, and not as a clean end.

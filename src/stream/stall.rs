@@ -47,6 +47,14 @@ impl Stream {
         }
     }
 
+    /// What the lane cannot send yet must not wait for the program's next call.
+    #[inline]
+    pub(super) fn watch_backlog(&mut self, kernel: &mut dyn Kernel) {
+        if !self.stall.backed_up && self.lane.as_ref().is_some_and(|lane| lane.is_backed_up()) {
+            self.advance(kernel);
+        }
+    }
+
     pub(super) fn stall_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         if self.stall.next.take_if(|next| now >= *next).is_none() || !self.is_live() {
             return;

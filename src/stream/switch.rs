@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{Exchange, Fin, Kernel, Receiving, Sending, Stream, TcpState};
+use super::{Exchange, Kernel, Receiving, Sending, Stream, TcpState};
 use crate::lane::Lane;
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
@@ -49,7 +49,8 @@ impl Stream {
         self.spool.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && kernel.has(Events::OUT));
         let traits = lane.traits();
         lane.limit(self.spool.send_limit);
-        let until = kernel.now() + self.policy.drain_wait * (1 << self.search.failures.min(2));
+        let until = kernel.now() + self.policy.drain_wait;
+        self.spool.extensions = (1 << self.search.failures.min(2)) - 1;
         self.spool.hold_until = if self.is_holding() { self.spool.hold_until.max(until) } else { until };
         // What is held must fit in the kernel if the switch fails, behind what is there already.
         self.spool.limit = traits
@@ -170,7 +171,9 @@ impl Stream {
             }
             // A seal travels in one segment, so a part of one is worth waiting for only while the peer is at work.
             (Ok(count @ 1..Record::LEN), _)
-                if self.lane.is_some() && Record::may_start_with(&bytes[..count], &exchange.theirs.nonce) => {}
+                if self.lane.is_some()
+                    && self.errors.pending.is_none()
+                    && Record::may_start_with(&bytes[..count], &exchange.theirs.nonce) => {}
             (outcome, _) => {
                 if let Err(error) = outcome {
                     self.latch(error);
@@ -216,7 +219,7 @@ impl Stream {
         }
         self.spool.owes_room = false;
         self.set_sending(Sending::Lane);
-        self.publish(if self.fin == Fin::Open { Flags::LIVE } else { Flags::LIVE | Flags::ENDED });
+        self.publish(Flags::LIVE | self.shutdown_flags());
         self.start_stall_check(kernel);
         if let Some(reason) = self.search.deferred.take() {
             self.give_up(kernel, reason);
@@ -230,6 +233,8 @@ impl Stream {
             self.set_sending(Sending::Tcp);
         } else if self.lane.is_none() {
             self.give_up(kernel, self.reason.unwrap_or(Reason::NoAnswer));
+        } else if self.spool.extend_hold(kernel.now() + self.policy.drain_wait) {
+            self.revise();
         } else {
             let answered = self.peer_flags().contains(Flags::PAUSED);
             self.give_up(kernel, if answered { Reason::NotDrained } else { Reason::NoAnswer });

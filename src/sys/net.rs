@@ -130,6 +130,17 @@ pub fn accept(listener: Fd) -> Result<PrivateFd> {
     PrivateFd::open(|| net::accept_with(listener, QUIET))
 }
 
+/// The values of `tcpi_state`, from linux/tcp_states.h.
+pub mod tcp_state {
+    pub const ESTABLISHED: u8 = 1;
+    pub const SYN_SENT: u8 = 2;
+    pub const SYN_RECV: u8 = 3;
+    pub const FIN_WAIT1: u8 = 4;
+    pub const FIN_WAIT2: u8 = 5;
+    pub const CLOSE: u8 = 7;
+    pub const CLOSE_WAIT: u8 = 8;
+}
+
 pub fn shutdown(socket: Fd, how: i32) -> Result<()> {
     let how = match how {
         libc::SHUT_RD => net::Shutdown::Read,

@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const LEFT = 1 << 6;
         /// Its close resets the connection.
         const RESET = 1 << 7;
+        /// It has shut both directions down, so more payload would draw a reset.
+        const DEAF = 1 << 8;
         /// Never on the wire: the lane has failed.
         const DOWN = 1 << 30;
         /// Never on the wire: the peer wrote nonsense.

@@ -1,4 +1,6 @@
 // Half-close, close, resets and SIGPIPE.
+#include <err.h>
+#include <netinet/tcp.h>
 #include <sys/syscall.h>
 
 #include "../suite.h"
@@ -48,6 +50,56 @@ CASE(shutting_down_both_ways_hangs_up) {
   show_recv(p.a, 64, 0);
   show_recv(p.b, 64, 0);
   show_ready(p.b);
+}
+
+// The state changes only when the other end's answer has come.
+static void show_state(int fd, int awaited) {
+  struct tcp_info info;
+  for (int ms = 0;; ms++, usleep(1000)) {
+    MUST(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}));
+    if (info.tcpi_state == awaited) break;
+    if (ms == PATIENCE_MS) errx(1, "the state is %d, and not %d", info.tcpi_state, awaited);
+  }
+  struct sockaddr_storage peer;
+  SHOW(getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}));
+}
+
+CASE(each_shutdown_shows_in_the_state_and_in_getpeername) {
+  struct pair p = warm_pair();
+  MUST(shutdown(p.a, SHUT_RD));
+  show_state(p.a, TCP_ESTABLISHED);
+  MUST(shutdown(p.b, SHUT_WR));
+  show_state(p.b, TCP_FIN_WAIT2);
+  show_state(p.a, TCP_CLOSE_WAIT);
+  SHOW(shutdown(p.b, SHUT_WR));
+  SHOW(shutdown(p.a, SHUT_WR));
+  show_state(p.a, TCP_CLOSE);
+  show_state(p.b, TCP_CLOSE);
+  SHOW(shutdown(p.a, SHUT_RDWR));
+  SHOW(shutdown(p.b, SHUT_RD));
+}
+
+static void write_after_shutdowns(int first, int second) {
+  struct pair p = warm_pair();
+  deliver(p.a, p.b, "before");
+  put(p.b, "last words");
+  MUST(shutdown(p.b, first) | shutdown(p.b, second));
+  await_events(p.a, POLLRDHUP);
+  // Under churn, the kernel may hear of the second shutdown a little after the first.
+  usleep(settings.under_churn * 4 * BRIEF_MS * 1000);
+  SHOW(write(p.a, "", 0));
+  allow_hand_back();
+  SHOW(write(p.a, "x", 1));
+  await_events(p.a, POLLERR);
+  await_events(p.b, POLLERR);
+  SHOW(write(p.a, "x", 1));
+  for (int i = 0; i < 2; i++) show_recv(p.a, 64, 0);
+  for (int i = 0; i < 3; i++) show_recv(p.b, 64, 0);
+}
+
+CASE(a_write_to_a_peer_that_has_shut_both_ways_resets_the_connection) {
+  write_after_shutdowns(SHUT_RDWR, SHUT_RDWR);
+  write_after_shutdowns(SHUT_RD, SHUT_WR);
 }
 
 // A copy that the library cannot see holds the kernel's close back, so that the lane's news comes first.
