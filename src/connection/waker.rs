@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::Handle;
 use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
-use crate::sys::thread::{Section, Thread};
+use crate::sys::thread::{self, Section, Thread};
 
 struct Waker {
     event: EventFd,
@@ -29,7 +29,15 @@ thread_local! {
     static OWN: Cell<*const Waker> = const { Cell::new(null()) };
 }
 
-extern "C" fn free_own(_: *mut c_void) {
+/// A thread that has asked for asynchronous cancellation can still be cancelled while it exits. This frame has nothing
+/// to clean up, so the unwinder may pass it at any instruction.
+extern "C-unwind" fn at_thread_exit(_: *mut c_void) {
+    thread::forbid_cancellation();
+    free_own();
+}
+
+#[inline(never)]
+fn free_own() {
     let _section = Section::enter();
     Thread::current().call.set(null());
     let event = OWN.replace(null());
@@ -40,13 +48,16 @@ extern "C" fn free_own(_: *mut c_void) {
 }
 
 fn make_own() -> Option<*const Waker> {
+    unsafe extern "C" {
+        safe fn pthread_key_create(key: &mut libc::pthread_key_t, destructor: extern "C-unwind" fn(*mut c_void))
+        -> i32;
+    }
     static KEY: OnceBox<Option<libc::pthread_key_t>> = OnceBox::new();
     let key = (*KEY.get_or_init(|| {
         let mut key = 0;
-        // SAFETY: `key` is writable.
-        Box::new((unsafe { libc::pthread_key_create(&mut key, Some(free_own)) } == 0).then_some(key))
+        Box::new((pthread_key_create(&mut key, at_thread_exit) == 0).then_some(key))
     }))?;
-    free_own(std::ptr::null_mut());
+    free_own();
     let event = Arc::into_raw(Arc::new(Waker { event: EventFd::new().ok()?, call: AtomicU32::new(0) }));
     OWN.set(event);
     // SAFETY: the key exists.

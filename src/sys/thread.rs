@@ -113,14 +113,21 @@ pub fn id() -> i32 {
     rustix::thread::gettid().as_raw_pid()
 }
 
-/// Runs code that calls libc's cancellation points, and could not be unwound from there.
-pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: i32, old: &mut i32) -> i32;
+}
+
+/// Gives the state that the thread had.
+pub fn forbid_cancellation() -> i32 {
     const DISABLE: i32 = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: i32, old: &mut i32) -> i32;
-    }
     let mut old = 0;
     pthread_setcancelstate(DISABLE, &mut old);
+    old
+}
+
+/// Runs code that calls libc's cancellation points, and could not be unwound from there.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    let mut old = forbid_cancellation();
     let result = work();
     pthread_setcancelstate(old, &mut old);
     result

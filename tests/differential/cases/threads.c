@@ -165,3 +165,21 @@ CASE(cancelling_a_thread_at_any_instruction_leaves_the_socket_usable) {
   }
   show_exchange(p);
 }
+
+static long poll_and_leave(struct task *task) {
+  pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+  return poll(&(struct pollfd){task->fd, POLLIN, 0}, 1, 1);
+}
+
+// As iperf3 does with its workers.
+CASE(a_thread_may_be_cancelled_asynchronously_while_it_exits) {
+  struct pair p = warm_pair();
+  for (int round = 0; round < 200; round++) {
+    struct task *task = start(poll_and_leave, p.b);
+    while (!task->done) sched_yield();
+    usleep(round % 4 * 20);
+    pthread_cancel(task->thread);
+    join(task);
+  }
+  show_exchange(p);
+}
