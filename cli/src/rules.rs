@@ -14,7 +14,7 @@ use sidelane_core::rules::{Finding, Role, Verdict, lint};
 /// Check a rule file, or ask what it decides
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show every mistake in a rule file, and the rules that can never match
+    /// Show the mistakes in a rule file, and the rules that can never match
     Check {
         file: PathBuf,
         /// Print the file as it was understood, with every setting

@@ -45,6 +45,8 @@ impl Problem {
 pub struct Error {
     /// Never empty.
     pub(super) problems: Vec<Problem>,
+    /// How many more the file has.
+    pub(super) unlisted: usize,
 }
 
 impl Error {
@@ -54,15 +56,16 @@ impl Error {
     }
 }
 
-/// `{}` is one line: the first problem, and how many follow. `{:#}` is every problem in full.
+/// `{}` is one line: the first problem, and how many follow. `{:#}` is every listed problem in full.
 impl fmt::Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((first, others)) = self.problems.split_first() else { return Ok(()) };
         if out.alternate() {
             write!(out, "{first:#}")?;
-            return others.iter().try_for_each(|problem| write!(out, "\n\n{problem:#}"));
+            others.iter().try_for_each(|problem| write!(out, "\n\n{problem:#}"))?;
+            return if self.unlisted == 0 { Ok(()) } else { write!(out, "\n\nand {} more", self.unlisted) };
         }
-        match others.len() {
+        match others.len() + self.unlisted {
             0 => write!(out, "{first}"),
             1 => write!(out, "{first} (and 1 more mistake)"),
             more => write!(out, "{first} (and {more} more mistakes)"),

@@ -13,10 +13,14 @@ use crate::rules::{self, Flaw, Mistake, Resolver, Statement, keyword};
 /// Gives a variable's value.
 pub type Variables<'a> = dyn Fn(&str) -> Option<OsString> + 'a;
 
+/// A file's further mistakes are only counted. Every preloaded process reads it.
+const MOST_LISTED: usize = 100;
+
 #[derive(Default)]
 pub(super) struct Loader {
     config: Config,
     problems: Vec<Problem>,
+    unlisted: usize,
 }
 
 impl Loader {
@@ -60,7 +64,11 @@ impl Loader {
     }
 
     pub fn finish(self) -> Result<Config, Error> {
-        if self.problems.is_empty() { Ok(self.config) } else { Err(Error { problems: self.problems }) }
+        if self.problems.is_empty() {
+            Ok(self.config)
+        } else {
+            Err(Error { problems: self.problems, unlisted: self.unlisted })
+        }
     }
 
     /// Applies the statements and gives their mistakes, or fails if this is no rule file at all.
@@ -74,8 +82,11 @@ impl Loader {
         // A host often has a line for each of its ports, and each look-up may cross the network.
         let mut answers = BTreeMap::new();
         let mut resolve_once = |host: &str| answers.entry(host.to_owned()).or_insert_with(|| resolve(host)).clone();
-        let (statements, mut mistakes) = rules::parse(text, &mut resolve_once);
-        mistakes.extend(statements.into_iter().filter_map(|statement| self.apply(statement).err()));
+        let mut mistakes = Vec::new();
+        rules::parse(text, &mut resolve_once, |statements, found| {
+            mistakes.extend(found.chain(statements.filter_map(|statement| self.apply(statement).err())));
+            self.unlisted += mistakes.drain(mistakes.len().min(MOST_LISTED)..).count();
+        });
         mistakes.sort_by_key(|mistake| (mistake.place.line, mistake.place.column));
         Ok(mistakes)
     }

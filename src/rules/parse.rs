@@ -1,6 +1,7 @@
 //! The grammar: one statement a line.
 
 use std::net::IpAddr;
+use std::vec::Drain;
 
 use super::address::{Hosts, Ports, decimal, is_host_name};
 use super::encoding::is_space;
@@ -28,13 +29,17 @@ pub enum Statement<'a> {
     },
 }
 
-/// Parses a whole file. It goes on after a mistake, so that all of them show at once.
-pub fn parse<'a>(text: &'a str, resolve: &mut Resolver) -> (Vec<Statement<'a>>, Vec<Mistake>) {
+/// Parses a whole file, a line at a time. It goes on after a mistake, so that all of them show at once.
+pub fn parse<'a>(
+    text: &'a str,
+    resolve: &mut Resolver,
+    mut take_line: impl FnMut(Drain<Statement<'a>>, Drain<Mistake>),
+) {
     let mut parser = Parser { statements: Vec::new(), mistakes: Vec::new(), resolve };
     for words in lines(text) {
         parser.line(words);
+        take_line(parser.statements.drain(..), parser.mistakes.drain(..));
     }
-    (parser.statements, parser.mistakes)
 }
 
 #[derive(Clone, Copy)]

@@ -73,3 +73,15 @@ fn a_very_long_line_gives_a_short_message() {
     let line = format!("{}{}", " ".repeat(100_000), "x".repeat(100_000));
     assert!(format!("{:#}", try_load(line).unwrap_err()).len() < 500);
 }
+
+#[test]
+fn a_flood_of_mistakes_gives_the_first_hundred_and_a_count() {
+    for line in ["x\n", "set x 1\n"] {
+        let error = try_load(line.repeat(20_000)).unwrap_err();
+        let lines: Vec<_> =
+            error.problems().iter().flat_map(|problem| &problem.place).map(|place| place.line).collect();
+        assert_eq!(lines, Vec::from_iter(1..=100));
+        assert!(error.to_string().ends_with("(and 19999 more mistakes)"));
+        assert!(format!("{error:#}").ends_with("\n\nand 19900 more"));
+    }
+}
