@@ -69,6 +69,13 @@ def test_run_warns_of_a_program_that_is(bed, obstacle):
         assert re.match(rf"sidelane: warning: \./program is {obstacle}", warning)
 
 
+@pytest.mark.lanes("shm")
+def test_run_warns_of_a_musl_program_and_runs_it_without_the_library(bed):
+    bed.client.shell("echo 'int main(){return 7;}' | musl-gcc -xc - -o program")
+    warning = bed.client.run("sidelane run ./program", Mode.PLAIN, status=7).stderr
+    assert re.fullmatch(r"sidelane: warning: \./program is linked with musl.*\n", warning)
+
+
 def test_run_warns_of_a_setuid_program_and_not_of_an_ordinary_one(bed):
     assert "mount is setuid" in bed.client.run("sidelane run mount --version", Mode.PLAIN).stderr
     assert bed.client.run("sidelane run true", Mode.PLAIN).stderr == ""

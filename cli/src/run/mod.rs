@@ -10,6 +10,7 @@ use std::io::Write;
 use std::{fmt, io};
 
 use anyhow::{Context, Error, Result};
+use obstacles::Obstacle;
 use sidelane_core::observe::text::Printable;
 use summary::Report;
 
@@ -34,9 +35,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Infallible> {
     let program = &args.command[0];
     let mut environment = args.lane_options.environment()?;
-    if let Some((file, obstacle)) = obstacles::find(program) {
+    if let Some(Obstacle { file, cause, chokes }) = obstacles::find(program) {
         let file = Printable(file.display());
-        tell(&format!("sidelane: warning: {file} {obstacle}; its connections stay on TCP\n"));
+        tell(&format!("sidelane: warning: {file} {cause}; its connections stay on TCP\n"));
+        if chokes {
+            environment.unload();
+        }
     }
     if args.summary {
         stay_for_summary(&mut environment)?;

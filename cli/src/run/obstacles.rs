@@ -14,13 +14,22 @@ use elf::file::Class;
 use rustix::fs::{Access, access, getxattr};
 use rustix::process::{getgid, getuid};
 
-/// The file that the kernel would load for `program`, and what is wrong with it.
-pub fn find(program: &OsStr) -> Option<(PathBuf, &'static str)> {
+pub struct Obstacle {
+    /// The file that the kernel would load.
+    pub file: PathBuf,
+    pub cause: &'static str,
+    /// Whether its loader would fail on the preload, so that it must run without.
+    pub chokes: bool,
+}
+
+const MUSL: &str = "is linked with musl, which cannot load the library";
+
+pub fn find(program: &OsStr) -> Option<Obstacle> {
     /// The kernel follows this many interpreters.
     const DEPTH: usize = 5;
     let file = std::iter::successors(locate(program), |script| interpreter(script)).take(DEPTH).last()?;
-    let obstacle = privilege(&file).or_else(|| format(&file))?;
-    Some((file, obstacle))
+    let cause = privilege(&file).or_else(|| format(&file))?;
+    Some(Obstacle { file, cause, chokes: cause == MUSL })
 }
 
 /// As execvp does.
@@ -58,6 +67,11 @@ fn format(file: &Path) -> Option<&'static str> {
     let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(file).ok()?).ok()?;
     if elf.ehdr.class == Class::ELF32 {
         return Some("is a 32-bit program, which cannot load the library");
+    }
+    if let Ok(Some(&loader)) = elf.section_header_by_name(".interp")
+        && elf.section_data(&loader).is_ok_and(|(path, _)| String::from_utf8_lossy(path).contains("/ld-musl-"))
+    {
+        return Some(MUSL);
     }
     if matches!(elf.section_header_by_name(".go.buildinfo"), Ok(Some(_))) {
         return Some("is a Go program, which makes its system calls past libc");
