@@ -121,14 +121,15 @@ def test_nuttcp_streams_on_the_lane_and_keeps_its_stdio_control_on_tcp(bed, dire
 
 
 def test_redis_saves_and_replicates_under_load(bed):
-    requests, size, options = bed.size(shm=20_000, rdma=500), 2 * KIB, "--enable-debug-command yes"
+    requests, keys, size = bed.size(shm=20_000, rdma=500), 500, 2 * KIB
+    options = "--enable-debug-command yes"
     primary = start_redis(bed, options=f"{options} --repl-diskless-sync-delay 0")
     replica = f"-p {bed.port + 1}"
 
     def ask(target, command):
         return bed.client.run(f"redis-cli {target} {command}").stdout
 
-    load = f"redis-benchmark {primary} -q -t set -r 500 -n {requests} -d {size} -c {CLIENTS}"
+    load = f"redis-benchmark {primary} -q -t set -r {keys} -n {requests} -d {size} -c {CLIENTS}"
     bed.client.run(load)
     endless_load = bed.client.start(f"{load} -l")
     command = f"redis-server --port {bed.port + 1} --save '' {options} --replicaof {bed.address} {bed.port}"
@@ -146,7 +147,10 @@ def test_redis_saves_and_replicates_under_load(bed):
     assert "sync_full:1\n" in stats
     assert "sync_partial_ok:0\n" in stats
     payload = sum(int(count) for count in re.findall(r"total_net_(?:input|output)_bytes:(\d+)", stats))
-    bed.assert_left_tcp(payload, connections=int(re.search(r"total_connections_received:(\d+)", stats)[1]) * 2)
+    # Redis 8 has a forked child send the snapshot, and a connection that changes hands starts on TCP again.
+    snapshot = keys * size if "rdb-channel" in bed.server.processes[0].stdout else 0
+    connections = int(re.search(r"total_connections_received:(\d+)", stats)[1]) * 2
+    bed.assert_left_tcp(payload, connections=connections, tcp_share=0.05 + snapshot / payload)
 
 
 @pytest.mark.parametrize("keep_alive", [True, False], ids=["keep_alive", "close"])

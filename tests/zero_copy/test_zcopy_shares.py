@@ -38,7 +38,8 @@ def test_fresh_buffers_miss_the_cache_and_arrive_intact(bed, options):
 
 def iperf3_zcopy_writes(bed, count, env, senders_env=None):
     """Gives how many of `count` mebibyte writes were zcopy. Their buffer is a mapped file, so each misses the cache."""
-    common = f"--port {bed.port} --interval 0"
+    # With no reports to wake it, iperf3 3.18 never notices that its count of bytes is reached.
+    common = f"--port {bed.port} --interval 1"
     server = bed.server.start(f"iperf3 --server --one-off {common}", port=bed.port, env=env)
     bed.client.run(f"iperf3 --client {bed.address} {common} --length 1M --bytes {count}M", env=senders_env or env)
     server.wait()
