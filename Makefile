@@ -13,6 +13,7 @@ SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
 TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
+TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread)
 BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
 
 .PHONY: build build-churn test test-quick test-churn test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
@@ -118,6 +119,10 @@ target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
 $(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
+
+# talk under a sanitizer.
+target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests
+	$(CC) $(TEST_CFLAGS) -fsanitize=$* $(filter-out %/hardships.c,$(filter %.c,$^)) -o $@
 
 target/tests/ported: include/sdp_sock.h
 

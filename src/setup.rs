@@ -8,16 +8,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
 use std::time::Duration;
 
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBool, OnceBox};
 
 use crate::config::{Config, Settings};
 use crate::observe::logger;
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Policy, Start};
+use crate::symbol;
 use crate::sys::fd::Fd;
+use crate::sys::loader::Object;
 use crate::sys::thread::Section;
-use crate::sys::{fd, private, process};
+use crate::sys::{allocator, fd, private, process};
 use crate::transport::{self, Endpoints};
 use crate::wire::Reason;
 
@@ -96,9 +98,27 @@ pub fn note_pid() {
     PID.store(process::id(), Relaxed);
 }
 
-/// Whether the caller is a child that no fork handler ran for. It may share the parent's memory, so it changes nothing.
-pub fn is_stray_child() -> bool {
-    !is_confined() && pid() != process::id()
+/// Whether the library must leave the caller to itself. It is confined, or a child that no fork handler ran for. Such a
+/// child may share its parent's memory, and may have no thread-local storage, so ask this before touching any.
+pub fn stands_aside() -> bool {
+    if pid() == 0 {
+        note_pid();
+    }
+    is_confined() || pid() != process::id()
+}
+
+/// Whether a later library hooks the calls that a lane would serve. It expects to see them all, as a fiber library does.
+pub fn is_interposed() -> bool {
+    static IS_SO: OnceBool = OnceBool::new();
+    IS_SO.get_or_init(|| {
+        macro_rules! definitions {
+            ($($name:ident)*) => { [$(symbol!($name)),*] };
+        }
+        let second_copy = Object::at(symbol!(sidelane_instance));
+        definitions!(read readv recv recvfrom recvmsg write writev send sendto sendmsg poll select epoll_wait)
+            .into_iter()
+            .any(|next| !Object::at(next).is_some_and(|home| home.is_libc() || Some(home) == second_copy))
+    })
 }
 
 /// Keeps all later connections on TCP.
@@ -107,7 +127,8 @@ pub fn veto(reason: Reason) {
 }
 
 pub fn vetoed() -> Option<Reason> {
-    Reason::from_code(VETO.load(Relaxed)).or_else(|| private::is_crowded().then_some(Reason::NoResources))
+    let lacks_resources = || private::is_crowded() || allocator::is_starved();
+    Reason::from_code(VETO.load(Relaxed)).or_else(|| lacks_resources().then_some(Reason::NoResources))
 }
 
 /// From here on the library follows no socket, and makes no system call that it can do without.
@@ -133,6 +154,9 @@ fn load() -> Box<Setup> {
     #[cfg(feature = "churn")]
     if let Some(seed) = variable("SIDELANE_CHURN") {
         crate::sys::jitter::start(seed.to_string_lossy().parse().expect("SIDELANE_CHURN is a number"));
+    }
+    if is_interposed() {
+        veto(Reason::Interposed);
     }
     let config = Config::from_variables(&variable).map(|config| config.for_program(program()));
     let report = match &config {

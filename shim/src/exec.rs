@@ -6,7 +6,7 @@ use libc::FILE;
 use sidelane_core::process::spawn;
 use sidelane_core::socket::concerns;
 use sidelane_core::socket::escape::after_escape;
-use sidelane_core::socket::quiesce::exec;
+use sidelane_core::socket::quiesce::{exec, is_at_work};
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::wire::Reason;
 
@@ -14,10 +14,10 @@ type Text = *const c_char;
 type List = *const Text;
 
 hooks! {
-    fn execve | execvpe(path: Text, arguments: List, environment: List) -> i32 => |real| exec(real);
-    fn execv | execvp(path: Text, arguments: List) -> i32 => |real| exec(real);
-    fn fexecve(fd: Fd, arguments: List, environment: List) -> i32 => |real| exec(real);
-    fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32 => |real| exec(real);
+    fn execve | execvpe(path: Text, arguments: List, environment: List) -> i32, if is_at_work() => |real| exec(real);
+    fn execv | execvp(path: Text, arguments: List) -> i32, if is_at_work() => |real| exec(real);
+    fn fexecve(fd: Fd, arguments: List, environment: List) -> i32, if is_at_work() => |real| exec(real);
+    fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32, if is_at_work() => |real| exec(real);
 
     fn posix_spawn | posix_spawnp(
         child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,

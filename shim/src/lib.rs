@@ -14,6 +14,8 @@ mod descriptors;
 mod escapes;
 mod exec;
 mod files;
+mod limits;
+mod loader;
 mod names;
 mod process;
 mod readiness;
@@ -43,4 +45,9 @@ extern "C" fn constructor() {
         std::process::abort()
     }));
     sidelane_core::process::init();
+    if loader::has_thread_sanitizer() {
+        // It sees the library's copies and none of its locks, so it would report races that are none.
+        sidelane_core::setup::note_confinement();
+    }
+    process::next_exit();
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::c_void;
 
-use sidelane_core::process::{self, cancel, fork};
+use sidelane_core::process::{self, cancel, clone as cloning, fork};
 use sidelane_core::sys::Errno;
 use sidelane_core::{next, socket, symbol};
 
+/// A child that shares memory could not let a connection escape.
 extern "C" fn choose_fork() -> *mut c_void {
-    if fork::must_copy() { _Fork as *mut c_void } else { symbol!(vfork) }
+    if fork::has_managed_connections() { _Fork as *mut c_void } else { symbol!(vfork) }
 }
 
 detour!(vfork => choose_fork);
@@ -36,10 +37,45 @@ pub unsafe extern "C" fn _Fork() -> i32 {
     }
 }
 
+type Place = *mut c_void;
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clone(
+    start: Option<cloning::Start>,
+    stack: Place,
+    flags: i32,
+    argument: Place,
+    parent_id: Place,
+    storage: Place,
+    child_id: Place,
+) -> i32 {
+    let real = next!(clone(Option<cloning::Start>, Place, i32, Place, Place, Place, Place) -> i32);
+    cloning::clone(start, argument, flags, |start, argument| {
+        real(start, stack, flags, argument, parent_id, storage, child_id)
+    })
+}
+
+macro_rules! registrars {
+    ($($name:ident by $first:ident),*) => {$(
+        extern "C" fn $first() -> *mut c_void {
+            process::register_exit_handlers();
+            symbol!($name)
+        }
+        detour!($name => $first);
+    )*};
+}
+registrars!(__cxa_atexit by before_atexit, on_exit by before_on_exit, __cxa_at_quick_exit by before_at_quick_exit);
+
+/// The constructor calls this too, since a task with no thread-local storage could not look the function up.
+pub fn next_exit() -> unsafe extern "C-unwind" fn(i32) -> ! {
+    // SAFETY: the type is the function's.
+    unsafe { next!(_exit(i32) -> !) }
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn _exit(status: i32) -> ! {
     socket::close_at_exit();
-    next!(_exit(i32) -> !)(status)
+    next_exit()(status)
 }
 
 #[unsafe(no_mangle)]
@@ -59,6 +95,6 @@ pub unsafe extern "C-unwind" fn pthread_setcanceltype(kind: i32, old: *mut i32) 
 }
 
 hooks! {
-    fn daemon(keeps_folder: i32, keeps_descriptors: i32) -> i32, if fork::must_copy()
+    fn daemon(keeps_folder: i32, keeps_descriptors: i32) -> i32, if fork::has_managed_connections()
         => |_| fork::become_daemon(keeps_folder != 0, keeps_descriptors != 0);
 }

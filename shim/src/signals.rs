@@ -6,7 +6,6 @@ use sidelane_core::process::signals::{self, Flavour};
 
 hooks! {
     fn sigaction | __sigaction(signal: i32, new: *const libc::sigaction, old: *mut libc::sigaction) -> i32 => |_| {
-        sidelane_core::process::init();
         let before = signals::set_action(signal, new.as_ref().copied())?;
         old.as_mut().into_iter().for_each(|old| *old = before);
         Ok(0)

@@ -3,7 +3,7 @@
 use std::slice;
 
 use libc::{c_long, timespec};
-use sidelane_core::process::{self, fork};
+use sidelane_core::process::{self, clone, fork};
 use sidelane_core::readiness::{self as waiting, Patience, Sets};
 use sidelane_core::socket::escape::escape_all;
 use sidelane_core::socket::{self, aio, concerns, quiesce};
@@ -106,7 +106,6 @@ unsafe fn timed(timeout: usize, mask: usize, wait: impl FnOnce(&mut Patience) ->
 
 /// Calls that the library must act before or after.
 unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() -> c_long) -> Option<c_long> {
-    const SHARING: usize = (libc::CLONE_VM | libc::CLONE_FILES) as usize;
     let real = || call().to_result();
     let forked = || fork::around(|| call() as isize) as c_long;
     Some(match number {
@@ -138,7 +137,7 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
             socket::close_at_exit();
             call()
         }
-        libc::SYS_clone if a & SHARING == 0 && b == 0 => forked(),
+        libc::SYS_clone if clone::prepare(a as i32) && b == 0 => forked(),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_fork => forked(),
         libc::SYS_seccomp if (a, b) == (0, 0) || (a == libc::SECCOMP_SET_MODE_FILTER as usize && c != 0) => {

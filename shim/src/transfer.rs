@@ -53,7 +53,7 @@ hooks! {
     fn preadv2 | preadv64v2(fd: Fd, parts: *const iovec, count: i32, offset: off_t, flags: i32)
         -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, message_flags(flags), real));
-    fn recvmsg(fd: Fd, message: *mut msghdr, flags: i32) -> isize, if concerns(fd) && !message.is_null()
+    fn recvmsg(fd: Fd, message: *mut msghdr, flags: i32) -> isize, if (concerns(fd) || socket::follows_any()) && !message.is_null()
         => |real| socket::receive_message(fd, message, flags, real);
     fn recvmmsg(fd: Fd, messages: *mut mmsghdr, count: u32, flags: i32, timeout: *mut timespec)
         -> i32, if concerns(fd) && !messages.is_null()

@@ -1,6 +1,6 @@
 //! Hooks that Rust cannot express: those with any number of arguments, and vfork, which returns twice on one stack.
 
-/// Calls `$first` with the hook's first argument, and then jumps to the address that it returns, with every argument
+/// Calls `$first` with the hook's first arguments, and then jumps to the address that it returns, with every argument
 /// and the stack as they came.
 macro_rules! detour {
     ($name:ident => $first:path) => {

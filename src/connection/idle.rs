@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Connection;
+use super::unseen::UnreadCheck;
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
@@ -21,6 +22,7 @@ pub(super) struct Idleness {
     last: Option<u64>,
     /// What it had carried when an eviction first found it so.
     quiet_since: Option<(u64, Instant)>,
+    pub unread: UnreadCheck,
 }
 
 fn next_check() -> Instant {
@@ -57,9 +59,10 @@ impl Connection {
             self.idleness = None;
         } else if self.idleness.is_none() {
             let first = if self.stream.lane_number() == Some(1) { 0 } else { self.carried() };
-            self.idleness = Some(Idleness { next: next_check(), first, last: None, quiet_since: None });
+            let unread = UnreadCheck::new(Instant::now());
+            self.idleness = Some(Idleness { next: next_check(), first, last: None, quiet_since: None, unread });
         }
-        self.idleness.as_ref().map(|idleness| idleness.next)
+        self.idleness.as_ref().map(|idleness| idleness.next.min(idleness.unread.next))
     }
 
     /// `is_tight` says whether a descriptor is worth more than an idle lane.

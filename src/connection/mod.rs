@@ -28,6 +28,7 @@ pub mod table;
 mod tapped;
 mod tcp;
 mod tending;
+mod unseen;
 pub mod waker;
 
 pub use blocking::Direction;

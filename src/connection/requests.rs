@@ -175,7 +175,7 @@ impl Connection {
         if events != before {
             self.notify();
         }
-        let deadline = waits.into_iter().filter_map(|wait| wait?.deadline()).min();
+        let deadline = Instant::earliest(waits.map(|wait| wait?.deadline()));
         Needs { tcp: events & self.stream.delegated(), bell: !events.is_empty(), seeking: false, deadline }
     }
 

@@ -149,7 +149,7 @@ impl Connection {
     /// Starts the stream of a socket that is connected, or connecting.
     pub fn begin(&mut self, endpoints: Endpoints, verdict: Result<Start, Reason>) {
         let unseen = self.descriptors.has_direct_calls().then_some(Reason::UntrackedIo);
-        let veto = self.options.veto().or_else(setup::vetoed).or(unseen);
+        let veto = setup::vetoed().or(self.options.veto()).or(unseen);
         let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
         let origin = Origin { endpoints, start: verdict.unwrap_or(Start::Lazy) };
         self.stream = new_stream(Some(origin), Instant::now());

@@ -39,15 +39,18 @@ impl Connection {
         }
     }
 
-    /// `is_tight` says whether a descriptor is worth more than an idle lane.
-    pub fn handle_timer(&mut self, time: Instant, is_tight: &mut dyn FnMut() -> bool) {
-        if self.subscription.take_timer(time) && self.begin_tending() {
-            let now = Instant::now();
-            if self.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
-                self.stream.handle_timeout(&mut self.tcp);
-            }
-            self.check_idleness(now, is_tight);
+    /// `is_tight` says whether a descriptor is worth more than an idle lane. Returns whether bytes lie unread, so that
+    /// [`Connection::serve_unseen`] is due.
+    pub fn handle_timer(&mut self, time: Instant, is_tight: &mut dyn FnMut() -> bool) -> bool {
+        if !(self.subscription.take_timer(time) && self.begin_tending()) {
+            return false;
         }
+        let now = Instant::now();
+        if self.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
+            self.stream.handle_timeout(&mut self.tcp);
+        }
+        self.check_idleness(now, is_tight);
+        self.check_unread(now)
     }
 
     /// The connection that a lane is wanted for, if one is.

@@ -7,15 +7,15 @@ use std::cell::Cell;
 use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::Set;
 use crate::connection::share::{self, NewShares};
-use crate::connection::{
-    Handle, {self},
-};
+use crate::connection::{self, Handle};
 use crate::device::verbs::{self, LIBRARY};
 use crate::lane::rdma;
 use crate::observe::tap;
+use crate::socket::quiesce;
 use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
 use crate::sys::fd::Fd;
+use crate::sys::loader::PATCHING;
 use crate::sys::private::OPEN;
 use crate::sys::thread::{Section, Thread};
 use crate::sys::{Errno, Result, fd, own_thread, transient};
@@ -27,7 +27,7 @@ thread_local! {
 }
 
 pub extern "C" fn prepare() {
-    if Thread::current().is_inside() || setup::is_stray_child() {
+    if setup::stands_aside() || Thread::current().is_inside() {
         return HOLDS.set(false);
     }
     std::mem::forget(Section::enter());
@@ -45,6 +45,7 @@ pub extern "C" fn prepare() {
     OUTBOX.hold();
     AGENDA.hold();
     LIBRARY.hold();
+    PATCHING.hold();
     OPEN.hold();
     HEAP.hold();
 }
@@ -54,7 +55,7 @@ pub extern "C" fn in_parent() {
         let _section = Section::resume();
         // SAFETY: `prepare` holds them all.
         unsafe {
-            drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume(), AGENDA.resume(), OUTBOX.resume()));
+            drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), LIBRARY.resume(), AGENDA.resume(), OUTBOX.resume()));
             Set::release_all(false);
             connection::release_all();
         }
@@ -71,7 +72,7 @@ pub extern "C" fn in_child() {
     transient::forget_all();
     // SAFETY: `prepare` holds them all.
     unsafe {
-        drop((HEAP.resume(), OPEN.resume(), LIBRARY.resume()));
+        drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), LIBRARY.resume()));
         share::close_private_descriptors();
         verbs::forget_contexts();
         rdma::forget_pinned();
@@ -98,9 +99,9 @@ pub fn around(fork: impl FnOnce() -> isize) -> isize {
     child
 }
 
-/// Whether vfork must become fork: a child that shares memory could not let a connection escape.
-pub fn must_copy() -> bool {
-    !Thread::current().is_inside() && !connection::is_unused() && connection::all().into_iter().any(Handle::is_managed)
+/// Whether any connection has a lane, or may get one.
+pub fn has_managed_connections() -> bool {
+    quiesce::is_at_work() && connection::all().into_iter().any(Handle::is_managed)
 }
 
 /// daemon. glibc's own would end the parent, and replace the standard descriptors, past the hooks.

@@ -1,22 +1,24 @@
 //! Fork, exec, exit, signal handlers, and changes of credentials.
 
 pub mod cancel;
+pub mod clone;
 pub mod fork;
+pub mod plugins;
 pub mod signals;
 mod start;
 
 use std::ffi::c_void;
 
-pub use start::{INSTANCE, init};
+pub use start::{INSTANCE, init, register_exit_handlers};
 
 use crate::socket::quiesce;
 use crate::sys::thread::Thread;
 use crate::sys::{process, thread};
-use crate::{service, socket};
+use crate::{service, setup, socket};
 
 /// pthread_exit is about to end the calling thread.
 pub fn note_thread_exit() {
-    if thread::id() == process::id() {
+    if !setup::stands_aside() && thread::id() == process::id() {
         service::note_main_exit();
     }
 }

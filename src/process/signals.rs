@@ -109,7 +109,7 @@ pub fn set_action(signal: i32, new: Option<sigaction>) -> Result<sigaction> {
     let (mut old, mut before, mut given) = (blank(), Handler(cell.load(Relaxed)), new);
     // A vfork child has its own actions, but the table is its parent's.
     let is_handler = |new: &&mut sigaction| ![SIG_DFL, SIG_IGN, relay].contains(&new.sa_sigaction);
-    if let Some(new) = given.as_mut().filter(is_handler).filter(|_| !setup::is_stray_child()) {
+    if let Some(new) = given.as_mut().filter(is_handler).filter(|_| !setup::stands_aside()) {
         before = Handler(cell.swap(Handler::of(new).0, Release));
         // The kernel would reset the action for a signal that is only put off.
         new.sa_sigaction = relay;

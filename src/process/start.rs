@@ -3,11 +3,12 @@
 #![allow(unsafe_code, reason = "registers handlers with libc")]
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::fork;
-use crate::{setup, socket};
+use super::fork::{self, has_managed_connections};
+use crate::{next, setup, socket};
 
 /// Registers the fork and exit handlers. The constructor calls it, and so do hooks that may run before that.
 #[inline]
@@ -30,25 +31,46 @@ fn is_second_copy() -> bool {
     first.is_some_and(|&first| !std::ptr::eq(first, &INSTANCE))
 }
 
-#[cold]
-fn register() {
+/// Call this before any other exit handler is registered, so that ours run last. It needs nothing of libc's start-up.
+pub fn register_exit_handlers() {
+    /// It only saves work.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    type Handler = extern "C" fn(*mut c_void);
     unsafe extern "C" {
-        fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> i32;
+        safe fn fcloseall() -> i32;
     }
-    extern "C" fn at_exit(_: *mut c_void) {
+    extern "C" fn at_quick_exit(_: *mut c_void) {
         socket::close_at_exit();
     }
+    extern "C" fn at_exit(_: *mut c_void) {
+        if has_managed_connections() {
+            // A stream with its own write function may send. This is exit's own last flush, which closes nothing and,
+            // unlike fflush, does not wait for a thread that is blocked in a read.
+            fcloseall();
+        }
+        socket::close_at_exit();
+    }
+    if !DONE.load(Relaxed) && !DONE.swap(true, Relaxed) {
+        // SAFETY: the handlers live as long as the process. Those of no library run after all destructors.
+        // An earlier library's hooks are passed by, since a sanitizer that is still starting may be the caller.
+        unsafe {
+            next!(__cxa_atexit(Handler, *mut c_void, *mut c_void) -> i32)(at_exit, null_mut(), null_mut());
+            next!(__cxa_at_quick_exit(Handler, *mut c_void) -> i32)(at_quick_exit, null_mut());
+        }
+    }
+}
+
+#[cold]
+fn register() {
+    // An allocator or a sanitizer starts at its first use, and registers its fork handlers then. Ours must come later,
+    // and so run earlier: they wait for threads that may be inside malloc.
+    // SAFETY: the block is freed once.
+    unsafe { libc::free(std::hint::black_box(libc::malloc(1))) };
     setup::remember_launch();
     if is_second_copy() {
         return setup::note_confinement();
     }
     // SAFETY: the handlers live as long as the process, since the library is never unloaded.
-    unsafe {
-        // An allocator registers its fork handlers at its first use. Ours must come later, and so run earlier: they
-        // wait for threads that may be inside malloc.
-        libc::free(std::hint::black_box(libc::malloc(1)));
-        libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child));
-        // A handler that belongs to no library, and is registered this early, runs after all destructors.
-        __cxa_atexit(at_exit, std::ptr::null_mut(), std::ptr::null_mut());
-    }
+    unsafe { libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child)) };
+    register_exit_handlers();
 }

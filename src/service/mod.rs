@@ -18,11 +18,14 @@ use crate::connection::{Connection, Handle};
 use crate::sys::clock::Instant;
 use crate::sys::epoll::EpollEvent;
 use crate::sys::thread::Section;
-use crate::sys::{own_thread, private, process};
+use crate::sys::{own_thread, private, process, waiters};
 use crate::{setup, transport};
 
 /// How often the thread looks whether it is the last, once the main thread is gone.
 const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
+
+/// A look at /proc that takes longer has been interrupted.
+const LONGEST_LOOK: Duration = Duration::from_millis(20);
 
 /// Lets connections start the thread.
 pub fn install() {
@@ -42,6 +45,8 @@ struct Service<'a> {
     /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
     /// connections find it about to wake anyway.
     latest_ended: Option<Instant>,
+    /// Reading /proc takes at most a hundredth of the time.
+    next_look_at_waiters: Instant,
 }
 
 /// The work for one turn of the loop.
@@ -54,15 +59,20 @@ struct Turn {
 }
 
 fn serve(poller: &Arc<Poller>) {
-    let mut service =
-        Service { poller, searches: Searches::default(), inspectors: Inspectors::default(), latest_ended: None };
+    let mut service = Service {
+        poller,
+        searches: Searches::default(),
+        inspectors: Inspectors::default(),
+        latest_ended: None,
+        next_look_at_waiters: Instant::default(),
+    };
     let mut events = [EpollEvent::UNUSED; 64];
     #[cfg(feature = "churn")]
     let mut churn = churn::Churn::new();
     loop {
         let own_deadline = service.searches.next_retry();
         #[cfg(feature = "churn")]
-        let own_deadline = Instant::earliest(own_deadline, churn.step());
+        let own_deadline = Instant::earliest([own_deadline, churn.step()]);
         let Some(turn) = service.plan(own_deadline) else { return };
         // The main thread's zombie still counts.
         if turn.main_has_exited && own_thread::program_threads() == Some(1) {
@@ -71,12 +81,7 @@ fn serve(poller: &Arc<Poller>) {
         let count = poller.wait(&mut events, turn.limit);
         AGENDA.lock().set_asleep_until(None);
         events[..count].iter().for_each(|&event| service.handle_event(event));
-        let mut is_tight = None;
-        for Timer { time, handle } in turn.due {
-            handle.update(|connection| {
-                connection.handle_timer(time, &mut || *is_tight.get_or_insert_with(are_descriptors_tight))
-            });
-        }
+        service.handle_timers(turn.due);
         turn.seekers.into_iter().for_each(|handle| service.searches.update(poller, handle));
         service.searches.retry_due(poller);
         transport::tidy();
@@ -104,9 +109,23 @@ impl Service<'_> {
             own_deadline,
             main_has_exited.then(|| now + LAST_THREAD_CHECK),
         ];
-        let next = deadlines.into_iter().flatten().min();
+        let next = Instant::earliest(deadlines);
         agenda.set_asleep_until(Some(next.unwrap_or(Instant(u64::MAX))).filter(|&next| next > now));
         Some(Turn { due, seekers, limit: next.map(|next| next.since(now)), main_has_exited })
+    }
+
+    fn handle_timers(&mut self, mut due: Vec<Timer>) {
+        let mut known = None;
+        let mut is_tight = || *known.get_or_insert_with(are_descriptors_tight);
+        due.retain(|timer| {
+            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut is_tight)) == Some(true)
+        });
+        if due.is_empty() || Instant::now() < self.next_look_at_waiters {
+            return;
+        }
+        let (start, waiters) = (Instant::now(), waiters::blocked());
+        self.next_look_at_waiters = start + Instant::now().since(start).min(LONGEST_LOOK) * 100;
+        due.into_iter().for_each(|timer| _ = timer.handle.update(|connection| connection.serve_unseen(&waiters)));
     }
 
     fn handle_event(&mut self, event: EpollEvent) {

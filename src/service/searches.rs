@@ -12,8 +12,8 @@ use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::epoll::EpollFlags;
 use crate::sys::fd::Fd;
-use crate::sys::private;
 use crate::sys::transient::TransientNumbers;
+use crate::sys::{allocator, private};
 use crate::transport::{self, Order, Outcome, Rendezvous};
 use crate::wire::Reason;
 
@@ -59,7 +59,9 @@ fn has_io_uring() -> bool {
 
 impl Seeker {
     fn begin(&self) -> Result<Box<dyn Rendezvous>, Reason> {
-        if has_io_uring() {
+        if allocator::is_starved() {
+            return Err(Reason::NoResources);
+        } else if has_io_uring() {
             return Err(Reason::IoUring);
         } else if !private::has_room_for_lane() {
             return Err(Reason::NoResources);

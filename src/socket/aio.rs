@@ -10,9 +10,7 @@ use super::receive::receive_locked;
 use super::send::send_locked;
 use super::{Real, escape};
 use crate::connection::requests::Request;
-use crate::connection::{
-    Connection, Direction, Handle, Locked, table, {self},
-};
+use crate::connection::{self, Connection, Direction, Handle, Locked, table};
 use crate::readiness::{self, wait_until};
 use crate::sys::aio::{PREAD, PREADV, PWRITE, PWRITEV, Receipt};
 use crate::sys::buffers::{Sink, Source};

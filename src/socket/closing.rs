@@ -9,8 +9,8 @@ use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::private::{self, is_hidden};
-use crate::sys::thread::Thread;
-use crate::sys::{Errno, Result, fd, process};
+use crate::sys::thread::{Section, Thread};
+use crate::sys::{Errno, Result, fd, next, process};
 use crate::wire::Reason;
 
 /// Frees a descriptor's number by a direct system call, so that it can be made under a lock.
@@ -22,7 +22,7 @@ pub fn close(fd: Fd, mut real: impl Real) -> Result<usize> {
         Err(Errno::BADF)
     } else if Thread::current().is_inside() {
         close()
-    } else if !table::is_tracked(fd) || setup::is_stray_child() {
+    } else if !table::is_tracked(fd) || setup::stands_aside() {
         real()
     } else {
         close_with(fd, &mut close, real)
@@ -31,7 +31,7 @@ pub fn close(fd: Fd, mut real: impl Real) -> Result<usize> {
 
 /// fclose. The stream's socket has escaped, so the kernel alone serves it.
 pub fn close_stream(fd: Fd) {
-    if table::is_tracked(fd) && !setup::is_stray_child() {
+    if table::is_tracked(fd) && !setup::stands_aside() {
         escape::escape(fd, Reason::Stdio);
         let _ = close_with(fd, &mut || Ok(0), || Ok(0));
     }
@@ -61,7 +61,7 @@ pub fn close_from(first: u32) -> Result<usize> {
 /// Closes the program's descriptors from `first` to `last`. `close` takes each range that has none of ours.
 fn close_between(first: u32, last: u32, mut close: impl FnMut(u32, u32) -> Result<usize>) -> Result<usize> {
     let [low, high] = [first, last].map(|number| Fd(number.min(i32::MAX as u32) as i32));
-    if first > last || Thread::current().is_inside() || setup::is_stray_child() {
+    if first > last || setup::stands_aside() || Thread::current().is_inside() {
         return close(first, last);
     }
     for fd in table::within(low, high) {
@@ -107,15 +107,21 @@ pub(super) fn forget(fd: Fd) {
 
 /// Leaves every socket to the kernel, and follows none again. The program is about to restrict its system calls.
 pub fn withdraw() {
-    if Thread::current().is_inside() || setup::is_stray_child() {
+    if setup::stands_aside() || Thread::current().is_inside() {
         return;
     }
+    next::look_up_all();
     escape::escape_all(Reason::Seccomp);
     quiesce::during(|| {
         if !connection::is_unused() {
             log::info!("all connections stay on TCP: {}", Reason::Seccomp.name());
         }
         table::within(Fd(0), Fd(i32::MAX)).for_each(forget);
+        if !connection::is_unused() {
+            quiesce::let_sleepers_wake();
+        }
+        let _section = Section::enter();
+        private::OPEN.lock().close_all_but(None);
         setup::note_confinement();
     });
 }

@@ -17,8 +17,8 @@ use crate::wire::Reason;
 
 /// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen.
 #[inline]
-pub(super) fn evict(fd: Fd) {
-    if table::is_tracked(fd) && !setup::is_stray_child() {
+pub fn evict(fd: Fd) {
+    if table::is_tracked(fd) && !setup::stands_aside() {
         closing::forget(fd);
     }
 }
@@ -27,11 +27,17 @@ pub(super) fn evict(fd: Fd) {
 #[inline]
 pub fn with_room(mut real: impl Real) -> Result<usize> {
     let result = match real() {
-        Err(Errno::MFILE) if quiesce::is_at_work() && !setup::is_confined() => make_room(&mut real),
+        Err(Errno::MFILE) if quiesce::is_at_work() => make_room(&mut real),
         result => result,
     };
     // Calls that give an address or nothing give no number that a table could hold.
     result.inspect(|&fd| extent::note(fd))
+}
+
+/// As [`with_room`], for a call that returns its new descriptor.
+#[inline]
+pub fn open(real: impl Real) -> Result<usize> {
+    with_room(real).inspect(|&fd| evict(Fd::returned(fd)))
 }
 
 #[cold]
@@ -51,7 +57,7 @@ fn make_room(real: &mut dyn Real) -> Result<usize> {
 
 /// Makes `copy` mean what `fd` does.
 fn share(fd: Fd, copy: Fd) {
-    if !table::is_tracked(fd) || setup::is_stray_child() {
+    if !table::is_tracked(fd) || setup::stands_aside() {
         return;
     }
     if let Some(Entry::Epoll) = table::entry(fd) {
@@ -69,8 +75,7 @@ pub fn dup(fd: Fd, real: impl Real) -> Result<usize> {
     if is_hidden(fd) {
         return Err(Errno::BADF);
     }
-    let copy = with_room(real)?;
-    evict(Fd::returned(copy));
+    let copy = open(real)?;
     share(fd, Fd::returned(copy));
     Ok(copy)
 }
@@ -88,7 +93,7 @@ pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<u
     }
     // A call that the kernel refuses must leave the target as it is.
     let is_valid = fd != target && flags & !libc::O_CLOEXEC == 0 && fd::is_open(fd);
-    if !is_valid || Thread::current().is_inside() || setup::is_stray_child() {
+    if !is_valid || setup::stands_aside() || Thread::current().is_inside() {
         return real();
     }
     let replace = || closing::close_with(target, &mut || fd::dup3(fd, target, flags), real);

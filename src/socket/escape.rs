@@ -25,7 +25,7 @@ pub(super) fn release(handle: Handle, reason: Reason, finish: fn(&mut Connection
 
 /// Keeps the connection on TCP for good. The program goes on using it through the hooks.
 pub fn pin(fd: Fd, reason: Reason) {
-    if let Some(handle) = table::handle(fd).filter(|_| !setup::is_stray_child()) {
+    if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
         release(handle, reason, Connection::pin);
     }
 }
@@ -33,7 +33,7 @@ pub fn pin(fd: Fd, reason: Reason) {
 /// Makes the descriptor work for code that knows nothing of the library.
 #[inline]
 pub fn escape(fd: Fd, reason: Reason) {
-    if let Some(handle) = table::handle(fd).filter(|_| !setup::is_stray_child()) {
+    if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
         release(handle, reason, Connection::escape);
     }
 }
@@ -46,18 +46,23 @@ pub fn after_escape<T>(fds: impl IntoIterator<Item = Fd>, reason: Reason, call: 
 
 /// Lets every connection escape, and keeps all later ones on TCP.
 pub fn escape_all(reason: Reason) {
-    if !setup::is_stray_child() {
+    if !setup::stands_aside() {
         setup::veto(reason);
-        for handle in connection::all() {
-            release(handle, reason, Connection::escape);
-            handle.update(|connection| connection.leave_sets(|_| true));
-        }
+        escape_open(reason);
+    }
+}
+
+/// Lets every connection that is open now escape.
+pub fn escape_open(reason: Reason) {
+    for handle in connection::all() {
+        release(handle, reason, Connection::escape);
+        handle.update(|connection| connection.leave_sets(|_| true));
     }
 }
 
 /// Lets those connections escape that another program is about to inherit.
 pub fn escape_inherited() {
-    if connection::is_unused() || setup::is_stray_child() {
+    if connection::is_unused() || setup::stands_aside() {
         return;
     }
     for handle in connection::all() {

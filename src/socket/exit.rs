@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use super::backlog;
 use super::backlog::settle;
+use super::{backlog, quiesce};
 use crate::connection::Handle;
 use crate::sys::clock::Instant;
-use crate::sys::thread::Thread;
 use crate::sys::{lock, thread};
 use crate::{connection, setup};
 
@@ -20,9 +19,14 @@ static EXITING: AtomicI32 = AtomicI32::new(0);
 
 /// Closes every connection as the process ends, and waits until all accepted bytes are safe.
 pub fn close_at_exit() {
-    if Thread::current().is_inside() || connection::is_unused() || setup::is_stray_child() {
-        return;
+    if quiesce::is_at_work() {
+        close_all();
     }
+}
+
+/// It is kept apart from the caller, which may have no thread-local storage.
+#[inline(never)]
+fn close_all() {
     EXITING.store(thread::id(), Relaxed);
     let handles = connection::all();
     for locked in handles.iter().copied().filter_map(Handle::lock).filter_map(backlog::finish_writes) {
@@ -47,7 +51,7 @@ pub fn close_at_exit() {
 /// A thread that finds its connection closed by exit must see no error, so it waits for the end of the process.
 pub(super) fn wait_for_exit() {
     let exiting = EXITING.load(Relaxed);
-    while exiting != 0 && exiting != thread::id() && !setup::is_stray_child() {
+    while exiting != 0 && exiting != thread::id() && !setup::stands_aside() {
         lock::wait(&AtomicU32::new(0), 0, None);
     }
 }

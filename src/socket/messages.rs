@@ -5,7 +5,7 @@
 use libc::{iovec, mmsghdr, msghdr};
 
 use super::blocking::keep_error;
-use super::{Real, escape, receive_from, send};
+use super::{Real, escape, evict, receive_from, send};
 use crate::connection::table;
 use crate::readiness::{self, Limit};
 use crate::setup;
@@ -50,6 +50,13 @@ pub unsafe fn vectored<Access: Clone>(
 /// # Safety
 /// The message's control data is readable.
 unsafe fn pass_descriptors(message: &msghdr) {
+    // SAFETY: the caller's promise.
+    unsafe { each_descriptor(message, |fd| escape::escape(fd, Reason::Passed)) }
+}
+
+/// # Safety
+/// The message's control data is readable.
+unsafe fn each_descriptor(message: &msghdr, visit: fn(Fd)) {
     if message.msg_control.is_null() {
         return;
     }
@@ -61,7 +68,7 @@ unsafe fn pass_descriptors(message: &msghdr) {
             if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
                 let count = control.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<Fd>();
                 for index in 0..count {
-                    escape::escape(libc::CMSG_DATA(header).cast::<Fd>().add(index).read_unaligned(), Reason::Passed);
+                    visit(libc::CMSG_DATA(header).cast::<Fd>().add(index).read_unaligned());
                 }
             }
             header = libc::CMSG_NXTHDR(message, header);
@@ -86,7 +93,11 @@ pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl 
 
 /// # Safety
 /// The message, and all that it points to, is writable.
-pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, real: impl Real) -> Result<usize> {
+pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
+    if !super::concerns(fd) {
+        // SAFETY: the kernel has just filled the message in.
+        return real().inspect(|_| unsafe { each_descriptor(&*message, evict) });
+    }
     // SAFETY: the caller's promise.
     let mut into = unsafe { buffers((*message).msg_iov, (*message).msg_iovlen, libc::EMSGSIZE) }?;
     receive_from(fd, &mut into, flags, real, || {

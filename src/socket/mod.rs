@@ -23,7 +23,7 @@ pub mod uring;
 
 pub use closing::{close, close_from, close_range, close_stream, withdraw};
 pub use control::{epoll_control, fcntl, ioctl};
-pub use descriptors::{concerns_dup, dup, dup_onto, with_room};
+pub use descriptors::{concerns_dup, dup, dup_onto, evict, open, with_room};
 pub use exit::close_at_exit;
 pub use messages::{
     message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
@@ -48,6 +48,12 @@ impl<F: FnMut() -> Result<usize>> Real for F {}
 #[inline]
 pub fn concerns(fd: Fd) -> bool {
     table::is_tracked(fd) || private::is_private(fd)
+}
+
+/// Whether the library has ever followed a socket.
+#[inline]
+pub fn follows_any() -> bool {
+    !crate::connection::is_unused()
 }
 
 /// Answers a call on one of the library's own descriptors, which the program must find closed.

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, sockaddr, socklen_t};
 use log::Level;
 
-use super::descriptors::{evict, with_room};
+use super::descriptors::{evict, open, with_room};
 use super::{Real, escape, family};
 use crate::connection::epoll::Set;
 use crate::connection::{Connection, Handle, Locked, Options, table};
@@ -16,7 +16,7 @@ use crate::stream::Start;
 use crate::sys::address::Address;
 use crate::sys::fd::Fd;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Errno, Result, fd, net, thread};
+use crate::sys::{Errno, Result, allocator, fd, net, thread};
 use crate::transport::Endpoints;
 use crate::wire::Reason;
 use crate::{service, setup, transport};
@@ -25,7 +25,7 @@ use crate::{service, setup, transport};
 fn track(fd: Fd, options: impl FnOnce() -> Options) -> Option<Locked> {
     evict(fd);
     service::install();
-    (table::can_track(fd) && !setup::is_confined()).then(|| table::insert(fd, options()))
+    (table::can_track(fd) && !setup::is_confined() && allocator::has_reserve()).then(|| table::insert(fd, options()))
 }
 
 /// `real` takes the family to use.
@@ -45,9 +45,8 @@ pub fn socket(domain: i32, kind: i32, protocol: i32, real: impl Fn(i32) -> Resul
 }
 
 pub fn epoll_create(real: impl Real) -> Result<usize> {
-    let fd = with_room(real)?;
-    if !Thread::current().is_inside() && !setup::is_confined() {
-        evict(Fd::returned(fd));
+    let fd = open(real)?;
+    if !Thread::current().is_inside() && !setup::is_confined() && !setup::is_interposed() && allocator::has_reserve() {
         Set::create(Fd::returned(fd));
     }
     Ok(fd)

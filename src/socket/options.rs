@@ -144,12 +144,11 @@ pub unsafe fn get_option(
     let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());
     let Some((room, bytes)) = room.and_then(|room| Some((room, own_value(table::lock(fd)?, level, name)?))) else {
         real()?;
-        // SAFETY: the kernel has just stored this many bytes, of which the first is the state.
         if (level, name) == (IPPROTO_TCP, libc::TCP_INFO)
-            && unsafe { len.read() } != 0
+            && room.is_some_and(|room| room != 0)
             && let Some(state) = tcp_state(fd)
         {
-            // SAFETY: as above.
+            // SAFETY: the kernel has just stored its own state there.
             unsafe { value.cast::<u8>().write(state) };
         }
         return Ok(0);

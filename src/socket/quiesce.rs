@@ -11,8 +11,14 @@ use crate::sys::{clock, private};
 use crate::wire::Reason;
 use crate::{connection, setup, transport};
 
-pub(super) fn is_at_work() -> bool {
-    !(Thread::current().is_inside() || connection::is_unused() || setup::is_stray_child())
+/// Whether there may be anything to get out of the way. Any task may ask, also one with no thread-local storage.
+pub fn is_at_work() -> bool {
+    /// Inlined, this could have the storage's address computed ahead of the other tests.
+    #[inline(never)]
+    fn is_inside() -> bool {
+        Thread::current().is_inside()
+    }
+    !(connection::is_unused() || setup::stands_aside() || is_inside())
 }
 
 /// Makes a call while no connection has a lane, and the background thread is gone. Changes of credentials and of
@@ -57,7 +63,7 @@ fn stop_work(lasting: Option<Reason>) {
 }
 
 /// A thread in poll looks at its waker by number, so it must be awake before that number changes its meaning.
-fn let_sleepers_wake() {
+pub(super) fn let_sleepers_wake() {
     const GRACE: Duration = Duration::from_millis(10);
     connection::update_all(Connection::wake_sleepers);
     clock::sleep(GRACE);

@@ -189,7 +189,7 @@ impl Needs {
             tcp: self.tcp | other.tcp,
             bell: self.bell || other.bell,
             seeking: self.seeking || other.seeking,
-            deadline: Instant::earliest(self.deadline, other.deadline),
+            deadline: Instant::earliest([self.deadline, other.deadline]),
         }
     }
 }
@@ -281,7 +281,7 @@ impl Stream {
                 | Events::OUT.when(awaits_room || self.may_seal()),
             bell: self.wants_bell(),
             seeking: self.search.is_seeking(),
-            deadline: deadlines.into_iter().flatten().min(),
+            deadline: Instant::earliest(deadlines),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::close::Ending;
 use super::{Kernel, Receiving, Stream};
 use crate::sys::Errno;
-use crate::sys::buffers::Sink;
+use crate::sys::buffers::{SMALL_DISCARD, Sink};
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Parting, Reason, Record};
 
@@ -17,7 +17,7 @@ impl Stream {
             self.read_marker(kernel);
         }
         while let Receiving::Skipping(count @ 1..) = self.receiving {
-            match kernel.receive(&mut Sink::discard(count as usize), 0) {
+            match kernel.receive(&mut Sink::discard(SMALL_DISCARD.min(count as usize)), 0) {
                 Ok(skipped @ 1..) => {
                     self.tcp.read += skipped as u64;
                     self.set_receiving(Receiving::Skipping(count - skipped as u64));

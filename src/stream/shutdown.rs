@@ -85,7 +85,10 @@ impl Stream {
     /// Tells the kernel of a SHUT_RD, once no record can come.
     pub(super) fn shut_reading(&mut self, kernel: &mut dyn Kernel) {
         if self.read_fin == Fin::Owed && self.is_off_lane() {
-            let _ = kernel.shutdown(libc::SHUT_RD);
+            // A peer that has closed may still write a marker, which would reset a socket that is shut both ways.
+            if !self.has_ended() {
+                let _ = kernel.shutdown(libc::SHUT_RD);
+            }
             self.read_fin = Fin::Sent;
             self.give_up(kernel, Reason::HalfClosed);
         }

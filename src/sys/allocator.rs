@@ -1,24 +1,125 @@
 //! The library's own heap.
 //!
 //! A hook may run inside the program's `malloc`, or in a signal handler that interrupted it, so it cannot call it.
+//!
+//! Rust aborts when an allocation fails, and a program may well reach its limit and cope. So the heap maps a reserve
+//! before the first socket is followed. That takes no memory until the kernel refuses more. From then on it serves the
+//! connections that exist, and new ones stay on TCP.
 
 #![allow(unsafe_code, reason = "an allocator hands out raw memory")]
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use dlmalloc::Dlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::clock::Instant;
 use super::lock::Lock;
 use super::thread::Section;
 
-pub(crate) static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
+/// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
+const RESERVE_SIZE: usize = 8 << 20;
+/// How long a refusal by the kernel keeps new connections on TCP.
+const STARVATION: Duration = Duration::from_secs(10);
+
+pub(crate) struct Heap {
+    usual: Dlmalloc,
+    reserve: Dlmalloc<Reserve>,
+}
+
+pub(crate) static HEAP: Lock<Heap> = Lock::new(Heap {
+    usual: Dlmalloc::new(),
+    reserve: Dlmalloc::new_with_allocator(Reserve { is_given: Cell::new(false) }),
+});
+
+// These change under the heap's lock. Whoever frees a block has learnt of it after the reserve was mapped.
+static RESERVE_START: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+static RESERVE_USED: AtomicUsize = AtomicUsize::new(0);
+static STARVED_UNTIL: AtomicU64 = AtomicU64::new(0);
+
+/// Gives dlmalloc the whole reserve, once and for good.
+struct Reserve {
+    is_given: Cell<bool>,
+}
+
+// SAFETY: the mapping is fresh and never unmapped, and nothing else uses it.
+unsafe impl dlmalloc::Allocator for Reserve {
+    fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
+        let start = RESERVE_START.load(Relaxed);
+        let has_none = start.is_null() || size > RESERVE_SIZE || self.is_given.replace(true);
+        if has_none { (null_mut(), 0, 0) } else { (start, RESERVE_SIZE, 0) }
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        null_mut()
+    }
+
+    fn free_part(&self, _: *mut u8, _: usize, _: usize) -> bool {
+        false
+    }
+
+    fn free(&self, _: *mut u8, _: usize) -> bool {
+        false
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        false
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        4096
+    }
+}
+
+/// Whether the reserve could see one more socket through a shortage.
+pub fn has_reserve() -> bool {
+    if RESERVE_START.load(Relaxed).is_null() {
+        with_heap(|_| RESERVE_START.load(Relaxed).is_null().then(|| RESERVE_START.store(map(RESERVE_SIZE), Relaxed)));
+    }
+    !RESERVE_START.load(Relaxed).is_null() && (RESERVE_USED.load(Relaxed) < RESERVE_SIZE / 4 || !is_starved())
+}
+
+/// Whether the kernel has lately refused the heap memory.
+pub fn is_starved() -> bool {
+    matches!(STARVED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until)
+}
+
+fn is_in_reserve(block: *mut u8) -> bool {
+    let start = RESERVE_START.load(Relaxed);
+    !start.is_null() && block.addr().wrapping_sub(start.addr()) < RESERVE_SIZE
+}
+
+/// Gives null if the kernel refuses.
+fn map(size: usize) -> *mut u8 {
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+    // SAFETY: the kernel picks a free address.
+    unsafe { mm::mmap_anonymous(null_mut(), size, access, flags) }.unwrap_or_default().cast()
+}
+
+#[cold]
+fn take_from_reserve(layout: Layout) -> *mut u8 {
+    with_heap(|heap| {
+        STARVED_UNTIL.store((Instant::now() + STARVATION).0, Relaxed);
+        // SAFETY: the layout is valid.
+        let block = unsafe { heap.reserve.malloc(layout.size(), layout.align()) };
+        RESERVE_USED.fetch_add(if block.is_null() { 0 } else { layout.size() }, Relaxed);
+        block
+    })
+}
 
 /// The shim's global allocator.
 pub struct Allocator;
 
-fn with_heap<T>(work: impl FnOnce(&mut Dlmalloc) -> T) -> T {
+fn with_heap<T>(work: impl FnOnce(&mut Heap) -> T) -> T {
     let _section = Section::enter();
     work(&mut HEAP.lock())
 }
@@ -33,22 +134,24 @@ fn is_large(layout: Layout) -> bool {
 // SAFETY: each method forwards its caller's promises to the kernel, or to dlmalloc under the lock.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
-        // SAFETY: see above.
-        unsafe {
-            match is_large(layout) {
-                true => mm::mmap_anonymous(null_mut(), layout.size(), access, flags).unwrap_or_default().cast(),
-                false => with_heap(|heap| heap.malloc(layout.size(), layout.align())),
-            }
-        }
+        let block = match is_large(layout) {
+            true => map(layout.size()),
+            // SAFETY: see above.
+            false => with_heap(|heap| unsafe { heap.usual.malloc(layout.size(), layout.align()) }),
+        };
+        if block.is_null() { take_from_reserve(layout) } else { block }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: see above.
         unsafe {
             match is_large(layout) {
+                _ if is_in_reserve(block) => with_heap(|heap| {
+                    RESERVE_USED.fetch_sub(layout.size(), Relaxed);
+                    heap.reserve.free(block, layout.size(), layout.align());
+                }),
                 true => _ = mm::munmap(block.cast(), layout.size()),
-                false => with_heap(|heap| heap.free(block, layout.size(), layout.align())),
+                false => with_heap(|heap| heap.usual.free(block, layout.size(), layout.align())),
             }
         }
     }

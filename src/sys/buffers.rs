@@ -4,6 +4,7 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicU8;
 
 use libc::iovec;
 
@@ -12,6 +13,9 @@ use crate::sys::fd::Fd;
 
 /// The kernel moves at most this much in one call.
 const MOST: usize = 0x7fff_f000;
+
+/// The library itself throws no more than this away in one call.
+pub const SMALL_DISCARD: usize = 64 << 10;
 
 /// The bytes that a send has yet to move.
 pub type Source<'a> = Cursor<'a, Readable>;
@@ -232,7 +236,13 @@ impl<'a> Sink<'a> {
     }
 
     pub fn receive_on(&mut self, socket: Fd, flags: i32) -> Result<usize> {
+        /// The kernel never writes here, but memcheck wants an address.
+        static NOWHERE: [AtomicU8; SMALL_DISCARD] = [const { AtomicU8::new(0) }; SMALL_DISCARD];
         let flags = if self.discards { flags | libc::MSG_TRUNC } else { flags };
+        if self.discards && self.len <= SMALL_DISCARD {
+            let mut nowhere = Self { start: NOWHERE.as_ptr().cast_mut().cast(), discards: false, ..self.clone() };
+            return nowhere.receive_on(socket, flags).inspect(|&count| self.advance(count));
+        }
         self.transfer(socket, [libc::SYS_recvfrom, libc::SYS_recvmsg], flags)
     }
 }

@@ -34,9 +34,10 @@ impl Instant {
         Self(self.0.next_multiple_of(period.as_nanos() as u64))
     }
 
-    /// The earlier of two optional deadlines.
-    pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
-        a.into_iter().chain(b).min()
+    /// The earliest of some optional deadlines.
+    pub fn earliest(deadlines: impl IntoIterator<Item = Option<Self>>) -> Option<Self> {
+        // Left to itself, the compiler compares the payload of a `None`, and memcheck reports that.
+        deadlines.into_iter().flatten().map(std::hint::black_box).min()
     }
 }
 

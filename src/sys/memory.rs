@@ -83,8 +83,14 @@ pub fn is_mapped(range: std::ops::Range<usize>) -> bool {
     synced != Err(rustix::io::Errno::NOMEM)
 }
 
-/// Whether the word that holds `address` can be written. The kernel tries, by adding zero to it atomically.
+/// Whether the word that holds `address` can be written.
 pub fn is_writable(address: *mut u8) -> bool {
+    let page = address.map_addr(|address| address - address % page_size());
+    // SAFETY: it only faults the page in.
+    if unsafe { mm::madvise(page.cast(), 1, mm::Advice::LinuxPopulateWrite) }.is_ok() {
+        return true;
+    }
+    // Before Linux 5.14 that always fails. This has the kernel add zero to the word, which memcheck takes for a read.
     let word = address as usize & !3;
     let operation = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
     let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);

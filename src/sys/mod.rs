@@ -14,6 +14,7 @@ pub mod extent;
 pub mod fd;
 #[cfg(feature = "churn")]
 pub mod jitter;
+pub mod loader;
 pub mod lock;
 pub mod memory;
 pub mod memory_file;
@@ -27,6 +28,7 @@ pub mod random;
 pub mod signal;
 pub mod thread;
 pub mod transient;
+pub mod waiters;
 
 pub use errno::{Errno, Result};
 

@@ -28,6 +28,10 @@ impl Symbol {
         Self { name, home, address: AtomicPtr::new(std::ptr::null_mut()) }
     }
 
+    pub fn name(&self) -> &'static CStr {
+        self.name
+    }
+
     #[inline]
     pub fn address(&self) -> *mut c_void {
         match self.address.load(Relaxed) {
@@ -62,21 +66,25 @@ impl Symbol {
     }
 }
 
-/// Call this before the program starts a thread.
-pub fn look_up_all() {
-    /// It only saves work.
-    static DONE: AtomicBool = AtomicBool::new(false);
+/// Every symbol that the library may look up.
+pub fn all() -> impl Iterator<Item = &'static Symbol> {
     // The linker defines these around the section.
     unsafe extern "C" {
         static __start_sidelane_symbols: u8;
         static __stop_sidelane_symbols: u8;
     }
+    let [start, end] = [&raw const __start_sidelane_symbols, &raw const __stop_sidelane_symbols];
+    // SAFETY: the section holds nothing but symbols, with no gap since all have one size and alignment.
+    let symbol_at = |place| unsafe { &*std::ptr::with_exposed_provenance::<Symbol>(place) };
+    (start.expose_provenance()..end.addr()).step_by(size_of::<Symbol>()).map(symbol_at)
+}
+
+/// Call this before the program starts a thread.
+pub fn look_up_all() {
+    /// It only saves work.
+    static DONE: AtomicBool = AtomicBool::new(false);
     if !DONE.swap(true, Relaxed) {
-        let [start, end] = [&raw const __start_sidelane_symbols, &raw const __stop_sidelane_symbols];
-        for place in (start.expose_provenance()..end.addr()).step_by(size_of::<Symbol>()) {
-            // SAFETY: the section holds nothing but symbols, with no gap since all have one size and alignment.
-            unsafe { &*std::ptr::with_exposed_provenance::<Symbol>(place) }.address();
-        }
+        all().for_each(|symbol| _ = symbol.address());
     }
 }
 

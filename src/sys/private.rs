@@ -112,6 +112,12 @@ fn copy_beyond(fd: RawFd, limit: Rlimit) -> Result<RawFd> {
     copy
 }
 
+/// Makes a call that reads or sets a limit, at a moment when the library has not raised that on descriptors.
+pub fn with_true_limit<T>(call: impl FnOnce() -> T) -> T {
+    let (_section, _open) = (Section::enter(), OPEN.lock());
+    call()
+}
+
 /// Whether a lane's descriptors would leave enough for the library's other needs, and for the program to grow.
 pub fn has_room_for_lane() -> bool {
     /// More than one rendezvous and a few waiting threads take.

@@ -89,6 +89,10 @@ reasons! {
     BadPeer = 29, "bad-peer", true;
     /// The connection was idle, and gave its memory back.
     Idle = 30, "idle", false;
+    /// A library that is loaded after this one hooks the same calls.
+    Interposed = 31, "interposed", true;
+    /// Code in the process reaches a C library past the hooks.
+    OtherLibc = 32, "other-libc", true;
 }
 
 impl Reason {

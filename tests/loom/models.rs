@@ -147,7 +147,7 @@ fn talk_and_part(end: &mut End, prefers_quiet: bool) -> (Parting, u64, u64) {
     let is_open = end.protocol.is_parting_open();
     let parting = end.protocol.part(prefers_quiet);
     assert!(is_open && !end.protocol.is_parting_open());
-    (parting, end.protocol.offsets().1, end.protocol.to_resend().0)
+    (parting, end.protocol.offsets().1, end.protocol.resendable().0)
 }
 
 fn assert_agreement(first: (Parting, u64, u64), second: (Parting, u64, u64)) {

@@ -86,6 +86,13 @@ def test_sent_bytes_outlive_their_process(bed, ending):
     assert bed.traffic().tcp_bytes < SIZE
 
 
+@pytest.mark.parametrize("ending", ["exit-sending", "quick-exit-sending", "exit-flushing"])
+def test_what_is_sent_as_the_process_ends_arrives(bed, ending):
+    posted = read_after_the_end(bed, f"{PROBE} {ending} {KIB}", "answer")
+    assert (posted["received"], posted["ending"]) == (KIB, "eof")
+    bed.assert_probed_lane(bed.client)
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_process_that_ends_with_bytes_unread_resets_its_peer(bed, ending):
     posted = read_after_the_end(bed, f"{PROBE} recv 1 {ending}", f"answer send {KIB}")

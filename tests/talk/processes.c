@@ -74,6 +74,17 @@ STEP(seccomp_by_prctl) {
   CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter_program));
 }
 
+// Only what `send`, `recv`, `close` and `exit` themselves need.
+STEP(seccomp_strictly) {
+  static struct sock_filter least[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+      ALLOW(read), ALLOW(write), ALLOW(close), ALLOW(exit_group),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+  };
+  CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+  CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(least), least}));
+}
+
 STEP(seccomp_on_all_threads) {
   CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
   CHECK(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter_program));

@@ -140,7 +140,7 @@ impl Lane for Shm {
     }
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
-        let (offset, held) = self.protocol.to_resend();
+        let (offset, held) = self.protocol.resendable();
         self.outgoing.append_to(self.protocol.place(offset), to, held);
         offset
     }

@@ -259,7 +259,7 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
     }
 
     /// As [`Protocol::unconsumed`], but from where the peer expects a resend, if it has been told.
-    pub fn to_resend(&mut self) -> (u64, usize) {
+    pub fn resendable(&mut self) -> (u64, usize) {
         let offset = self.resends_from.unwrap_or_else(|| self.unconsumed().0);
         (offset, (self.written - offset) as usize)
     }

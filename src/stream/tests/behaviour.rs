@@ -382,3 +382,20 @@ fn a_peer_that_dies_before_it_can_resend_leaves_a_whole_stream() {
         });
     }
 }
+
+#[test]
+fn an_unread_greeting_never_holds_a_small_message_for_long() {
+    let arrange = |plan: &mut Plan| {
+        plan.set_starts([Start::Lazy; 2]);
+        for end in &mut plan.ends {
+            end.policy.ring_size = 512;
+        }
+        plan.push(1, Op::Send(10));
+        for _ in 0..300 {
+            plan.push(0, Op::Sleep(SECOND / 100));
+            plan.say(0, 1);
+        }
+        plan.push(0, Op::Receive(10));
+    };
+    simulate(BOTH, arrange, |world| assert!(world.longest_hold < SECOND / 30, "{:?}", world.longest_hold));
+}

@@ -164,7 +164,7 @@ impl Wire {
             ];
             moves.into_iter().filter(|possible| possible.0).for_each(|possible| list(possible.1));
         }
-        Instant::earliest(self.ports[0].pair.fails_at, self.ports[1].pair.fails_at)
+        Instant::earliest([self.ports[0].pair.fails_at, self.ports[1].pair.fails_at])
     }
 
     pub fn make(&mut self, chosen: Move) {

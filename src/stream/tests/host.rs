@@ -133,7 +133,7 @@ impl Host {
         if needs.bell != before.bell {
             self.with_port(|port| if needs.bell { port.bell.edge = true } else { port.hang_up.edge = true });
         }
-        self.timer = Instant::earliest(self.timer, needs.deadline).filter(|_| self.is_driven());
+        self.timer = Instant::earliest([self.timer, needs.deadline]).filter(|_| self.is_driven());
         self.found.take_if(|_| !needs.seeking);
         self.cable.take_if(|_| self.stream.lane_number().is_none());
     }

@@ -52,6 +52,9 @@ pub struct World {
     pub ledger: Ledger,
     /// The most requests that one end of a lane has posted only to ask for a completion.
     pub empty_requests: u32,
+    /// The longest that a switch has held accepted bytes back.
+    pub longest_hold: Duration,
+    held_since: [Option<Instant>; 2],
     network: Rc<RefCell<Network>>,
     threads: [Vec<Thread>; 2],
     hardware: Hardware,
@@ -95,6 +98,8 @@ impl World {
             },
             cables: Vec::new(),
             empty_requests: 0,
+            longest_hold: Duration::ZERO,
+            held_since: [None; 2],
             relays: Vec::new(),
             relays_next: false,
             cut_until: Instant::default(),
@@ -149,7 +154,7 @@ impl World {
         let (now, network) = (self.now(), self.network.borrow());
         let mut next = None;
         let mut is_due = |time: Instant| {
-            next = Instant::earliest(next, Some(time).filter(|&time| time > now));
+            next = Instant::earliest([next, Some(time).filter(|&time| time > now)]);
             time <= now
         };
         if let Some(&(Cue::At(time), ..)) = self.faults.front() {
@@ -223,6 +228,9 @@ impl World {
         let host = &self.hosts[side];
         trace!("        [{side}] {host}");
         host.check_counts(&self.ledger);
+        let since = self.held_since[side].unwrap_or(self.now());
+        self.longest_hold = self.longest_hold.max(self.now().since(since));
+        self.held_since[side] = (host.stream.is_holding() && !host.stream.spool.is_empty()).then_some(since);
         self.ledger.may_hang_up |= host.shows_stray_reset;
         self.ledger.accounts[side].lacks_lane &= !host.stream.is_live();
     }

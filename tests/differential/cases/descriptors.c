@@ -1,6 +1,9 @@
 // Descriptors, addresses and the making of connections.
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
+#include "../../programs/raw.h"
 #include "../suite.h"
 
 CASE(every_kind_of_dup_shares_the_stream) {
@@ -166,4 +169,49 @@ CASE(using_a_lane_leaves_the_environment_and_signal_mask_alone) {
   sigemptyset(&mask);
   MUST(sigprocmask(SIG_BLOCK, NULL, &mask));
   SHOW(sigisemptyset(&mask));
+}
+
+static int open_file(void) { return open(".", O_TMPFILE | O_RDWR, 0600); }
+
+static int open_stream(void) { return fileno(tmpfile()); }
+
+static int open_temporary(void) { return mkstemp((char[]){"fileXXXXXX"}); }
+
+static int open_memory(void) { return memfd_create("file", 0); }
+
+// The number is taken while the file is opened, and free when it arrives.
+static int passing[2];
+
+static int receive_file(void) {
+  char control[CMSG_SPACE(sizeof(int))];
+  struct msghdr message = {NULL, 0, &(struct iovec){&(char){0}, 1}, 1, control, sizeof control, 0};
+  MUST(recvmsg(passing[1], &message, 0));
+  return *(int *)CMSG_DATA(CMSG_FIRSTHDR(&message));
+}
+
+static void send_file(void) {
+  _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
+  struct msghdr message = {NULL, 0, &(struct iovec){"x", 1}, 1, control, sizeof control, 0};
+  *CMSG_FIRSTHDR(&message) = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+  *(int *)CMSG_DATA(CMSG_FIRSTHDR(&message)) = MUST(open_file());
+  MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, passing));
+  MUST(sendmsg(passing[0], &message, 0));
+}
+
+CASE(a_number_that_was_closed_unseen_serves_the_file_that_gets_it) {
+  int (*openers[])(void) = {open_file, open_stream, open_temporary, open_memory, receive_file};
+  send_file();
+  for (size_t i = 0; i < COUNT(openers); i++) {
+    struct pair p = warm_pair();
+    allow_hand_back();
+    int lowest = MUST(open_file());
+    MUST(dup3(p.b, lowest, 0) | close(p.b));
+    MUST(raw_call(SYS_close, lowest, 0, 0, 0, 0));
+    int file = MUST(openers[i]());
+    SHOW(write(file, "file bytes", 10));
+    SHOW(lseek(file, 0, SEEK_END));
+    // The library's own thread may have had the number for a moment.
+    while (file != lowest && (file = MUST(open_file())) < lowest) continue;
+    SHOW(read(p.a, (char[16]){0}, 16) > 0);
+  }
 }

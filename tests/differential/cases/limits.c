@@ -98,3 +98,22 @@ CASE(poll_finds_every_number_closed_that_the_program_has_not_opened) {
   }
   SHOW(invalid);
 }
+
+static atomic_bool is_done;
+
+static long count_wrong_limits(struct task *task) {
+  long wrong = 0;
+  for (struct rlimit limit; !is_done; sched_yield()) {
+    wrong += MUST(getrlimit(RLIMIT_NOFILE, &limit)) == 0 && limit.rlim_cur != (rlim_t)task->fd;
+    wrong += (sysconf(_SC_OPEN_MAX) != task->fd) + (getdtablesize() != task->fd);
+  }
+  return wrong;
+}
+
+CASE(another_thread_always_reads_the_programs_own_limit) {
+  MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){200, 1000}));
+  struct task *reader = start(count_wrong_limits, 200);
+  for (int i = 0; i < 10; i++) warm_pair();
+  is_done = true;
+  SHOW(join(reader));
+}

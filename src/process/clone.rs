@@ -1,0 +1,68 @@
+//! clone, which runs no fork handler.
+
+#![allow(unsafe_code, reason = "runs the program's function in a new process")]
+
+use std::ffi::c_void;
+
+use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
+
+use super::fork;
+use crate::socket::{escape, quiesce};
+use crate::sys::thread::Thread;
+use crate::sys::{next, own_thread, syscall};
+use crate::wire::Reason;
+use crate::{service, socket};
+
+pub type Start = unsafe extern "C" fn(*mut c_void) -> i32;
+
+/// Gets the connections ready for a new task. Returns whether that is a fork, whose handlers must run.
+pub fn prepare(flags: i32) -> bool {
+    if Thread::current().is_inside() {
+        return false;
+    }
+    // The task may have no thread-local storage, and the loader needs that.
+    next::look_up_all();
+    if flags & (CLONE_VM | CLONE_THREAD) == CLONE_VM {
+        escape::escape_inherited();
+    } else if flags & CLONE_VM == 0
+        && flags & (CLONE_FILES | CLONE_SETTLS | CLONE_VFORK | CLONE_NEWPID | CLONE_NEWNET) != 0
+        && quiesce::is_at_work()
+    {
+        // Such a child could not ask its parent for a stream.
+        escape::escape_open(Reason::Shared);
+    }
+    flags & (CLONE_VM | CLONE_FILES | CLONE_SETTLS) == 0
+}
+
+/// libc's clone. `real` takes the function and the argument to use.
+///
+/// # Safety
+/// `start` may be called with `argument` in the new task.
+pub unsafe fn clone(
+    start: Option<Start>,
+    argument: *mut c_void,
+    flags: i32,
+    real: impl FnOnce(Option<Start>, *mut c_void) -> i32,
+) -> i32 {
+    let Some(start) = start.filter(|_| prepare(flags)) else { return real(start, argument) };
+    let mut work = (start, argument);
+    fork::around(|| real(Some(run_child), (&raw mut work).cast()) as isize) as i32
+}
+
+unsafe extern "C" fn run_child(work: *mut c_void) -> i32 {
+    fork::in_child();
+    // SAFETY: the child has a copy of its parent's stack, and the parent has vouched for the function.
+    let status = unsafe {
+        let (start, argument) = *work.cast::<(Start, *mut c_void)>();
+        start(argument)
+    };
+    // Returning would end only this thread, and leave the library's running.
+    if quiesce::is_at_work() && own_thread::program_threads().is_none_or(|count| count == 1) {
+        socket::close_at_exit();
+        // SAFETY: no pointers.
+        let _ = unsafe { syscall!(SYS_exit_group, status) };
+    } else if quiesce::is_at_work() {
+        service::note_main_exit();
+    }
+    status
+}

@@ -1,0 +1,39 @@
+//! Code that asks the loader for libc's own functions: plugins with RTLD_DEEPBIND, and `dlsym` on libc's handle.
+//!
+//! A preload hides nothing from those. So when the program first shows such a wish, libc's own symbol table is made to
+//! name the hooks. Other programs pay nothing.
+
+use std::ffi::CStr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::setup;
+use crate::socket::escape::escape_all;
+use crate::sys::thread::Thread;
+use crate::sys::{loader, next};
+use crate::wire::Reason;
+
+/// Hooks that never call the function that they hide.
+const SELF_SUFFICIENT: [&CStr; 4] = [c"execl", c"execle", c"execlp", c"_Exit"];
+
+/// dlopen is about to be called.
+pub fn before_open(file: Option<&CStr>, flags: i32) {
+    /// Storing it pairs with the load, after which the table is seen changed.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    let reaches_libc = flags & libc::RTLD_DEEPBIND != 0 || file.is_some_and(loader::names_libc);
+    if !reaches_libc || DONE.load(Acquire) || setup::stands_aside() || Thread::current().is_inside() {
+        return;
+    }
+    // Afterwards a look-up would find the hook itself.
+    next::look_up_all();
+    let names = next::all().map(next::Symbol::name).chain(SELF_SUFFICIENT).collect();
+    if !loader::redirect(&names).contains(&c"send") && !setup::is_interposed() {
+        escape_all(Reason::OtherLibc);
+    }
+    DONE.store(true, Release);
+}
+
+/// dlmopen is about to be called. A new namespace gets a libc of its own.
+pub fn before_open_in(namespace: libc::Lmid_t, file: Option<&CStr>, flags: i32) {
+    if namespace == libc::LM_ID_BASE { before_open(file, flags) } else { escape_all(Reason::OtherLibc) }
+}

@@ -1,0 +1,141 @@
+//! The objects that the dynamic loader has loaded, and libc's table of symbols.
+
+#![allow(unsafe_code, reason = "reads and changes the loader's tables")]
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
+use rustix::mm::{self, MprotectFlags};
+
+use super::lock::Lock;
+use super::memory::page_size;
+use super::thread::Section;
+
+// From elf.h.
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+const STT_FUNC: u8 = 2;
+
+/// Held while libc's table is writable.
+pub(crate) static PATCHING: Lock<()> = Lock::new(());
+
+/// A program or a library that stays loaded.
+#[derive(Clone, Copy)]
+pub struct Object {
+    base: u64,
+    name: &'static CStr,
+    segments: &'static [Elf64_Phdr],
+}
+
+impl PartialEq for Object {
+    fn eq(&self, other: &Self) -> bool {
+        self.base == other.base
+    }
+}
+
+/// Before glibc 2.34, libpthread had some of the socket calls.
+pub fn names_libc(file: &CStr) -> bool {
+    let name = file.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    name.starts_with(b"libc.so") || name.starts_with(b"libpthread.so")
+}
+
+impl Object {
+    /// Unlike dladdr, this does not wait for a constructor that another thread is running.
+    pub fn at(address: *const c_void) -> Option<Self> {
+        unsafe extern "C" fn visit(info: *mut dl_phdr_info, _: usize, search: *mut c_void) -> i32 {
+            // SAFETY: the loader describes a loaded object, and `at` has passed its search.
+            let (object, (address, found)) = unsafe {
+                let dl_phdr_info { dlpi_addr: base, dlpi_name, dlpi_phdr, dlpi_phnum, .. } = *info;
+                let segments = std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
+                (
+                    Object { base, name: CStr::from_ptr(dlpi_name), segments },
+                    &mut *search.cast::<(u64, Option<Object>)>(),
+                )
+            };
+            *found = object.segment_at(*address).map(|_| object);
+            found.is_some().into()
+        }
+        let mut search = (address as u64, None::<Self>);
+        // SAFETY: the search outlives the call.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.1
+    }
+
+    pub fn is_libc(&self) -> bool {
+        names_libc(self.name)
+    }
+
+    fn segment_at(&self, address: u64) -> Option<&Elf64_Phdr> {
+        let offset = address.wrapping_sub(self.base);
+        self.segments.iter().find(|it| it.p_type == libc::PT_LOAD && offset.wrapping_sub(it.p_vaddr) < it.p_memsz)
+    }
+
+    /// An address in the dynamic section. The loader has added the base to it.
+    fn table(&self, tag: u64) -> Option<u64> {
+        let dynamic = self.segments.iter().find(|segment| segment.p_type == libc::PT_DYNAMIC)?;
+        let (start, len) = ((self.base + dynamic.p_vaddr) as *const [u64; 2], dynamic.p_memsz as usize / 16);
+        // SAFETY: the section is mapped, and is a list of tags and values.
+        let entries = unsafe { std::slice::from_raw_parts(start, len) };
+        entries.iter().find(|entry| entry[0] == tag).map(|entry| entry[1]).filter(|&at| self.segment_at(at).is_some())
+    }
+
+    /// Each function that it defines, with its name. In glibc the table of names follows that of the symbols.
+    fn functions(&self) -> Option<impl Iterator<Item = (&'static CStr, *mut Elf64_Sym)>> {
+        let (symbols, names) = (self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
+        let len = names.checked_sub(symbols).filter(|len| len % size_of::<Elf64_Sym>() as u64 == 0)?;
+        Some((symbols..symbols + len).step_by(size_of::<Elf64_Sym>()).filter_map(move |place| {
+            // SAFETY: the place is in the table, and a symbol's name ends in a NUL.
+            unsafe {
+                let Elf64_Sym { st_info, st_shndx, st_name, .. } = *(place as *const Elf64_Sym);
+                let name = || CStr::from_ptr((names + u64::from(st_name)) as *const _);
+                (st_info & 0xf == STT_FUNC && st_shndx != 0).then(|| (name(), place as *mut Elf64_Sym))
+            }
+        }))
+    }
+
+    /// Gives each symbol a new address. Gives `None` if the kernel refuses.
+    fn patch(&self, changes: &[(&CStr, *mut Elf64_Sym, u64)]) -> Option<()> {
+        let (_section, _patching) = (Section::enter(), PATCHING.lock());
+        let segment = self.segment_at(changes.first()?.1 as u64)?;
+        let start = (self.base + segment.p_vaddr) as usize / page_size() * page_size();
+        let len = (self.base + segment.p_vaddr + segment.p_memsz) as usize - start;
+        let mut access = MprotectFlags::READ;
+        access.set(MprotectFlags::WRITE, segment.p_flags & libc::PF_W != 0);
+        access.set(MprotectFlags::EXEC, segment.p_flags & libc::PF_X != 0);
+        // SAFETY: the segment keeps all the access that it had. A look-up meanwhile finds one function or the other.
+        unsafe {
+            mm::mprotect(start as _, len, access | MprotectFlags::WRITE).ok()?;
+            for &(_, symbol, address) in changes {
+                AtomicU64::from_ptr(&raw mut (*symbol).st_value).store(address.wrapping_sub(self.base), Relaxed);
+            }
+            let _ = mm::mprotect(start as _, len, access);
+        }
+        Some(())
+    }
+}
+
+/// Makes libc's table name this library's definitions of these functions, and gives those for which it now does.
+///
+/// A function that a later library defines too is left alone. That library may ask for libc's, and the two hooks would
+/// then call each other for ever.
+pub fn redirect(names: &BTreeSet<&CStr>) -> Vec<&'static CStr> {
+    let changes = || {
+        let (ours, libc) = (Object::at(redirect as _)?, Object::at(libc::gnu_get_libc_version as _)?);
+        // SAFETY: the names end in a NUL. The handle stays open, as the library stays loaded.
+        let handle = unsafe { libc::dlopen(ours.name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        let named = libc.functions()?.filter(|(name, _)| !handle.is_null() && names.contains(name));
+        let changes = named.filter_map(|(name, symbol)| {
+            // SAFETY: as above, and the symbol is in libc's table.
+            let ([hook, next], value) = unsafe {
+                ([handle, libc::RTLD_NEXT].map(|from| libc::dlsym(from, name.as_ptr()) as u64), (*symbol).st_value)
+            };
+            (ours.segment_at(hook).is_some() && next == libc.base.wrapping_add(value)).then_some((name, symbol, hook))
+        });
+        let changes: Vec<_> = changes.collect();
+        libc.patch(&changes).map(|()| changes)
+    };
+    changes().unwrap_or_default().into_iter().map(|change| change.0).collect()
+}

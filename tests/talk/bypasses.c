@@ -1,0 +1,106 @@
+// Steps that reach the socket by a route which a preload does not cover by itself.
+#include <dlfcn.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/select.h>
+#include <sys/syscall.h>
+
+#include "../programs/raw.h"
+#include "talk.h"
+
+enum { STACK_SIZE = 1 << 20 };
+
+static ssize_t (*found_send)(int, const void *, size_t, int), (*found_recv)(int, void *, size_t, int);
+
+static ssize_t send_by_found(const void *bytes, size_t size) { return found_send(current.fd, bytes, size, 0); }
+
+static ssize_t receive_by_found(void *bytes, size_t size) { return found_recv(current.fd, bytes, size, 0); }
+
+static void use_functions(void *library, const char *send_name, const char *recv_name) {
+  if (!library || !(found_send = dlsym(library, send_name)) || !(found_recv = dlsym(library, recv_name)))
+    errx(1, "%s", dlerror());
+  send_some = send_by_found;
+  receive_some = receive_by_found;
+}
+
+// FILE: libcourier.so.
+STEP(deep_bound) { use_functions(dlopen(next_word(), RTLD_LAZY | RTLD_DEEPBIND), "courier_send", "courier_recv"); }
+
+// FILE: as above.
+STEP(other_libc) { use_functions(dlmopen(LM_ID_NEWLM, next_word(), RTLD_LAZY), "courier_send", "courier_recv"); }
+
+STEP(libc_handle) { use_functions(dlopen("libc.so.6", RTLD_LAZY), "send", "recv"); }
+
+static char *new_stack(void) {
+  return (char *)mmap(NULL, STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + STACK_SIZE;
+}
+
+static int go_on(void *unused __attribute__((unused))) {
+  run_script();
+  return 0;
+}
+
+// FLAGS: a child of clone goes on, and ends by returning.
+STEP(clone) {
+  int flags = next_number();
+  CHECK(clone(go_on, new_stack(), flags | SIGCHLD, NULL));
+  if (!(flags & CLONE_FILES)) CHECK(close(current.fd));
+  exit(child_status());
+}
+
+static int exit_at_once(void *unused __attribute__((unused))) { _exit(0); }
+
+static int run_true(void *unused __attribute__((unused))) { _exit(execl("/bin/true", "true", NULL)); }
+
+// A task that shares this memory and has a blank thread pointer exits, and another runs a program.
+STEP(blank_tasks) {
+  int (*tasks[])(void *) = {exit_at_once, run_true};
+  for (size_t i = 0; i < COUNT(tasks); i++) {
+    char *blank = new_stack() - STACK_SIZE / 2;
+    CHECK(clone(tasks[i], new_stack(), CLONE_VM | CLONE_VFORK | CLONE_SETTLS | SIGCHLD, NULL, NULL, blank, NULL));
+    int status = child_status();
+    if (status) errx(1, "task %zu ended with status %d", i, status);
+  }
+}
+
+// After each of the steps below, a receive first waits by a raw system call.
+
+static int epoll;
+
+static ssize_t receive_after_poll(void *bytes, size_t size) {
+  raw_call(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, 0, 0, 0);
+  return read(current.fd, bytes, size);
+}
+
+static ssize_t receive_after_select(void *bytes, size_t size) {
+  fd_set readable;
+  FD_ZERO(&readable);
+  FD_SET(current.fd, &readable);
+  raw_call(SYS_select, current.fd + 1, (long)&readable, 0, 0, 0);
+  return read(current.fd, bytes, size);
+}
+
+static ssize_t receive_after_epoll(void *bytes, size_t size) {
+  raw_call(SYS_epoll_pwait, epoll, (long)&(struct epoll_event){0}, 1, -1, 0);
+  return read(current.fd, bytes, size);
+}
+
+static ssize_t receive_raw(void *bytes, size_t size) {
+  long count = raw_call(SYS_read, current.fd, (long)bytes, size, 0, 0);
+  return count < 0 ? errno = -count, -1 : count;
+}
+
+STEP(raw_poll) { receive_some = receive_after_poll; }
+
+STEP(raw_select) { receive_some = receive_after_select; }
+
+STEP(raw_epoll) {
+  epoll = CHECK(raw_call(SYS_epoll_create1, 0, 0, 0, 0, 0));
+  CHECK(raw_call(SYS_epoll_ctl, epoll, EPOLL_CTL_ADD, current.fd, (long)&(struct epoll_event){.events = EPOLLIN}, 0));
+  receive_some = receive_after_epoll;
+}
+
+STEP(raw_read) { receive_some = receive_raw; }

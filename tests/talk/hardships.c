@@ -1,0 +1,66 @@
+// Steps that use the socket at the process's very end, or with no memory left.
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include "talk.h"
+
+static size_t farewell;
+
+static void send_farewell(void) { send_pattern(farewell); }
+
+static void send_on_exit(int status __attribute__((unused)), void *unused __attribute__((unused))) { send_farewell(); }
+
+// It comes before every constructor, so its handlers are the last to run.
+static void register_first(void) {
+  on_exit(send_on_exit, NULL);
+  at_quick_exit(send_farewell);
+}
+__attribute__((used, section(".preinit_array"))) static void (*const first)(void) = register_first;
+
+// SIZE: exits, and the last handler sends.
+STEP(exit_sending) {
+  farewell = next_number();
+  exit(0);
+}
+
+// SIZE
+STEP(quick_exit_sending) {
+  farewell = next_number();
+  quick_exit(0);
+}
+
+static ssize_t send_instead(void *unused __attribute__((unused)), const char *bytes __attribute__((unused)), size_t size) {
+  send_pattern(size);
+  return size;
+}
+
+// SIZE: exits, and stdio's final flush sends. It must fit in a stream's buffer.
+STEP(exit_flushing) {
+  FILE *stream = fopencookie(NULL, "w", (cookie_io_functions_t){.write = send_instead});
+  CHECK(fprintf(stream, "%*s", (int)next_number(), ""));
+  exit(0);
+}
+
+static bool maps_a_page(int access) {
+  return mmap(NULL, 4096, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED;
+}
+
+// The stack could not grow afterwards, and the steps' own mallocs must go on.
+static void keep_some_room(void) {
+  volatile char deep[256 << 10];
+  for (size_t i = 0; i < sizeof deep; i += 4096) deep[i] = 0;
+  void *volatile block = malloc(100 << 10);
+  free(block);
+}
+
+STEP(exhaust_addresses) {
+  keep_some_room();
+  CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){512 << 20, 512 << 20}));
+  while (maps_a_page(PROT_NONE)) continue;
+}
+
+// Neighbours with different access are not merged.
+STEP(exhaust_mappings) {
+  keep_some_room();
+  for (int page = 0; maps_a_page(page % 2 ? PROT_READ : PROT_NONE); page++) continue;
+}
