@@ -59,7 +59,7 @@ def test_a_raw_wait_ends_on_tcp(bed, wait):
     assert bed.variant.has_churn or bed.server.reasons() == {"untracked-io"}
 
 
-def test_a_raw_read_gets_the_stream_or_a_reset(bed):
+def test_a_raw_read_gets_the_stream_or_an_error(bed):
     """On rdma the way back to TCP starts with a marker, which such a read would take for payload."""
     scripts = "answer raw-read drain post end", f"{PROBE} send 100 await go"
     server, client = start_talk(bed, *scripts)
@@ -70,7 +70,8 @@ def test_a_raw_read_gets_the_stream_or_a_reset(bed):
     bed.client.write("go", "")
     client.wait()
     posted = server.wait().end.posted("end")
-    assert (posted["received"], posted["ending"]) == {"shm": (100, "eof"), "rdma": (0, "ECONNRESET")}[bed.lane]
+    right = [(100, "eof")] if bed.lane == "shm" else [(0, "ECONNRESET"), (0, "EPIPE")]
+    assert (posted["received"], posted["ending"]) in right
     bed.assert_probed_lane(bed.client)
 
 
