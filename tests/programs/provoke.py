@@ -37,9 +37,9 @@ def shut_down_at_once(a, b):
 
 
 def write_past_libc(a, b):
-    """glibc's own calls reach no hook, and a handle on libc finds its write before the preloaded one."""
-    assert ctypes.CDLL("libc.so.6").write(a.fileno(), b"x", 1) == 1
-    assert b.recv(1) == b"x"
+    """glibc's own calls reach no hook, and this one writes eight bytes to any descriptor."""
+    assert libc.eventfd_write(a.fileno(), ctypes.c_uint64(0)) == 0
+    assert b.recv(8, socket.MSG_WAITALL) == bytes(8)
     await_reason(a, "untracked-io", lambda: exchange(a, b))
 
 
