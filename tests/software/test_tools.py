@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import KIB, MIB, Mode
+from harness import KIB, MIB, Mode, Variant
 from harness.variants import ON_SHM
 from harness.workloads import iperf3, netpipe_verified_bytes, number_after, sockperf
 
@@ -19,7 +19,11 @@ pytestmark = pytest.mark.variants(*ON_SHM)
 )
 @pytest.mark.variants("rdma-default")
 def test_iperf3_streams_on_the_lane(bed, options, ipv6):
-    result = iperf3(bed, Mode.EAGER, f"--bytes {bed.bulk_size(shm=256 * MIB, rdma=16 * MIB)} {options}", ipv6=ipv6)
+    size = bed.bulk_size(shm=256 * MIB, rdma=16 * MIB)
+    if (bed.lane, bed.variant, options) == ("rdma", Variant.DEFAULT, "--parallel 4"):
+        # Four threads share a guest's one core with the set-up. With megabytes in flight, none would drain in time.
+        size, options = 2 * size, f"{options} --window 128K"
+    result = iperf3(bed, Mode.EAGER, f"--bytes {size} {options}", ipv6=ipv6)
     bed.assert_on_lane(result.payload, connections=result.connections)
 
 
