@@ -108,7 +108,9 @@ impl Peer for Scribbler {
                 ours.written.0.offset.store(full.wrapping_add_signed((error % 3).into()), Relaxed);
             }
             Move::Empty(error) => {
-                ours.consumed.0.store(theirs.written.0.offset.load(Relaxed).wrapping_add_signed((error % 3).into()), Relaxed);
+                ours.consumed
+                    .0
+                    .store(theirs.written.0.offset.load(Relaxed).wrapping_add_signed((error % 3).into()), Relaxed);
             }
             Move::Wait(events) => ours.waits.0.store(events.into(), Relaxed),
             Move::Ring => _ = dialled.bell.as_ref().map(|bell| net::send(bell.get(), &[0])),
