@@ -21,6 +21,7 @@ mod options;
 mod pool;
 pub mod requests;
 pub mod share;
+mod silent;
 mod sleeping;
 mod state;
 mod subscription;

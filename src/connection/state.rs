@@ -16,7 +16,7 @@ use super::news::News;
 use super::subscription::Subscription;
 use super::tcp::Tcp;
 use super::waker::Sleepers;
-use super::{Connection, Handle, Options};
+use super::{Connection, Handle, Options, silent};
 use crate::setup;
 use crate::stream::{Kernel, Start, Stream, TcpState};
 use crate::sys::clock::Instant;
@@ -151,7 +151,11 @@ impl Connection {
         let unseen = self.descriptors.has_direct_calls().then_some(Reason::UntrackedIo);
         let veto = setup::vetoed().or(self.options.veto()).or(unseen);
         let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
-        let origin = Origin { endpoints, start: verdict.unwrap_or(Start::Lazy) };
+        let start = match verdict {
+            Ok(Start::Eager) if silent::contains(&endpoints) => Start::Lazy,
+            verdict => verdict.unwrap_or(Start::Lazy),
+        };
+        let origin = Origin { endpoints, start };
         self.stream = new_stream(Some(origin), Instant::now());
         self.stream.limit_sending(self.options.send_limit());
         match verdict {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::agenda::{AGENDA, Topic};
 use super::subscription::Subscription;
-use super::{Connection, LARGEST_LOW_WATER};
+use super::{Connection, LARGEST_LOW_WATER, silent};
 use crate::lane::Lane;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
@@ -47,7 +47,11 @@ impl Connection {
         }
         let now = Instant::now();
         if self.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
+            let was_waiting = self.stream.awaits_eager_answer();
             self.stream.handle_timeout(&mut self.tcp);
+            if was_waiting && !self.stream.awaits_eager_answer() {
+                self.endpoints().inspect(silent::insert);
+            }
         }
         self.check_idleness(now, is_tight);
         self.check_unread(now)
@@ -75,6 +79,7 @@ impl Connection {
         self.subscription.note_search_over();
         match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
             Ok(lane) => {
+                self.endpoints().inspect(silent::remove);
                 self.engage_share();
                 self.stream.handle_lane(&mut self.tcp, lane);
             }

@@ -96,6 +96,11 @@ impl Stream {
         self.policy.start == Start::Required && self.totals.best.is_none()
     }
 
+    /// Whether an eager stream holds its first bytes for a peer that has yet to answer.
+    pub fn awaits_eager_answer(&self) -> bool {
+        self.policy.start == Start::Eager && self.sending == Sending::Holding && self.search.is_seeking()
+    }
+
     pub(super) fn note_traffic(&mut self, kernel: &mut dyn Kernel, bytes: usize) {
         let search = &mut self.search;
         if let Phase::Resting { .. } = search.phase {

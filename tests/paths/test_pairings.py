@@ -3,7 +3,7 @@
 import pytest
 
 from harness import KIB, Mode
-from harness.workloads import talk
+from harness.workloads import PROBE, talk
 
 # A short greeting, then enough bytes and turns that even a lazy end goes looking for a lane.
 TURNS = [5, *[48 * KIB] * 10]
@@ -72,3 +72,31 @@ def test_an_sdp_rule_resets_a_connection_to_a_plain_peer(bed):
     env = {"SIDELANE_CONFIG": rules, "SIDELANE_HANDSHAKE_TIMEOUT": "500ms"}
     bed.client.run(f"talk connect {target} send 5 recv 5", Mode.LAZY, env=env, status=1)
     assert "Connection reset by peer" in server.wait(status=1).stderr
+
+
+# `probe-sends` calls a byte that is held for a lane "lane". The `eof` makes the next connection come after the wait.
+FIRST_BYTE = "probe-sends 1 eof close"
+SHORT_WAIT = {"SIDELANE_EAGER_WAIT": "1s"}
+
+
+@pytest.mark.lanes("shm")
+def test_an_eager_client_waits_once_for_a_plain_server(bed):
+    target = f"{bed.address} {bed.port}"
+    server = bed.server.start(f"talk listen {target} {'accept recv 1 close ' * 3}", Mode.PLAIN, port=bed.port)
+    bed.client.run("talk " + f"connect {target} {FIRST_BYTE} " * 3, env=SHORT_WAIT)
+    server.wait()
+    assert bed.client.read("probes").split() == ["lane", "tcp", "tcp"]
+
+
+@pytest.mark.lanes("shm")
+def test_an_eager_server_waits_again_once_the_peer_has_had_a_lane(bed):
+    target = f"{bed.address} {bed.port}"
+    script = f"accept {FIRST_BYTE} accept {FIRST_BYTE} accept answer eof close accept {FIRST_BYTE}"
+    server = bed.server.start(f"talk listen {target} {script}", port=bed.port, env=SHORT_WAIT)
+    plain = f"connect {target} recv 1 shutdown eof "
+    bed.client.run(f"talk {plain * 2}", Mode.PLAIN)
+    bed.client.run(f"talk connect {target} {PROBE} close", Mode.LAZY)
+    bed.client.run(f"talk {plain}", Mode.PLAIN)
+    server.wait()
+    bed.assert_probed_lane(bed.client)
+    assert bed.server.read("probes").split() == ["lane", "tcp", "lane"]
