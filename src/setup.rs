@@ -198,6 +198,11 @@ impl Setup {
         start
     }
 
+    /// See [`Config::may_wait_on`].
+    pub fn may_wait_on(&self, port: u16) -> bool {
+        self.config.as_ref().is_some_and(|config| config.may_wait_on(port))
+    }
+
     pub fn policy(&self, start: Start, endpoints: Option<Endpoints>) -> Policy {
         let settings = &self.settings;
         // A lane across a network takes several round trips, and loads libraries the first time.

@@ -19,7 +19,7 @@ pub use load::Variables;
 pub use settings::{LaneChoice, Settings};
 
 use crate::observe::logger;
-use crate::rules::{Resolver, Role, Rule, Verdict};
+use crate::rules::{Hosts, Resolver, Role, Rule, Verdict};
 
 /// The default is that of a process with no file and no variables: `both` for everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -92,6 +92,19 @@ impl Config {
             (Some(variable), _) => Decision::Forced(variable),
             (None, None) => Decision::NoFile,
             _ => self.rules.iter().find(|rule| rule.matches(role, addr)).map_or(Decision::NoMatch, Decision::Rule),
+        }
+    }
+
+    /// Whether a connection that is accepted on `port` may wait for its lane, at any local address.
+    pub fn may_wait_on(&self, port: u16) -> bool {
+        let waits = |verdict| verdict == Verdict::Sdp || (verdict == Verdict::Both && self.settings.eager);
+        let mut rules = self.rules.iter().filter(|rule| rule.role == Role::Server && rule.ports.contains(port));
+        match (self.forced_by, &self.file) {
+            (Some(_), _) => true,
+            (None, None) => waits(Verdict::Both),
+            _ => rules
+                .find(|rule| waits(rule.verdict) || rule.hosts == Hosts::Any)
+                .is_some_and(|rule| waits(rule.verdict)),
         }
     }
 

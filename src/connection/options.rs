@@ -28,6 +28,8 @@ pub struct Options {
     kernel_low_water: usize,
     /// Whether the program has set SO_LINGER, so that the kernel's close may block.
     may_linger: bool,
+    /// A listener's TCP_DEFER_ACCEPT in seconds, if the kernel's has been turned off.
+    hidden_deferral: Option<usize>,
     pub(super) blocking: Blocking,
 }
 
@@ -41,6 +43,7 @@ impl Options {
             low_water: 1,
             kernel_low_water: 1,
             may_linger: false,
+            hidden_deferral: None,
             blocking: Blocking::new(is_nonblocking),
         }
     }
@@ -48,7 +51,7 @@ impl Options {
     /// Those of the socket `fd`, which a listener with these options has accepted.
     pub fn for_accepted(self, fd: Fd, is_nonblocking: bool) -> Self {
         let veto = self.veto.or(fd.is_standard().then_some(Reason::Stdio));
-        Self { veto, blocking: self.blocking.for_accepted(is_nonblocking), ..self }
+        Self { veto, hidden_deferral: None, blocking: self.blocking.for_accepted(is_nonblocking), ..self }
     }
 
     pub fn is_sdp_family(&self) -> bool {
@@ -62,6 +65,10 @@ impl Options {
     #[inline]
     pub fn low_water(&self) -> usize {
         self.low_water
+    }
+
+    pub fn hidden_deferral(&self) -> Option<usize> {
+        self.hidden_deferral
     }
 
     pub(super) fn may_linger(&self) -> bool {
@@ -122,6 +129,23 @@ impl Connection {
         let wanted = if self.stream.delegated().contains(Events::IN) { self.options.low_water } else { 1 };
         if std::mem::replace(&mut self.options.kernel_low_water, wanted) != wanted {
             let _ = net::set_option(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, wanted as i32);
+        }
+    }
+
+    /// Under TCP_DEFER_ACCEPT the kernel accepts only once bytes have come, and a client's bytes may be waiting for the
+    /// lane. So a listener whose connections wait too accepts at once. Programs cope with that, since the kernel does the
+    /// same when the time is up.
+    pub fn hide_deferral(&mut self) {
+        let (fd, level, name) = (self.tcp.fd(), libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
+        self.options.hidden_deferral = None;
+        if self.is_listening()
+            && self.options.veto.or_else(setup::vetoed).is_none()
+            && let Ok(seconds @ 1..) = net::option::<i32>(fd, level, name)
+            && let Some(local) = net::local_address(fd)
+            && (self.options.is_sdp_family || setup::get().may_wait_on(local.port()))
+            && net::set_option(fd, level, name, 0).is_ok()
+        {
+            self.options.hidden_deferral = Some(seconds as usize);
         }
     }
 

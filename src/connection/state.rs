@@ -86,6 +86,10 @@ impl Connection {
         matches!(self.state, State::Fresh)
     }
 
+    pub(super) fn is_listening(&self) -> bool {
+        matches!(self.state, State::Listening)
+    }
+
     #[inline]
     pub fn is_managed(&self) -> bool {
         matches!(self.state, State::Managed(_))
@@ -135,6 +139,7 @@ impl Connection {
         if is_new {
             self.options.forget_other_holders();
             self.enter(State::Listening);
+            self.hide_deferral();
         }
         is_new
     }

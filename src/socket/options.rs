@@ -84,6 +84,7 @@ pub unsafe fn set_option(
             (SOL_SOCKET, SO_RCVLOWAT, _) => connection.note_low_water(granted()?),
             (SOL_SOCKET, libc::SO_SNDBUF, _) => connection.note_send_buffer(granted()?),
             (SOL_SOCKET, SO_LINGER, _) => connection.note_linger(),
+            (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, _) => connection.hide_deferral(),
             (SOL_SOCKET, _, Some(direction)) => {
                 // SAFETY: the kernel has just read a time from there, which starts with its seconds.
                 connection.note_timeout(direction, unsafe { value.cast::<i64>().read_unaligned() } < 0)
@@ -113,6 +114,7 @@ fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
     match (level, name) {
         (SOL_SIDELANE, SIDELANE_REPORT) => Some(locked.update(Connection::report_line)?.to_string().into_bytes()),
         (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(locked.options().send_terms(0, Caller::Blocking).smallest_offer()),
+        (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT) => integer(locked.options().hidden_deferral()?),
         (SOL_SOCKET, SO_RCVLOWAT) if locked.is_managed() => integer(
             locked
                 .claim(|connection| (!connection.stream().is_plain()).then(|| connection.options().low_water()))??,

@@ -100,3 +100,29 @@ def test_an_eager_server_waits_again_once_the_peer_has_had_a_lane(bed):
     server.wait()
     bed.assert_probed_lane(bed.client)
     assert bed.server.read("probes").split() == ["lane", "tcp", "lane"]
+
+
+@pytest.mark.parametrize("steps", ["defer 20 listen {}", "listen {} defer 20"], ids=["before_listen", "after_listen"])
+@pytest.mark.parametrize(("verdict", "mode"), [("both", Mode.EAGER), ("sdp", Mode.LAZY)], ids=["eager", "sdp"])
+def test_a_listener_that_defers_accepts_gives_the_first_byte_a_lane(bed, steps, verdict, mode):
+    for end in (bed.server, bed.client):
+        end.write("rules.conf", f"use {verdict} server * *:*\nuse {verdict} client * *:*\n")
+    target, env = f"{bed.address} {bed.port}", {"SIDELANE_CONFIG": "rules.conf"}
+    # The kernel rounds the time up to a whole number of retransmissions.
+    script = f"{steps.format(target)} deferred 31 0 accept {ANSWERS} defer 0 deferred 0 0"
+    server = bed.server.start(f"talk {script}", mode, port=bed.port, env=env)
+    bed.client.run(f"talk connect {target} {SPEAKS}", mode, env=env)
+    server.wait()
+    bed.assert_on_lane(PAYLOAD)
+    assert [line["sent"]["tcp"] for line in bed.client.report()] == [0]
+
+
+@pytest.mark.lanes("shm")
+@pytest.mark.parametrize(
+    ("rules", "mode"),
+    [("use both server * *:*", Mode.LAZY), ("use tcp server * *:{}\nuse sdp server * *:*", Mode.EAGER)],
+    ids=["no_options", "ruled_out"],
+)
+def test_a_listener_whose_connections_do_not_wait_still_defers_accepts(bed, rules, mode):
+    env = {"SIDELANE_CONFIG": bed.server.write("rules.conf", rules.format(bed.port))}
+    bed.server.run(f"talk listen {bed.address} {bed.port} defer 20 deferred 31 31", mode, env=env)

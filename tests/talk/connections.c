@@ -1,12 +1,15 @@
 // Steps that make and end connections. All other steps work on the one that was made last.
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/syscall.h>
 
+#include "../programs/raw.h"
 #include "talk.h"
 
 struct stream current = {.fd = -1}, previous;
 int listener = -1;
-static int buffer_size, type_of_service;
+static int buffer_size, type_of_service, deferral;
 
 struct addrinfo *next_address(void) {
   struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
@@ -25,6 +28,7 @@ static int new_socket(const struct addrinfo *address) {
   set_unless_zero(CHECK(fd), SOL_SOCKET, SO_SNDBUF, buffer_size);
   set_unless_zero(fd, SOL_SOCKET, SO_RCVBUF, buffer_size);
   set_unless_zero(fd, IPPROTO_IP, IP_TOS, type_of_service);
+  set_unless_zero(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, deferral);
   return fd;
 }
 
@@ -51,6 +55,22 @@ STEP(listen) {
   listener = CHECK(new_socket(address));
   CHECK(bind(listener, address->ai_addr, address->ai_addrlen));
   CHECK(listen(listener, SOMAXCONN));
+}
+
+// SECONDS: TCP_DEFER_ACCEPT of the listener, or of the sockets made from here on if there is none yet.
+STEP(defer) {
+  int seconds = next_number();
+  if (listener < 0) deferral = seconds;
+  else CHECK(setsockopt(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds));
+}
+
+// PROGRAM KERNEL: the listener's TCP_DEFER_ACCEPT as the program reads it, and as the kernel has it.
+STEP(deferred) {
+  int read, real, to_read = next_number(), to_have = next_number();
+  socklen_t size = sizeof read;
+  CHECK(getsockopt(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &read, &size));
+  CHECK(raw_call(SYS_getsockopt, listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, (long)&real, (long)&size));
+  if (read != to_read || real != to_have) errx(1, "TCP_DEFER_ACCEPT reads %d, and the kernel has %d", read, real);
 }
 
 STEP(accept) { use(CHECK(accept(listener, NULL, NULL))); }
