@@ -19,7 +19,7 @@ SETTLING_SECONDS = 2
 TRACING = "/sys/kernel/tracing"
 CROWD = 10_000
 # The library keeps idle lanes only while its descriptors fit above the program's soft limit.
-RAISED_LIMIT = f"prlimit --nofile={CROWD + 100}:"
+RAISED_LIMITS = f"env SIDELANE_SHARED_MEMORY=1G prlimit --nofile={CROWD + 100}:"
 CROWD_TURNS = 9
 
 
@@ -63,11 +63,12 @@ def rule_loading(bed: Bed, mode: Mode, rules: int) -> Result:
 
 
 def start_echo(bed: Bed, mode: Mode, port: int) -> Process:
-    return bed.server.start(f"{RAISED_LIMIT} talk listen {bed.address} {port} serve", mode, port=port)
+    return bed.server.start(f"{RAISED_LIMITS} talk listen {bed.address} {port} serve", mode, port=port)
 
 
 def start_idlers(bed: Bed, mode: Mode, count: int, size: int) -> None:
-    bed.client.start(f"{RAISED_LIMIT} talk crowd {bed.address} {bed.port} {count} {size} post idle await never", mode)
+    steps = f"crowd {bed.address} {bed.port} {count} {size} post idle await never"
+    bed.client.start(f"{RAISED_LIMITS} talk {steps}", mode)
     if bed.client.posted("idle", seconds=120)["count"] != count:
         raise AssertionError(f"the limit on descriptors is too low for {count} connections")
     time.sleep(SETTLING_SECONDS)

@@ -48,6 +48,8 @@ pub struct Settings {
     pub handshake_timeout: Duration,
     /// The most memory to register with RDMA devices. `None` is half of RLIMIT_MEMLOCK.
     pub locked_memory: Option<usize>,
+    /// The most that the process's shm lanes may have touched.
+    pub shared_memory: usize,
     /// The RDMA type of service. `None` follows the socket's IP_TOS.
     pub tos: Option<u8>,
 }
@@ -66,6 +68,7 @@ impl Default for Settings {
             switch_age: Duration::from_millis(20),
             handshake_timeout: Duration::from_secs(5),
             locked_memory: None,
+            shared_memory: 64 << 20,
             tos: None,
         }
     }
@@ -90,6 +93,7 @@ impl Display for Settings {
         writeln!(out, "set switch-age {}", Time(self.switch_age))?;
         writeln!(out, "set handshake-timeout {}", Time(self.handshake_timeout))?;
         writeln!(out, "set locked-memory {}", or_auto(self.locked_memory.map(|bytes| Size(bytes as u64).to_string())))?;
+        writeln!(out, "set shared-memory {}", Size(self.shared_memory as u64))?;
         write!(out, "set tos {}", or_auto(self.tos.map(|tos| tos.to_string())))
     }
 }
@@ -116,6 +120,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("switch-age", |to, text| time(text, ZERO, HOUR).map(|value| to.switch_age = value)),
     ("handshake-timeout", |to, text| time(text, MILLISECOND, HOUR).map(|value| to.handshake_timeout = value)),
     ("locked-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.locked_memory = value)),
+    ("shared-memory", |to, text| size(text, 0, 1024 * GIB).map(|value| to.shared_memory = value)),
     ("tos", |to, text| or_auto(text, |text| number(text, u8::MAX)).map(|value| to.tos = value)),
 ];
 

@@ -1,5 +1,6 @@
 //! The fast path of one connection.
 
+pub mod budget;
 mod rate;
 pub mod rdma;
 mod ring;
@@ -56,8 +57,9 @@ pub struct WakeFor {
 pub enum ShortWrite {
     NotTried,
     Done,
-    /// The message is in the ring, and the peer has left the lane meanwhile. It may never look there.
-    Crossed,
+    /// The message is in the ring, and the lane must be left: it is over budget, or the peer has left it meanwhile and may
+    /// never look there.
+    Last,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -142,6 +144,11 @@ pub trait Lane: Send {
 
     /// Whether the lane has something to send once the peer allows, so that someone must answer its bell.
     fn is_backed_up(&self) -> bool {
+        false
+    }
+
+    /// Whether it has grown past what the process may hold of its kind of memory, and so must be given up.
+    fn is_over_budget(&self) -> bool {
         false
     }
 

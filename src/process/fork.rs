@@ -9,7 +9,7 @@ use crate::connection::epoll::Set;
 use crate::connection::share::{self, NewShares};
 use crate::connection::{self, Handle};
 use crate::device::verbs::{self, LIBRARY};
-use crate::lane::rdma;
+use crate::lane::budget;
 use crate::observe::tap;
 use crate::socket::quiesce;
 use crate::sys::aio::OUTBOX;
@@ -75,7 +75,7 @@ pub extern "C" fn in_child() {
         drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), LIBRARY.resume()));
         share::close_private_descriptors();
         verbs::forget_contexts();
-        rdma::forget_pinned();
+        budget::reset_in_child();
         verbs::monitor::forget_in_child();
         OUTBOX.resume().reset_in_child();
         AGENDA.resume().reset_in_child();

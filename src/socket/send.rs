@@ -85,7 +85,7 @@ pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<us
     let Some(mut locked) = table::lock(fd) else { return real() };
     match locked.send_short(from) {
         ShortWrite::Done => {}
-        ShortWrite::Crossed => resend(locked),
+        ShortWrite::Last => leave_lane(locked),
         ShortWrite::NotTried => return send_locked(locked, fd, &from.clone(), flags, &mut real),
     }
     Ok(from.remaining())
@@ -93,7 +93,7 @@ pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<us
 
 #[cold]
 #[inline(never)]
-fn resend(locked: Locked) {
+fn leave_lane(locked: Locked) {
     locked.update(Connection::advance);
 }
 

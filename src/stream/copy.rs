@@ -29,7 +29,7 @@ impl Stream {
         }
     }
 
-    /// Sends all of a short message in the fewest steps, or does nothing. If it has crossed the peer's leaving, call
+    /// Sends all of a short message in the fewest steps, or does nothing. If it was the lane's last, call
     /// [`Stream::advance`] before the program hears of it.
     #[inline]
     pub fn send_short(&mut self, message: &[u8]) -> ShortWrite {
@@ -81,8 +81,8 @@ impl Stream {
         if !exchange.traits.kind.is_immediate {
             self.watch_backlog(kernel);
             self.start_stall_check(kernel);
-        } else if lane.refresh().contains(Flags::LEFT) {
-            // The peer may have taken its last look at the ring before these bytes were there.
+        } else if lane.refresh().contains(Flags::LEFT) || lane.is_over_budget() {
+            // A peer that has left may have taken its last look at the ring before these bytes were there.
             self.advance(kernel);
         }
         if from.remaining() != 0 {
@@ -186,10 +186,12 @@ impl Stream {
     #[inline]
     pub(super) fn receive(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, flags: i32) -> Result<usize> {
         let peek = flags & libc::MSG_PEEK != 0;
-        match self.refresh_live_lane() {
-            Some(peer) => self.receive_from_lane(into, peek, peer),
-            None => self.receive_otherwise(kernel, into, peek),
+        let Some(peer) = self.refresh_live_lane() else { return self.receive_otherwise(kernel, into, peek) };
+        let received = self.receive_from_lane(into, peek, peer);
+        if self.is_over_budget() {
+            self.advance(kernel);
         }
+        received
     }
 
     #[inline]

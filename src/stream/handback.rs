@@ -57,6 +57,18 @@ impl Stream {
         }
     }
 
+    /// A closing stream is about to free its lane anyway.
+    pub(super) fn heed_budget(&mut self, kernel: &mut dyn Kernel) {
+        if self.is_over_budget() && self.is_live() && !self.is_closing() {
+            self.give_up(kernel, Reason::NoResources);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_over_budget(&self) -> bool {
+        self.lane.as_ref().is_some_and(|lane| lane.is_over_budget())
+    }
+
     /// Leaves the lane or the search for one, and sends by TCP from here on.
     pub(super) fn give_up(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
         if self.sending == Sending::Sealed && reason != Reason::Unproven {

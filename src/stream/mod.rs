@@ -231,6 +231,7 @@ impl Stream {
             self.read_records(kernel);
             self.heed_peer(kernel);
             self.step_switch(kernel);
+            self.heed_budget(kernel);
             self.flush(kernel);
             self.retire_lane();
             self.shut_reading(kernel);

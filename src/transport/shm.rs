@@ -25,15 +25,17 @@ impl Transport for Shm {
     fn start(&self, order: &Order) -> Box<dyn Rendezvous> {
         let (client, server) = order.endpoints.in_order();
         let name = rendezvous_name(client, server);
+        let budget = order.settings.shared_memory;
         match order.endpoints.role {
-            Role::Client => Box::new(Listener { name, listener: None, caller: None }),
-            Role::Server => Box::new(Dialler { name, ring_size: order.settings.ring_size }),
+            Role::Client => Box::new(Listener { name, budget, listener: None, caller: None }),
+            Role::Server => Box::new(Dialler { name, budget, ring_size: order.settings.ring_size }),
         }
     }
 }
 
-fn conclude(outcome: Result<Outcome, Errno>) -> Outcome {
-    match outcome {
+/// Takes a step, unless the process has no room for the lane. Then the peer is spared making its end.
+fn try_step(budget: usize, step: impl FnOnce() -> Result<Outcome, Errno>) -> Outcome {
+    match if shm::has_room_for_lane(budget) { step() } else { Err(Errno::NOMEM) } {
         Ok(progress) => progress,
         Err(Errno(libc::ECONNREFUSED | libc::EADDRINUSE | libc::ECONNRESET | libc::EPIPE | libc::EAGAIN)) => {
             Outcome::Retry
@@ -44,6 +46,7 @@ fn conclude(outcome: Result<Outcome, Errno>) -> Outcome {
 
 struct Dialler {
     name: String,
+    budget: usize,
     ring_size: usize,
 }
 
@@ -52,13 +55,13 @@ impl Dialler {
         let bell = net::dial(&self.name)?;
         let file = memory_file::sealed(HEADER_LEN + 2 * self.ring_size)?;
         net::send_descriptor(bell.get(), file.get())?;
-        Ok(Outcome::Found(Box::new(shm::Shm::new(file.get(), self.ring_size, 0, bell)?)))
+        Ok(Outcome::Found(Box::new(shm::Shm::new(file.get(), self.ring_size, self.budget, 0, bell)?)))
     }
 }
 
 impl Rendezvous for Dialler {
     fn step(&mut self) -> Outcome {
-        conclude(self.dial())
+        try_step(self.budget, || self.dial())
     }
 
     fn fd(&self) -> Option<Fd> {
@@ -68,6 +71,7 @@ impl Rendezvous for Dialler {
 
 struct Listener {
     name: String,
+    budget: usize,
     listener: Option<PrivateFd>,
     caller: Option<PrivateFd>,
 }
@@ -94,7 +98,9 @@ impl Listener {
             is_ring_size(ring_size).then_some((file, ring_size))
         });
         Ok(match sized {
-            Some((file, ring_size)) => Outcome::Found(Box::new(shm::Shm::new(file.get(), ring_size, 1, caller)?)),
+            Some((file, ring_size)) => {
+                Outcome::Found(Box::new(shm::Shm::new(file.get(), ring_size, self.budget, 1, caller)?))
+            }
             None => Outcome::Retry,
         })
     }
@@ -102,7 +108,7 @@ impl Listener {
 
 impl Rendezvous for Listener {
     fn step(&mut self) -> Outcome {
-        conclude(self.answer())
+        try_step(self.budget, || self.answer())
     }
 
     fn fd(&self) -> Option<Fd> {

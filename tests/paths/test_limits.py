@@ -1,5 +1,6 @@
 """Lanes live within the program's limits, and cost nothing once their connections are idle or gone."""
 
+import mmap
 import resource
 
 import pytest
@@ -70,7 +71,7 @@ def test_thousands_of_connections_are_live_at_once(bed):
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1] if bed.lane == "shm" else 20_000
     pairs = 1 if limit > 3 * total else 4
     # Pinning 500 full rings would take a guest minutes.
-    env = {"SIDELANE_RING_SIZE": str(bed.size(shm=256, rdma=16) * KIB)}
+    env = {"SIDELANE_RING_SIZE": str(bed.size(shm=256, rdma=16) * KIB), "SIDELANE_SHARED_MEMORY": "1G"}
     wrapper, clients = f"prlimit --nofile={limit}", []
     for port in range(bed.port, bed.port + pairs):
         _, target = start_echo(bed, port=port, wrapper=wrapper, env=env)
@@ -128,3 +129,35 @@ def test_an_idle_connection_holds_little_memory(bed):
     processes[1].wait()
     assert bed.client.reasons() <= {None, "idle"}
     assert traffic.tcp_bytes < count * size / 10
+
+
+def shared_memory(process):
+    return number_after("RssShmem:", process.end.shell(f"cat /proc/{process.pid}/status")) * KIB
+
+
+@pytest.mark.lanes("shm")
+@pytest.mark.parametrize("capped", ["server", "client"])
+@pytest.mark.parametrize(("count", "size"), [(150, 4 * KIB), (16, MIB)], ids=["many_lanes", "full_rings"])
+def test_a_process_keeps_within_its_shared_memory(bed, capped, count, size):
+    env = {capped: {"SIDELANE_SHARED_MEMORY": "2M"}}
+    short_wait = {"SIDELANE_EAGER_WAIT": "200ms"}
+    server, target = start_echo(bed, env=env.get("server", short_wait))
+    steps = f"crowd {target} {count} 1 crowd-push {size} post full await go crowd-echo {KIB} crowd-close"
+    client = bed.client.start(f"talk connect {target} {PROBE} {steps}", env=env.get("client", short_wait))
+    bed.client.posted("full")
+    # The table of silent peers takes a page.
+    assert MIB < shared_memory(server if capped == "server" else client) <= 2 * MIB + mmap.PAGESIZE
+    bed.client.write("go", "")
+    client.wait()
+    bed.assert_probed_lane(bed.client)
+    assert eventually(lambda: "no-resources" in getattr(bed, capped).reasons(), bed.client.seconds)
+
+
+@pytest.mark.lanes("shm")
+def test_the_shared_memory_of_a_closed_connection_serves_the_next(bed):
+    env = {"SIDELANE_SHARED_MEMORY": "1M"}
+    _, target = start_echo(bed, env=env)
+    steps = f"connect {target} {PROBE} send {128 * KIB} recv {128 * KIB} shutdown eof close "
+    bed.client.run("talk " + steps * 20, env=env)
+    bed.assert_probed_lane(bed.client, times=20)
+    bed.assert_left_tcp(20 * 256 * KIB, connections=20)

@@ -39,16 +39,18 @@ STEP(serve) {
   }
 }
 
-static void exchange(struct stream *stream, size_t size) {
+static void exchange_by(struct stream *stream, size_t size, size_t most) {
   struct stream outer = current;
   current = *stream;
-  for (size_t piece; (piece = size < PIECE ? size : PIECE) > 0; size -= piece) {
+  for (size_t piece; (piece = size < most ? size : most) > 0; size -= piece) {
     send_pattern(piece);
     receive_pattern(piece);
   }
   *stream = current;
   current = outer;
 }
+
+static void exchange(struct stream *stream, size_t size) { exchange_by(stream, size, PIECE); }
 
 // ADDRESS PORT COUNT SIZE: opens COUNT connections, or as many as there are descriptors, and has SIZE echoed on each.
 STEP(crowd) {
@@ -64,6 +66,12 @@ STEP(crowd) {
 STEP(crowd_echo) {
   size_t size = next_number();
   for (size_t i = 0; i < crowd_size; i++) exchange(&crowd[i], size);
+}
+
+// SIZE: as `crowd-echo`, in writes of up to 64 KiB. Those run round the whole of a ring.
+STEP(crowd_push) {
+  size_t size = next_number();
+  for (size_t i = 0; i < crowd_size; i++) exchange_by(&crowd[i], size, 4 * PIECE);
 }
 
 // MILLISECONDS: asks epoll again and again which of the crowd are writable. No answer may name one twice.

@@ -3,42 +3,14 @@
 #![allow(unsafe_code, reason = "the device writes to this memory")]
 
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::device::{Access, Device, Region};
+use crate::lane::budget::{Charge, PINNED};
 use crate::lane::ring::Ring;
 use crate::sys::memory::Mapping;
 use crate::sys::{Errno, Result};
 use crate::wire::is_ring_size;
 use crate::wire::rdma::{Message, Remote};
-
-/// What all of this process's lanes have pinned. It is a budget, and guards no memory.
-static PINNED: AtomicUsize = AtomicUsize::new(0);
-
-/// A forked child has none of its parent's lanes.
-pub(crate) fn forget_pinned() {
-    PINNED.store(0, Relaxed);
-}
-
-/// A share of the budget.
-pub(super) struct Pin(usize);
-
-impl Pin {
-    /// `None` if the process would then have more than `limit` pinned.
-    pub fn new(len: usize, limit: usize) -> Option<Self> {
-        PINNED
-            .fetch_update(Relaxed, Relaxed, |pinned| pinned.checked_add(len).filter(|&sum| sum <= limit))
-            .ok()
-            .map(|_| Self(len))
-    }
-}
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        PINNED.fetch_sub(self.0, Relaxed);
-    }
-}
 
 pub(super) struct Memory<D: Device> {
     /// The only part that the peer can write to.
@@ -48,7 +20,7 @@ pub(super) struct Memory<D: Device> {
     ring_size: usize,
     /// Each receive has a slot. As many follow for messages to the peer, if the device cannot send them inline.
     receives: u32,
-    pin: Pin,
+    pin: Charge,
 }
 
 impl<D: Device> Memory<D> {
@@ -57,15 +29,15 @@ impl<D: Device> Memory<D> {
     /// # Safety
     /// The device is dropped before the memory.
     pub unsafe fn new(device: &D, mut ring_size: usize, budget: usize) -> Result<Self> {
-        let (grant, left) = (device.grant(), budget.saturating_sub(PINNED.load(Relaxed)));
+        let (grant, left) = (device.grant(), PINNED.left(budget));
         let slots = if grant.inline as usize >= Message::LEN { grant.receives } else { 2 * grant.receives };
         let total_len = |ring_size: usize| 2 * ring_size + slots as usize * Message::LEN;
         while total_len(ring_size) > left / 4 && is_ring_size(ring_size / 2) {
             ring_size /= 2;
         }
-        let pin = Pin::new(total_len(ring_size), budget).ok_or(Errno::NOMEM)?;
-        let mapping = Mapping::anonymous(pin.0)?;
-        let [start, middle, end] = [0, ring_size, pin.0].map(|offset| mapping.at(offset) as usize);
+        let pin = PINNED.charge(total_len(ring_size), budget).ok_or(Errno::NOMEM)?;
+        let mapping = Mapping::anonymous(pin.bytes())?;
+        let [start, middle, end] = [0, ring_size, pin.bytes()].map(|offset| mapping.at(offset) as usize);
         // SAFETY: the mapping outlives both regions, and is reached only through raw pointers.
         let (incoming, local) = unsafe {
             (device.register(start..middle, Access::RemoteWrite)?, device.register(middle..end, Access::LocalWrite)?)
@@ -78,7 +50,7 @@ impl<D: Device> Memory<D> {
     }
 
     pub fn pinned(&self) -> usize {
-        self.pin.0
+        self.pin.bytes()
     }
 
     /// The outgoing and the incoming ring, each cut down to `size`.

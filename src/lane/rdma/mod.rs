@@ -13,7 +13,6 @@ use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
 use memory::Memory;
-pub(crate) use memory::forget_pinned;
 pub use setup::{Introduction, Options, Unconnected};
 
 use super::ring::Ring;

@@ -1,11 +1,14 @@
 //! A lane between two processes on one host: rings in a sealed memory file, and a unix socket for a bell.
 
+mod footprint;
 mod pace;
 mod protocol;
 mod stores;
 
 use std::mem::MaybeUninit;
 
+pub use footprint::has_room_for_lane;
+use footprint::{Footprint, Way};
 use protocol::{Bell, Protocol};
 
 use super::ring::Ring;
@@ -31,6 +34,7 @@ pub struct Shm {
     protocol: Protocol<'static, PrivateFd, STEP, FRONT>,
     outgoing: Ring,
     incoming: Ring,
+    footprint: Footprint,
     stores: stores::Stores,
     pace: pace::Pace,
     traits: Traits,
@@ -45,9 +49,10 @@ impl Bell for PrivateFd {
 }
 
 impl Shm {
-    /// `side` is 0 for the dialler and 1 for the listener.
+    /// `side` is 0 for the dialler and 1 for the listener. `budget` is the shared memory that the process may hold.
     #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
-    pub fn new(file: Fd, ring_size: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
+    pub fn new(file: Fd, ring_size: usize, budget: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
+        let footprint = Footprint::new(ring_size, budget).ok_or(Errno::NOMEM)?;
         let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
         let peer: libc::ucred = net::option(bell.get(), libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
@@ -66,6 +71,7 @@ impl Shm {
             protocol,
             outgoing,
             incoming,
+            footprint,
             stores: Default::default(),
             pace: Default::default(),
             traits,
@@ -92,7 +98,10 @@ impl Lane for Shm {
     }
 
     fn write(&mut self, from: &mut Source) -> usize {
-        self.protocol.write(from.remaining(), |place, count| self.stores.put(&self.outgoing, place, from, count))
+        self.protocol.write(from.remaining(), |place, count| {
+            self.footprint.extend(Way::Out, place + count as u64);
+            self.stores.put(&self.outgoing, place, from, count)
+        })
     }
 
     fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
@@ -104,8 +113,10 @@ impl Lane for Shm {
         };
         if !is_easy || self.protocol.write(message.len(), put) == 0 {
             ShortWrite::NotTried
-        } else if self.protocol.peer_flags().contains(Flags::LEFT) {
-            ShortWrite::Crossed
+        } else if !self.footprint.extend(Way::Out, self.protocol.place(self.protocol.offsets().0))
+            || self.protocol.peer_flags().contains(Flags::LEFT)
+        {
+            ShortWrite::Last
         } else {
             ShortWrite::Done
         }
@@ -113,10 +124,11 @@ impl Lane for Shm {
 
     fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
         let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.len()) };
-        if !(1..STEP).contains(&count) {
+        let place = self.protocol.unread_place();
+        if !(1..STEP).contains(&count) || !self.footprint.covers(Way::In, place.wrapping_add(count as u64)) {
             return ShortRead::default();
         }
-        self.incoming.get_slice(self.protocol.unread_place(), &mut into[..count]);
+        self.incoming.get_slice(place, &mut into[..count]);
         self.protocol.consume(count);
         if count == self.pace.found {
             return ShortRead { count, ..ShortRead::default() };
@@ -154,11 +166,18 @@ impl Lane for Shm {
     }
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
-        self.protocol.read(into.remaining(), peek, |place, count| self.incoming.get(place, into, count))
+        self.protocol.read(into.remaining(), peek, |place, count| {
+            self.footprint.extend(Way::In, place.saturating_add(count as u64));
+            self.incoming.get(place, into, count)
+        })
     }
 
     fn unread(&mut self) -> (u64, usize) {
         self.protocol.unread()
+    }
+
+    fn is_over_budget(&self) -> bool {
+        self.footprint.is_over()
     }
 
     fn bell(&self) -> Fd {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::costs::Costs;
 use crate::device::{Access, Device, Monitored};
-use crate::lane::rdma::memory::Pin;
+use crate::lane::budget::{Charge, PINNED};
 use crate::sys::{Errno, Result};
 
 const MOST_ENTRIES: usize = 32;
@@ -27,7 +27,7 @@ pub(super) struct Buffer<D: Device> {
     pub region: D::Region,
     range: Range<usize>,
     monitored: Option<D::Monitored>,
-    _pin: Pin,
+    _pin: Charge,
 }
 
 /// What the memory is for.
@@ -65,9 +65,10 @@ impl<D: Device> Cache<D> {
     }
 
     /// Gives up old entries to make room.
-    fn pin(&mut self, len: usize) -> Option<Pin> {
+    fn pin(&mut self, len: usize) -> Option<Charge> {
         loop {
-            let pin = (self.entries.len() < MOST_ENTRIES).then(|| Pin::new(len, buffer_budget(self.budget))).flatten();
+            let pin =
+                (self.entries.len() < MOST_ENTRIES).then(|| PINNED.charge(len, buffer_budget(self.budget))).flatten();
             if pin.is_some() {
                 return pin;
             }

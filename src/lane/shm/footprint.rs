@@ -1,0 +1,61 @@
+//! How much of its file a lane has touched, and so charged to the process's shared memory.
+
+use super::FRONT;
+use crate::lane::budget::{Charge, SHARED};
+use crate::sys::memory::page_size;
+use crate::wire::shm::HEADER_LEN;
+
+/// What a lane with only small messages touches.
+const SMALLEST: usize = HEADER_LEN + 2 * FRONT;
+
+/// Whether a process that may hold `limit` bytes of shared memory can have one more lane.
+pub fn has_room_for_lane(limit: usize) -> bool {
+    SHARED.left(limit) >= SMALLEST
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Way {
+    Out,
+    In,
+}
+
+pub(super) struct Footprint {
+    /// For each ring, the place up to which it is charged. It is `u64::MAX` for a whole ring.
+    reach: [u64; 2],
+    ring_size: u64,
+    charge: Charge,
+    limit: usize,
+    is_over: bool,
+}
+
+impl Footprint {
+    pub fn new(ring_size: usize, limit: usize) -> Option<Self> {
+        let charge = SHARED.charge(SMALLEST, limit)?;
+        Some(Self { reach: [FRONT as u64; 2], ring_size: ring_size as u64, charge, limit, is_over: false })
+    }
+
+    #[inline]
+    pub fn covers(&self, way: Way, end: u64) -> bool {
+        end <= self.reach[way as usize]
+    }
+
+    /// A ring has been touched up to the place `end`. Returns false if that took the process past its limit.
+    #[inline]
+    pub fn extend(&mut self, way: Way, end: u64) -> bool {
+        self.covers(way, end) || self.grow(way, end)
+    }
+
+    #[cold]
+    fn grow(&mut self, way: Way, end: u64) -> bool {
+        let end = end.min(self.ring_size).next_multiple_of(page_size() as u64).min(self.ring_size);
+        let reach = if end == self.ring_size { u64::MAX } else { end };
+        let more = end - std::mem::replace(&mut self.reach[way as usize], reach);
+        self.is_over |= !self.charge.grow(more as usize, self.limit);
+        !self.is_over
+    }
+
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+}
