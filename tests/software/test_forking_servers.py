@@ -158,8 +158,8 @@ def test_nginx_reloads_under_wrk_and_fails_no_more_requests_than_on_tcp(bed, kee
     """On TCP too, a reload closes each idle connection, and wrk counts a request that crosses the close as failed."""
     # With no options, a connection for one request needs a long answer to earn a lane.
     size = 64 * KIB if keep_alive or bed.variant is Variant.AS_WRITTEN else 8 * MIB
-    # Churn can hold an old worker up for so long that it accepts a client which another has just closed.
-    closes_per_reload, reloads = CLIENTS * (NGINX_WORKERS if bed.variant.has_churn else 1), 0
+    # The old workers are told to quit one by one. On TCP too, one can accept a client which another has just closed.
+    closes_per_reload, reloads = CLIENTS * NGINX_WORKERS, 0
     bed.server.random_file("file", size)
     nginx = start_nginx(bed)
     header = "" if keep_alive else "--header 'Connection: close'"
