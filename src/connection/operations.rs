@@ -119,7 +119,7 @@ impl Connection {
     }
 
     /// What a call that has found nothing must wait for before it may give EAGAIN, if anything.
-    pub fn promised_wait(&mut self, receiver: &mut Receiver) -> Option<Wait> {
+    pub fn promised_wait(&mut self, receiver: &Receiver) -> Option<Wait> {
         let is_first = !self.behind_requests().contains(Events::IN);
         is_first.then(|| self.stream.promised_wait(&mut self.tcp, receiver)).flatten()
     }
@@ -189,7 +189,7 @@ impl Connection {
         if self.stream.best_lane().is_some_and(|kind| kind.has_zcopy) {
             let is_readable = |this: &mut Self| !this.stream.poll(&mut this.tcp, Events::READABLE).is_empty();
             if is_readable(self) && !self.behind_requests().contains(Events::IN) {
-                self.stream.decline_offer(&mut self.tcp);
+                self.stream.decline_offer(&mut self.tcp, receiver);
             }
             if !is_readable(self)
                 && let Some(wait) = self.promised_wait(receiver)

@@ -226,9 +226,6 @@ pub trait Zcopy {
     fn collect_target(&mut self) -> Option<usize>;
     /// Asks for the rest of the peer's offers through the ring.
     fn decline(&mut self);
-    /// Whether the bytes that follow those in the ring were on offer, and must now come another way. It returns true
-    /// only the first time after each such offer.
-    fn take_promise(&mut self) -> bool;
 
     /// How many buffers were found registered already, and how many were not.
     fn cache_counts(&self) -> (u64, u64);

@@ -78,10 +78,9 @@ impl Transfer for ReceiveCall<'_> {
         match progress.map_err(|error| if error == Errno::CANCELED { Errno::BADF } else { error })? {
             Progress { count: 0, wait: None } => Ok(None),
             Progress { count, wait: None } => Ok(self.take(connection, count, is_last)),
-            Progress { wait: Some(Wait::Ready(_)), .. } if self.gives_up(connection) => connection
-                .promised_wait(&mut self.receiver)
-                .map(|wait| Some(Progress::waiting(wait)))
-                .ok_or(Errno::AGAIN),
+            Progress { wait: Some(Wait::Ready(_)), .. } if self.gives_up(connection) => {
+                connection.promised_wait(&self.receiver).map(|wait| Some(Progress::waiting(wait))).ok_or(Errno::AGAIN)
+            }
             waiting => Ok(Some(waiting)),
         }
     }

@@ -74,7 +74,7 @@ pub struct Handover {
 }
 
 bitflags::bitflags! {
-    /// Where the kernel socket would answer a send otherwise than TCP alone would have.
+    /// Where the kernel socket would answer a call otherwise than TCP alone would have.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Debts: u32 {
         /// The next send must not be refused.
@@ -83,6 +83,8 @@ bitflags::bitflags! {
         const HIDDEN_RESET = 1 << 1;
         /// The program has shut its sending down, which such a reset hides too.
         const SHUTDOWN = 1 << 2;
+        /// poll has said readable for bytes that are still on their way.
+        const BYTES = 1 << 3;
     }
 }
 
@@ -165,6 +167,7 @@ impl Stream {
         self.shut_reading(kernel);
         let mut debts = Debts::empty();
         debts.set(Debts::ROOM, std::mem::take(&mut self.spool.owes_room));
+        debts.set(Debts::BYTES, self.loans.promised_after.take() == Some(self.totals.received.total()));
         debts.set(Debts::HIDDEN_RESET, self.errors.hides_reset);
         debts.set(Debts::SHUTDOWN, self.errors.hides_reset && self.fin == Fin::Sent);
         Handover {
@@ -180,7 +183,7 @@ impl Stream {
 
     /// Forgets all but the totals and the loans, since another process has used the socket meanwhile.
     pub fn restart(&mut self, policy: Policy, now: Instant) {
-        let (loans, send_limit) = (std::mem::take(&mut self.loans).without_promise(), self.spool.send_limit);
+        let (loans, send_limit) = (std::mem::take(&mut self.loans), self.spool.send_limit);
         *self = Self { totals: self.totals, revision: self.revision, loans, ..Self::new(policy, now) };
         self.limit_sending(send_limit);
         self.revise();
@@ -193,6 +196,7 @@ impl Stream {
         self.errors.pending = handover.error;
         self.totals.edges.arrivals = handover.consumed.saturating_sub(self.totals.received.total());
         self.spool.owes_room = handover.debts.contains(Debts::ROOM);
+        self.loans.promised_after = handover.debts.contains(Debts::BYTES).then(|| self.totals.received.total());
         self.errors.hides_reset = handover.debts.contains(Debts::HIDDEN_RESET);
         if handover.debts.contains(Debts::SHUTDOWN) {
             self.fin = Fin::Sent;

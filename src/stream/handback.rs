@@ -262,8 +262,6 @@ impl Stream {
             bytes.truncate(count);
             exchange.received = consumed + count as u64;
             self.leftover = bytes.into();
-            let is_promised = lane.zcopy().is_some_and(|zcopy| zcopy.take_promise());
-            self.loans.promised_after = is_promised.then(|| self.totals.received.total() + count as u64);
         }
         self.stall = StallCheck::default();
         self.revise();

@@ -22,18 +22,13 @@ pub(super) struct Loans {
     /// Targets that the lane still has, and the counts of those before them.
     pub open_targets: usize,
     pub closed_targets: VecDeque<usize>,
-    /// The count of received bytes after which those of a lost lane's offer come.
+    /// The count of received bytes at which poll has said readable for an offer alone.
     pub promised_after: Option<u64>,
     /// The registration caches' hits and misses on earlier lanes.
     past_cache_counts: (u64, u64),
 }
 
 impl Loans {
-    /// Another process may have read the promised bytes.
-    pub fn without_promise(self) -> Self {
-        Self { promised_after: None, ..self }
-    }
-
     pub fn has_targets(&self) -> bool {
         self.open_targets != 0 || !self.closed_targets.is_empty()
     }
@@ -47,6 +42,13 @@ impl Stream {
     /// Whether some call has yet to collect a loan.
     pub fn has_loans(&self) -> bool {
         self.loans.offer != Offer::None || self.loans.has_targets()
+    }
+
+    /// Whether poll has said readable for an offer, and no read has followed. The offer may have come to nothing since,
+    /// but poll stands by its word: the sender copies the bytes next.
+    #[inline]
+    pub(super) fn has_promise(&self) -> bool {
+        self.loans.promised_after.is_some_and(|after| after == self.totals.received.total())
     }
 
     pub(super) fn end_offer(&mut self) {

@@ -315,7 +315,7 @@ impl Stream {
     /// Whether the kernel socket alone gives the program the right answers.
     pub fn is_plain(&self) -> bool {
         let holds_nothing = self.leftover.is_empty() && self.errors.pending.is_none() && !self.spool.owes_room;
-        self.is_off_lane() && self.receiving == Receiving::Tcp && holds_nothing
+        self.is_off_lane() && self.receiving == Receiving::Tcp && holds_nothing && !self.has_promise()
     }
 
     /// Whether it is plain, and will stay so.

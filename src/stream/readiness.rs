@@ -60,8 +60,14 @@ impl Stream {
         if peer.contains(Flags::ENDED) || self.is_read_shut() {
             return AT_END;
         }
-        let mut has_bytes = || self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
-        Events::READABLE.when(wanted.intersects(Events::READABLE) && has_bytes())
+        if !wanted.intersects(Events::READABLE) {
+            return Events::empty();
+        }
+        let unread = self.lane.as_mut().map_or(0, |lane| lane.unread().1);
+        if unread != 0 && unread == self.offered() && !self.has_leftover() {
+            self.loans.promised_after = Some(self.totals.received.total());
+        }
+        Events::READABLE.when(unread != 0 || self.has_promise())
     }
 
     /// Whether the library itself would take a send of some size.
@@ -107,7 +113,8 @@ impl Stream {
             Receiving::Ended => AT_END,
             _ => AT_END.when(self.is_read_shut() || self.awaits_only_repeats()),
         };
-        let own = Events::READABLE.when(self.has_leftover()) | Events::ERR.when(self.errors.pending.is_some());
+        let has_bytes = self.has_leftover() || self.has_promise();
+        let own = Events::READABLE.when(has_bytes) | Events::ERR.when(self.errors.pending.is_some());
         from_kernel | input | own | self.poll_output(kernel, wanted)
     }
 

@@ -59,6 +59,7 @@ impl Stream {
         into: &Sink,
         (flags, caller): (i32, Caller),
     ) -> Result<Progress> {
+        self.take_promise(kernel, receiver);
         loop {
             if !self.collect_targets(kernel, receiver) {
                 return Ok(Progress::waiting(Wait::Transfer(receiver.until)));
@@ -146,7 +147,8 @@ impl Stream {
     }
 
     /// If the next bytes of the stream are on offer, asks for them through the ring.
-    pub fn decline_offer(&mut self, kernel: &mut dyn Kernel) {
+    pub fn decline_offer(&mut self, kernel: &mut dyn Kernel, receiver: &mut Receiver) {
+        self.take_promise(kernel, receiver);
         if let Some(zcopy) = self.next_offer() {
             zcopy.decline();
             self.revise();
@@ -154,17 +156,20 @@ impl Stream {
         }
     }
 
+    /// Makes it this call's task to keep what poll has promised.
+    #[inline]
+    fn take_promise(&mut self, kernel: &mut dyn Kernel, receiver: &mut Receiver) {
+        if let Some(after) = self.loans.promised_after.take() {
+            receiver.promise = Some((after, kernel.now() + PROMISE_LIMIT));
+            self.revise();
+        }
+    }
+
     /// For a call that is about to give EAGAIN. poll counts an offer, and programs take EAGAIN after that for an error.
     /// So if an offer has come to nothing, the call waits for its bytes to come by the ring or by TCP.
-    pub fn promised_wait(&mut self, kernel: &mut dyn Kernel, receiver: &mut Receiver) -> Option<Wait> {
+    pub fn promised_wait(&self, kernel: &mut dyn Kernel, receiver: &Receiver) -> Option<Wait> {
+        // If the count has moved, another call has had them.
         let received = self.totals.received.total();
-        if receiver.promise.is_none()
-            && (self.loans.promised_after.take() == Some(received)
-                || self.zcopy().is_some_and(|zcopy| zcopy.take_promise()))
-        {
-            receiver.promise = Some((received, kernel.now() + PROMISE_LIMIT));
-        }
-        // If the count has moved, another thread has had them.
         let (_, until) = receiver.promise.filter(|&(after, until)| after == received && kernel.now() < until)?;
         Some(Wait::Promise(until))
     }

@@ -317,6 +317,21 @@ fn large_writes_go_by_zero_copy() {
 }
 
 #[test]
+fn a_socket_stays_readable_while_an_offer_comes_to_nothing() {
+    let arrange = |plan: &mut Plan| {
+        for _ in 0..5 {
+            plan.push(0, Op::Sleep(SECOND / 10));
+            plan.push(0, Op::Send(1000));
+            plan.ends[1].threads[0].extend([Op::AwaitBytes, Op::Sleep(Duration::from_micros(50))].repeat(100));
+            plan.push(1, Op::Receive(1000));
+            plan.say(1, 1);
+        }
+        end_in_order(plan);
+    };
+    simulate(&[Medium::Rdma], arrange, ended_cleanly);
+}
+
+#[test]
 fn two_full_rings_are_no_deadlock_while_one_end_reads() {
     let arrange = |plan: &mut Plan| {
         for end in &mut plan.ends {

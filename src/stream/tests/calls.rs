@@ -114,7 +114,10 @@ impl Host {
         trace!("    receive {} {terms:?}: {result:?}", into.remaining());
         self.is_receiving = receiver.has_begun();
         let was_promised = self.take_promise(Events::IN);
-        assert!(!is_refusal(result) || !was_promised, "a change of state took back what poll had promised");
+        if is_refusal(result) && was_promised {
+            let wait = self.call(|stream, kernel| stream.promised_wait(kernel, receiver));
+            assert!(wait.is_some(), "a change of state took back what poll had promised");
+        }
         match result {
             Ok(Progress { wait: Some(wait), .. }) => {
                 assert_eq!(wait.is_loan(), self.is_receiving, "a receive hides its loan")
@@ -137,11 +140,6 @@ impl Host {
         was_promised
     }
 
-    /// An offer can be declined or withdrawn, and then its bytes come a little later.
-    fn has_offer(&mut self) -> bool {
-        self.stream.lane.as_mut().and_then(|lane| lane.zcopy()).is_some_and(|lane| lane.is_offered())
-    }
-
     pub fn poll(&mut self, ledger: &mut Ledger, wanted: Events) -> Events {
         let releases = self.releases;
         let events = match &self.stage {
@@ -152,7 +150,8 @@ impl Host {
             _ => self.call(|stream, kernel| stream.poll(kernel, wanted)),
         };
         trace!("    poll {wanted:?}: {events:?}");
-        if releases == self.releases && !self.has_offer() {
+        if releases == self.releases {
+            assert!(events.contains(self.promised & wanted & Events::IN), "poll took back what it had promised");
             self.promised |= events;
         }
         ledger.may_hang_up |= self.shows_stray_reset;
@@ -190,7 +189,8 @@ impl Host {
         let releases = self.releases;
         let is_ready = !self.poll(ledger, wanted).is_empty();
         let has_changed_hands = releases != self.releases;
-        let is_offered = self.has_offer();
+        // An offer can be declined or withdrawn, and then its bytes come a little later.
+        let is_offered = self.stream.has_promise();
         let result = call(self, ledger);
         self.socket.network.borrow_mut().racy = racy;
         match result {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::cable::{Cable, Plug, Port};
 use super::tcp::Socket;
-use crate::stream::{Handover, Kernel, Needs, Policy, Start, Stream};
+use crate::stream::{Debts, Handover, Kernel, Needs, Policy, Start, Stream};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason};
@@ -145,8 +145,8 @@ impl Host {
         self.stage = Stage::Driven;
         self.releases += 1;
         if heir == Heir::Stranger {
-            // Code that the library cannot see gets only the room that the kernel has.
-            self.take_promise(Events::OUT);
+            // Code that the library cannot see gets only the room and the bytes that have come about.
+            self.take_promise(Events::OUT | Events::IN.when(handover.debts.contains(Debts::BYTES)));
             self.stream.pin(Reason::Exec);
             self.stage = Stage::Direct(handover);
         } else if heir == Heir::Pinned {

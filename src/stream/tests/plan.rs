@@ -169,6 +169,10 @@ impl Plan {
                     self.say(1 - side, 1);
                 }
                 3 => (0..random.size(12)).for_each(|_| self.say(side, 1)),
+                4 => {
+                    self.ends[1 - side].threads[0].extend([Op::AwaitBytes].repeat(random.size(12)));
+                    self.say(side, random.size(1200));
+                }
                 _ => self.say(side, random.size(1200)),
             }
         }
@@ -178,7 +182,8 @@ impl Plan {
     fn split_threads(&mut self) {
         for end in &mut self.ends {
             let without = |skip: fn(&Op) -> bool| end.threads[0].iter().copied().filter(|op| !skip(op)).collect();
-            end.threads = vec![without(|op| matches!(op, Op::Receive(_))), without(|op| matches!(op, Op::Send(_)))];
+            let writer = without(|op| matches!(op, Op::Receive(_) | Op::AwaitBytes));
+            end.threads = vec![writer, without(|op| matches!(op, Op::Send(_)))];
         }
     }
 

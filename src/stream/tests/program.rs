@@ -27,6 +27,8 @@ pub enum Op {
     Receive(usize),
     Sleep(Duration),
     Shutdown(i32),
+    /// Waits in poll for bytes, and reads nothing.
+    AwaitBytes,
     /// Waits in poll for the peer's end of stream, and reads nothing.
     AwaitHangUp,
     /// Sets SO_LINGER to zero.
@@ -122,6 +124,7 @@ impl Thread {
             Op::Receive(count) => {
                 Some(self.receive(host, ledger, random, count)).filter(|&left| left != 0).map(Op::Receive)
             }
+            Op::AwaitBytes => (!self.block(host, ledger, Events::IN)).then_some(op),
             Op::AwaitHangUp => (!self.block(host, ledger, Events::RDHUP)).then_some(op),
             _ => {
                 self.perform(host, ledger, op);

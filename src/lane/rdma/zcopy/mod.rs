@@ -94,11 +94,6 @@ impl<D: Device> Zcopy for Rdma<D> {
         self.decline_offers();
     }
 
-    fn take_promise(&mut self) -> bool {
-        let incoming = &mut self.zcopy.incoming;
-        incoming.copy_due_after.take() == Some(self.arrived) || (!self.fault.is_empty() && incoming.drop_offers())
-    }
-
     unsafe fn open_next_target(&mut self, into: &Sink) -> bool {
         // SAFETY: the caller's promise.
         self.can_open_target() && unsafe { self.add_overlapping_target(into) }

@@ -38,8 +38,6 @@ pub(in crate::lane::rdma) struct Incoming<D: Device> {
     /// Bytes that have landed in the program's buffers.
     pub received: u64,
     pub offers_seen: u64,
-    /// How much had arrived in the ring when an offer came to nothing. Its sender copies it next.
-    pub(super) copy_due_after: Option<u64>,
     /// The peer's name for its open offers, and what of each has no target yet.
     id: u32,
     offers: VecDeque<u32>,
@@ -53,7 +51,6 @@ impl<D: Device> Incoming<D> {
         Self {
             received: 0,
             offers_seen: 0,
-            copy_due_after: None,
             id: 0,
             offers: VecDeque::new(),
             is_declined: false,
@@ -70,11 +67,6 @@ impl<D: Device> Incoming<D> {
         self.targets.len()
     }
 
-    /// Returns whether any was open.
-    pub(super) fn drop_offers(&mut self) -> bool {
-        self.offers.drain(..).len() != 0
-    }
-
     pub fn handle_offer(&mut self, id: u32, len: u32) -> Result<(), Violation> {
         if std::mem::replace(&mut self.id, id) != id {
             if !self.offers.is_empty() {
@@ -88,7 +80,6 @@ impl<D: Device> Incoming<D> {
             }
             self.offers.push_back(len);
             self.offers_seen += 1;
-            self.copy_due_after = None;
         }
         Ok(())
     }
@@ -207,7 +198,6 @@ impl<D: Device> Rdma<D> {
         let incoming = &mut self.zcopy.incoming;
         incoming.offers.clear();
         incoming.is_declined = true;
-        incoming.copy_due_after = Some(self.arrived);
         let id = incoming.id;
         self.send_message(Message::Decline { id });
     }
@@ -231,10 +221,6 @@ impl<D: Device> Rdma<D> {
     }
 
     pub(in crate::lane::rdma) fn handle_withdrawal(&mut self) {
-        // A sender that finds the ring full may give up, but then there is plenty to read.
-        if !self.zcopy.incoming.is_declined && self.available() < self.traits.low_water() {
-            self.zcopy.incoming.copy_due_after = Some(self.arrived);
-        }
         self.zcopy.incoming.offers.clear();
         while self.close_target(0).is_some() {}
     }
@@ -249,9 +235,6 @@ impl<D: Device> Rdma<D> {
 
     pub(super) fn collect(&mut self) -> Option<usize> {
         let count = self.outcome(self.zcopy.incoming.targets.front()?)?;
-        if count == 0 && self.is_stopped {
-            self.zcopy.incoming.copy_due_after = Some(self.arrived);
-        }
         let mut target = self.zcopy.incoming.targets.pop_front()?;
         // On a stopped lane the window may still be bound.
         if !self.is_stopped {
