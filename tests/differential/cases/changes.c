@@ -181,6 +181,8 @@ CASE(a_call_that_ran_out_half_way_leaves_no_error_for_after_a_hand_back) {
   int file = MUST(memfd_create("file", 0));
   MUST(ftruncate(file, SIZE) | fcntl(p.a, F_SETFL, O_NONBLOCK));
   drain(p.b, MUST(sendfile(p.a, file, NULL, SIZE)));
+  // Over a network, the news of the room comes a little after the read.
+  await_events(p.a, POLLOUT);
   struct iovec part = {(char[8]){0}, 8};
   struct mmsghdr messages[2] = {{{.msg_iov = &part, .msg_iovlen = 1}, 0}, {{.msg_iov = &part, .msg_iovlen = 1}, 0}};
   deliver(p.a, p.b, "one");
