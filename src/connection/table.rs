@@ -10,6 +10,7 @@ use super::pool::Slot;
 use super::{Handle, Locked};
 use crate::sys::extent::FD_LIMIT;
 use crate::sys::fd::Fd;
+use crate::sys::memory;
 use crate::sys::thread::Thread;
 
 /// Storing a slot (`Release`) pairs with the `Acquire` in [`entry`], which makes the slot's lock visible.
@@ -73,6 +74,10 @@ pub fn can_track(fd: Fd) -> bool {
 }
 
 fn store(fd: Fd, value: *mut Slot) {
+    if HIGHEST.load(Relaxed) < 0 {
+        let cells = TABLE.as_ptr_range();
+        memory::keep_pages_small(cells.start.addr()..cells.end.addr());
+    }
     HIGHEST.fetch_max(fd.0, Relaxed);
     TABLE[fd.index()].store(value, Release);
 }

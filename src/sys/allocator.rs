@@ -20,6 +20,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::clock::Instant;
 use super::lock::Lock;
+use super::memory;
 use super::thread::Section;
 
 /// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
@@ -83,9 +84,17 @@ unsafe impl dlmalloc::Allocator for Reserve {
 /// Whether the reserve could see one more socket through a shortage.
 pub fn has_reserve() -> bool {
     if RESERVE_START.load(Relaxed).is_null() {
-        with_heap(|_| RESERVE_START.load(Relaxed).is_null().then(|| RESERVE_START.store(map(RESERVE_SIZE), Relaxed)));
+        with_heap(|_| RESERVE_START.load(Relaxed).is_null().then(map_reserve));
     }
     !RESERVE_START.load(Relaxed).is_null() && (RESERVE_USED.load(Relaxed) < RESERVE_SIZE / 4 || !is_starved())
+}
+
+fn map_reserve() {
+    let start = map(RESERVE_SIZE);
+    if !start.is_null() {
+        memory::keep_pages_small(start.addr()..start.addr() + RESERVE_SIZE);
+        RESERVE_START.store(start, Relaxed);
+    }
 }
 
 /// Whether the kernel has lately refused the heap memory.

@@ -75,6 +75,13 @@ pub fn page_size() -> usize {
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }
 
+/// For memory that is mostly untouched. With transparent huge pages, one touched byte could otherwise cost 2 MiB.
+pub fn keep_pages_small(range: std::ops::Range<usize>) {
+    let start = range.start - range.start % page_size();
+    // SAFETY: the advice changes no contents. A kernel without huge pages refuses it.
+    let _ = unsafe { mm::madvise(start as _, range.end - start, mm::Advice::LinuxNoHugepage) };
+}
+
 /// Whether all of the range is mapped.
 pub fn is_mapped(range: std::ops::Range<usize>) -> bool {
     let start = range.start - range.start % page_size();

@@ -11,7 +11,10 @@ use std::time::Duration;
 
 use super::clock::Instant;
 use super::thread::{Section, without_cancellation};
-use super::{Errno, Result, signal};
+use super::{Errno, Result, memory, signal};
+
+/// More than these threads touch of their stacks.
+const STACK_IN_USE: usize = 128 << 10;
 
 /// How many exist. It guards no other memory.
 static COUNT: AtomicU32 = AtomicU32::new(0);
@@ -25,6 +28,9 @@ impl OwnThread {
             // SAFETY: `spawn` gave this thread the box.
             let (name, work) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
             let _ = rustix::thread::set_name(name);
+            // Before Linux 6.7, a stack may get huge pages too.
+            let frame = (&raw const name).addr();
+            memory::keep_pages_small(frame - STACK_IN_USE..frame);
             work();
             null_mut()
         }

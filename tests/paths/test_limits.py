@@ -1,6 +1,7 @@
 """Lanes live within the program's limits, and cost nothing once their connections are idle or gone."""
 
 import mmap
+import re
 import resource
 
 import pytest
@@ -129,6 +130,21 @@ def test_an_idle_connection_holds_little_memory(bed):
     processes[1].wait()
     assert bed.client.reasons() <= {None, "idle"}
     assert traffic.tcp_bytes < count * size / 10
+
+
+def test_memory_that_is_mostly_untouched_gets_no_huge_pages(bed):
+    server, target = start_echo(bed)
+    client = bed.client.start(f"talk connect {target} {PROBE} post ready await go close")
+    bed.client.posted("ready")
+    for process in (server, client):
+        smaps = process.end.shell(f"cat /proc/{process.pid}/smaps")
+        anonymous = re.findall(r"rw-p 0+ 00:00 0 *\n(.*?VmFlags:[^\n]*)", smaps, re.DOTALL)
+        large = [mapping for mapping in anonymous if number_after("Size:", mapping) * KIB >= 2 * MIB]
+        assert large
+        assert [mapping for mapping in large if number_after("Rss:", mapping) and " nh" not in mapping] == []
+    bed.client.write("go", "")
+    client.wait()
+    bed.assert_probed_lane(bed.client)
 
 
 def shared_memory(process):
