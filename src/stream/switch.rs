@@ -112,9 +112,11 @@ impl Stream {
             return;
         };
         if exchange.ours.flags == Flags::PAUSED && exchange.theirs.flags.contains(Flags::PAUSED) {
+            // No seal can come before this end is drained. So more bytes are payload, from a peer that has given up.
+            let mut has_more = || self.receiving == Receiving::Tcp && kernel.has(Events::IN);
             if self.tcp.read > exchange.theirs.tcp_written {
                 return self.give_up(kernel, Reason::UntrackedIo);
-            } else if self.tcp.read == exchange.theirs.tcp_written {
+            } else if self.tcp.read == exchange.theirs.tcp_written && !has_more() {
                 self.set_receiving(Receiving::Expecting);
                 self.publish(Flags::DRAINED);
             }

@@ -30,6 +30,8 @@ pub(super) struct Requests {
     posted: u64,
     signalled: u64,
     completed: u64,
+    /// The latest write of a burst, behind which small ones gather.
+    burst: u64,
     /// How many were messages.
     messages: u64,
     /// A short request whose completion will tell the round trip, and when it was posted.
@@ -107,7 +109,7 @@ impl<D: Device> Rdma<D> {
 
     /// Whether a small write would now wait for a completion.
     pub(super) fn is_burst_in_flight(&self) -> bool {
-        self.unanswered_writes >= BURST && !self.requests.is_done(self.requests.signalled) && self.fault.is_empty()
+        self.unanswered_writes >= BURST && !self.requests.is_done(self.requests.burst) && self.fault.is_empty()
     }
 
     /// Whether payload is waiting to be posted, and `len` more bytes may wait with it.
@@ -161,6 +163,9 @@ impl<D: Device> Rdma<D> {
             let immediate = self.spend_credit();
             self.unanswered_writes = self.unanswered_writes.saturating_add(1);
             add(self, WorkRequest { immediate, ..write }, is_burst);
+            if is_burst {
+                self.requests.burst = self.requests.posted;
+            }
         }
         let may_send = self.posted == self.written && self.credits > MESSAGE_RESERVE;
         let message = if may_send { self.messages.pop_front() } else { None };
