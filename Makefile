@@ -13,8 +13,8 @@ SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
 TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
-TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread)
-BENCH_PROGRAMS := $(addprefix target/bench/,pair calls reqrep libsmc.so smc-eid)
+TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
+BENCH_PROGRAMS := $(addprefix target/bench/,pair calls burst reqrep libsmc.so smc-eid)
 
 .PHONY: build build-churn test test-quick test-churn test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
 # Package installs take turns, and cargo already uses every core.
@@ -61,6 +61,7 @@ lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	CUSTOM_LIBFUZZER_PATH=/dev/null/libunused.a cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(DENY_ROOT)/bin/cargo-deny --locked check licenses bans sources
 	shellcheck $(SHELL_SCRIPTS)
+	php --no-php-ini --syntax-check tests/programs/client.php
 	$(LINTERS)/ruff format --check bench tests
 	$(LINTERS)/ruff check bench tests
 	$(LINTERS)/mypy
@@ -123,6 +124,10 @@ $(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/
 # talk under a sanitizer.
 target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) -fsanitize=$* $(filter-out %/hardships.c,$(filter %.c,$^)) -o $@
+
+target/tests/async-echo: $(wildcard tests/async-echo/*) | target/tests
+	cargo build --quiet --package async-echo
+	install --strip target/debug/async-echo $@
 
 target/tests/ported: include/sdp_sock.h
 

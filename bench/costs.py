@@ -6,9 +6,10 @@ from dataclasses import replace
 from statistics import median
 
 from harness import Bed, Mode, Process
+from harness.servers import start_redis
 from harness.workloads import NETPIPE_TRIALS, Result, netpipe, number_after
 
-from .speeds import MESSAGE, pair_result
+from .speeds import MESSAGE, REDIS_GET_BYTES, pair_result
 
 CALLS = 20_000
 # Round trips that NetPIPE makes before its trials.
@@ -19,7 +20,8 @@ SETTLING_SECONDS = 2
 TRACING = "/sys/kernel/tracing"
 CROWD = 10_000
 # The library keeps idle lanes only while its descriptors fit above the program's soft limit.
-RAISED_LIMITS = f"env SIDELANE_SHARED_MEMORY=1G prlimit --nofile={CROWD + 100}:"
+MORE_DESCRIPTORS = f"prlimit --nofile={CROWD + 100}:"
+RAISED_LIMITS = f"env SIDELANE_SHARED_MEMORY=1G {MORE_DESCRIPTORS}"
 CROWD_TURNS = 9
 
 
@@ -53,6 +55,27 @@ def allocations(bed: Bed, mode: Mode) -> Result:
 def start_up(bed: Bed, mode: Mode) -> Result:
     """The value is the microseconds that /bin/true takes."""
     return Result(float(bed.client.run("calls start 500", mode).stdout), 0)
+
+
+def vfork(bed: Bed, mode: Mode) -> Result:
+    """The value is the microseconds that /bin/true takes, from a large process with a connection."""
+    count = 500
+    return Result(float(bed.client.run(f"calls vfork {count}", mode).stdout), 100 * count * MESSAGE)
+
+
+def redis_memory(bed: Bed, mode: Mode) -> Result:
+    """The value is the most megabytes that Redis has had resident, with 1,000 busy clients."""
+    clients, requests = 1000, 1_000_000
+    target = start_redis(bed, mode, wrapper=MORE_DESCRIPTORS)
+    bed.client.run(f"{MORE_DESCRIPTORS} redis-benchmark {target} -q -t get -n {requests} -c {clients}", mode)
+    status = bed.server.shell(f"cat /proc/{bed.server.processes[0].pid}/status")
+    return Result(number_after("VmHWM:", status) * 1024 / 1e6, requests * REDIS_GET_BYTES, clients)
+
+
+def connect_burst(bed: Bed, mode: Mode) -> Result:
+    """The value is in microseconds."""
+    bed.server.start(f"{MORE_DESCRIPTORS} talk listen {bed.address} {bed.port} serve", mode, port=bed.port)
+    return Result(float(bed.client.run(f"{MORE_DESCRIPTORS} burst {bed.address} {bed.port} {CROWD}", mode).stdout), 0)
 
 
 def rule_loading(bed: Bed, mode: Mode, rules: int) -> Result:

@@ -20,7 +20,7 @@ class Path(enum.Enum):
 
     TCP = enum.auto()
     OFF_TCP = enum.auto()
-    NOWHERE = enum.auto()  # The run opens no connection.
+    NOWHERE = enum.auto()  # The run has no payload to speak of.
 
 
 class Better(enum.Enum):

@@ -14,6 +14,7 @@ THROUGHPUT = Unit("MB/s", Better.MORE)
 RATE = Unit("/s", Better.MORE)
 LOAD = Unit("% of a core", Better.LESS)
 SHARE = Unit("of its speed alone", Better.MORE)
+MEMORY = Unit("MB", Better.LESS)
 COUNT = Unit("", Better.LESS)
 ADDED_COUNT = Unit("", Better.LESS_ADDED)
 ADDED_TIME = Unit("µs", Better.LESS_ADDED)
@@ -108,6 +109,14 @@ SHM_ROWS = [
     # Such connections end before they seek a lane, so this measures what the hooks add.
     shm("connections", "one request a connection", RATE, partial(speeds.nginx, options="--header 'Connection: close'"),
         tcp("0.9x"), ours=replace(DEFAULT, path=Path.TCP)),
+    shm("short", "GET, one a connection", RATE, speeds.redis_connections,
+        tcp("0.95x"), ours=replace(DEFAULT, path=Path.TCP)),
+    # At such a rate --eager stops waiting for lanes.
+    shm("short-eager", "the same under --eager", RATE, speeds.redis_connections,
+        tcp("0.8x"), ours=replace(EAGER, path=Path.TCP)),
+    shm("short-eager-plain", "and with a plain server", RATE, partial(speeds.redis_connections, server_mode=Mode.PLAIN),
+        tcp("0.8x"), ours=replace(EAGER, path=Path.TCP)),
+    shm("burst", "10,000 connects at once", TIME, costs.connect_burst, tcp("0.77x"), ours=UNCONNECTED),
 ]
 
 COST_ROWS = [
@@ -120,12 +129,14 @@ COST_ROWS = [
           partial(costs.instructions, channel="pipe", call=call), libc("+30"), ours=UNCONNECTED)
       for call in ("write", "read")),
     shm("cost-start", "starting /bin/true", ADDED_TIME, costs.start_up, libc("+300"), ours=UNCONNECTED),
+    shm("cost-vfork", "the same by vfork", ADDED_TIME, costs.vfork, tcp(), ours=EAGER),
+    shm("cost-memory", "Redis, 1,000 busy clients", MEMORY, costs.redis_memory, tcp("0.5x")),
     shm("cost-rules", "loading 10,000 rules", ADDED_TIME, partial(costs.rule_loading, rules=10_000),
         replace(UNCONNECTED, name="one rule", measure=partial(costs.rule_loading, rules=1), target="+20,000"),
         ours=UNCONNECTED),
     shm("cost-idle", "1,000 idle in epoll_wait", LOAD, costs.idle, ours=replace(EAGER, target="0.2")),
     shm("cost-light", "100 requests a second", LOAD, costs.light_load, tcp("0.67x"), ours=EAGER),
-    shm("cost-crowd", "one busy, 10,000 idle", SHARE, costs.busy_among_idle, ours=replace(DEFAULT, target="0.9")),
+    shm("cost-crowd", "one busy, 10,000 idle", SHARE, costs.busy_among_idle, ours=replace(EAGER, target="0.9")),
 ]
 
 RDMA_ROWS = [

@@ -72,6 +72,14 @@ def redis_get(bed: Bed, mode: Mode, clients: int, unix: bool = False) -> Result:
     return Result(number_after('"GET","', output), requests * REDIS_GET_BYTES, clients + 2)
 
 
+def redis_connections(bed: Bed, mode: Mode, server_mode: Mode | None = None) -> Result:
+    """The value is requests a second, each on a connection of its own. The waits are the library's defaults."""
+    requests, env = 20_000, {"SIDELANE_EAGER_WAIT": "", "SIDELANE_STALL_TIME": ""}
+    target = start_redis(bed, server_mode or mode, env=env)
+    output = bed.client.run(f"redis-benchmark {target} --csv -t get -k 0 -n {requests}", mode, env=env).stdout
+    return Result(number_after('"GET","', output), requests * REDIS_GET_BYTES, requests)
+
+
 def nginx(bed: Bed, mode: Mode, options: str = "") -> Result:
     """The value is requests a second."""
     bed.server.random_file("file", SMALL_FILE)

@@ -90,6 +90,7 @@ pub fn variable(name: &str) -> Option<OsString> {
 }
 
 /// The process that the library's memory describes.
+#[inline]
 pub fn pid() -> i32 {
     PID.load(Relaxed)
 }
@@ -138,6 +139,7 @@ pub fn note_confinement() {
     crate::sys::jitter::stop();
 }
 
+#[inline]
 pub fn is_confined() -> bool {
     IS_CONFINED.load(Relaxed)
 }
@@ -206,7 +208,8 @@ impl Setup {
     pub fn policy(&self, start: Start, endpoints: Option<Endpoints>) -> Policy {
         let settings = &self.settings;
         // A lane across a network takes several round trips, and loads libraries the first time.
-        let slowness = if endpoints.is_some_and(|ends| transport::is_quick(settings.lane, &ends)) { 1 } else { 10 };
+        let is_quick = endpoints.is_some_and(|ends| transport::is_quick(settings.lane, &ends));
+        let slowness = if is_quick { 1 } else { 10 };
         Policy {
             start,
             first_wait: if start == Start::Required {
@@ -215,6 +218,7 @@ impl Setup {
                 settings.eager_wait * slowness
             },
             drain_wait: Duration::from_millis(25) * slowness.min(4),
+            stall_time: settings.stall_time.unwrap_or(Duration::from_millis(if is_quick { 20 } else { 1000 })),
             handshake_timeout: settings.handshake_timeout,
             ring_size: settings.ring_size,
             switch_bytes: settings.switch_bytes,

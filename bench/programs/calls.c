@@ -1,6 +1,7 @@
-// Repeats one cheap thing COUNT times, for a profiler or a clock: calls socket|pipe|start|start-socket COUNT
+// Repeats one cheap thing COUNT times, for a profiler or a clock: calls socket|pipe|start|start-socket|vfork COUNT
 #include <arpa/inet.h>
 #include <err.h>
+#include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,9 +12,11 @@
 
 #define CHECK(call) ({ __auto_type result_ = (call); if (result_ < 0) err(1, "%s", #call); result_; })
 
-enum { SIZE = 64, WARM_UP_ROUNDS = 100 };
+enum { SIZE = 64, WARM_UP_ROUNDS = 100, TOUCHED = 512 << 20 };
 
 static char message[SIZE];
+// A fork would have to copy its page tables.
+static void *volatile touched;
 
 // callgrind counts only inside the function that it is given by name.
 __attribute__((noipa)) static ssize_t measured_send(int fd) { return send(fd, message, SIZE, 0); }
@@ -50,11 +53,21 @@ static void transfer(int ends[2], ssize_t (*put)(int), ssize_t (*take)(int), lon
     if (put(ends[1]) != SIZE || take(ends[0]) != SIZE) errx(1, "a transfer was short");
 }
 
-static void print_start_time(long count, char **command) {
+static void spawn(char **command) {
+  if (posix_spawn(NULL, command[0], NULL, NULL, command, environ)) errx(1, "posix_spawn failed");
+}
+
+static void spawn_by_vfork(char **command) {
+  pid_t child = vfork();
+  if (child == 0) _exit(execv(command[0], command));
+  CHECK(child);
+}
+
+static void print_start_time(long count, void (*start_child)(char **), char **command) {
   struct timespec start, end;
   clock_gettime(CLOCK_MONOTONIC, &start);
   for (long i = 0; i < count; i++) {
-    if (posix_spawn(NULL, command[0], NULL, NULL, command, environ)) errx(1, "posix_spawn failed");
+    start_child(command);
     CHECK(wait(NULL));
   }
   clock_gettime(CLOCK_MONOTONIC, &end);
@@ -62,7 +75,7 @@ static void print_start_time(long count, char **command) {
 }
 
 int main(int argc, char **argv) {
-  if (argc != 3) errx(2, "usage: calls socket|pipe|start|start-socket COUNT");
+  if (argc != 3) errx(2, "usage: calls socket|pipe|start|start-socket|vfork COUNT");
   long count = atol(argv[2]);
   int ends[2];
   if (strcmp(argv[1], "socket") == 0) {
@@ -74,9 +87,16 @@ int main(int argc, char **argv) {
     warm_up(ends, plain_write, plain_read);
     transfer(ends, measured_write, measured_read, count);
   } else if (strcmp(argv[1], "start") == 0) {
-    print_start_time(count, (char *[]){"/bin/true", NULL});
+    print_start_time(count, spawn, (char *[]){"/bin/true", NULL});
+  } else if (strcmp(argv[1], "vfork") == 0) {
+    connect_pair(ends);
+    for (int end = 0; end < 2; end++) CHECK(fcntl(ends[end], F_SETFD, FD_CLOEXEC));
+    transfer(ends, plain_send, plain_recv, 100 * count);
+    touched = memset(malloc(TOUCHED), 1, TOUCHED);
+    CHECK(unsetenv("LD_PRELOAD"));
+    print_start_time(count, spawn_by_vfork, (char *[]){"/bin/true", NULL});
   } else if (count > 0) {
-    print_start_time(count, (char *[]){"/proc/self/exe", argv[1], "0", NULL});
+    print_start_time(count, spawn, (char *[]){"/proc/self/exe", argv[1], "0", NULL});
   } else {
     CHECK(socket(AF_INET, SOCK_STREAM, 0));
   }

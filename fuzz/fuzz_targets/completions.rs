@@ -250,8 +250,11 @@ impl Peer for Scripted {
             largest_piece: 4 << 10,
         };
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
-        let peer =
-            Introduction { ring, queue_pair: process::effective_uid(), capabilities: Capabilities::TAKES_OFFERS };
+        let peer = Introduction {
+            ring,
+            queue_pair: process::effective_uid(),
+            capabilities: Capabilities::TAKES_OFFERS | Capabilities::HEEDS_NOTICE,
+        };
         Unconnected::new(Card(self.clone()), options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
     }
 

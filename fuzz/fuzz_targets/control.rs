@@ -101,7 +101,8 @@ impl Peer for Scripted {
 impl Lane for Scripted {
     fn traits(&self) -> Traits {
         let identity = process::effective_uid().into();
-        Traits { kind: self.state().kind.unwrap(), capacity: RING_SIZE, identity, peer_identity: identity }
+        let kind = self.state().kind.unwrap();
+        Traits { kind, capacity: RING_SIZE, identity, peer_identity: identity, gives_notice: !kind.is_immediate }
     }
 
     fn refresh(&mut self) -> Flags {

@@ -42,7 +42,7 @@ enum Step<M> {
     /// All of an honest peer's part in a switch.
     Switch(u8),
     Status {
-        flags: u8,
+        flags: u16,
         nonce: bool,
         count_error: i8,
         reason: u8,
@@ -56,6 +56,7 @@ enum Step<M> {
         offset: u64,
         shift: u8,
         consumed: u32,
+        is_final: bool,
         reason: u8,
         len: u8,
     },
@@ -115,6 +116,7 @@ impl<P: Peer> Subject<P> {
             start: [Start::Eager, Start::Lazy, Start::Required][usize::from(input.start % 3)],
             first_wait: Duration::from_millis(200),
             drain_wait: Duration::from_millis(20),
+            stall_time: Duration::from_secs(1),
             handshake_timeout: Duration::from_secs(5),
             ring_size: RING_SIZE << (input.start >> 7),
             switch_bytes: 64,
@@ -155,7 +157,7 @@ impl<P: Peer> Subject<P> {
                 }
             }
             Step::Switch(variant) => {
-                let flags = (Flags::PAUSED | Flags::DRAINED | Flags::SEALED | Flags::LIVE).bits() as u8;
+                let flags = (Flags::PAUSED | Flags::DRAINED | Flags::SEALED | Flags::LIVE).bits() as u16;
                 self.step(Step::Connect(variant));
                 self.step(Step::Status { flags, nonce: true, count_error: 0, reason: 0 });
                 self.step(Step::Advance);
@@ -172,9 +174,9 @@ impl<P: Peer> Subject<P> {
                 let identity = u64::from(process::effective_uid()) + u64::from(!is_honest);
                 socket.deliver(&Record::Seal { identity }.encode(&[nonce.into(); 16]));
             }
-            Step::Marker { nonce, offset, shift, consumed, reason, len } => {
+            Step::Marker { nonce, offset, shift, consumed, is_final, reason, len } => {
                 let reason = Reason::from_code(reason).unwrap_or(Reason::Stalled);
-                let marker = Record::Marker { offset: offset.unbounded_shr(shift.into()), reason, consumed };
+                let marker = Record::Marker { offset: offset.unbounded_shr(shift.into()), reason, consumed, is_final };
                 socket.deliver(&marker.encode(&[nonce.into(); 16])[..Record::LEN.min(len.into())]);
             }
             Step::Bytes(bytes) => socket.deliver(&bytes),

@@ -107,7 +107,7 @@ macro_rules! hooks {
                 sidelane_core::process::cancel::deferred(move || ours($($argument),*))
             }
 
-            match true $(&& $condition)? {
+            match !sidelane_core::process::bare::is_caller() $(&& $condition)? {
                 false => next($($argument),*),
                 true if sidelane_core::process::cancel::may_be_asynchronous() => ours_deferred($($argument),*),
                 true => ours($($argument),*),

@@ -6,13 +6,20 @@ use sidelane_core::process::{self, cancel, clone as cloning, fork};
 use sidelane_core::sys::Errno;
 use sidelane_core::{next, socket, symbol};
 
-/// A child that shares memory could not let a connection escape.
-extern "C" fn choose_fork() -> *mut c_void {
-    if fork::has_managed_connections() { _Fork as *mut c_void } else { symbol!(vfork) }
+/// Two machine words, which a function returns in registers.
+#[repr(C)]
+struct Words(usize, usize);
+
+extern "C" fn before_vfork(caller: usize) -> Words {
+    Words(symbol!(vfork) as usize, process::vfork::prepare(caller).into())
 }
 
-detour!(vfork => choose_fork);
-detour!(__vfork => choose_fork);
+extern "C" fn after_vfork(child: i32) -> Words {
+    Words(child as usize, process::vfork::finish(child == 0))
+}
+
+returning_twice!(vfork => before_vfork, after_vfork);
+returning_twice!(__vfork => before_vfork, after_vfork);
 
 // The linker would export the bounds of the section that `look_up_all` walks.
 std::arch::global_asm!(".hidden __start_sidelane_symbols, __stop_sidelane_symbols");

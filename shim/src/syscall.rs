@@ -3,7 +3,7 @@
 use std::slice;
 
 use libc::{c_long, timespec};
-use sidelane_core::process::{self, clone, fork};
+use sidelane_core::process::{self, bare, clone, fork};
 use sidelane_core::readiness::{self as waiting, Patience, Sets};
 use sidelane_core::socket::escape::escape_all;
 use sidelane_core::socket::{self, aio, concerns, quiesce};
@@ -31,7 +31,7 @@ pub unsafe extern "C-unwind" fn syscall(
     f: usize,
 ) -> c_long {
     let next = sidelane_core::next!(syscall(c_long, usize, usize, usize, usize, usize, usize) -> c_long);
-    if number == libc::SYS_futex || Thread::current().is_inside() {
+    if number == libc::SYS_futex || bare::is_caller() || Thread::current().is_inside() {
         return next(number, a, b, c, d, e, f);
     }
     let (arguments, real) = ([a, b, c, d, e, f], || next(number, a, b, c, d, e, f));

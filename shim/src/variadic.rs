@@ -91,3 +91,47 @@ macro_rules! listed {
         }
     };
 }
+
+/// Wraps a function with no arguments whose stack frame does not last. `$before` gets the return address, and gives the
+/// function and whether to wrap it. `$after` gets its result, and gives that and the return address.
+macro_rules! returning_twice {
+    ($name:ident => $before:path, $after:path) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!(
+                "mov rdi, [rsp]",
+                "push rdi",
+                "call {before}",
+                "pop rdi",
+                "test rdx, rdx",
+                "jnz 2f",
+                "jmp rax",
+                "2: pop rdi",
+                "call rax",
+                "mov edi, eax",
+                "call {after}",
+                "push rdx",
+                "ret",
+                before = sym $before,
+                after = sym $after,
+            );
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!(
+                "stp x29, x30, [sp, #-16]!",
+                "mov x0, x30",
+                "bl {before}",
+                "ldp x29, x30, [sp], #16",
+                "mov x16, x0",
+                "cbnz x1, 2f",
+                "br x16",
+                "2: blr x16",
+                "bl {after}",
+                "ret x1",
+                before = sym $before,
+                after = sym $after,
+            );
+        }
+    };
+}

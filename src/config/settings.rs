@@ -46,6 +46,8 @@ pub struct Settings {
     pub switch_age: Duration,
     /// How long an `sdp` connection waits for its lane before it is reset.
     pub handshake_timeout: Duration,
+    /// How long a reader may take to drain a full ring. `None` depends on the lane.
+    pub stall_time: Option<Duration>,
     /// The most memory to register with RDMA devices. `None` is half of RLIMIT_MEMLOCK.
     pub locked_memory: Option<usize>,
     /// The most that the process's shm lanes may have touched.
@@ -67,6 +69,7 @@ impl Default for Settings {
             switch_calls: 16,
             switch_age: Duration::from_millis(20),
             handshake_timeout: Duration::from_secs(5),
+            stall_time: None,
             locked_memory: None,
             shared_memory: 64 << 20,
             tos: None,
@@ -92,6 +95,7 @@ impl Display for Settings {
         writeln!(out, "set switch-calls {}", self.switch_calls)?;
         writeln!(out, "set switch-age {}", Time(self.switch_age))?;
         writeln!(out, "set handshake-timeout {}", Time(self.handshake_timeout))?;
+        writeln!(out, "set stall-time {}", or_auto(self.stall_time.map(|time| Time(time).to_string())))?;
         writeln!(out, "set locked-memory {}", or_auto(self.locked_memory.map(|bytes| Size(bytes as u64).to_string())))?;
         writeln!(out, "set shared-memory {}", Size(self.shared_memory as u64))?;
         write!(out, "set tos {}", or_auto(self.tos.map(|tos| tos.to_string())))
@@ -119,6 +123,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("switch-calls", |to, text| number(text, u32::MAX).map(|value| to.switch_calls = value)),
     ("switch-age", |to, text| time(text, ZERO, HOUR).map(|value| to.switch_age = value)),
     ("handshake-timeout", |to, text| time(text, MILLISECOND, HOUR).map(|value| to.handshake_timeout = value)),
+    ("stall-time", |to, text| or_auto(text, |text| time(text, MILLISECOND, MINUTE)).map(|value| to.stall_time = value)),
     ("locked-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.locked_memory = value)),
     ("shared-memory", |to, text| size(text, 0, 1024 * GIB).map(|value| to.shared_memory = value)),
     ("tos", |to, text| or_auto(text, |text| number(text, u8::MAX)).map(|value| to.tos = value)),

@@ -67,6 +67,11 @@ impl Connection {
         self.descriptors.program.contains(&fd)
     }
 
+    /// Any descriptor of the socket.
+    pub fn socket(&self) -> Fd {
+        self.tcp.fd()
+    }
+
     pub fn survives_exec(&self) -> bool {
         self.descriptors.program.iter().any(|&fd| fd::survives_exec(fd))
     }

@@ -14,6 +14,11 @@ impl Connection {
         }
     }
 
+    /// Lets the lane go now, as if it had failed. The stream goes on by TCP.
+    pub fn drop_lane(&mut self) {
+        self.stream.handle_lane_down(&mut self.tcp);
+    }
+
     /// Hands back. Gives the stream's handover once the kernel socket has all that the library owes it, and that must
     /// then go to [`Connection::resume`], [`Connection::pin`] or [`Connection::escape`].
     pub fn try_release(&mut self, reason: Reason) -> Option<Handover> {

@@ -70,7 +70,9 @@ impl Connection {
         let carried = self.carried();
         let Some(idleness) = self.idleness.as_mut().filter(|idleness| now >= idleness.next) else { return };
         idleness.next = next_check();
-        let is_dear = self.stream.best_lane().is_some_and(|kind| kind.pins_memory)
+        // A wait past the hooks that /proc does not show would never hear of unread bytes.
+        let is_dear = idleness.unread.has_found_bytes()
+            || self.stream.best_lane().is_some_and(|kind| kind.pins_memory)
             || carried.saturating_sub(idleness.first) > SMALL;
         if idleness.last.replace(carried) == Some(carried) && (is_dear || is_tight()) {
             self.stream.hand_back(&mut self.tcp, Reason::Idle);

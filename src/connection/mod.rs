@@ -18,10 +18,10 @@ mod journal;
 mod news;
 mod operations;
 mod options;
+mod peers;
 mod pool;
 pub mod requests;
 pub mod share;
-mod silent;
 mod sleeping;
 mod state;
 mod subscription;
@@ -30,14 +30,16 @@ mod tapped;
 mod tcp;
 mod tending;
 mod unseen;
+pub mod vforked;
 pub mod waker;
 
 pub use blocking::Direction;
 pub use descriptors::Closure;
 pub use idle::EVICTION_AGE;
 pub use options::{LARGEST_LOW_WATER, Options};
-pub use pool::{Handle, Locked, all, each_held, hold_all, is_unused, release_all, update_all};
+pub use pool::{Handle, Locked, all, count, each_held, hold_all, is_unused, release_all, update_all};
 pub use sleeping::Sources;
+pub use tending::Means;
 
 use crate::stream::Stream;
 

@@ -87,7 +87,7 @@ impl Connection {
     /// Gets the program's buffers back at once, at the cost of the lane.
     pub(super) fn recall_loans(&mut self) {
         if self.stream.has_loans() {
-            self.stream.handle_lane_down(&mut self.tcp);
+            self.drop_lane();
             self.serve_requests();
         }
     }

@@ -124,6 +124,11 @@ impl Connection {
         is_first.then(|| self.stream.promised_wait(&mut self.tcp, receiver)).flatten()
     }
 
+    /// See [`Stream::hurry`].
+    pub fn hurry(&mut self, receiver: &mut Receiver) -> Wait {
+        self.stream.hurry(&mut self.tcp, receiver)
+    }
+
     /// Whether `len` contiguous bytes may go by zero copy, as far as their size and the kind of lane go.
     #[inline]
     pub fn may_offer(&self, len: usize) -> bool {

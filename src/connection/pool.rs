@@ -250,6 +250,11 @@ pub fn all() -> Vec<Handle> {
     POOL.lock().slots.iter().copied().map(Handle::of).collect()
 }
 
+pub fn count() -> usize {
+    let (_section, pool) = (Section::enter(), POOL.lock());
+    pool.slots.len() - pool.free.len()
+}
+
 /// [`Locked::update`], for each connection in turn.
 pub fn update_all(mut change: impl FnMut(&mut Connection)) {
     all().into_iter().for_each(|handle| _ = handle.update(&mut change));

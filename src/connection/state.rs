@@ -13,10 +13,11 @@ use log::Level;
 use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::news::News;
+use super::peers::Peer;
 use super::subscription::Subscription;
 use super::tcp::Tcp;
 use super::waker::Sleepers;
-use super::{Connection, Handle, Options, silent};
+use super::{Connection, Handle, Options};
 use crate::setup;
 use crate::stream::{Kernel, Start, Stream, TcpState};
 use crate::sys::clock::Instant;
@@ -128,6 +129,13 @@ impl Connection {
         self.origin().map(|origin| origin.endpoints)
     }
 
+    /// What is remembered of the peer, under --eager.
+    pub(super) fn eager_peer(&self) -> Option<Peer> {
+        Peer::of(
+            &self.origin().filter(|origin| setup::get().settings.eager && origin.start != Start::Required)?.endpoints,
+        )
+    }
+
     fn enter(&mut self, state: State) {
         self.state = state;
         self.news.force();
@@ -156,12 +164,14 @@ impl Connection {
         let unseen = self.descriptors.has_direct_calls().then_some(Reason::UntrackedIo);
         let veto = setup::vetoed().or(self.options.veto()).or(unseen);
         let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
-        let start = match verdict {
-            Ok(Start::Eager) if silent::contains(&endpoints) => Start::Lazy,
-            verdict => verdict.unwrap_or(Start::Lazy),
+        let now = Instant::now();
+        let start = match (verdict, (verdict == Ok(Start::Eager)).then(|| Peer::of(&endpoints)).flatten()) {
+            (_, Some(peer)) if peer.is_silent() => Start::Lazy,
+            (_, Some(peer)) if peer.is_rushing(now) => Start::Alert,
+            (verdict, _) => verdict.unwrap_or(Start::Lazy),
         };
         let origin = Origin { endpoints, start };
-        self.stream = new_stream(Some(origin), Instant::now());
+        self.stream = new_stream(Some(origin), now);
         self.stream.limit_sending(self.options.send_limit());
         match verdict {
             Ok(_) => self.enter(State::Managed(origin)),
@@ -202,6 +212,9 @@ impl Connection {
             self.release_share();
         } else if self.is_managed() && self.is_ours() {
             self.stream.close(&mut self.tcp);
+            if self.traffic() < setup::get().settings.switch_bytes {
+                self.eager_peer().into_iter().for_each(Peer::note_small_connection);
+            }
         }
         self.enter(match self.state {
             State::Managed(origin) | State::Closing(origin) => State::Closing(origin),

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 
 use super::pool::Slot;
-use super::{Handle, Locked};
+use super::{Handle, Locked, vforked};
 use crate::sys::extent::FD_LIMIT;
 use crate::sys::fd::Fd;
 use crate::sys::memory;
 use crate::sys::thread::Thread;
 
-/// Storing a slot (`Release`) pairs with the `Acquire` in [`entry`], which makes the slot's lock visible.
+/// Storing a slot (`Release`) pairs with the `Acquire` in [`raw_entry`], which makes the slot's lock visible.
 static TABLE: [AtomicPtr<Slot>; FD_LIMIT] = [const { AtomicPtr::new(null_mut()) }; FD_LIMIT];
 /// No entry lies above this. It only bounds searches.
 static HIGHEST: AtomicI32 = AtomicI32::new(-1);
@@ -32,15 +32,30 @@ pub fn is_tracked(fd: Fd) -> bool {
     TABLE.get(fd.index()).is_some_and(|cell| !cell.load(Relaxed).is_null())
 }
 
-/// Calls from the library's own dependencies find nothing.
 #[inline]
-pub fn entry(fd: Fd) -> Option<Entry> {
+fn raw_entry(fd: Fd) -> Option<Entry> {
     match TABLE.get(fd.index())?.load(Acquire) {
         slot if slot.is_null() || Thread::current().is_inside() => None,
         EPOLL => Some(Entry::Epoll),
         // SAFETY: slots are never freed.
         slot => Some(Entry::Socket(Handle::of(unsafe { &*slot }))),
     }
+}
+
+/// Calls from the library's own dependencies find nothing, and nor does a child of vfork.
+#[inline]
+pub fn entry(fd: Fd) -> Option<Entry> {
+    raw_entry(fd).filter(|_| !escapes_in_vfork_child(fd))
+}
+
+/// Returns whether the caller is such a child, and if so gets `fd` ready for use by the kernel alone.
+#[inline]
+pub fn escapes_in_vfork_child(fd: Fd) -> bool {
+    let is_child = vforked::is_child();
+    if is_child && let Some(Entry::Socket(handle)) = raw_entry(fd) {
+        vforked::request_escape(handle, fd);
+    }
+    is_child
 }
 
 /// Locks the connection behind `fd`, as [`Handle::lock`] does.
@@ -74,7 +89,8 @@ pub fn can_track(fd: Fd) -> bool {
 }
 
 fn store(fd: Fd, value: *mut Slot) {
-    if HIGHEST.load(Relaxed) < 0 {
+    let is_first = HIGHEST.load(Relaxed) < 0;
+    if is_first {
         let cells = TABLE.as_ptr_range();
         memory::keep_pages_small(cells.start.addr()..cells.end.addr());
     }

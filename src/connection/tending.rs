@@ -3,14 +3,23 @@
 use std::net::SocketAddr;
 
 use super::agenda::{AGENDA, Topic};
+use super::peers::Peer;
 use super::subscription::Subscription;
-use super::{Connection, LARGEST_LOW_WATER, silent};
+use super::{Connection, LARGEST_LOW_WATER};
 use crate::lane::Lane;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::sys::{net, poll};
 use crate::transport::Endpoints;
 use crate::wire::Reason;
+
+/// What the process can spare for connections that have little traffic.
+pub trait Means {
+    /// Whether a descriptor is worth more than an idle lane.
+    fn are_descriptors_tight(&mut self) -> bool;
+    /// Returns whether there is time for a search that only age has asked for.
+    fn spend_on_search(&mut self, now: Instant) -> bool;
+}
 
 impl Connection {
     /// Returns whether the thread may drive the stream.
@@ -35,25 +44,27 @@ impl Connection {
             Topic::Stream => self.advance(),
             // The event may be for an earlier lane's alarm.
             _ if self.stream.alarm().is_none_or(|alarm| poll::now(alarm, Events::IN).is_empty()) => {}
-            _ => self.stream.handle_lane_down(&mut self.tcp),
+            _ => self.drop_lane(),
         }
     }
 
-    /// `is_tight` says whether a descriptor is worth more than an idle lane. Returns whether bytes lie unread, so that
-    /// [`Connection::serve_unseen`] is due.
-    pub fn handle_timer(&mut self, time: Instant, is_tight: &mut dyn FnMut() -> bool) -> bool {
+    /// Returns whether bytes lie unread, so that [`Connection::serve_unseen`] is due.
+    pub fn handle_timer(&mut self, time: Instant, means: &mut dyn Means) -> bool {
         if !(self.subscription.take_timer(time) && self.begin_tending()) {
             return false;
         }
         let now = Instant::now();
+        if self.stream.may_postpone_search(now) && !means.spend_on_search(now) {
+            self.stream.postpone_search(now);
+        }
         if self.stream.needs().deadline.is_some_and(|deadline| deadline <= now) {
             let was_waiting = self.stream.awaits_eager_answer();
             self.stream.handle_timeout(&mut self.tcp);
             if was_waiting && !self.stream.awaits_eager_answer() {
-                self.endpoints().inspect(silent::insert);
+                self.eager_peer().into_iter().for_each(Peer::note_silence);
             }
         }
-        self.check_idleness(now, is_tight);
+        self.check_idleness(now, &mut || means.are_descriptors_tight());
         self.check_unread(now)
     }
 
@@ -79,7 +90,7 @@ impl Connection {
         self.subscription.note_search_over();
         match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
             Ok(lane) => {
-                self.endpoints().inspect(silent::remove);
+                self.eager_peer().into_iter().for_each(Peer::note_answer);
                 self.engage_share();
                 self.stream.handle_lane(&mut self.tcp, lane);
             }

@@ -28,6 +28,10 @@ impl UnreadCheck {
     pub fn new(now: Instant) -> Self {
         Self { next: (now + FIRST_PAUSE / 2).round_up(FIRST_PAUSE), pause: FIRST_PAUSE, found_at: None }
     }
+
+    pub fn has_found_bytes(&self) -> bool {
+        self.found_at.is_some()
+    }
 }
 
 impl Connection {

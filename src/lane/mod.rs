@@ -36,6 +36,8 @@ pub struct Traits {
     /// Who this end is on the lane, as the peer's kernel or device sees it.
     pub identity: u64,
     pub peer_identity: u64,
+    /// Whether each end says [`Flags::PARTING`] before it leaves.
+    pub gives_notice: bool,
 }
 
 impl Traits {

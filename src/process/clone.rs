@@ -6,7 +6,7 @@ use std::ffi::c_void;
 
 use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
 
-use super::fork;
+use super::{bare, fork};
 use crate::socket::{escape, quiesce};
 use crate::sys::thread::Thread;
 use crate::sys::{next, own_thread, syscall};
@@ -44,7 +44,11 @@ pub unsafe fn clone(
     flags: i32,
     real: impl FnOnce(Option<Start>, *mut c_void) -> i32,
 ) -> i32 {
-    let Some(start) = start.filter(|_| prepare(flags)) else { return real(start, argument) };
+    let Some(start) = start.filter(|_| !bare::is_caller() && prepare(flags)) else {
+        let is_bare = flags & (CLONE_VM | CLONE_SETTLS | CLONE_THREAD) == CLONE_VM | CLONE_SETTLS;
+        let call = || real(start, argument);
+        return if is_bare { bare::start(flags & CLONE_VFORK != 0, call) } else { call() };
+    };
     let mut work = (start, argument);
     fork::around(|| real(Some(run_child), (&raw mut work).cast()) as isize) as i32
 }

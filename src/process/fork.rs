@@ -68,6 +68,7 @@ pub extern "C" fn in_child() {
     }
     let _section = Section::resume();
     setup::note_pid();
+    super::bare::forget_in_child();
     own_thread::forget_all();
     transient::forget_all();
     // SAFETY: `prepare` holds them all.

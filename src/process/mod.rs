@@ -1,11 +1,13 @@
 //! Fork, exec, exit, signal handlers, and changes of credentials.
 
+pub mod bare;
 pub mod cancel;
 pub mod clone;
 pub mod fork;
 pub mod plugins;
 pub mod signals;
 mod start;
+pub mod vfork;
 
 use std::ffi::c_void;
 

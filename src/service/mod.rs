@@ -14,7 +14,7 @@ use inspect::Inspectors;
 use searches::Searches;
 
 use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
-use crate::connection::{Connection, Handle};
+use crate::connection::{self, Connection, Handle, Means};
 use crate::sys::clock::Instant;
 use crate::sys::epoll::EpollEvent;
 use crate::sys::thread::Section;
@@ -42,6 +42,7 @@ struct Service<'a> {
     poller: &'a Arc<Poller>,
     searches: Searches,
     inspectors: Inspectors,
+    thrift: Thrift,
     /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
     /// connections find it about to wake anyway.
     latest_ended: Option<Instant>,
@@ -63,6 +64,7 @@ fn serve(poller: &Arc<Poller>) {
         poller,
         searches: Searches::default(),
         inspectors: Inspectors::default(),
+        thrift: Thrift::default(),
         latest_ended: None,
         next_look_at_waiters: Instant::default(),
     };
@@ -115,10 +117,10 @@ impl Service<'_> {
     }
 
     fn handle_timers(&mut self, mut due: Vec<Timer>) {
-        let mut known = None;
-        let mut is_tight = || *known.get_or_insert_with(are_descriptors_tight);
+        self.thrift.is_tight = None;
+        self.thrift.connections = connection::count();
         due.retain(|timer| {
-            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut is_tight)) == Some(true)
+            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut self.thrift)) == Some(true)
         });
         if due.is_empty() || Instant::now() < self.next_look_at_waiters {
             return;
@@ -143,9 +145,34 @@ impl Service<'_> {
     }
 }
 
-/// Whether lanes have taken much of their share of the program's descriptors.
-fn are_descriptors_tight() -> bool {
-    private::count_below_limit() as u64 > process::descriptor_limit() / 8
+#[derive(Default)]
+struct Thrift {
+    /// Found out once for each batch of timers.
+    is_tight: Option<bool>,
+    connections: usize,
+    /// Until when the searches so far would have lasted, one interval after another.
+    paid_until: Instant,
+}
+
+impl Means for Thrift {
+    fn are_descriptors_tight(&mut self) -> bool {
+        *self.is_tight.get_or_insert_with(|| private::count_below_limit() as u64 > process::descriptor_limit() / 8)
+    }
+
+    /// A lane costs several times what a connect does, so a burst of those must not bring one of searches.
+    fn spend_on_search(&mut self, now: Instant) -> bool {
+        const INTERVAL: Duration = Duration::from_millis(8);
+        const BURST: u32 = 32;
+        const CROWD: usize = 256;
+        if self.connections < CROWD {
+            return true;
+        }
+        let can_spend = self.paid_until <= now + INTERVAL * BURST;
+        if can_spend {
+            self.paid_until = self.paid_until.max(now) + INTERVAL;
+        }
+        can_spend
+    }
 }
 
 /// glibc calls `exit(0)` when the last thread ends. Exit needs this thread's work, so another takes its place.

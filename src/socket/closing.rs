@@ -4,7 +4,7 @@ use super::backlog::settle;
 use super::{Real, backlog, escape, quiesce};
 use crate::connection::epoll::{Fate, Set};
 use crate::connection::table::Entry;
-use crate::connection::{self, Closure, table};
+use crate::connection::{self, Closure, table, vforked};
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -61,7 +61,9 @@ pub fn close_from(first: u32) -> Result<usize> {
 /// Closes the program's descriptors from `first` to `last`. `close` takes each range that has none of ours.
 fn close_between(first: u32, last: u32, mut close: impl FnMut(u32, u32) -> Result<usize>) -> Result<usize> {
     let [low, high] = [first, last].map(|number| Fd(number.min(i32::MAX as u32) as i32));
-    if first > last || setup::stands_aside() || Thread::current().is_inside() {
+    if first <= last && !connection::is_unused() && vforked::is_child() {
+        return private::between(first, last, &mut close);
+    } else if first > last || setup::stands_aside() || Thread::current().is_inside() {
         return close(first, last);
     }
     for fd in table::within(low, high) {
@@ -112,7 +114,7 @@ pub fn withdraw() {
     }
     next::look_up_all();
     escape::escape_all(Reason::Seccomp);
-    quiesce::during(|| {
+    quiesce::finally(|| {
         if !connection::is_unused() {
             log::info!("all connections stay on TCP: {}", Reason::Seccomp.name());
         }

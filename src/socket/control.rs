@@ -26,6 +26,7 @@ pub fn fcntl(fd: Fd, command: i32, argument: usize, mut real: impl Real) -> Resu
     match command {
         _ if is_hidden(fd) => Err(Errno::BADF),
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => dup(fd, real),
+        libc::F_SETFD if argument as i32 & libc::FD_CLOEXEC == 0 && table::escapes_in_vfork_child(fd) => real(),
         libc::F_SETFL => {
             if argument as i32 & libc::O_ASYNC != 0 {
                 escape::pin(fd, Reason::SocketOption);
@@ -43,6 +44,7 @@ pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real
     let request = libc::c_ulong::from(request as u32);
     match request {
         _ if is_hidden(fd) => Err(Errno::BADF),
+        libc::FIONCLEX if table::escapes_in_vfork_child(fd) => real(),
         _ if argument.is_null() => real(),
         libc::FIONBIO => change_mode(fd, real),
         libc::FIOASYNC => {

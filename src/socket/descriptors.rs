@@ -75,6 +75,9 @@ pub fn dup(fd: Fd, real: impl Real) -> Result<usize> {
     if is_hidden(fd) {
         return Err(Errno::BADF);
     }
+    if table::is_tracked(fd) {
+        table::escapes_in_vfork_child(fd);
+    }
     let copy = open(real)?;
     share(fd, Fd::returned(copy));
     Ok(copy)
@@ -93,7 +96,11 @@ pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<u
     }
     // A call that the kernel refuses must leave the target as it is.
     let is_valid = fd != target && flags & !libc::O_CLOEXEC == 0 && fd::is_open(fd);
-    if !is_valid || setup::stands_aside() || Thread::current().is_inside() {
+    if !is_valid
+        || (table::is_tracked(fd) && table::escapes_in_vfork_child(fd))
+        || setup::stands_aside()
+        || Thread::current().is_inside()
+    {
         return real();
     }
     let replace = || closing::close_with(target, &mut || fd::dup3(fd, target, flags), real);

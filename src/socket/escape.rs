@@ -10,7 +10,7 @@ use crate::wire::Reason;
 use crate::{connection, setup};
 
 /// Hands back, waits until the kernel socket has all that the library owes it, and then gives `finish` the handover.
-pub(super) fn release(handle: Handle, reason: Reason, finish: fn(&mut Connection, Handover, Reason)) {
+pub fn release(handle: Handle, reason: Reason, finish: fn(&mut Connection, Handover, Reason)) {
     let Some(locked) = handle.lock().and_then(backlog::finish_writes) else { return };
     wait_until(locked, None, |connection| {
         if connection.is_managed() {

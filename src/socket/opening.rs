@@ -10,7 +10,7 @@ use log::Level;
 use super::descriptors::{evict, open, with_room};
 use super::{Real, escape, family};
 use crate::connection::epoll::Set;
-use crate::connection::{Connection, Handle, Locked, Options, table};
+use crate::connection::{Connection, Handle, Locked, Options, table, vforked};
 use crate::rules::Role;
 use crate::stream::Start;
 use crate::sys::address::Address;
@@ -21,11 +21,15 @@ use crate::transport::Endpoints;
 use crate::wire::Reason;
 use crate::{service, setup, transport};
 
+fn may_follow() -> bool {
+    !setup::is_confined() && !vforked::is_child() && allocator::has_reserve()
+}
+
 /// Starts to follow a new descriptor.
 fn track(fd: Fd, options: impl FnOnce() -> Options) -> Option<Locked> {
     evict(fd);
     service::install();
-    (table::can_track(fd) && !setup::is_confined() && allocator::has_reserve()).then(|| table::insert(fd, options()))
+    (table::can_track(fd) && may_follow()).then(|| table::insert(fd, options()))
 }
 
 /// `real` takes the family to use.
@@ -46,7 +50,7 @@ pub fn socket(domain: i32, kind: i32, protocol: i32, real: impl Fn(i32) -> Resul
 
 pub fn epoll_create(real: impl Real) -> Result<usize> {
     let fd = open(real)?;
-    if !Thread::current().is_inside() && !setup::is_confined() && !setup::is_interposed() && allocator::has_reserve() {
+    if !Thread::current().is_inside() && !setup::is_interposed() && may_follow() {
         Set::create(Fd::returned(fd));
     }
     Ok(fd)

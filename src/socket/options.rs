@@ -120,7 +120,7 @@ fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
                 .claim(|connection| (!connection.stream().is_plain()).then(|| connection.options().low_water()))??,
         ),
         (SOL_SOCKET, SO_LINGER) => {
-            let linger = locked.hidden_linger()?;
+            let linger = locked.claim(|connection| connection.hidden_linger())??;
             Some([linger.l_onoff.to_ne_bytes(), linger.l_linger.to_ne_bytes()].concat())
         }
         (SOL_SOCKET, libc::SO_ERROR) if locked.is_managed() => {

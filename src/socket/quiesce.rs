@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::escape;
+use super::{backlog, escape};
 use crate::connection::agenda::{self, AGENDA};
 use crate::connection::{Connection, share};
+use crate::readiness::wait_until;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::thread::{Section, Thread};
 use crate::sys::{clock, private};
@@ -21,18 +23,33 @@ pub fn is_at_work() -> bool {
     !(connection::is_unused() || setup::stands_aside() || is_inside())
 }
 
+/// How far the connections must have come before a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rest {
+    /// None has a lane. The background thread finishes what is left afterwards, so no peer can hold the call up.
+    NoLane,
+    /// The kernel has all that the library owes it.
+    Settled,
+    /// As `Settled`, and they stay on TCP for good.
+    Pinned(Reason),
+}
+
 /// Makes a call while no connection has a lane, and the background thread is gone. Changes of credentials and of
 /// namespaces need that, since verbs descriptors and a second thread do not survive them.
 pub fn during<T>(call: impl FnOnce() -> T) -> T {
-    quiesced(None, call)
+    quiesced(Rest::NoLane, call)
 }
 
-/// With a `lasting` reason, the connections that exist now stay on TCP for good.
-fn quiesced<T>(lasting: Option<Reason>, call: impl FnOnce() -> T) -> T {
+/// As [`during`], for a call after which the library may do nothing more.
+pub(super) fn finally<T>(call: impl FnOnce() -> T) -> T {
+    quiesced(Rest::Settled, call)
+}
+
+fn quiesced<T>(rest: Rest, call: impl FnOnce() -> T) -> T {
     if !is_at_work() {
         return call();
     }
-    stop_work(lasting);
+    stop_work(rest);
     let outcome = call();
     let section = Section::enter();
     let may_resume = AGENDA.lock().allow_lanes();
@@ -43,18 +60,29 @@ fn quiesced<T>(lasting: Option<Reason>, call: impl FnOnce() -> T) -> T {
     outcome
 }
 
-fn stop_work(lasting: Option<Reason>) {
+fn stop_work(rest: Rest) {
+    /// A peer that is running does its part in this time.
+    const GRACE: Duration = Duration::from_millis(40);
     let section = Section::enter();
     AGENDA.lock().refuse_lanes();
     drop(section);
-    let reason = lasting.unwrap_or(Reason::Quiesced);
+    let reason = if let Rest::Pinned(reason) = rest { reason } else { Reason::Quiesced };
     // All start together, so that the waits overlap.
     connection::update_all(|connection| connection.hand_back(reason));
+    let deadline = Instant::now() + GRACE;
     for handle in connection::all() {
-        super::backlog::settle(handle, None);
-        match handle.lock().filter(|locked| locked.is_managed()).map(|locked| locked.is_ours()) {
-            Some(_) if lasting.is_some() => escape::release(handle, reason, Connection::pin),
-            Some(true) => escape::release(handle, reason, |connection, handover, _| connection.resume(handover)),
+        let Some(locked) = handle.lock().filter(|locked| locked.needs_stream()) else { continue };
+        let (is_ours, is_closing) = (locked.is_ours(), locked.is_closing());
+        if rest == Rest::NoLane && is_ours && !locked.stream().lacks_required_lane() {
+            wait_until(locked, Some(deadline), |connection| connection.stream().is_settled().then_some(()));
+            handle.update(Connection::drop_lane);
+            continue;
+        }
+        drop(locked);
+        match rest {
+            _ if is_closing => backlog::settle(handle, None),
+            Rest::Pinned(_) => escape::release(handle, reason, Connection::pin),
+            _ if is_ours => escape::release(handle, reason, |connection, handover, _| connection.resume(handover)),
             _ => {}
         }
     }
@@ -86,7 +114,7 @@ pub(super) fn shed_descriptors() -> bool {
         return false;
     }
     private::note_crowding();
-    quiesced(Some(Reason::NoResources), || {
+    quiesced(Rest::Pinned(Reason::NoResources), || {
         let_sleepers_wake();
         share::close_private_descriptors();
     });
@@ -99,7 +127,7 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
         return call();
     }
     escape::escape_inherited();
-    during(|| {
+    finally(|| {
         let mut handles = connection::all();
         handles.retain(|handle| {
             handle

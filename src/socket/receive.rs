@@ -81,6 +81,9 @@ impl Transfer for ReceiveCall<'_> {
             Progress { wait: Some(Wait::Ready(_)), .. } if self.gives_up(connection) => {
                 connection.promised_wait(&self.receiver).map(|wait| Some(Progress::waiting(wait))).ok_or(Errno::AGAIN)
             }
+            Progress { wait: Some(Wait::Transfer(_)), .. } if self.gives_up(connection) => {
+                Ok(Some(Progress::waiting(connection.hurry(&mut self.receiver))))
+            }
             waiting => Ok(Some(waiting)),
         }
     }

@@ -37,6 +37,10 @@ impl Ending {
         }
     }
 
+    pub fn is_release(&self) -> bool {
+        matches!(self, Self::Releasing(_) | Self::ReleaseOverdue(_))
+    }
+
     fn timer(&mut self) -> Option<&mut Timer> {
         match self {
             Self::Releasing(timer) | Self::ReleaseOverdue(timer) | Self::Closing(timer) => Some(timer),
@@ -122,7 +126,8 @@ impl Stream {
         }
         self.advance(kernel);
         self.begin_ending(kernel, Ending::Closing);
-        let first_bytes_wait = self.policy.start != Start::Lazy && self.totals.best.is_none() && !self.spool.is_empty();
+        let first_bytes_wait =
+            self.policy.start.holds_first_bytes() && self.totals.best.is_none() && !self.spool.is_empty();
         // A program that asks for a reset gets it before close returns.
         let aborts = !self.is_live() && !self.lacks_required_lane() && kernel.program_aborts();
         let goes_on = self.is_live() || (self.is_holding() && first_bytes_wait && !aborts);
@@ -278,7 +283,7 @@ impl Stream {
         // The lane's bytes count only with the seal, which a reset could still overtake.
         let has_seal = self.peer_flags().contains(Flags::LIVE) || kernel.unacknowledged() == 0;
         if !has_seal {
-            self.start_stall_check(kernel);
+            self.start_link_check(kernel);
         } else if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
             self.settle_zcopy();
             self.lane = None;
@@ -286,7 +291,10 @@ impl Stream {
             self.sending = Sending::Tcp;
             self.receiving = Receiving::Ended;
             self.fin = Fin::Sent;
-            self.exchange = None;
+            self.guard(kernel);
+            if self.exchange.take().is_some_and(|exchange| exchange.ours.flags.contains(Flags::RESET)) {
+                kernel.set_abortive(true);
+            }
             self.revise();
         }
     }

@@ -80,14 +80,13 @@ impl Stream {
         self.totals.sent.bcopy += count as u64;
         if !exchange.traits.kind.is_immediate {
             self.watch_backlog(kernel);
-            self.start_stall_check(kernel);
+            self.start_link_check(kernel);
         } else if lane.refresh().contains(Flags::LEFT) || lane.is_over_budget() {
             // A peer that has left may have taken its last look at the ring before these bytes were there.
             self.advance(kernel);
         }
-        if from.remaining() != 0 {
-            self.stall.refused = true;
-            self.start_stall_check(kernel);
+        if from.remaining() != 0 && self.is_live() {
+            self.note_full_ring(kernel);
         }
         self.refuse(count, from)
     }
@@ -129,10 +128,10 @@ impl Stream {
                 Err(Errno::AGAIN) if self.spool.owes_room => self.send_to_spool(from)?,
                 sent => return sent,
             },
-            Sending::Tcp | Sending::Holding | Sending::Sealed => self.send_to_spool(from)?,
+            Sending::Tcp | Sending::Holding | Sending::Sealed | Sending::Parting(_) => self.send_to_spool(from)?,
         };
         self.totals.sent.tcp += count as u64;
-        self.spool.guard(kernel);
+        self.guard(kernel);
         self.refuse(count, from)
     }
 

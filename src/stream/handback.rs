@@ -5,12 +5,13 @@
 //!
 //! Where the lane lets one end decide for both, the ends part quietly: the lane carries both offsets, and TCP only
 //! payload. That needs no answer, so a stopped peer holds nobody up. Otherwise each end writes a marker on TCP first.
-//! That needs nothing from the lane, so it works over a dead one.
+//! That needs nothing from the lane, so it works over a dead one. With [`super::notice`], one marker is enough.
 
 use super::close::Ending;
 use super::loans::Offer;
 use super::stall::StallCheck;
 use super::{Fin, Kernel, Receiving, Sending, Start, Stream, TROUBLE};
+use crate::lane::Lane;
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
@@ -23,6 +24,8 @@ impl Stream {
         self.engage_if_required(kernel);
         if self.lacks_required_lane() && self.is_holding() {
             self.search.deferred = self.search.deferred.filter(|earlier| earlier.is_lasting()).or(Some(reason));
+        } else if self.our_flags().contains(Flags::CLOSED) {
+            // It is leaving the lane already.
         } else if reason.is_lasting() || self.search.is_seeking() || self.sending != Sending::Tcp {
             self.give_up(kernel, reason);
         }
@@ -33,10 +36,11 @@ impl Stream {
     pub fn leave_to_unseen(&mut self, kernel: &mut dyn Kernel, is_reader: bool) {
         if !self.is_live() {
             return;
-        } else if is_reader && self.part(true) == Parting::Marked {
+        } else if is_reader && !self.gives_notice() && self.part(true) == Parting::Marked {
             // It would take the peer's marker for payload.
             self.abort(kernel, Reason::UntrackedIo);
         } else {
+            self.exchange.iter_mut().for_each(|exchange| exchange.has_unseen_reader = is_reader);
             self.give_up(kernel, Reason::UntrackedIo);
             self.end_search();
         }
@@ -78,9 +82,20 @@ impl Stream {
             return self.fail_required(kernel, reason);
         }
         self.spool.owes_room = self.has_own_room() && !self.errors.hides_reset;
+        self.forgive_failures();
+        if self.gives_notice() {
+            self.begin_parting(kernel, reason);
+        }
+        if self.is_parting() {
+            return self.rest(kernel.now(), reason);
+        }
         let parting = matches!(self.sending, Sending::Sealed | Sending::Lane).then(|| self.part(true));
-        if let Some(parting) = parting {
-            self.recall((parting == Parting::Marked).then_some(reason));
+        if parting.is_some() {
+            self.recall();
+        }
+        if parting == Some(Parting::Marked) {
+            let consumed = self.lane.as_mut().map_or(0, |lane| lane.unread().0);
+            self.add_marker(reason, consumed, false);
         }
         self.set_sending(Sending::Tcp);
         self.say_left(reason);
@@ -91,11 +106,15 @@ impl Stream {
         }
     }
 
-    /// Settles how the lane is left. Only a peer that is on the lane, and knows that it leads here, can part quietly.
+    /// Whether the peer is on the lane, knows that it leads here, and has shown no trouble.
+    pub(super) fn is_sound(&mut self) -> bool {
+        !self.peer_flags().intersects(TROUBLE)
+            && self.refresh_live_lane().is_some_and(|peer| peer.contains(Flags::LIVE))
+    }
+
+    /// Settles how the lane is left.
     pub(super) fn part(&mut self, prefers_quiet: bool) -> Parting {
-        let is_sound = |flags: Flags| flags.contains(Flags::LIVE);
-        let prefers_quiet =
-            prefers_quiet && !self.peer_flags().intersects(TROUBLE) && self.refresh_live_lane().is_some_and(is_sound);
+        let prefers_quiet = prefers_quiet && self.is_sound();
         self.lane.as_mut().map_or(Parting::Marked, |lane| lane.part(prefers_quiet))
     }
 
@@ -108,9 +127,12 @@ impl Stream {
 
     /// As [`Stream::give_up`], for news from the peer, which may repeat what this end has acted on.
     pub(super) fn leave_once(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        if self.our_flags().contains(Flags::LEFT) {
+        if self.our_flags().contains(Flags::LEFT) || self.is_parting() {
             if reason.is_lasting() && !self.lacks_required_lane() {
                 self.rest(kernel.now(), reason);
+            } else if self.reason == Some(Reason::LinkDown) {
+                // The lane's end has overtaken the news of its cause.
+                self.reason = Some(reason);
             }
         } else if self.lacks_required_lane() && self.sending == Sending::Holding && !reason.is_lasting() {
             self.say_left(reason);
@@ -156,18 +178,31 @@ impl Stream {
         self.end_with(kernel, Some(Errno::CONNRESET));
     }
 
-    /// Puts what the peer has not consumed in front of the spool, behind a marker if there is a reason for one.
-    fn recall(&mut self, marker: Option<Reason>) {
+    /// Puts what the peer has not consumed in front of the spool.
+    pub(super) fn recall(&mut self) {
         self.end_offer();
         let Some(exchange) = &mut self.exchange else { return };
         let mut held = Vec::new();
         let offset = self.lane.as_mut().map_or(0, |lane| lane.recall(&mut held));
         exchange.recalled = offset..offset + held.len() as u64;
-        let consumed = self.lane.as_mut().map_or(0, |lane| lane.unread().0 as u32);
         self.totals.sent.shift_to_tcp(held.len());
-        let marker = marker.map(|reason| Record::Marker { offset, reason, consumed }.encode(&exchange.ours.nonce));
-        self.spool.bytes =
-            [marker.as_ref().map_or(&[][..], |bytes| bytes), &held, self.spool.bytes.as_slice()].concat().into();
+        self.spool.bytes.put_behind(held);
+    }
+
+    /// Puts a marker in front of what has been recalled.
+    pub(super) fn add_marker(&mut self, reason: Reason, consumed: u64, is_final: bool) {
+        let Some(exchange) = &self.exchange else { return };
+        let marker = Record::Marker { offset: exchange.recalled.start, reason, consumed: consumed as u32, is_final };
+        self.spool.bytes.put_behind(marker.encode(&exchange.ours.nonce).into());
+    }
+
+    /// While accepted bytes may exist only in this process, its death must show as a reset, and not as a clean end. A
+    /// peer that has left with notice expects no marker, and could not tell otherwise.
+    pub(super) fn guard(&mut self, kernel: &mut dyn Kernel) {
+        let is_needed = !self.spool.is_empty() || self.gives_notice();
+        if std::mem::replace(&mut self.spool.is_guarded, is_needed) != is_needed {
+            kernel.set_abortive(is_needed);
+        }
     }
 
     /// Gives the kernel what the spool holds, and then any FIN that is owed.
@@ -177,7 +212,7 @@ impl Stream {
             return;
         }
         if self.sending == Sending::Tcp && !self.spool.is_empty() {
-            self.spool.guard(kernel);
+            self.guard(kernel);
             self.write_spool(kernel);
             if !self.spool.is_empty() && self.ending.may_enlarge_buffer() {
                 kernel.enlarge();
@@ -185,7 +220,7 @@ impl Stream {
             }
             kernel.push();
         }
-        self.spool.guard(kernel);
+        self.guard(kernel);
         if self.sending == Sending::Tcp && self.spool.is_empty() && self.fin == Fin::Owed {
             let _ = kernel.shutdown(libc::SHUT_WR);
             self.fin = Fin::Sent;
@@ -206,11 +241,18 @@ impl Stream {
                 Err(Errno::AGAIN) => return,
                 Err(error) => {
                     self.latch(error);
-                    self.spool.bytes.clear();
+                    self.discard_spool();
                 }
             }
         }
         self.revise();
+    }
+
+    /// Recalled bytes that never reach TCP count for the lane again.
+    fn discard_spool(&mut self) {
+        let recalled = self.exchange.as_ref().map_or(0, |exchange| exchange.recalled.end - exchange.recalled.start);
+        self.totals.sent.shift_to_lane(self.spool.bytes.len().min(recalled as usize));
+        self.spool.bytes.clear();
     }
 
     /// Acts on the peer's status, and on the lane's own faults.
@@ -236,7 +278,9 @@ impl Stream {
         }
         let failed = flags.intersects(Flags::DOWN | Flags::BROKEN);
         // An end that has said CLOSED only waits for that to arrive.
-        if self.lane.is_some() && (failed || !self.our_flags().contains(Flags::CLOSED)) {
+        let has_closed = self.our_flags().contains(Flags::CLOSED) && self.is_live();
+        let may_arrive = |lane: &mut Box<dyn Lane>| !failed || (flags.contains(Flags::LIVE) && lane.confirm());
+        if self.lane.is_some() && !(has_closed && self.lane.as_mut().is_some_and(may_arrive)) {
             self.leave_once(kernel, reason);
             if failed {
                 self.drop_lane();
@@ -278,10 +322,11 @@ impl Stream {
 
     /// The peer has closed its socket, or died, without a marker.
     pub(super) fn peer_gone(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
-        let wrote_marker = self.sending == Sending::Tcp;
+        let has_resent = self.sending == Sending::Tcp;
+        let had_left = has_resent || self.is_parting();
         self.update_peer_status();
-        if !wrote_marker {
-            self.recall(None);
+        if !had_left {
+            self.recall();
         }
         let has_failed = self.lane.as_mut().is_none_or(|lane| lane.refresh().contains(Flags::DOWN));
         self.drop_lane();
@@ -289,7 +334,7 @@ impl Stream {
         let flags = exchange.theirs.flags;
         let immediate = exchange.traits.kind.is_immediate;
         // Our own marker draws a reset from a closed socket, so after one a reset says nothing.
-        let error = error.or(self.errors.pending.take()).filter(|&error| !wrote_marker || error != Errno::CONNRESET);
+        let error = error.or(self.errors.pending.take()).filter(|&error| !has_resent || error != Errno::CONNRESET);
         let died_whole = immediate && flags & (Flags::LIVE | Flags::LEFT | Flags::CLOSED) == Flags::LIVE;
         let error = match error.filter(|&error| error != Errno::PIPE) {
             _ if self.is_closing() => None,
@@ -301,10 +346,10 @@ impl Stream {
         };
         if flags.contains(Flags::LIVE) {
             self.totals.best = Some(exchange.traits.kind);
-            self.reason = self.reason.filter(|&reason| wrote_marker && reason != Reason::LinkDown);
+            self.reason = self.reason.filter(|&reason| had_left && reason != Reason::LinkDown);
         }
         // Only bytes that the peer surely never read may draw a reset. Its close can overtake the news of a transfer.
-        let is_sure = !wrote_marker && (immediate || !has_failed) && !matches!(self.loans.offer, Offer::Over(1..));
+        let is_sure = !had_left && (immediate || !has_failed) && !matches!(self.loans.offer, Offer::Over(1..));
         self.errors.hides_reset = error.is_none() && !is_sure;
         // On TCP, a FIN each way would have ended the connection before the peer left its bytes unread.
         let had_ended = self.fin != Fin::Open && flags.contains(Flags::ENDED) && !self.is_closing();
@@ -313,7 +358,7 @@ impl Stream {
             kernel.reset();
         }
         if self.errors.hides_reset || self.is_closing() || was_over {
-            self.spool.bytes.clear();
+            self.discard_spool();
         }
         self.end_with(kernel, error);
     }
@@ -321,7 +366,7 @@ impl Stream {
     /// Nothing more will arrive. Without an error, what the peer never read goes to the kernel, and draws its reset.
     pub(super) fn end_with(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
         if error.is_some() {
-            self.spool.bytes.clear();
+            self.discard_spool();
             kernel.reset();
         }
         self.errors.pending = error.filter(|_| !self.errors.has_shown_reset);

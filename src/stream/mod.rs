@@ -3,7 +3,7 @@
 //! The two directions move on their own:
 //!
 //! ```text
-//! sending    Tcp -> Holding -> Sealed -> Lane -> (hand-back) Tcp
+//! sending    Tcp -> Holding -> Sealed -> Lane -> (hand-back, by way of Parting if with notice) Tcp
 //! receiving  Tcp -> Expecting -> Lane -> (hand-back) Skipping -> Tcp
 //!                                     -> (peer gone) Ended
 //! ```
@@ -17,6 +17,7 @@ mod errors;
 mod handback;
 mod kernel;
 mod loans;
+mod notice;
 mod readiness;
 mod receive;
 mod records;
@@ -37,6 +38,7 @@ pub use close::{Debts, Handover};
 use errors::Errors;
 pub use kernel::{Kernel, TcpState};
 use loans::Loans;
+use notice::Notice;
 pub use readiness::{Backlog, Edges};
 pub use receive::Receiver;
 use search::Search;
@@ -61,6 +63,8 @@ pub struct Policy {
     pub first_wait: Duration,
     /// How long sends wait for both programs to read what went by TCP.
     pub drain_wait: Duration,
+    /// How long the peer may take to drain a full ring.
+    pub stall_time: Duration,
     pub handshake_timeout: Duration,
     pub ring_size: usize,
     pub switch_bytes: u64,
@@ -72,10 +76,18 @@ pub struct Policy {
 pub enum Start {
     /// On TCP, until there is some traffic or age.
     Lazy,
+    /// As `Lazy`, but a peer that says nothing is soon asked whether its first bytes wait for a lane.
+    Alert,
     /// The first bytes wait for a lane, and then go by TCP.
     Eager,
     /// The first bytes wait for a lane, and without one the connection is reset.
     Required,
+}
+
+impl Start {
+    fn holds_first_bytes(self) -> bool {
+        matches!(self, Self::Eager | Self::Required)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +99,8 @@ enum Sending {
     /// As `Holding`, but the seal is written, so only a marker can reopen TCP.
     Sealed,
     Lane,
+    /// Into the spool, until it is known whether a marker must go before it.
+    Parting(Notice),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +141,8 @@ struct Exchange {
     record: Vec<u8>,
     /// Whether the ends have left the lane with no marker.
     is_quiet: bool,
+    /// Whether a read past the hooks would take a marker for payload.
+    has_unseen_reader: bool,
 }
 
 pub struct Stream {
@@ -195,7 +211,7 @@ impl Needs {
 }
 
 /// Any of these takes a call off the fast path.
-const TROUBLE: Flags = Flags::CLOSED.union(Flags::LEFT).union(Flags::DOWN).union(Flags::BROKEN);
+const TROUBLE: Flags = Flags::CLOSED.union(Flags::LEFT).union(Flags::PARTING).union(Flags::DOWN).union(Flags::BROKEN);
 
 impl Stream {
     pub fn new(policy: Policy, now: Instant) -> Self {
@@ -232,6 +248,7 @@ impl Stream {
             self.heed_peer(kernel);
             self.step_switch(kernel);
             self.heed_budget(kernel);
+            self.step_parting(kernel);
             self.flush(kernel);
             self.retire_lane();
             self.shut_reading(kernel);
@@ -274,6 +291,7 @@ impl Stream {
             self.search.deadline(),
             self.stall.deadline(),
             self.ending.deadline(),
+            self.notice_deadline(),
             answer_check,
         ];
         Needs {

@@ -78,7 +78,7 @@ impl Stream {
                 self.loans.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable())
             }
             Sending::Holding | Sending::Sealed => self.spool.owes_room || self.spool.room() >= self.promised_room(),
-            Sending::Tcp => self.spool.owes_room || self.errors.hides_reset,
+            Sending::Tcp | Sending::Parting(_) => self.spool.owes_room || self.errors.hides_reset,
         }
     }
 
@@ -95,8 +95,7 @@ impl Stream {
             return Events::WRITABLE;
         }
         if self.is_live() {
-            self.stall.refused = true;
-            self.start_stall_check(kernel);
+            self.note_full_ring(kernel);
         }
         Events::empty()
     }

@@ -11,9 +11,6 @@ use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
 
-/// A sender that takes longer over bytes that it has offered is stopped, or has dropped them.
-const PROMISE_LIMIT: Duration = Duration::from_secs(2);
-
 /// What one call, or one asynchronous read, keeps between its tries.
 #[derive(Debug, Default)]
 pub struct Receiver {
@@ -156,11 +153,22 @@ impl Stream {
         }
     }
 
+    /// How long a call that must not block waits for bytes that are on offer. A sender that takes longer is not running.
+    fn brief_wait(&self, quarters: u32) -> Duration {
+        (self.policy.stall_time / 4 * quarters).min(TRANSFER_LIMIT)
+    }
+
+    /// The call must not block, so its buffer comes back soon, if need be at the cost of the lane.
+    pub fn hurry(&self, kernel: &mut dyn Kernel, receiver: &mut Receiver) -> Wait {
+        receiver.until = Instant::earliest([receiver.until, Some(kernel.now() + self.brief_wait(1))]);
+        Wait::Transfer(receiver.until)
+    }
+
     /// Makes it this call's task to keep what poll has promised.
     #[inline]
     fn take_promise(&mut self, kernel: &mut dyn Kernel, receiver: &mut Receiver) {
         if let Some(after) = self.loans.promised_after.take() {
-            receiver.promise = Some((after, kernel.now() + PROMISE_LIMIT));
+            receiver.promise = Some((after, kernel.now() + self.brief_wait(3)));
             self.revise();
         }
     }

@@ -94,10 +94,12 @@ impl Stream {
             exchange.record.extend_from_slice(&bytes[exchange.record.len()..][..count]);
             let whole = <&[u8; Record::LEN]>::try_from(exchange.record.as_slice()).ok();
             match whole.map(|whole| Record::decode(whole, &exchange.theirs.nonce)) {
-                Some(Some(Record::Marker { offset, reason, consumed })) => {
+                Some(Some(Record::Marker { offset, reason, consumed, is_final })) => {
                     self.leave_once(kernel, reason);
-                    self.resume_at(kernel, offset);
-                    return self.correct_counts(consumed);
+                    let repeated = self.repeated_up_to(consumed);
+                    self.totals.sent.shift_to_lane(repeated.unwrap_or(0));
+                    self.answer_marker(kernel, is_final, repeated);
+                    return self.resume_at(kernel, offset);
                 }
                 None if Record::may_start_with(&exchange.record, &exchange.theirs.nonce) => {}
                 // A peer that has heard of our close sends its payload without a marker.
@@ -107,13 +109,11 @@ impl Stream {
         }
     }
 
-    /// Credit lags, so bytes that the peer had read from the lane may have been recalled, and counted for TCP.
-    fn correct_counts(&mut self, consumed: u32) {
-        let Some(recalled) = self.exchange.as_ref().map(|exchange| exchange.recalled.clone()) else { return };
-        let repeated = u64::from(consumed.wrapping_sub(recalled.start as u32));
-        if repeated <= recalled.end - recalled.start {
-            self.totals.sent.shift_to_lane(repeated as usize);
-        }
+    /// How many of the recalled bytes the peer had read from the lane. There can be some, since credit lags.
+    fn repeated_up_to(&self, consumed: u32) -> Option<usize> {
+        let recalled = &self.exchange.as_ref()?.recalled;
+        let repeated = consumed.wrapping_sub(recalled.start as u32);
+        (u64::from(repeated) <= recalled.end - recalled.start).then_some(repeated as usize)
     }
 
     /// The peer's bytes go on by TCP from this lane offset.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpState};
+use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets, TcpState};
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason};
 
@@ -10,6 +10,10 @@ use crate::wire::{Flags, Reason};
 const UNANSWERED_SEARCHES: u32 = 2;
 /// A connection that has never had a lane is given up on after this many failures of any kind.
 const FAILURES: u32 = 6;
+/// How much sooner than others an alert stream seeks, if it has had no traffic.
+const ALERTNESS: u32 = 4;
+/// A peer that requires a lane waits longer than this by default.
+const POSTPONEMENT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
@@ -33,6 +37,7 @@ pub(super) struct Search {
     bytes: u64,
     calls: u32,
     pub failures: u32,
+    is_postponed: bool,
     /// A hand-back that waits for a required lane to come up first.
     pub deferred: Option<Reason>,
 }
@@ -40,12 +45,15 @@ pub(super) struct Search {
 impl Search {
     pub fn new(policy: &Policy, now: Instant) -> Self {
         Self {
-            phase: Phase::Resting { wake: Some(now + policy.switch_age) },
-            holds_first: policy.start != Start::Lazy,
+            phase: Phase::Resting {
+                wake: Some(now + policy.switch_age / if policy.start == Start::Alert { ALERTNESS } else { 1 }),
+            },
+            holds_first: policy.start.holds_first_bytes(),
             not_before: now,
             bytes: 0,
             calls: 0,
             failures: 0,
+            is_postponed: false,
             deferred: None,
         }
     }
@@ -130,7 +138,7 @@ impl Stream {
         if state == TcpState::Ending || (self.fin != Fin::Open && !self.is_holding()) {
             return self.give_up(kernel, Reason::HalfClosed);
         }
-        let tidy = self.is_done_with_last_lane();
+        let tidy = self.is_done_with_last_lane() && (!self.ending.is_release() || self.lacks_required_lane());
         if state == TcpState::Connecting || !tidy || now < self.search.not_before {
             let pause = self.policy.switch_age.max(Duration::from_millis(if tidy { 1 } else { 100 }));
             let wake = Some((now + pause).max(self.search.not_before));
@@ -161,9 +169,30 @@ impl Stream {
         }
     }
 
+    /// Whether age alone is about to start the first search, and that may yet be put off.
+    pub fn may_postpone_search(&self, now: Instant) -> bool {
+        matches!(self.search.phase, Phase::Resting { wake: Some(wake) } if now >= wake)
+            && self.reason == Some(Reason::ShortLived)
+            && !self.search.is_postponed
+    }
+
+    /// Leaves the search to traffic. A peer that has sent nothing may be waiting for a lane, so it is asked later.
+    pub fn postpone_search(&mut self, now: Instant) {
+        self.search.is_postponed = true;
+        self.search.phase = Phase::Resting { wake: (self.tcp.read == 0).then(|| now + POSTPONEMENT) };
+        self.revise();
+    }
+
     pub(super) fn search_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         match self.search.phase {
-            Phase::Resting { wake: Some(wake) } if now >= wake => self.seek(kernel),
+            Phase::Resting { wake: Some(wake) } if now >= wake => {
+                if self.policy.start == Start::Alert && self.tcp != TcpOffsets::default() {
+                    self.policy.start = Start::Lazy;
+                    self.search.phase = Phase::Resting { wake: Some(wake + self.policy.switch_age) };
+                } else {
+                    self.seek(kernel);
+                }
+            }
             Phase::Seeking { until } if now >= until => self.give_up(kernel, Reason::NoAnswer),
             _ => {}
         }
@@ -176,6 +205,16 @@ impl Stream {
             let was_there = self.totals.best.is_some() && matches!(reason, Reason::NoRdmaDevice | Reason::NoRdmaRoute);
             self.give_up(kernel, if was_there { Reason::LinkDown } else { reason });
             self.advance(kernel);
+        }
+    }
+
+    /// A lane that has carried much was worth having, so the next is sought as soon as a first one would be.
+    pub(super) fn forgive_failures(&mut self) {
+        const RINGS: u64 = 256;
+        if let Some(lane) = &mut self.lane
+            && lane.unconsumed().0 + lane.unread().0 >= RINGS * lane.traits().capacity as u64
+        {
+            self.search.failures = 0;
         }
     }
 
@@ -209,6 +248,7 @@ impl Stream {
             Reason::Forked | Reason::Quiesced => (backed_off(2), true),
             Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.totals.best.is_none()),
             Reason::LinkDown => (backed_off(15), self.totals.best.is_none()),
+            Reason::Stalled => (backed_off(self.policy.stall_time.as_millis().min(250) as u64), false),
             _ => (backed_off(250), false),
         };
         search.bytes = 0;

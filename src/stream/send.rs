@@ -188,7 +188,7 @@ impl Stream {
         let len = unsafe { zcopy.offer(from, terms.for_lane()) }?;
         if len != 0 {
             self.loans.offer = Offer::Open;
-            self.start_stall_check(kernel);
+            self.start_link_check(kernel);
         }
         Ok(len)
     }

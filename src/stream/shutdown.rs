@@ -40,7 +40,7 @@ impl Stream {
             if self.is_live() && !self.our_flags().contains(self.shutdown_flags()) {
                 self.end_offer();
                 self.publish(self.shutdown_flags());
-                self.start_stall_check(kernel);
+                self.start_link_check(kernel);
             }
             self.advance(kernel);
             if is_over {

@@ -1,6 +1,5 @@
 //! Bytes that wait their turn inside the library.
 
-use super::Kernel;
 use super::answer::Withheld;
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
@@ -30,6 +29,11 @@ impl Queue {
         from.append_to(&mut self.bytes, most)
     }
 
+    pub fn put_behind(&mut self, mut front: Vec<u8>) {
+        front.extend_from_slice(self.as_slice());
+        *self = front.into();
+    }
+
     pub fn pop(&mut self, count: usize) {
         self.start += count;
         if self.start == self.bytes.len() {
@@ -56,12 +60,15 @@ pub(super) struct Spool {
     pub hold_until: Instant,
     /// How often the hold may yet be made longer.
     pub extensions: u32,
+    /// Whether a sender that has filled it would be waiting on TCP too.
+    pub is_back_pressure: bool,
     /// The program's send buffer.
     pub send_limit: usize,
     /// The socket was writable before a change of path, so the next send must not be refused.
     pub owes_room: bool,
     pub withheld: Option<Withheld>,
-    is_guarded: bool,
+    /// Whether the process's death would reset the connection.
+    pub is_guarded: bool,
 }
 
 impl Spool {
@@ -71,6 +78,7 @@ impl Spool {
             limit,
             hold_until: Instant::default(),
             extensions: 0,
+            is_back_pressure: false,
             send_limit: usize::MAX,
             owes_room: false,
             withheld: None,
@@ -87,21 +95,13 @@ impl Spool {
         self.limit.saturating_sub(self.bytes.len())
     }
 
-    /// Holds on, unless that delays a small message. To a sender that has filled the spool it is only back-pressure.
+    /// Holds on, unless that delays bytes which TCP would have taken.
     pub fn extend_hold(&mut self, until: Instant) -> bool {
-        let goes_on = self.extensions != 0 && (self.is_empty() || self.room() == 0);
+        let goes_on = self.extensions != 0 && if self.room() == 0 { self.is_back_pressure } else { self.is_empty() };
         if goes_on {
             self.extensions -= 1;
             self.hold_until = until;
         }
         goes_on
-    }
-
-    /// While accepted bytes exist only in this process, its death must show as a reset, and not as a clean end.
-    pub fn guard(&mut self, kernel: &mut dyn Kernel) {
-        if self.is_guarded == self.is_empty() {
-            self.is_guarded = !self.is_guarded;
-            kernel.set_abortive(self.is_guarded);
-        }
     }
 }

@@ -9,24 +9,30 @@ use crate::wire::Reason;
 pub(super) const TICK: Duration = Duration::from_millis(250);
 /// Ticks fall on multiples of this, so that one wake-up serves many connections.
 const GRID: Duration = Duration::from_millis(50);
-/// A full ring that has not moved for this many ticks is handed back: TCP would have buffered more.
-const STALL_TICKS: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct StallCheck {
-    next: Option<Instant>,
-    /// Whether the program has found the ring full since it last had room.
-    pub refused: bool,
+    /// When to see whether the link works, and what had been sent at the last such look.
+    link: Option<(Instant, u64)>,
+    full: Option<FullRing>,
     pub backed_up: bool,
+}
+
+/// A ring that the program has found full. TCP would have buffered more, so it must drain quickly.
+#[derive(Clone, Copy)]
+struct FullRing {
+    next_check: Instant,
+    due: Instant,
+    /// What the peer had consumed when the time began, and this end at the last check.
     peer_consumed: u64,
     consumed: u64,
+    /// What the program had sent when it was last refused.
     sent: u64,
-    still_ticks: u32,
 }
 
 impl StallCheck {
     pub fn deadline(&self) -> Option<Instant> {
-        self.next
+        Instant::earliest([self.link.map(|link| link.0), self.full.map(|full| full.next_check)])
     }
 }
 
@@ -36,15 +42,32 @@ fn next_tick(now: Instant) -> Instant {
 
 impl Stream {
     #[inline]
-    pub(super) fn start_stall_check(&mut self, kernel: &mut dyn Kernel) {
-        if self.stall.next.is_none() {
-            self.stall.next = Some(next_tick(kernel.now()));
-            self.stall.still_ticks = 0;
-            self.stall.sent = self.totals.sent.on_lane();
-            self.stall.peer_consumed = self.lane.as_mut().map_or(0, |lane| lane.unconsumed().0);
-            self.stall.consumed = self.lane.as_mut().map_or(0, |lane| lane.unread().0);
+    pub(super) fn start_link_check(&mut self, kernel: &mut dyn Kernel) {
+        if self.stall.link.is_none() {
+            self.stall.link = Some((next_tick(kernel.now()), self.totals.sent.on_lane()));
             self.revise();
         }
+    }
+
+    /// The program has found the ring full.
+    #[inline]
+    pub(super) fn note_full_ring(&mut self, kernel: &mut dyn Kernel) {
+        match &mut self.stall.full {
+            Some(full) => full.sent = self.totals.sent.total(),
+            None => self.time_full_ring(kernel.now()),
+        }
+    }
+
+    #[cold]
+    fn time_full_ring(&mut self, now: Instant) {
+        self.stall.full = self.lane.as_mut().map(|lane| FullRing {
+            next_check: now + self.policy.stall_time.min(TICK),
+            due: now + self.policy.stall_time,
+            peer_consumed: lane.unconsumed().0,
+            consumed: lane.unread().0,
+            sent: self.totals.sent.total(),
+        });
+        self.revise();
     }
 
     /// What the lane cannot send yet must not wait for the program's next call.
@@ -56,25 +79,35 @@ impl Stream {
     }
 
     pub(super) fn stall_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
-        if self.stall.next.take_if(|next| now >= *next).is_none() || !self.is_live() {
+        if let Some((_, sent)) = self.stall.link.take_if(|link| now >= link.0)
+            && self.is_live()
+            // A dead link fails any request, so only the last before a silence needs a packet to confirm it.
+            && (sent != self.totals.sent.on_lane() || self.lane.as_mut().is_some_and(|lane| !lane.confirm()))
+        {
+            self.start_link_check(kernel);
+        }
+        if let Some(full) = self.stall.full.take_if(|full| now >= full.next_check).filter(|_| self.is_live()) {
+            self.check_full_ring(kernel, full, now);
+        }
+    }
+
+    fn check_full_ring(&mut self, kernel: &mut dyn Kernel, full: FullRing, now: Instant) {
+        let is_closing = self.is_closing();
+        let Some(lane) = &mut self.lane else { return };
+        if full.sent != self.totals.sent.total() || lane.is_writable() || is_closing {
             return;
         }
-        let Some(lane) = &mut self.lane else { return };
-        let stall = &mut self.stall;
-        stall.refused &= !lane.is_writable();
-        let peer_consumed = lane.unconsumed().0;
-        let moved = std::mem::replace(&mut stall.peer_consumed, peer_consumed) != peer_consumed;
-        stall.still_ticks = if stall.refused && !moved { stall.still_ticks + 1 } else { 0 };
+        let (traits, (consumed, unread)) = (lane.traits(), lane.unread());
+        let drained = lane.unconsumed().0 - full.peer_consumed;
         // With both rings full and neither read, each program is probably waiting for the other.
-        let (consumed, unread) = lane.unread();
-        let is_reading = std::mem::replace(&mut stall.consumed, consumed) != consumed;
-        let mutual = !is_reading && unread > lane.traits().capacity - lane.traits().low_water();
-        // A dead link fails any request, so only the last before a silence needs a packet to confirm it.
-        let is_sending = std::mem::replace(&mut stall.sent, self.totals.sent.on_lane()) != stall.sent;
-        if stall.still_ticks >= if mutual { 1 } else { STALL_TICKS } {
+        let is_mutual = drained == 0 && consumed == full.consumed && unread > traits.capacity - traits.low_water();
+        let most_of_ring = traits.capacity.min(self.spool.send_limit) / 4 * 3;
+        if drained >= most_of_ring as u64 {
+            self.time_full_ring(now);
+        } else if now >= full.due || is_mutual {
             self.give_up(kernel, Reason::Stalled);
-        } else if is_sending || !lane.confirm() || stall.refused {
-            stall.next = Some(next_tick(now));
+        } else {
+            self.stall.full = Some(FullRing { next_check: full.due.min(now + TICK), consumed, ..full });
         }
     }
 }

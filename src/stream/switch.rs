@@ -14,7 +14,7 @@ use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason, Record, Status};
 
 /// An end seals within this time of its pause, or not at all. The peer relies on that, so no setting changes it.
-const SEAL_WINDOW: Duration = Duration::from_secs(2);
+pub(super) const SEAL_WINDOW: Duration = Duration::from_secs(2);
 /// How long an end expects a seal when the lane no longer says whether one is coming. The rest is for its journey.
 pub(super) const SEAL_WAIT: Duration = SEAL_WINDOW.saturating_add(Duration::from_secs(3));
 
@@ -51,6 +51,8 @@ impl Stream {
         lane.limit(self.spool.send_limit);
         let until = kernel.now() + self.policy.drain_wait;
         self.spool.extensions = (1 << self.search.failures.min(2)) - 1;
+        // Across a network, a ring's worth takes about as long as the hold anyway.
+        self.spool.is_back_pressure = !traits.kind.is_immediate || !kernel.has(Events::OUT);
         self.spool.hold_until = if self.is_holding() { self.spool.hold_until.max(until) } else { until };
         // What is held must fit in the kernel if the switch fails, behind what is there already.
         self.spool.limit = traits
@@ -68,7 +70,17 @@ impl Stream {
         let ours = Status { nonce, tcp_written: self.tcp.written, ..Status::default() };
         let seal_by = kernel.now() + SEAL_WINDOW;
         let (recalled, record) = (0..0, Vec::new());
-        let exchange = Exchange { traits, ours, theirs, seal_by, received: 0, recalled, record, is_quiet: false };
+        let exchange = Exchange {
+            traits,
+            ours,
+            theirs,
+            seal_by,
+            received: 0,
+            recalled,
+            record,
+            is_quiet: false,
+            has_unseen_reader: false,
+        };
         self.exchange = Some(Box::new(exchange));
         self.lane = Some(lane);
         self.totals.lanes = self.totals.lanes.wrapping_add(1);
@@ -222,7 +234,7 @@ impl Stream {
         self.spool.owes_room = false;
         self.set_sending(Sending::Lane);
         self.publish(Flags::LIVE | self.shutdown_flags());
-        self.start_stall_check(kernel);
+        self.start_link_check(kernel);
         if let Some(reason) = self.search.deferred.take() {
             self.give_up(kernel, reason);
         }

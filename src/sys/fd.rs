@@ -118,6 +118,10 @@ pub fn is_open(fd: Fd) -> bool {
     io::fcntl_getfd(fd).is_ok()
 }
 
+pub fn inode(fd: Fd) -> Option<u64> {
+    Some(fs::fstat(fd).ok()?.st_ino)
+}
+
 pub fn survives_exec(fd: Fd) -> bool {
     io::fcntl_getfd(fd).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
 }

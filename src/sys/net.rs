@@ -218,6 +218,11 @@ pub fn send_descriptor(socket: Fd, fd: Fd) -> Result<usize> {
 
 /// Receives what [`send_descriptor`] sent. Any other message, and the end of the stream, give `None`.
 pub fn receive_descriptor(socket: Fd) -> Result<Option<PrivateFd>> {
+    receive_transient(socket)?.map(|fd| PrivateFd::duplicate(fd.get())).transpose()
+}
+
+/// As [`receive_descriptor`], for one that is needed only for a moment.
+pub fn receive_transient(socket: Fd) -> Result<Option<TransientFd>> {
     let (_numbers, mut space) = (TransientNumbers::begin(), [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     net::recvmsg(
@@ -233,7 +238,7 @@ pub fn receive_descriptor(socket: Fd) -> Result<Option<PrivateFd>> {
             fds.for_each(|fd| _ = first.get_or_insert(TransientFd::new(fd, TransientNumbers::begin())));
         }
     }
-    first.map(|fd| PrivateFd::duplicate(fd.get())).transpose()
+    Ok(first)
 }
 
 /// Whether this kernel lets preadv2 and pwritev2 have these flags on a socket. Each release knows more of them.

@@ -6,6 +6,7 @@ use super::fd::TransientFd;
 use super::poll;
 use crate::sys::poll::Events;
 
+#[inline(always)]
 pub fn id() -> i32 {
     process::getpid().as_raw_pid()
 }

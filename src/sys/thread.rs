@@ -23,6 +23,8 @@ pub struct Thread {
     sleep_event: Cell<Fd>,
     /// Null, or a word that tells other threads which call this one is blocked in. A handler takes it out of the call.
     pub call: Cell<*const AtomicU32>,
+    /// Set during a vfork, whose child runs on this storage. It is the child's line to its parent, if it has one.
+    pub vfork_line: Cell<Option<Fd>>,
 }
 
 thread_local! {
@@ -34,6 +36,7 @@ thread_local! {
             interruptions: Cell::new(0),
             sleep_event: Cell::new(Fd::NONE),
             call: Cell::new(std::ptr::null()),
+            vfork_line: Cell::new(None),
         }
     };
 }

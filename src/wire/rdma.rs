@@ -46,6 +46,8 @@ bitflags::bitflags! {
         const TAKES_OFFERS = 1;
         /// It gives its requests a [`Turn`], if the peer does too.
         const COUNTS_TURNS = 1 << 1;
+        /// It heeds [`Flags::PARTING`].
+        const HEEDS_NOTICE = 1 << 2;
     }
 }
 

@@ -13,7 +13,9 @@ pub enum Record {
     /// "My bytes go by the lane from here, and on it I am `identity`."
     Seal { identity: u64 },
     /// "My bytes go by TCP again from here, starting at this lane offset. Of yours, I have had about this many."
-    Marker { offset: u64, reason: Reason, consumed: u32 },
+    ///
+    /// One that `is_final` adds: "That count is exact. Go on from there, with no marker."
+    Marker { offset: u64, reason: Reason, consumed: u32, is_final: bool },
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -22,7 +24,8 @@ struct Layout {
     nonce: Nonce,
     kind: u8,
     reason: u8,
-    unused: [u8; 2],
+    is_final: u8,
+    unused: u8,
     /// The low half of the offset that the writer has consumed.
     consumed: U32,
     /// The identity, or the offset.
@@ -36,11 +39,13 @@ impl Record {
     pub const LEN: usize = size_of::<Layout>();
 
     pub fn encode(self, &nonce: &Nonce) -> [u8; Self::LEN] {
-        let (kind, reason, consumed, value) = match self {
-            Self::Seal { identity } => (SEAL, 0, 0, identity),
-            Self::Marker { offset, reason, consumed } => (MARKER, reason as u8, consumed, offset),
+        let (kind, reason, is_final, consumed, value) = match self {
+            Self::Seal { identity } => (SEAL, 0, 0, 0, identity),
+            Self::Marker { offset, reason, consumed, is_final } => {
+                (MARKER, reason as u8, is_final.into(), consumed, offset)
+            }
         };
-        transmute!(Layout { nonce, kind, reason, unused: [0; 2], consumed: consumed.into(), value: value.into() })
+        transmute!(Layout { nonce, kind, reason, is_final, unused: 0, consumed: consumed.into(), value: value.into() })
     }
 
     pub fn decode(bytes: &[u8; Self::LEN], nonce: &Nonce) -> Option<Self> {
@@ -52,6 +57,7 @@ impl Record {
                 offset: layout.value.get(),
                 reason: Reason::from_code(layout.reason).unwrap_or(Reason::LinkDown),
                 consumed: layout.consumed.get(),
+                is_final: layout.is_final != 0,
             }),
             _ => None,
         }

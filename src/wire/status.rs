@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const RESET = 1 << 7;
         /// It has shut both directions down, so more payload would draw a reset.
         const DEAF = 1 << 8;
+        /// It is about to leave, and its marker may ask for no answer. The reason is valid.
+        const PARTING = 1 << 9;
         /// Never on the wire: the lane has failed.
         const DOWN = 1 << 30;
         /// Never on the wire: the peer wrote nonsense.

@@ -11,11 +11,8 @@ fn reason() -> impl Strategy<Value = Reason> {
 fn record() -> impl Strategy<Value = Record> {
     prop_oneof![
         any::<u64>().prop_map(|identity| Record::Seal { identity }),
-        (any::<u64>(), reason(), any::<u32>()).prop_map(|(offset, reason, consumed)| Record::Marker {
-            offset,
-            reason,
-            consumed
-        }),
+        (any::<u64>(), reason(), any::<u32>(), any::<bool>())
+            .prop_map(|(offset, reason, consumed, is_final)| Record::Marker { is_final, offset, reason, consumed }),
     ]
 }
 
@@ -99,7 +96,7 @@ proptest! {
 
 #[test]
 fn a_marker_has_a_fixed_layout() {
-    let bytes = Record::Marker { offset: 0x0102, reason: Reason::Exec, consumed: 0 }.encode(&[7; 16]);
+    let bytes = Record::Marker { offset: 0x0102, reason: Reason::Exec, consumed: 0, is_final: false }.encode(&[7; 16]);
     assert_eq!(bytes[..16], [7; 16]);
     assert_eq!(bytes[16..], [2, 19, 0, 0, 0, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0, 0]);
 }
@@ -123,11 +120,11 @@ fn a_target_has_a_fixed_layout() {
 
 #[test]
 fn a_marker_with_an_unknown_reason_still_hands_back() {
-    let mut bytes = Record::Marker { offset: 5, reason: Reason::Exec, consumed: 0 }.encode(&[7; 16]);
+    let mut bytes = Record::Marker { offset: 5, reason: Reason::Exec, consumed: 0, is_final: false }.encode(&[7; 16]);
     bytes[17] = u8::MAX;
     assert_eq!(
         Record::decode(&bytes, &[7; 16]),
-        Some(Record::Marker { offset: 5, reason: Reason::LinkDown, consumed: 0 })
+        Some(Record::Marker { offset: 5, reason: Reason::LinkDown, consumed: 0, is_final: false })
     );
 }
 

@@ -147,3 +147,29 @@ def test_a_hand_back_under_sdp_is_logged_as_a_warning(bed):
     talk(bed, f"answer recv {KIB} eof", f"{PROBE} stdio send {KIB}", (Mode.LAZY, Mode.LAZY), env)
     bed.assert_probed_lane(bed.client)
     assert re.search(r"warning: .*stdio", bed.client.processes[0].stderr)
+
+
+APACHE_CONFIG = """
+LoadModule mpm_{mpm}_module /usr/lib/apache2/modules/mod_mpm_{mpm}.so
+LoadModule authz_core_module /usr/lib/apache2/modules/mod_authz_core.so
+ServerName test
+Listen {port}
+DocumentRoot .
+DefaultRuntimeDir .
+PidFile apache.pid
+ErrorLog apache.log
+"""
+
+
+@pytest.mark.parametrize("mpm", ["event", "prefork"])
+def test_apache_serves_curl_under_sdp_though_it_defers_accepts(bed, mpm):
+    size, requests = 256 * KIB, 4
+    for end in (bed.server, bed.client):
+        end.write("rules.conf", "use sdp server * *:*\nuse sdp client curl *:*\n")
+    env, checksum = {"SIDELANE_CONFIG": "rules.conf"}, bed.server.random_file("file", size)
+    config = bed.server.write("apache.conf", APACHE_CONFIG.format(mpm=mpm, port=bed.port))
+    bed.server.start(f"apache2 -d {bed.server.folder} -f {config} -D FOREGROUND", Mode.LAZY, port=bed.port, env=env)
+    for _ in range(requests):
+        bed.client.run(f"curl --silent --fail --output copy http://{bed.address}:{bed.port}/file", Mode.LAZY, env=env)
+        assert bed.client.checksum("copy") == checksum
+    bed.assert_on_lane(requests * size, connections=requests)

@@ -61,6 +61,7 @@ class Bed:
         end.seed = 2000 * self.seed + (1000 if name == "client" else 0)
         # A lane takes tens of milliseconds to set up in the lab.
         end.churn_period = f"{self.size(shm=4, rdma=120)}ms"
+        end.stall_time = f"{self.size(shm=1, rdma=3)}s"
         return end
 
     def _mode(self) -> Mode:

@@ -105,6 +105,7 @@ class End:
         self.stand_in: Mode | None = None
         self.seed = 0
         self.churn_period = "4ms"
+        self.stall_time = "1s"
 
     def environment(self, mode: Mode) -> dict[str, str]:
         plain = {"PATH": f"{self.stage}:{SYSTEM_PATH}", "HOME": self.folder, "TMPDIR": self.folder}
@@ -113,8 +114,9 @@ class End:
         preloads = {
             Mode.PLAIN: {},
             Mode.LAZY: lazy,
-            # The long wait keeps a loaded machine from sending the first bytes by TCP.
-            Mode.EAGER: lazy | {"SIDELANE_EAGER": "1", "SIDELANE_EAGER_WAIT": "5s"},
+            # The long waits keep a loaded machine from sending bytes by TCP.
+            Mode.EAGER: lazy
+            | {"SIDELANE_EAGER": "1", "SIDELANE_EAGER_WAIT": "5s", "SIDELANE_STALL_TIME": self.stall_time},
             Mode.CHURN: lazy
             | {
                 "LD_PRELOAD": str(self.stage / CHURN_LIBRARY.name),

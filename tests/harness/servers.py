@@ -19,9 +19,11 @@ http {{
 """
 
 
-def start_redis(bed: Bed, mode: Mode = Mode.EAGER, options: str = "", env: dict[str, str] | None = None) -> str:
+def start_redis(
+    bed: Bed, mode: Mode = Mode.EAGER, options: str = "", env: dict[str, str] | None = None, wrapper: str = ""
+) -> str:
     """Gives the options by which its clients reach it."""
-    command = f"redis-server --port {bed.port} --protected-mode no --save '' {options}"
+    command = f"{wrapper} redis-server --port {bed.port} --protected-mode no --save '' {options}"
     bed.server.start(command, mode, port=bed.port, env=env)
     return f"-h {bed.address} -p {bed.port}"
 

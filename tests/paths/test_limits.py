@@ -153,7 +153,7 @@ def shared_memory(process):
 
 @pytest.mark.lanes("shm")
 @pytest.mark.parametrize("capped", ["server", "client"])
-@pytest.mark.parametrize(("count", "size"), [(150, 4 * KIB), (16, MIB)], ids=["many_lanes", "full_rings"])
+@pytest.mark.parametrize(("count", "size"), [(250, 4 * KIB), (16, MIB)], ids=["many_lanes", "full_rings"])
 def test_a_process_keeps_within_its_shared_memory(bed, capped, count, size):
     env = {capped: {"SIDELANE_SHARED_MEMORY": "2M"}}
     short_wait = {"SIDELANE_EAGER_WAIT": "200ms"}

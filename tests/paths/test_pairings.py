@@ -1,5 +1,7 @@
 """Ends with and without Sidelane meet, and each sees exactly the other's bytes."""
 
+import time
+
 import pytest
 
 from harness import KIB, Mode
@@ -126,3 +128,33 @@ def test_a_listener_that_defers_accepts_gives_the_first_byte_a_lane(bed, steps, 
 def test_a_listener_whose_connections_do_not_wait_still_defers_accepts(bed, rules, mode):
     env = {"SIDELANE_CONFIG": bed.server.write("rules.conf", rules.format(bed.port))}
     bed.server.run(f"talk listen {bed.address} {bed.port} defer 20 deferred 31 31", mode, env=env)
+
+
+@pytest.mark.lanes("shm")
+def test_small_connections_in_a_rush_start_on_tcp_and_get_lanes_again_after_it(bed):
+    target, count = f"{bed.address} {bed.port}", 500
+    bed.server.start(f"talk listen {target} serve", port=bed.port)
+    one = f"connect {target} send 5 recv 5 close "
+    client = bed.client.start(f"talk {one * count} post rushed await go connect {target} probe-sends 1 recv 1")
+    bed.client.posted("rushed")
+    lines = bed.client.report()
+    assert lines[0]["lane"] == "shm"
+    assert sum(line["reason"] == "short-lived" for line in lines) > count / 2
+    time.sleep(1)
+    bed.client.write("go", "")
+    client.wait()
+    bed.assert_probed_lane(bed.client)
+
+
+@pytest.mark.lanes("shm")
+def test_a_server_with_a_crowd_of_new_connections_still_answers_one_that_requires_a_lane(bed):
+    target, limit = f"{bed.address} {bed.port}", "prlimit --nofile=4000"
+    bed.server.start(f"{limit} talk listen {target} serve", Mode.LAZY, port=bed.port)
+    crowd = bed.client.start(f"{limit} talk crowd {target} 1500 1 post crowded await go crowd-close", Mode.LAZY)
+    bed.client.posted("crowded")
+    env = {"SIDELANE_CONFIG": bed.client.write("rules.conf", "use sdp client * *:*\n")}
+    bed.client.run(f"talk connect {target} send 5 recv 5 probe 0", Mode.LAZY, env=env)
+    bed.assert_probed_lane(bed.client)
+    bed.client.write("go", "")
+    crowd.wait()
+    assert sum(line["lane"] == "tcp" for line in bed.client.report()) > 500

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness import KIB, LIBRARY, MIB, Mode, eventually
+from harness import KIB, LIBRARY, MIB, Variant
 from harness.workloads import PROBE, start_talk, talk
 
 CLONE_FILES = 0x400
@@ -59,19 +59,27 @@ def test_a_raw_wait_ends_on_tcp(bed, wait):
     assert bed.variant.has_churn or bed.server.reasons() == {"untracked-io"}
 
 
-def test_a_raw_read_gets_the_stream_or_an_error(bed):
-    """On rdma the way back to TCP starts with a marker, which such a read would take for payload."""
-    scripts = "answer raw-read drain post end", f"{PROBE} send 100 await go"
-    server, client = start_talk(bed, *scripts)
-    if bed.lane == "shm":
-        assert eventually(lambda: "untracked-io" in bed.client.run("sidelane stat --json", Mode.PLAIN).stdout, 20)
-    else:
-        server.wait()
-    bed.client.write("go", "")
-    client.wait()
-    posted = server.wait().end.posted("end")
-    right = [(100, "eof")] if bed.lane == "shm" else [(0, "ECONNRESET"), (0, "EPIPE")]
-    assert (posted["received"], posted["ending"]) in right
+@pytest.mark.variants("shm-default", "shm-churn")
+def test_a_rust_program_on_async_io_ends_on_tcp(bed):
+    server = bed.server.start(f"async-echo {bed.port}", port=bed.port)
+    turns = f"send {KIB} recv {KIB} " * 300
+    bed.client.run(f"talk connect {bed.address} {bed.port} {turns} shutdown eof")
+    server.wait()
+    if bed.variant is Variant.AS_WRITTEN:
+        bed.assert_on_tcp(KIB)
+        assert bed.server.reasons() == {"untracked-io"}
+
+
+def test_a_raw_read_gets_the_stream(bed):
+    talk(bed, "answer raw-read recv 100 send 1 eof", f"{PROBE} send 100 recv 1")
+    bed.assert_probed_lane(bed.client)
+    assert bed.server.reasons() == {"untracked-io"}
+
+
+@pytest.mark.slow
+@pytest.mark.lanes("shm")
+def test_a_raw_wait_that_never_blocks_ends_on_tcp(bed):
+    talk(bed, "answer raw-busy-poll recv 100 send 1 eof", f"{PROBE} send 100 recv 1")
     bed.assert_probed_lane(bed.client)
 
 

@@ -13,10 +13,11 @@ LITTLE = KIB
 
 EXECS = ["exec", "execve", "execvp", "execvpe", "execl", "execle", "execlp", "fexecve", "execveat", "syscall-execve"]
 SPAWNS = ["posix-spawn", "cloexec posix-spawnp-dup2", "system", "popen", "unload exec", "unload system"]
+VFORKS = ["vfork", "cloexec vfork-dup2", "cloexec vfork-setfd"]
 # Each route, and the reasons that may name it.
 ROUTES = {
-    **{route: {"exec"} for route in EXECS + SPAWNS},
-    **{route: {"exec", "forked"} for route in ["vfork", "cloexec vfork-dup2", "fork exec"]},
+    **{route: {"exec"} for route in EXECS + SPAWNS + VFORKS},
+    "fork exec": {"exec", "forked"},
     **{route: {"stdio"} for route in ["stdio", "dprintf", "stdin", "stdout", "stderr"]},
     "pass": {"passed"},
     "splice": {"splice"},

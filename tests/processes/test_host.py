@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import KIB, LIBRARY, MIB, Mode
+from harness import KIB, LIBRARY, MIB, ROOT, Mode
 from harness.workloads import PROBE, start_talk, talk
 
 EXCHANGES, ANSWERS = "send 1000 recv 1000 " * 300, "recv 1000 send 1000 " * 300
@@ -21,6 +21,26 @@ def test_a_task_with_no_thread_local_storage_can_exit_and_exec(bed):
 def test_a_confined_process_makes_no_call_of_the_librarys(bed, ending):
     talk(bed, "answer recv 5 send 5 eof", f"{PROBE} seccomp-strictly send 5 recv 5 {ending}")
     bed.assert_probed_lane(bed.client)
+
+
+def system_calls(bed, mode):
+    """What both ends call under a filter that they have inherited, from the switch to an escape."""
+    bed.start_over()
+    changes = f"cloexec vfork-idle epoll recv {2 * MIB} send 5 fork recv 5 unshare recv 5 stdio eof"
+    scripts = f"answer {changes}", f"probe {20 if mode is Mode.EAGER else 0} send {2 * MIB} recv 5 send 10"
+    preload = bed.server.environment(mode).get("LD_PRELOAD", "")
+    wrapper = f"no-io-uring strace --follow-forks -qq --output calls --env LD_PRELOAD={preload}"
+    talk(bed, *scripts, (mode, mode), {"LD_PRELOAD": "", "SIDELANE_ZCOPY_THRESHOLD": "64k"}, wrapper)
+    return set(re.findall(r"^\d+ +(\w+)\(", bed.server.read("calls") + bed.client.read("calls"), re.MULTILINE))
+
+
+def test_the_docs_list_each_system_call_that_the_library_adds(bed):
+    programs = system_calls(bed, Mode.PLAIN)
+    added = system_calls(bed, Mode.EAGER) - programs
+    bed.assert_probed_lane(bed.client)
+    section = (ROOT / "docs/guarantees.md").read_text().partition("## System calls")[2].partition("\n## ")[0]
+    assert "eventfd2" in added
+    assert added - set(re.findall(r"`(\w+)`", section.partition("|---")[2])) == set()
 
 
 @pytest.mark.lanes("shm")

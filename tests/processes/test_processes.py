@@ -48,7 +48,9 @@ def test_the_stream_is_whole_and_back_on_its_lane_after(bed, change):
     bed.assert_probed_lane(bed.client, times=2)
 
 
-@pytest.mark.parametrize("change", ["fork-idle", "cloexec system-idle", "close-range", "closefrom", "close-loop"])
+@pytest.mark.parametrize(
+    "change", ["fork-idle", "cloexec system-idle", "cloexec vfork-idle", "close-range", "closefrom", "close-loop"]
+)
 def test_the_lane_is_undisturbed_by(bed, change):
     change_on_the_lane(bed, change)
     bed.assert_probed_lane(bed.client, times=2)

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import KIB, MIB, Mode
-from harness.workloads import PROBE, talk
+from harness.workloads import PROBE, start_talk, talk
 
 both_modes = pytest.mark.parametrize("mode", [Mode.EAGER, Mode.LAZY], ids=["eager", "lazy"])
 
@@ -75,3 +75,17 @@ def test_a_sender_that_exits_at_once_loses_nothing(bed, mode):
 def test_bytes_left_on_the_lane_outlive_their_sender(bed, size):
     read_after_the_sender_exits(bed, Mode.EAGER, size, "recv 1 send 1", "send 1 recv 1")
     bed.assert_on_lane(size)
+
+
+@pytest.mark.lanes("shm")
+@pytest.mark.parametrize("timeout", [None, "60s"], ids=["default", "set"])
+def test_a_send_that_tcp_would_buffer_needs_no_reader_after_the_stall_time(bed, timeout):
+    """The send's own time-out is one that TCP never meets."""
+    env = {"SIDELANE_STALL_TIME": timeout or ""}
+    scripts = "answer await go drain post end", f"{PROBE} send-once 700 {MIB} post sent"
+    server, client = start_talk(bed, *scripts, env=env)
+    sent = bed.client.posted("sent")["sent"]
+    bed.server.write("go", "")
+    client.wait()
+    assert server.wait().end.posted("end")["received"] == sent == (256 * KIB if timeout else MIB)
+    bed.assert_probed_lane(bed.client)

@@ -1,5 +1,6 @@
 """Real servers that fork, exec and reload keep their lanes where they can, and lose nothing where they cannot."""
 
+import contextlib
 import re
 import signal
 
@@ -51,24 +52,50 @@ def cluster(lab, stage):
         yield f"{bed.server.folder}/cluster.tar"
 
 
-@pytest.mark.variants("rdma-default")
-def test_postgresql_serves_pgbench_from_forked_backends(bed, cluster):
-    transactions = bed.size(shm=500, rdma=15)
+@contextlib.contextmanager
+def postgresql(bed, cluster):
     bed.server.shell(f"tar -xf {cluster}")
-    bed.client.shell(f"tar -xf {cluster} bin")
     server = bed.server.start(f"bin/postgres -D data -p {bed.port} {POSTGRES_SETTINGS}", port=bed.port)
-    assert eventually(lambda: "ready to accept connections" in server.stderr, bed.server.seconds)
-    target = f"-h {bed.address} -p {bed.port} -U bench postgres"
-    script = bed.client.write("script.sql", PGBENCH_SCRIPT)
     try:
-        bed.client.run(f"bin/psql -c 'CREATE TABLE visits (client int)' {target}")
-        bed.client.run(f"bin/pgbench --no-vacuum -f {script} -c {CLIENTS} -t {transactions} {target}")
-        visits = bed.client.run(f"bin/psql -tc 'SELECT count(*) FROM visits' {target}").stdout
+        assert eventually(lambda: "ready to accept connections" in server.stderr, bed.server.seconds)
+        yield
     finally:
         # Its children have sessions of their own, and only it removes its shared memory.
         server.stop(signal.SIGQUIT)
+
+
+@pytest.mark.variants("rdma-default")
+def test_postgresql_serves_pgbench_from_forked_backends(bed, cluster):
+    transactions = bed.size(shm=500, rdma=15)
+    bed.client.shell(f"tar -xf {cluster} bin")
+    target = f"-h {bed.address} -p {bed.port} -U bench postgres"
+    script = bed.client.write("script.sql", PGBENCH_SCRIPT)
+    with postgresql(bed, cluster):
+        bed.client.run(f"bin/psql -c 'CREATE TABLE visits (client int)' {target}")
+        bed.client.run(f"bin/pgbench --no-vacuum -f {script} -c {CLIENTS} -t {transactions} {target}")
+        visits = bed.client.run(f"bin/psql -tc 'SELECT count(*) FROM visits' {target}").stdout
     assert int(visits) == CLIENTS * transactions
     bed.assert_on_lane(CLIENTS * transactions * ROW_SIZE, connections=CLIENTS + 3)
+
+
+def run_php(bed, extension):
+    """Gives the payload."""
+    count = bed.size(shm=500, rdma=15)
+    php = f"php --no-php-ini -d extension={extension} {bed.client.stage}/client.php"
+    bed.client.run(f"{php} {extension} {bed.address} {bed.port} {count} {ROW_SIZE}")
+    return 2 * count * ROW_SIZE
+
+
+def test_phps_extension_queries_postgresql(bed, cluster):
+    with postgresql(bed, cluster):
+        payload = run_php(bed, "pgsql")
+    bed.assert_left_tcp(payload)
+    bed.assert_reported(bed.client, 0.95 * payload)
+
+
+def test_phps_sockets_extension_gets_its_echo(bed):
+    bed.server.start(f"talk listen {bed.address} {bed.port} serve", port=bed.port)
+    bed.assert_on_lane(run_php(bed, "sockets"))
 
 
 def test_scp_copies_a_file_to_an_sshd_that_execs_with_the_socket(bed):

@@ -1,10 +1,12 @@
 // Steps that reach the socket by a route which a preload does not cover by itself.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/select.h>
 #include <sys/syscall.h>
 
@@ -55,12 +57,22 @@ static int exit_at_once(void *unused __attribute__((unused))) { _exit(0); }
 
 static int run_true(void *unused __attribute__((unused))) { _exit(execl("/bin/true", "true", NULL)); }
 
-// A task that shares this memory and has a blank thread pointer exits, and another runs a program.
+// libc's own open, write and close need a thread pointer in any process that has had a second thread.
+static int prepare_and_run(void *unused) {
+  int null = syscall(SYS_openat, AT_FDCWD, "/dev/null", O_RDWR);
+  bool has_failed = syscall(SYS_chdir, "/") || dup2(null, 0) || syscall(SYS_close, null) ||
+                    sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_DFL}, NULL) ||
+                    prctl(PR_SET_NAME, "blank") || close_range(3, ~0U, 0);
+  return has_failed || run_true(unused);
+}
+
+// Tasks that share this memory and have a blank thread pointer exit, or run a program.
 STEP(blank_tasks) {
-  int (*tasks[])(void *) = {exit_at_once, run_true};
-  for (size_t i = 0; i < COUNT(tasks); i++) {
+  int (*tasks[])(void *) = {exit_at_once, run_true, prepare_and_run};
+  for (size_t i = 0; i < 2 * COUNT(tasks); i++) {
     char *blank = new_stack() - STACK_SIZE / 2;
-    CHECK(clone(tasks[i], new_stack(), CLONE_VM | CLONE_VFORK | CLONE_SETTLS | SIGCHLD, NULL, NULL, blank, NULL));
+    int flags = CLONE_VM | CLONE_SETTLS | SIGCHLD | (i < COUNT(tasks) ? CLONE_VFORK : 0);
+    CHECK(clone(tasks[i % COUNT(tasks)], new_stack(), flags, NULL, NULL, blank, NULL));
     int status = child_status();
     if (status) errx(1, "task %zu ended with status %d", i, status);
   }
@@ -72,6 +84,12 @@ static int epoll;
 
 static ssize_t receive_after_poll(void *bytes, size_t size) {
   raw_call(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, 0, 0, 0);
+  return read(current.fd, bytes, size);
+}
+
+static ssize_t receive_after_busy_poll(void *bytes, size_t size) {
+  while (!raw_call(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, (long)&(struct timespec){0}, 0, 0))
+    usleep(1000);
   return read(current.fd, bytes, size);
 }
 
@@ -94,6 +112,8 @@ static ssize_t receive_raw(void *bytes, size_t size) {
 }
 
 STEP(raw_poll) { receive_some = receive_after_poll; }
+
+STEP(raw_busy_poll) { receive_some = receive_after_busy_poll; }
 
 STEP(raw_select) { receive_some = receive_after_select; }
 

@@ -77,6 +77,30 @@ STEP(vfork) { vfork_onto(current.fd); }
 // With `cloexec` first, only the child's copy is inherited.
 STEP(vfork_dup2) { vfork_onto(SPARE_FD); }
 
+// As Python's subprocess does for `pass_fds`. The child closes all else first.
+STEP(vfork_setfd) {
+  char **argv = successor("resume", current.fd);
+  pid_t child = vfork();
+  if (child == 0) _exit(close_range(current.fd + 1, ~0U, 0) || fcntl(current.fd, F_SETFD, 0) ? 126 : execv(SELF, argv));
+  CHECK(child);
+  leave_it_to_the_child();
+}
+
+// The child shares this memory, and has descriptors of its own: it gives the socket's number to a pipe.
+STEP(vfork_idle) {
+  static volatile bool has_run;
+  char told = 0;
+  CHECK(pipe2(pipe_ends, O_NONBLOCK));
+  pid_t child = vfork();
+  if (child == 0) {
+    has_run = true;
+    _exit(dup2(pipe_ends[1], current.fd) < 0 || write(current.fd, "!", 1) != 1 || socket(AF_INET, SOCK_STREAM, 0) < 0);
+  }
+  CHECK(child);
+  if (!has_run) errx(1, "the child of vfork has memory of its own");
+  if (child_status() || read(pipe_ends[0], &told, 1) != 1 || told != '!') errx(1, "the child's byte missed its pipe");
+}
+
 STEP(posix_spawn) {
   if ((errno = posix_spawn(NULL, SELF, NULL, NULL, successor("resume", current.fd), environ))) err(1, "posix_spawn");
   leave_it_to_the_child();

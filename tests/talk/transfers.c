@@ -76,6 +76,16 @@ STEP(offer) {
   free(bytes);
 }
 
+// MILLISECONDS SIZE: makes one call, with that for its SO_SNDTIMEO.
+STEP(send_once) {
+  size_t milliseconds = next_number(), size = next_number();
+  struct timeval limit = {milliseconds / 1000, milliseconds % 1000 * 1000};
+  CHECK(setsockopt(current.fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit));
+  unsigned char *bytes = next_bytes(size);
+  current.sent += CHECK(send_some(bytes, size));
+  free(bytes);
+}
+
 // Expects the end of the stream.
 STEP(eof) {
   unsigned char byte;

@@ -9,7 +9,7 @@ use crate::config::{LaneChoice, Settings};
 fn every_setting_reaches_its_field_and_prints_back() {
     let file = "set lane RDMA\nset eager on\nset eager-wait 1s\nset zcopy-threshold 0\nset ring_size 2M\nset spin 0\n\
                 set switch-bytes 1G\nset switch-calls 3\nset switch-age 250us\nset handshake-timeout 1.5 s\n\
-                SET Locked-Memory 64 MiB\nset shared-memory 8m\nset tos 0x68";
+                SET Locked-Memory 64 MiB\nset shared-memory 8m\nset stall-time 3s\nset tos 0x68";
     let expected = Settings {
         lane: LaneChoice::Rdma,
         eager: true,
@@ -21,6 +21,7 @@ fn every_setting_reaches_its_field_and_prints_back() {
         switch_calls: 3,
         switch_age: Duration::from_micros(250),
         handshake_timeout: Duration::from_millis(1500),
+        stall_time: Some(Duration::from_secs(3)),
         locked_memory: Some(64 << 20),
         shared_memory: 8 << 20,
         tos: Some(0x68),

@@ -158,6 +158,10 @@ impl Monitor {
     }
 
     fn start() -> Result<Self> {
+        // Docker's filter does not allow userfaultfd, and another may kill for it.
+        if rustix::thread::secure_computing_mode() != Ok(rustix::thread::SecureComputingMode::Disabled) {
+            return Err(Errno(libc::EPERM));
+        }
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY;
         // SAFETY: it is used only to hear of changes, and never to serve a fault.
         let (faults, page) = (PrivateFd::open(|| unsafe { userfaultfd(flags) })?, memory::page_size());

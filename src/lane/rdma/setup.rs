@@ -60,7 +60,7 @@ impl<D: Device> Unconnected<D> {
 
     pub fn introduction(&self) -> Introduction {
         let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(self.memory.pinned());
-        let mut capabilities = Capabilities::COUNTS_TURNS;
+        let mut capabilities = Capabilities::COUNTS_TURNS | Capabilities::HEEDS_NOTICE;
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece);
         Introduction { ring: self.memory.remote(), queue_pair: self.device.number(), capabilities }
     }
@@ -72,6 +72,7 @@ impl<D: Device> Unconnected<D> {
         // SAFETY: the memory lives beside the rings.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
         let (identity, peer_identity) = (device.number().into(), peer.queue_pair.into());
+        let gives_notice = peer.capabilities.contains(Capabilities::HEEDS_NOTICE);
         Box::new(Rdma {
             credits: device.grant().receives,
             device,
@@ -80,7 +81,7 @@ impl<D: Device> Unconnected<D> {
             incoming,
             memory,
             peer,
-            traits: Traits { kind: &KIND, capacity, identity, peer_identity },
+            traits: Traits { kind: &KIND, capacity, identity, peer_identity, gives_notice },
             options,
             window: capacity,
             written: 0,

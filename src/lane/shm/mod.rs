@@ -25,7 +25,7 @@ use crate::wire::{Flags, Parting, Status};
 pub static KIND: Kind = Kind { name: "shm", is_immediate: true, has_zcopy: false, pins_memory: false };
 
 const STEP: usize = 32 << 10;
-const FRONT: usize = 8 << 10;
+const FRONT: usize = 4 << 10;
 /// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
 /// At 1 KiB, sends between distant cores are a third as fast.
 const WRITE_AHEAD: u64 = 256;
@@ -65,6 +65,7 @@ impl Shm {
             capacity: ring_size,
             identity: process::effective_uid().into(),
             peer_identity: peer.uid.into(),
+            gives_notice: false,
         };
         let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
         Ok(Self {

@@ -157,10 +157,8 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
             self.origin = self.written;
             // The next store of the offset makes it visible.
             self.ours.written.0.origin.store(self.origin, Relaxed);
-            self.rewind_at = self.written + FRONT as u64;
-        } else {
-            self.rewind_at = self.written + FRONT as u64 / 2;
         }
+        self.rewind_at = self.written + FRONT as u64;
     }
 
     /// Writes up to `len` bytes. `put` copies a count of them to a place in the ring.

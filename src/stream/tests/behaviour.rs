@@ -346,7 +346,7 @@ fn two_full_rings_are_no_deadlock_while_one_end_reads() {
 }
 
 #[test]
-fn leaving_an_shm_lane_needs_nothing_from_a_stopped_peer() {
+fn leaving_a_lane_needs_nothing_from_a_stopped_peer() {
     for heir in [Heir::Stranger, Heir::Holder, Heir::Nobody, Heir::Pinned] {
         let arrange = |plan: &mut Plan| {
             plan.ends[0].send_buffer = 2000;
@@ -357,7 +357,7 @@ fn leaving_an_shm_lane_needs_nothing_from_a_stopped_peer() {
             plan.ends[0].threads[0].extend(ops);
             plan.push(1, RECEIVE_ALL);
         };
-        simulate(&[Medium::Shm], arrange, |world| {
+        simulate(BOTH, arrange, |world| {
             assert!(world.hosts[0].releases == 1 && world.hosts[0].exited_at < Instant::default() + 4 * SECOND);
             assert!(world.ledger.accounts[1].saw_end && world.ledger.accounts[1].received == 220);
         });
@@ -413,4 +413,39 @@ fn an_unread_greeting_never_holds_a_small_message_for_long() {
         plan.push(0, Op::Receive(10));
     };
     simulate(BOTH, arrange, |world| assert!(world.longest_hold < SECOND / 30, "{:?}", world.longest_hold));
+}
+
+#[test]
+fn a_sender_that_leans_on_tcps_buffers_soon_gets_them() {
+    for pause in [3 * SECOND, SECOND / 200] {
+        let arrange = |plan: &mut Plan| {
+            for end in &mut plan.ends {
+                end.policy.stall_time = SECOND / 50;
+                end.send_buffer = 4000;
+            }
+            chat(plan, 1, Duration::ZERO);
+            plan.ends[0].threads[0].extend([Op::Sleep(SECOND), Op::ExpectLane, Op::Send(1500)]);
+            plan.push(1, Op::Sleep(SECOND));
+            plan.ends[1].threads[0].extend([Op::Sleep(pause), Op::Receive(1)].repeat(20));
+            plan.push(1, RECEIVE_ALL);
+        };
+        simulate(BOTH, arrange, |world| {
+            assert!(world.hosts[0].exited_at < Instant::default() + SECOND + SECOND / 20);
+            assert!(world.ledger.accounts[1].saw_end && world.ledger.accounts[1].received == 1700);
+        });
+    }
+}
+
+#[test]
+fn bytes_count_for_tcp_only_if_it_has_had_them_though_the_peer_is_gone() {
+    let arrange = |plan: &mut Plan| {
+        plan.faults.push((Cue::At(2 * SECOND), 1, Fault::Kill));
+        chat(plan, 1, Duration::ZERO);
+        plan.ends[0].threads[0].extend([Op::Sleep(SECOND), Op::ExpectLane, Op::Send(10), RECEIVE_ALL]);
+        plan.ends[1].threads[0].extend([Op::Receive(10), Op::Sleep(5 * SECOND)]);
+    };
+    simulate(BOTH, arrange, |world| {
+        let after_seal = world.hosts[0].socket.end().written - Record::LEN as u64;
+        assert!(world.hosts[0].stream.counts().0.tcp <= after_seal);
+    });
 }

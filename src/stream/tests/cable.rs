@@ -11,6 +11,7 @@ use crate::lane::Lane;
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
+use crate::wire::rdma::Capabilities;
 
 /// Who an impostor is, as a lane sees it. The two ends are 0 and 1.
 const RELAY: usize = 2;
@@ -82,7 +83,7 @@ pub struct Hardware {
     pub medium: Medium,
     pub cards: [Card; 2],
     pub ring_sizes: [usize; 2],
-    /// Whether both ends of an shm lane can part quietly. One of an older release cannot.
+    /// Whether an end can leave the lane with no answer from its peer. One of an older release cannot.
     pub parts_quietly: bool,
 }
 
@@ -111,7 +112,8 @@ impl Cable {
         let ends = [0, 1].map(end);
         let introductions = ends.each_ref().map(|(_, end)| end.introduction());
         let ends = ends.map(|(side, end)| {
-            let peer = Introduction { queue_pair: peer_of(side) as u32, ..introductions[1 - side] };
+            let mut peer = Introduction { queue_pair: peer_of(side) as u32, ..introductions[1 - side] };
+            peer.capabilities.set(Capabilities::HEEDS_NOTICE, parts_quietly);
             end.connect(peer, Arc::default(), SETUP_TIME)
         });
         (cable, ends)

@@ -111,6 +111,15 @@ impl Host {
                 }
             }),
         };
+        let result = match result {
+            Ok(Progress { wait: Some(Wait::Transfer(_)), .. }) if terms.1 == Caller::NonBlocking => {
+                let wait = self.call(|stream, kernel| stream.hurry(kernel, receiver));
+                let limit = self.socket.now() + self.policy.stall_time / 4;
+                assert!(wait.deadline().is_some_and(|until| until <= limit), "a call that must not block waits long");
+                Ok(Progress::waiting(wait))
+            }
+            result => result,
+        };
         trace!("    receive {} {terms:?}: {result:?}", into.remaining());
         self.is_receiving = receiver.has_begun();
         let was_promised = self.take_promise(Events::IN);

@@ -28,6 +28,7 @@ mod relay;
 mod schedules;
 mod shm;
 mod tcp;
+mod waits;
 mod world;
 
 thread_local! {

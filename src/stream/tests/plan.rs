@@ -77,6 +77,7 @@ impl Plan {
                 start: Start::Eager,
                 first_wait: Duration::from_millis(50),
                 drain_wait: Duration::from_millis(25),
+                stall_time: Duration::from_secs(1),
                 handshake_timeout: Duration::from_secs(5),
                 ring_size: random.pick(&[64, 128, 512]),
                 switch_bytes: random.pick(&[1, 100, 500]),
@@ -93,14 +94,16 @@ impl Plan {
 
     pub fn random(random: &mut Random) -> Self {
         let kind = random.pick(&[Medium::Shm, Medium::Rdma]);
-        let starts =
-            [(); 2].map(|()| random.pick(&[Start::Lazy, Start::Lazy, Start::Eager, Start::Eager, Start::Required]));
+        let starts = [(); 2].map(|()| {
+            random.pick(&[Start::Lazy, Start::Lazy, Start::Alert, Start::Eager, Start::Eager, Start::Required])
+        });
         let mut plan = Self::blank(random, kind);
         plan.set_starts(starts);
         plan.parts_quietly = !random.one_in(3);
         plan.ends[random.below(2)].is_plain = random.one_in(30);
         for End { policy, .. } in plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required) {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));
+            policy.stall_time = Duration::from_millis(random.pick(&[20, 1000]));
             policy.handshake_timeout = Duration::from_millis(random.pick(&[20, 5000, 5000]));
         }
         plan.add_conversation(random);

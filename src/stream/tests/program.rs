@@ -218,7 +218,8 @@ impl Thread {
             let most = count.min(1024);
             let len = if random.one_in(2) { most } else { random.size(most) };
             let header = if random.one_in(4) { random.size(len.min(16)) } else { 0 };
-            let terms = random.pick(&[(libc::MSG_PEEK, Caller::Blocking), (0, Caller::Asynchronous)]);
+            let terms =
+                random.pick(&[(libc::MSG_PEEK, Caller::Blocking), (0, Caller::Asynchronous), (0, Caller::NonBlocking)]);
             let terms = if random.one_in(4) { terms } else { (0, Caller::Blocking) };
             self.claim_buffer();
             self.receive = ReceiveCall { receiver: Receiver::default(), terms, lens: [header, len - header] };

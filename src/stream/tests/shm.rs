@@ -31,7 +31,8 @@ struct Model {
 }
 
 pub fn end(cable: Cable, side: usize, peer: usize, capacity: usize, parts_quietly: bool) -> Box<dyn Lane> {
-    let traits = Traits { kind: &crate::lane::shm::KIND, capacity, identity: side as u64, peer_identity: peer as u64 };
+    let [identity, peer_identity] = [side as u64, peer as u64];
+    let traits = Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, gives_notice: false };
     Box::new(Model { cable, side, traits, parts_quietly })
 }
 

@@ -14,6 +14,7 @@ use super::program::Thread;
 use super::random::Random;
 use super::relay::Relay;
 use super::tcp::{Network, Socket};
+use super::waits::check_independence;
 use crate::stream::loans::Offer;
 use crate::stream::{Receiving, Start};
 use crate::sys::clock::Instant;
@@ -61,6 +62,7 @@ pub struct World {
     cables: Vec<Cable>,
     relays: Vec<Relay>,
     relays_next: bool,
+    has_lane_failed: bool,
     cut_until: Instant,
     lane_delayed_until: Instant,
     faults: VecDeque<(Cue, usize, Fault)>,
@@ -102,6 +104,7 @@ impl World {
             held_since: [None; 2],
             relays: Vec::new(),
             relays_next: false,
+            has_lane_failed: false,
             cut_until: Instant::default(),
             lane_delayed_until: Instant::default(),
             faults: plan.faults.iter().copied().collect(),
@@ -133,7 +136,10 @@ impl World {
             self.probe_sleepers();
             match self.list_actions(actions) {
                 _ if !actions.is_empty() => self.now(),
-                Some(next) => next,
+                Some(next) => {
+                    self.check_waits();
+                    next
+                }
                 None => return false,
             }
         } else {
@@ -270,6 +276,17 @@ impl World {
         }
     }
 
+    /// With a failed lane, or a peer of an older release, leaving needs the peer's marker.
+    fn check_waits(&self) {
+        let (now, network) = (self.now(), self.network.borrow());
+        let is_prompt = network.ends.iter().all(|end| end.delayed_until <= now) && self.lane_delayed_until <= now;
+        for side in (0..2).filter(|_| is_prompt && self.hardware.parts_quietly && !self.has_lane_failed) {
+            if self.hosts[side].stopped_until <= now && self.hosts[1 - side].stopped_until > now {
+                check_independence(&self.hosts[side]);
+            }
+        }
+    }
+
     fn strike_due_faults(&mut self) {
         let now = self.now();
         while let Some((cue, side, fault)) = self.faults.front_mut() {
@@ -296,6 +313,8 @@ impl World {
         let now = self.now();
         let host = &mut self.hosts[side];
         let can_act = host.is_driven() && host.stopped_until <= now;
+        self.has_lane_failed |=
+            matches!(fault, Fault::Cut(_) | Fault::Unplug | Fault::Corrupt | Fault::Relay | Fault::Kill);
         match fault {
             Fault::Cut(span) => self.cut_until = now + span,
             Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),

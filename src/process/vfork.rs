@@ -1,0 +1,99 @@
+//! vfork. The calling thread stands still until the child has gone, so another serves the child meanwhile.
+
+use std::cell::Cell;
+
+use zerocopy::IntoBytes;
+
+use super::bare;
+use super::fork::has_managed_connections;
+use crate::connection::vforked::EscapeRequest;
+use crate::connection::{Connection, Handle};
+use crate::socket::{escape, quiesce};
+use crate::sys::fd::Fd;
+use crate::sys::own_thread::OwnThread;
+use crate::sys::poll::{Events, PollEntry};
+use crate::sys::private::PrivateFd;
+use crate::sys::thread::{Section, Thread};
+use crate::sys::{Errno, Result, fd, net, poll};
+use crate::wire::Reason;
+
+struct Helper {
+    thread: OwnThread,
+    /// The child's end, and the thread's.
+    line: [PrivateFd; 2],
+}
+
+thread_local! {
+    /// Where the call returns to. The child overwrites the stack, so it cannot be kept there.
+    static CALLER: Cell<usize> = const { Cell::new(0) };
+    /// It has no destructor, which would be registered through malloc.
+    static HELPER: Cell<Option<std::mem::ManuallyDrop<Helper>>> = const { Cell::new(None) };
+}
+
+impl Helper {
+    fn start() -> Result<Self> {
+        // The hooks would take the child for one of those, and never ask.
+        if bare::may_exist() {
+            return Err(Errno(libc::EBUSY));
+        }
+        let _section = Section::enter();
+        let [childs, own] = net::unix_pair()?;
+        let line = [PrivateFd::duplicate(childs.get())?, PrivateFd::duplicate(own.get())?];
+        let own = line[1].get();
+        Ok(Self { thread: OwnThread::spawn(c"sidelane-vfork", move || serve(own))?, line })
+    }
+
+    fn stop(self) {
+        let _section = Section::enter();
+        // Closing would not do, since a child's child may have both ends.
+        self.thread.join(|| _ = net::shutdown(self.line[1].get(), libc::SHUT_RDWR));
+    }
+}
+
+fn serve(line: Fd) {
+    let mut request = EscapeRequest::default();
+    loop {
+        let _ = poll::wait(&mut [PollEntry::new(line, Events::IN)], None);
+        match net::receive(line, request.as_mut_bytes()) {
+            Err(Errno::AGAIN) => continue,
+            Ok(len) if len == size_of::<EscapeRequest>() => {}
+            _ => return,
+        }
+        let is_meant = |handle: &Handle| handle.lock().is_some_and(|it| fd::inode(it.socket()) == Some(request.inode));
+        let handle = Handle::at(request.index as u32).filter(is_meant);
+        handle.inspect(|&handle| escape::release(handle, Reason::Exec, Connection::escape));
+        if handle.and_then(Handle::lock).is_none_or(|locked| net::send_descriptor(line, locked.socket()).is_err()) {
+            let _ = net::send(line, &[0]);
+        }
+    }
+}
+
+/// vfork is about to be called, and to return to `caller`. Returns whether it must return to [`finish`] instead.
+pub fn prepare(caller: usize) -> bool {
+    if !quiesce::is_at_work() || Thread::current().vfork_line.get().is_some() {
+        return false;
+    }
+    let errno = Errno::last();
+    escape::escape_inherited();
+    let helper = has_managed_connections().then(Helper::start).transpose().unwrap_or_else(|_| {
+        escape::escape_open(Reason::NoResources);
+        None
+    });
+    Thread::current().vfork_line.set(Some(helper.as_ref().map_or(Fd::NONE, |helper| helper.line[0].get())));
+    HELPER.set(helper.map(std::mem::ManuallyDrop::new));
+    CALLER.set(caller);
+    errno.set();
+    true
+}
+
+/// vfork has returned, in the child or in the parent. Gives the address to go on at.
+pub fn finish(is_child: bool) -> usize {
+    let (caller, errno) = (CALLER.get(), Errno::last());
+    if !is_child {
+        let helper = HELPER.take();
+        Thread::current().vfork_line.set(None);
+        helper.map(std::mem::ManuallyDrop::into_inner).into_iter().for_each(Helper::stop);
+        errno.set();
+    }
+    caller
+}

@@ -1,0 +1,56 @@
+//! No new way to wait: a close or a release waits for a stopped peer only in the cases that docs/guarantees.md names.
+
+use std::time::Duration;
+
+use super::cable::Medium;
+use super::host::{Heir, Host, Stage};
+use super::plan::{Cue, Fault, Plan};
+use super::program::{Op, RECEIVE_ALL};
+use super::schedules::for_each_seed;
+use super::world::World;
+use crate::stream::Receiving;
+use crate::wire::{Flags, Reason};
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Call this when time is about to pass, with the peer stopped and the network sound.
+pub fn check_independence(host: &Host) {
+    let stream = &host.stream;
+    let excuses = [
+        // The kernel's buffers are full, so on TCP the send would have waited.
+        !stream.spool.is_empty() && !stream.is_parting(),
+        // Bytes or an end are unread, and must come again by TCP.
+        matches!(stream.receiving, Receiving::Skipping(_)),
+        // The peer was stopped in the middle of its own switch or hand-back.
+        stream.exchange.is_some() && !(stream.peer_flags() & stream.our_flags()).contains(Flags::LIVE),
+        stream.peer_flags().intersects(Flags::PARTING | Flags::LEFT),
+        // The peer's disconnection has overtaken its device's last acknowledgement.
+        stream.reason() == Some(Reason::LinkDown),
+        // This end has been stopped too, and may have missed the time in which its notice counts.
+        stream.our_flags().contains(Flags::PARTING) && host.stopped_until != Default::default(),
+        // First bytes wait for a lane, as the user has asked.
+        stream.policy.start.holds_first_bytes() && stream.best_lane().is_none(),
+    ];
+    let is_waiting = matches!(host.stage, Stage::Releasing(_) | Stage::Closing);
+    assert!(!is_waiting || excuses.contains(&true), "a wait for a stopped peer: {host}");
+}
+
+#[test]
+fn a_peer_that_stops_at_any_step_holds_up_no_release_and_misses_no_byte() {
+    const STEPS: u64 = 150;
+    for_each_seed(STEPS * 16, |mut random| {
+        let step = (random.0 % STEPS) as usize;
+        let (kind, side) = (random.pick(&[Medium::Shm, Medium::Rdma]), random.below(2));
+        let release = Fault::Release(random.pick(&[Heir::Stranger, Heir::Holder, Heir::Nobody]), Reason::Exec);
+        let mut plan = Plan::blank(&mut random, kind);
+        plan.faults.extend([(Cue::Steps(step), 1 - side, Fault::Stop(MINUTE)), (Cue::Steps(4), side, release)]);
+        for size in [10, 200, 1] {
+            plan.say(0, size);
+            plan.say(1, size);
+        }
+        plan.push(0, Op::Shutdown(libc::SHUT_WR));
+        plan.push(1, RECEIVE_ALL);
+        let world = World::run(&plan, random);
+        assert!(world.ledger.accounts.iter().all(|account| account.received == 211 && !account.saw_reset));
+    });
+}
