@@ -137,6 +137,11 @@ impl Stream {
 
     fn send_by_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
         let sent = kernel.send(from, flags);
+        if sent == Err(Errno::CONNRESET) && self.receiving == Receiving::Lane {
+            // Our own marker may have drawn it just now. That is settled where records are read.
+            self.latch(Errno::CONNRESET);
+            return self.send_otherwise(kernel, from, flags);
+        }
         if from.remaining() != 0 {
             self.note_refusal();
         }

@@ -81,7 +81,9 @@ impl Stream {
         } else if self.lacks_required_lane() && !self.search.is_over() {
             return self.fail_required(kernel, reason);
         }
-        self.spool.owes_room = self.has_own_room() && !self.errors.hides_reset;
+        // A send that has only made an offer so far may still need the room that poll showed it.
+        let is_offering = self.is_live() && self.loans.offer != Offer::None;
+        self.spool.owes_room = (is_offering || self.has_own_room()) && !self.errors.hides_reset;
         self.forgive_failures();
         if self.gives_notice() {
             self.begin_parting(kernel, reason);

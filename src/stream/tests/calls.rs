@@ -55,7 +55,11 @@ impl Host {
             }),
         };
         trace!("    send {}: {result:?}", bytes.len());
-        let was_promised = self.take_promise(Events::OUT) && !is_unseen && !was_lending;
+        let was_promised = self.take_promise(Events::OUT) && !is_unseen;
+        if was_promised && matches!(result, Ok(Progress { count: 0, wait: Some(wait) }) if wait.is_loan()) {
+            // An offer uses no room up.
+            self.promised |= Events::OUT;
+        }
         assert!(!is_refusal(result) || !was_promised, "a change of state took back what poll had promised");
         match result {
             Ok(Progress { count, wait }) => {
