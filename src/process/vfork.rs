@@ -8,6 +8,7 @@ use super::bare;
 use super::fork::has_managed_connections;
 use crate::connection::vforked::EscapeRequest;
 use crate::connection::{Connection, Handle};
+use crate::device::verbs::monitor::KeepReader;
 use crate::socket::{escape, quiesce};
 use crate::sys::fd::Fd;
 use crate::sys::own_thread::OwnThread;
@@ -21,6 +22,7 @@ struct Helper {
     thread: OwnThread,
     /// The child's end, and the thread's.
     line: [PrivateFd; 2],
+    _reader: KeepReader,
 }
 
 thread_local! {
@@ -40,7 +42,8 @@ impl Helper {
         let [childs, own] = net::unix_pair()?;
         let line = [PrivateFd::duplicate(childs.get())?, PrivateFd::duplicate(own.get())?];
         let own = line[1].get();
-        Ok(Self { thread: OwnThread::spawn(c"sidelane-vfork", move || serve(own))?, line })
+        let thread = OwnThread::spawn(c"sidelane-vfork", move || serve(own))?;
+        Ok(Self { thread, line, _reader: KeepReader::begin() })
     }
 
     fn stop(self) {

@@ -7,8 +7,8 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
@@ -103,16 +103,37 @@ enum Current {
 static CURRENT: Lock<Current> = Lock::new(Current::None);
 /// Whether `CURRENT` may have a monitor. It only saves work.
 static MAY_RUN: AtomicBool = AtomicBool::new(false);
+/// How many values of [`KeepReader`] exist. It grows only under `LIBRARY`.
+static KEEPERS: AtomicU32 = AtomicU32::new(0);
+
+/// Keeps the reader running while a child that waits for this process has a copy of its descriptor. That copy would
+/// keep the monitoring alive, and the next munmap would wait for the child.
+pub struct KeepReader(());
+
+impl KeepReader {
+    pub fn begin() -> Self {
+        let (_section, _library) = (Section::enter(), LIBRARY.lock());
+        KEEPERS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for KeepReader {
+    fn drop(&mut self) {
+        KEEPERS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// A forked child's memory is not monitored, and it has no reader.
 pub(crate) fn forget_in_child() {
+    KEEPERS.store(0, Relaxed);
     let mut current = CURRENT.lock();
     if let Current::Running(_) = *current {
         std::mem::forget(std::mem::replace(&mut *current, Current::None));
     }
 }
 
-/// Ends the reader, unless a lane still uses it.
+/// Ends the reader, unless a lane or a [`KeepReader`] still needs it.
 pub fn stop_if_unused() {
     if !MAY_RUN.load(Relaxed) {
         return;
@@ -121,7 +142,9 @@ pub fn stop_if_unused() {
     let _library = LIBRARY.lock();
     let mut current = CURRENT.lock();
     *current = match std::mem::replace(&mut *current, Current::None) {
-        Current::Running(monitor) => Arc::try_unwrap(monitor).map_or_else(Current::Running, Monitor::stop),
+        Current::Running(monitor) if KEEPERS.load(Relaxed) == 0 => {
+            Arc::try_unwrap(monitor).map_or_else(Current::Running, Monitor::stop)
+        }
         other => other,
     };
 }
