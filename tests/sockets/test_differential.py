@@ -7,7 +7,7 @@ import re
 import pytest
 
 from harness import ROOT, Mode, NotOnLane
-from harness.variants import ON_SHM
+from harness.variants import ON_SHM, Variant
 
 SOURCES = sorted((ROOT / "tests/differential/cases").glob("*.c"))
 CASES = [
@@ -18,17 +18,20 @@ CASES = [
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", "8")))
 
 
-def assert_traces_agree(bed, address, case):
+def assert_traces_agree(bed, address, case, settings=None):
     """Both ends are in one process, so both runs use the server's host and its kernel."""
     on_tcp = bed.server.run(f"differential tcp {address} {case}", Mode.PLAIN).stdout
     assert on_tcp, "the case shows nothing"
     env = {"SIDELANE_LANE": bed.lane} if bed.lane == "rdma" or not bed.variant.value else {}
     kind = "churn" if bed.variant.has_churn else "lane"
-    run = bed.start_both_ends(f"differential {kind} {address} {case}", env)
+    run = bed.start_both_ends(f"differential {kind} {address} {case}", env | (settings or {}))
     status = run.status(bed.server.seconds)
     difference = difflib.unified_diff(on_tcp.splitlines(), run.stdout.splitlines(), "tcp", bed.lane, lineterm="", n=6)
     if lines := list(difference):
         pytest.fail("\n".join(["the traces differ", *lines[:60], run.stderr]), pytrace=False)
+    if bed.variant is Variant.DEFAULT and not settings and "went back to TCP" in run.stderr:
+        # With no options, a case that keeps a ring full is handed back. Nothing else may cost it the lane.
+        return assert_traces_agree(bed, address, case, {"SIDELANE_STALL_TIME": "1s"})
     assert status == 0, run.stderr
     if not bed.variant.has_churn:
         assert bed.lane in {line["lane"] for line in bed.server.report()}
