@@ -292,7 +292,7 @@ impl<P: Peer> Subject<P> {
         }
     }
 
-    /// Whatever the peer has done, a close ends though it says no more.
+    /// Whatever the peer has done, a close ends though it says no more, unless that would lose bytes.
     pub fn expect_close_to_end(mut self) {
         self.socket.room = usize::MAX;
         self.step(Step::Close);
@@ -303,6 +303,7 @@ impl<P: Peer> Subject<P> {
             }
             self.step(Step::Wait(5000));
         }
-        panic!("the close never ends");
+        // Only the marker that follows a notice says where accepted bytes must be sent again from, if the lane cannot take them.
+        assert!(self.stream.awaits_marker_to_resend(), "the close never ends");
     }
 }

@@ -226,7 +226,9 @@ impl Stream {
     pub(super) fn ending_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         let is_closing = self.is_closing();
         let Some(timer) = self.ending.timer().filter(|timer| now >= timer.until) else { return };
-        if self.sending != Sending::Tcp {
+        if is_closing && matches!(self.sending, Sending::Parting(_)) && self.spool.is_empty() {
+            return self.ending.stop_waiting();
+        } else if self.sending != Sending::Tcp {
             timer.since = now;
             timer.until = now + self.policy.handshake_timeout;
             return self.give_up(kernel, Reason::Stalled);
@@ -250,7 +252,7 @@ impl Stream {
         if !self.is_closing() {
             return;
         }
-        if self.is_live() {
+        if self.is_live() || self.return_spool_to_lane() {
             return self.close_lane(kernel);
         }
         if self.sending == Sending::Tcp && !self.search.is_over() {
@@ -286,6 +288,7 @@ impl Stream {
             self.start_link_check(kernel);
         } else if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
             self.settle_zcopy();
+            self.discard_spool();
             self.lane = None;
             self.end_search();
             self.sending = Sending::Tcp;

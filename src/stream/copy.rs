@@ -156,7 +156,7 @@ impl Stream {
     }
 
     fn send_to_spool(&mut self, from: &mut Source) -> Result<usize> {
-        let held = if self.is_holding() { self.spool.room() } else { 0 };
+        let held = if self.is_holding() { self.spool.room() } else { self.room_while_parting() };
         let room = if self.spool.owes_room { held.max(self.promised_room()) } else { held };
         if from.is_null() && room != 0 {
             return Err(Errno::FAULT);

@@ -251,7 +251,7 @@ impl Stream {
     }
 
     /// Recalled bytes that never reach TCP count for the lane again.
-    fn discard_spool(&mut self) {
+    pub(super) fn discard_spool(&mut self) {
         let recalled = self.exchange.as_ref().map_or(0, |exchange| exchange.recalled.end - exchange.recalled.start);
         self.totals.sent.shift_to_lane(self.spool.bytes.len().min(recalled as usize));
         self.spool.bytes.clear();

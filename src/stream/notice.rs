@@ -9,6 +9,7 @@
 
 use super::switch::{SEAL_WAIT, SEAL_WINDOW};
 use super::{Kernel, Sending, Stream};
+use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::wire::{Flags, Reason};
 
@@ -29,6 +30,18 @@ impl Stream {
 
     pub(super) fn is_parting(&self) -> bool {
         matches!(self.sending, Sending::Parting(_))
+    }
+
+    /// A peer that has given notice may stop before its marker, so meanwhile the spool takes what the ring would have.
+    pub(super) fn room_while_parting(&self) -> usize {
+        let is_waiting = self.sending == Sending::Parting(Notice::Withheld);
+        let limit = if is_waiting { self.policy.ring_size.min(self.spool.send_limit) } else { 0 };
+        limit.saturating_sub(self.spool.bytes.len())
+    }
+
+    /// Whether accepted bytes cannot go on until the peer, which has given notice, writes its marker.
+    pub fn awaits_marker_to_resend(&self) -> bool {
+        self.sending == Sending::Parting(Notice::Withheld) && !self.spool.is_empty()
     }
 
     pub(super) fn notice_deadline(&self) -> Option<Instant> {
@@ -74,8 +87,28 @@ impl Stream {
         }
     }
 
+    /// The peer has given notice, and may have stopped before its marker. Until it stops the lane, a close can still go
+    /// that way. Returns whether the lane has all that the spool holds.
+    pub(super) fn return_spool_to_lane(&mut self) -> bool {
+        let (Sending::Parting(Notice::Withheld), Some(lane), Some(exchange)) =
+            (self.sending, &mut self.lane, &mut self.exchange)
+        else {
+            return false;
+        };
+        if lane.zcopy().is_some_and(|zcopy| zcopy.is_reading_offers()) {
+            return false;
+        }
+        let (consumed, held) = lane.unconsumed();
+        let had = (consumed + held as u64 - exchange.recalled.start) as usize;
+        let rest = self.spool.bytes.as_slice().get(had..).unwrap_or_default();
+        let count = lane.write(&mut Source::new(rest));
+        exchange.recalled.end += count as u64;
+        count == rest.len()
+    }
+
     /// Puts the marker in front of what was recalled.
     fn end_parting(&mut self, kernel: &mut dyn Kernel, is_final: bool) {
+        self.spool.owes_room |= self.has_own_room();
         let Some(exchange) = &mut self.exchange else { return };
         if exchange.has_unseen_reader && !is_final {
             return self.abort(kernel, Reason::UntrackedIo);
@@ -91,6 +124,7 @@ impl Stream {
 
     /// The peer's marker has come. `repeated` is how many of the recalled bytes it has had, if it has said so sensibly.
     pub(super) fn answer_marker(&mut self, kernel: &mut dyn Kernel, is_final: bool, repeated: Option<usize>) {
+        self.spool.owes_room |= self.is_parting() && self.has_own_room();
         match (self.is_parting(), is_final, repeated, &mut self.exchange) {
             (true, true, Some(repeated), Some(exchange)) => {
                 exchange.ours.flags |= Flags::LEFT;

@@ -78,6 +78,7 @@ impl Stream {
                 self.loans.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable())
             }
             Sending::Holding | Sending::Sealed => self.spool.owes_room || self.spool.room() >= self.promised_room(),
+            Sending::Parting(_) if self.room_while_parting() >= self.promised_room() => true,
             Sending::Tcp | Sending::Parting(_) => self.spool.owes_room || self.errors.hides_reset,
         }
     }

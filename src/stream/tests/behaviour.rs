@@ -271,6 +271,28 @@ fn a_close_on_the_lane_needs_nothing_from_a_stopped_peer() {
 }
 
 #[test]
+fn a_close_needs_nothing_from_a_peer_that_has_stopped_after_giving_notice() {
+    for (before, after) in [(0, 0), (10, 0), (0, 10), (20, 20)] {
+        let arrange = |plan: &mut Plan| {
+            plan.faults.push((Cue::At(2 * SECOND), 1, Fault::DelayLane(SECOND / 1000)));
+            plan.faults.push((Cue::Steps(0), 1, Fault::HandBack(Reason::Idle)));
+            plan.faults.push((Cue::Notice, 1, Fault::Stop(60 * SECOND)));
+            chat(plan, 1, Duration::ZERO);
+            let send = |count| (count != 0).then_some(Op::Send(count));
+            let ops = [Some(Op::Sleep(SECOND)), send(before), Some(Op::Sleep(2 * SECOND)), send(after)];
+            plan.ends[0].threads[0].extend(ops.into_iter().flatten());
+            plan.ends[1].threads[0].extend([Op::Sleep(5 * SECOND), RECEIVE_ALL]);
+        };
+        simulate(&[Medium::Rdma], arrange, |world| {
+            assert!(world.hosts[0].exited_at < Instant::default() + 4 * SECOND);
+            assert!(world.hosts[1].stopped_until > Instant::default() + 60 * SECOND);
+            let reader = world.ledger.accounts[1];
+            assert!(reader.saw_end && !reader.saw_reset && reader.received == 200 + before + after, "{reader:?}");
+        });
+    }
+}
+
+#[test]
 fn a_close_with_bytes_unread_resets_the_peer() {
     let arrange = |plan: &mut Plan| {
         plan.ends[0].threads[0].extend([Op::Send(10), RECEIVE_ALL]);

@@ -46,6 +46,8 @@ pub enum Cue {
     Lane,
     /// Both sides are on the lane.
     Live,
+    /// The fault's side has given notice, and has yet to write its marker.
+    Notice,
 }
 
 #[derive(Clone, Debug)]
@@ -123,6 +125,7 @@ impl Plan {
             let cue = match random.below(8) {
                 0 | 1 => Cue::Lane,
                 2 if kind == Medium::Rdma && random.one_in(2) => Cue::Offer,
+                2 if kind == Medium::Rdma && random.one_in(4) => Cue::Notice,
                 2 => Cue::Live,
                 3..=5 => Cue::Steps(random.below(8)),
                 _ => Cue::Steps(random.size(100)),

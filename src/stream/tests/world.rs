@@ -295,6 +295,7 @@ impl World {
                 _ if !self.network.borrow().connected => false,
                 Cue::Steps(steps) => steps.checked_sub(1).map(|rest| *steps = rest).is_none(),
                 Cue::Offer => self.hosts[*side].stream.loans.offer == Offer::Open,
+                Cue::Notice => self.hosts[*side].stream.notice_deadline().is_some(),
                 Cue::Lane => self.hosts[*side].cable.is_some(),
                 Cue::Live => self.hosts.iter().all(|host| host.stream.is_live()),
             };
