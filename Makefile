@@ -7,16 +7,18 @@ LINTERS := target/venv/bin
 DENY_VERSION := 0.20.2
 DENY_ROOT := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sidelane-tools/cargo-deny-$(DENY_VERSION)
 SHELL_SCRIPTS := .ci/run scripts/install-packages scripts/in-fresh-debian scripts/run-tests packaging/build-deb
-SHELL_SCRIPTS += $(wildcard tests/lab/* tests/programs/*.sh)
+SHELL_SCRIPTS += tests/card/run $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
 TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
 TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
-BENCH_PROGRAMS := $(addprefix target/bench/,pair calls burst reqrep libsmc.so smc-eid)
+CARD := $(addprefix target/tests/,card-fabric libcard.so)
+TEST_PROGRAMS += $(CARD) target/tests/verbs-check
+BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
 
-.PHONY: build build-churn test test-quick test-churn test-delivery test-programs lint demo demo-rdma bench bench-hosts plots clean
+.PHONY: build build-churn test test-quick test-churn test-delivery test-programs card lint demo demo-rdma bench bench-hosts plots clean
 # Package installs take turns, and cargo already uses every core.
 .NOTPARALLEL:
 
@@ -52,6 +54,8 @@ build-churn: packages-build
 	install -D -m 644 target/churn/libsidelane.so target/tests/libsidelane-churn.so
 
 test-programs: build build-churn packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
+
+card: packages-build $(CARD)
 
 lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	cargo fmt --all --check
@@ -106,7 +110,7 @@ target/tests target/bench:
 	mkdir -p $@
 
 target/tests/%: tests/programs/%.c | target/tests
-	$(CC) $(TEST_CFLAGS) $< -o $@
+	$(CC) $(TEST_CFLAGS) $< $(LDLIBS) -o $@
 
 target/tests/lib%.so: tests/programs/%.c | target/tests
 	$(CC) $(TEST_CFLAGS) -DAS_LIBRARY -shared -fPIC $< -o $@
@@ -120,6 +124,17 @@ target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
 $(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
+
+target/tests/card-fabric: $(wildcard tests/card/*.[ch]) | target/tests
+	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@
+
+# One file stands in for both libraries.
+target/tests/libcard.so: $(wildcard tests/card/library/*) tests/card/fabric.h tests/card/shared.c | target/tests
+	$(CC) $(TEST_CFLAGS) -O2 -flto -shared -fPIC $(filter %.c,$^) -o $@ \
+	  -Wl,-soname,libibverbs.so.1,-Bsymbolic,--version-script,tests/card/library/exports.map
+
+target/tests/verbs-check target/bench/bare-verbs: tests/programs/verbs.h
+target/tests/verbs-check target/bench/bare-verbs: LDLIBS := -lrdmacm -libverbs
 
 # talk under a sanitizer.
 target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests

@@ -7,7 +7,7 @@ import platform
 import sys
 from fnmatch import fnmatch
 
-from harness import Lab, staged
+from harness import CARDS, Lab, staged
 
 from . import table
 from .model import Row
@@ -17,6 +17,8 @@ from .runner import RunFailed, compare
 LAB_NOTE = """
 The rdma and sdp rows run on Soft-RoCE between two emulated guests. That is RDMA done in software,
 and slower than TCP: it shows that the lane works, and says nothing about hardware."""
+CARD_NOTE = """
+The card rows are modelled. No card has run them: see docs/cards.md for what the model assumes and leaves out."""
 
 
 def parse_arguments() -> tuple[list[Row], int]:
@@ -46,8 +48,10 @@ def main() -> int:
             except RunFailed as failure:
                 failures.append(failure)
                 print(table.cells(row.name, row.title, "failed"), flush=True)
-    if any(row.lane == "rdma" for row in rows):
+    if any(row.bed == "rdma" for row in rows):
         print(LAB_NOTE)
+    if any(row.bed in CARDS for row in rows):
+        print(CARD_NOTE)
     for reason in failures:
         print(f"\n{reason}", file=sys.stderr)
     return 1 if failures else 0

@@ -48,7 +48,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Row:
-    name: str  # It starts with the lane, or with "sdp" for the table of zero copy on rdma.
+    name: str  # It starts with the lane, with "sdp" for zero copy on rdma, or with "card" and the model's profile.
     title: str
     unit: Unit
     measure: Measure
@@ -56,5 +56,6 @@ class Row:
     peers: tuple[Side, ...]
 
     @property
-    def lane(self) -> str:
-        return "shm" if self.name.startswith("shm-") else "rdma"
+    def bed(self) -> str:
+        kind, second, *_ = self.name.split("-")
+        return {"shm": "shm", "card": second}.get(kind, "rdma")

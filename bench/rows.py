@@ -6,7 +6,7 @@ from functools import partial
 from harness import KIB, MIB, Mode
 from harness.workloads import iperf3, netpipe
 
-from . import costs, sdp, speeds
+from . import card, costs, sdp, speeds
 from .model import Better, Measure, Path, Row, Side, Unit
 
 TIME = Unit("µs", Better.LESS)
@@ -67,8 +67,36 @@ def sdp_row(name: str, title: str, measure: Measure, *peers: Side, verbs_target:
     return Row(f"sdp-{name}", title, THROUGHPUT, measure, EAGER, (*peers, bare))
 
 
+def size_name(size: int) -> str:
+    return f"{size // MIB}m" if size >= MIB else f"{size // KIB}k" if size >= KIB else str(size)
+
+
+def card_rows(profile: str) -> list[Row]:
+    def row(name: str, title: str, unit: Unit, measure: Measure, *peers: Side, ours: Side = EAGER) -> Row:
+        return Row(f"card-{profile}-{name}", title, unit, measure, ours, peers)
+
+    def bare(target: str, work: str, size: int = speeds.MESSAGE) -> Side:
+        return Side("bare verbs", Mode.PLAIN, measure=partial(card.bare, work=work, size=size), target=target)
+
+    def stream(size: int, target: str) -> Row:
+        measure = partial(card.ours, work="stream", size=size)
+        return row(size_name(size), f"{size:,} B writes", THROUGHPUT, measure, bare(target, "stream", size))
+
+    bcopy = replace(EAGER, name="bcopy only", measure=partial(card.copying, threshold="0"), target="10x")
+    asleep = replace(EAGER, target="0")
+    return [
+        row("blocking", "64 B round trip", TIME, partial(card.ours, work="round-trip"), bare("0.8x", "round-trip")),
+        row("epoll", "the same by epoll", TIME, partial(card.ours, work="epoll"), bare("0.8x", "round-trip")),
+        *(stream(size * KIB, "0.75x") for size in (16, 64, 128, 256)),
+        *(stream(size * MIB, "0.9x") for size in (1, 4)),
+        row("copying", "time in copies, 1 MiB", TIME, card.copying, bcopy),
+        row("feed", "wake-ups a second, paced", COUNT, partial(card.wake_ups, work="feed"), ours=asleep),
+        row("header", "the same, header and body", COUNT, partial(card.wake_ups, work="header"), ours=asleep),
+    ]
+
+
 def netpipe_row(size: int, repeats: int, target: str, verbs_target: str = "") -> Row:
-    name = f"{size // MIB}m" if size >= MIB else f"{size // KIB}k" if size >= KIB else str(size)
+    name = size_name(size)
     measure, peers = partial(netpipe, size=size, repeats=repeats), rdma_peers(target)
     return rdma(f"netpipe-{name}", f"{size:,} B one way", TIME, measure, *peers, verbs("rc_lat", size, verbs_target))
 
@@ -166,4 +194,4 @@ SDP_ROWS = [
 ]
 # fmt: on
 
-ROWS = SHM_ROWS + COST_ROWS + RDMA_ROWS + SDP_ROWS
+ROWS = SHM_ROWS + COST_ROWS + RDMA_ROWS + SDP_ROWS + card_rows("mlx5") + card_rows("bnxt_re")

@@ -38,7 +38,8 @@ def lab():
 @pytest.fixture
 def bed(request, stage, lab):
     lane, _, variant = request.param.partition("-")
-    with open_bed(lane, lab, stage, Variant(variant), churn_seed(request.node.name)) as bed:
+    marker = request.node.get_closest_marker("card_settings")
+    with open_bed(lane, lab, stage, Variant(variant), churn_seed(request.node.name), marker and marker.kwargs) as bed:
         yield bed
 
 

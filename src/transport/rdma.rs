@@ -35,8 +35,7 @@ impl Transport for Rdma {
     /// Whether the route to `peer` starts at an address that an RDMA device has.
     fn could_reach(&self, peer: SocketAddr) -> Result<(), Reason> {
         check_host()?;
-        let mut source =
-            net::source_address(peer).filter(|source| !source.ip().is_loopback()).ok_or(Reason::NoRdmaRoute)?;
+        let mut source = net::source_address(peer).ok_or(Reason::NoRdmaRoute)?;
         source.set_port(0);
         let is_bound = EventChannel::new().and_then(|channel| CmId::new(&channel)?.bind(source));
         if is_bound == Ok(true) { Ok(()) } else { Err(Reason::NoRdmaRoute) }
@@ -96,7 +95,7 @@ impl Meeting {
         if role == Role::Server {
             local.set_port(0);
         }
-        if peer.ip().is_loopback() || !id.bind(local)? {
+        if !id.bind(local)? {
             return Err(Outcome::Failed(Reason::NoRdmaRoute));
         }
         match role {

@@ -101,6 +101,14 @@ class Agent:
         Path(path).write_text(text)
         Path(path).chmod(0o644)
 
+    def card_libraries(self) -> str:
+        """The folder of the model card's stand-ins, if this host has one."""
+        return os.environ.get("LD_LIBRARY_PATH", "")
+
+    def card_counts(self) -> dict[str, int]:
+        counts: dict[str, int] = json.loads(subprocess.check_output("card-counts") if self.card_libraries() else "{}")
+        return counts
+
     def counters(self) -> dict[str, int]:
         """What this host has sent so far, by the kernel's own count."""
         if not self.in_lab:

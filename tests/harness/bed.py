@@ -11,6 +11,8 @@ from .hosts import Host, Lab, namespace
 from .variants import Variant
 
 LANES = ("shm", "rdma")
+# The model card's profiles. A bed of such a name has rdma lanes, and runs natively.
+CARDS = ("mlx5", "mlx5_39", "mlx4", "irdma", "bnxt_re", "hfi1")
 KIB = 1 << 10
 MIB = 1 << 20
 
@@ -20,6 +22,8 @@ TCP_BYTES_PER_CONNECTION = 2 * KIB
 # How much a connection that starts on TCP may send that way. It depends on the machine's load, and on chance.
 TCP_SHARES = {Variant.DEFAULT: 0.5, Variant.CHURN: 0.98}
 LAB_BYTES_TO_OUTLAST_A_SET_UP = 128 * MIB
+# A lane takes a few milliseconds to set up on a card, and a process's first takes thirty.
+CARD_CHURN_MILLISECONDS = 20
 # A server writes its line when it notices the close, which can be after the client has exited.
 REPORT_SECONDS = 5
 
@@ -40,18 +44,20 @@ class Traffic:
 
 
 class Bed:
-    def __init__(self, lane: str, server: Host, client: Host, stage: Path, variant: Variant, seed: int) -> None:
-        self.lane = lane
+    def __init__(self, name: str, server: Host, client: Host, stage: Path, variant: Variant, seed: int) -> None:
+        self.card = name if name in CARDS else None
+        self.lane = "rdma" if self.card else name
+        self.is_in_lab = name == "rdma"
         self.variant = variant
         self.seed = seed
-        self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if lane == "rdma" else ("127.0.0.1", "::1")
+        self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if self.is_in_lab else ("127.0.0.1", "::1")
         self._hosts = {server, client}
         self._open(server, client, stage)
 
     def _open(self, server: Host, client: Host, stage: Path) -> None:
         self.server, self.client = self._end("server", server, stage), self._end("client", client, stage)
         self.port = next(_ports)  # It and the next three are free.
-        self._before = self._counters()
+        self.forget_traffic()
         self._repairs: list[tuple[End, str]] = []
 
     def _end(self, name: str, host: Host, stage: Path) -> End:
@@ -60,8 +66,10 @@ class Bed:
             end.stand_in = Mode.PLAIN if name == self.variant.plain_end else self._mode()
         end.seed = 2000 * self.seed + (1000 if name == "client" else 0)
         # A lane takes tens of milliseconds to set up in the lab.
-        end.churn_period = f"{self.size(shm=4, rdma=120)}ms"
+        end.churn_period = f"{CARD_CHURN_MILLISECONDS if self.card else self.size(shm=4, rdma=120)}ms"
         end.stall_time = f"{self.size(shm=1, rdma=3)}s"
+        if self.card:
+            end.card_environment = {"LD_LIBRARY_PATH": host.call("card_libraries"), "SIDELANE_LANE": "rdma"}
         return end
 
     def _mode(self) -> Mode:
@@ -81,12 +89,12 @@ class Bed:
         return self.server.start(command, Mode.CHURN, env=env | {"SIDELANE_CONFIG": self.server.write("rules", rules)})
 
     def size(self, *, shm: int, rdma: int) -> int:
-        """Picks an amount of work: the guests are emulated, and far slower."""
-        return shm if self.lane == "shm" else rdma
+        """Picks an amount of work: the guests are emulated, and far slower. The model card gets that of shm."""
+        return rdma if self.is_in_lab else shm
 
     def bulk_size(self, *, shm: int, rdma: int) -> int:
         """As `size`, for bytes that are sent at full speed. With no options, they must outlast a lane's set-up."""
-        is_racing = self.lane == "rdma" and self.variant is not Variant.AS_WRITTEN
+        is_racing = self.is_in_lab and self.variant is not Variant.AS_WRITTEN
         return self.size(shm=shm, rdma=max(rdma, LAB_BYTES_TO_OUTLAST_A_SET_UP) if is_racing else rdma)
 
     def alter(self, end: End, change: str, repair: str) -> None:
@@ -95,12 +103,23 @@ class Bed:
         end.shell(change, privileged=True)
 
     def set_mtu(self, mtu: int) -> None:
-        device, usual = ("eth0", 9000) if self.lane == "rdma" else ("lo", 65536)
+        device, usual = ("eth0", 9000) if self.is_in_lab else ("lo", 65536)
         for end in (self.server, self.client):
             self.alter(end, f"ip link set {device} mtu {mtu}", f"ip link set {device} mtu {usual}")
 
     def forget_traffic(self) -> None:
         self._before = self._counters()
+        self._card_before = self.server.host.call("card_counts")
+
+    def card_counts(self) -> dict[str, int]:
+        """What the model card has counted, since the test began or forgot its traffic."""
+        now: dict[str, int] = self.server.host.call("card_counts")
+        return {name: count - self._card_before[name] for name, count in now.items()}
+
+    def assert_card_unharmed(self) -> None:
+        counts = self.card_counts()
+        if counts["faults"] or counts["overruns"]:
+            raise AssertionError(f"the card was misused: {counts}\n{self.describe()}")
 
     def traffic(self) -> Traffic:
         now = self._counters()
@@ -116,7 +135,9 @@ class Bed:
         traffic = self.traffic()
         if traffic.tcp_bytes > allowed:
             raise NotOnLane(f"kernel TCP carried {traffic.tcp_bytes} bytes for a payload of {payload}")
-        if self.lane == "rdma" and traffic.rdma_packets * RDMA_MTU < payload - traffic.tcp_bytes:
+        if self.card and (carried := self.card_counts()["bytes"]) < payload - traffic.tcp_bytes:
+            raise NotOnLane(f"the card carried {carried} bytes of a payload of {payload}")
+        if self.is_in_lab and traffic.rdma_packets * RDMA_MTU < payload - traffic.tcp_bytes:
             raise NotOnLane(f"{traffic.rdma_packets} RDMA packets cannot hold a payload of {payload} bytes")
 
     def assert_reported(self, end: End, payload: float) -> None:
@@ -155,7 +176,9 @@ class Bed:
     def describe(self) -> str:
         if not all(host.alive for host in self._hosts):
             return "An agent stopped answering, so the commands' output is lost."
-        return "\n".join([self.server.describe(), self.client.describe(), str(self.traffic())])
+        return "\n".join(
+            [self.server.describe(), self.client.describe(), str(self.traffic()), str(self.card_counts() or "")]
+        )
 
     def close(self) -> None:
         for end, repair in reversed(self._repairs):
@@ -176,7 +199,18 @@ def lane_bytes(line: ReportLine) -> int:
 
 
 @contextlib.contextmanager
-def open_bed(lane: str, lab: Lab, stage: Path, variant: Variant = Variant.AS_WRITTEN, seed: int = 0) -> Iterator[Bed]:
+def open_bed(
+    name: str,
+    lab: Lab,
+    stage: Path,
+    variant: Variant = Variant.AS_WRITTEN,
+    seed: int = 0,
+    card_settings: dict[str, str] | None = None,
+) -> Iterator[Bed]:
     with contextlib.ExitStack() as stack:
-        server, client = lab.guests() if lane == "rdma" else [stack.enter_context(namespace())] * 2
-        yield stack.enter_context(contextlib.closing(Bed(lane, server, client, stage, variant, seed)))
+        card = name if name in CARDS else ""
+        server, client = lab.guests() if name == "rdma" else [stack.enter_context(namespace(card, card_settings))] * 2
+        bed = stack.enter_context(contextlib.closing(Bed(name, server, client, stage, variant, seed)))
+        yield bed
+        if card:
+            bed.assert_card_unharmed()

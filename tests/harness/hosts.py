@@ -1,4 +1,4 @@
-"""The places where commands run: a private network namespace, or the lab's two guests."""
+"""The places where commands run: a private network namespace, with a model card or without, or the lab's two guests."""
 
 import contextlib
 import json
@@ -55,17 +55,19 @@ class Host:
 
 
 @contextlib.contextmanager
-def namespace() -> Iterator[Host]:
-    """A host with loopback alone: ports never collide, and its counters see no other traffic."""
+def namespace(card: str = "", settings: dict[str, str] | None = None) -> Iterator[Host]:
+    """A host with loopback alone: ports never collide, and its counters see no other traffic.
+
+    `card` is a profile of tests/card/run, and `settings` are that script's.
+    """
     unshare = ["unshare", "--net"]
     if os.geteuid() != 0:
         unshare += ["--map-current-user", "--keep-caps"]
-    script = f"ip link set lo up && exec {shlex.join(AGENT)}"
+    script = f"ip link set lo up && exec {shlex.join([str(ROOT / 'tests/card/run'), card, *AGENT] if card else AGENT)}"
+    env = {"PATH": SYSTEM_PATH} | (settings or {})
     ours, theirs = socket.socketpair()
     with theirs:
-        agent = subprocess.Popen(
-            [*unshare, "sh", "-c", script], stdin=theirs.fileno(), stdout=theirs.fileno(), env={"PATH": SYSTEM_PATH}
-        )
+        agent = subprocess.Popen([*unshare, "sh", "-c", script], stdin=theirs.fileno(), stdout=theirs.fileno(), env=env)
     with agent, contextlib.closing(Host(ours)) as host:
         yield host
 

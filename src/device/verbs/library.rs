@@ -5,7 +5,9 @@
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use once_cell::race::OnceBox;
 use rdma_sys::{
@@ -45,6 +47,7 @@ macro_rules! functions {
 }
 
 functions! {
+    ibv_get_sysfs_path() -> *const c_char;
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     ibv_close_device(*mut ibv_context) -> c_int;
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
@@ -92,9 +95,16 @@ pub fn load() -> bool {
     loaded.is_some()
 }
 
+/// Where libibverbs looks for devices.
+pub fn sysfs() -> &'static Path {
+    // SAFETY: it gives a string that lasts for good.
+    let text = load().then(|| unsafe { CStr::from_ptr((functions().ibv_get_sysfs_path)()) });
+    Path::new(OsStr::from_bytes(text.unwrap_or(c"/sys").to_bytes()))
+}
+
 /// Whether the kernel has any RDMA device. Asking libibverbs instead can print warnings on the program's stderr.
 pub fn has_devices() -> bool {
-    let mut entries = std::fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
+    let mut entries = std::fs::read_dir(sysfs().join("class/infiniband_verbs")).into_iter().flatten().flatten();
     entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
 }
 

@@ -11,5 +11,5 @@ mod queue_pair;
 pub use cm::{CmEvent, CmId, EventChannel, Greeting};
 pub use lane_device::Verbs;
 pub(crate) use library::LIBRARY;
-pub use library::{has_devices, load};
+pub use library::{has_devices, load, sysfs};
 pub(crate) use objects::forget_contexts;
