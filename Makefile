@@ -15,7 +15,7 @@ TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer diff
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
 TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)
-TEST_PROGRAMS += $(CARD) target/tests/verbs-check
+TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libplanted.so)
 BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
 
 .PHONY: build build-churn test test-quick test-churn test-delivery test-programs card lint demo demo-rdma bench bench-hosts plots clean
@@ -113,7 +113,7 @@ target/tests/%: tests/programs/%.c | target/tests
 	$(CC) $(TEST_CFLAGS) $< $(LDLIBS) -o $@
 
 target/tests/lib%.so: tests/programs/%.c | target/tests
-	$(CC) $(TEST_CFLAGS) -DAS_LIBRARY -shared -fPIC $< -o $@
+	$(CC) $(TEST_CFLAGS) -DAS_LIBRARY -shared -fPIC $< $(LDLIBS) -o $@
 
 target/tests/talk: $(wildcard tests/talk/*)
 target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)
@@ -133,8 +133,8 @@ target/tests/libcard.so: $(wildcard tests/card/library/*) tests/card/fabric.h te
 	$(CC) $(TEST_CFLAGS) -O2 -flto -shared -fPIC $(filter %.c,$^) -o $@ \
 	  -Wl,-soname,libibverbs.so.1,-Bsymbolic,--version-script,tests/card/library/exports.map
 
-target/tests/verbs-check target/bench/bare-verbs: tests/programs/verbs.h
-target/tests/verbs-check target/bench/bare-verbs: LDLIBS := -lrdmacm -libverbs
+target/tests/verbs-check target/tests/libown-verbs.so target/bench/bare-verbs: tests/programs/verbs.h
+target/tests/verbs-check target/tests/libown-verbs.so target/bench/bare-verbs: LDLIBS := -lrdmacm -libverbs
 
 # talk under a sanitizer.
 target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests

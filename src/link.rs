@@ -1,23 +1,41 @@
-//! What is known of the path to one peer. All lanes to that peer share it, so a new one need not measure it again.
+//! What is known of the path to one peer. All lanes to that peer share it, so a new one need not find it out again.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 const UNKNOWN: u64 = u64::MAX;
+/// Until a round trip has been timed this often, the figure says more of the set-up than of the network.
+const ENOUGH_SAMPLES: u32 = 8;
+/// A dial often comes a moment before its listener, so this many refusals in a row mean nothing.
+const USUAL_REFUSALS: u32 = 4;
+/// This many are more than one whole search meets.
+const LASTING_REFUSALS: u32 = 32;
+/// How many peers are remembered that no search or lane has to do with.
+const MOST_IDLE: usize = 1024;
 
-/// Each figure is the least seen, since a greater one only says that a program was busy. None guards other memory.
+/// Each time is the least seen, since a greater one only says that a program was busy. No field guards other memory.
 pub struct Link {
     round_trip_nanoseconds: AtomicU64,
+    round_trip_samples: AtomicU32,
     nanoseconds_per_kib: AtomicU64,
+    has_answered: AtomicBool,
+    /// The dials that have found nobody, since the last that found someone.
+    refusals: AtomicU32,
 }
 
 impl Default for Link {
     fn default() -> Self {
-        Self { round_trip_nanoseconds: UNKNOWN.into(), nanoseconds_per_kib: UNKNOWN.into() }
+        Self {
+            round_trip_nanoseconds: UNKNOWN.into(),
+            round_trip_samples: 0.into(),
+            nanoseconds_per_kib: UNKNOWN.into(),
+            has_answered: false.into(),
+            refusals: 0.into(),
+        }
     }
 }
 
@@ -29,15 +47,30 @@ fn lower(figure: &AtomicU64, sample: u64) {
 }
 
 impl Link {
+    #[inline]
     pub fn round_trip(&self) -> Duration {
-        Duration::from_nanos(self.round_trip_nanoseconds.load(Relaxed))
+        Duration::from_nanos(self.round_trip_nanoseconds())
+    }
+
+    #[inline]
+    pub fn round_trip_nanoseconds(&self) -> u64 {
+        self.round_trip_nanoseconds.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_round_trip_known(&self) -> bool {
+        self.round_trip_samples.load(Relaxed) >= ENOUGH_SAMPLES
     }
 
     pub fn note_round_trip(&self, time: Duration) {
         lower(&self.round_trip_nanoseconds, time.as_nanos() as u64);
+        if !self.is_round_trip_known() {
+            self.round_trip_samples.fetch_add(1, Relaxed);
+        }
     }
 
     /// The nanoseconds that a KiB takes on the wire.
+    #[inline]
     pub fn rate(&self) -> Option<u64> {
         Some(self.nanoseconds_per_kib.load(Relaxed)).filter(|&rate| rate != UNKNOWN)
     }
@@ -45,29 +78,45 @@ impl Link {
     pub fn note_rate(&self, nanoseconds_per_kib: u64) {
         lower(&self.nanoseconds_per_kib, nanoseconds_per_kib);
     }
+
+    pub fn note_answer(&self) {
+        self.has_answered.store(true, Relaxed);
+        self.refusals.store(0, Relaxed);
+    }
+
+    pub fn note_refusal(&self) {
+        self.refusals.store((self.refusals.load(Relaxed) + 1).min(LASTING_REFUSALS), Relaxed);
+    }
+
+    /// Whether the next dial is likely to find Sidelane.
+    pub fn is_answering(&self) -> bool {
+        self.has_answered.load(Relaxed) && self.refusals.load(Relaxed) < USUAL_REFUSALS
+    }
+
+    /// Whether it is likely not to.
+    pub fn is_refusing(&self) -> bool {
+        self.refusals.load(Relaxed) == LASTING_REFUSALS
+    }
 }
 
-/// The links of one process. Each lasts as long as a search or a lane uses it.
+/// The links of one process.
 #[derive(Default)]
 pub struct Links {
-    /// By the local address and the peer's, since each local address can be on another device.
-    known: BTreeMap<(IpAddr, IpAddr), Weak<Link>>,
-    /// The size at which unused entries are next cleared out.
-    clear_at: usize,
+    /// By the local address and the peer's, since each local address can be on another device. Each has the number of
+    /// its last use.
+    known: BTreeMap<(IpAddr, IpAddr), (Arc<Link>, usize)>,
+    uses: usize,
 }
 
 impl Links {
     pub fn between(&mut self, local: IpAddr, peer: IpAddr) -> Arc<Link> {
-        if self.known.len() >= self.clear_at {
-            self.known.retain(|_, link| link.strong_count() != 0);
-            self.clear_at = 2 * self.known.len() + 16;
+        self.uses += 1;
+        if self.uses.is_multiple_of(MOST_IDLE / 2) {
+            self.known.retain(|_, (link, used)| Arc::strong_count(link) > 1 || self.uses - *used < MOST_IDLE / 2);
         }
-        let known = self.known.entry((local, peer)).or_default();
-        known.upgrade().unwrap_or_else(|| {
-            let link = Arc::default();
-            *known = Arc::downgrade(&link);
-            link
-        })
+        let (link, used) = self.known.entry((local, peer)).or_default();
+        *used = self.uses;
+        link.clone()
     }
 }
 
@@ -82,19 +131,29 @@ mod tests {
     #[test]
     fn lanes_to_one_peer_share_what_they_measure_and_no_other_peer_gets_it() {
         let mut links = Links::default();
-        let first = links.between(address(0), address(1));
-        first.note_rate(80);
-        first.note_rate(900);
+        links.between(address(0), address(1)).note_rate(80);
+        links.between(address(0), address(1)).note_rate(900);
         assert_eq!(links.between(address(0), address(1)).rate(), Some(80));
         assert_eq!(links.between(address(0), address(2)).rate(), None);
-        drop(first);
-        assert_eq!(links.between(address(0), address(1)).rate(), None);
     }
 
     #[test]
-    fn peers_that_are_gone_take_no_room() {
+    fn peers_that_are_long_gone_are_forgotten_and_one_in_use_is_not() {
         let mut links = Links::default();
+        let in_use = links.between(address(1), address(1));
         (0..10_000).for_each(|peer| drop(links.between(address(0), address(peer))));
-        assert!(links.known.len() <= 16);
+        assert!(links.known.len() <= MOST_IDLE + 1);
+        assert!(Arc::ptr_eq(&in_use, &links.between(address(1), address(1))));
+    }
+
+    #[test]
+    fn one_answer_outweighs_any_run_of_refusals() {
+        let link = Link::default();
+        assert!(!link.is_answering() && !link.is_refusing());
+        (0..100).for_each(|_| link.note_refusal());
+        assert!(link.is_refusing());
+        link.note_answer();
+        link.note_refusal();
+        assert!(link.is_answering() && !link.is_refusing());
     }
 }

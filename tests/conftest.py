@@ -1,15 +1,17 @@
 """Gives each test a `bed`, once for each lane, or only for those named by `@pytest.mark.lanes` or by its own table.
 
 `@pytest.mark.variants` adds beds on which the same test runs with no options, or under churn.
+`@pytest.mark.cards` adds the model card, as written and in the variants that it names.
 """
 
 import contextlib
 import inspect
+import itertools
 from collections import defaultdict
 
 import pytest
 
-from harness import LANES, Lab, NotOnLane, Variant, open_bed, staged
+from harness import CARDS, LANES, Lab, NotOnLane, Variant, open_bed, staged
 from harness.variants import CHURN_SEED, churn_seed
 
 # With no options a short transfer can end before its switch, and churn keeps some connections on TCP for good.
@@ -17,10 +19,13 @@ MOST_TRIES_FOR_A_LANE = 30
 # --quick runs one test in so many.
 QUICK_STEP = 8
 QUICK_STEP_IN_LAB = 40
+# The first profile of the model card runs every such test, and each of the others one in so many.
+CARD_STEP = 12
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a share of each test file, and no slow test")
+    parser.addoption("--all-cards", action="store_true", help="run every profile of the model card in full")
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +53,9 @@ def pytest_generate_tests(metafunc):
     if "bed" in metafunc.fixturenames and not any("bed" in names for names in tables):
         marker = metafunc.definition.get_closest_marker("lanes")
         variants = [name for marker in metafunc.definition.iter_markers("variants") for name in marker.args]
+        cards = metafunc.definition.get_closest_marker("cards")
+        if cards and not metafunc.definition.get_closest_marker("no_card"):
+            variants += [f"{card}-{name}".rstrip("-") for card in CARDS for name in cards.args or [""]]
         metafunc.parametrize("bed", [*(marker.args if marker else LANES), *variants], indirect=True)
 
 
@@ -72,13 +80,31 @@ def quick_share(items):
     ]
 
 
+def card_share(items):
+    """Leaves out most tests on the later profiles. Each of those starts its steps at another place in each file."""
+    places = defaultdict(itertools.count)
+
+    def is_kept(item):
+        card = bed_name(item).partition("-")[0]
+        if card not in CARDS[1:] or not item.get_closest_marker("cards") or item.get_closest_marker("no_card"):
+            return True
+        return next(places[item.path, bed_name(item)]) % CARD_STEP == CARDS.index(card) - 1
+
+    return list(filter(is_kept, items))
+
+
+def keep_only(config, items, share):
+    config.hook.pytest_deselected(items=list(set(items) - set(share)))
+    items[:] = share
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The native tests come first, since they give their verdict in a fraction of the time."""
+    if not config.getoption("--all-cards"):
+        keep_only(config, items, card_share(items))
     if config.getoption("--quick"):
-        share = quick_share(items)
-        config.hook.pytest_deselected(items=list(set(items) - set(share)))
-        items[:] = share
+        keep_only(config, items, quick_share(items))
     items.sort(key=is_in_lab)
     for item in items:
         if "-" in bed_name(item):

@@ -46,14 +46,24 @@ static int by_value(const void *left, const void *right) {
   return (*(const float *)left > *(const float *)right) - (*(const float *)left < *(const float *)right);
 }
 
+static void follow(size_t size) {
+  while (hear() != LAST) tell(size, 0);
+  write_to_peer(IBV_WR_RDMA_WRITE_WITH_IMM, 0, LAST, true);
+  next_completion();
+}
+
 static void lead(bool echoes, size_t size, double seconds) {
   static float samples[MOST_SAMPLES];
   size_t count = 0;
   double start = now();
   for (double before = start, after; before - start < seconds; before = after, count++) {
-    if (echoes) tell(size, 0), hear();
-    if (!echoes) write_to_peer(IBV_WR_RDMA_WRITE, size, 0, true);
-    if (!echoes && count >= IN_FLIGHT) next_completion();
+    if (echoes) {
+      tell(size, 0);
+      hear();
+    } else {
+      write_to_peer(IBV_WR_RDMA_WRITE, size, 0, true);
+      if (count >= IN_FLIGHT) next_completion();
+    }
     samples[count % MOST_SAMPLES] = ((after = now()) - before) * 1e6;
   }
   tell(0, LAST);
@@ -61,7 +71,8 @@ static void lead(bool echoes, size_t size, double seconds) {
   seconds = now() - start;
   size_t kept = MIN(count, MOST_SAMPLES);
   qsort(samples, kept, sizeof *samples, by_value);
-  printf("{\"count\": %zu, \"seconds\": %f, \"p50\": %f, \"p99\": %f}\n", count, seconds, samples[kept / 2], samples[kept * 99 / 100]);
+  printf("{\"count\": %zu, \"seconds\": %f, \"p50\": %f, \"p99\": %f}\n", count, seconds, samples[kept / 2],
+         samples[kept * 99 / 100]);
 }
 
 int main(int argc, char **argv) {
@@ -70,12 +81,12 @@ int main(int argc, char **argv) {
   size_t size = strtoul(argv[2], NULL, 10);
   struct sockaddr_in address = verbs_address(argv[5], atoi(argv[6]));
   struct rdma_cm_id *listener = leads ? NULL : verbs_listen(address);
-  if (listener) puts("listening"), fflush(stdout);
+  if (listener) dprintf(1, "listening\n");
   end = leads ? verbs_dial(address, size) : verbs_answer(listener, size);
   for (int i = 0; i < 2; i++) MUST(post_receive(&end, 0, 0, 0));
   await_established(&end, leads);
-  if (leads) return lead(echoes, size, atof(argv[3])), 0;
-  while (hear() != LAST) tell(size, 0);
-  write_to_peer(IBV_WR_RDMA_WRITE_WITH_IMM, 0, LAST, true);
-  next_completion();
+  if (leads)
+    lead(echoes, size, atof(argv[3]));
+  else
+    follow(size);
 }

@@ -12,7 +12,7 @@ use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 use sidelane_core::device::{Access, BATCH, Completion, Device, Grant, Keys, Monitored, Region, WorkRequest};
 use sidelane_core::lane::Lane;
-use sidelane_core::lane::rdma::{Introduction, Options, Unconnected};
+use sidelane_core::lane::rdma::{Introduction, Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::{Result, process};
@@ -20,7 +20,8 @@ use sidelane_core::wire::Status;
 use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
-const GRANT: Grant = Grant { sends: 72, receives: 24, inline: 0 };
+const GRANT: Grant =
+    Grant { sends: 72, receives: 24, extra_receives: ROOM_FOR_LANDINGS, inline: 0, is_software: false };
 
 /// Numbers are short, so that the fuzzer finds the right ones as well as the wrong.
 #[derive(Arbitrary, Debug)]
@@ -38,6 +39,13 @@ enum Move {
         id: u8,
         len: u16,
     },
+    Landing {
+        id: u8,
+        len: u16,
+        number: u8,
+    },
+    /// Uses up the receives before the lane's next landing, and then that with so many bytes, or with its own length.
+    ReachLanding(Option<u16>),
     Filled(u16),
     /// Fills the target that the lane has opened last.
     FillTarget,
@@ -61,7 +69,8 @@ enum Move {
 struct State {
     regions: BTreeMap<u32, Range<usize>>,
     last_key: u32,
-    receives: VecDeque<usize>,
+    /// Each with whether it is a landing.
+    receives: VecDeque<(usize, bool)>,
     completions: VecDeque<Completion>,
     /// The signalled requests that are not complete yet.
     signalled: VecDeque<u64>,
@@ -122,7 +131,10 @@ impl Scripted {
     /// A card completes only a receive that has been posted.
     fn deliver(&self, completion: Completion, bytes: [u8; Message::LEN]) {
         let mut state = self.state();
-        if let Some(slot) = state.receives.pop_front() {
+        if let Some((slot, is_landing)) = state.receives.pop_front() {
+            if is_landing {
+                return state.completions.push_back(completion);
+            }
             // SAFETY: the lane has posted the slot, and the device is not dropped yet.
             unsafe { (slot as *mut [u8; Message::LEN]).write(bytes) };
             state.completions.push_back(completion);
@@ -175,6 +187,10 @@ impl Device for Card {
         None
     }
 
+    fn takes_buffers(&self) -> bool {
+        true
+    }
+
     fn can_pin(&self, _: &Range<usize>) -> bool {
         true
     }
@@ -203,9 +219,17 @@ impl Device for Card {
         Ok(())
     }
 
-    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
-        self.0.check(local_key, &range);
-        self.0.state().receives.push_back(range.start);
+    unsafe fn post_receives(&self, buffers: impl Iterator<Item = (Range<usize>, u32)>) -> Result<()> {
+        for (range, local_key) in buffers {
+            self.0.check(local_key, &range);
+            // The lane's own memory has the first two keys.
+            let is_landing = local_key > 2;
+            self.0.state().receives.push_back((range.start, is_landing));
+            if is_landing {
+                // SAFETY: the caller's promise.
+                unsafe { self.0.open(range) };
+            }
+        }
         Ok(())
     }
 
@@ -242,7 +266,6 @@ impl Peer for Scripted {
         *self = Self::default();
         self.state().has_windows = variant.is_multiple_of(2);
         let options = Options {
-            ring_size: RING_SIZE,
             locked_memory: 1 << 30,
             spin: Duration::ZERO,
             is_threshold_fixed: true,
@@ -250,12 +273,12 @@ impl Peer for Scripted {
             largest_piece: 4 << 10,
         };
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
-        let peer = Introduction {
-            ring,
-            queue_pair: process::effective_uid(),
-            capabilities: Capabilities::TAKES_OFFERS | Capabilities::HEEDS_NOTICE,
-        };
-        Unconnected::new(Card(self.clone()), options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
+        let mut capabilities = Capabilities::TAKES_OFFERS | Capabilities::HEEDS_NOTICE;
+        capabilities.set(Capabilities::FILLS_LANDINGS | Capabilities::OPENS_LANDINGS, variant & 2 != 0);
+        let peer = Introduction { ring, queue_pair: process::effective_uid(), capabilities };
+        let shape = Shape { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
+        let kit = Kit::new(Parts::new(Card(self.clone()), shape, options.locked_memory).unwrap(), drop);
+        Unconnected::new(kit, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
     }
 
     fn show(&mut self, status: Status) {
@@ -272,6 +295,19 @@ impl Peer for Scripted {
             Move::Offer { id, len } => self.send(Message::Offer { id: id.into(), len: len.into() }),
             Move::Target { id, len } => {
                 self.send(Message::Target { id: id.into(), buffer: Remote { address: 0, key: 0, len: len.into() } });
+            }
+            Move::Landing { id, len, number } => {
+                self.send(Message::Landing { id: id.into(), len: len.into(), number: number.into() })
+            }
+            Move::ReachLanding(len) => {
+                let (ahead, whole) = {
+                    let state = self.state();
+                    (state.receives.iter().position(|receive| receive.1), state.last_target)
+                };
+                let empty = Completion::Written { len: 0, immediate: 0 };
+                (0..ahead.unwrap_or(0)).for_each(|_| self.deliver(empty, NOTHING));
+                let len = len.map_or(whole, u32::from);
+                self.deliver(if len == 0 { empty } else { Completion::Received { len, immediate: 0 } }, NOTHING);
             }
             Move::Filled(len) => self.send(Message::Filled { len: len.into() }),
             Move::FillTarget => {

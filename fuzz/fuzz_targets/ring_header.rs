@@ -66,8 +66,14 @@ impl Peer for Scribbler {
         // The addresses only name a unix socket, which must differ between fuzzers that run side by side.
         let [local, peer] = [std::process::id(), 0].map(|bits| SocketAddr::from((Ipv4Addr::from_bits(bits), 0)));
         let endpoints = Endpoints { role: Role::Client, local, peer };
-        let order = Order { endpoints, settings: Settings::default(), type_of_service: 0, link: Default::default() };
-        let mut listener = Shm.start(&order);
+        let order = Order {
+            endpoints,
+            settings: Settings::default(),
+            type_of_service: 0,
+            link: Default::default(),
+            stock: Default::default(),
+        };
+        let mut listener = Shm.start(&order).unwrap();
         assert!(matches!(listener.step(), Outcome::Waiting));
 
         let (bell, len) = (net::dial(&rendezvous_name(local, peer)).unwrap(), HEADER_LEN + 2 * RING_SIZE);

@@ -16,6 +16,8 @@ hooks! {
     fn initgroups(user: *const c_char, group: gid_t) -> i32 => |real| quiesce::during(real);
     fn capset(header: *mut c_void, sets: *const c_void) -> i32 => |real| quiesce::during(real);
     fn unshare(flags: i32) -> i32 => |real| quiesce::during(real);
-    fn setns(fd: Fd, kind: i32) -> i32 => |real| quiesce::during(real);
+    fn setns(fd: Fd, kind: i32) -> i32 => |real| process::enter_namespace(kind, real);
+    fn chroot(path: *const c_char) -> i32 => |real| process::change_root(real);
+    fn pivot_root(path: *const c_char, old: *const c_char) -> i32 => |real| process::change_root(real);
     fn prctl(option: i32, a: usize, b: usize, c: usize, d: usize) -> i32 => |real| process::control(option, a, b, real);
 }

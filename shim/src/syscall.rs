@@ -143,6 +143,8 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
         libc::SYS_seccomp if (a, b) == (0, 0) || (a == libc::SECCOMP_SET_MODE_FILTER as usize && c != 0) => {
             answer(|| process::confined(real))
         }
+        libc::SYS_setns => answer(|| process::enter_namespace(b as i32, real)),
+        libc::SYS_chroot | libc::SYS_pivot_root => answer(|| process::change_root(real)),
         libc::SYS_setuid
         | libc::SYS_setgid
         | libc::SYS_setreuid
@@ -152,7 +154,6 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
         | libc::SYS_setgroups
         | libc::SYS_capset
         | libc::SYS_unshare
-        | libc::SYS_setns
         | libc::SYS_landlock_restrict_self => answer(|| quiesce::during(real)),
         _ => return None,
     })

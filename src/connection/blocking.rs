@@ -65,6 +65,12 @@ impl Connection {
         limit
     }
 
+    /// Whether [`Connection::wait_limit`] is zero, for one system call less.
+    pub fn never_waits(&self, direction: Direction) -> bool {
+        fd::is_nonblocking(self.tcp.fd())
+            || (self.negative_timeouts() & direction.bit() != 0 && self.timeout(direction) == Some(Duration::ZERO))
+    }
+
     /// As [`Connection::wait_limit`], but a limit that allows waiting may be out of date.
     #[inline]
     pub fn likely_wait_limit(&mut self, direction: Direction) -> Option<Duration> {

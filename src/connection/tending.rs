@@ -82,6 +82,11 @@ impl Connection {
         net::option::<i32>(self.tcp.fd(), level, name).unwrap_or(0) as u8 & !3
     }
 
+    /// The search goes on. If it times out, this says more than that nobody has answered.
+    pub fn note_search_trouble(&mut self, reason: Reason) {
+        self.stream.note_search_trouble(reason);
+    }
+
     /// The search has ended, with a lane or with the reason why there is none.
     pub fn handle_search_result(&mut self, result: Result<Box<dyn Lane>, Reason>) {
         if !self.begin_tending() {

@@ -11,8 +11,10 @@ use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
 
-/// The most requests in one [`Device::post`], and completions in one [`Device::poll`].
+/// The most completions in one [`Device::poll`].
 pub const BATCH: usize = 8;
+/// The most requests in one [`Device::post`].
+pub const LONGEST_CHAIN: usize = 32;
 
 /// What the device has really given, which can differ from what it was asked for.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +23,12 @@ pub struct Grant {
     pub sends: u32,
     /// How many receives the lane keeps posted.
     pub receives: u32,
+    /// How many more the receive queue holds.
+    pub extra_receives: u32,
     /// The longest request that is copied while it is posted, and so needs no registered memory.
     pub inline: u32,
+    /// Whether a processor does the device's work, as for Soft-RoCE. Each request is then dear, and may be repeated.
+    pub is_software: bool,
 }
 
 /// What the device may do with registered memory. It may always read it.
@@ -108,12 +114,14 @@ pub trait Device: Send + 'static {
     unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Self::Region>;
     /// `None` for memory that can change unnoticed.
     fn monitor(&mut self, range: Range<usize>) -> Option<Self::Monitored>;
+    /// Whether the program's buffers may be registered at all.
+    fn takes_buffers(&self) -> bool;
     /// Whether registering the memory leaves its meaning to the program as it was.
     fn can_pin(&self, range: &Range<usize>) -> bool;
     /// `None` if the device has no windows, or none to spare.
     fn new_window(&self) -> Option<Self::Window>;
 
-    /// Posts up to [`BATCH`] requests with one doorbell.
+    /// Posts up to [`LONGEST_CHAIN`] requests with one doorbell.
     ///
     /// # Safety
     /// Unless it is inline, each request's memory stays readable, and registered under its key, until it completes.
@@ -125,9 +133,11 @@ pub trait Device: Send + 'static {
     unsafe fn bind(&self, id: u64, window: &mut Self::Window, to: &Self::Region, range: Range<usize>) -> Result<u32>;
     /// Makes a window's key void, by the time of its completion.
     fn invalidate(&self, id: u64, key: u32) -> Result<()>;
+    /// Posts up to [`LONGEST_CHAIN`] receives, each a buffer with its key.
+    ///
     /// # Safety
-    /// The memory stays writable, and registered under the key, as long as the device exists.
-    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()>;
+    /// Each stays writable, and registered under its key, until it completes or the device stops.
+    unsafe fn post_receives(&self, buffers: impl Iterator<Item = (Range<usize>, u32)>) -> Result<()>;
     /// Takes a batch of completions, with no system call.
     fn poll(&self) -> impl ExactSizeIterator<Item = Completion> + use<Self>;
 

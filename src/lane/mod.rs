@@ -87,7 +87,8 @@ pub trait Lane: Send {
     /// Copies as much as fits into the peer's ring.
     fn write(&mut self, from: &mut Source) -> usize;
     /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
-    /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only while it is backed up.
+    /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only if that does not back it up
+    /// anew, and only after a `write` that no `confirm` has followed.
     fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> ShortWrite {
         ShortWrite::NotTried
     }
@@ -109,9 +110,9 @@ pub trait Lane: Send {
     /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
     fn unread(&mut self) -> (u64, usize);
 
-    /// Whether the peer can answer soon enough for spinning to pay.
-    fn is_near(&self) -> bool {
-        true
+    /// How much longer than in memory a quick peer's answer will take, or `None` if that is too long for spinning to pay.
+    fn expected_wait(&self) -> Option<Duration> {
+        Some(Duration::ZERO)
     }
     /// The descriptor that becomes readable when the bell rings.
     fn bell(&self) -> Fd;

@@ -8,7 +8,7 @@ use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::Set;
 use crate::connection::share::{self, NewShares};
 use crate::connection::{self, Handle};
-use crate::device::verbs::{self, LIBRARY};
+use crate::device::verbs::{self, ANCHORS, LIBRARY};
 use crate::lane::budget;
 use crate::observe::tap;
 use crate::socket::quiesce;
@@ -24,11 +24,17 @@ use crate::{setup, socket};
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
     static HOLDS: Cell<bool> = const { Cell::new(false) };
+    /// Whether it has handed all lanes back, since they would not survive it.
+    static HAS_PAUSED: Cell<bool> = const { Cell::new(false) };
 }
 
 pub extern "C" fn prepare() {
     if setup::stands_aside() || Thread::current().is_inside() {
         return HOLDS.set(false);
+    }
+    HAS_PAUSED.set(verbs::fears_fork());
+    if HAS_PAUSED.get() {
+        quiesce::pause();
     }
     std::mem::forget(Section::enter());
     HOLDS.set(true);
@@ -45,6 +51,7 @@ pub extern "C" fn prepare() {
     OUTBOX.hold();
     AGENDA.hold();
     LIBRARY.hold();
+    ANCHORS.hold();
     PATCHING.hold();
     OPEN.hold();
     HEAP.hold();
@@ -52,12 +59,24 @@ pub extern "C" fn prepare() {
 
 pub extern "C" fn in_parent() {
     if HOLDS.take() {
-        let _section = Section::resume();
+        let section = Section::resume();
         // SAFETY: `prepare` holds them all.
         unsafe {
-            drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), LIBRARY.resume(), AGENDA.resume(), OUTBOX.resume()));
+            drop((
+                HEAP.resume(),
+                OPEN.resume(),
+                PATCHING.resume(),
+                ANCHORS.resume(),
+                LIBRARY.resume(),
+                AGENDA.resume(),
+                OUTBOX.resume(),
+            ));
             Set::release_all(false);
             connection::release_all();
+        }
+        drop(section);
+        if HAS_PAUSED.get() {
+            quiesce::resume();
         }
     }
 }
@@ -73,11 +92,10 @@ pub extern "C" fn in_child() {
     transient::forget_all();
     // SAFETY: `prepare` holds them all.
     unsafe {
-        drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), LIBRARY.resume()));
+        drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), ANCHORS.resume(), LIBRARY.resume()));
         share::close_private_descriptors();
-        verbs::forget_contexts();
+        verbs::forget_in_child();
         budget::reset_in_child();
-        verbs::monitor::forget_in_child();
         OUTBOX.resume().reset_in_child();
         AGENDA.resume().reset_in_child();
         // The ring is not mapped here.

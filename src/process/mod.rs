@@ -13,9 +13,10 @@ use std::ffi::c_void;
 
 pub use start::{INSTANCE, init, register_exit_handlers};
 
+use crate::device::verbs;
 use crate::socket::quiesce;
-use crate::sys::thread::Thread;
-use crate::sys::{process, thread};
+use crate::sys::thread::{Section, Thread};
+use crate::sys::{next, process, thread};
 use crate::{service, setup, socket};
 
 /// pthread_exit is about to end the calling thread.
@@ -28,7 +29,7 @@ pub fn note_thread_exit() {
 /// Gives `create` back. The library's own threads start under its locks, where the loader's must not be taken.
 pub fn before_thread(create: *mut c_void) -> *mut c_void {
     if !Thread::current().is_inside() {
-        crate::sys::next::look_up_all();
+        next::look_up_all();
     }
     create
 }
@@ -37,6 +38,24 @@ pub fn before_thread(create: *mut c_void) -> *mut c_void {
 pub fn confined<T>(call: impl FnOnce() -> T) -> T {
     socket::withdraw();
     call()
+}
+
+/// Makes a call after which the process may see other files. Whatever the library may need is loaded first.
+pub fn change_root<T>(call: impl FnOnce() -> T) -> T {
+    if !setup::stands_aside() && !Thread::current().is_inside() {
+        let _section = Section::enter();
+        thread::without_cancellation(|| {
+            next::look_up_all();
+            verbs::before_new_root();
+        });
+    }
+    call()
+}
+
+/// setns.
+pub fn enter_namespace<T>(kind: i32, call: impl FnOnce() -> T) -> T {
+    let may_be_mounts = kind == 0 || kind & libc::CLONE_NEWNS != 0;
+    quiesce::during(|| if may_be_mounts { change_root(call) } else { call() })
 }
 
 /// prctl.

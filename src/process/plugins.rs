@@ -7,6 +7,7 @@ use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use crate::device::verbs;
 use crate::setup;
 use crate::socket::escape::escape_all;
 use crate::sys::thread::Thread;
@@ -21,7 +22,11 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
     /// Storing it pairs with the load, after which the table is seen changed.
     static DONE: AtomicBool = AtomicBool::new(false);
     let reaches_libc = flags & libc::RTLD_DEEPBIND != 0 || file.is_some_and(loader::names_libc);
-    if !reaches_libc || DONE.load(Acquire) || setup::stands_aside() || Thread::current().is_inside() {
+    if setup::stands_aside() || Thread::current().is_inside() {
+        return;
+    }
+    verbs::share_with_program();
+    if !reaches_libc || DONE.load(Acquire) {
         return;
     }
     // Afterwards a look-up would find the hook itself.

@@ -69,7 +69,7 @@ struct Found {
     /// How many entries are ready.
     ready: usize,
     has_stream: bool,
-    has_lane: bool,
+    expected_wait: Option<Duration>,
     /// Whether a connection lacks the background thread, which would wake this one.
     is_unserved: bool,
 }
@@ -137,7 +137,7 @@ impl Pass {
         if minds_refusal && !entry.found.intersects(Events::WRITABLE) {
             connection.note_refusal();
         }
-        self.found.has_lane = self.found.has_lane || connection.stream().is_worth_spinning();
+        self.found.expected_wait = self.found.expected_wait.or_else(|| connection.stream().expected_wait());
         if before_sleep {
             let sources = connection.begin_sleep(entry.wanted);
             self.found.is_unserved |= sources.is_unserved;
@@ -204,7 +204,11 @@ pub fn poll(entries: &mut [PollEntry], patience: &mut Patience) -> Result<usize>
     }
     let _masked = patience.hold_masked_signals();
     let mut spinner = Spinner::default();
-    while pass.found.has_lane && !patience.is_instant() && !patience.is_signalled() {
+    while let Some(expected) = pass.found.expected_wait
+        && !patience.is_instant()
+        && !patience.is_signalled()
+    {
+        spinner.begin(expected);
         let step = spinner.step(patience.deadline());
         if step == Step::Over {
             break;

@@ -57,8 +57,13 @@ pub(super) struct Spinner(Phase);
 
 impl Spinner {
     #[inline]
-    pub fn is_over(&self) -> bool {
-        matches!(self.0, Phase::Over)
+    pub fn is_new(&self) -> bool {
+        matches!(self.0, Phase::New)
+    }
+
+    #[inline]
+    pub fn is_spinning(&self) -> bool {
+        matches!(self.0, Phase::Spinning { .. })
     }
 
     /// The event has come. If the spin was not over, it counts as a success. The next wait starts afresh.
@@ -72,12 +77,17 @@ impl Spinner {
         }
     }
 
+    /// Starts the spin, unless it has begun. It lasts longer by the time that a network is `expected` to take.
+    #[inline]
+    pub fn begin(&mut self, expected: Duration) {
+        if let Phase::New = self.0 {
+            self.0 = first_phase(expected);
+        }
+    }
+
     /// Lets a moment pass.
     #[inline]
     pub fn step(&mut self, deadline: Option<Instant>) -> Step {
-        if let Phase::New = self.0 {
-            self.0 = begin();
-        }
         let Phase::Spinning { busy_until, until, last_yield } = &mut self.0 else { return Step::Over };
         let now = Instant::now();
         if now < *busy_until {
@@ -96,15 +106,15 @@ impl Spinner {
 }
 
 #[inline]
-fn begin() -> Phase {
+fn first_phase(expected: Duration) -> Phase {
     let (habit, limit) = (HABIT.get(), setup::get().settings.spin);
     if habit.skips > 0 || limit.is_zero() {
         HABIT.set(Habit { skips: habit.skips.saturating_sub(1), ..habit });
         return Phase::Over;
     }
     let now = Instant::now();
-    let busy_until = if habit.shares_core { now } else { now + BUSY.min(limit) };
-    Phase::Spinning { busy_until, until: now + limit, last_yield: Duration::ZERO }
+    let busy_until = if habit.shares_core { now } else { now + expected + BUSY.min(limit) };
+    Phase::Spinning { busy_until, until: now + expected + limit, last_yield: Duration::ZERO }
 }
 
 fn learn_from_failure() {

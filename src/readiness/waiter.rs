@@ -107,6 +107,8 @@ impl Waiter {
             }
             if wait.is_some_and(Wait::is_loan) != self.lending.is_some() {
                 self.lending = self.lending.is_none().then(Section::enter);
+                // The peer has done its part, and what is waited for now takes a time of its own.
+                self.spinner.succeed();
             }
             let Some(wait) = wait else { return Continue(Pause::None) };
             if let Some(direction) = self.unchecked {
@@ -114,15 +116,22 @@ impl Waiter {
             }
             if armed == Some(wait.events()) {
                 return Continue(self.plan_sleep(connection, wait));
-            } else if !matches!(wait, Wait::Change(_))
-                && !self.spinner.is_over()
-                && connection.stream().is_worth_spinning()
-            {
+            } else if !matches!(wait, Wait::Change(_)) && self.spins(connection) {
                 return Continue(Pause::Spin(wait));
             }
             connection.prepare_sleep(wait.events());
             armed = Some(wait.events());
         }
+    }
+
+    #[inline]
+    fn spins(&mut self, connection: &Connection) -> bool {
+        if self.spinner.is_new()
+            && let Some(expected) = connection.stream().expected_wait()
+        {
+            self.spinner.begin(expected);
+        }
+        self.spinner.is_spinning() && connection.stream().is_live()
     }
 
     #[cold]

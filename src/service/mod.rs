@@ -6,19 +6,23 @@
 mod churn;
 mod inspect;
 mod searches;
+mod workshop;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use inspect::Inspectors;
-use searches::Searches;
+use searches::{Searches, Watcher, Wish};
+use workshop::Workshop;
 
 use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
 use crate::connection::{self, Connection, Handle, Means};
 use crate::sys::clock::Instant;
-use crate::sys::epoll::EpollEvent;
+use crate::sys::epoll::{EpollEvent, EpollFlags};
+use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
 use crate::sys::{own_thread, private, process, waiters};
+use crate::wire::Reason;
 use crate::{setup, transport};
 
 /// How often the thread looks whether it is the last, once the main thread is gone.
@@ -41,6 +45,7 @@ pub fn note_main_exit() {
 struct Service<'a> {
     poller: &'a Arc<Poller>,
     searches: Searches,
+    workshop: Option<Workshop>,
     inspectors: Inspectors,
     thrift: Thrift,
     /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
@@ -63,6 +68,7 @@ fn serve(poller: &Arc<Poller>) {
     let mut service = Service {
         poller,
         searches: Searches::default(),
+        workshop: None,
         inspectors: Inspectors::default(),
         thrift: Thrift::default(),
         latest_ended: None,
@@ -75,22 +81,53 @@ fn serve(poller: &Arc<Poller>) {
         let own_deadline = service.searches.next_retry();
         #[cfg(feature = "churn")]
         let own_deadline = Instant::earliest([own_deadline, churn.step()]);
-        let Some(turn) = service.plan(own_deadline) else { return };
+        let Some(turn) = service.plan(own_deadline) else { return service.close_workshop() };
         // The main thread's zombie still counts.
         if turn.main_has_exited && own_thread::program_threads() == Some(1) {
+            service.close_workshop();
             return exit_as_last_thread(poller);
         }
         let count = poller.wait(&mut events, turn.limit);
         AGENDA.lock().set_asleep_until(None);
         events[..count].iter().for_each(|&event| service.handle_event(event));
         service.handle_timers(turn.due);
-        turn.seekers.into_iter().for_each(|handle| service.searches.update(poller, handle));
-        service.searches.retry_due(poller);
+        turn.seekers.into_iter().for_each(|handle| service.update_search(handle));
+        service.searches.retry_due(&**poller);
         transport::tidy();
     }
 }
 
+impl Watcher for Poller {
+    fn watch(&self, fd: Fd, index: u32) -> crate::sys::Result<()> {
+        self.watch(fd, EpollFlags::IN, Topic::Rendezvous, index)
+    }
+
+    fn unwatch(&self, fd: Fd) {
+        self.unwatch(fd);
+    }
+}
+
 impl Service<'_> {
+    fn update_search(&mut self, handle: Handle) {
+        let wish = Wish::of(handle);
+        let is_slow = wish.is_some_and(|wish| wish.is_slow());
+        self.searches.update(&**self.poller, handle, wish.filter(|_| !is_slow));
+        if is_slow && self.workshop.is_none() {
+            self.workshop = Workshop::open().ok();
+        }
+        match &self.workshop {
+            Some(workshop) if is_slow || wish.is_none() => workshop.note_seeker(handle),
+            None if is_slow => {
+                _ = handle.update(|connection| connection.handle_search_result(Err(Reason::NoResources)))
+            }
+            _ => {}
+        }
+    }
+
+    fn close_workshop(&mut self) {
+        self.workshop.take().into_iter().for_each(Workshop::close);
+    }
+
     /// Takes the next work off the agenda. Gives `None` once the thread has been told to stop.
     fn plan(&mut self, own_deadline: Option<Instant>) -> Option<Turn> {
         let (now, mut agenda) = (Instant::now(), AGENDA.lock());
@@ -137,7 +174,7 @@ impl Service<'_> {
                 _ = self.poller.take_mail().and_then(|handle| handle.update(Connection::answer_relative))
             }
             (Topic::Inspection, index) => self.inspectors.step(self.poller, index),
-            (Topic::Rendezvous, index) => self.searches.step(self.poller, index),
+            (Topic::Rendezvous, index) => self.searches.step(&**self.poller, index),
             (topic @ (Topic::Stream | Topic::Bell | Topic::Alarm), index) => {
                 Handle::at(index).and_then(|handle| handle.update(|connection| connection.handle_event(topic)));
             }

@@ -35,7 +35,7 @@ fn track(fd: Fd, options: impl FnOnce() -> Options) -> Option<Locked> {
 /// `real` takes the family to use.
 pub fn socket(domain: i32, kind: i32, protocol: i32, real: impl Fn(i32) -> Result<usize>) -> Result<usize> {
     if Thread::current().is_inside() {
-        return real(domain);
+        return if Thread::current().refuses_sockets.get() { Err(Errno(libc::EACCES)) } else { real(domain) };
     }
     let is_stream = kind & !(SOCK_CLOEXEC | SOCK_NONBLOCK) == libc::SOCK_STREAM;
     let family = if is_stream { family::to_ip(domain) } else { domain };

@@ -51,13 +51,23 @@ fn quiesced<T>(rest: Rest, call: impl FnOnce() -> T) -> T {
     }
     stop_work(rest);
     let outcome = call();
+    resume();
+    outcome
+}
+
+/// The first half of [`during`].
+pub fn pause() {
+    stop_work(Rest::NoLane);
+}
+
+/// Its second half.
+pub fn resume() {
     let section = Section::enter();
     let may_resume = AGENDA.lock().allow_lanes();
     drop(section);
     if may_resume {
         connection::update_all(Connection::resubscribe);
     }
-    outcome
 }
 
 fn stop_work(rest: Rest) {

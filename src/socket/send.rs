@@ -49,8 +49,8 @@ impl Transfer for SendCall<'_> {
         }
         if self.caller.is_none() && connection.may_offer(self.from.remaining()) {
             // An offer waits for the peer by itself, so a guess at the socket's mode will not do.
-            connection.forget_wait_limits();
-            self.caller(connection);
+            let gives_up = self.flags & libc::MSG_DONTWAIT != 0 || connection.never_waits(Direction::Send);
+            self.caller = Some(if gives_up { Caller::NonBlocking } else { Caller::Blocking });
         }
         // SAFETY: the call does not end while the buffer is lent, and the waiter keeps signal handlers away.
         let progress =

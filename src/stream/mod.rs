@@ -316,9 +316,10 @@ impl Stream {
         self.sending == Sending::Lane
     }
 
+    /// As [`Lane::expected_wait`]. `None` too while there is no live lane.
     #[inline]
-    pub fn is_worth_spinning(&self) -> bool {
-        self.is_live() && self.lane.as_ref().is_some_and(|lane| lane.is_near())
+    pub fn expected_wait(&self) -> Option<Duration> {
+        self.lane.as_ref().filter(|_| self.is_live())?.expected_wait()
     }
 
     /// Whether the kernel socket carries nothing of ours, and we owe it nothing.

@@ -198,6 +198,12 @@ impl Stream {
         }
     }
 
+    pub fn note_search_trouble(&mut self, reason: Reason) {
+        if self.search.is_seeking() {
+            self.reason = Some(reason);
+        }
+    }
+
     /// The search that [`super::Needs::seeking`] asked for has failed.
     pub fn handle_no_lane(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
         if self.search.is_seeking() {

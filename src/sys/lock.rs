@@ -25,6 +25,7 @@ const OVERDUE: u32 = 3;
 const PATIENCE: Duration = Duration::from_micros(250);
 
 /// Taking the lock (`Acquire`) pairs with the `Release` in [`Lock::release`].
+#[derive(Default)]
 pub struct Lock<T> {
     state: AtomicU32,
     /// Counts the overdue waiters that have got the lock. It guards no other memory.

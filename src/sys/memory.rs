@@ -70,6 +70,11 @@ impl Drop for Mapping {
     }
 }
 
+/// The bytes in the pages that `range` touches.
+pub fn whole_pages(range: &std::ops::Range<usize>) -> usize {
+    (range.start % page_size() + range.len()).next_multiple_of(page_size())
+}
+
 pub fn page_size() -> usize {
     // SAFETY: getauxval only reads.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }

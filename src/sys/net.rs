@@ -50,6 +50,18 @@ pub fn option<T: Plain>(socket: Fd, level: i32, name: i32) -> Result<T> {
     unsafe { syscall!(SYS_getsockopt, socket.0, level, name, &raw mut value, &raw mut len) }.map(|_| value)
 }
 
+/// Whether TCP_INFO reaches to `tcpi_bytes_retrans`, as it does from Linux 4.19.
+pub fn counts_sent_bytes() -> bool {
+    let (mut info, mut len) = ([0u8; 216], 216 as socklen_t);
+    socket(libc::AF_INET, SocketType::STREAM).is_ok_and(|socket| {
+        // SAFETY: `info` is writable for `len` bytes.
+        let asked = unsafe {
+            syscall!(SYS_getsockopt, socket.get().0, libc::IPPROTO_TCP, libc::TCP_INFO, &raw mut info, &raw mut len)
+        };
+        asked.is_ok() && len as usize == info.len()
+    })
+}
+
 pub fn set_option<T: Plain>(socket: Fd, level: i32, name: i32, value: T) -> Result<()> {
     // SAFETY: `value` is readable.
     unsafe { syscall!(SYS_setsockopt, socket.0, level, name, &raw const value, size_of::<T>()) }.map(drop)

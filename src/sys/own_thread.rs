@@ -52,13 +52,13 @@ impl OwnThread {
     /// Calls `stop`, and waits for the thread's end. The kernel goes on counting it for a moment after the join, which
     /// unshare would mind.
     pub fn join(self, stop: impl FnOnce()) {
-        let before = all_threads();
+        let was_alone = program_threads() == Some(1);
         stop();
         // SAFETY: the thread is joinable, and only this value has its handle.
         without_cancellation(|| unsafe { libc::pthread_join(self.0, null_mut()) });
         COUNT.fetch_sub(1, Relaxed);
         let patience = Instant::now() + Duration::from_millis(100);
-        while matches!(before, Some(..=3)) && all_threads() == before && !patience.remaining().is_zero() {
+        while was_alone && program_threads() > Some(1) && !patience.remaining().is_zero() {
             rustix::thread::sched_yield();
         }
     }

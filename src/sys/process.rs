@@ -1,6 +1,7 @@
 //! This process's identity and limits, and whether another is alive.
 
 use rustix::process::{self, Pid, PidfdFlags, Resource};
+use rustix::thread::CapabilitySet;
 
 use super::fd::TransientFd;
 use super::poll;
@@ -31,4 +32,11 @@ pub fn limit(resource: Resource) -> u64 {
 
 pub fn descriptor_limit() -> u64 {
     limit(Resource::Nofile)
+}
+
+/// Whether the kernel ignores the limit on locked memory. CAP_IPC_LOCK counts only in the first user namespace.
+pub fn may_lock_any_amount() -> bool {
+    const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
+    rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && rustix::fs::stat("/proc/self/ns/user").is_ok_and(|namespace| namespace.st_ino == FIRST_USER_NAMESPACE)
 }

@@ -25,6 +25,8 @@ pub struct Thread {
     pub call: Cell<*const AtomicU32>,
     /// Set during a vfork, whose child runs on this storage. It is the child's line to its parent, if it has one.
     pub vfork_line: Cell<Option<Fd>>,
+    /// Set while a dependency must not get a socket.
+    pub refuses_sockets: Cell<bool>,
 }
 
 thread_local! {
@@ -37,6 +39,7 @@ thread_local! {
             sleep_event: Cell::new(Fd::NONE),
             call: Cell::new(std::ptr::null()),
             vfork_line: Cell::new(None),
+            refuses_sockets: Cell::new(false),
         }
     };
 }

@@ -6,7 +6,7 @@ mod shm;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use rdma::Rdma;
+pub use rdma::{Rdma, Stock};
 pub use shm::Shm;
 
 use crate::config::{LaneChoice, Settings};
@@ -41,6 +41,7 @@ pub struct Order {
     pub settings: Settings,
     pub type_of_service: u8,
     pub link: Arc<Link>,
+    pub stock: Arc<Stock>,
 }
 
 pub trait Transport: Sync {
@@ -56,7 +57,11 @@ pub trait Transport: Sync {
     fn is_quick(&self, _endpoints: &Endpoints) -> bool {
         false
     }
-    fn start(&self, order: &Order) -> Box<dyn Rendezvous>;
+    /// Whether a step of its rendezvous can take milliseconds.
+    fn is_slow(&self) -> bool {
+        false
+    }
+    fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason>;
     /// Lets go of what only its lanes needed, if they are all gone. It may wait, so no connection may be locked.
     fn tidy(&self) {}
 }

@@ -22,14 +22,14 @@ impl Transport for Shm {
         peer.ip().is_loopback() || peer.ip() == local.ip()
     }
 
-    fn start(&self, order: &Order) -> Box<dyn Rendezvous> {
+    fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason> {
         let (client, server) = order.endpoints.in_order();
         let name = rendezvous_name(client, server);
         let budget = order.settings.shared_memory;
-        match order.endpoints.role {
+        Ok(match order.endpoints.role {
             Role::Client => Box::new(Listener { name, budget, listener: None, caller: None }),
             Role::Server => Box::new(Dialler { name, budget, ring_size: order.settings.ring_size }),
-        }
+        })
     }
 }
 

@@ -48,6 +48,10 @@ bitflags::bitflags! {
         const COUNTS_TURNS = 1 << 1;
         /// It heeds [`Flags::PARTING`].
         const HEEDS_NOTICE = 1 << 2;
+        /// It understands [`Message::Landing`].
+        const FILLS_LANDINGS = 1 << 3;
+        /// It opens landings for a peer that fills them, and then answers each [`Message::Withdraw`].
+        const OPENS_LANDINGS = 1 << 4;
     }
 }
 
@@ -58,6 +62,8 @@ pub struct Hello {
     pub server_port: u16,
     pub ring: Remote,
     pub capabilities: Capabilities,
+    /// The largest packet that its port takes, as `enum ibv_mtu`. Zero if it does not say.
+    pub mtu: u8,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -69,6 +75,7 @@ struct HelloLayout {
     ring: [u8; 16],
     /// The capabilities that differ from [`IMPLIED`]. A hello may end before this, and rdma_cm pads it with zeroes.
     capabilities: U32,
+    mtu: u8,
 }
 
 const MAGIC: [u8; 5] = *b"SLANE";
@@ -85,6 +92,7 @@ impl Hello {
             server_port: self.server_port.into(),
             ring: self.ring.encode(),
             capabilities: (self.capabilities ^ IMPLIED).bits().into(),
+            mtu: self.mtu,
         })
     }
 
@@ -94,6 +102,7 @@ impl Hello {
             server_port: layout.server_port.get(),
             ring: Remote::decode(layout.ring),
             capabilities: Capabilities::from_bits_retain(layout.capabilities.get()) ^ IMPLIED,
+            mtu: layout.mtu,
         };
         (layout.magic == MAGIC && layout.version == VERSION && is_ring_size(hello.ring.len as usize)).then_some(hello)
     }
@@ -159,6 +168,13 @@ pub enum Message {
         id: u32,
         buffer: Remote,
     },
+    /// As `Target`, but the buffer is the receive of this number. The sender uses up those before it with empty writes,
+    /// and fills it with a send, which no `Filled` follows. If the offer is withdrawn, an empty write uses it up too.
+    Landing {
+        id: u32,
+        len: u32,
+        number: u32,
+    },
     /// The sender has written `len` bytes to the target.
     Filled {
         len: u32,
@@ -203,6 +219,7 @@ impl Message {
             Self::Filled { len } => (4, 0, len.into()),
             Self::Decline { id } => (5, id, 0),
             Self::Withdraw => (6, 0, 0),
+            Self::Landing { id, len, number } => (7, id, u64::from(number) << 32 | u64::from(len)),
         };
         transmute!(MessageLayout { kind, word: word.into(), count: count.into(), ..layout })
     }
@@ -222,6 +239,7 @@ impl Message {
             4 => Self::Filled { len: count.try_into().ok()? },
             5 => Self::Decline { id: word },
             6 => Self::Withdraw,
+            7 => Self::Landing { id: word, len: count as u32, number: (count >> 32) as u32 },
             _ => return None,
         })
     }

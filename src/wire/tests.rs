@@ -21,7 +21,8 @@ fn remote() -> impl Strategy<Value = Remote> {
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
-    (any::<(u16, u32)>(), remote(), 14..=21u32).prop_map(|((server_port, capabilities), ring, bits)| Hello {
+    (any::<(u16, u32, u8)>(), remote(), 14..=21u32).prop_map(|((server_port, capabilities, mtu), ring, bits)| Hello {
+        mtu,
         server_port,
         ring: Remote { len: 1 << bits, ..ring },
         capabilities: Capabilities::from_bits_retain(capabilities),
@@ -39,6 +40,7 @@ fn message() -> impl Strategy<Value = Message> {
         any::<u32>().prop_map(|len| Message::Filled { len }),
         any::<u32>().prop_map(|id| Message::Decline { id }),
         Just(Message::Withdraw),
+        any::<(u32, u32, u32)>().prop_map(|(id, len, number)| Message::Landing { id, len, number }),
     ]
 }
 
@@ -106,7 +108,7 @@ fn a_hello_that_ends_before_its_capabilities_comes_from_an_end_that_takes_offers
     let mut bytes = [0; Hello::LEN];
     bytes[..24].copy_from_slice(b"SLANE\x01\x50\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\x01\0");
     let ring = Remote { address: 1, key: 2, len: 1 << 16 };
-    let hello = Hello { server_port: 80, ring, capabilities: Capabilities::TAKES_OFFERS };
+    let hello = Hello { server_port: 80, ring, capabilities: Capabilities::TAKES_OFFERS, mtu: 0 };
     assert_eq!(Hello::decode(&bytes), Some(hello));
     assert_eq!(hello.encode(), bytes);
 }
@@ -140,8 +142,12 @@ fn a_length_beyond_32_bits_is_refused() {
 #[test]
 fn a_hello_with_an_impossible_ring_is_refused() {
     for len in [0, 8 << 10, 48 << 10, 4 << 20] {
-        let hello =
-            Hello { server_port: 80, ring: Remote { address: 0, key: 0, len }, capabilities: Capabilities::all() };
+        let hello = Hello {
+            server_port: 80,
+            ring: Remote { address: 0, key: 0, len },
+            capabilities: Capabilities::all(),
+            mtu: 5,
+        };
         assert_eq!(Hello::decode(&hello.encode()), None);
     }
 }

@@ -1,6 +1,7 @@
 // Passes connection requests, replies and disconnections between event channels, as InfiniBand's manager does.
 #include "exchange.h"
 
+#include <errno.h>
 #include <rdma/rdma_cma.h>
 #include <stdlib.h>
 
@@ -16,11 +17,14 @@ struct end {
 static struct call {
   struct end ends[2];  // The caller, and the callee.
   bool is_established;
-} *calls;
+} * calls;
 static size_t count;
 
 static void tell_end(struct end end, struct note note, int event, int status) {
-  note.kind = EVENT, note.name = end.name, note.event = event, note.status = status;
+  note.kind = EVENT;
+  note.name = end.name;
+  note.event = event;
+  note.status = status;
   if (event == RDMA_CM_EVENT_REJECTED) fabric->contexts[0].counts[COUNT_rejections]++;
   if (!end.is_gone) tell(end.socket, &note);
 }
@@ -37,8 +41,10 @@ static void place_call(int socket, struct note note) {
   uint16_t port = ntohs(note.to.v4.sin_port);
   note.listener = fabric->ports[port].listener;
   struct end callee = {socket_of_channel(fabric->ports[port].owner), ++fabric->last_name, 0, false};
+  if (fabric->is_cut) return tell_end(caller, (struct note){0}, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
   if (is_stale(note.pair)) return tell_end(caller, (struct note){0}, RDMA_CM_EVENT_REJECTED, STALE_CONNECTION);
-  if (!note.listener || callee.socket < 0) return tell_end(caller, (struct note){0}, RDMA_CM_EVENT_REJECTED, NO_LISTENER);
+  if (!note.listener || callee.socket < 0)
+    return tell_end(caller, (struct note){0}, RDMA_CM_EVENT_REJECTED, NO_LISTENER);
   calls = realloc(calls, ++count * sizeof *calls);
   calls[count - 1] = (struct call){{caller, callee}, false};
   note.greeting_size = REQUEST_GREETING;

@@ -25,7 +25,7 @@ enum { CONTEXTS = 4096, KEYS = 1 << 16, PAIRS = 1 << 15, BELLS = 1 << 15, PORTS 
 
 struct profile {
   char name[16];
-  uint32_t vendor, most_inline, most_requests, most_pairs;
+  uint32_t vendor, most_inline;
   // The release of rdma-core that the library's file name gives.
   int release;
   bool is_infiniband;
@@ -40,10 +40,11 @@ struct profile {
 const struct profile *find_profile(const char *name);
 const char *profile_names(void);
 
-#define COUNTS(X) \
-  X(opens) X(domains) X(registrations) X(windows) X(completion_queues) X(queue_pairs) X(modifications) \
-  X(path_queries) X(connects) X(rejections) X(doorbells) X(requests) X(receives) X(binds) X(arms) X(interrupts) \
-  X(bytes) X(overruns) X(faults)
+#define COUNTS(X)                                                                                              \
+  X(opens)                                                                                                     \
+  X(domains)                                                                                                   \
+  X(registrations) X(windows) X(completion_queues) X(queue_pairs) X(modifications) X(path_queries) X(connects) \
+      X(rejections) X(doorbells) X(requests) X(receives) X(binds) X(arms) X(interrupts) X(bytes) X(overruns) X(faults)
 #define AS_NAME(name) COUNT_##name,
 enum count { COUNTS(AS_NAME) KINDS_OF_COUNT };
 
@@ -58,7 +59,7 @@ struct key {
 #define ARMED UINT64_MAX
 
 struct bell {
-  _Alignas(64) atomic_uint owner;
+  _Alignas(128) atomic_uint owner;
   uint32_t channel;
   // One of the two above, or the time for which it has been rung.
   _Atomic uint64_t due;
@@ -67,21 +68,33 @@ struct bell {
 struct fabric {
   struct profile profile;
   bool moves_large_payloads, has_old_kernel;
+  atomic_bool is_cut, is_stalled;
   atomic_int route_failures;
   atomic_uint last_name, key_cursor, pair_cursor, bell_cursor, context_cursor, port_cursor, live_pairs;
   uint32_t id;
   // The first keeps the counts of contexts that are gone, and of rdma_cm.
-  struct { _Alignas(64) atomic_uint owner; _Atomic uint64_t counts[KINDS_OF_COUNT]; } contexts[CONTEXTS];
+  struct {
+    _Alignas(128) atomic_uint owner;
+    _Atomic uint64_t counts[KINDS_OF_COUNT];
+  } contexts[CONTEXTS];
   struct key keys[KEYS];
-  struct { atomic_uint owner; } pairs[PAIRS];
+  struct {
+    atomic_uint owner;
+  } pairs[PAIRS];
   struct bell bells[BELLS];
-  struct { atomic_uint owner, listener; } ports[PORTS];
+  struct {
+    atomic_uint owner, listener;
+  } ports[PORTS];
 };
 
 // A wire's first word. Requests get through while it has this bit, and the bits below count them.
 #define GATE_OPEN (1ull << 63)
 
-union address { struct sockaddr any; struct sockaddr_in v4; struct sockaddr_in6 v6; };
+union address {
+  struct sockaddr any;
+  struct sockaddr_in v4;
+  struct sockaddr_in6 v6;
+};
 
 // Between a process and the fabric, in both directions.
 struct note {
@@ -96,7 +109,10 @@ struct note {
 };
 
 // What a completion channel receives.
-struct chime { uint32_t bell; uint64_t time; };
+struct chime {
+  uint32_t bell;
+  uint64_t time;
+};
 
 uint64_t now(void);
 // Maps a file of the fabric's folder. With O_CREAT, it makes it.

@@ -2,6 +2,7 @@
 //   card-fabric run PROFILE FOLDER COMMAND...   in an empty FOLDER, which ought to be in memory
 //   card-fabric release PROFILE                 prints the profile's release of rdma-core
 //   card-fabric counts FOLDER                   prints the counts so far as JSON
+//   card-fabric cut|stall|heal FOLDER           loses every request, holds up new queue pairs, or ends both
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -20,7 +21,12 @@
 
 #include "exchange.h"
 
-#define CHECK(call) ({ __auto_type result_ = (call); if (result_ < 0) err(1, "%s", #call); result_; })
+#define CHECK(call)                       \
+  ({                                      \
+    __auto_type result_ = (call);         \
+    if (result_ < 0) err(1, "%s", #call); \
+    result_;                              \
+  })
 
 enum { SOCKETS = 1 << 16, RETRY_TIME = 1000000 };
 
@@ -29,7 +35,10 @@ static const char *folder;
 // What each socket stands for. It lives as long as any process has its other end.
 static struct { uint32_t context, channel; } owners[SOCKETS];
 static int highest_socket;
-static struct late_chime { struct chime chime; uint64_t send_at; } *chimes;
+static struct late_chime {
+  struct chime chime;
+  uint64_t send_at;
+} * chimes;
 static size_t chime_count;
 
 int socket_of_channel(uint32_t channel) {
@@ -100,7 +109,8 @@ static uint64_t send_chimes(int sender) {
   uint64_t time = now(), next = UINT64_MAX;
   for (size_t i = chime_count; i-- > 0;) {
     struct late_chime *late = &chimes[i];
-    if (late->send_at <= time && !send_chime(sender, fabric, late->chime) && errno == EAGAIN) late->send_at = time + RETRY_TIME;
+    if (late->send_at <= time && !send_chime(sender, fabric, late->chime) && errno == EAGAIN)
+      late->send_at = time + RETRY_TIME;
     if (late->send_at <= time || fabric->bells[late->chime.bell].due != late->chime.time)
       *late = chimes[--chime_count];
     else
@@ -109,7 +119,9 @@ static uint64_t send_chimes(int sender) {
   return next;
 }
 
-static void watch(int set, int fd) { CHECK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}})); }
+static void watch(int set, int fd) {
+  CHECK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
+}
 
 // Gives the command's exit status. Signals for this process go to the command.
 static int serve(int listener, int signals, pid_t command) {
@@ -128,7 +140,8 @@ static int serve(int listener, int signals, pid_t command) {
       struct signalfd_siginfo signal;
       CHECK(read(signals, &signal, sizeof signal));
       if (signal.ssi_signo != SIGCHLD) kill(command, signal.ssi_signo);
-      if (waitpid(command, &status, WNOHANG) > 0) return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+      if (waitpid(command, &status, WNOHANG) > 0)
+        return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     } else {
       read_notes(event.data.fd);
     }
@@ -170,7 +183,6 @@ static int run(const struct profile *profile, char **command) {
 static int print_counts(void) {
 #define AS_TEXT(name) #name,
   static const char *names[] = {COUNTS(AS_TEXT)};
-  if (!(fabric = map_file(folder, "fabric", sizeof *fabric, 0))) err(1, "%s", folder);
   for (size_t kind = 0; kind < KINDS_OF_COUNT; kind++) {
     uint64_t sum = 0;
     // Counts move to the first entry, so it comes last.
@@ -182,7 +194,13 @@ static int print_counts(void) {
 }
 
 int main(int argc, char **argv) {
-  if (argc == 3 && strcmp(argv[1], "counts") == 0) return folder = argv[2], print_counts();
+  if (argc == 3 && strcmp(argv[1], "release") != 0) {
+    if (!(fabric = map_file(argv[2], "fabric", sizeof *fabric, 0))) err(1, "%s", argv[2]);
+    if (strcmp(argv[1], "counts") == 0) return print_counts();
+    fabric->is_cut = strcmp(argv[1], "cut") == 0;
+    fabric->is_stalled = strcmp(argv[1], "stall") == 0;
+    return 0;
+  }
   const struct profile *profile = argc > 2 ? find_profile(argv[2]) : NULL;
   if (!profile) errx(2, "no profile '%s'; there are: %s", argc > 2 ? argv[2] : "", profile_names());
   if (strcmp(argv[1], "release") == 0) return printf("%d\n", profile->release) < 0;

@@ -1,26 +1,27 @@
 // The limits and refusals of each family of cards, from the source of its provider and its driver.
+// The sizes of queue entries are mlx5's own, and rough guesses for the others.
 #include <string.h>
 
 #include "fabric.h"
 
-#define MLX5 .vendor = 0x02c9, .most_inline = 828, .most_requests = 8192, .most_pairs = PAIRS, .is_infiniband = true, \
-             .advertises_windows = true, .allocates_windows = true, .request_bytes = 196, .completion_bytes = 64
+#define MLX5                                                                                                          \
+  .vendor = 0x02c9, .most_inline = 828, .is_infiniband = true, .advertises_windows = true, .allocates_windows = true, \
+  .request_bytes = 196, .completion_bytes = 64
 
 static const struct profile profiles[] = {
     {"mlx5", MLX5, .release = 44},
     // Ubuntu 22.04's. A bind can write past the end of the send queue.
     {"mlx5_39", MLX5, .release = 39, .has_bind_bug = true},
-    {"mlx4", .vendor = 0x02c9, .most_inline = 1024, .most_requests = 16351, .most_pairs = PAIRS, .release = 44,
-     .is_infiniband = true, .advertises_windows = true, .allocates_windows = true, .request_bytes = 48,
-     .completion_bytes = 64},
+    {"mlx4", .vendor = 0x02c9, .most_inline = 1024, .release = 44, .is_infiniband = true, .advertises_windows = true,
+     .allocates_windows = true, .request_bytes = 48, .completion_bytes = 64},
     // From release 64 its provider allocates windows that the card does not have.
-    {"irdma", .vendor = 0x8086, .most_inline = 101, .most_requests = 4063, .most_pairs = PAIRS, .release = 64,
-     .allocates_windows = true, .request_bytes = 32, .completion_bytes = 32},
-    {"bnxt_re", .vendor = 0x14e4, .most_inline = 96, .most_requests = 65407, .most_pairs = PAIRS, .release = 44,
-     .advertises_windows = true, .request_bytes = 32, .completion_bytes = 32},
+    {"irdma", .vendor = 0x8086, .most_inline = 101, .release = 64, .allocates_windows = true, .request_bytes = 32,
+     .completion_bytes = 32},
+    {"bnxt_re", .vendor = 0x14e4, .most_inline = 96, .release = 44, .advertises_windows = true, .request_bytes = 32,
+     .completion_bytes = 32},
     // Its queues are the driver's memory, and so are not charged to the process.
-    {"hfi1", .vendor = 0x1175, .most_requests = 16383, .most_pairs = PAIRS, .release = 44, .is_infiniband = true,
-     .ignores_inline = true, .enters_kernel_to_post = true},
+    {"hfi1", .vendor = 0x1175, .release = 44, .is_infiniband = true, .ignores_inline = true,
+     .enters_kernel_to_post = true},
 };
 enum { PROFILES = sizeof profiles / sizeof *profiles };
 

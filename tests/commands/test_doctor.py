@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import MIB, Mode
+from harness import CARDS, MIB, Mode
 from harness.obstacles import BAD_RULES, RDMA_LIBRARIES
 
 
@@ -19,6 +19,13 @@ def test_it_proves_a_lane_to_a_waiting_ttcp(bed):
     assert re.search(rf"ok +path .* to {bed.address}: {bed.lane}", findings)
     assert re.search(rf"ok +lane +{bed.lane} carried {MIB} bytes", findings)
     bed.assert_left_tcp(MIB)
+
+
+@pytest.mark.lanes("rdma", *CARDS)
+def test_it_proves_the_device_by_a_loop_back_lane(bed):
+    assert re.search(r"ok +address .* rdma by .*; a loop-back lane carried 65536 bytes", doctor(bed))
+    if bed.card:
+        assert bed.card_counts()["bytes"] >= 65536
 
 
 @pytest.mark.lanes("rdma")

@@ -69,7 +69,9 @@ class Bed:
         end.churn_period = f"{CARD_CHURN_MILLISECONDS if self.card else self.size(shm=4, rdma=120)}ms"
         end.stall_time = f"{self.size(shm=1, rdma=3)}s"
         if self.card:
-            end.card_environment = {"LD_LIBRARY_PATH": host.call("card_libraries"), "SIDELANE_LANE": "rdma"}
+            folder = host.call("card_libraries")
+            path = f"{folder}:{end.environment(Mode.PLAIN)['PATH']}"
+            end.card_environment = {"LD_LIBRARY_PATH": folder, "PATH": path, "SIDELANE_LANE": "rdma"}
         return end
 
     def _mode(self) -> Mode:

@@ -34,5 +34,5 @@ def zcopy_bytes(end: End, direction: str = "sent") -> int:
 
 
 def without_windows(bed: Bed) -> str:
-    """An LD_PRELOAD under which the device refuses memory windows."""
+    """An LD_PRELOAD under which Soft-RoCE refuses memory windows. The model card has profiles without them."""
     return f"{bed.client.stage / LIBRARY.name} {bed.client.stage}/libno-windows.so"

@@ -16,6 +16,7 @@ CUT = (
     " match ip protocol 17 0xff match ip dport 4791 0xffff action drop"
 )
 HEAL = "tc filter del dev eth0 ingress pref 3"
+ADD_DEVICE = "[ -e /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0; chmod 666 /dev/infiniband/*"
 
 
 def start_stream(bed: Bed) -> tuple[Process, Process]:

@@ -133,6 +133,15 @@ STEP(share_with_child) {
   _exit(read(ends[0], &(char){0}, 1));
 }
 
+// A child reads every page of the buffer.
+STEP(child_reads) {
+  if (CHECK(fork()) == 0) {
+    for (size_t at = 0; at < buffer.size; at += PAGE) (void)((volatile char *)buffer.bytes)[at];
+    _exit(0);
+  }
+  EXPECT(child_status() == 0);
+}
+
 static atomic_bool is_calm;
 static atomic_size_t changes;
 static pthread_t meddler;

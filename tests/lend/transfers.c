@@ -227,3 +227,11 @@ STEP(signal_on_cue) {
 }
 
 STEP(hand_back_on_cue) { start_thread(hand_back_on_cue); }
+
+// SIZE
+STEP(recv_zeroes) {
+  for (size_t left = next_number(); left > 0; left--) {
+    char byte;
+    EXPECT(read(current.fd, &byte, 1) == 1 && byte == 0);
+  }
+}

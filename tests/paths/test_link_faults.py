@@ -3,13 +3,22 @@
 import pytest
 
 from harness import KIB
-from harness.links import CUT, HEAL, RDMA_MTU, TURN, assert_ends_whole, await_stream_on_tcp, reaches_rdma, start_stream
+from harness.links import (
+    ADD_DEVICE,
+    CUT,
+    HEAL,
+    RDMA_MTU,
+    TURN,
+    assert_ends_whole,
+    await_stream_on_tcp,
+    reaches_rdma,
+    start_stream,
+)
 from harness.workloads import PROBE, talk
 
 pytestmark = pytest.mark.lanes("rdma")
 
 CUTS = 20
-ADD_DEVICE = "[ -e /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0; chmod 666 /dev/infiniband/*"
 
 
 @pytest.mark.slow

@@ -1,5 +1,5 @@
-// A server that speaks the rdma lane's protocol, and misuses one key: mock-rdma-peer ADDRESS PORT MISUSE
-// The layouts are those of src/wire. It exits with 0 only if the client's device refused the access.
+// A server that speaks the rdma lane's protocol, and misuses it in one way: mock-rdma-peer ADDRESS PORT MISUSE
+// The layouts are those of src/wire. If it misuses a key, it exits with 0 only if the client's device refuses that.
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
 
@@ -39,6 +39,7 @@ struct lane {
   struct ibv_qp *pair;
   struct ibv_mr *region;
   struct remote peer_ring;
+  uint32_t peer_pair;
   struct {
     char ring[SIZE], bytes[SIZE];
     struct message outbox, inbox[RECEIVES];
@@ -53,8 +54,10 @@ static bool next_event_is(struct lane *lane, enum rdma_cm_event_type wanted) {
   struct rdma_cm_event *event;
   ZERO(rdma_get_cm_event(lane->id->channel, &event));
   bool is_wanted = event->event == wanted;
-  if (event->event == RDMA_CM_EVENT_CONNECT_RESPONSE)
+  if (event->event == RDMA_CM_EVENT_CONNECT_RESPONSE) {
     lane->peer_ring = ((const struct hello *)event->param.conn.private_data)->ring;
+    lane->peer_pair = event->param.conn.qp_num;
+  }
   ZERO(rdma_ack_cm_event(event));
   return is_wanted;
 }
@@ -175,6 +178,22 @@ static void expect_refusal(struct lane *lane, enum ibv_wr_opcode opcode, struct 
   EXPECT(!memcmp(lane->memory.bytes, zeroes, sizeof zeroes));
 }
 
+// Writes the pattern to the start of the client's ring. On the next connection, it only says that it does.
+static void write_falsely(int tcp_listener) {
+  struct lane *first = accept_lane(tcp_listener);
+  struct remote start = {first->peer_ring.address, first->peer_ring.key, KIB};
+  fill(first->memory.bytes, KIB, 0);
+  EXPECT(!perform(first, IBV_WR_RDMA_WRITE_WITH_IMM, first->memory.bytes, start));
+  EXPECT(next_event_is(first, RDMA_CM_EVENT_DISCONNECTED));
+  ZERO(rdma_destroy_id(first->id));
+  struct lane *second = accept_lane(tcp_listener);
+  EXPECT(second->peer_pair == first->peer_pair);
+  struct remote elsewhere = {second->peer_ring.address + KIB, second->peer_ring.key, KIB};
+  fill(second->memory.bytes, KIB, 0);
+  EXPECT(!perform(second, IBV_WR_RDMA_WRITE_WITH_IMM, second->memory.bytes, elsewhere));
+  EXPECT(next_event_is(second, RDMA_CM_EVENT_DISCONNECTED));
+}
+
 int main(int argc, char **argv) {
   EXPECT(argc == 4 && inet_pton(AF_INET, argv[1], &own_address.sin_addr) == 1);
   own_address.sin_port = htons(atoi(argv[2]));
@@ -183,6 +202,10 @@ int main(int argc, char **argv) {
   CHECK(bind(tcp_listener, &own_address, sizeof own_address));
   CHECK(listen(tcp_listener, 2));
 
+  if (strcmp(misuse, "false-write") == 0) {
+    write_falsely(tcp_listener);
+    return 0;
+  }
   struct lane *other = strstr(misuse, "foreign") ? accept_lane(tcp_listener) : NULL, *lane = accept_lane(tcp_listener);
   struct remote target = write_honestly(lane);
   if (other) expect_refusal(other, IBV_WR_RDMA_WRITE, strstr(misuse, "ring") ? lane->peer_ring : target);

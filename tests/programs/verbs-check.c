@@ -57,7 +57,8 @@ static void perform(struct ibv_send_wr request, uint32_t size) {
 
 static void transfers(void) {
   begin("transfers");
-  const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_WRITE};
+  const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM,
+                                        IBV_WR_RDMA_WRITE};
   const uint32_t sizes[] = {0, 1, 64, 5000, SIZE};
   for (size_t i = 0; i < 4; i++)
     for (size_t j = 0; j < 5; j++) {
@@ -73,7 +74,8 @@ static void inline_data_needs_no_key(void) {
   begin("inline data");
   char bytes[] = {1, 2, 3};
   struct ibv_sge piece = {(uintptr_t)bytes, sizeof bytes, 0};
-  MUST(post_request(&a, (struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE, .sg_list = &piece, .send_flags = IBV_SEND_INLINE}, 3));
+  MUST(post_request(
+      &a, (struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE, .sg_list = &piece, .send_flags = IBV_SEND_INLINE}, 3));
   explicit_bzero(bytes, sizeof bytes);
   perform((struct ibv_send_wr){.wr_id = 1, .opcode = IBV_WR_RDMA_WRITE}, 0);
   show_arrived();
@@ -88,20 +90,25 @@ static void expect_failure(struct ibv_send_wr request, uint32_t size) {
 static void refusals(void) {
   struct ibv_send_wr write = {.opcode = IBV_WR_RDMA_WRITE}, bad;
   begin("a write past the end");
-  bad = write, bad.wr.rdma.remote_addr = a.peer.address + SIZE - 1;
+  bad = write;
+  bad.wr.rdma.remote_addr = a.peer.address + SIZE - 1;
   expect_failure(bad, 2);
   show_arrived();
   begin("a key that is given up");
   MUST(ibv_dereg_mr(b.region));
   expect_failure(write, 8);
   begin("a key for local access");
-  bad = write, bad.wr.rdma.rkey = ibv_reg_mr(b.id->pd, memory(&b), SIZE, IBV_ACCESS_LOCAL_WRITE)->lkey;
+  bad = write;
+  bad.wr.rdma.rkey = ibv_reg_mr(b.id->pd, memory(&b), SIZE, IBV_ACCESS_LOCAL_WRITE)->lkey;
   expect_failure(bad, 8);
   begin("a key of another domain");
-  bad = write, bad.wr.rdma.rkey = ibv_reg_mr(ibv_alloc_pd(b.id->verbs), memory(&b), SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)->rkey;
+  bad = write;
+  bad.wr.rdma.rkey =
+      ibv_reg_mr(ibv_alloc_pd(b.id->verbs), memory(&b), SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)->rkey;
   expect_failure(bad, 8);
   begin("a wrong local key");
-  bad = write, bad.sg_list = &(struct ibv_sge){(uintptr_t)memory(&a), 200, a.region->lkey ^ 1};
+  bad = write;
+  bad.sg_list = &(struct ibv_sge){(uintptr_t)memory(&a), 200, a.region->lkey ^ 1};
   MUST(post_request(&a, bad, 200));
   // A card calls it a protection error, and Soft-RoCE flushes it.
   printf("  fails: %d\n", next_completion(&a).status != IBV_WC_SUCCESS);
@@ -145,12 +152,15 @@ static void windows(void) {
   MUST(!region || !window);
   uint32_t key = ibv_inc_rkey(window->rkey);
   struct ibv_send_wr *refused, write = {.opcode = IBV_WR_RDMA_WRITE, .wr.rdma.rkey = key};
-  struct ibv_send_wr bind = {.opcode = IBV_WR_BIND_MW, .send_flags = SIGNALLED,
+  struct ibv_send_wr bind = {.opcode = IBV_WR_BIND_MW,
+                             .send_flags = SIGNALLED,
                              .bind_mw = {window, key, {region, (uintptr_t)memory(&b), 100, IBV_ACCESS_REMOTE_WRITE}}};
   MUST(ibv_post_send(b.id->qp, &bind, &refused));
   show_completion(&b);
   perform(write, 100);
-  MUST(ibv_post_send(b.id->qp, &(struct ibv_send_wr){.opcode = IBV_WR_LOCAL_INV, .send_flags = SIGNALLED, .invalidate_rkey = key}, &refused));
+  MUST(ibv_post_send(b.id->qp,
+                     &(struct ibv_send_wr){.opcode = IBV_WR_LOCAL_INV, .send_flags = SIGNALLED, .invalidate_rkey = key},
+                     &refused));
   show_completion(&b);
   show_arrived();
   expect_failure(write, 100);
@@ -160,7 +170,10 @@ static void windows(void) {
 static bool rings(int milliseconds) {
   struct ibv_cq *queue;
   bool has_rung = poll(&(struct pollfd){b.channel->fd, POLLIN, 0}, 1, milliseconds) == 1;
-  if (has_rung) MUST(ibv_get_cq_event(b.channel, &queue, &(void *){0})), ibv_ack_cq_events(queue, 1);
+  if (has_rung) {
+    MUST(ibv_get_cq_event(b.channel, &queue, &(void *){0}));
+    ibv_ack_cq_events(queue, 1);
+  }
   return has_rung;
 }
 

@@ -17,7 +17,10 @@ struct verbs_end {
   struct ibv_cq *queue;
   struct ibv_mr *region;
   uint32_t inline_size;
-  struct verbs_memory { uint64_t address; uint32_t key; } peer;
+  struct verbs_memory {
+    uint64_t address;
+    uint32_t key;
+  } peer;
 };
 
 static inline struct sockaddr_in verbs_address(const char *host, int port) {
@@ -36,7 +39,8 @@ static inline struct rdma_cm_event next_cm_event(struct rdma_cm_id *id, struct v
   struct rdma_cm_event *event;
   MUST(rdma_get_cm_event(id->channel, &event));
   struct rdma_cm_event copy = *event;
-  if (peer && event->param.conn.private_data_len >= sizeof *peer) *peer = *(struct verbs_memory *)event->param.conn.private_data;
+  if (peer && event->param.conn.private_data_len >= sizeof *peer)
+    *peer = *(struct verbs_memory *)event->param.conn.private_data;
   MUST(rdma_ack_cm_event(event));
   return copy;
 }
@@ -47,16 +51,21 @@ static inline struct rdma_cm_id *verbs_listen(struct sockaddr_in address) {
   return listener;
 }
 
-static inline void equip(struct verbs_end *end, size_t size, int (*greet)(struct rdma_cm_id *, struct rdma_conn_param *)) {
+static inline void equip(struct verbs_end *end, size_t size,
+                         int (*greet)(struct rdma_cm_id *, struct rdma_conn_param *)) {
   MUST(!(end->channel = ibv_create_comp_channel(end->id->verbs)));
   MUST(!(end->queue = ibv_create_cq(end->id->verbs, 4 * QUEUE_DEPTH, NULL, end->channel, 0)));
-  struct ibv_qp_init_attr wanted = {.send_cq = end->queue, .recv_cq = end->queue, .qp_type = IBV_QPT_RC,
+  struct ibv_qp_init_attr wanted = {.send_cq = end->queue,
+                                    .recv_cq = end->queue,
+                                    .qp_type = IBV_QPT_RC,
                                     .cap = {QUEUE_DEPTH - 1, QUEUE_DEPTH - 1, 1, 1, INLINE_SIZE}};
   MUST(rdma_create_qp(end->id, NULL, &wanted));
   end->inline_size = wanted.cap.max_inline_data;
-  MUST(!(end->region = ibv_reg_mr(end->id->pd, calloc(1, size), size, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)));
+  MUST(!(end->region =
+             ibv_reg_mr(end->id->pd, calloc(1, size), size, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)));
   struct verbs_memory own = {(uintptr_t)end->region->addr, end->region->rkey};
-  MUST(greet(end->id, &(struct rdma_conn_param){.private_data = &own, .private_data_len = sizeof own, .retry_count = 6}));
+  MUST(greet(end->id,
+             &(struct rdma_conn_param){.private_data = &own, .private_data_len = sizeof own, .retry_count = 6}));
 }
 
 // Each of these leaves the event that ends the handshake to the caller.

@@ -40,6 +40,7 @@ def test_tcp_gives_all_that_the_program_asks(bed, way):
 
 @pytest.mark.parametrize("way", LOOPS + WORKERS)
 @pytest.mark.variants("rdma-churn")
+@pytest.mark.cards("default", "churn")
 def test_conversations_go_as_on_tcp(bed, way):
     assert_lanes_had_a_part(bed, chatter(bed, way, bed.size(shm=8, rdma=2)))
 

@@ -10,7 +10,7 @@ from harness import KIB, MIB, Mode, NotOnLane, Variant, eventually, open_bed
 from harness.servers import NGINX_WORKERS, start_nginx, start_redis, wrk
 from harness.variants import ON_SHM
 
-pytestmark = pytest.mark.variants(*ON_SHM)
+pytestmark = [pytest.mark.variants(*ON_SHM), pytest.mark.cards]
 
 CLIENTS = 4
 ROW_SIZE = 16 * KIB

@@ -14,7 +14,7 @@ from harness.workloads import netpipe_verified_bytes
 CLIENTS = 4
 VALUE = "".join(f"{number:07} " for number in range(64 * KIB))
 
-pytestmark = pytest.mark.variants(*ON_SHM)
+pytestmark = [pytest.mark.variants(*ON_SHM), pytest.mark.cards]
 either_listener = pytest.mark.parametrize("option", ["", "reuseport"], ids=["shared", "reuseport"])
 
 
@@ -123,7 +123,7 @@ def test_zeromq_delivers_every_message(bed, binder, connector):
 
 def test_open_mpi_passes_netpipes_integrity_check(bed):
     """mpirun starts one rank at the server's end. In the lab, its daemon starts the other at the client's."""
-    interface, hosts = ("eth0", "guest1,guest2") if bed.lane == "rdma" else ("lo", "localhost:2")
+    interface, hosts = ("eth0", "guest1,guest2") if bed.is_in_lab else ("lo", "localhost:2")
     settings = {
         "pml": "ob1",
         "btl": "tcp,self",
@@ -135,11 +135,11 @@ def test_open_mpi_passes_netpipes_integrity_check(bed):
     options = " ".join(f"--mca {name} {value}" for name, value in settings.items())
     ranks = f"--host {hosts} --bind-to none --wdir /tmp -n 2 NPopenmpi -i -u {MIB} -n 4 -o /dev/null"
     mpirun = bed.start_both_ends(f"mpirun --leave-session-attached {options} {ranks}", env={})
-    if bed.lane == "rdma":
+    if bed.is_in_lab:
         assert eventually(lambda: bed.server.read("remote-command"), bed.server.seconds)
         bed.client.start(shlex.join(["sh", "-c", bed.server.read("remote-command")]))
     payload = netpipe_verified_bytes(mpirun.wait().stderr)
-    if bed.lane == "rdma":
+    if bed.is_in_lab:
         bed.assert_on_lane(payload, connections=8)
     else:
         # Both ranks are mpirun's children, so its end's report has each byte twice.

@@ -9,7 +9,7 @@ from harness.workloads import iperf3, netpipe_verified_bytes, number_after, sock
 # Without --eager a connection starts on TCP, and how much goes that way depends on the machine's load.
 LAZY_TCP_SHARE = 0.5
 
-pytestmark = pytest.mark.variants(*ON_SHM)
+pytestmark = [pytest.mark.variants(*ON_SHM), pytest.mark.cards]
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.variants(*ON_SHM)
 @pytest.mark.variants("rdma-default")
 def test_iperf3_streams_on_the_lane(bed, options, ipv6):
     size = bed.bulk_size(shm=256 * MIB, rdma=16 * MIB)
-    if (bed.lane, bed.variant, options) == ("rdma", Variant.DEFAULT, "--parallel 4"):
+    if (bed.is_in_lab, bed.variant, options) == (True, Variant.DEFAULT, "--parallel 4"):
         # Four threads share a guest's one core with the set-up. With megabytes in flight, none would drain in time.
         size, options = 2 * size, f"{options} --window 128K"
     result = iperf3(bed, Mode.EAGER, f"--bytes {size} {options}", ipv6=ipv6)

@@ -9,7 +9,7 @@ from harness import KIB, MIB, Mode
 from harness.servers import start_nginx
 from harness.variants import ON_SHM
 
-pytestmark = pytest.mark.variants(*ON_SHM)
+pytestmark = [pytest.mark.variants(*ON_SHM), pytest.mark.cards]
 
 WGET_REQUESTS = int(os.environ.get("WGET_REQUESTS", "200"))
 RSYNC_UPLOADS = int(os.environ.get("RSYNC_UPLOADS", "32"))

@@ -1,5 +1,6 @@
 // Steps that change or end the process around the socket.
 #include <dirent.h>
+#include <dlfcn.h>
 #include <grp.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -47,6 +48,17 @@ STEP(setuid) {
   if (is_root) CHECK(setgroups(0, NULL));
   CHECK(setgid(is_root ? NOBODY : getgid()));
   CHECK(setuid(is_root ? NOBODY : getuid()));
+}
+
+// FOLDER
+STEP(chroot) { CHECK(chroot(next_word())); }
+
+// FILE ADDRESS PORT: loads a plugin, and calls its `run`.
+STEP(run_plugin) {
+  void (*run)(const char *, int) = dlsym(dlopen(next_word(), RTLD_NOW), "run");
+  if (!run) errx(1, "%s", dlerror());
+  const char *host = next_word();
+  run(host, next_number());
 }
 
 // The kernel refuses this to a process with a second thread.

@@ -6,6 +6,8 @@ from harness import KIB, MIB
 from harness.lending import finish, lend, start_lend, zcopy_bytes
 from harness.workloads import ttcp
 
+pytestmark = pytest.mark.cards
+
 SIZE = 256 * KIB
 SMALL = 1000
 REST = f"anonymous {SIZE} get-rest"

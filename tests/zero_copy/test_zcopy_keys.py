@@ -5,7 +5,7 @@ import pytest
 from harness import KIB, Mode
 from harness.lending import without_windows, zcopy_bytes
 
-pytestmark = pytest.mark.lanes("rdma")
+pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards]
 
 SIZE = 64 * KIB
 
@@ -27,6 +27,7 @@ def test_a_key_is_void_once_the_call_has_returned(bed, access):
     survive(bed, f"late-{access}", connections=1)
 
 
+@pytest.mark.no_card
 def test_a_key_is_void_once_the_call_has_returned_on_a_device_without_windows(bed):
     survive(bed, "late-write", connections=1, env={"LD_PRELOAD": without_windows(bed)})
     assert "no windows" in bed.client.processes[0].stderr
@@ -35,3 +36,10 @@ def test_a_key_is_void_once_the_call_has_returned_on_a_device_without_windows(be
 @pytest.mark.parametrize("memory", ["window", "ring"])
 def test_a_live_key_is_useless_on_another_connection(bed, memory):
     survive(bed, f"foreign-{memory}", connections=2)
+
+
+@pytest.mark.no_card
+@pytest.mark.lanes("mlx5_39", "irdma", "bnxt_re", "hfi1")
+def test_a_peer_that_fills_no_landings_gets_no_window_that_the_card_cannot_be_trusted_with(bed):
+    survive(bed, "late-write", connections=1)
+    assert bed.card_counts()["binds"] == 0

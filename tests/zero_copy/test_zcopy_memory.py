@@ -8,7 +8,7 @@ import pytest
 from harness import KIB, MIB
 from harness.lending import FORCED, lend, without_windows, zcopy_bytes
 
-pytestmark = pytest.mark.lanes("rdma")
+pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards]
 
 SIZE = 256 * KIB
 REMAPPINGS = ["unmap", "map-over", "map-over-one-page", "grow", "shrink-and-grow", "move-away", "move-onto", "discard"]
@@ -104,6 +104,7 @@ def test_a_reader_of_tiny_pieces_gets_offered_bytes_through_the_ring(bed):
     bed.assert_on_lane(lend(bed, server, f"anonymous {SIZE} give zcopy put {2 * SIZE} give zcopy"))
 
 
+@pytest.mark.no_card
 def test_a_device_without_memory_windows_has_zero_copy_too(bed):
     env = FORCED | {"LD_PRELOAD": without_windows(bed)}
     bed.assert_on_lane(lend_alike(bed, f"anonymous {SIZE} move zcopy move zcopy unmap move zcopy", env))

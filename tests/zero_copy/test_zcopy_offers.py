@@ -6,7 +6,7 @@ from harness import KIB, MIB, eventually
 from harness.lending import finish, lend, start_lend, zcopy_bytes
 from harness.links import CUT, HEAL
 
-pytestmark = pytest.mark.lanes("rdma")
+pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards]
 
 # The first transfer shows that offers are being taken. The large send is still under way when the receiver acts.
 RECEIVER = f"anonymous {MIB} take zcopy"
@@ -68,7 +68,7 @@ def test_a_dead_link_moves_the_rest_of_an_offer_to_tcp(bed, side, reading):
     """A cut at the server loses the writes, and one at the client the targets and acknowledgements."""
     processes = start_lend(bed, f"{RECEIVER} {reading} get {MIB} post begun get-rest", f"{SENDER} put-until stop")
     bed.server.posted("begun")
-    bed.alter(getattr(bed, side), CUT, HEAL)
+    bed.alter(getattr(bed, side), *(("card-cut", "card-heal") if bed.card else (CUT, HEAL)))
     assert eventually(lambda: bed.traffic().tcp_bytes > MIB, bed.server.seconds)
     bed.client.write("stop", "")
     finish(bed, processes)

@@ -6,7 +6,7 @@ from harness import KIB, LIBRARY, MIB
 from harness.lending import FORCED, zcopy_bytes
 from harness.workloads import ttcp
 
-pytestmark = pytest.mark.lanes("rdma")
+pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards]
 
 # After this many misses in a row, `auto` goes by the measured costs.
 HOPEFUL_MISSES = 12

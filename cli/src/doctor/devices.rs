@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sidelane_core::device::verbs;
+
 pub struct Port {
     pub device: String,
     pub number: String,
@@ -33,14 +35,13 @@ fn name(path: &Path) -> String {
 pub fn ports() -> Vec<Port> {
     let of_device =
         |device: PathBuf| entries(device.join("ports")).into_iter().map(move |port| Port::read(&device, &port));
-    entries("/sys/class/infiniband").into_iter().flat_map(of_device).collect()
+    entries(verbs::sysfs().join("class/infiniband")).into_iter().flat_map(of_device).collect()
 }
 
-/// The files that a process opens to use any device.
-pub fn device_files() -> impl Iterator<Item = PathBuf> {
-    let verbs = entries("/sys/class/infiniband_verbs").into_iter().map(|path| name(&path));
-    let names = verbs.filter(|name| name.starts_with("uverbs")).chain(["rdma_cm".to_owned()]);
-    names.map(|name| Path::new("/dev/infiniband").join(name))
+/// The files by which a process reaches devices. A container sees all devices in sysfs, and has files for only some.
+pub fn device_files() -> Vec<PathBuf> {
+    let is_needed = |path: &PathBuf| name(path).starts_with("uverbs") || name(path) == "rdma_cm";
+    entries("/dev/infiniband").into_iter().filter(is_needed).collect()
 }
 
 impl Port {

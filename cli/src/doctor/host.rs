@@ -6,16 +6,15 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use if_addrs::Interface;
 use indicatif::HumanBytes;
-use rustix::process::{Resource, getrlimit};
 use sidelane_core::config::{Config, LaneChoice, Settings};
 use sidelane_core::device::verbs;
-use sidelane_core::sys::fd;
-use sidelane_core::sys::fd::Fd;
+use sidelane_core::lane::rdma::Allowance;
+use sidelane_core::sys::net;
 use sidelane_core::transport::{Rdma, Transport};
 use sidelane_core::wire::Reason;
 
-use super::Findings;
 use super::devices::{self, Port};
+use super::{Findings, loopback};
 use crate::options::LaneOptions;
 use crate::{library, reasons};
 
@@ -29,10 +28,15 @@ pub fn check(findings: &mut Findings, options: &LaneOptions) -> Result<Option<Co
     let settings = config.as_ref().map(|config| config.settings).unwrap_or_default();
     let ports = devices::ports();
     check_rdma(findings, &ports, settings.lane == LaneChoice::Rdma);
+    let mut has_lane = false;
     for interface in if_addrs::get_if_addrs().context("cannot list this host's addresses")? {
-        check_address(findings, &interface, &ports);
+        has_lane |= check_address(findings, &interface, &ports, settings);
+    }
+    if !has_lane {
+        check_device_files(findings, &ports);
     }
     check_locked_memory(findings, &settings, !ports.is_empty());
+    check_kernel(findings);
     check_userfaultfd(findings);
     Ok(config)
 }
@@ -82,23 +86,40 @@ fn check_rdma(findings: &mut Findings, ports: &[Port], is_required: bool) {
         };
         if is_any_active { findings.note("device", text, cure) } else { findings.fault("device", text, cure) }
     }
-    for file in devices::device_files().filter(|_| !ports.is_empty()) {
+}
+
+/// Finds the cause, where devices give no lane.
+fn check_device_files(findings: &mut Findings, ports: &[Port]) {
+    let (files, cure) = (devices::device_files(), reasons::advice(Reason::NoRdmaDevice.name()).cure);
+    if ports.is_empty() {
+        return;
+    } else if files.len() < 2 {
+        findings.fault("device", "/dev/infiniband lacks rdma_cm, or any uverbs file", cure);
+    }
+    for file in files {
         if let Err(error) = fs::File::options().read(true).write(true).open(&file) {
-            let cure = reasons::advice(Reason::NoRdmaDevice.name()).cure;
             findings.fault("device", format_args!("cannot open {}: {error}", file.display()), cure);
         }
     }
 }
 
-/// The verdict is the library's own: it binds the address with rdma_cm.
-fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port]) {
+/// The verdict is the library's own. Returns whether rdma_cm finds a device for the address.
+fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port], settings: Settings) -> bool {
     let (ip, name) = (interface.ip(), &interface.name);
-    match (devices::transport(name, ports), Rdma.could_reach(SocketAddr::new(ip, 1))) {
+    let reach = Rdma.could_reach(SocketAddr::new(ip, 1));
+    match (devices::transport(name, ports), reach) {
         (transport, Ok(())) => {
-            findings.ok(
-                "address",
-                format_args!("{ip} on {name}: shm, and rdma by {}", transport.as_deref().unwrap_or("rdma_cm")),
-            );
+            let text = format!("{ip} on {name}: shm, and rdma by {}", transport.as_deref().unwrap_or("rdma_cm"));
+            match loopback::prove(ip, settings) {
+                Ok(()) => {
+                    findings.ok("address", format_args!("{text}; a loop-back lane carried {} bytes", loopback::BYTES))
+                }
+                Err(reason) => findings.fault_by_reason(
+                    "address",
+                    format_args!("{text}, but a loop-back lane fails"),
+                    reason.name(),
+                ),
+            }
         }
         (Some(transport), Err(_)) if !ip.is_loopback() => findings.note(
             "address",
@@ -107,44 +128,48 @@ fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port])
         ),
         _ => findings.ok("address", format_args!("{ip} on {name}: shm only, since no RDMA device has it")),
     }
+    reach.is_ok()
 }
 
 fn check_locked_memory(findings: &mut Findings, settings: &Settings, has_devices: bool) {
     const CURE: &str =
         "Raise `ulimit -l`: `memlock unlimited` in /etc/security/limits.conf, or systemd's `LimitMEMLOCK=infinity`.";
-    const FEW_LANES: u64 = 64;
-    const SMALLEST_RING: u64 = 16 << 10;
-    let limit = getrlimit(Resource::Memlock).current;
-    let budget = match (settings.locked_memory, limit) {
-        (None, None) => return findings.ok("memlock", "unlimited"),
-        (None, Some(limit)) => limit / 2,
-        (Some(setting), limit) => limit.unwrap_or(u64::MAX).min(setting as u64),
-    };
-    // A lane pins a ring for each direction, and a page of counters. It shrinks the rings if it must.
-    let lanes_with = |ring_size: u64| budget / (2 * ring_size + 4096);
-    let lanes = lanes_with(settings.ring_size as u64);
-    let text = format!("a process may pin {}, enough for about {lanes} full-size rdma lanes", HumanBytes(budget));
-    let cure =
-        if settings.locked_memory == Some(budget as usize) { "Raise the `locked-memory` setting." } else { CURE };
-    match lanes {
-        0 if has_devices && lanes_with(SMALLEST_RING) == 0 => findings.fault("memlock", text, cure),
-        0..FEW_LANES => findings.note("memlock", text, cure),
+    const FEW_LANES: usize = 64;
+    const PLENTY: usize = 1 << 40;
+    let (own, kernels) = (Allowance::new(settings.locked_memory), Allowance::new(None));
+    let allowance = if own.bytes <= kernels.bytes { own } else { kernels };
+    if allowance.bytes >= PLENTY {
+        return findings.ok("memlock", "unlimited");
+    }
+    let (full, all) = allowance.lanes(settings.ring_size);
+    let text = format!(
+        "a process may pin {}, enough for {all} rdma lanes, {full} of them with full rings",
+        HumanBytes(allowance.bytes as u64)
+    );
+    let cure = if allowance.counts_queues { CURE } else { "Raise the `locked-memory` setting." };
+    match (full, all) {
+        (_, 0) if has_devices => findings.fault("memlock", text, cure),
+        (0..FEW_LANES, _) => findings.note("memlock", text, cure),
         _ => findings.ok("memlock", text),
     }
 }
 
+/// Before a switch, the library compares its count of sent bytes with the kernel's.
+fn check_kernel(findings: &mut Findings) {
+    if !net::counts_sent_bytes() {
+        let text =
+            "TCP_INFO gives no count of sent bytes, so a connection that has sent any stays on TCP, as `untracked-io`";
+        findings.note("kernel", text, "Use Linux 4.19 or later, or --eager.");
+    }
+}
+
 fn check_userfaultfd(findings: &mut Findings) {
-    const USER_MODE_ONLY: libc::c_int = 1;
-    // SAFETY: no pointers.
-    match unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | USER_MODE_ONLY) } {
-        -1 => findings.note(
+    match verbs::monitor::check_kernel() {
+        Ok(()) => findings.ok("userfaultfd", "available, so zero copy can keep its registrations"),
+        Err(error) => findings.note(
             "userfaultfd",
-            format_args!("{}, so zero copy registers its buffer on every call", io::Error::last_os_error()),
-            "Use Linux 5.11 or later with CONFIG_USERFAULTFD, and allow the call in the container's seccomp profile.",
+            format_args!("{}, so zero copy registers its buffer on every call", io::Error::from_raw_os_error(error.0)),
+            "Use Linux 5.11 or later with CONFIG_USERFAULTFD, or 6.12 on AArch64, and no seccomp filter.",
         ),
-        descriptor => {
-            let _ = fd::close(Fd(descriptor as i32));
-            findings.ok("userfaultfd", "available, so zero copy can keep its registrations");
-        }
     }
 }

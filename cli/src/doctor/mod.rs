@@ -2,6 +2,7 @@
 
 mod devices;
 mod host;
+mod loopback;
 mod peer;
 
 use std::fmt::Display;

@@ -7,25 +7,26 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rdma_sys::{
-    ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_cm_event_type, rdma_cm_id, rdma_conn_param, rdma_event_channel,
-    rdma_port_space,
+    ibv_context, ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_cm_event_type, rdma_cm_id, rdma_conn_param,
+    rdma_event_channel, rdma_port_space,
 };
 
+use super::context::{Context, Port};
 use super::library::{Functions, LIBRARY, created, functions, make_private, succeeded};
-use super::objects::Domain;
 use crate::sys::address::Address;
 use crate::sys::fd::Fd;
-use crate::sys::lock::Lock;
+use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
+use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, fd};
 
 // From rdma_cma.h; rdma-sys lacks them.
 const RDMA_OPTION_ID: i32 = 0;
 const RDMA_OPTION_ID_TOS: i32 = 0;
-const RDMA_OPTION_ID_ACK_TIMEOUT: i32 = 3;
+// The reasons for a rejection, from InfiniBand's specification.
+const NO_LISTENER: i32 = 8;
+const STALE_CONNECTION: i32 = 10;
 
-/// 4.096 µs × 2^14 is 67 ms. With `RETRIES`, a dead link shows in half a second; 10 gives false failures.
-const ACK_TIMEOUT: u8 = 14;
 /// Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
 const RESOLVE_MILLISECONDS: i32 = 2000;
@@ -41,10 +42,17 @@ pub enum CmEvent {
     RouteResolved,
     /// RDMA cannot reach the address.
     NoRoute,
+    /// The fabric has not answered in time, and may at the next try.
+    RouteTimedOut,
     Request(CmId, Greeting),
     Response(Greeting),
     Established,
-    /// A rejection, a time-out, or any other end.
+    NoListener,
+    /// The peer still has a connection with a queue pair of this number.
+    Stale,
+    Rejected,
+    DeviceRemoval,
+    /// A time-out, or any other end.
     Ended,
 }
 
@@ -77,6 +85,10 @@ impl EventChannel {
         self.fd.as_ref().map_or(Fd::NONE, PrivateFd::get)
     }
 
+    pub(super) fn has_event(&self) -> bool {
+        !poll::now(self.fd(), Events::IN).is_empty()
+    }
+
     pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
         let _library = LIBRARY.lock();
         let mut event = null_mut();
@@ -92,6 +104,13 @@ impl EventChannel {
             let decoded = match (*event).event {
                 rdma_cm_event_type::RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
                 rdma_cm_event_type::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
+                rdma_cm_event_type::RDMA_CM_EVENT_ROUTE_ERROR if (*event).status == -libc::ETIMEDOUT => {
+                    CmEvent::RouteTimedOut
+                }
+                rdma_cm_event_type::RDMA_CM_EVENT_REJECTED if (*event).status == NO_LISTENER => CmEvent::NoListener,
+                rdma_cm_event_type::RDMA_CM_EVENT_REJECTED if (*event).status == STALE_CONNECTION => CmEvent::Stale,
+                rdma_cm_event_type::RDMA_CM_EVENT_REJECTED => CmEvent::Rejected,
+                rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::DeviceRemoval,
                 rdma_cm_event_type::RDMA_CM_EVENT_ADDR_ERROR | rdma_cm_event_type::RDMA_CM_EVENT_ROUTE_ERROR => {
                     CmEvent::NoRoute
                 }
@@ -129,9 +148,6 @@ pub struct CmId {
 // SAFETY: rdma_cm objects may be used from any thread.
 unsafe impl Send for CmId {}
 
-/// The contexts of librdmacm that have an anchor. Taken only under `LIBRARY`, and kept across a fork.
-static ANCHORED: Lock<Vec<usize>> = Lock::new(Vec::new());
-
 impl CmId {
     pub fn new(channel: &Arc<EventChannel>) -> Result<Self> {
         let _library = LIBRARY.lock();
@@ -152,53 +168,38 @@ impl CmId {
         succeeded(function(functions(), self.id))
     }
 
-    fn set_option(&self, name: i32, value: u8) -> Result<()> {
-        // SAFETY: both options take one byte.
-        self.call(|cm, id| unsafe { (cm.rdma_set_option)(id, RDMA_OPTION_ID, name, (&raw const value).cast(), 1) })
-    }
-
-    /// Sets the type of service, and the time-out that finds a dead link. Older kernels keep their defaults.
-    pub fn tune(&self, tos: u8) {
-        let _ = self.set_option(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
-        if tos != 0 {
-            let _ = self.set_option(RDMA_OPTION_ID_TOS, tos);
-        }
+    /// Older kernels keep their default.
+    pub fn set_type_of_service(&self, tos: u8) {
+        // SAFETY: the option takes one byte.
+        let _ = self.call(|cm, id| unsafe {
+            (cm.rdma_set_option)(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, (&raw const tos).cast(), 1)
+        });
     }
 
     /// Binds to a local address, and returns whether a device that can carry a lane has it.
-    pub fn bind(&self, address: SocketAddr) -> Result<bool> {
+    pub(super) fn bind(&self, address: SocketAddr) -> Result<bool> {
         // SAFETY: the identifier is live, and the address is whole.
         self.call(|cm, id| unsafe { (cm.rdma_bind_addr)(id, Address::from(address).as_ptr()) })?;
-        // SAFETY: the identifier is live, and so is the context that librdmacm gave it.
-        let Some(context) = (unsafe { (*self.id).verbs.as_mut() }) else { return Ok(false) };
-        self.anchor(context, address);
-        // iWARP has no immediate data, and shares its ports with TCP.
-        // SAFETY: a context's device is live.
-        Ok(unsafe { (*context.device).transport_type } == ibv_transport_type::IBV_TRANSPORT_IB)
+        // iWARP shares its ports with TCP, and needs a rendezvous of its own.
+        // SAFETY: the context that librdmacm gave it is live, and so is its device.
+        Ok(unsafe {
+            self.shared_context()
+                .as_ref()
+                .is_some_and(|it| (*it.device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB)
+        })
     }
 
-    /// librdmacm makes a call on its own context whenever a device gets its first identifier. That fails after a fork
-    /// or a change of credentials, so one identifier for each device is never given back.
-    fn anchor(&self, context: &mut rdma_sys::ibv_context, mut address: SocketAddr) {
-        let key = std::ptr::from_mut(context) as usize;
-        let is_new = {
-            let _library = LIBRARY.lock();
-            !ANCHORED.lock().contains(&key)
-        };
-        let Some(anchor) = is_new.then(|| Self::new(&self.channel).ok()).flatten() else { return };
-        address.set_port(0);
-        // SAFETY: the identifier is live, and the address is whole.
-        if anchor.call(|cm, id| unsafe { (cm.rdma_bind_addr)(id, Address::from(address).as_ptr()) }).is_ok() {
-            let _library = LIBRARY.lock();
-            ANCHORED.lock().push(key);
-            // Nothing uses the context from here on, so the program can have its descriptors' numbers.
-            for descriptor in [&mut context.cmd_fd, &mut context.async_fd] {
-                let _ = fd::close(Fd(std::mem::replace(descriptor, -1)));
-            }
-            let anchor = std::mem::ManuallyDrop::new(anchor);
-            // SAFETY: the field is read once, and never dropped in place. The kernel's half goes with the channel.
-            drop(unsafe { std::ptr::read(&anchor.channel) });
-        }
+    /// Binds an identifier that is never destroyed. The kernel's half goes with the channel.
+    pub(super) fn bind_for_good(self, address: SocketAddr) -> Result<Arc<EventChannel>> {
+        self.bind(address)?;
+        // SAFETY: the field is read once, and never dropped in place.
+        Ok(unsafe { std::ptr::read(&std::mem::ManuallyDrop::new(self).channel) })
+    }
+
+    /// librdmacm's context for the identifier's device, or null.
+    pub(super) fn shared_context(&self) -> *mut ibv_context {
+        // SAFETY: the identifier is live.
+        unsafe { (*self.id).verbs }
     }
 
     pub fn listen(&self) -> Result<()> {
@@ -212,9 +213,14 @@ impl CmId {
         self.call(|cm, id| unsafe { (cm.rdma_resolve_addr)(id, std::ptr::null(), peer.as_ptr(), RESOLVE_MILLISECONDS) })
     }
 
+    /// librdmacm would first ask the ibacm daemon, and block on a socket that forked workers share and that the program
+    /// may close. Without that socket it asks the kernel, which asks the daemon without blocking.
     pub fn resolve_route(&self) -> Result<()> {
+        Thread::current().refuses_sockets.set(true);
         // SAFETY: the identifier is live.
-        self.call(|cm, id| unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MILLISECONDS) })
+        let result = self.call(|cm, id| unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MILLISECONDS) });
+        Thread::current().refuses_sockets.set(false);
+        result
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
@@ -225,10 +231,13 @@ impl CmId {
         }
     }
 
-    /// A new protection domain on the identifier's device.
-    pub(super) fn domain(&self) -> Result<Arc<Domain>> {
+    /// The identifier's device, and its port there.
+    pub fn open_device(&self) -> Result<(Arc<Context>, Port)> {
         // SAFETY: the identifier is live, and so is the context that librdmacm gave it, with its device.
-        unsafe { Domain::new((*self.id).verbs.as_ref().ok_or(Errno(libc::ENODEV))?.device) }
+        let (context, port) = unsafe {
+            (Context::open(self.shared_context().as_ref().ok_or(Errno(libc::ENODEV))?.device)?, (*self.id).port_num)
+        };
+        context.port(port).map(|port| (context, port))
     }
 
     pub(super) fn queue_pair_attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, i32)> {

@@ -2,43 +2,112 @@
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::cm::CmId;
+use super::context::Context;
 use super::maps;
 use super::monitor::{Monitor, Ticket};
 use super::objects::{Domain, MemoryRegion, MemoryWindow};
 use super::queue_pair::QueuePair;
 use crate::device::{Access, Completion, Device, Grant, WorkRequest};
-use crate::sys::Result;
 use crate::sys::clock::Instant;
+use crate::sys::epoll::{self, EpollFlags};
 use crate::sys::fd::Fd;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Errno, Result};
 
 /// The fields drop in this order.
 pub struct Verbs {
     pair: QueuePair,
-    id: CmId,
+    attachment: Option<Attachment>,
     domain: Arc<Domain>,
     monitor: Option<Arc<Monitor>>,
+    state: Cell<State>,
+    /// The tries since its last connection at which the peer still knew its number from an earlier one.
+    stale_tries: Cell<u32>,
+}
+
+/// What belongs to the connection that the queue pair serves now.
+struct Attachment {
+    id: CmId,
+    /// An epoll set that holds the completion channel. A lane's bell joins other sets, and leaves them all only by being
+    /// closed, which the channel is not.
+    bell: PrivateFd,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    New,
+    /// A peer may reach it.
+    Active,
+    /// No peer does. It is waiting for one, or has stopped.
+    Idle,
 }
 
 impl Verbs {
-    /// Makes a queue pair on the identifier's device, on which receives can be posted.
-    pub fn new(id: CmId, sends: u32, receives: u32) -> Result<Self> {
-        let domain = id.domain()?;
-        let pair = QueuePair::new(&domain, sends, receives)?;
-        pair.initialise(&id)?;
-        Ok(Self { pair, id, domain, monitor: None })
+    pub fn new(device: Arc<Context>, wanted: Grant) -> Result<Self> {
+        let domain = Domain::new(device)?;
+        Ok(Self {
+            pair: QueuePair::new(&domain, wanted)?,
+            attachment: None,
+            domain,
+            monitor: None,
+            state: State::New.into(),
+            stale_tries: 0.into(),
+        })
     }
 
-    pub fn id(&self) -> &CmId {
-        &self.id
+    pub fn is_on(&self, device: &Arc<Context>) -> bool {
+        Arc::ptr_eq(&self.domain.device, device)
     }
 
-    /// Makes the queue pair ready to send, once the identifier knows its peer.
-    pub fn activate(&self) -> Result<()> {
-        self.pair.activate(&self.id)
+    /// Starts afresh for an identifier on its device. Receives can then be posted.
+    pub fn initialise(&mut self, id: &CmId) -> Result<()> {
+        if self.state.replace(State::Idle) != State::New {
+            self.pair.reset()?;
+        }
+        self.pair.initialise(id)
+    }
+
+    pub fn attach(&mut self, id: CmId) -> Result<()> {
+        let bell = epoll::create()?;
+        epoll::add(bell.get(), self.pair.bell(), EpollFlags::IN, 0)?;
+        self.attachment = Some(Attachment { id, bell });
+        Ok(())
+    }
+
+    /// Ends its connection, and keeps the queue pair.
+    pub fn detach(&mut self) {
+        self.stop();
+        self.attachment = None;
+        self.monitor = None;
+    }
+
+    pub fn note_staleness(&self) {
+        self.stale_tries.update(|tries| tries + 1);
+    }
+
+    pub fn note_connection(&self) {
+        self.stale_tries.set(0);
+    }
+
+    /// A peer soon forgets an old connection, unless its process has stopped.
+    pub fn is_reusable(&self) -> bool {
+        const MOST_STALE_TRIES: u32 = 5;
+        self.stale_tries.get() < MOST_STALE_TRIES
+    }
+
+    pub fn id(&self) -> Result<&CmId> {
+        self.attachment.as_ref().map(|attachment| &attachment.id).ok_or(Errno(libc::ENOTCONN))
+    }
+
+    /// Makes the queue pair ready to send, once the identifier knows its peer. Its packets are no larger than `mtu`.
+    pub fn activate(&self, mtu: Option<u8>) -> Result<()> {
+        self.state.set(State::Active);
+        self.pair.activate(self.id()?, mtu)
     }
 }
 
@@ -73,6 +142,11 @@ impl Device for Verbs {
         self.monitor.as_ref()?.add(range)
     }
 
+    fn takes_buffers(&self) -> bool {
+        // A child that is forked meanwhile would lack the pages, and all else that lies on them.
+        !self.domain.device.withholds_pages
+    }
+
     fn can_pin(&self, range: &Range<usize>) -> bool {
         !maps::follows_private_file(range)
     }
@@ -97,9 +171,9 @@ impl Device for Verbs {
     }
 
     #[inline]
-    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
+    unsafe fn post_receives(&self, buffers: impl Iterator<Item = (Range<usize>, u32)>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.pair.post_receive(range, local_key) }
+        unsafe { self.pair.post_receives(buffers) }
     }
 
     #[inline]
@@ -108,7 +182,7 @@ impl Device for Verbs {
     }
 
     fn bell(&self) -> Fd {
-        self.pair.bell()
+        self.attachment.as_ref().map_or(Fd::NONE, |attachment| attachment.bell.get())
     }
 
     fn arm(&self) {
@@ -121,10 +195,13 @@ impl Device for Verbs {
 
     fn alarm(&self) -> Fd {
         // Once connected, every rdma_cm event is bad news.
-        self.id.channel().fd()
+        self.id().map_or(Fd::NONE, |id| id.channel().fd())
     }
 
     fn stop(&self) {
-        self.pair.stop();
+        if self.state.get() == State::Active {
+            self.pair.stop();
+            self.state.set(State::Idle);
+        }
     }
 }

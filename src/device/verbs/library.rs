@@ -8,11 +8,14 @@
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
 use rdma_sys::{
-    ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
-    rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel,
+    ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp,
+    ibv_qp_attr, ibv_qp_init_attr, rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel,
 };
 
 use crate::sys::fd::Fd;
@@ -20,25 +23,41 @@ use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd};
 
+const SYSFS: &str = "/sys";
+
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
 pub(crate) static LIBRARY: Lock<()> = Lock::new(());
 
+/// # Safety
+/// `library` is from dlopen, the name ends in a NUL, and `F` is a pointer to a function of its type.
+unsafe fn find<F>(library: *mut c_void, name: &str) -> Option<F> {
+    // SAFETY: the caller's promise. A failure's message is taken, so that the program does not find it.
+    unsafe {
+        let address = libc::dlsym(library, name.as_ptr().cast());
+        libc::dlerror();
+        std::mem::transmute_copy(&address)
+    }
+}
+
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    (
+        $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        $(?$newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)*
+    ) => {
         pub(super) struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
         }
 
         impl Functions {
             /// # Safety
             /// `library` is librdmacm, from dlopen. Its dependency libibverbs is searched too.
             unsafe fn look_up(library: *mut c_void) -> Option<Self> {
-                // SAFETY: each name ends in a NUL, and has the type that its man page gives.
+                // SAFETY: each name has the type that its man page gives.
                 unsafe {
                     Some(Self {
-                        $($name: std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>>(
-                            libc::dlsym(library, concat!(stringify!($name), "\0").as_ptr().cast()),
-                        )?,)*
+                        $($name: find(library, concat!(stringify!($name), "\0"))?,)*
+                        $($newer: find(library, concat!(stringify!($newer), "\0")),)*
                     })
                 }
             }
@@ -48,6 +67,11 @@ macro_rules! functions {
 
 functions! {
     ibv_get_sysfs_path() -> *const c_char;
+    ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+    ibv_free_device_list(*mut *mut ibv_device);
+    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_dontfork_range(*mut c_void, usize) -> c_int;
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     ibv_close_device(*mut ibv_context) -> c_int;
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
@@ -78,34 +102,99 @@ functions! {
     rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
     rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
     rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+    // Older releases lack these.
+    ?ibv_is_fork_initialized() -> c_int;
+    ?ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
 }
 
 static FUNCTIONS: OnceBox<Option<Functions>> = OnceBox::new();
 
-/// Loads the libraries, once. No handle can be made before this has returned true.
+/// Whether the program may use librdmacm itself. It guards no other memory.
+static MAY_BE_SHARED: AtomicBool = AtomicBool::new(false);
+/// Whether the process has changed its root. It guards no other memory.
+static HAS_NEW_ROOT: AtomicBool = AtomicBool::new(false);
+
+/// Loads the libraries and the devices' providers, once. No handle can be made before this has returned true.
 pub fn load() -> bool {
     const NAME: &CStr = c"librdmacm.so.1";
+    // A second thread must not take the first one's work for the program's.
+    let _library = FUNCTIONS.get().is_none().then(|| LIBRARY.lock());
     let loaded = FUNCTIONS.get_or_init(|| {
-        let _library = LIBRARY.lock();
         // SAFETY: the name ends in a NUL.
-        let library = unsafe { libc::dlopen(NAME.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        let open =
+            |flags| Some(unsafe { libc::dlopen(NAME.as_ptr(), libc::RTLD_NOW | flags) }).filter(|it| !it.is_null());
+        if HAS_NEW_ROOT.load(Relaxed) {
+            return Box::new(None);
+        }
+        MAY_BE_SHARED.store(false, Relaxed);
+        let programs = open(libc::RTLD_NOLOAD).inspect(|_| MAY_BE_SHARED.store(true, Relaxed));
         // SAFETY: it is librdmacm.
-        Box::new((!library.is_null()).then(|| unsafe { Functions::look_up(library) }).flatten())
+        let functions = programs.or_else(|| open(0)).and_then(|library| unsafe { Functions::look_up(library) });
+        if let Some(verbs) = functions.as_ref().filter(|verbs| lists_devices(sysfs_of(verbs))) {
+            // SAFETY: the list is freed once, if there is one.
+            unsafe { (verbs.ibv_get_device_list)(null_mut()).as_mut().map(|list| (verbs.ibv_free_device_list)(list)) };
+        }
+        Box::new(functions)
     });
     loaded.is_some()
 }
 
+/// The process is about to change its root. Others may write to the new one, so nothing is ever loaded from there.
+pub fn before_new_root() {
+    if !HAS_NEW_ROOT.load(Relaxed) && lists_devices(Path::new(SYSFS)) {
+        load();
+    }
+    let _library = LIBRARY.lock();
+    HAS_NEW_ROOT.store(true, Relaxed);
+}
+
+pub fn has_new_root() -> bool {
+    HAS_NEW_ROOT.load(Relaxed)
+}
+
+pub(super) fn may_be_shared() -> bool {
+    MAY_BE_SHARED.load(Relaxed)
+}
+
+pub(super) fn note_sharing() {
+    MAY_BE_SHARED.store(true, Relaxed);
+}
+
+fn sysfs_of(verbs: &Functions) -> &'static Path {
+    // SAFETY: it gives a string that lasts for good.
+    Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr((verbs.ibv_get_sysfs_path)()) }.to_bytes()))
+}
+
 /// Where libibverbs looks for devices.
 pub fn sysfs() -> &'static Path {
-    // SAFETY: it gives a string that lasts for good.
-    let text = load().then(|| unsafe { CStr::from_ptr((functions().ibv_get_sysfs_path)()) });
-    Path::new(OsStr::from_bytes(text.unwrap_or(c"/sys").to_bytes()))
+    if load() { sysfs_of(functions()) } else { Path::new(SYSFS) }
+}
+
+fn lists_devices(sysfs: &Path) -> bool {
+    let mut entries = std::fs::read_dir(sysfs.join("class/infiniband_verbs")).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
 }
 
 /// Whether the kernel has any RDMA device. Asking libibverbs instead can print warnings on the program's stderr.
 pub fn has_devices() -> bool {
-    let mut entries = std::fs::read_dir(sysfs().join("class/infiniband_verbs")).into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+    lists_devices(sysfs())
+}
+
+/// rdma-core's release and its patch level, from a file name such as libibverbs.so.1.14.39.0.
+pub(super) fn release() -> Option<(u32, u32)> {
+    // It takes no lock of the loader's, as dladdr would.
+    let (address, maps) = (functions().ibv_open_device as usize, std::fs::read("/proc/self/maps").ok()?);
+    let holds_it = |line: &&str| {
+        let bound = |text| usize::from_str_radix(text, 16).unwrap_or(0);
+        line.split(' ')
+            .next()
+            .and_then(|range| range.split_once('-'))
+            .is_some_and(|(from, to)| (bound(from)..bound(to)).contains(&address))
+    };
+    let maps = String::from_utf8_lossy(&maps);
+    let mut numbers =
+        maps.lines().find(holds_it)?.rsplit_once("libibverbs.so.")?.1.split(['.', ' ']).skip(2).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 pub(super) fn functions() -> &'static Functions {

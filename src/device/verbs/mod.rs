@@ -1,6 +1,8 @@
 //! The real device: owning handles for libibverbs and librdmacm objects.
 
+mod anchor;
 mod cm;
+mod context;
 mod lane_device;
 mod library;
 mod maps;
@@ -8,8 +10,31 @@ pub mod monitor;
 mod objects;
 mod queue_pair;
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub(crate) use anchor::ANCHORS;
+pub use anchor::{note_removals, removal_alarms, share_with_program};
 pub use cm::{CmEvent, CmId, EventChannel, Greeting};
+pub use context::{Context, Port, fears_fork};
 pub use lane_device::Verbs;
 pub(crate) use library::LIBRARY;
-pub use library::{has_devices, load, sysfs};
-pub(crate) use objects::forget_contexts;
+pub use library::{before_new_root, has_devices, has_new_root, load, sysfs};
+
+use crate::sys::Result;
+
+/// A new identifier with a local address. `None` if no device that can carry a lane has that.
+pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr) -> Result<Option<CmId>> {
+    let id = CmId::new(channel)?;
+    let is_usable = id.bind(address)?;
+    if !id.shared_context().is_null() {
+        anchor::ensure(&id, address);
+    }
+    Ok(is_usable.then_some(id))
+}
+
+/// A forked child has none of its parent's devices.
+pub(crate) fn forget_in_child() {
+    context::forget_in_child();
+    monitor::forget_in_child();
+}

@@ -19,7 +19,7 @@ use crate::device::Monitored;
 use crate::sys::clock::Instant;
 use crate::sys::eventfd::EventFd;
 use crate::sys::lock::Lock;
-use crate::sys::memory::{self, Mapping};
+use crate::sys::memory;
 use crate::sys::own_thread::OwnThread;
 use crate::sys::poll::{Events, PollEntry};
 use crate::sys::private::PrivateFd;
@@ -87,8 +87,6 @@ struct Shared {
 pub struct Monitor {
     shared: Arc<Shared>,
     thread: OwnThread,
-    /// Monitored memory of our own, to ask the kernel about.
-    probe: Mapping,
     page: usize,
 }
 
@@ -160,6 +158,25 @@ fn control<const N: usize>(faults: &PrivateFd, request: usize, mut argument: [u6
     unsafe { syscall!(SYS_ioctl, faults.get().0, request, argument.as_mut_ptr()) }
 }
 
+fn open() -> Result<PrivateFd> {
+    // Docker's filter does not allow userfaultfd, and another may kill for it.
+    if rustix::thread::secure_computing_mode() != Ok(rustix::thread::SecureComputingMode::Disabled) {
+        return Err(Errno(libc::EPERM));
+    }
+    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY;
+    // SAFETY: it is used only to hear of changes, and never to serve a fault.
+    let faults = PrivateFd::open(|| unsafe { userfaultfd(flags) })?;
+    control(&faults, IOCTL_API, [API, FEATURES, 0]).map(|_| faults)
+}
+
+/// Whether memory can be monitored. Some kernels have userfaultfd, and not its write protection.
+pub fn check_kernel() -> Result<()> {
+    let (page, len) = (memory::Mapping::anonymous(memory::page_size())?, memory::page_size());
+    // The descriptor closes first, since the page's unmapping would wait for a reader.
+    let faults = open()?;
+    register(&faults, page.at(0) as usize..page.at(len) as usize).map(drop)
+}
+
 fn register(faults: &PrivateFd, range: Range<usize>) -> Result<usize> {
     control(faults, IOCTL_REGISTER, [range.start as u64, range.len() as u64, REGISTER_MODE_WP, 0])
 }
@@ -181,28 +198,12 @@ impl Monitor {
     }
 
     fn start() -> Result<Self> {
-        // Docker's filter does not allow userfaultfd, and another may kill for it.
-        if rustix::thread::secure_computing_mode() != Ok(rustix::thread::SecureComputingMode::Disabled) {
-            return Err(Errno(libc::EPERM));
-        }
-        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY;
-        // SAFETY: it is used only to hear of changes, and never to serve a fault.
-        let (faults, page) = (PrivateFd::open(|| unsafe { userfaultfd(flags) })?, memory::page_size());
-        control(&faults, IOCTL_API, [API, FEATURES, 0])?;
-        let probe = Mapping::anonymous(page)?;
+        let (faults, page) = (open()?, memory::page_size());
         let changes =
             Changes { places: [const { Place::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
         let shared = Arc::new(Shared { changes: Lock::new(changes), faults, stop: EventFd::new()? });
-        let (reader, probed) = (shared.clone(), probe.at(0) as usize..probe.at(page) as usize);
-        register(&shared.faults, probed)?;
-        match OwnThread::spawn(c"sidelane-unmap", move || read_events(&reader)) {
-            Ok(thread) => Ok(Self { shared, thread, probe, page }),
-            Err(error) => {
-                // Unmapping the probe would wait for a reader.
-                drop(shared);
-                Err(error)
-            }
-        }
+        let reader = shared.clone();
+        Ok(Self { thread: OwnThread::spawn(c"sidelane-unmap", move || read_events(&reader))?, shared, page })
     }
 
     fn stop(self) -> Current {
@@ -231,7 +232,9 @@ impl Monitor {
 
     /// Whether no event is on its way. munmap reports only afterwards, when the address may be in use again.
     fn is_quiet(&self) -> bool {
-        control(&self.shared.faults, IOCTL_WRITEPROTECT, [self.probe.at(0) as u64, self.page as u64, 0]).is_ok()
+        // The kernel refuses any request meanwhile, before it looks for the range. One that it finds costs a TLB flush.
+        let code = Self::is_quiet as *const () as usize / self.page * self.page;
+        control(&self.shared.faults, IOCTL_WRITEPROTECT, [code as u64, self.page as u64, 0]) == Err(Errno(libc::ENOENT))
     }
 }
 

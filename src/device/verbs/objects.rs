@@ -1,81 +1,25 @@
-//! Device contexts, protection domains, memory regions and windows.
+//! Protection domains, memory regions and windows.
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use once_cell::race::OnceBool;
-use rdma_sys::{ibv_access_flags, ibv_context, ibv_device, ibv_mr, ibv_mw, ibv_mw_type, ibv_pd};
+use rdma_sys::{ibv_access_flags, ibv_mr, ibv_mw, ibv_mw_type, ibv_pd};
 
-use super::library::{LIBRARY, created, functions, make_private};
+use super::context::Context;
+use super::library::{created, functions};
 use crate::device::{Access, Keys, Region};
 use crate::sys::Result;
-use crate::sys::lock::Lock;
-use crate::sys::private::PrivateFd;
 
-/// A context of our own. librdmacm's cached ones give EACCES after a fork or a change of credentials.
-pub(super) struct Context {
-    pub context: *mut ibv_context,
-    descriptors: Vec<PrivateFd>,
-}
+/// From verbs.h. The card may reorder its writes to memory, which is safe since data is read only after a completion.
+/// A device that cannot ignores it.
+const RELAXED_ORDERING: u32 = 1 << 20;
 
-// SAFETY: verbs objects may be used from any thread.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
-
-/// The open devices, by the address of their `ibv_device`. Taken only under `LIBRARY`.
-static CONTEXTS: Lock<Vec<(usize, Weak<Context>)>> = Lock::new(Vec::new());
-
-/// Makes a forked child open its own contexts.
-pub(crate) fn forget_contexts() {
-    CONTEXTS.lock().clear();
-}
-
-impl Context {
-    /// # Safety
-    /// `device` is a live device.
-    unsafe fn open(device: *mut ibv_device) -> Result<Arc<Self>> {
-        let library = LIBRARY.lock();
-        let known =
-            CONTEXTS.lock().iter().filter(|known| known.0 == device as usize).find_map(|known| known.1.upgrade());
-        if let Some(open) = known {
-            return Ok(open);
-        }
-        // SAFETY: the caller's promise.
-        let context = created(unsafe { (functions().ibv_open_device)(device) })?;
-        drop(library);
-        let mut open = Self { context, descriptors: Vec::new() };
-        // SAFETY: the context is ours alone so far.
-        for fd in unsafe { [&mut (*context).cmd_fd, &mut (*context).async_fd] } {
-            open.descriptors.push(make_private(fd)?);
-        }
-        let open = Arc::new(open);
-        let _library = LIBRARY.lock();
-        let mut devices = CONTEXTS.lock();
-        devices.retain(|known| known.1.strong_count() != 0);
-        devices.push((device as usize, Arc::downgrade(&open)));
-        Ok(open)
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        let _library = LIBRARY.lock();
-        for descriptor in &self.descriptors {
-            descriptor.disown();
-        }
-        // SAFETY: every object of the context holds the device, so none is left.
-        unsafe { (functions().ibv_close_device)(self.context) };
-    }
-}
-
-/// A protection domain. Each connection has its own, so that its keys are useless on any other.
+/// A protection domain. Each queue pair has its own, so that its keys are useless on any other.
 pub struct Domain {
     pub(super) pd: *mut ibv_pd,
     pub(super) device: Arc<Context>,
-    has_windows: OnceBool,
 }
 
 // SAFETY: verbs objects may be used from any thread.
@@ -84,23 +28,16 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Domain {
-    /// # Safety
-    /// `device` is a live device.
-    pub(super) unsafe fn new(device: *mut ibv_device) -> Result<Arc<Self>> {
-        // SAFETY: the caller's promise.
-        let device = unsafe { Context::open(device) }?;
+    pub(super) fn new(device: Arc<Context>) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
         let pd = created(unsafe { (functions().ibv_alloc_pd)(device.context) })?;
-        Ok(Arc::new(Self { pd, device, has_windows: OnceBool::new() }))
+        Ok(Arc::new(Self { pd, device }))
     }
 
-    /// The access that lets a region take windows, on a device that has them.
-    fn window_access(self: &Arc<Self>) -> u32 {
-        if self.has_windows.get_or_init(|| MemoryWindow::new(self).is_some()) {
-            ibv_access_flags::IBV_ACCESS_MW_BIND.0
-        } else {
-            0
-        }
+    /// Some providers advertise windows that they cannot allocate, and others allocate those that the card lacks.
+    fn has_windows(self: &Arc<Self>) -> bool {
+        self.device.may_have_windows
+            && self.device.allocates_windows.get_or_init(|| MemoryWindow::allocate(self).is_some())
     }
 }
 
@@ -129,11 +66,18 @@ impl MemoryRegion {
         let flags = match access {
             Access::Read => 0,
             Access::LocalWrite => WRITE,
-            Access::Windows => WRITE | domain.window_access(),
+            Access::Windows if domain.has_windows() => WRITE | ibv_access_flags::IBV_ACCESS_MW_BIND.0,
+            Access::Windows => WRITE,
             Access::RemoteWrite => WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
         };
+        let (verbs, start) = (functions(), range.start as *mut _);
         // SAFETY: the caller's promise. The kernel checks the range.
-        let mr = created(unsafe { (functions().ibv_reg_mr)(domain.pd, range.start as _, range.len(), flags as i32) })?;
+        let mr = created(unsafe {
+            match verbs.ibv_reg_mr_iova2 {
+                Some(register) => register(domain.pd, start, range.len(), start as u64, flags | RELAXED_ORDERING),
+                None => (verbs.ibv_reg_mr)(domain.pd, start, range.len(), flags as i32),
+            }
+        })?;
         Ok(Self { mr, _domain: domain.clone() })
     }
 }
@@ -163,9 +107,12 @@ unsafe impl Send for MemoryWindow {}
 
 impl MemoryWindow {
     pub(super) fn new(domain: &Arc<Domain>) -> Option<Self> {
+        domain.has_windows().then(|| Self::allocate(domain))?
+    }
+
+    fn allocate(domain: &Arc<Domain>) -> Option<Self> {
         // SAFETY: the domain is live.
-        let allocate = || unsafe { rdma_sys::ibv_alloc_mw(domain.pd, ibv_mw_type::IBV_MW_TYPE_2) };
-        let mw = (domain.has_windows.get() != Some(false)).then(allocate)?.filter(|mw| !mw.is_null())?;
+        let mw = unsafe { rdma_sys::ibv_alloc_mw(domain.pd, ibv_mw_type::IBV_MW_TYPE_2) }.filter(|mw| !mw.is_null())?;
         Some(Self { mw, _domain: domain.clone() })
     }
 

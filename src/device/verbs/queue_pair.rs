@@ -6,6 +6,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_sys::{
     ibv_access_flags, ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_init_attr, ibv_qp_state,
@@ -16,10 +18,16 @@ use rdma_sys::{
 use super::cm::CmId;
 use super::library::{created, functions, make_private, succeeded};
 use super::objects::{Domain, MemoryRegion, MemoryWindow};
-use crate::device::{BATCH, Completion, Grant, WorkRequest};
+use crate::device::{BATCH, Completion, Grant, LONGEST_CHAIN, WorkRequest};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, fd};
+use crate::sys::{Errno, Result, fd, process};
+
+/// 4.096 µs times two to this power is how long a request waits for its acknowledgement, before each of seven tries.
+/// A card keeps the fabric's own figure up to this, which rides out a pause storm and finds a dead link in 4 s.
+const LONGEST_ACK_TIMEOUT: u8 = 17;
+/// Soft-RoCE has no flow control, and loses packets in any burst. A dead link shows in half a second; 10 gives false failures.
+const SOFTWARE_ACK_TIMEOUT: u8 = 14;
 
 pub struct QueuePair {
     qp: *mut ibv_qp,
@@ -34,25 +42,35 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    pub fn new(domain: &Arc<Domain>, sends: u32, receives: u32) -> Result<Self> {
+    pub fn new(domain: &Arc<Domain>, mut grant: Grant) -> Result<Self> {
+        /// How many have been made. It guards no other memory.
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
         let (verbs, context) = (functions(), domain.device.context);
-        let mut pair = Self {
-            qp: null_mut(),
-            cq: null_mut(),
-            channel: null_mut(),
-            bell: None,
-            grant: Grant { sends, receives, inline: 0 },
-            _domain: domain.clone(),
-        };
+        grant.is_software = domain.device.is_software;
+        if grant.is_software {
+            grant.extra_receives = 0;
+        }
+        let (sends, receives) = (grant.sends, grant.receives + grant.extra_receives);
+        let mut pair =
+            Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
         unsafe {
             pair.channel = created((verbs.ibv_create_comp_channel)(context))?;
             pair.bell = Some(make_private(&mut (*pair.channel).fd)?);
             fd::set_nonblocking(pair.bell(), true)?;
-            pair.cq = created((verbs.ibv_create_cq)(context, (sends + receives) as i32, null_mut(), pair.channel, 0))?;
+            // Each vector has an interrupt of its own, and the process's lanes take turns on them.
+            let vector =
+                (process::id() as usize + COUNT.fetch_add(1, Relaxed)) % (*context).num_comp_vectors.max(1) as usize;
+            pair.cq = created((verbs.ibv_create_cq)(
+                context,
+                (sends + receives) as i32,
+                null_mut(),
+                pair.channel,
+                vector as i32,
+            ))?;
         }
         // No call tells a device's inline limit. Some refuse a larger request, and others lower it.
-        for inline in [256, 64, 32, 0] {
+        for inline in [grant.inline, 96, 48, 32, 0].into_iter().filter(|&inline| inline <= grant.inline) {
             // SAFETY: all zeroes is a valid `ibv_qp_init_attr`.
             let mut wanted: ibv_qp_init_attr = unsafe { std::mem::zeroed() };
             wanted.send_cq = pair.cq;
@@ -86,39 +104,58 @@ impl QueuePair {
 
     /// Enters INIT, where receives can be posted.
     pub fn initialise(&self, id: &CmId) -> Result<()> {
-        self.enter(id, ibv_qp_state::IBV_QPS_INIT)
+        self.enter(id, ibv_qp_state::IBV_QPS_INIT, None)
     }
 
     /// Goes on to RTS. INIT comes again, since only now does rdma_cm give the access flags.
-    pub fn activate(&self, id: &CmId) -> Result<()> {
+    pub fn activate(&self, id: &CmId, mtu: Option<u8>) -> Result<()> {
         [ibv_qp_state::IBV_QPS_INIT, ibv_qp_state::IBV_QPS_RTR, ibv_qp_state::IBV_QPS_RTS]
             .into_iter()
-            .try_for_each(|state| self.enter(id, state))
+            .try_for_each(|state| self.enter(id, state, mtu))
     }
 
-    fn enter(&self, id: &CmId, state: ibv_qp_state::Type) -> Result<()> {
+    fn enter(&self, id: &CmId, state: ibv_qp_state::Type, mtu: Option<u8>) -> Result<()> {
         let (mut attributes, mask) = id.queue_pair_attributes(state)?;
         // rdma_cm's default is 655 ms; 12 means 0.64 ms.
         attributes.min_rnr_timer = 12;
+        attributes.timeout =
+            if self.grant.is_software { SOFTWARE_ACK_TIMEOUT } else { attributes.timeout.min(LONGEST_ACK_TIMEOUT) };
+        // On RoCE, rdma_cm takes it from the dialling end alone.
+        attributes.path_mtu = mtu.map_or(attributes.path_mtu, |mtu| attributes.path_mtu.min(mtu.into()));
         attributes.qp_access_flags &= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
         // SAFETY: the queue pair is live.
         succeeded(unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, mask) })
     }
 
-    pub fn stop(&self) {
+    fn force(&self, qp_state: ibv_qp_state::Type) -> Result<()> {
         // SAFETY: all zeroes is a valid `ibv_qp_attr`.
-        let mut attributes: ibv_qp_attr = unsafe { std::mem::zeroed() };
-        attributes.qp_state = ibv_qp_state::IBV_QPS_ERR;
+        let mut attributes = ibv_qp_attr { qp_state, ..unsafe { std::mem::zeroed() } };
         // SAFETY: the queue pair is live.
-        unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32) };
+        succeeded(unsafe {
+            (functions().ibv_modify_qp)(self.qp, &mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32)
+        })
+    }
+
+    pub fn stop(&self) {
+        let _ = self.force(ibv_qp_state::IBV_QPS_ERR);
+    }
+
+    /// Forgets its peer, its requests and their completions.
+    pub fn reset(&self) -> Result<()> {
+        self.force(ibv_qp_state::IBV_QPS_RESET)?;
+        let Grant { sends, receives, extra_receives, .. } = self.grant;
+        // A queue that has overrun reports a failure for ever.
+        let is_empty = (0..=sends + receives + extra_receives).any(|_| self.poll().len() == 0);
+        self.drain_bell();
+        if is_empty { Ok(()) } else { Err(Errno(libc::EIO)) }
     }
 
     /// # Safety
     /// As for [`crate::device::Device::post`].
     #[inline]
     pub unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
-        let mut pieces = [const { MaybeUninit::<ibv_sge>::uninit() }; BATCH];
-        let mut chain = [const { MaybeUninit::<ibv_send_wr>::uninit() }; BATCH];
+        let mut pieces = [const { MaybeUninit::<ibv_sge>::uninit() }; LONGEST_CHAIN];
+        let mut chain = [const { MaybeUninit::<ibv_send_wr>::uninit() }; LONGEST_CHAIN];
         let mut next = null_mut();
         for ((request, piece), slot) in requests.iter().zip(&mut pieces).zip(&mut chain).rev() {
             // SAFETY: all zeroes is a valid `ibv_send_wr`.
@@ -187,13 +224,26 @@ impl QueuePair {
     }
 
     /// # Safety
-    /// The memory stays writable, and registered under the key, as long as the queue pair.
+    /// As for [`crate::device::Device::post_receives`].
     #[inline]
-    pub unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
-        let mut piece = ibv_sge { addr: range.start as u64, length: range.len() as u32, lkey: local_key };
-        let mut work = ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: &mut piece, num_sge: 1 };
-        // SAFETY: the caller's promise.
-        succeeded(unsafe { rdma_sys::ibv_post_recv(self.qp, &mut work, &mut null_mut()) })
+    pub unsafe fn post_receives(&self, buffers: impl Iterator<Item = (Range<usize>, u32)>) -> Result<()> {
+        let mut chain = [const { MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; LONGEST_CHAIN];
+        let mut first = null_mut();
+        let mut link = &raw mut first;
+        for ((range, lkey), place) in buffers.zip(&mut chain) {
+            let piece = ibv_sge { addr: range.start as u64, length: range.len() as u32, lkey };
+            let (work, piece) =
+                place.write((ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: null_mut(), num_sge: 1 }, piece));
+            work.sg_list = piece;
+            let work = std::ptr::from_mut(work);
+            // SAFETY: both point into the chain, or to its head.
+            link = unsafe {
+                *link = work;
+                &raw mut (*work).next
+            };
+        }
+        // SAFETY: the chain is well formed, and the caller vouches for the memory.
+        succeeded(unsafe { rdma_sys::ibv_post_recv(self.qp, first, &mut null_mut()) })
     }
 
     #[inline]

@@ -4,12 +4,13 @@
 
 use std::ops::Range;
 
+use super::ROOM_FOR_LANDINGS;
+use super::shape::Shape;
 use crate::device::{Access, Device, Region};
 use crate::lane::budget::{Charge, PINNED};
 use crate::lane::ring::Ring;
-use crate::sys::memory::Mapping;
+use crate::sys::memory::{Mapping, whole_pages};
 use crate::sys::{Errno, Result};
-use crate::wire::is_ring_size;
 use crate::wire::rdma::{Message, Remote};
 
 pub(super) struct Memory<D: Device> {
@@ -18,31 +19,39 @@ pub(super) struct Memory<D: Device> {
     local: D::Region,
     mapping: Mapping,
     ring_size: usize,
-    /// Each receive has a slot. As many follow for messages to the peer, if the device cannot send them inline.
+    /// Each receive has a slot. More follow for messages to the peer, if the device cannot send them inline.
     receives: u32,
+    staged: u32,
     pin: Charge,
 }
 
 impl<D: Device> Memory<D> {
-    /// Rings shrink as the budget runs out, so that it serves more connections.
-    ///
     /// # Safety
     /// The device is dropped before the memory.
-    pub unsafe fn new(device: &D, mut ring_size: usize, budget: usize) -> Result<Self> {
-        let (grant, left) = (device.grant(), PINNED.left(budget));
-        let slots = if grant.inline as usize >= Message::LEN { grant.receives } else { 2 * grant.receives };
-        let total_len = |ring_size: usize| 2 * ring_size + slots as usize * Message::LEN;
-        while total_len(ring_size) > left / 4 && is_ring_size(ring_size / 2) {
-            ring_size /= 2;
-        }
-        let pin = PINNED.charge(total_len(ring_size), budget).ok_or(Errno::NOMEM)?;
-        let mapping = Mapping::anonymous(pin.bytes())?;
-        let [start, middle, end] = [0, ring_size, pin.bytes()].map(|offset| mapping.at(offset) as usize);
+    pub unsafe fn new(device: &D, Shape { ring_size, queue_bytes, .. }: Shape, budget: usize) -> Result<Self> {
+        let grant = device.grant();
+        let receives = grant.receives + grant.extra_receives;
+        // The peer's credit is never more than this, whatever this end's queue holds.
+        let staged = if grant.inline as usize >= Message::LEN { 0 } else { grant.receives + ROOM_FOR_LANDINGS };
+        let len = 2 * ring_size + (receives + staged) as usize * Message::LEN;
+        let pinned = whole_pages(&(0..ring_size)) + whole_pages(&(ring_size..len)) + queue_bytes;
+        let pin = PINNED.charge(pinned, budget).ok_or(Errno::NOMEM)?;
+        let mapping = Mapping::anonymous(len)?;
+        let [start, middle, end] = [0, ring_size, len].map(|offset| mapping.at(offset) as usize);
         // SAFETY: the mapping outlives both regions, and is reached only through raw pointers.
         let (incoming, local) = unsafe {
             (device.register(start..middle, Access::RemoteWrite)?, device.register(middle..end, Access::LocalWrite)?)
         };
-        Ok(Self { incoming, local, mapping, ring_size, receives: grant.receives, pin })
+        Ok(Self { incoming, local, mapping, ring_size, receives, staged, pin })
+    }
+
+    /// A peer can claim to have written where it has not, and the program would then read what lies there.
+    pub fn wipe(&mut self) {
+        // SAFETY: both parts lie inside the mapping, and nothing else reaches it meanwhile.
+        unsafe {
+            self.mapping.at(0).write_bytes(0, self.ring_size);
+            self.mapping.at(2 * self.ring_size).write_bytes(0, self.receives as usize * Message::LEN);
+        }
     }
 
     pub fn ring_size(&self) -> usize {
@@ -76,9 +85,27 @@ impl<D: Device> Memory<D> {
         end - Message::LEN..end
     }
 
-    pub fn post_receive(&self, device: &D, slot: u32) -> Result<()> {
-        // SAFETY: the slot is registered, and outlives the device.
-        unsafe { device.post_receive(self.slot(slot), self.local_key()) }
+    /// Posts `count` slots from `first` on, behind a landing if there is one.
+    ///
+    /// # Safety
+    /// As for [`Device::post_receives`], for the landing.
+    #[inline]
+    pub unsafe fn post_receives(
+        &self,
+        device: &D,
+        landing: Option<(Range<usize>, u32)>,
+        first: u32,
+        count: u32,
+    ) -> Result<()> {
+        let slots = (first..first + count).map(|slot| (self.slot(self.wrap(slot)), self.local_key()));
+        // SAFETY: the slots are registered, and outlive the device.
+        unsafe { device.post_receives(landing.into_iter().chain(slots)) }
+    }
+
+    /// `slot` is less than twice their number.
+    #[inline]
+    pub fn wrap(&self, slot: u32) -> u32 {
+        if slot < self.receives { slot } else { slot - self.receives }
     }
 
     pub fn message(&self, slot: u32) -> [u8; Message::LEN] {
@@ -89,7 +116,7 @@ impl<D: Device> Memory<D> {
     /// Copies the message of this number to registered memory, and gives its address. Each message spends a credit,
     /// so the one that had the slot before has arrived.
     pub fn stage(&self, number: u64, message: [u8; Message::LEN]) -> usize {
-        let start = self.slot(self.receives + (number % u64::from(self.receives)) as u32).start;
+        let start = self.slot(self.receives + (number % u64::from(self.staged)) as u32).start;
         // SAFETY: the slot lies inside the mapping.
         unsafe { (start as *mut [u8; Message::LEN]).write_volatile(message) };
         start

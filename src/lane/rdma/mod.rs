@@ -4,16 +4,23 @@
 //! The completion tells the receiver how much came, and the immediate data returns credit. So a small message is one
 //! work request and one packet.
 
+mod kit;
 mod memory;
 mod post;
+mod receives;
 mod setup;
+mod shape;
 mod zcopy;
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
-use memory::Memory;
+pub use kit::{Kit, Parts};
+pub use receives::ROOM_FOR_LANDINGS;
 pub use setup::{Introduction, Options, Unconnected};
+pub use shape::{Allowance, Shape};
+use zcopy::Destination;
 
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor, Zcopy};
@@ -21,14 +28,16 @@ use crate::device::{BATCH, Completion, Device};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
-use crate::wire::rdma::{Credit, Message, Turn};
+use crate::wire::rdma::{Message, Turn};
 use crate::wire::{Flags, Status};
 
 pub static KIND: Kind = Kind { name: "rdma", is_immediate: false, has_zcopy: true, pins_memory: true };
 
-/// The depth of the send queue: every receive that the peer has, and requests that wait for a signalled one.
-pub const SENDS: u32 = 256;
-/// The longest read that takes the short cut.
+/// On a quick link, a long copy goes in steps of this size, so that both ends' copies and the wire work at once.
+const STEP: usize = 32 << 10;
+/// A card's round trip is shorter, even when it is timed with a wake-up in it.
+const QUICK_ROUND_TRIP: Duration = Duration::from_micros(200);
+/// The longest read or write that takes the short cut.
 const SHORT: usize = 4 << 10;
 
 /// How a peer has broken the protocol.
@@ -43,12 +52,11 @@ enum Violation {
 
 /// The rings' offsets count only bytes that were copied. Stream offsets add those that went by zero copy.
 struct Rdma<D: Device> {
-    // The device drops first, so it is done with all memory before any of that goes.
-    device: D,
+    // The program's buffers are given up before the kit can serve another lane.
     zcopy: zcopy::Transfers<D>,
     outgoing: Ring,
     incoming: Ring,
-    memory: Memory<D>,
+    kit: Kit<D>,
     peer: Introduction,
     traits: Traits,
     options: Options,
@@ -66,15 +74,16 @@ struct Rdma<D: Device> {
 
     /// The peer's receives that we may still use.
     credits: u32,
-    /// Our receives that are posted again, and that the peer has not been told of.
-    reposted: u32,
-    /// The slot of the receive that completes next. They complete in order.
-    next_slot: u32,
+    /// The number of the peer's receive that our next request uses.
+    credits_spent: u32,
+    receives: receives::Receives,
     /// The turns of our next request and of the peer's, if the peer counts them.
     turns: Option<(Turn, Turn)>,
     requests: post::Requests,
     unanswered_writes: u32,
     short_writes: u32,
+    /// Whether [`Lane::write`] has been called since [`Lane::confirm`], so that the stream still checks on the link.
+    is_checked: bool,
     /// Messages that wait for credit, behind the payload that was written before them.
     messages: VecDeque<Message>,
 
@@ -85,7 +94,34 @@ struct Rdma<D: Device> {
     is_stopped: bool,
 }
 
+impl<D: Device> Drop for Rdma<D> {
+    fn drop(&mut self) {
+        // The device lets go of all memory before any of that goes.
+        if !self.is_stopped {
+            self.kit.device.stop();
+        }
+    }
+}
+
 impl<D: Device> Rdma<D> {
+    /// Whether a request is cheap and soon answered, as on a card in the same building.
+    #[inline]
+    fn is_quick(&self) -> bool {
+        !self.kit.device.grant().is_software && self.zcopy.costs.is_within(QUICK_ROUND_TRIP)
+    }
+
+    /// How many of `count` bytes to copy before the peer hears of them.
+    #[inline]
+    fn step(&self, count: usize) -> usize {
+        let step = STEP.min(self.traits.low_water());
+        if count > step && self.is_quick() { step } else { count }
+    }
+
+    fn append(&mut self, message: &[u8]) {
+        self.outgoing.put_slice(self.written, message);
+        self.written += message.len() as u64;
+    }
+
     fn held(&self) -> usize {
         (self.written - self.peer_consumed) as usize
     }
@@ -102,7 +138,7 @@ impl<D: Device> Rdma<D> {
     fn poll_completions(&mut self) {
         let mut any = false;
         loop {
-            let batch = self.device.poll();
+            let batch = self.kit.device.poll();
             let count = batch.len();
             for completion in batch {
                 if self.complete(completion).is_err() {
@@ -124,68 +160,57 @@ impl<D: Device> Rdma<D> {
             && let Some((_, turn)) = &mut self.turns
         {
             let Some(bare) = turn.accept(*immediate) else {
-                // It repeats an earlier request, and the peer has spent no credit on it.
-                self.repost_receive();
-                return Ok(());
+                self.replace_slot();
+                return self.zcopy.incoming.next_landing().map_or(Ok(()), |_| Err(Violation::BadFill));
             };
             *immediate = bare;
         }
+        let is_landing = self.zcopy.incoming.next_landing() == Some(self.receives.completed);
         match completion {
             _ if self.fault.contains(Flags::BROKEN) => {}
             Completion::Sent { id } => {
                 if let Some(posted) = self.requests.complete(id) {
-                    self.zcopy.costs.note_round_trip(self.device.now().since(posted));
+                    self.zcopy.costs.note_round_trip(self.kit.device.now().since(posted));
                 }
             }
             Completion::Written { len, immediate } => {
-                self.take_receive(immediate)?;
                 if len != 0 {
                     self.unanswered_writes = 0;
+                    self.note_ring_write();
+                }
+                self.take_receive(immediate, is_landing)?;
+                if is_landing {
+                    self.handle_void_landing();
                 }
                 if self.available() + len as usize > self.traits.capacity {
                     return Err(Violation::RingOverrun);
                 }
                 self.arrived += u64::from(len);
             }
+            Completion::Received { len, immediate } if is_landing => {
+                self.take_receive(immediate, true)?;
+                self.handle_filled(len, true)?;
+            }
             Completion::Received { len, immediate } => {
-                let bytes = self.memory.message(self.next_slot);
-                self.take_receive(immediate)?;
+                let bytes = self.kit.memory.message(self.receives.next_slot);
+                self.take_receive(immediate, false)?;
                 match Message::decode(&bytes).filter(|_| len as usize == Message::LEN).ok_or(Violation::BadMessage)? {
                     Message::Status(status) => {
                         self.peer_status = Status { flags: self.peer_status.flags | status.flags, ..status }
                     }
                     Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len)?,
-                    Message::Filled { len } => self.handle_filled(len)?,
+                    Message::Filled { len } => self.handle_filled(len, false)?,
                     Message::Withdraw => self.handle_withdrawal(),
-                    Message::Target { id, buffer } => self.handle_target(id, buffer)?,
+                    Message::Target { id, buffer } => self.handle_target(id, Destination::Memory(buffer))?,
+                    Message::Landing { id, len, number } => {
+                        self.handle_target(id, Destination::Landing { len, number })?
+                    }
                     Message::Decline { id } => self.handle_refusal(id),
                 }
             }
             Completion::Unexpected => return Err(Violation::BadMessage),
             Completion::Failed => self.fault |= Flags::DOWN,
         }
-        Ok(())
-    }
-
-    fn repost_receive(&mut self) {
-        if self.fault.is_empty() && self.memory.post_receive(&self.device, self.next_slot).is_err() {
-            self.fault |= Flags::DOWN;
-        }
-        self.next_slot = if self.next_slot + 1 == self.device.grant().receives { 0 } else { self.next_slot + 1 };
-    }
-
-    /// Posts the used receive again, and takes the credit that came with it.
-    fn take_receive(&mut self, immediate: u32) -> Result<(), Violation> {
-        self.repost_receive();
-        self.reposted += 1;
-        let receives = self.device.grant().receives;
-        let credit = Credit::decode(immediate);
-        let (peer_consumed, credits) = (self.peer_consumed + u64::from(credit.bytes), self.credits + credit.receives);
-        if peer_consumed > self.posted || credits > receives || self.reposted > receives {
-            return Err(Violation::TooMuchCredit);
-        }
-        self.peer_consumed = peer_consumed;
-        self.credits = credits;
         Ok(())
     }
 }
@@ -210,38 +235,58 @@ impl<D: Device> Lane for Rdma<D> {
 
     fn write(&mut self, from: &mut Source) -> usize {
         let count = from.remaining().min(self.room());
-        self.zcopy.costs.time_copy(count, || self.device.now(), || self.outgoing.put(self.written, from, count));
-        self.written += count as u64;
-        self.transmit(false);
-        count
+        self.is_checked = true;
+        let mut left = count;
+        loop {
+            let step = self.step(left);
+            self.zcopy.costs.time_copy(step, || self.kit.device.now(), || self.outgoing.put(self.written, from, step));
+            self.written += step as u64;
+            self.transmit(false);
+            left -= step;
+            if left == 0 {
+                return count;
+            }
+        }
     }
 
     fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
+        if message.len() > self.room() || (self.peer_status.flags | self.fault).intersects(unwelcome) {
+            return ShortWrite::NotTried;
+        } else if self.is_checked && self.is_prompt_answer(message.len()) {
+            // The look for news comes second, while the message is on the wire.
+            self.append(message);
+            self.transmit(false);
+            return if self.refresh().intersects(unwelcome) { ShortWrite::Last } else { ShortWrite::Done };
+        }
         // Now and then the long way is taken, to see whether what is gathered can go.
         self.short_writes = self.short_writes.wrapping_add(1);
-        let is_easy =
-            self.is_gathering(message.len()) && !self.short_writes.is_multiple_of(16) && message.len() <= self.room();
-        if !is_easy || (self.peer_status.flags | self.fault).intersects(unwelcome) {
+        if !self.is_gathering(message.len()) || self.short_writes.is_multiple_of(16) {
             return ShortWrite::NotTried;
         }
-        self.outgoing.put_slice(self.written, message);
-        self.written += message.len() as u64;
+        self.append(message);
         ShortWrite::Done
     }
 
     fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
-        if into.len() > self.available().min(SHORT) || (self.peer_status.flags | self.fault).intersects(unwelcome) {
+        if self.available() < into.len() {
+            self.poll_completions();
+        }
+        let count = into.len().min(self.available());
+        if !(1..=SHORT).contains(&count) || (self.peer_status.flags | self.fault).intersects(unwelcome) {
             return ShortRead::default();
         }
-        self.incoming.get_slice(self.consumed, into);
-        self.consumed += into.len() as u64;
+        self.incoming.get_slice(self.consumed, &mut into[..count]);
+        self.consumed += count as u64;
         self.transmit(false);
-        ShortRead { count: into.len(), ..ShortRead::default() }
+        ShortRead { count, ..ShortRead::default() }
     }
 
-    fn is_near(&self) -> bool {
-        // The measure includes a wake-up, which spinning would save.
-        self.zcopy.costs.round_trip() <= 4 * self.options.spin
+    fn expected_wait(&self) -> Option<Duration> {
+        let (transfers, spin) = (&self.zcopy, self.options.spin);
+        let backlog = self.held() + transfers.outgoing.pending() + transfers.incoming.pending();
+        // The measure may include a wake-up, which spinning would save.
+        let is_near = transfers.costs.is_within(4 * spin);
+        is_near.then(|| Some(transfers.costs.answer_time(backlog)).filter(|&time| time <= 8 * spin).unwrap_or_default())
     }
 
     fn limit(&mut self, limit: usize) {
@@ -265,10 +310,15 @@ impl<D: Device> Lane for Rdma<D> {
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         let count = into.remaining().min(self.available());
-        self.zcopy.costs.time_copy(count, || self.device.now(), || self.incoming.get(self.consumed, into, count));
-        if !peek && count != 0 {
-            self.consumed += count as u64;
-            self.transmit(false);
+        let mut left = count;
+        while left != 0 {
+            let step = if peek { left } else { self.step(left) };
+            self.zcopy.costs.time_copy(step, || self.kit.device.now(), || self.incoming.get(self.consumed, into, step));
+            left -= step;
+            if !peek {
+                self.consumed += step as u64;
+                self.transmit(false);
+            }
         }
         count
     }
@@ -278,40 +328,41 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn bell(&self) -> Fd {
-        self.device.bell()
+        self.kit.device.bell()
     }
 
     fn alarm(&self) -> Option<Fd> {
-        Some(self.device.alarm())
+        Some(self.kit.device.alarm())
     }
 
     fn has_failed(&mut self) -> bool {
-        self.refresh().contains(Flags::DOWN) || self.device.is_alarmed()
+        self.refresh().contains(Flags::DOWN) || self.kit.device.is_alarmed()
     }
 
     fn arm(&mut self, _interest: WakeFor) {
         // The queue stays armed until its event has been taken, so the channel never holds two.
         if !std::mem::replace(&mut self.is_armed, true) {
-            self.device.arm();
+            self.kit.device.arm();
         }
     }
 
     fn drain_bell(&mut self) {
-        self.is_armed &= !self.device.drain_bell();
+        self.is_armed &= !self.kit.device.drain_bell();
     }
 
     fn confirm(&mut self) -> bool {
+        self.is_checked = false;
         self.transmit(true);
-        !self.is_backed_up() && self.requests.are_done()
+        !self.has_unposted() && self.requests.are_done()
     }
 
     fn is_backed_up(&self) -> bool {
         // A burst counts all along, or its bell would be watched and let go again for every batch.
-        self.has_unposted() || self.is_burst_in_flight()
+        self.has_unposted() || self.is_burst_in_flight() || self.zcopy.outgoing.unanswered.is_some()
     }
 
     fn stop(&mut self) {
-        self.device.stop();
+        self.kit.device.stop();
         self.fault |= Flags::DOWN;
         self.poll_completions();
         self.is_stopped = true;

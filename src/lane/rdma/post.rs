@@ -2,12 +2,14 @@
 //!
 //! Every message uses up one of the peer's receives. Payload leaves a reserve, so that a close needs nothing from the
 //! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
-//! ring, and goes as one write when some comes. So does a small write in a burst, while the one before it is in flight.
+//! ring, and goes as one write when some comes. Where requests are dear, so does a small write in a burst, while the one
+//! before it is in flight.
 
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
-use super::Rdma;
-use crate::device::{BATCH, Device, WorkRequest};
+use super::zcopy::Landing;
+use super::{Rdma, SHORT};
+use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
@@ -17,6 +19,9 @@ pub(super) const PAYLOAD_RESERVE: u32 = 16;
 const MESSAGE_RESERVE: u32 = 2;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;
+/// The most requests that go with one doorbell, unless it is for a landing.
+const BATCH: usize = 4;
+const KEPT_FOR_WINDOWS: u64 = 28;
 /// This many writes with no payload from the peer in between make a burst.
 const BURST: u32 = 4;
 /// In a burst, this much goes at once whatever is in flight.
@@ -34,7 +39,7 @@ pub(super) struct Requests {
     burst: u64,
     /// How many were messages.
     messages: u64,
-    /// A short request whose completion will tell the round trip, and when it was posted.
+    /// The latest signalled request, and when it was posted. Its completion bounds the round trip.
     timed: Option<(u64, Instant)>,
 }
 
@@ -53,9 +58,13 @@ impl Requests {
         self.completed == self.posted
     }
 
+    /// The free places in the send queue, but for those that are kept for windows.
+    fn room(&self, depth: u32) -> usize {
+        u64::from(depth).saturating_sub(self.posted - self.completed + KEPT_FOR_WINDOWS) as usize
+    }
+
     fn have_room(&self, depth: u32) -> bool {
-        // The rest is kept for windows.
-        self.posted - self.completed + 4 * BATCH as u64 <= depth.into()
+        self.room(depth) >= BATCH
     }
 
     fn number(&mut self, request: WorkRequest, signalled: bool) -> WorkRequest {
@@ -81,12 +90,12 @@ impl<D: Device> Rdma<D> {
     /// Posts a request that sends nothing, and returns its number.
     pub(super) fn post_local(&mut self, post: impl FnOnce(&D, u64) -> Result<()>, signalled: bool) -> u64 {
         let (has_room, requests) =
-            (self.requests.posted - self.requests.completed < self.device.grant().sends.into(), &mut self.requests);
+            (self.requests.posted - self.requests.completed < self.kit.device.grant().sends.into(), &mut self.requests);
         requests.posted += 1;
         if signalled {
             requests.signalled = requests.posted;
         }
-        if !(self.fault.is_empty() && has_room && post(&self.device, requests.posted).is_ok()) {
+        if !(self.fault.is_empty() && has_room && post(&self.kit.device, requests.posted).is_ok()) {
             self.fault |= Flags::DOWN;
         }
         requests.posted
@@ -97,14 +106,26 @@ impl<D: Device> Rdma<D> {
     pub(super) fn transmit(&mut self, confirm: bool) {
         if confirm || self.has_unposted() || self.owes_credit() {
             while self.fault.is_empty()
-                && self.requests.have_room(self.device.grant().sends)
+                && self.requests.have_room(self.kit.device.grant().sends)
                 && self.post_batch(confirm)
             {}
         }
     }
 
     pub(super) fn has_unposted(&self) -> bool {
-        self.posted != self.written || !self.messages.is_empty()
+        self.posted != self.written || !self.messages.is_empty() || !self.zcopy.outgoing.landings.is_empty()
+    }
+
+    /// Whether a message would be the next request, and need not wait.
+    pub(super) fn would_send_at_once(&self) -> bool {
+        !self.has_unposted() && self.credits > MESSAGE_RESERVE && self.requests.have_room(self.kit.device.grant().sends)
+    }
+
+    /// Whether `len` bytes follow closely on the peer's, so that its news is fresh, and would be posted at once.
+    #[inline]
+    pub(super) fn is_prompt_answer(&self, len: usize) -> bool {
+        let has_credit = self.credits > PAYLOAD_RESERVE + 1;
+        (1..=SHORT).contains(&len) && self.unanswered_writes == 0 && has_credit && self.would_send_at_once()
     }
 
     /// Whether a small write would now wait for a completion.
@@ -121,16 +142,16 @@ impl<D: Device> Rdma<D> {
         // The smallest window is twice the mark, so up to the mark the peer stays writable, and a reply can bring the credit.
         let bytes = (self.consumed - self.credited) as usize > self.traits.low_water();
         // Receives are returned on a message of their own only in batches.
-        let is_batch = self.reposted >= self.device.grant().receives / 4;
-        (bytes && self.credits > MESSAGE_RESERVE) || (is_batch && self.credits > 0)
+        (bytes && self.credits > MESSAGE_RESERVE) || (self.receives.has_batch() && self.credits > 0)
     }
 
     /// Spends one credit, and returns the immediate data that pays back ours.
     fn spend_credit(&mut self) -> Option<u32> {
         self.credits -= 1;
+        self.credits_spent = self.credits_spent.wrapping_add(1);
         let bytes = (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as u32;
-        let receives = self.reposted.min(Turn::MOST_RECEIVES);
-        self.reposted -= receives;
+        let receives = self.receives.untold.min(Turn::MOST_RECEIVES);
+        self.receives.untold -= receives;
         let immediate = Credit { bytes, receives }.encode();
         Some(self.turns.as_mut().map_or(immediate, |(turn, _)| turn.stamp(immediate)))
     }
@@ -141,28 +162,52 @@ impl<D: Device> Rdma<D> {
         WorkRequest {
             start: self.outgoing.at(index) as usize,
             len: len as u32,
-            local_key: self.memory.local_key(),
+            local_key: self.kit.memory.local_key(),
             remote: Some((self.peer.ring.address.wrapping_add(index as u64), self.peer.ring.key)),
             ..WorkRequest::default()
         }
     }
 
+    /// Rings one doorbell on the way to a landing: empty writes use up the receives before it, and then its fill goes.
+    fn post_towards(&mut self, landing: Landing) {
+        let mut batch = [WorkRequest::default(); LONGEST_CHAIN];
+        let ahead = landing.number.wrapping_sub(self.credits_spent) as usize;
+        let count = LONGEST_CHAIN.min(self.requests.room(self.kit.device.grant().sends)).min(ahead + 1);
+        for (place, slot) in batch[..count].iter_mut().enumerate() {
+            let mut fill = None;
+            if place == ahead && self.zcopy.outgoing.landings.pop_front().is_some_and(|landing| landing.gets_fill) {
+                fill = self.zcopy.outgoing.fill_request(self.requests.posted + 1, self.kit.device.now());
+            }
+            let (request, immediate) = (fill.unwrap_or_else(|| self.write_to_ring(0)), self.spend_credit());
+            *slot = self.requests.number(WorkRequest { immediate, ..request }, fill.is_some());
+        }
+        // SAFETY: an offer is withdrawn only once its fills are done.
+        if unsafe { self.kit.device.post(&batch[..count]) }.is_err() {
+            self.fault |= Flags::DOWN;
+        }
+    }
+
     /// Rings one doorbell for payload, a message, or credit. Returns whether there may be more to post.
     fn post_batch(&mut self, confirm: bool) -> bool {
-        let mut batch = [WorkRequest::default(); 4];
+        if let Some(&landing) = self.zcopy.outgoing.landings.front() {
+            self.post_towards(landing);
+            return true;
+        }
+        let mut batch = [WorkRequest::default(); BATCH];
         let mut count = 0;
         let mut add = |lane: &mut Self, request, signalled| {
             batch[count] = lane.requests.number(request, signalled);
             count += 1;
         };
         let reserve = if self.messages.is_empty() { PAYLOAD_RESERVE } else { MESSAGE_RESERVE };
-        let is_burst = self.unanswered_writes >= BURST && self.written - self.posted < GATHERED;
+        let is_burst = self.unanswered_writes >= BURST && self.written - self.posted < GATHERED && !self.is_quick();
         let gathers = is_burst && self.is_burst_in_flight() && !confirm && self.messages.is_empty();
         while self.posted != self.written && self.credits > reserve && !gathers {
             let write = self.write_to_ring((self.written - self.posted) as usize);
             let immediate = self.spend_credit();
             self.unanswered_writes = self.unanswered_writes.saturating_add(1);
-            add(self, WorkRequest { immediate, ..write }, is_burst);
+            let is_sample = self.requests.timed.is_none() && !self.zcopy.costs.is_round_trip_known();
+            add(self, WorkRequest { immediate, ..write }, is_burst || is_sample);
             if is_burst {
                 self.requests.burst = self.requests.posted;
             }
@@ -171,22 +216,18 @@ impl<D: Device> Rdma<D> {
         let message = if may_send { self.messages.pop_front() } else { None };
         let bytes = message.map(Message::encode);
         if let Some(bytes) = &bytes {
-            match message {
-                Some(Message::Filled { .. }) => {
-                    let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2, self.device.now());
-                    fill.into_iter().for_each(|fill| add(self, fill, false));
-                }
-                Some(Message::Status(_)) => self.requests.timed = Some((self.requests.posted + 1, self.device.now())),
-                _ => {}
+            if let Some(Message::Filled { .. }) = message {
+                let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2, self.kit.device.now());
+                fill.into_iter().for_each(|fill| add(self, fill, false));
             }
             self.requests.messages += 1;
-            let is_inline = self.device.grant().inline as usize >= Message::LEN;
+            let is_inline = self.kit.device.grant().inline as usize >= Message::LEN;
             let start =
-                if is_inline { bytes.as_ptr() as usize } else { self.memory.stage(self.requests.messages, *bytes) };
+                if is_inline { bytes.as_ptr() as usize } else { self.kit.memory.stage(self.requests.messages, *bytes) };
             let send = WorkRequest {
                 start,
                 len: Message::LEN as u32,
-                local_key: self.memory.local_key(),
+                local_key: self.kit.memory.local_key(),
                 ..WorkRequest::default()
             };
             let immediate = self.spend_credit();
@@ -200,9 +241,12 @@ impl<D: Device> Rdma<D> {
             let nothing = self.write_to_ring(0);
             add(self, nothing, true);
         }
+        if let Some(last) = batch[..count].last().filter(|last| last.is_signalled) {
+            self.requests.timed = Some((last.id, self.kit.device.now()));
+        }
         // SAFETY: the ring is registered for as long as the queue pair exists, an offer is withdrawn only once its
         // writes are done, and a message is inline or in a slot.
-        if count != 0 && unsafe { self.device.post(&batch[..count]) }.is_err() {
+        if count != 0 && unsafe { self.kit.device.post(&batch[..count]) }.is_err() {
             self.fault |= Flags::DOWN;
         }
         message.is_some()

@@ -6,7 +6,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::memory::Memory;
+use super::kit::Kit;
+use super::receives::{Receives, suits_landings};
 use super::zcopy::{self, Transfers};
 use super::{KIND, Rdma, post};
 use crate::device::Device;
@@ -18,7 +19,6 @@ use crate::wire::{Flags, Status};
 
 #[derive(Clone, Copy)]
 pub struct Options {
-    pub ring_size: usize,
     /// The most that all of the process's lanes may pin.
     pub locked_memory: usize,
     pub spin: Duration,
@@ -38,36 +38,38 @@ pub struct Introduction {
     pub capabilities: Capabilities,
 }
 
-/// The fields drop in this order.
 pub struct Unconnected<D: Device> {
-    device: D,
-    memory: Memory<D>,
+    kit: Kit<D>,
     options: Options,
 }
 
 impl<D: Device> Unconnected<D> {
-    pub fn new(device: D, options: Options) -> Result<Self> {
-        // SAFETY: here and in the lane, the device is the first field.
-        let memory = unsafe { Memory::new(&device, options.ring_size, options.locked_memory) }?;
-        let end = Self { device, memory, options };
-        (0..end.device.grant().receives).try_for_each(|slot| end.memory.post_receive(&end.device, slot))?;
-        Ok(end)
+    /// The kit's receive queue must be empty.
+    pub fn new(kit: Kit<D>, options: Options) -> Result<Self> {
+        for slot in 0..kit.device.grant().receives {
+            // SAFETY: there is no landing.
+            unsafe { kit.memory.post_receives(&kit.device, None, slot, 1) }?;
+        }
+        Ok(Self { kit, options })
     }
 
     pub fn device(&self) -> &D {
-        &self.device
+        &self.kit.device
     }
 
     pub fn introduction(&self) -> Introduction {
-        let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(self.memory.pinned());
-        let mut capabilities = Capabilities::COUNTS_TURNS | Capabilities::HEEDS_NOTICE;
-        capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece);
-        Introduction { ring: self.memory.remote(), queue_pair: self.device.number(), capabilities }
+        let (device, memory) = (&self.kit.device, &self.kit.memory);
+        let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(memory.pinned());
+        let mut capabilities = Capabilities::COUNTS_TURNS | Capabilities::HEEDS_NOTICE | Capabilities::FILLS_LANDINGS;
+        capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece && device.takes_buffers());
+        capabilities.set(Capabilities::OPENS_LANDINGS, suits_landings(device.grant()));
+        Introduction { ring: memory.remote(), queue_pair: device.number(), capabilities }
     }
 
     /// `setup` is how long connecting took. Both ends post the same number of receives.
     pub fn connect(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Box<dyn Lane> {
-        let Self { device, memory, options } = self;
+        let Self { kit, options } = self;
+        let (device, memory) = (&kit.device, &kit.memory);
         let capacity = memory.ring_size().min(peer.ring.len as usize);
         // SAFETY: the memory lives beside the rings.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
@@ -75,11 +77,12 @@ impl<D: Device> Unconnected<D> {
         let gives_notice = peer.capabilities.contains(Capabilities::HEEDS_NOTICE);
         Box::new(Rdma {
             credits: device.grant().receives,
-            device,
+            credits_spent: 0,
+            receives: Receives::new(device.grant()),
+            kit,
             zcopy: Transfers::new(link, setup, options.locked_memory),
             outgoing,
             incoming,
-            memory,
             peer,
             traits: Traits { kind: &KIND, capacity, identity, peer_identity, gives_notice },
             options,
@@ -90,12 +93,11 @@ impl<D: Device> Unconnected<D> {
             arrived: 0,
             consumed: 0,
             credited: 0,
-            reposted: 0,
-            next_slot: 0,
             turns: peer.capabilities.contains(Capabilities::COUNTS_TURNS).then(Default::default),
             requests: post::Requests::default(),
             unanswered_writes: 0,
             short_writes: 0,
+            is_checked: false,
             messages: VecDeque::with_capacity(4),
             peer_status: Status::default(),
             fault: Flags::empty(),

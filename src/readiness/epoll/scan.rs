@@ -1,6 +1,7 @@
 //! Looks at a set's hot members in memory.
 
 use std::sync::Weak;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -13,7 +14,8 @@ use crate::sys::fd::Fd;
 #[derive(Default)]
 pub(super) struct Found {
     pub count: usize,
-    pub has_lane: bool,
+    /// Set if a member is worth spinning for.
+    pub expected_wait: Option<Duration>,
 }
 
 fn hot_members(set: &Set) -> SmallVec<[Member; 64]> {
@@ -37,7 +39,7 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [EpollEvent], look: Look) 
                 *slot = event;
                 found.count += 1;
             }
-            found.has_lane = found.has_lane || connection.stream().is_worth_spinning();
+            found.expected_wait = found.expected_wait.or_else(|| connection.stream().expected_wait());
         });
     }
     found

@@ -39,7 +39,7 @@ struct Wait<'a> {
     inbox: Vec<EpollEvent>,
     /// Whether another thread, or a poll from outside, relies on the kernel's set to show all that is ready.
     is_watched: bool,
-    has_lane: bool,
+    expected_wait: Option<Duration>,
 }
 
 /// Counts a thread as asleep on a set, also if it is cancelled there.
@@ -54,8 +54,8 @@ impl Drop for Sleeper<'_> {
 impl Wait<'_> {
     fn scan(&mut self, from: usize, mode: Look) -> usize {
         let mode = if self.is_watched { Look::Arm } else { mode };
-        let Found { count, has_lane } = scan(&self.set, self.number, &mut self.events[from..], mode);
-        self.has_lane = has_lane;
+        let Found { count, expected_wait } = scan(&self.set, self.number, &mut self.events[from..], mode);
+        self.expected_wait = expected_wait;
         count
     }
 
@@ -172,7 +172,11 @@ impl Wait<'_> {
         }
         let _masked = patience.hold_masked_signals();
         let mut spinner = Spinner::default();
-        while self.has_lane && !self.is_watched && !patience.is_signalled() {
+        while let Some(expected) = self.expected_wait
+            && !self.is_watched
+            && !patience.is_signalled()
+        {
+            spinner.begin(expected);
             let step = spinner.step(patience.deadline());
             if step == Step::Over {
                 break;
@@ -252,7 +256,7 @@ pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock
     let mut inbox = inbox.unwrap_or_default();
     inbox.resize(events.len().min(LARGEST_INBOX), EpollEvent::UNUSED);
     let is_watched = has_sleepers || set.is_nested();
-    let mut wait = Wait { epoll, set, number, events, inbox, is_watched, has_lane: false };
+    let mut wait = Wait { epoll, set, number, events, inbox, is_watched, expected_wait: None };
     let count = wait.run(patience, clock, is_hot, lanes_first);
     wait.set.with_state(|state| {
         state.inboxes.push(wait.inbox);

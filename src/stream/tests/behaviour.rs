@@ -5,6 +5,7 @@ use std::time::Duration;
 use libc::SHUT_WR;
 
 use super::cable::Medium;
+use super::device::Card;
 use super::host::Heir;
 use super::plan::{Cue, Fault, Plan};
 use super::program::{Op, RECEIVE_ALL};
@@ -168,6 +169,7 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
 #[test]
 fn a_request_that_the_device_carries_out_twice_counts_once() {
     let arrange = |plan: &mut Plan| {
+        plan.cards.iter_mut().for_each(Card::make_software);
         plan.faults.push((Cue::Live, 0, Fault::Repeat));
         plan.faults.extend((0..40).map(|turn| (Cue::Steps(7), turn % 2, Fault::Repeat)));
         chat(plan, 12, Duration::ZERO);

@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::device::{Card, Simulated};
+use super::device::Card;
 use super::fabric::QueuePair;
 use super::shm::{self, ShmPort};
 use crate::device::Completion;
 use crate::lane::Lane;
-use crate::lane::rdma::{Introduction, Unconnected};
+use crate::lane::rdma::Introduction;
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
 use crate::wire::rdma::Capabilities;
@@ -105,11 +105,7 @@ impl Cable {
             let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), ring_sizes[1], parts_quietly));
             return (cable, ends);
         }
-        let end = |side: usize| {
-            let device = Simulated::new(cable.clone(), side, cards[side]);
-            (side, Unconnected::new(device, cards[side].options(ring_sizes[side])).expect("there is memory"))
-        };
-        let ends = [0, 1].map(end);
+        let ends = [0, 1].map(|side| (side, cards[side].end(cable.clone(), side, ring_sizes[side])));
         let introductions = ends.each_ref().map(|(_, end)| end.introduction());
         let ends = ends.map(|(side, end)| {
             let mut peer = Introduction { queue_pair: peer_of(side) as u32, ..introductions[1 - side] };

@@ -47,7 +47,11 @@ impl Host {
             }
             _ => self.call(|stream, kernel| {
                 let is_short = !was_lending && bytes.len() < terms.smallest_offer();
-                if is_short && stream.send_short(bytes) != ShortWrite::NotTried {
+                let write = if is_short { stream.send_short(bytes) } else { ShortWrite::NotTried };
+                if write == ShortWrite::Last {
+                    stream.advance(kernel);
+                }
+                if write != ShortWrite::NotTried {
                     return Ok(Progress::moved(bytes.len()));
                 }
                 // SAFETY: the caller's promise.

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::cable::{Cable, Port};
 use super::fabric::{Job, QueuePair};
 use super::random::Random;
-use crate::device::{Access, BATCH, Completion, Device, Grant, Keys, Monitored, Region, WorkRequest};
-use crate::lane::rdma::Options;
+use crate::device::{Access, Completion, Device, Grant, Keys, LONGEST_CHAIN, Monitored, Region, WorkRequest};
+use crate::lane::rdma::{Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -30,7 +30,13 @@ impl Card {
     pub fn random_pair(random: &mut Random) -> [Self; 2] {
         let receives = random.pick(&[24, 24, 128]);
         [(); 2].map(|()| Self {
-            grant: Grant { sends: random.pick(&[72, 256]), receives, inline: random.pick(&[0, 64, 256]) },
+            grant: Grant {
+                sends: random.pick(&[64, 72, 256]),
+                receives,
+                extra_receives: random.pick(&[0, ROOM_FOR_LANDINGS, ROOM_FOR_LANDINGS]),
+                inline: random.pick(&[0, 64, 256]),
+                is_software: random.one_in(3),
+            },
             has_windows: !random.one_in(3),
             can_monitor: !random.one_in(3),
             is_threshold_fixed: !random.one_in(3),
@@ -38,9 +44,24 @@ impl Card {
         })
     }
 
-    pub fn options(self, ring_size: usize) -> Options {
+    /// Only such a device repeats a request.
+    pub fn is_software(self) -> bool {
+        self.grant.is_software
+    }
+
+    pub fn make_software(&mut self) {
+        self.grant.is_software = true;
+    }
+
+    pub fn end(self, cable: Cable, side: usize, ring_size: usize) -> Unconnected<Simulated> {
+        let (shape, options) = (Shape { ring_size, queues: self.grant, queue_bytes: 0 }, self.options());
+        let parts =
+            Parts::new(Simulated { cable, side, card: self }, shape, options.locked_memory).expect("there is memory");
+        Unconnected::new(Kit::new(parts, drop), options).expect("the queue has room")
+    }
+
+    fn options(self) -> Options {
         Options {
-            ring_size,
             // Runs in other threads draw on the same budget, and must not change this one's course.
             locked_memory: usize::MAX / 2,
             spin: Duration::ZERO,
@@ -90,10 +111,6 @@ impl Monitored for Unchanging {
 }
 
 impl Simulated {
-    pub fn new(cable: Cable, side: usize, card: Card) -> Self {
-        Self { cable, side, card }
-    }
-
     fn with<T>(&self, action: impl FnOnce(&mut Port) -> T) -> T {
         action(&mut self.cable.wire().ports[self.side])
     }
@@ -134,6 +151,10 @@ impl Device for Simulated {
         self.card.can_monitor.then_some(Unchanging)
     }
 
+    fn takes_buffers(&self) -> bool {
+        true
+    }
+
     fn can_pin(&self, _: &Range<usize>) -> bool {
         true
     }
@@ -143,7 +164,7 @@ impl Device for Simulated {
     }
 
     unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
-        assert!(requests.len() <= BATCH, "too many requests for one doorbell");
+        assert!(requests.len() <= LONGEST_CHAIN, "too many requests for one doorbell");
         for &request in requests {
             // SAFETY: the caller's promise.
             let inline = (request.len <= self.card.grant.inline).then(|| unsafe { QueuePair::read(&request) });
@@ -165,11 +186,13 @@ impl Device for Simulated {
         Ok(())
     }
 
-    unsafe fn post_receive(&self, range: Range<usize>, local_key: u32) -> Result<()> {
+    unsafe fn post_receives(&self, buffers: impl Iterator<Item = (Range<usize>, u32)>) -> Result<()> {
+        let (buffers, depth): (Vec<_>, _) =
+            (buffers.collect(), self.card.grant.receives + self.card.grant.extra_receives);
+        assert!(buffers.len() <= LONGEST_CHAIN, "too many receives for one call");
         self.with(|port| {
-            assert!(port.pair.allows(local_key, &range, Access::LocalWrite), "a receive outside its region");
-            assert!(port.pair.receives.len() < self.card.grant.receives as usize, "the receive queue overflows");
-            port.pair.receives.push_back(range);
+            port.pair.receives.extend(buffers);
+            assert!(port.pair.receives.len() <= depth as usize, "the receive queue overflows");
         });
         Ok(())
     }

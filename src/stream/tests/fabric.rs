@@ -32,7 +32,8 @@ pub enum Job {
 pub struct QueuePair {
     /// Regions and bound windows.
     pub keys: BTreeMap<u32, (Range<usize>, Access)>,
-    pub receives: VecDeque<Range<usize>>,
+    /// Each with its key.
+    pub receives: VecDeque<(Range<usize>, u32)>,
     pub is_armed: bool,
     /// How many of its requests only asked for a completion.
     pub empty_requests: u32,
@@ -109,7 +110,11 @@ impl Port {
     /// Takes a request from the peer.
     fn accept(&mut self, request: &WorkRequest, bytes: &[u8]) {
         let receive = request.immediate.map(|_| self.pair.receives.pop_front().expect("a request without credit"));
-        let (start, len) = match (request.remote, receive) {
+        let is_writable = |(range, key): &(Range<usize>, u32)| {
+            [Access::LocalWrite, Access::Windows].into_iter().any(|access| self.pair.allows(*key, range, access))
+        };
+        assert!(receive.as_ref().is_none_or(is_writable), "a receive outside its region");
+        let (start, len) = match (request.remote, receive.map(|receive| receive.0)) {
             (Some((address, key)), _) => {
                 let range = address as usize..address as usize + bytes.len();
                 assert!(

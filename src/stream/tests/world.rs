@@ -319,7 +319,10 @@ impl World {
         match fault {
             Fault::Cut(span) => self.cut_until = now + span,
             Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),
-            Fault::Repeat => host.cable.iter().for_each(|cable| cable.wire().repeat(side)),
+            Fault::Repeat if self.hardware.cards[1 - side].is_software() => {
+                host.cable.iter().for_each(|cable| cable.wire().repeat(side))
+            }
+            Fault::Repeat => {}
             Fault::Corrupt if can_act => {
                 self.ledger.may_reset |= host.cable.as_ref().map(|cable| cable.wire().corrupt(side)).is_some();
                 host.answer_bell();

@@ -42,7 +42,7 @@ struct channel {
 
 // A request as it reaches the peer.
 struct arrival {
-  _Alignas(64) _Atomic uint64_t number;  // Set last, to its place in the order plus one.
+  _Alignas(128) _Atomic uint64_t number;  // Set last, to its place in the order plus one.
   uint64_t time, address;
   uint32_t key, size, offset, immediate, receive;
   enum ibv_wc_status status;
@@ -53,10 +53,11 @@ struct arrival {
 // The way into one queue pair, from INIT until it is reset. Only its peer writes arrivals.
 struct wire {
   _Atomic uint64_t gate;
-  _Alignas(64) uint32_t peer, sequence, domain, access, bell;
-  _Alignas(64) atomic_uint receives;
+  // Processors fetch lines in pairs.
+  _Alignas(128) uint32_t peer, sequence, domain, access, bell;
+  _Alignas(128) atomic_uint receives;
   _Atomic uint64_t landed, taken;
-  _Alignas(64) uint32_t receive_sizes[DEEPEST_QUEUE];
+  _Alignas(128) uint32_t receive_sizes[DEEPEST_QUEUE];
   struct arrival arrivals[DEEPEST_QUEUE];
   char bytes[WIRE_BYTES];
 };
@@ -75,7 +76,10 @@ struct pair {
   bool signals_all;
   size_t pinned;
   struct request *requests;
-  struct { uint64_t id; struct ibv_sge piece; } *receives;
+  struct {
+    uint64_t id;
+    struct ibv_sge piece;
+  } * receives;
   // A reset clears the rest.
   struct life {
     struct wire *incoming, *outgoing;

@@ -43,7 +43,12 @@ static int give_device(struct rdma_cm_id *id) {
   if (devices && devices[0]) shared_context = ibv_open_device(devices[0]);
   ibv_free_device_list(devices);
   if (shared_context && !shared_domain) shared_domain = ibv_alloc_pd(shared_context);
-  if (shared_domain) id->verbs = shared_context, id->pd = shared_domain, id->port_num = 1, device_users++;
+  if (shared_domain) {
+    id->verbs = shared_context;
+    id->pd = shared_domain;
+    id->port_num = 1;
+    device_users++;
+  }
   pthread_mutex_unlock(&device_lock);
   return id->verbs ? 0 : -1;
 }
@@ -90,7 +95,8 @@ static struct id *new_id(struct rdma_event_channel *cm, uint32_t name, void *con
   return id;
 }
 
-int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context, enum rdma_port_space space) {
+int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
+                   enum rdma_port_space space) {
   if (!channel || space != RDMA_PS_TCP) return FAIL(EOPNOTSUPP, -1);
   return (*id = (struct rdma_cm_id *)new_id(channel, ++fabric->last_name, context)) ? 0 : -1;
 }
@@ -104,7 +110,10 @@ int rdma_destroy_id(struct rdma_cm_id *cm) {
   *link = id->next;
   pthread_mutex_unlock(&channel_of(cm)->lock);
   pthread_mutex_lock(&device_lock);
-  if (cm->verbs && --device_users == 0) ibv_dealloc_pd(shared_domain), shared_domain = NULL;
+  if (cm->verbs && --device_users == 0) {
+    ibv_dealloc_pd(shared_domain);
+    shared_domain = NULL;
+  }
   pthread_mutex_unlock(&device_lock);
   free(id);
   return 0;
@@ -118,10 +127,13 @@ int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, siz
 
 static union address *source_of(struct rdma_cm_id *id) { return (union address *)&id->route.addr.src_addr; }
 static union address *peer_of(struct rdma_cm_id *id) { return (union address *)&id->route.addr.dst_addr; }
-static size_t size_of(const struct sockaddr *address) { return address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6); }
+static size_t size_of(const struct sockaddr *address) {
+  return address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+}
 
 static bool take_port(struct id *id, uint16_t port) {
-  if (!atomic_compare_exchange_strong(&fabric->ports[port].owner, &(uint32_t){0}, channel_of(&id->cm)->name)) return false;
+  if (!atomic_compare_exchange_strong(&fabric->ports[port].owner, &(uint32_t){0}, channel_of(&id->cm)->name))
+    return false;
   source_of(&id->cm)->v4.sin_port = htons(id->port = port);
   return true;
 }
@@ -131,7 +143,8 @@ int rdma_bind_addr(struct rdma_cm_id *cm, struct sockaddr *address) {
   if (id->port) return FAIL(EINVAL, -1);
   memcpy(source_of(cm), address, size_of(address));
   uint16_t port = ntohs(source_of(cm)->v4.sin_port);
-  for (int tries = 0; !take_port(id, port ?: FIRST_FREE_PORT + ++fabric->port_cursor % (PORTS - FIRST_FREE_PORT)); tries++)
+  for (int tries = 0; !take_port(id, port ?: FIRST_FREE_PORT + ++fabric->port_cursor % (PORTS - FIRST_FREE_PORT));
+       tries++)
     if (port || tries == PORTS) return FAIL(EADDRINUSE, -1);
   return give_device(cm);
 }
@@ -165,12 +178,19 @@ int rdma_resolve_route(struct rdma_cm_id *id, int milliseconds) {
 int rdma_init_qp_attr(struct rdma_cm_id *cm, struct ibv_qp_attr *to, int *mask) {
   struct id *id = (struct id *)cm;
   if (!cm->verbs || (to->qp_state != IBV_QPS_INIT && !id->knows_peer)) return FAIL(EINVAL, -1);
-  *to = (struct ibv_qp_attr){.qp_state = to->qp_state, .port_num = 1, .path_mtu = IBV_MTU_4096, .dest_qp_num = id->peer_pair,
-                             .rq_psn = id->peer_sequence, .sq_psn = id->name, .timeout = id->ack_timeout, .retry_cnt = id->retries,
+  *to = (struct ibv_qp_attr){.qp_state = to->qp_state,
+                             .port_num = 1,
+                             .path_mtu = IBV_MTU_4096,
+                             .dest_qp_num = id->peer_pair,
+                             .rq_psn = id->peer_sequence,
+                             .sq_psn = id->name,
+                             .timeout = id->ack_timeout,
+                             .retry_cnt = id->retries,
                              .qp_access_flags = id->knows_peer ? IBV_ACCESS_REMOTE_WRITE : 0};
-  *mask = IBV_QP_STATE | (to->qp_state == IBV_QPS_INIT  ? IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS
-                          : to->qp_state == IBV_QPS_RTR ? IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN
-                                                        : IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
+  *mask = IBV_QP_STATE |
+          (to->qp_state == IBV_QPS_INIT  ? IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS
+           : to->qp_state == IBV_QPS_RTR ? IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN
+                                         : IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
   return 0;
 }
 
@@ -204,7 +224,8 @@ static int greet(struct rdma_cm_id *id, struct note note, const struct rdma_conn
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
   count(NULL, COUNT_connects, 1);
   uint8_t retries = ((struct id *)id)->retries = terms->retry_count;
-  return greet(id, (struct note){.kind = CONNECT, .retries = retries, .from = *source_of(id), .to = *peer_of(id)}, terms, 56);
+  return greet(id, (struct note){.kind = CONNECT, .retries = retries, .from = *source_of(id), .to = *peer_of(id)},
+               terms, 56);
 }
 
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
@@ -229,7 +250,8 @@ static struct id *find_id(struct event_channel *channel, uint32_t name) {
 // Gives the identifier that the event is for. A request makes a new one, unless its listener has gone.
 static struct id *addressee(struct event_channel *channel, const struct note *note, struct rdma_cm_event *event) {
   if (note->event != RDMA_CM_EVENT_CONNECT_REQUEST) return find_id(channel, note->name);
-  struct id *listener = find_id(channel, note->listener), *id = listener ? new_id(&channel->cm, note->name, listener->cm.context) : NULL;
+  struct id *listener = find_id(channel, note->listener),
+            *id = listener ? new_id(&channel->cm, note->name, listener->cm.context) : NULL;
   if (!id) return send_note(channel->cm.fd, &(struct note){.kind = HANG_UP, .name = note->name}), NULL;
   event->listen_id = &listener->cm;
   *source_of(&id->cm) = note->to;
@@ -246,15 +268,30 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
   do {
     if (!event || read(channel->fd, &note, sizeof note) != sizeof note) return free(event), -1;
   } while (!(id = addressee((struct event_channel *)channel, &note, &event->cm)));
-  event->cm.id = &id->cm, event->cm.event = note.event, event->cm.status = note.status;
+  event->cm.id = &id->cm;
+  event->cm.event = note.event;
+  event->cm.status = note.status;
   if (note.greeting_size) {
-    id->knows_peer = true, id->peer_pair = note.pair, id->peer_sequence = note.sequence;
-    event->cm.param.conn = (struct rdma_conn_param){memcpy(event->greeting, note.greeting, note.greeting_size), note.greeting_size, .qp_num = note.pair};
+    id->knows_peer = true;
+    id->peer_pair = note.pair;
+    id->peer_sequence = note.sequence;
+    event->cm.param.conn = (struct rdma_conn_param){memcpy(event->greeting, note.greeting, note.greeting_size),
+                                                    note.greeting_size, .qp_num = note.pair};
   }
   if (note.event == RDMA_CM_EVENT_CONNECT_RESPONSE && id->cm.qp)
-    event->cm.event = advance(&id->cm, IBV_QPS_RTS) || rdma_establish(&id->cm) ? RDMA_CM_EVENT_CONNECT_ERROR : RDMA_CM_EVENT_ESTABLISHED;
+    event->cm.event = advance(&id->cm, IBV_QPS_RTS) || rdma_establish(&id->cm) ? RDMA_CM_EVENT_CONNECT_ERROR
+                                                                               : RDMA_CM_EVENT_ESTABLISHED;
   *result = &event->cm;
   return 0;
 }
 
-int rdma_ack_cm_event(struct rdma_cm_event *event) { return free(event), 0; }
+int rdma_ack_cm_event(struct rdma_cm_event *event) {
+  free(event);
+  return 0;
+}
+
+__be16 rdma_get_src_port(struct rdma_cm_id *id) { return source_of(id)->v4.sin_port; }
+
+const char *rdma_event_str(enum rdma_cm_event_type event) {
+  return event == RDMA_CM_EVENT_REJECTED ? "rejected" : "an event";
+}

@@ -1,4 +1,5 @@
-// Receives and completions. Payload lands in a process's memory when that process next polls, or ends the peer's access.
+// Receives and completions. Payload lands in a process's memory when that process next polls, or ends the peer's
+// access.
 #include <string.h>
 #include <sys/param.h>
 #include <sys/uio.h>
@@ -11,7 +12,9 @@ static struct arrival *arrival_at(struct pair *pair, uint64_t number) {
   struct wire *wire = pair->life.incoming;
   if (!wire) return NULL;
   struct arrival *arrival = &wire->arrivals[number % DEEPEST_QUEUE];
-  bool is_there = pair->verbs.state == IBV_QPS_ERR ? number < wire->gate : atomic_load_explicit(&arrival->number, memory_order_acquire) == number + 1;
+  bool is_there = pair->verbs.state == IBV_QPS_ERR
+                      ? number < wire->gate
+                      : atomic_load_explicit(&arrival->number, memory_order_acquire) == number + 1;
   return is_there ? arrival : NULL;
 }
 
@@ -34,7 +37,8 @@ static void land(struct pair *pair, struct arrival *arrival) {
 }
 
 void land_all(struct pair *pair) {
-  for (struct arrival *next; pair->life.incoming && (next = arrival_at(pair, pair->life.incoming->landed));) land(pair, next);
+  for (struct arrival *next; pair->life.incoming && (next = arrival_at(pair, pair->life.incoming->landed));)
+    land(pair, next);
 }
 
 void fail_pair(struct pair *pair) {
@@ -47,7 +51,10 @@ void fail_pair(struct pair *pair) {
   uint64_t time = life->last_completion = now();
   for (uint64_t number = life->scanned; number < life->posted; number++) {
     struct request *request = &pair->requests[number % pair->grant.max_send_wr];
-    if (request->time > time) request->time = time, request->status = IBV_WC_WR_FLUSH_ERR;
+    if (request->time > time) {
+      request->time = time;
+      request->status = IBV_WC_WR_FLUSH_ERR;
+    }
   }
   ring(pair->verbs.context, ((struct queue *)pair->verbs.send_cq)->bell, time);
   ring(pair->verbs.context, ((struct queue *)pair->verbs.recv_cq)->bell, time);
@@ -60,14 +67,15 @@ uint64_t next_completion_time(struct pair *pair) {
     if ((request->is_signalled || request->status) && request->time > time) next = request->time;
   }
   const struct arrival *arrival;
-  for (uint64_t number = pair->life.incoming ? pair->life.incoming->taken : 0; (arrival = arrival_at(pair, number)); number++)
+  for (uint64_t number = pair->life.incoming ? pair->life.incoming->taken : 0; (arrival = arrival_at(pair, number));
+       number++)
     if ((arrival->takes_receive || arrival->status) && arrival->time > time) return MIN(next, arrival->time);
   return next;
 }
 
 int post_receive(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_recv_wr **refused) {
   struct pair *pair = (struct pair *)verbs;
-  int error = 0;
+  int error = 0, posted = 0;
   pthread_mutex_lock(&verbs->mutex);
   for (struct wire *wire = pair->life.incoming; request; request = request->next) {
     if ((error = !wire || request->num_sge > 1 ? EINVAL : 0)) break;
@@ -76,10 +84,12 @@ int post_receive(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_r
     struct ibv_sge piece = request->num_sge ? *request->sg_list : (struct ibv_sge){0};
     pair->receives[number % pair->grant.max_recv_wr] = (__typeof__(*pair->receives)){request->wr_id, piece};
     // An unchanged size leaves the line in the peer's cache.
-    if (wire->receive_sizes[number % DEEPEST_QUEUE] != piece.length) wire->receive_sizes[number % DEEPEST_QUEUE] = piece.length;
+    if (wire->receive_sizes[number % DEEPEST_QUEUE] != piece.length)
+      wire->receive_sizes[number % DEEPEST_QUEUE] = piece.length;
     atomic_store_explicit(&wire->receives, number + 1, memory_order_release);
-    count(verbs->context, COUNT_receives, 1);
+    posted++;
   }
+  count(verbs->context, COUNT_receives, posted);
   pthread_mutex_unlock(&verbs->mutex);
   if (error == ENOMEM) count(verbs->context, COUNT_overruns, 1);
   *refused = request;
@@ -110,14 +120,17 @@ static bool take_receive(struct pair *pair, struct ibv_wc *completion, uint64_t 
   *completion = (struct ibv_wc){.status = IBV_WC_WR_FLUSH_ERR};
   bool is_taken = false;
   for (struct arrival *arrival; !is_taken && (arrival = arrival_at(pair, wire->taken));) {
-    // A card puts the bytes in place before their completion.
+    // A card puts the bytes in place before their completion, and the entry after it is the poller's own.
     __builtin_prefetch(arrival->bytes);
+    __builtin_prefetch(&wire->arrivals[(wire->taken + 1) % DEEPEST_QUEUE]);
     if (pair->verbs.state != IBV_QPS_ERR && !has_come(arrival->time, clock)) return false;
     if (wire->landed == wire->taken) land(pair, arrival);
     enum ibv_wc_status status = arrival->status;
     if ((is_taken = arrival->takes_receive))
-      *completion = (struct ibv_wc){.status = status, .opcode = arrival->is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
-                                    .byte_len = arrival->size, .imm_data = arrival->immediate,
+      *completion = (struct ibv_wc){.status = status,
+                                    .opcode = arrival->is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                                    .byte_len = arrival->size,
+                                    .imm_data = arrival->immediate,
                                     .wc_flags = arrival->has_immediate ? IBV_WC_WITH_IMM : 0};
     atomic_store_explicit(&wire->taken, wire->taken + 1, memory_order_release);
     if (status) fail_pair(pair);
@@ -130,15 +143,18 @@ static bool take_receive(struct pair *pair, struct ibv_wc *completion, uint64_t 
 // Whether more completions can be waiting than the queue holds. The count is exact only where the bound is passed.
 static bool has_overrun(struct queue *queue, struct pair *pair, uint64_t *clock) {
   struct life *life = &pair->life;
-  bool has_sends = pair->verbs.send_cq == &queue->verbs, has_receives = pair->verbs.recv_cq == &queue->verbs && life->incoming;
+  bool has_sends = pair->verbs.send_cq == &queue->verbs,
+       has_receives = pair->verbs.recv_cq == &queue->verbs && life->incoming;
   int waiting = 0;
-  if (has_sends * pair->grant.max_send_wr + has_receives * pair->grant.max_recv_wr <= (uint32_t)queue->verbs.cqe) return false;
+  if (has_sends * pair->grant.max_send_wr + has_receives * pair->grant.max_recv_wr <= (uint32_t)queue->verbs.cqe)
+    return false;
   for (uint64_t number = life->scanned; has_sends && number < life->posted; number++) {
     const struct request *request = &pair->requests[number % pair->grant.max_send_wr];
     waiting += (request->is_signalled || request->status) && has_come(request->time, clock);
   }
   const struct arrival *arrival;
-  for (uint64_t number = has_receives ? life->incoming->taken : 0; has_receives && (arrival = arrival_at(pair, number)); number++)
+  for (uint64_t number = has_receives ? life->incoming->taken : 0; has_receives && (arrival = arrival_at(pair, number));
+       number++)
     waiting += arrival->takes_receive && has_come(arrival->time, clock);
   return waiting > queue->verbs.cqe;
 }
@@ -151,7 +167,10 @@ int poll_queue(struct ibv_cq *verbs, int most, struct ibv_wc *completions) {
   for (size_t i = 0; i < queue->pair_count && found >= 0; i++) {
     struct pair *pair = queue->pairs[i];
     pthread_mutex_lock(&pair->verbs.mutex);
-    if (has_overrun(queue, pair, &clock)) fault(verbs->context, "a completion queue has overrun"), found = -1;
+    if (has_overrun(queue, pair, &clock)) {
+      fault(verbs->context, "a completion queue has overrun");
+      found = -1;
+    }
     while (found >= 0 && found < most &&
            ((pair->verbs.send_cq == verbs && take_send(pair, &completions[found], &clock)) ||
             (pair->verbs.recv_cq == verbs && take_receive(pair, &completions[found], &clock))))

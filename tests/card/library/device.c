@@ -28,7 +28,8 @@ __attribute__((constructor)) static void find_fabric(void) {
   const char *folder = dirname(path);
   sprintf(fabric_folder, "%s/fabric", folder);
   sprintf(sysfs_folder, "%s/sys", folder);
-  if ((fabric = map_file(fabric_folder, "fabric", sizeof *fabric, 0))) sprintf(device.name, "%s_0", fabric->profile.name);
+  if ((fabric = map_file(fabric_folder, "fabric", sizeof *fabric, 0)))
+    sprintf(device.name, "%s_0", fabric->profile.name);
   pthread_atfork(NULL, note_fork, NULL);
 }
 
@@ -68,7 +69,8 @@ int check_context(struct ibv_context *verbs) {
 }
 
 void count(struct ibv_context *context, enum count kind, uint64_t amount) {
-  atomic_fetch_add_explicit(&fabric->contexts[context ? index_of(context) : 0].counts[kind], amount, memory_order_relaxed);
+  atomic_fetch_add_explicit(&fabric->contexts[context ? index_of(context) : 0].counts[kind], amount,
+                            memory_order_relaxed);
 }
 
 void fault(struct ibv_context *context, const char *what) {
@@ -108,9 +110,12 @@ struct ibv_context *ibv_open_device(struct ibv_device *which) {
   context->user = geteuid();
   struct ibv_context *verbs = &context->verbs;
   *verbs = (struct ibv_context){.device = which, .num_comp_vectors = 8};
-  verbs->ops = (struct ibv_context_ops){
-      .post_send = post_send, .post_recv = post_receive, .poll_cq = poll_queue, .req_notify_cq = arm,
-      .alloc_mw = fabric->profile.allocates_windows ? new_window : NULL, .dealloc_mw = free_window};
+  verbs->ops = (struct ibv_context_ops){.post_send = post_send,
+                                        .post_recv = post_receive,
+                                        .poll_cq = poll_queue,
+                                        .req_notify_cq = arm,
+                                        .alloc_mw = fabric->profile.allocates_windows ? new_window : NULL,
+                                        .dealloc_mw = free_window};
   verbs->cmd_fd = call_fabric(SOCK_SEQPACKET, (struct note){.kind = OWN_CONTEXT, .name = context->index});
   // Nothing ever arrives here. It sends this context's chimes.
   verbs->async_fd = verbs->cmd_fd < 0 ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -135,8 +140,15 @@ int ibv_close_device(struct ibv_context *context) {
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attributes) {
   const struct profile *profile = &fabric->profile;
   *attributes = (struct ibv_device_attr){
-      .vendor_id = profile->vendor, .max_mr_size = UINT64_MAX, .max_qp = profile->most_pairs, .max_sge = 1,
-      .max_qp_wr = profile->most_requests, .max_cq = BELLS, .max_cqe = 1 << 22, .max_mr = KEYS, .phys_port_cnt = 1,
+      .vendor_id = profile->vendor,
+      .max_mr_size = UINT64_MAX,
+      .max_qp = PAIRS,
+      .max_sge = 1,
+      .max_qp_wr = DEEPEST_QUEUE,
+      .max_cq = BELLS,
+      .max_cqe = 1 << 22,
+      .max_mr = KEYS,
+      .phys_port_cnt = 1,
       .device_cap_flags = profile->advertises_windows ? IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B : 0};
   return check_context(context);
 }
@@ -149,9 +161,15 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
   return port == 1 ? check_context(context) : EINVAL;
 }
 
-enum ibv_fork_status ibv_is_fork_initialized(void) { return fabric->has_old_kernel ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED; }
+enum ibv_fork_status ibv_is_fork_initialized(void) {
+  return fabric->has_old_kernel ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED;
+}
 
 // It does nothing, as without ibv_fork_init.
-int ibv_dontfork_range(void *start, size_t size) { return (void)start, (void)size, 0; }
+int ibv_dontfork_range(void *start, size_t size) {
+  (void)start;
+  (void)size;
+  return 0;
+}
 
 const char *ibv_wc_status_str(enum ibv_wc_status status) { return status == IBV_WC_SUCCESS ? "success" : "failure"; }

@@ -25,7 +25,8 @@ static bool may_lock_any_amount(void) {
   struct __user_cap_data_struct sets[2];
   struct stat namespace;
   return syscall(SYS_capget, &(struct __user_cap_header_struct){_LINUX_CAPABILITY_VERSION_3, 0}, sets) == 0 &&
-         sets[0].effective & 1 << CAP_IPC_LOCK && stat("/proc/self/ns/user", &namespace) == 0 && namespace.st_ino == 0xeffffffd;
+         sets[0].effective & 1 << CAP_IPC_LOCK && stat("/proc/self/ns/user", &namespace) == 0 &&
+         namespace.st_ino == 0xeffffffd;
 }
 
 bool pin(size_t bytes) {
@@ -59,7 +60,8 @@ bool key_allows(uint32_t key, uint32_t domain, uint64_t start, uint64_t size, ui
   const struct key *entry = entry_of(key);
   bool is_remote = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ);
   return key && entry->value == key && entry->domain == domain && (entry->access & access) == access &&
-         (is_remote || !(entry->access & IS_WINDOW)) && entry->start <= start && start <= entry->end && size <= entry->end - start;
+         (is_remote || !(entry->access & IS_WINDOW)) && entry->start <= start && start <= entry->end &&
+         size <= entry->end - start;
 }
 
 // The key is void until its value is set.
@@ -110,7 +112,8 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t size, int a
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t size, uint64_t address, unsigned access) {
-  return address == (uintptr_t)start ? ibv_reg_mr(domain, start, size, access & ~IBV_ACCESS_OPTIONAL_RANGE) : FAIL(EOPNOTSUPP, NULL);
+  return address == (uintptr_t)start ? ibv_reg_mr(domain, start, size, access & ~IBV_ACCESS_OPTIONAL_RANGE)
+                                     : FAIL(EOPNOTSUPP, NULL);
 }
 
 int ibv_dereg_mr(struct ibv_mr *region) {
@@ -159,7 +162,8 @@ enum ibv_wc_status bind_window(struct pair *pair, const struct ibv_send_wr *requ
 
 enum ibv_wc_status invalidate_window(struct pair *pair, uint32_t key) {
   struct key *entry = entry_of(key);
-  if (entry->value != key || !(entry->access & IS_WINDOW) || entry->domain != pair->verbs.pd->handle) return IBV_WC_LOC_QP_OP_ERR;
+  if (entry->value != key || !(entry->access & IS_WINDOW) || entry->domain != pair->verbs.pd->handle)
+    return IBV_WC_LOC_QP_OP_ERR;
   land_all(pair);
   entry->value = 0;
   return IBV_WC_SUCCESS;

@@ -15,16 +15,23 @@ static size_t power_of_two(size_t least) {
   return power;
 }
 
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *queue_context, struct ibv_comp_channel *channel, int vector) {
-  if ((errno = depth < 1 || vector < 0 || vector >= context->num_comp_vectors ? EINVAL : check_context(context))) return NULL;
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *queue_context,
+                             struct ibv_comp_channel *channel, int vector) {
+  if ((errno = depth < 1 || vector < 0 || vector >= context->num_comp_vectors ? EINVAL : check_context(context)))
+    return NULL;
   size_t entries = power_of_two(depth + 1), pinned = entries * fabric->profile.completion_bytes;
   if (!pin(pinned)) return NULL;
   struct queue *queue = calloc(1, sizeof *queue);
-  if (!queue || !(queue->bell = CLAIM(bells, bell_cursor, index_of(context)))) return unpin(pinned), free(queue), FAIL(ENOMEM, NULL);
-  queue->verbs = (struct ibv_cq){.context = context, .channel = channel, .cq_context = queue_context, .cqe = entries - 1};
+  if (!queue || !(queue->bell = CLAIM(bells, bell_cursor, index_of(context))))
+    return unpin(pinned), free(queue), FAIL(ENOMEM, NULL);
+  queue->verbs =
+      (struct ibv_cq){.context = context, .channel = channel, .cq_context = queue_context, .cqe = entries - 1};
   queue->pinned = pinned;
   fabric->bells[queue->bell].due = UNARMED;
-  if (channel) fabric->bells[queue->bell].channel = ((struct channel *)channel)->name, channel->refcnt++;
+  if (channel) {
+    fabric->bells[queue->bell].channel = ((struct channel *)channel)->name;
+    channel->refcnt++;
+  }
   count(context, COUNT_completion_queues, 1);
   return &queue->verbs;
 }
@@ -63,8 +70,8 @@ static int grant(struct ibv_qp_cap *cap, size_t *pinned) {
   const struct profile *profile = &fabric->profile;
   const size_t block = 64, receive_bytes = 16;
   if (profile->ignores_inline) cap->max_inline_data = 0;
-  if (cap->max_inline_data > profile->most_inline || cap->max_send_sge > 1 || cap->max_recv_sge > 1 || !cap->max_send_wr ||
-      !cap->max_recv_wr || MAX(cap->max_send_wr, cap->max_recv_wr) > MIN(profile->most_requests, DEEPEST_QUEUE))
+  if (cap->max_inline_data > profile->most_inline || cap->max_send_sge > 1 || cap->max_recv_sge > 1 ||
+      !cap->max_send_wr || !cap->max_recv_wr || MAX(cap->max_send_wr, cap->max_recv_wr) > DEEPEST_QUEUE)
     return EINVAL;
   size_t request = roundup(profile->request_bytes + cap->max_inline_data, block);
   *pinned = request ? power_of_two(cap->max_send_wr * request) + power_of_two(cap->max_recv_wr) * receive_bytes : 0;
@@ -75,14 +82,20 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *verbs, struct ibv_qp_init_attr *want
   uint64_t start = now();
   size_t pinned;
   struct domain *domain = (struct domain *)verbs;
+  while (fabric->is_stalled) spend(now(), CREATE_TIME);
   if (wanted->qp_type != IBV_QPT_RC || wanted->srq) return FAIL(EOPNOTSUPP, NULL);
   if ((errno = check_context(verbs->context) ?: grant(&wanted->cap, &pinned)) || !pin(pinned)) return NULL;
   size_t requests = wanted->cap.max_send_wr * sizeof(struct request);
   struct pair *pair = calloc(1, sizeof *pair + requests + wanted->cap.max_recv_wr * sizeof *pair->receives);
-  uint32_t number = pair && fabric->live_pairs < fabric->profile.most_pairs ? CLAIM(pairs, pair_cursor, index_of(verbs->context)) : 0;
+  uint32_t number = pair ? CLAIM(pairs, pair_cursor, index_of(verbs->context)) : 0;
   if (!number) return unpin(pinned), free(pair), FAIL(ENOMEM, NULL);
-  pair->verbs = (struct ibv_qp){.context = verbs->context, .qp_context = wanted->qp_context, .pd = verbs, .qp_num = number,
-                                .send_cq = wanted->send_cq, .recv_cq = wanted->recv_cq, .qp_type = IBV_QPT_RC};
+  pair->verbs = (struct ibv_qp){.context = verbs->context,
+                                .qp_context = wanted->qp_context,
+                                .pd = verbs,
+                                .qp_num = number,
+                                .send_cq = wanted->send_cq,
+                                .recv_cq = wanted->recv_cq,
+                                .qp_type = IBV_QPT_RC};
   pair->grant = wanted->cap;
   pair->signals_all = wanted->sq_sig_all;
   pair->pinned = pinned;
@@ -127,11 +140,15 @@ static int enter(struct pair *pair, const struct ibv_qp_attr *to, int mask) {
   enum ibv_qp_state from = pair->verbs.state;
   switch (to->qp_state) {
     case IBV_QPS_RESET:
-      return reset(pair), 0;
+      reset(pair);
+      return 0;
     case IBV_QPS_ERR:
-      return fail_pair(pair), 0;
+      fail_pair(pair);
+      return 0;
     case IBV_QPS_INIT:
-      if (from > IBV_QPS_INIT || (from == IBV_QPS_RESET && !has(mask, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS))) return EINVAL;
+      if (from > IBV_QPS_INIT ||
+          (from == IBV_QPS_RESET && !has(mask, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)))
+        return EINVAL;
       if (!life->incoming && !(life->incoming = map_wire(pair->verbs.qp_num, O_CREAT))) return errno;
       life->incoming->domain = pair->verbs.pd->handle;
       life->incoming->bell = ((struct queue *)pair->verbs.recv_cq)->bell;
@@ -139,7 +156,8 @@ static int enter(struct pair *pair, const struct ibv_qp_attr *to, int mask) {
       life->forks = forks;
       return 0;
     case IBV_QPS_RTR:
-      if (from != IBV_QPS_INIT || !has(mask, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)) return EINVAL;
+      if (from != IBV_QPS_INIT || !has(mask, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN))
+        return EINVAL;
       // A peer that is not there shows only when a request times out.
       if (!(life->outgoing = map_wire(to->dest_qp_num, 0)) && errno == EMFILE) return EMFILE;
       life->incoming->peer = to->dest_qp_num;
@@ -148,7 +166,8 @@ static int enter(struct pair *pair, const struct ibv_qp_attr *to, int mask) {
       life->incoming->gate = GATE_OPEN;
       return 0;
     case IBV_QPS_RTS:
-      if (from != IBV_QPS_RTR || !has(mask, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY)) return EINVAL;
+      if (from != IBV_QPS_RTR || !has(mask, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY))
+        return EINVAL;
       life->sequence = to->sq_psn;
       life->give_up_time = (4096ull << to->timeout) * (to->retry_cnt + 1);
       return 0;

@@ -1,5 +1,5 @@
-// A request is judged and put on the wire when it is posted. Its arrival and its completion carry the time at which they show.
-// So the peer's process has no part in an acknowledgement, and may be stopped.
+// A request is judged and put on the wire when it is posted. Its arrival and its completion carry the time at which
+// they show. So the peer's process has no part in an acknowledgement, and may be stopped.
 #include <string.h>
 #include <sys/param.h>
 #include <sys/syscall.h>
@@ -23,23 +23,26 @@ static bool is_reachable(const struct pair *pair) {
   const struct wire *wire = pair->life.outgoing;
   // An old kernel gives the parent fresh pages at a fork, and the card goes on reading the others.
   bool has_lost_queues = fabric->has_old_kernel && pair->life.forks != forks;
-  return wire && wire->gate & GATE_OPEN && wire->peer == pair->verbs.qp_num && wire->sequence == pair->life.sequence && !has_lost_queues;
+  return wire && wire->gate & GATE_OPEN && wire->peer == pair->verbs.qp_num && wire->sequence == pair->life.sequence &&
+         !has_lost_queues && !fabric->is_cut;
 }
 
 // Finds room for a payload behind those that have yet to land.
 static bool make_room(struct life *life, uint32_t size) {
   uint64_t landed = life->outgoing->landed;
   uint32_t oldest = life->outgoing->arrivals[landed % DEEPEST_QUEUE].offset;
-  if (landed == life->sent) return life->offset = 0, size <= WIRE_BYTES;
-  if (life->offset < oldest) return size < oldest - life->offset;
-  if (size <= WIRE_BYTES - life->offset) return true;
-  return life->offset = 0, size < oldest;
+  bool is_empty = landed == life->sent;
+  if (!is_empty && life->offset < oldest) return size < oldest - life->offset;
+  if (!is_empty && size <= WIRE_BYTES - life->offset) return true;
+  life->offset = 0;
+  return size < (is_empty ? WIRE_BYTES : oldest);
 }
 
 // Pinned pages outlive their mapping, so a large buffer that has gone is no crash.
 static void load(char *to, const struct ibv_sge *from) {
   if (from->length <= LARGE_PAYLOAD) return (void)memcpy(to, (void *)from->addr, from->length);
-  process_vm_readv(getpid(), &(struct iovec){to, from->length}, 1, &(struct iovec){(void *)from->addr, from->length}, 1, 0);
+  process_vm_readv(getpid(), &(struct iovec){to, from->length}, 1, &(struct iovec){(void *)from->addr, from->length}, 1,
+                   0);
 }
 
 // What the peer's card makes of a request. It fills in what the peer's receive will show.
@@ -47,7 +50,8 @@ static enum ibv_wc_status judge(struct pair *pair, const struct ibv_send_wr *req
   struct life *life = &pair->life;
   struct wire *wire = life->outgoing;
   uint32_t access = request->opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
-  if (arrival->takes_receive && life->peer_receives == life->peer_receives_used && (life->peer_receives = wire->receives) == life->peer_receives_used)
+  if (life->peer_receives == life->peer_receives_used) life->peer_receives = wire->receives;
+  if (arrival->takes_receive && life->peer_receives == life->peer_receives_used)
     return count(pair->verbs.context, COUNT_overruns, 1), IBV_WC_RNR_RETRY_EXC_ERR;
   arrival->receive = life->peer_receives_used;
   if (arrival->is_send && arrival->size > wire->receive_sizes[arrival->receive % DEEPEST_QUEUE])
@@ -55,20 +59,28 @@ static enum ibv_wc_status judge(struct pair *pair, const struct ibv_send_wr *req
   if (arrival->is_send) return IBV_WC_SUCCESS;
   arrival->status = IBV_WC_WR_FLUSH_ERR;
   if (!(wire->access & access)) return IBV_WC_REM_INV_REQ_ERR;
-  if (arrival->size && !key_allows(arrival->key, wire->domain, arrival->address, arrival->size, access)) return IBV_WC_REM_ACCESS_ERR;
-  if (access == IBV_ACCESS_REMOTE_READ) return fault(pair->verbs.context, "RDMA reads are not modelled"), IBV_WC_GENERAL_ERR;
+  if (arrival->size && !key_allows(arrival->key, wire->domain, arrival->address, arrival->size, access))
+    return IBV_WC_REM_ACCESS_ERR;
+  if (access == IBV_ACCESS_REMOTE_READ)
+    return fault(pair->verbs.context, "RDMA reads are not modelled"), IBV_WC_GENERAL_ERR;
   return arrival->status = IBV_WC_SUCCESS;
 }
 
-static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *request, struct ibv_sge piece, uint64_t time) {
+static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *request, struct ibv_sge piece,
+                                   uint64_t time) {
   struct life *life = &pair->life;
   struct wire *wire = life->outgoing;
   if (!is_reachable(pair)) return IBV_WC_RETRY_EXC_ERR;
-  if (life->sent - life->peer_taken == DEEPEST_QUEUE && life->sent - (life->peer_taken = wire->taken) == DEEPEST_QUEUE)
+  if (life->sent - life->peer_taken == DEEPEST_QUEUE) life->peer_taken = wire->taken;
+  if (life->sent - life->peer_taken == DEEPEST_QUEUE)
     return fault(pair->verbs.context, "too many requests wait for the peer to poll"), IBV_WC_GENERAL_ERR;
   struct arrival *arrival = &wire->arrivals[life->sent % DEEPEST_QUEUE];
-  arrival->time = time, arrival->address = request->wr.rdma.remote_addr, arrival->key = request->wr.rdma.rkey;
-  arrival->size = piece.length, arrival->immediate = request->imm_data, arrival->status = IBV_WC_SUCCESS;
+  arrival->time = time;
+  arrival->address = request->wr.rdma.remote_addr;
+  arrival->key = request->wr.rdma.rkey;
+  arrival->size = piece.length;
+  arrival->immediate = request->imm_data;
+  arrival->status = IBV_WC_SUCCESS;
   arrival->is_send = request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM;
   arrival->has_immediate = request->opcode == IBV_WR_SEND_WITH_IMM || request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   arrival->takes_receive = arrival->is_send || arrival->has_immediate;
@@ -84,7 +96,8 @@ static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *
   if (arrival->is_moved) load(is_long ? wire->bytes + life->offset : arrival->bytes, &piece);
   if (is_long) life->offset += piece.length;
   // This is the acknowledgement: a peer that closes its gate gets exactly the requests that the gate has counted.
-  if (!atomic_compare_exchange_strong(&wire->gate, &(uint64_t){GATE_OPEN | life->sent}, (status ? 0 : GATE_OPEN) | (life->sent + 1)))
+  if (!atomic_compare_exchange_strong(&wire->gate, &(uint64_t){GATE_OPEN | life->sent},
+                                      (status ? 0 : GATE_OPEN) | (life->sent + 1)))
     return IBV_WC_RETRY_EXC_ERR;
   life->peer_receives_used += arrival->takes_receive;
   atomic_store_explicit(&arrival->number, ++life->sent, memory_order_release);
@@ -104,11 +117,13 @@ static void carry_out(struct pair *pair, const struct ibv_send_wr *request, stru
     done->opcode = binds ? IBV_WC_BIND_MW : IBV_WC_LOCAL_INV;
     done->status = binds ? bind_window(pair, request) : invalidate_window(pair, request->invalidate_rkey);
     done->time = life->busy_until = MAX(time, life->busy_until) + WINDOW_TIME;
-  } else if (piece.length && !is_inline && !key_allows(piece.lkey, pair->verbs.pd->handle, piece.addr, piece.length, 0)) {
+  } else if (piece.length && !is_inline &&
+             !key_allows(piece.lkey, pair->verbs.pd->handle, piece.addr, piece.length, 0)) {
     done->status = IBV_WC_LOC_PROT_ERR;
   } else {
     uint64_t arrival = occupy_link(pair, time, piece.length) + ONE_WAY;
-    done->opcode = request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM ? IBV_WC_SEND : IBV_WC_RDMA_WRITE;
+    done->opcode =
+        request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM ? IBV_WC_SEND : IBV_WC_RDMA_WRITE;
     done->status = transmit(pair, request, piece, arrival);
     done->time = arrival + (done->status == IBV_WC_RETRY_EXC_ERR ? life->give_up_time : ONE_WAY);
   }
@@ -118,10 +133,12 @@ static void carry_out(struct pair *pair, const struct ibv_send_wr *request, stru
 
 static int check(const struct pair *pair, const struct ibv_send_wr *request) {
   if (pair->verbs.state < IBV_QPS_RTS || request->num_sge > 1) return EINVAL;
-  if (request->opcode > IBV_WR_RDMA_READ && request->opcode != IBV_WR_BIND_MW && request->opcode != IBV_WR_LOCAL_INV) return EINVAL;
+  if (request->opcode > IBV_WR_RDMA_READ && request->opcode != IBV_WR_BIND_MW && request->opcode != IBV_WR_LOCAL_INV)
+    return EINVAL;
   bool is_inline = request->num_sge && request->send_flags & IBV_SEND_INLINE && !fabric->profile.ignores_inline;
   if (is_inline && request->sg_list->length > pair->grant.max_inline_data) return EINVAL;
-  if (pair->life.posted - pair->life.reaped == pair->grant.max_send_wr) return count(pair->verbs.context, COUNT_overruns, 1), ENOMEM;
+  if (pair->life.posted - pair->life.reaped == pair->grant.max_send_wr)
+    return count(pair->verbs.context, COUNT_overruns, 1), ENOMEM;
   return 0;
 }
 
@@ -133,7 +150,8 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
   pthread_mutex_lock(&verbs->mutex);
   for (; request && !(error = check(pair, request)); request = request->next, requests++) {
     struct request *done = &pair->requests[pair->life.posted++ % pair->grant.max_send_wr];
-    *done = (struct request){.id = request->wr_id, .is_signalled = pair->signals_all || request->send_flags & IBV_SEND_SIGNALED};
+    *done = (struct request){.id = request->wr_id,
+                             .is_signalled = pair->signals_all || request->send_flags & IBV_SEND_SIGNALED};
     carry_out(pair, request, done, time);
     if (done->is_signalled || done->status) first_completion = MIN(first_completion, done->time);
   }

@@ -9,13 +9,15 @@ use std::sync::Arc;
 use super::costs::Costs;
 use crate::device::{Access, Device, Monitored};
 use crate::lane::budget::{Charge, PINNED};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, memory};
 
 const MOST_ENTRIES: usize = 32;
 /// After this many misses in a row, buffers are taken not to come again.
 const MISS_RUN: u32 = 12;
 /// During such a run, one buffer in this many is still monitored, to notice when that changes.
 const PROBE_INTERVAL: u32 = 16;
+/// An entry that this many look-ups have passed by is no longer in use.
+const STALE_AGE: u64 = 256;
 
 /// The program's buffers leave a quarter of the budget to new lanes.
 pub fn buffer_budget(budget: usize) -> usize {
@@ -34,15 +36,15 @@ pub(super) struct Buffer<D: Device> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
     Source,
-    /// A target that a window opens.
-    Windowed,
-    /// A target on a device with no windows. Only dropping the registration closes it.
+    /// A target that is a landing, or that a window opens.
+    Closed,
+    /// Any other target. Only dropping the registration closes it.
     Open,
 }
 
 pub(super) struct Cache<D: Device> {
-    /// The most recently used is last.
-    entries: VecDeque<Arc<Buffer<D>>>,
+    /// Each with the count of look-ups at its last use. The latest is last.
+    entries: VecDeque<(Arc<Buffer<D>>, u64)>,
     budget: usize,
     run: u32,
     pub hits: u64,
@@ -55,25 +57,34 @@ impl<D: Device> Cache<D> {
     }
 
     fn find(&mut self, range: &Range<usize>) -> Option<Arc<Buffer<D>>> {
-        self.entries.retain(|entry| !entry.monitored.as_ref().is_some_and(Monitored::is_void));
-        let place =
-            self.entries.iter().rposition(|entry| entry.range.start <= range.start && range.end <= entry.range.end)?;
-        let entry =
-            self.entries.remove(place).filter(|entry| entry.monitored.as_ref().is_some_and(Monitored::is_valid))?;
-        self.entries.push_back(entry.clone());
+        self.entries.retain(|(entry, _)| !entry.monitored.as_ref().is_some_and(Monitored::is_void));
+        let place = self
+            .entries
+            .iter()
+            .rposition(|(entry, _)| entry.range.start <= range.start && range.end <= entry.range.end)?;
+        let (entry, _) = self
+            .entries
+            .remove(place)
+            .filter(|(entry, _)| entry.monitored.as_ref().is_some_and(Monitored::is_valid))?;
+        self.keep(&entry);
         Some(entry)
     }
 
-    /// Gives up old entries to make room.
-    fn pin(&mut self, len: usize) -> Option<Charge> {
+    fn keep(&mut self, entry: &Arc<Buffer<D>>) {
+        self.entries.push_back((entry.clone(), self.hits + self.misses));
+    }
+
+    /// Makes room by giving up entries that have gone unused for `age` look-ups.
+    fn pin(&mut self, len: usize, age: u64) -> Option<Charge> {
         loop {
             let pin =
                 (self.entries.len() < MOST_ENTRIES).then(|| PINNED.charge(len, buffer_budget(self.budget))).flatten();
             if pin.is_some() {
                 return pin;
             }
-            let unused = self.entries.iter().position(|entry| Arc::strong_count(entry) == 1)?;
-            self.entries.remove(unused);
+            let is_unused =
+                |(entry, used): &(Arc<_>, u64)| Arc::strong_count(entry) == 1 && self.hits + self.misses - used >= age;
+            self.entries.remove(self.entries.iter().position(is_unused)?);
         }
     }
 
@@ -97,17 +108,20 @@ impl<D: Device> Cache<D> {
         self.misses += 1;
         self.run = self.run.wrapping_add(1);
         let is_hopeful = self.run <= MISS_RUN || self.run.is_multiple_of(PROBE_INTERVAL);
-        if !(is_hopeful || is_forced || costs.is_registering_cheaper()) {
+        let is_worth_one_use = is_forced || costs.is_registering_cheaper();
+        if !(is_hopeful || is_worth_one_use) {
             return Err(Errno::AGAIN);
         }
-        let pin = self.pin(range.len()).ok_or(Errno::NOMEM)?;
+        // Where the buffers in use do not all fit, copying some is cheaper than registering each in turn.
+        let pin =
+            self.pin(memory::whole_pages(&range), if is_worth_one_use { 0 } else { STALE_AGE }).ok_or(Errno::NOMEM)?;
         // Monitoring comes first, so that no change can fall between the two.
         let monitored = (is_hopeful && purpose != Purpose::Open).then(|| device.monitor(range.clone())).flatten();
         let access = match purpose {
             Purpose::Open => Access::RemoteWrite,
             Purpose::Source if monitored.is_none() => Access::Read,
             // A page that is pinned only for reading could be left behind by a later copy on write.
-            Purpose::Source | Purpose::Windowed => Access::Windows,
+            Purpose::Source | Purpose::Closed => Access::Windows,
         };
         let start = device.now();
         if monitored.is_none() && !device.can_pin(&range) {
@@ -119,7 +133,7 @@ impl<D: Device> Cache<D> {
         costs.note_registration(range.len(), device.now().since(start) * 3 / 2);
         let entry = Arc::new(Buffer { region, range, monitored, _pin: pin });
         if entry.monitored.is_some() {
-            self.entries.push_back(entry.clone());
+            self.keep(&entry);
         }
         Ok(entry)
     }

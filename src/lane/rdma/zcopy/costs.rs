@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::lane::Caller;
 use crate::lane::rate::Rate;
 use crate::link::Link;
 use crate::sys::clock::Instant;
 
 /// From this size up, the handshake is lost in the transfer on any network.
 const ALWAYS_WORTH: usize = 512 << 10;
+const LONGEST_PATIENCE: Duration = Duration::from_millis(200);
 /// Shorter copies are not worth a look at the clock.
 const SHORTEST_SAMPLE: usize = 32 << 10;
 
@@ -27,6 +29,24 @@ impl Costs {
 
     pub fn round_trip(&self) -> Duration {
         self.link.round_trip()
+    }
+
+    /// Whether a round trip takes no longer than `limit`. Until it has been timed a few times, it is taken to.
+    #[inline]
+    pub fn is_within(&self, limit: Duration) -> bool {
+        self.round_trip() <= limit || !self.is_round_trip_known()
+    }
+
+    #[inline]
+    pub fn is_round_trip_known(&self) -> bool {
+        self.link.is_round_trip_known()
+    }
+
+    /// How long an answer takes with `backlog` bytes ahead of it, if the peer is quick.
+    #[inline]
+    pub fn answer_time(&self, backlog: usize) -> Duration {
+        let wire = self.link.rate().unwrap_or(0).saturating_mul(backlog as u64 / 1024);
+        Duration::from_nanos(self.link.round_trip_nanoseconds().saturating_mul(2).saturating_add(wire))
     }
 
     pub fn note_round_trip(&mut self, time: Duration) {
@@ -60,23 +80,29 @@ impl Costs {
         self.copy.0.is_some() && self.registration.0 < self.copy.0
     }
 
-    /// Whether `len` bytes are worth the two round trips in which the link is idle: because the copies at both ends
-    /// would take longer, or because the transfer dwarfs them. What is not known yet gets a try.
+    /// Whether `len` bytes are worth the round trips in which the link is idle. Copies overlap with the wire and with
+    /// each other, so the transfer must dwarf the handshake, or a copy be slower than both. What is not known gets a try.
     pub(super) fn repays_handshake(&self, len: usize) -> bool {
+        let is_slower = |wire| self.copy.time(len).is_some_and(|copy| copy >= wire + self.round_trip() * 2);
         len >= ALWAYS_WORTH
-            || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip())
-            || self.copy.time(len).is_some_and(|copy| copy >= self.round_trip())
+            || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip() || is_slower(wire))
     }
 
     /// How long a blocked sender waits for a target.
     pub(super) fn patience(&self) -> Duration {
-        (self.setup * 8).clamp(Duration::from_millis(2), Duration::from_millis(200))
+        (self.round_trip() * 128).min(self.setup * 8).clamp(Duration::from_millis(1), LONGEST_PATIENCE)
     }
 
-    /// How long a non-blocking sender does, with `backlog` bytes ahead of its offer.
-    pub(super) fn brief_patience(&self, backlog: usize) -> Duration {
-        let backlog = self.wire().time(backlog).unwrap_or(self.setup);
-        (self.round_trip() * 16 + backlog).max(Duration::from_micros(100)).min(self.patience())
+    /// How long an offer of `len` bytes waits for its target. Before the peer can open one, it must take `backlog` bytes
+    /// from the ring, and may have to register its buffer.
+    pub(super) fn patience_for(&self, caller: Caller, backlog: usize, len: usize) -> Duration {
+        let drain = self.wire().time(backlog).unwrap_or(self.setup).max(self.copy.time(backlog).unwrap_or_default());
+        let work = drain + self.registration.time(len).unwrap_or_default() * 2;
+        let patience = match caller {
+            Caller::NonBlocking => (self.round_trip() * 16).max(Duration::from_micros(100)) + work,
+            Caller::Blocking | Caller::Asynchronous => self.patience().max(work * 2),
+        };
+        patience.min(LONGEST_PATIENCE)
     }
 }
 
@@ -93,11 +119,32 @@ mod tests {
     }
 
     #[test]
-    fn a_fast_network_takes_small_buffers_and_a_slow_one_only_large() {
-        assert!(measured(3_000, 80, 100).repays_handshake(64 * KIB));
+    fn a_middling_buffer_is_copied_unless_that_is_slower_than_the_wire_and_the_handshake() {
+        let card = measured(3_000, 80, 100);
+        assert!(!card.repays_handshake(64 * KIB) && !card.repays_handshake(256 * KIB));
+        assert!(card.repays_handshake(1024 * KIB));
+        assert!(measured(3_000, 20, 200).repays_handshake(64 * KIB));
         let slow = measured(1_500_000, 36_000, 1_000);
         assert!(!slow.repays_handshake(128 * KIB));
         assert!(slow.repays_handshake(1024 * KIB));
+    }
+
+    #[test]
+    fn a_slow_set_up_makes_a_sender_no_more_patient() {
+        let mut costs = Costs::new(Arc::default(), Duration::from_millis(20));
+        costs.note_round_trip(Duration::from_micros(3));
+        assert_eq!(costs.patience(), Duration::from_millis(1));
+    }
+
+    #[test]
+    fn a_link_counts_as_near_until_timed_and_again_after_one_quick_round_trip() {
+        let (slow, limit) = (Duration::from_millis(2), Duration::from_micros(200));
+        let mut costs = Costs::new(Arc::default(), slow);
+        assert!(costs.is_within(limit));
+        (0..10).for_each(|_| costs.note_round_trip(slow));
+        assert!(!costs.is_within(limit));
+        costs.note_round_trip(Duration::from_micros(30));
+        assert!(costs.is_within(limit));
     }
 
     #[test]

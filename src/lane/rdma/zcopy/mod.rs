@@ -5,8 +5,9 @@
 //! receiver                  <- Target                 <- Target
 //! ```
 //!
-//! The sender writes, so its memory is never open to the peer, and it can withdraw without asking. The receiver opens
-//! a buffer through a memory window, which is void again before the program hears of the bytes.
+//! The sender's memory is never open to the peer, and it can withdraw without asking. The receiver's is closed again
+//! before the program hears of the bytes. On a card its target is a landing: the buffer is posted as a receive, so the
+//! peer gets no key at all. Otherwise a memory window opens it, or a registration for the one call.
 
 mod cache;
 mod costs;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use cache::buffer_budget;
+pub(super) use send::{Destination, Landing};
 
 use super::Rdma;
 use crate::device::Device;

@@ -17,6 +17,8 @@ use crate::wire::rdma::{Message, OFFERS, Remote};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Open,
+    /// A landing whose offer is withdrawn. The buffer is the device's until the peer has used the receive up.
+    Withdrawn,
     /// It got this many bytes. The peer's access ends with the request of this number.
     Closing {
         count: usize,
@@ -29,6 +31,8 @@ struct Target<D: Device> {
     /// With the key of its binding.
     window: Option<(D::Window, u32)>,
     _buffer: Arc<Buffer<D>>,
+    /// The number of its receive, if it is a landing.
+    landing: Option<u32>,
     len: u32,
     state: State,
     since: Instant,
@@ -63,6 +67,22 @@ impl<D: Device> Incoming<D> {
         self.offers.iter().map(|&left| left as usize).sum()
     }
 
+    /// The bytes that open targets wait for.
+    pub fn pending(&self) -> usize {
+        self.targets.iter().filter(|target| target.state == State::Open).map(|target| target.len as usize).sum()
+    }
+
+    /// The number of the first landing that is still posted.
+    #[inline]
+    pub fn next_landing(&self) -> Option<u32> {
+        self.first_unclosed()?.landing
+    }
+
+    #[inline]
+    fn first_unclosed(&self) -> Option<&Target<D>> {
+        self.targets.iter().find(|target| !matches!(target.state, State::Closing { .. }))
+    }
+
     pub(super) fn target_count(&self) -> usize {
         self.targets.len()
     }
@@ -90,7 +110,7 @@ impl<D: Device> Rdma<D> {
     pub(super) fn can_open_target(&self) -> bool {
         let incoming = &self.zcopy.incoming;
         // A void target's read comes first again.
-        let is_void = |target: &Target<D>| matches!(target.state, State::Closing { count: 0, .. });
+        let is_void = |target: &Target<D>| matches!(target.state, State::Withdrawn | State::Closing { count: 0, .. });
         !incoming.targets.iter().any(is_void)
             && !incoming.offers.is_empty()
             && incoming.targets.len() < OFFERS
@@ -142,54 +162,58 @@ impl<D: Device> Rdma<D> {
     /// # Safety
     /// The memory stays writable until the target is collected, or the lane has stopped.
     unsafe fn add_target(&mut self, into: &Sink) -> bool {
-        let (transfers, is_forced) = (&mut self.zcopy, self.options.is_threshold_fixed);
-        let Some(&left) = transfers.incoming.offers.front() else { return false };
+        let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
         let (start, room) = (into.piece().start, into.piece().len().min(self.options.largest_piece));
-        let len = room.min(left as usize);
-        let window = transfers.incoming.spare_windows.pop().or_else(|| self.device.new_window());
-        let (range, purpose) = match window {
-            // The whole buffer is likely to come again, with other lengths.
-            Some(_) => (start..start + room, Purpose::Windowed),
-            None => (start..start + len, Purpose::Open),
+        let (len, is_landing) = (room.min(left as usize), self.opens_landings());
+        if is_landing && !self.can_post_landing() {
+            return false;
+        }
+        let transfers = &mut self.zcopy;
+        let mut window = if is_landing {
+            None
+        } else {
+            transfers.incoming.spare_windows.pop().or_else(|| self.kit.device.new_window())
         };
+        let (range, purpose) = match is_landing || window.is_some() {
+            // The whole buffer is likely to come again, with other lengths.
+            true => (start..start + room, Purpose::Closed),
+            false => (start..start + len, Purpose::Open),
+        };
+        let is_forced = self.options.is_threshold_fixed || len < self.options.smallest_target;
         // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
-        let Ok(registration) = (unsafe {
-            transfers.cache.register(
-                &mut self.device,
-                &mut transfers.costs,
-                range,
-                purpose,
-                is_forced || len < self.options.smallest_target,
-            )
-        }) else {
+        let registered =
+            unsafe { transfers.cache.register(&mut self.kit.device, &mut transfers.costs, range, purpose, is_forced) };
+        let Ok(registration) = registered else {
             transfers.incoming.spare_windows.extend(window);
             return false;
         };
-        let mut buffer = Remote { address: start as u64, key: registration.region.keys().remote, len: len as u32 };
-        let window = window.map(|mut window| {
+        let (keys, id) = (registration.region.keys(), transfers.incoming.id);
+        let mut buffer = Remote { address: start as u64, key: keys.remote, len: len as u32 };
+        if let Some(window) = &mut window {
             let bind = |device: &D, number| {
                 // SAFETY: the target keeps the region for as long as the window is bound.
-                buffer.key = unsafe { device.bind(number, &mut window, &registration.region, start..start + len) }?;
+                buffer.key = unsafe { device.bind(number, window, &registration.region, start..start + len) }?;
                 Ok(())
             };
             self.post_local(bind, false);
-            (window, buffer.key)
-        });
+        }
+        // SAFETY: the target keeps the region, and is not collected until the receive is over.
+        let landing = is_landing.then(|| unsafe { self.post_landing(start..start + len, keys.local) });
         let incoming = &mut self.zcopy.incoming;
         incoming.offers[0] -= buffer.len;
-        if incoming.offers[0] == 0 {
-            incoming.offers.pop_front();
-        }
-        let since = self.device.now();
+        incoming.offers.pop_front_if(|left| *left == 0);
         incoming.targets.push_back(Target {
-            window,
+            window: window.map(|window| (window, buffer.key)),
             _buffer: registration,
+            landing,
             len: buffer.len,
             state: State::Open,
-            since,
+            since: self.kit.device.now(),
         });
-        let id = incoming.id;
-        self.send_message(Message::Target { id, buffer });
+        self.send_message(match landing {
+            Some(number) => Message::Landing { id, len: buffer.len, number },
+            None => Message::Target { id, buffer },
+        });
         true
     }
 
@@ -204,7 +228,8 @@ impl<D: Device> Rdma<D> {
 
     /// Ends the peer's access to the oldest open target, which got `count` bytes.
     fn close_target(&mut self, count: usize) -> Option<()> {
-        let place = self.zcopy.incoming.targets.iter().position(|target| target.state == State::Open)?;
+        let place =
+            self.zcopy.incoming.targets.iter().position(|target| !matches!(target.state, State::Closing { .. }))?;
         let key = self.zcopy.incoming.targets[place].window.as_ref().map(|window| window.1);
         let request = key.map_or(0, |key| self.post_local(|device, number| device.invalidate(number, key), true));
         self.zcopy.incoming.targets[place].state = State::Closing { count, request };
@@ -212,17 +237,35 @@ impl<D: Device> Rdma<D> {
         Some(())
     }
 
-    pub(in crate::lane::rdma) fn handle_filled(&mut self, len: u32) -> Result<(), Violation> {
-        let open = self.zcopy.incoming.targets.iter().find(|target| target.state == State::Open);
-        let target = open.filter(|target| target.len == len).ok_or(Violation::BadFill)?;
-        self.zcopy.costs.note_transfer(len as usize, self.device.now().since(target.since));
+    /// `is_landing` says whether the news is the completion of a landing, or a message.
+    pub(in crate::lane::rdma) fn handle_filled(&mut self, len: u32, is_landing: bool) -> Result<(), Violation> {
+        let first = self.zcopy.incoming.first_unclosed();
+        let is_due = |target: &&Target<D>| {
+            (target.state, target.len, target.landing.is_some()) == (State::Open, len, is_landing)
+        };
+        let target = first.filter(is_due).ok_or(Violation::BadFill)?;
+        self.zcopy.costs.note_transfer(len as usize, self.kit.device.now().since(target.since));
         self.close_target(len as usize);
         Ok(())
     }
 
+    /// The peer has used a landing up with an empty write. That can overtake its withdrawal.
+    pub(in crate::lane::rdma) fn handle_void_landing(&mut self) {
+        self.close_target(0);
+    }
+
     pub(in crate::lane::rdma) fn handle_withdrawal(&mut self) {
         self.zcopy.incoming.offers.clear();
-        while self.close_target(0).is_some() {}
+        if !self.opens_landings() {
+            while self.close_target(0).is_some() {}
+            return;
+        }
+        let open = self.zcopy.incoming.targets.iter_mut().filter(|target| target.state == State::Open);
+        open.for_each(|target| target.state = State::Withdrawn);
+        // This tells the sender that no more landings come.
+        if !self.zcopy.incoming.is_declined {
+            self.decline_offers();
+        }
     }
 
     /// The bytes that a target got, once the peer cannot reach it any more.

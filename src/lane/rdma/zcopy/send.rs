@@ -29,10 +29,25 @@ struct Piece<D: Device> {
     confirmed: usize,
 }
 
-/// The write for one target.
+/// Where the peer wants the next bytes of an offer.
+#[derive(Clone, Copy)]
+pub(in crate::lane::rdma) enum Destination {
+    Memory(Remote),
+    Landing { len: u32, number: u32 },
+}
+
+/// One of the peer's receives that is a buffer of its program's.
+#[derive(Clone, Copy)]
+pub(in crate::lane::rdma) struct Landing {
+    pub number: u32,
+    /// False if it has crossed our withdrawal.
+    pub gets_fill: bool,
+}
+
+/// The request for one target.
 struct Fill {
     request: WorkRequest,
-    /// The number of the `Filled` that follows it, and when that was posted.
+    /// The number of the request whose completion confirms it, and when that was posted.
     posted: Option<(u64, Instant)>,
 }
 
@@ -43,6 +58,9 @@ pub(in crate::lane::rdma) struct Outgoing<D: Device> {
     id: u32,
     pieces: VecDeque<Piece<D>>,
     fills: VecDeque<Fill>,
+    pub landings: VecDeque<Landing>,
+    /// A withdrawn offer for which a landing may yet come. Its owner's call lasts until this end has used that up.
+    pub unanswered: Option<u32>,
     /// Confirmed bytes that the caller has yet to hear of.
     untold: usize,
     is_open: bool,
@@ -60,10 +78,11 @@ impl<D: Device> Outgoing<D> {
     pub fn new() -> Self {
         Self {
             sent: 0,
-
             id: 0,
             pieces: VecDeque::new(),
             fills: VecDeque::new(),
+            landings: VecDeque::new(),
+            unanswered: None,
             untold: 0,
             is_open: false,
             patience: Duration::ZERO,
@@ -74,7 +93,12 @@ impl<D: Device> Outgoing<D> {
         }
     }
 
-    /// The write that goes just before a `Filled`, which is about to be posted as request number `then`.
+    /// The offered bytes that the peer is not known to have.
+    pub fn pending(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.len - piece.confirmed).sum()
+    }
+
+    /// The next fill. It, or the `Filled` behind it, is about to be posted as request number `then`.
     pub fn fill_request(&mut self, then: u64, now: Instant) -> Option<WorkRequest> {
         let fill = self.fills.iter_mut().find(|fill| fill.posted.is_none())?;
         fill.posted = Some((then, now));
@@ -90,7 +114,9 @@ impl<D: Device> Outgoing<D> {
 impl<D: Device> Rdma<D> {
     pub(super) fn may_offer(&self, len: usize, terms: Terms) -> bool {
         let (outgoing, costs) = (&self.zcopy.outgoing, &self.zcopy.costs);
-        if self.credits <= PAYLOAD_RESERVE || !self.peer.capabilities.contains(Capabilities::TAKES_OFFERS) {
+        let is_possible =
+            self.peer.capabilities.contains(Capabilities::TAKES_OFFERS) && self.kit.device.takes_buffers();
+        if self.credits <= PAYLOAD_RESERVE || !is_possible {
             return false;
         } else if outgoing.is_open {
             return outgoing.expiry.is_some() && outgoing.pieces.len() < OFFERS;
@@ -100,7 +126,7 @@ impl<D: Device> Rdma<D> {
             && (terms.caller != Caller::NonBlocking || self.room() >= self.traits.low_water())
             && (terms.caller == Caller::Asynchronous || terms.is_forced || costs.repays_handshake(len))
             && outgoing.ignored_at != Some(self.peer_consumed)
-            && self.device.now() >= outgoing.paused_until
+            && self.kit.device.now() >= outgoing.paused_until
     }
 
     /// # Safety
@@ -115,7 +141,7 @@ impl<D: Device> Rdma<D> {
         // SAFETY: the caller's promise; the pieces are kept until every write is done.
         let registration = match unsafe {
             transfers.cache.register(
-                &mut self.device,
+                &mut self.kit.device,
                 &mut transfers.costs,
                 start..start + len,
                 Purpose::Source,
@@ -129,13 +155,10 @@ impl<D: Device> Rdma<D> {
         let outgoing = &mut transfers.outgoing;
         if !std::mem::replace(&mut outgoing.is_open, true) {
             outgoing.id = outgoing.id.wrapping_add(1);
-            outgoing.patience = match terms.caller {
-                Caller::NonBlocking => transfers.costs.brief_patience(backlog),
-                Caller::Blocking | Caller::Asynchronous => transfers.costs.patience(),
-            };
+            outgoing.patience = transfers.costs.patience_for(terms.caller, backlog, len);
         }
         if outgoing.pieces.is_empty() {
-            outgoing.expiry = Some(self.device.now() + outgoing.patience);
+            outgoing.expiry = Some(self.kit.device.now() + outgoing.patience);
         }
         outgoing.pieces.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
         let id = outgoing.id;
@@ -143,36 +166,51 @@ impl<D: Device> Rdma<D> {
         Ok(len)
     }
 
-    pub(in crate::lane::rdma) fn handle_target(&mut self, id: u32, buffer: Remote) -> Result<(), Violation> {
-        let (drained, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
+    pub(in crate::lane::rdma) fn handle_target(&mut self, id: u32, to: Destination) -> Result<(), Violation> {
+        let outgoing = &self.zcopy.outgoing;
         // Otherwise it has crossed our withdrawal.
-        if id == outgoing.id && outgoing.expiry.is_some() {
-            let piece =
-                outgoing.pieces.iter_mut().find(|piece| piece.filled < piece.len).ok_or(Violation::BadTarget)?;
-            let fits = (1..=piece.len - piece.filled).contains(&(buffer.len as usize));
-            if !drained || !fits || outgoing.fills.len() == MOST_FILLS {
-                return Err(Violation::BadTarget);
+        let gets_fill = id == outgoing.id && outgoing.expiry.is_some();
+        match to {
+            Destination::Memory(buffer) if gets_fill => {
+                self.add_fill(buffer.len, Some((buffer.address, buffer.key)))?;
+                self.messages.push_back(Message::Filled { len: buffer.len });
             }
-            let request = WorkRequest {
-                start: piece.start + piece.filled,
-                len: buffer.len,
-                local_key: piece.registration.region.keys().local,
-                remote: Some((buffer.address, buffer.key)),
-                ..WorkRequest::default()
-            };
-            piece.filled += buffer.len as usize;
-            outgoing.fills.push_back(Fill { request, posted: None });
-            outgoing.expiry = Some(self.device.now() + TRANSFER_LIMIT);
-            outgoing.failures = 0;
-            self.messages.push_back(Message::Filled { len: buffer.len });
+            Destination::Memory(_) => {}
+            Destination::Landing { len, number } => {
+                let ahead = |number: u32| number.wrapping_sub(self.credits_spent);
+                let is_in_order = outgoing.landings.back().is_none_or(|last| ahead(last.number) < ahead(number));
+                if !is_in_order || ahead(number) >= self.credits {
+                    return Err(Violation::BadTarget);
+                } else if gets_fill {
+                    self.add_fill(len, None)?;
+                }
+                self.zcopy.outgoing.landings.push_back(Landing { number, gets_fill });
+            }
         }
+        Ok(())
+    }
+
+    fn add_fill(&mut self, len: u32, remote: Option<(u64, u32)>) -> Result<(), Violation> {
+        let (drained, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
+        let piece = outgoing.pieces.iter_mut().find(|piece| piece.filled < piece.len).ok_or(Violation::BadTarget)?;
+        let fits = (1..=piece.len - piece.filled).contains(&(len as usize));
+        if !drained || !fits || outgoing.fills.len() == MOST_FILLS {
+            return Err(Violation::BadTarget);
+        }
+        let (start, local_key) = (piece.start + piece.filled, piece.registration.region.keys().local);
+        piece.filled += len as usize;
+        let request = WorkRequest { start, len, local_key, remote, ..WorkRequest::default() };
+        outgoing.fills.push_back(Fill { request, posted: None });
+        outgoing.expiry = Some(self.kit.device.now() + TRANSFER_LIMIT);
+        outgoing.failures = 0;
         Ok(())
     }
 
     pub(in crate::lane::rdma) fn handle_refusal(&mut self, id: u32) {
         let outgoing = &mut self.zcopy.outgoing;
+        outgoing.unanswered.take_if(|withdrawn| *withdrawn == id);
         if id == outgoing.id && outgoing.expiry.take().is_some() {
-            outgoing.note_failure(self.device.now(), self.zcopy.costs.patience());
+            outgoing.note_failure(self.kit.device.now(), self.zcopy.costs.patience());
         }
     }
 
@@ -183,7 +221,7 @@ impl<D: Device> Rdma<D> {
             && self.requests.is_done(number)
             && let Some(piece) = outgoing.pieces.front_mut()
         {
-            let (len, now) = (request.len as usize, self.device.now());
+            let (len, now) = (request.len as usize, self.kit.device.now());
             self.zcopy.costs.note_transfer(len, now.since(since));
             outgoing.fills.pop_front();
             piece.confirmed += len;
@@ -215,15 +253,17 @@ impl<D: Device> Rdma<D> {
         let declined = outgoing.expiry.take().is_none();
         if std::mem::take(&mut outgoing.is_open) && outgoing.pieces.iter().any(|piece| piece.filled != piece.len) {
             if !declined {
+                outgoing.unanswered =
+                    self.peer.capabilities.contains(Capabilities::OPENS_LANDINGS).then_some(outgoing.id);
                 outgoing.ignored_at = Some(self.peer_consumed);
-                outgoing.note_failure(self.device.now(), outgoing.patience);
+                outgoing.note_failure(self.kit.device.now(), outgoing.patience);
             }
             self.send_message(Message::Withdraw);
         }
         let pieces = &mut self.zcopy.outgoing.pieces;
         pieces.iter_mut().for_each(|piece| piece.len = piece.filled);
         pieces.retain(|piece| piece.confirmed != piece.len);
-        confirmed + pieces.iter().map(|piece| piece.len - piece.confirmed).sum::<usize>()
+        confirmed + self.zcopy.outgoing.pending()
     }
 
     /// Appends the bytes that are on their way to targets, and may not arrive.

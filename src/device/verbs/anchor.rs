@@ -1,0 +1,118 @@
+//! librdmacm's own context for each device. The library has no use for it, and the program may.
+//!
+//! librdmacm makes a call on that context whenever a device gets its first identifier. That fails after a fork or a
+//! change of credentials, so one identifier for each device is never given back: its anchor. The context's two
+//! descriptors are the library's to hide and to close only as long as the program cannot have librdmacm.
+
+#![allow(unsafe_code, reason = "changes librdmacm's context")]
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rdma_sys::ibv_context;
+
+use super::cm::{CmEvent, CmId, EventChannel};
+use super::library::{self, make_private};
+use crate::sys::fd::{self, Fd};
+use crate::sys::lock::Lock;
+use crate::sys::private::PrivateFd;
+use crate::sys::thread::Section;
+
+enum Descriptors {
+    /// The context has -1 in their place.
+    Hidden([PrivateFd; 2]),
+    /// They were hidden, and the context has them back. The first had this inode.
+    Returned(Option<u64>),
+    /// They are the program's, or closed.
+    Untouched,
+}
+
+pub(crate) struct Anchor {
+    /// Its address. librdmacm frees no context that has an identifier.
+    context: usize,
+    /// It tells of the device's removal, which the kernel cannot finish on Soft-RoCE while any context is open.
+    channel: Option<Arc<EventChannel>>,
+    descriptors: Descriptors,
+}
+
+/// Nothing that may wait for the loader is done under this lock. A forked child keeps the list.
+pub(crate) static ANCHORS: Lock<Vec<Anchor>> = Lock::new(Vec::new());
+
+impl Anchor {
+    fn fields(&mut self) -> [&mut i32; 2] {
+        let context = self.context as *mut ibv_context;
+        // SAFETY: the context is live.
+        unsafe { [&mut (*context).cmd_fd, &mut (*context).async_fd] }
+    }
+
+    fn hide(&mut self) {
+        match self.fields().map(make_private) {
+            [Ok(commands), Ok(events)] => self.descriptors = Descriptors::Hidden([commands, events]),
+            // With no number to spare, the program has more use for these two.
+            moved => {
+                std::iter::zip(moved, self.fields()).filter(|it| it.0.is_err()).for_each(|it| _ = fd::close(Fd(*it.1)))
+            }
+        }
+        self.fields().into_iter().for_each(|field| *field = -1);
+    }
+
+    fn close(&mut self) {
+        if let Descriptors::Returned(inode) = std::mem::replace(&mut self.descriptors, Descriptors::Untouched)
+            && inode.is_some()
+            && fd::inode(Fd(*self.fields()[0])) == inode
+        {
+            self.fields().into_iter().for_each(|field| _ = fd::close(Fd(std::mem::replace(field, -1))));
+        }
+    }
+}
+
+/// `id` is bound to `address`, and so has a device.
+pub(super) fn ensure(id: &CmId, mut address: SocketAddr) {
+    let context = id.shared_context() as usize;
+    if ANCHORS.lock().iter().any(|anchor| anchor.context == context) {
+        return;
+    }
+    address.set_port(0);
+    let Ok(channel) = EventChannel::new().and_then(|channel| CmId::new(&channel)?.bind_for_good(address)) else {
+        return;
+    };
+    let (mut anchors, mut anchor) =
+        (ANCHORS.lock(), Anchor { context, channel: Some(channel), descriptors: Descriptors::Untouched });
+    if anchors.iter().all(|anchor| anchor.context != context) {
+        if !library::may_be_shared() {
+            anchor.hide();
+        }
+        anchors.push(anchor);
+    }
+}
+
+/// The program is about to load a library, which may bring librdmacm into its reach.
+pub fn share_with_program() {
+    library::note_sharing();
+    let _section = Section::enter();
+    for anchor in ANCHORS.lock().iter_mut() {
+        if let Descriptors::Hidden(hidden) = &anchor.descriptors {
+            let numbers = hidden.each_ref().map(PrivateFd::disown);
+            std::iter::zip(anchor.fields(), numbers).for_each(|(field, number)| *field = number);
+            anchor.descriptors = Descriptors::Returned(fd::inode(Fd(numbers[0])));
+        }
+    }
+}
+
+/// Call [`note_removals`] when one of these is readable.
+pub fn removal_alarms() -> Vec<Fd> {
+    ANCHORS.lock().iter().filter_map(|anchor| Some(anchor.channel.as_ref()?.fd())).filter(|fd| !fd.is_none()).collect()
+}
+
+/// Lets go of each device that is being removed. Returns whether there was one.
+pub fn note_removals() -> bool {
+    let mut channels: Vec<_> = ANCHORS.lock().iter().filter_map(|anchor| anchor.channel.clone()).collect();
+    // After a change of credentials, the event cannot be read.
+    channels.retain(|channel| channel.has_event() && matches!(channel.next(), Some(CmEvent::DeviceRemoval) | None));
+    for anchor in ANCHORS.lock().iter_mut() {
+        if anchor.channel.take_if(|own| channels.iter().any(|channel| Arc::ptr_eq(channel, own))).is_some() {
+            anchor.close();
+        }
+    }
+    !channels.is_empty()
+}

@@ -1,0 +1,161 @@
+//! An open device, and what it and its provider can be trusted with.
+
+#![allow(unsafe_code, reason = "calls the verbs libraries")]
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use once_cell::race::OnceBool;
+use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr};
+
+use super::library::{LIBRARY, created, functions, make_private, release, succeeded};
+use crate::sys::Result;
+use crate::sys::lock::Lock;
+use crate::sys::private::PrivateFd;
+
+const MELLANOX: u32 = 0x02c9;
+/// Soft-RoCE gives one of these, by the kernel's age.
+const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+// From verbs.h.
+const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
+const LINK_LAYER_ETHERNET: u8 = 2;
+const FORK_DISABLED: i32 = 0;
+
+/// A context of our own. librdmacm's cached ones give EACCES after a fork or a change of credentials.
+pub struct Context {
+    pub(super) context: *mut ibv_context,
+    descriptors: Vec<PrivateFd>,
+    pub(super) is_software: bool,
+    pub(super) may_have_windows: bool,
+    pub(super) allocates_windows: OnceBool,
+    /// Whether libibverbs withholds registered pages from forked children, as under RDMAV_FORK_SAFE.
+    pub(super) withholds_pages: bool,
+    fears_fork: bool,
+}
+
+// SAFETY: verbs objects may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+#[derive(Clone, Copy)]
+pub struct Port {
+    /// As `enum ibv_mtu`.
+    pub mtu: u8,
+    /// Whether the administrator has chosen a lossless class of traffic for it, as RoCE cards need.
+    pub needs_own_class: bool,
+}
+
+/// The open devices, by the address of their `ibv_device`. Taken only under `LIBRARY`.
+static CONTEXTS: Lock<Vec<(usize, Weak<Context>)>> = Lock::new(Vec::new());
+/// How many of them would not survive a fork. It guards no other memory.
+static FEARING_FORK: AtomicU32 = AtomicU32::new(0);
+
+/// Makes a forked child open its own contexts.
+pub(super) fn forget_in_child() {
+    CONTEXTS.lock().clear();
+    FEARING_FORK.store(0, Relaxed);
+}
+
+/// Whether a fork would silence this process's lanes. A card's queues lie in the heap, and before Linux 5.12 the parent's
+/// next write moves them to pages that the card does not see.
+pub fn fears_fork() -> bool {
+    FEARING_FORK.load(Relaxed) != 0
+}
+
+/// Before release 41, and 39.2, mlx5's provider can write a bind past the end of its send queue.
+fn binds_safely(vendor: u32, release: impl FnOnce() -> Option<(u32, u32)>) -> bool {
+    vendor != MELLANOX || matches!(release(), Some((41.., _) | (39, 2..)))
+}
+
+impl Context {
+    /// # Safety
+    /// `device` is a live device.
+    pub(super) unsafe fn open(device: *mut ibv_device) -> Result<Arc<Self>> {
+        let library = LIBRARY.lock();
+        let known =
+            CONTEXTS.lock().iter().filter(|known| known.0 == device as usize).find_map(|known| known.1.upgrade());
+        if let Some(open) = known {
+            return Ok(open);
+        }
+        // SAFETY: the caller's promise.
+        let context = created(unsafe { (functions().ibv_open_device)(device) })?;
+        // No call says whether the guard is on. It can only fail for the unmapped first page if it is.
+        // SAFETY: it touches no memory.
+        let withholds_pages = unsafe { (functions().ibv_dontfork_range)(std::ptr::without_provenance_mut(1), 1) } != 0;
+        drop(library);
+        let mut open = Self {
+            context,
+            descriptors: Vec::new(),
+            is_software: false,
+            may_have_windows: false,
+            allocates_windows: OnceBool::new(),
+            withholds_pages,
+            fears_fork: false,
+        };
+        // SAFETY: the context is ours alone so far.
+        for fd in unsafe { [&mut (*context).cmd_fd, &mut (*context).async_fd] } {
+            open.descriptors.push(make_private(fd)?);
+        }
+        open.examine()?;
+        let open = Arc::new(open);
+        let _library = LIBRARY.lock();
+        let mut devices = CONTEXTS.lock();
+        devices.retain(|known| known.1.strong_count() != 0);
+        devices.push((device as usize, Arc::downgrade(&open)));
+        Ok(open)
+    }
+
+    fn examine(&mut self) -> Result<()> {
+        // SAFETY: all zeroes is a valid `ibv_device_attr`.
+        let mut device: ibv_device_attr = unsafe { std::mem::zeroed() };
+        // SAFETY: the context is open, and the result is writable.
+        succeeded(unsafe { (functions().ibv_query_device)(self.context, &mut device) })?;
+        self.is_software = SOFTWARE_VENDORS.contains(&device.vendor_id);
+        self.may_have_windows =
+            device.device_cap_flags & TYPE_2_WINDOWS != 0 && binds_safely(device.vendor_id, release);
+        // SAFETY: no arguments.
+        let kernel_copies = functions().ibv_is_fork_initialized.is_some_and(|ask| unsafe { ask() } != FORK_DISABLED);
+        // Soft-RoCE's queues are shared mappings.
+        self.fears_fork = !(kernel_copies || self.withholds_pages || self.is_software);
+        FEARING_FORK.fetch_add(self.fears_fork.into(), Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn port(&self, number: u8) -> Result<Port> {
+        // SAFETY: all zeroes is a valid `ibv_port_attr`.
+        let mut port: ibv_port_attr = unsafe { std::mem::zeroed() };
+        // SAFETY: the context is open, and the result is writable.
+        succeeded(unsafe { (functions().ibv_query_port)(self.context, number, &mut port) })?;
+        Ok(Port {
+            mtu: port.active_mtu as u8,
+            needs_own_class: port.link_layer == LINK_LAYER_ETHERNET && !self.is_software,
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let _library = LIBRARY.lock();
+        for descriptor in &self.descriptors {
+            descriptor.disown();
+        }
+        // SAFETY: every object of the context holds the device, so none is left.
+        unsafe { (functions().ibv_close_device)(self.context) };
+        FEARING_FORK.fetch_sub(self.fears_fork.into(), Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mellanox_gets_windows_only_from_a_release_that_is_known_to_be_mended() {
+        for release in [None, Some((28, 0)), Some((39, 1)), Some((40, 0))] {
+            assert!(!binds_safely(MELLANOX, || release) && binds_safely(0x8086, || release));
+        }
+        assert!([(39, 2), (41, 0), (64, 1)].into_iter().all(|release| binds_safely(MELLANOX, || Some(release))));
+    }
+}

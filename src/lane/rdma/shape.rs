@@ -1,0 +1,115 @@
+//! How large a new lane is. The first ones get full rings, and the rest of the budget serves as many as it can.
+
+use rustix::process::Resource;
+
+use super::ROOM_FOR_LANDINGS;
+use crate::device::Grant;
+use crate::lane::budget::PINNED;
+use crate::sys::{memory, process};
+use crate::wire::is_ring_size;
+use crate::wire::rdma::{Message, RECEIVES};
+
+/// The send queue holds every receive that the peer has, and requests that wait for a signalled one. Over about 220
+/// inline bytes, mlx5 can no longer write a request to the card in one go.
+const FULL_QUEUES: Grant =
+    Grant { sends: 256, receives: RECEIVES, extra_receives: ROOM_FOR_LANDINGS, inline: 220, is_software: false };
+const SMALL_QUEUES: Grant = Grant { sends: 64, extra_receives: 0, inline: 60, ..FULL_QUEUES };
+
+/// What all of a process's lanes may pin.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    pub bytes: usize,
+    /// Whether the card's own queues come out of it. The kernel's limit counts them, and the user's setting does not.
+    pub counts_queues: bool,
+}
+
+impl Allowance {
+    /// Without a setting, a quarter of the kernel's limit is left to the program.
+    pub fn new(setting: Option<usize>) -> Self {
+        let limit = if process::may_lock_any_amount() { u64::MAX } else { process::limit(Resource::Memlock) };
+        Self { bytes: setting.unwrap_or(limit as usize / 4 * 3), counts_queues: setting.is_none() }
+    }
+
+    /// How many lanes it holds if none is ever freed: those with full rings, and all.
+    pub fn lanes(self, ring_size: usize) -> (usize, usize) {
+        let full = Shape::new(ring_size, FULL_QUEUES, self).cost();
+        let count = self.bytes / 3 / full;
+        let (mut held, mut all) = (count * full, count);
+        loop {
+            let shape = Shape::beside(held, ring_size, self);
+            if shape.queues.extra_receives == 0 {
+                return (count, all + (self.bytes - held) / shape.cost());
+            }
+            held += shape.cost();
+            all += 1;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub ring_size: usize,
+    /// What to ask the device for.
+    pub queues: Grant,
+    /// The share of the allowance that the queues take.
+    pub queue_bytes: usize,
+}
+
+/// No call tells what a card pins for its queues. This is mlx5's, which is the most.
+fn queue_bytes(Grant { sends, receives, extra_receives, inline, .. }: Grant) -> usize {
+    let (sends, receives) = (sends as usize, (receives + extra_receives) as usize);
+    let sizes = [sends * (196 + inline as usize).next_multiple_of(64), receives * 16, (sends + receives + 1) * 64];
+    sizes.map(|size| size.next_power_of_two().max(memory::page_size())).iter().sum()
+}
+
+impl Shape {
+    fn new(ring_size: usize, queues: Grant, allowance: Allowance) -> Self {
+        Self { ring_size, queues, queue_bytes: if allowance.counts_queues { queue_bytes(queues) } else { 0 } }
+    }
+
+    /// For the next lane, with rings of at most `ring_size`.
+    pub fn next(ring_size: usize, allowance: Allowance) -> Self {
+        Self::beside(allowance.bytes - PINNED.left(allowance.bytes), ring_size, allowance)
+    }
+
+    /// The largest with which all lanes together stay within a third of the allowance, or else the smallest.
+    fn beside(held: usize, ring_size: usize, allowance: Allowance) -> Self {
+        let sizes = std::iter::successors(Some(ring_size), |size| Some(size / 2).filter(|&half| is_ring_size(half)));
+        let mut shapes = sizes.clone().map(|size| Self::new(size, FULL_QUEUES, allowance));
+        let fitting = shapes.find(|shape| held + shape.cost() <= allowance.bytes / 3);
+        fitting.unwrap_or_else(|| Self::new(sizes.last().unwrap_or(ring_size), SMALL_QUEUES, allowance))
+    }
+
+    pub fn is_full(self, ring_size: usize) -> bool {
+        self.ring_size == ring_size && self.queues.extra_receives != 0
+    }
+
+    pub fn fits(self, allowance: Allowance) -> bool {
+        self.cost() <= PINNED.left(allowance.bytes)
+    }
+
+    /// What it pins, on a device that sends messages inline.
+    pub fn cost(self) -> usize {
+        let slots = (self.queues.receives + self.queues.extra_receives) as usize * Message::LEN;
+        self.queue_bytes + memory::whole_pages(&(0..self.ring_size)) + memory::whole_pages(&(0..self.ring_size + slots))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RING: usize = 256 << 10;
+
+    #[test]
+    fn the_usual_limit_of_8_mib_gives_a_few_full_lanes_and_over_fifty_in_all() {
+        let (full, all) = Allowance { bytes: 6 << 20, counts_queues: true }.lanes(RING);
+        assert!(full >= 2 && all > 52, "{full} and {all}");
+    }
+
+    #[test]
+    fn a_setting_of_64_kib_still_holds_one_lane() {
+        assert_eq!(Allowance { bytes: 64 << 10, counts_queues: false }.lanes(RING), (0, 1));
+        assert_eq!(Allowance { bytes: 48 << 10, counts_queues: true }.lanes(RING), (0, 0));
+    }
+}
