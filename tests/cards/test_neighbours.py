@@ -31,15 +31,16 @@ def test_a_program_uses_rdma_cm_itself_beside_a_lane(bed, loading):
     bed.assert_probed_lane(bed.client, times=2)
 
 
-@pytest.mark.parametrize("later", ["", "libc-handle"], ids=["alone", "after_a_dlopen"])
+@pytest.mark.parametrize("later", ["", "libc-handle", "fork answer"], ids=["alone", "after_a_dlopen", "after_a_fork"])
 def test_an_idle_process_that_has_had_a_lane_lets_its_device_be_removed(bed, later):
     target = f"{bed.address} {bed.port}"
     server = bed.server.start(f"talk listen {target} accept answer {later} close post idle await never", port=bed.port)
-    bed.client.run(f"talk connect {target} {PROBE}")
+    probes = 1 + later.count("answer")
+    bed.client.run(f"talk connect {target} {f'{PROBE} ' * probes}")
     bed.server.posted("idle")
     bed.alter(bed.server, "rdma link delete rxe0", ADD_DEVICE)
     assert (server.status(), bed.server.shell("rdma link")) == (None, "")
-    bed.assert_probed_lane(bed.client)
+    bed.assert_probed_lane(bed.client, times=probes)
 
 
 @pytest.mark.parametrize("variable", ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"])

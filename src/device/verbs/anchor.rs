@@ -39,6 +39,10 @@ pub(crate) struct Anchor {
 pub(crate) static ANCHORS: Lock<Vec<Anchor>> = Lock::new(Vec::new());
 
 impl Anchor {
+    fn alarm(&self) -> Option<Fd> {
+        self.channel.as_ref().map(|channel| channel.fd()).filter(|fd| !fd.is_none())
+    }
+
     fn fields(&mut self) -> [&mut i32; 2] {
         let context = self.context as *mut ibv_context;
         // SAFETY: the context is live.
@@ -69,16 +73,17 @@ impl Anchor {
 /// `id` is bound to `address`, and so has a device.
 pub(super) fn ensure(id: &CmId, mut address: SocketAddr) {
     let context = id.shared_context() as usize;
-    if ANCHORS.lock().iter().any(|anchor| anchor.context == context) {
+    // A forked child has the anchor, and needs an alarm of its own.
+    if ANCHORS.lock().iter().any(|anchor| anchor.context == context && anchor.alarm().is_some()) {
         return;
     }
     address.set_port(0);
-    let Ok(channel) = EventChannel::new().and_then(|channel| CmId::new(&channel)?.bind_for_good(address)) else {
-        return;
-    };
-    let (mut anchors, mut anchor) =
-        (ANCHORS.lock(), Anchor { context, channel: Some(channel), descriptors: Descriptors::Untouched });
-    if anchors.iter().all(|anchor| anchor.context != context) {
+    let mut channel = EventChannel::new().and_then(|channel| CmId::new(&channel)?.bind_for_good(address)).ok();
+    let mut anchors = ANCHORS.lock();
+    if let Some(anchor) = anchors.iter_mut().find(|anchor| anchor.context == context) {
+        std::mem::swap(&mut anchor.channel, &mut channel);
+    } else if channel.is_some() {
+        let mut anchor = Anchor { context, channel, descriptors: Descriptors::Untouched };
         if !library::may_be_shared() {
             anchor.hide();
         }
@@ -101,7 +106,7 @@ pub fn share_with_program() {
 
 /// Call [`note_removals`] when one of these is readable.
 pub fn removal_alarms() -> Vec<Fd> {
-    ANCHORS.lock().iter().filter_map(|anchor| Some(anchor.channel.as_ref()?.fd())).filter(|fd| !fd.is_none()).collect()
+    ANCHORS.lock().iter().filter_map(Anchor::alarm).collect()
 }
 
 /// Lets go of each device that is being removed. Returns whether there was one.
