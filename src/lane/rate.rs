@@ -16,6 +16,11 @@ impl Rate {
         self.0 = Some(self.0.map_or(sample, |old| (7 * old + sample.min(2 * old + 8)) / 8));
     }
 
+    /// Lowers the figure a little, so that a way which is out of use is tried again in the end.
+    pub fn forgive(&mut self) {
+        self.0 = self.0.map(|rate| rate - rate.div_ceil(64));
+    }
+
     pub fn time(self, len: usize) -> Option<Duration> {
         self.0.map(|rate| Duration::from_nanos(rate.saturating_mul(len as u64) / 1024))
     }

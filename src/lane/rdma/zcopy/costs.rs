@@ -11,6 +11,8 @@ use crate::sys::clock::Instant;
 /// From this size up, the handshake is lost in the transfer on any network.
 const ALWAYS_WORTH: usize = 512 << 10;
 const LONGEST_PATIENCE: Duration = Duration::from_millis(200);
+/// A reader on a busy host gets its turn on a core within this time.
+const READERS_TURN: Duration = Duration::from_millis(25);
 /// Shorter copies are not worth a look at the clock.
 const SHORTEST_SAMPLE: usize = 32 << 10;
 
@@ -58,7 +60,13 @@ impl Costs {
     }
 
     pub(super) fn note_transfer(&mut self, len: usize, time: Duration) {
-        self.link.note_rate(Rate::of(len, time.saturating_sub(self.round_trip()).max(time / 4)));
+        // The link keeps its best rate for good, and a guessed round trip would make that too good.
+        let round_trip = if self.is_round_trip_known() { self.round_trip() } else { Duration::ZERO };
+        self.link.note_rate(Rate::of(len, time.saturating_sub(round_trip).max(time / 4)));
+        // No copy is timed while zero copy serves, so a slow spell would be held against copying for ever.
+        if len < ALWAYS_WORTH && self.is_copy_slower(len) {
+            self.copy.forgive();
+        }
     }
 
     pub(super) fn note_registration(&mut self, len: usize, time: Duration) {
@@ -83,9 +91,13 @@ impl Costs {
     /// Whether `len` bytes are worth the round trips in which the link is idle. Copies overlap with the wire and with
     /// each other, so the transfer must dwarf the handshake, or a copy be slower than both. What is not known gets a try.
     pub(super) fn repays_handshake(&self, len: usize) -> bool {
-        let is_slower = |wire| self.copy.time(len).is_some_and(|copy| copy >= wire + self.round_trip() * 2);
         len >= ALWAYS_WORTH
-            || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip() || is_slower(wire))
+            || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip())
+            || self.is_copy_slower(len)
+    }
+
+    fn is_copy_slower(&self, len: usize) -> bool {
+        self.copy.time(len).zip(self.wire().time(len)).is_some_and(|(copy, wire)| copy >= wire + self.round_trip() * 2)
     }
 
     /// How long a blocked sender waits for a target.
@@ -94,12 +106,14 @@ impl Costs {
     }
 
     /// How long an offer of `len` bytes waits for its target. Before the peer can open one, it must take `backlog` bytes
-    /// from the ring, and may have to register its buffer.
-    pub(super) fn patience_for(&self, caller: Caller, backlog: usize, len: usize) -> Duration {
+    /// from the ring, and may have to register its buffer. A write that `overflows` the ring waits for the reader in any
+    /// case, and gains nothing by giving up early.
+    pub(super) fn patience_for(&self, caller: Caller, backlog: usize, len: usize, overflows: bool) -> Duration {
         let drain = self.wire().time(backlog).unwrap_or(self.setup).max(self.copy.time(backlog).unwrap_or_default());
         let work = drain + self.registration.time(len).unwrap_or_default() * 2;
         let patience = match caller {
             Caller::NonBlocking => (self.round_trip() * 16).max(Duration::from_micros(100)) + work,
+            _ if overflows => self.patience().max(work * 2).max(READERS_TURN),
             Caller::Blocking | Caller::Asynchronous => self.patience().max(work * 2),
         };
         patience.min(LONGEST_PATIENCE)
@@ -130,10 +144,35 @@ mod tests {
     }
 
     #[test]
+    fn copying_gets_another_try_after_a_slow_spell() {
+        let mut costs = measured(3_000, 80, 200);
+        let transfers = (0..1000).take_while(|_| {
+            costs.note_transfer(256 * KIB, Duration::from_micros(24));
+            costs.repays_handshake(256 * KIB)
+        });
+        assert!((20..100).contains(&transfers.count()));
+    }
+
+    #[test]
+    fn a_transfer_soon_after_a_slow_set_up_does_not_flatter_the_wire() {
+        let mut costs = Costs::new(Arc::default(), Duration::from_millis(2));
+        costs.note_transfer(256 * KIB, Duration::from_micros(24));
+        assert_eq!(costs.wire().0, Some(24_000 / 256));
+    }
+
+    #[test]
     fn a_slow_set_up_makes_a_sender_no_more_patient() {
         let mut costs = Costs::new(Arc::default(), Duration::from_millis(20));
         costs.note_round_trip(Duration::from_micros(3));
         assert_eq!(costs.patience(), Duration::from_millis(1));
+    }
+
+    #[test]
+    fn only_a_call_that_would_block_in_any_case_waits_for_a_busy_reader() {
+        let patience = |caller, overflows| measured(3_000, 80, 100).patience_for(caller, 0, 1024 * KIB, overflows);
+        assert_eq!(patience(Caller::Blocking, true), READERS_TURN);
+        assert_eq!(patience(Caller::Blocking, false), Duration::from_millis(1));
+        assert_eq!(patience(Caller::NonBlocking, true), Duration::from_micros(100));
     }
 
     #[test]

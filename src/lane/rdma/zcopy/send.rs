@@ -137,7 +137,8 @@ impl<D: Device> Rdma<D> {
         if len == 0 || !self.may_offer(len, terms) {
             return Ok(0);
         }
-        let (backlog, transfers) = (self.held(), &mut self.zcopy);
+        let (backlog, overflows) = (self.held(), from.remaining() > self.traits.capacity);
+        let transfers = &mut self.zcopy;
         // SAFETY: the caller's promise; the pieces are kept until every write is done.
         let registration = match unsafe {
             transfers.cache.register(
@@ -155,7 +156,7 @@ impl<D: Device> Rdma<D> {
         let outgoing = &mut transfers.outgoing;
         if !std::mem::replace(&mut outgoing.is_open, true) {
             outgoing.id = outgoing.id.wrapping_add(1);
-            outgoing.patience = transfers.costs.patience_for(terms.caller, backlog, len);
+            outgoing.patience = transfers.costs.patience_for(terms.caller, backlog, len, overflows);
         }
         if outgoing.pieces.is_empty() {
             outgoing.expiry = Some(self.kit.device.now() + outgoing.patience);
