@@ -39,6 +39,8 @@ const STEP: usize = 32 << 10;
 const QUICK_ROUND_TRIP: Duration = Duration::from_micros(200);
 /// The longest read or write that takes the short cut.
 const SHORT: usize = 4 << 10;
+/// Credits that payload leaves to messages.
+const PAYLOAD_RESERVE: u32 = 16;
 
 /// How a peer has broken the protocol.
 enum Violation {

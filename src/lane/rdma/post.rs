@@ -8,14 +8,13 @@
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
 use super::zcopy::Landing;
-use super::{Rdma, SHORT};
+use super::{PAYLOAD_RESERVE, Rdma, SHORT};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
 use crate::wire::rdma::{Credit, Message, Turn};
 
-pub(super) const PAYLOAD_RESERVE: u32 = 16;
 const MESSAGE_RESERVE: u32 = 2;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;

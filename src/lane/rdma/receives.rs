@@ -7,8 +7,7 @@
 
 use std::ops::Range;
 
-use super::post::PAYLOAD_RESERVE;
-use super::{Rdma, Violation};
+use super::{PAYLOAD_RESERVE, Rdma, Violation};
 use crate::device::{Device, Grant};
 use crate::wire::Flags;
 use crate::wire::rdma::{Capabilities, Credit, OFFERS, Turn};

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use super::cache::{Buffer, Purpose};
 use crate::device::{Device, Region, WorkRequest};
-use crate::lane::rdma::post::PAYLOAD_RESERVE;
-use crate::lane::rdma::{Rdma, Violation};
+use crate::lane::rdma::{PAYLOAD_RESERVE, Rdma, Violation};
 use crate::lane::{Caller, TRANSFER_LIMIT, Terms};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
