@@ -9,7 +9,8 @@ use std::sync::{Arc, Weak};
 use once_cell::race::OnceBool;
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr};
 
-use super::library::{LIBRARY, created, functions, make_private, release, succeeded};
+use super::library::{LIBRARY, created, functions, make_private, may_be_shared, release, succeeded};
+use super::maps;
 use crate::sys::Result;
 use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
@@ -54,8 +55,15 @@ static FEARING_FORK: AtomicU32 = AtomicU32::new(0);
 
 /// Makes a forked child open its own contexts.
 pub(super) fn forget_in_child() {
-    CONTEXTS.lock().clear();
+    let inherited = std::mem::take(&mut *CONTEXTS.lock());
     FEARING_FORK.store(0, Relaxed);
+    // A child inherits Soft-RoCE's queues, and they keep the device from being removed. A program's own look the same.
+    if !may_be_shared() && inherited.iter().filter_map(|known| known.1.upgrade()).any(|open| open.is_software) {
+        for queue in maps::device_mappings() {
+            // SAFETY: only the parent's lanes know of it, and the child neither uses nor destroys those.
+            let _ = unsafe { rustix::mm::munmap(queue.start as *mut _, queue.len()) };
+        }
+    }
 }
 
 /// Whether a fork would silence this process's lanes. A card's queues lie in the heap, and before Linux 5.12 the parent's

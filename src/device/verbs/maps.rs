@@ -1,4 +1,4 @@
-//! What kind of memory a buffer lies in, from /proc.
+//! What kind of memory lies where, from /proc.
 
 use std::fs::File;
 use std::ops::Range;
@@ -17,6 +17,7 @@ struct Area {
     is_writable: bool,
     is_private: bool,
     is_file: bool,
+    is_verbs_device: bool,
 }
 
 impl Area {
@@ -25,7 +26,15 @@ impl Area {
         let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
         let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
         let (access, is_file) = (fields.next()?, fields.nth(2)? != b"0");
-        Some(Self { range, is_writable: access.starts_with(b"rw"), is_private: access.ends_with(b"p"), is_file })
+        let (is_writable, is_private) = (access.starts_with(b"rw"), access.ends_with(b"p"));
+        let path = fields.find(|field| !field.is_empty()).unwrap_or_default();
+        Some(Self {
+            range,
+            is_writable,
+            is_private,
+            is_file,
+            is_verbs_device: path.starts_with(b"/dev/infiniband/uverbs"),
+        })
     }
 
     /// The mappings that hold a part of `range`, in order. Without /proc there are none.
@@ -34,6 +43,11 @@ impl Area {
         let areas = maps.split(|&byte| byte == b'\n').map_while(Self::parse);
         areas.skip_while(|area| area.range.end <= range.start).take_while(|area| area.range.start < range.end).collect()
     }
+}
+
+/// The queues that providers have mapped from their devices.
+pub(super) fn device_mappings() -> impl Iterator<Item = Range<usize>> {
+    Area::holding(&(0..usize::MAX)).into_iter().filter(|area| area.is_verbs_device).map(|area| area.range)
 }
 
 /// The extent of the mappings that hold `pages`, if all are of the kind that can be monitored.
