@@ -43,7 +43,8 @@ def count_under_limits(bed, memlock, steps):
         # The first connection has every chance of a lane. The listeners match the server's two other descriptors.
         first = f"listen 127.0.0.1 0 listen 127.0.0.1 0 connect {target}"
         probe = PROBE if mode is Mode.LAZY and (bed.lane == "shm" or memlock > MIB) else ""
-        bed.client.run(f"{limits} talk {first} {probe} {steps.format(target=target)} post {port}", mode)
+        client = bed.client.start(f"{limits} talk {first} {probe} {steps.format(target=target)} post {port}", mode)
+        client.wait(seconds=300)
         assert server.status() is None
         counts.append(bed.client.posted(str(port))["count"])
     if probe:
