@@ -53,6 +53,12 @@ impl Connection {
         into.as_slice().filter(|_| self.is_simple()).map(|room| self.stream.receive_short(room)).unwrap_or_default()
     }
 
+    /// Whether a receive would surely have to wait, and could then take the short cut.
+    #[inline]
+    pub(super) fn is_silent(&mut self) -> bool {
+        self.is_simple() && self.stream.is_silent()
+    }
+
     /// One try at a call's send.
     ///
     /// # Safety

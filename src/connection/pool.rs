@@ -211,6 +211,12 @@ impl Locked {
         self.connection_mut().receive_short(into)
     }
 
+    /// The cheapest look of a reader that spins.
+    #[inline]
+    pub fn is_silent(&mut self) -> bool {
+        self.connection_mut().is_silent()
+    }
+
     #[cold]
     fn spread_news(mut self) {
         let (slot, connection) = (self.slot, self.connection_mut());

@@ -107,6 +107,10 @@ pub trait Lane: Send {
     fn read_short(&mut self, _into: &mut [MaybeUninit<u8>], _unwelcome: Flags) -> ShortRead {
         ShortRead::default()
     }
+    /// Whether there is surely no byte to read, and none of the `unwelcome` flags. A lane may always say no.
+    fn is_silent(&mut self, _unwelcome: Flags) -> bool {
+        false
+    }
     /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
     fn unread(&mut self) -> (u64, usize);
 

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::ops::ControlFlow::{Break, Continue};
 
 use super::sleep::{self, Until};
-use super::spin::Spinner;
+use super::spin::{Spinner, Step};
 use super::{Limit, Patience};
 use crate::connection::{Connection, Direction, Handle, Locked, Sources, waker};
 use crate::stream::{Progress, Wait};
@@ -62,6 +62,28 @@ impl Waiter {
     /// After [`Stop::Signalled`]: whether SA_RESTART lets the call go on.
     pub fn restart(&mut self) -> bool {
         self.patience.restart()
+    }
+
+    /// The short cut for a reader that has found its lane silent. It spends the busy part of its spin on the cheapest
+    /// looks, and lets `take` try once when that ends. Gives the lock back if `take` failed, to go on with [`Waiter::run`].
+    #[inline]
+    pub fn listen(
+        &mut self,
+        mut locked: Locked,
+        take: impl FnOnce(&mut Locked) -> bool,
+    ) -> Result<Option<Locked>, Stop> {
+        let mut is_busy = self.spins(&locked);
+        while is_busy {
+            drop(locked);
+            let step = self.spinner.step(None);
+            locked = self.handle.lock().ok_or(Stop::Gone)?;
+            is_busy = step == Step::Busy && locked.is_silent();
+        }
+        if !take(&mut locked) {
+            return Ok(Some(locked));
+        }
+        self.spinner.succeed();
+        Ok(None)
     }
 
     /// Repeats `attempt` until it breaks off, and waits in between as it says. It is told whether a signal has come.

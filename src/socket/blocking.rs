@@ -17,6 +17,14 @@ pub(super) trait Transfer {
 
     /// One try. It gives `None` when the call is over.
     fn attempt(&mut self, connection: &mut Connection, is_signalled: bool) -> Result<Option<Progress>>;
+    /// Whether the call starts with [`Waiter::listen`].
+    fn listens(&mut self, _locked: &mut Locked) -> bool {
+        false
+    }
+    /// Ends the call in the fewest steps, or does nothing.
+    fn finish_short(&mut self, _locked: &mut Locked) -> bool {
+        false
+    }
     /// The bytes that the call has moved so far.
     fn moved(&self) -> usize;
     /// Whether the lane has its buffer, so that it must go on even if the socket is closed.
@@ -52,6 +60,14 @@ fn run<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Result<(), Halt
     let (mut waiter, mut has_tried) = (Waiter::new(handle, Some(T::DIRECTION)), false);
     // Declared after the waiter, so that the lock is gone before that is dropped.
     let mut locked = locked;
+    if transfer.listens(&mut locked) {
+        has_tried = true;
+        let Some(unserved) = waiter.listen(locked, |locked| transfer.finish_short(locked)).or(Err(Halt::Closed))?
+        else {
+            return Ok(());
+        };
+        locked = unserved;
+    }
     loop {
         let outcome = waiter.run(locked, |connection, is_signalled| {
             if !connection.is_connected() && !transfer.is_lending() {

@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code, reason = "lends the program's buffer")]
 
-use libc::{MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+use std::time::Duration;
+
+use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 
 use super::Real;
 use super::blocking::{self, Transfer};
@@ -86,6 +88,20 @@ impl Transfer for ReceiveCall<'_> {
             }
             waiting => Ok(Some(waiting)),
         }
+    }
+
+    #[inline]
+    fn listens(&mut self, locked: &mut Locked) -> bool {
+        self.flags & (SPECIAL | MSG_DONTWAIT) == 0
+            && self.into.remaining() != 0
+            && locked.last_wait_limit(Direction::Receive) != Some(Duration::ZERO)
+            && locked.is_silent()
+    }
+
+    #[inline]
+    fn finish_short(&mut self, locked: &mut Locked) -> bool {
+        ShortRead { count: self.received, pause_until: self.pause_until } = locked.receive_short(&mut self.into);
+        self.received != 0
     }
 
     fn moved(&self) -> usize {

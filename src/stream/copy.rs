@@ -48,6 +48,13 @@ impl Stream {
         read
     }
 
+    /// Whether a receive would surely have to wait for the lane.
+    #[inline]
+    pub fn is_silent(&mut self) -> bool {
+        let is_reading = self.sending == Sending::Lane && !self.is_read_shut();
+        self.lane.as_mut().is_some_and(|lane| is_reading && lane.is_silent(TROUBLE | Flags::ENDED))
+    }
+
     /// The program has set its send buffer to `limit`, and wants to feel back-pressure that early.
     pub fn limit_sending(&mut self, limit: usize) {
         self.spool.send_limit = limit.max(SMALLEST_LIMIT);

@@ -140,6 +140,10 @@ impl Lane for Shm {
         }
     }
 
+    fn is_silent(&mut self, unwelcome: Flags) -> bool {
+        self.protocol.readable(1) == 0 && !self.refresh().intersects(unwelcome)
+    }
+
     fn limit(&mut self, limit: usize) {
         self.protocol.window = limit.min(self.outgoing.size());
     }
