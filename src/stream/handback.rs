@@ -81,9 +81,7 @@ impl Stream {
         } else if self.lacks_required_lane() && !self.search.is_over() {
             return self.fail_required(kernel, reason);
         }
-        // A send that has only made an offer so far may still need the room that poll showed it.
-        let is_offering = self.is_live() && self.loans.offer != Offer::None;
-        self.spool.owes_room = (is_offering || self.has_own_room()) && !self.errors.hides_reset;
+        self.spool.owes_room = self.may_have_shown_room() && !self.errors.hides_reset;
         self.forgive_failures();
         if self.gives_notice() {
             self.begin_parting(kernel, reason);
@@ -106,6 +104,11 @@ impl Stream {
             exchange.is_quiet = true;
             self.resume_at(kernel, peer_resends_from);
         }
+    }
+
+    /// Whether a send may count on room that poll has shown it. One that has only made an offer so far has used none.
+    fn may_have_shown_room(&mut self) -> bool {
+        (self.is_live() && self.loans.offer != Offer::None) || self.has_own_room()
     }
 
     /// Whether the peer is on the lane, knows that it leads here, and has shown no trouble.
@@ -327,6 +330,7 @@ impl Stream {
         let has_resent = self.sending == Sending::Tcp;
         let had_left = has_resent || self.is_parting();
         self.update_peer_status();
+        let had_room = self.may_have_shown_room();
         if !had_left {
             self.recall();
         }
@@ -363,6 +367,8 @@ impl Stream {
             self.discard_spool();
         }
         self.end_with(kernel, error);
+        // The recalled bytes may fill the kernel's buffer until their reset comes.
+        self.spool.owes_room = had_room && !self.spool.is_empty();
     }
 
     /// Nothing more will arrive. Without an error, what the peer never read goes to the kernel, and draws its reset.

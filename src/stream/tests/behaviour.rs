@@ -316,6 +316,21 @@ fn a_send_after_the_peers_close_is_never_told_of_a_reset() {
 }
 
 #[test]
+fn room_that_poll_has_shown_outlasts_the_peers_close() {
+    for_each_seed(1000, |mut random| {
+        let mut plan = Plan::blank(&mut random, Medium::Rdma);
+        // The bytes that cross the close go to the kernel, and more than fill its buffer.
+        for end in &mut plan.ends {
+            (end.send_buffer, end.policy.ring_size) = (32, 512);
+        }
+        chat(&mut plan, 1, SECOND);
+        expect_lane(&mut plan);
+        plan.ends[0].threads[0].extend([Op::Send(40), Op::Send(100)].repeat(5));
+        World::run(&plan, random);
+    });
+}
+
+#[test]
 fn a_killed_peer_is_a_clean_end_on_shm_and_a_reset_on_rdma() {
     for kind in [Medium::Shm, Medium::Rdma] {
         let arrange = |plan: &mut Plan| {
