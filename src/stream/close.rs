@@ -6,7 +6,7 @@ use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets};
 use crate::sys::Errno;
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Parting, Reason};
+use crate::wire::{Flags, Parting, Reason, Record};
 
 pub(super) enum Ending {
     None,
@@ -243,8 +243,18 @@ impl Stream {
             return;
         }
         self.ending.stop_waiting();
+        self.reset_for_stray_bytes(kernel);
         if self.receiving == Receiving::Expecting && !self.peer_flags().contains(Flags::SEALED) {
             self.expect_no_seal();
+        }
+    }
+
+    /// What a closed end has read as the start of a marker may have been payload, for which TCP owes a reset.
+    fn reset_for_stray_bytes(&mut self, kernel: &mut dyn Kernel) {
+        let is_partial =
+            self.exchange.as_ref().is_some_and(|exchange| (1..Record::LEN).contains(&exchange.record.len()));
+        if is_partial && self.our_flags().contains(Flags::CLOSED) {
+            kernel.set_abortive(true);
         }
     }
 
@@ -295,6 +305,7 @@ impl Stream {
             self.receiving = Receiving::Ended;
             self.fin = Fin::Sent;
             self.guard(kernel);
+            self.reset_for_stray_bytes(kernel);
             if self.exchange.take().is_some_and(|exchange| exchange.ours.flags.contains(Flags::RESET)) {
                 kernel.set_abortive(true);
             }

@@ -102,8 +102,12 @@ impl Stream {
                     return self.resume_at(kernel, offset);
                 }
                 None if Record::may_start_with(&exchange.record, &exchange.theirs.nonce) => {}
-                // A peer that has heard of our close sends its payload without a marker.
-                _ if exchange.ours.flags.contains(Flags::CLOSED) => return self.peer_gone(kernel, None),
+                // A peer that has heard of our close sends its payload without a marker. Having been read, that would
+                // draw no reset from the kernel.
+                _ if exchange.ours.flags.contains(Flags::CLOSED) => {
+                    self.peer_gone(kernel, None);
+                    return kernel.reset();
+                }
                 _ => return self.abort(kernel, Reason::BadPeer),
             }
         }

@@ -316,6 +316,19 @@ fn a_send_after_the_peers_close_is_never_told_of_a_reset() {
 }
 
 #[test]
+fn the_first_send_after_the_peers_close_makes_the_next_fail() {
+    for_each_seed(1000, |mut random| {
+        let kind = random.pick(BOTH);
+        let mut plan = Plan::blank(&mut random, kind);
+        chat(&mut plan, 1, SECOND);
+        expect_lane(&mut plan);
+        plan.ends[0].threads[0].extend([RECEIVE_ALL, Op::Send(1), Op::Sleep(10 * SECOND), Op::Send(1)]);
+        let world = World::run(&plan, random);
+        assert_eq!(world.hosts[0].stream.counts().0.total(), world.hosts[1].stream.counts().1.total() + 1);
+    });
+}
+
+#[test]
 fn room_that_poll_has_shown_outlasts_the_peers_close() {
     for_each_seed(1000, |mut random| {
         let mut plan = Plan::blank(&mut random, Medium::Rdma);
