@@ -95,10 +95,13 @@ impl Config {
         }
     }
 
-    /// Whether a connection that is accepted on `port` may wait for its lane, at any local address.
+    /// Whether a connection that is accepted on `port` may wait for its lane, at any local address. Its client is taken
+    /// to have the same rules.
     pub fn may_wait_on(&self, port: u16) -> bool {
-        let waits = |verdict| verdict == Verdict::Sdp || (verdict == Verdict::Both && self.settings.eager);
-        let mut rules = self.rules.iter().filter(|rule| rule.role == Role::Server && rule.ports.contains(port));
+        let on_port = |role| self.rules.iter().filter(move |rule| rule.role == role && rule.ports.contains(port));
+        let both_waits = self.settings.eager || on_port(Role::Client).any(|rule| rule.verdict == Verdict::Sdp);
+        let waits = |verdict| verdict == Verdict::Sdp || (verdict == Verdict::Both && both_waits);
+        let mut rules = on_port(Role::Server);
         match (self.forced_by, &self.file) {
             (Some(_), _) => true,
             (None, None) => waits(Verdict::Both),

@@ -3,7 +3,7 @@
 use super::Connection;
 use crate::stream::Handover;
 use crate::sys::fd::TransientFd;
-use crate::sys::{Errno, Result, fd, net};
+use crate::sys::{Errno, Result, allocator, fd, net};
 use crate::wire::Reason;
 
 impl Connection {
@@ -55,7 +55,10 @@ impl Connection {
         while !handover.ended
             && let Ok(count @ 1..) = net::receive(self.tcp.fd(), &mut block)
         {
-            handover.leftover.extend_from_slice(&block[..count]);
+            match allocator::make_room(&mut handover.leftover, count) {
+                true => handover.leftover.extend_from_slice(&block[..count]),
+                false => handover.note_loss(),
+            }
         }
         match stand_in(&handover, fd::is_nonblocking(self.tcp.fd())) {
             Ok(socket) => self.replace_socket(socket.get()),

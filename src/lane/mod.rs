@@ -98,6 +98,10 @@ pub trait Lane: Send {
     fn is_writable(&mut self) -> bool;
     /// The stream offset up to which the peer's program is known to have consumed, and the bytes held beyond it.
     fn unconsumed(&mut self) -> (u64, usize);
+    /// The most bytes that [`Lane::recall`] would give.
+    fn recallable(&mut self) -> usize {
+        self.unconsumed().1
+    }
     /// Appends the held bytes to `to`, those of a withdrawn offer included, and returns their stream offset.
     fn recall(&mut self, to: &mut Vec<u8>) -> u64;
 
@@ -134,6 +138,10 @@ pub trait Lane: Send {
         self.refresh().contains(Flags::DOWN)
     }
 
+    /// Whether the peer says [`Flags::SEALING`] before it seals, and follows a quiet parting from then on.
+    fn is_seal_announced(&self) -> bool {
+        self.traits().gives_notice
+    }
     /// Whether either end may still part quietly, as far as this one knows.
     fn is_parting_open(&self) -> bool {
         false

@@ -2,8 +2,9 @@
 
 #![allow(unsafe_code, reason = "keeps an uninitialised buffer between calls")]
 
-use std::mem::{ManuallyDrop, MaybeUninit};
-use std::ptr::null_mut;
+use std::alloc::{Layout, alloc, dealloc};
+use std::mem::MaybeUninit;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::AcqRel;
 
@@ -13,7 +14,7 @@ use crate::connection::{Locked, table};
 use crate::readiness::concerns;
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, Result, fd};
+use crate::sys::{Errno, Result, allocator, fd};
 use crate::wire::Reason;
 
 const CHUNK: usize = 128 << 10;
@@ -60,28 +61,27 @@ type Block = [MaybeUninit<u8>; ZCOPY_CHUNK];
 /// A buffer that is used again, so that its registration is too. Putting it there (`Release`) pairs with taking it.
 static SPARE: AtomicPtr<Block> = AtomicPtr::new(null_mut());
 
-struct Bounce(ManuallyDrop<Box<Block>>);
+struct Bounce(NonNull<Block>);
 
 impl Bounce {
-    fn take() -> Self {
-        // SAFETY: the pointer is null or from `Box::into_raw`, and a block needs no initialising.
-        Self(ManuallyDrop::new(unsafe {
-            match SPARE.swap(null_mut(), AcqRel) {
-                spare if spare.is_null() => Box::<Block>::new_uninit().assume_init(),
-                spare => Box::from_raw(spare),
-            }
-        }))
+    /// `None` while memory is short.
+    fn take() -> Option<Self> {
+        // SAFETY: a block is not empty.
+        let fresh = || NonNull::new(unsafe { alloc(Layout::new::<Block>()) }.cast());
+        NonNull::new(SPARE.swap(null_mut(), AcqRel)).or_else(|| (!allocator::is_starved()).then(fresh)?).map(Self)
+    }
+
+    fn bytes(&mut self) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: the block is this buffer's alone, and needs no initialising.
+        unsafe { self.0.as_mut() }
     }
 }
 
 impl Drop for Bounce {
     fn drop(&mut self) {
-        // SAFETY: the box is taken once, and what it displaces is null or from `Box::into_raw`.
-        unsafe {
-            let displaced = SPARE.swap(Box::into_raw(ManuallyDrop::take(&mut self.0)), AcqRel);
-            if !displaced.is_null() {
-                drop(Box::from_raw(displaced));
-            }
+        if let Some(displaced) = NonNull::new(SPARE.swap(self.0.as_ptr(), AcqRel)) {
+            // SAFETY: it came from `take`, and nobody has it now.
+            unsafe { dealloc(displaced.as_ptr().cast(), Layout::new::<Block>()) };
         }
     }
 }
@@ -92,14 +92,14 @@ enum Failure {
 }
 
 fn copy(socket: Fd, file: Fd, start: u64, count: usize) -> Result<usize, Failure> {
-    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], (count > SMALL).then(Bounce::take));
-    let buffer = large.as_mut().map_or(&mut small[..], |large| &mut large.0[..]);
+    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], (count > SMALL).then(Bounce::take).flatten());
+    let buffer = large.as_mut().map_or(&mut small[..], Bounce::bytes);
     let mut sent = 0;
     while sent < count {
         let is_for_zcopy = |locked: Locked| locked.update(|connection| connection.would_offer(ZCOPY_CHUNK));
         let chunk =
             if count - sent > CHUNK && table::lock(socket).is_some_and(is_for_zcopy) { ZCOPY_CHUNK } else { CHUNK };
-        let wanted = chunk.min(count - sent);
+        let wanted = chunk.min(count - sent).min(buffer.len());
         let step = fd::read_fresh_at(file, &mut buffer[..wanted], start + sent as u64).map_err(Failure::File).and_then(
             |bytes| {
                 let taken = send(socket, &Source::new(bytes), 0, || fd::write(socket, bytes));

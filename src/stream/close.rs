@@ -181,7 +181,7 @@ impl Stream {
             tcp: self.tcp,
             pinned: self.reason.filter(|_| self.search.is_over()),
             ended: std::mem::replace(&mut self.receiving, Receiving::Tcp) == Receiving::Ended,
-            leftover: std::mem::take(&mut self.leftover).as_slice().to_vec(),
+            leftover: self.leftover.take(),
             error: self.errors.pending.take(),
         }
     }
@@ -282,15 +282,16 @@ impl Stream {
         if self.loans.open_targets != 0 {
             return;
         }
+        // No system call lies between the parting and its news, so a signal can hardly stop this end there.
+        let aborts = kernel.program_aborts();
         if self.part(false) != Parting::Marked {
             return self.follow_peer(kernel);
         } else if !self.our_flags().contains(Flags::CLOSED) {
             let unread = self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
+            self.publish(Flags::CLOSED | if unread || aborts { Flags::RESET } else { Flags::ENDED });
             if unread {
                 kernel.set_abortive(true);
             }
-            let resets = unread || kernel.program_aborts();
-            self.publish(Flags::CLOSED | if resets { Flags::RESET } else { Flags::ENDED });
         }
         // The lane's bytes count only with the seal, which a reset could still overtake.
         let has_seal = self.peer_flags().contains(Flags::LIVE) || kernel.unacknowledged() == 0;

@@ -11,6 +11,8 @@ pub(super) struct Errors {
     pub has_shown_reset: bool,
     /// The peer has closed, and any reset from it may be our own doing. The program sees none until it sends.
     pub hides_reset: bool,
+    /// There was no memory for bytes from the lane. The connection is reset before TCP gets any more.
+    pub lacks_memory: bool,
 }
 
 impl Stream {

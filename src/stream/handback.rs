@@ -13,6 +13,7 @@ use super::stall::StallCheck;
 use super::{Fin, Kernel, Receiving, Sending, Start, Stream, TROUBLE};
 use crate::lane::Lane;
 use crate::sys::Errno;
+use crate::sys::allocator::make_room;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Parting, Reason, Record};
@@ -89,11 +90,13 @@ impl Stream {
         if self.is_parting() {
             return self.rest(kernel.now(), reason);
         }
-        let parting = matches!(self.sending, Sending::Sealed | Sending::Lane).then(|| self.part(true));
-        if parting.is_some() {
+        let has_sealed = matches!(self.sending, Sending::Sealed | Sending::Lane);
+        let peer_may_seal = self.is_holding() && self.our_flags().contains(Flags::DRAINED);
+        let parting = (has_sealed || peer_may_seal).then(|| self.part(true));
+        if has_sealed {
             self.recall();
         }
-        if parting == Some(Parting::Marked) {
+        if has_sealed && parting == Some(Parting::Marked) {
             let consumed = self.lane.as_mut().map_or(0, |lane| lane.unread().0);
             self.add_marker(reason, consumed, false);
         }
@@ -101,8 +104,16 @@ impl Stream {
         self.say_left(reason);
         self.rest(kernel.now(), reason);
         if let (Some(Parting::Quiet { peer_resends_from }), Some(exchange)) = (parting, &mut self.exchange) {
-            exchange.is_quiet = true;
-            self.resume_at(kernel, peer_resends_from);
+            exchange.quiet_from = Some(peer_resends_from);
+            self.resume_quietly(kernel);
+        }
+    }
+
+    /// After a quiet parting, TCP brings payload as soon as the peer's seal has been read.
+    pub(super) fn resume_quietly(&mut self, kernel: &mut dyn Kernel) {
+        let offset = self.exchange.as_ref().and_then(|exchange| exchange.quiet_from);
+        if let (Some(offset), Receiving::Lane) = (offset, self.receiving) {
+            self.resume_at(kernel, offset);
         }
     }
 
@@ -119,7 +130,8 @@ impl Stream {
 
     /// Settles how the lane is left.
     pub(super) fn part(&mut self, prefers_quiet: bool) -> Parting {
-        let prefers_quiet = prefers_quiet && self.is_sound();
+        let is_switching = self.may_leave_switch_alone() && !self.peer_flags().intersects(TROUBLE);
+        let prefers_quiet = prefers_quiet && (is_switching || self.is_sound());
         self.lane.as_mut().map_or(Parting::Marked, |lane| lane.part(prefers_quiet))
     }
 
@@ -187,18 +199,21 @@ impl Stream {
     pub(super) fn recall(&mut self) {
         self.end_offer();
         let Some(exchange) = &mut self.exchange else { return };
-        let mut held = Vec::new();
-        let offset = self.lane.as_mut().map_or(0, |lane| lane.recall(&mut held));
-        exchange.recalled = offset..offset + held.len() as u64;
-        self.totals.sent.shift_to_tcp(held.len());
-        self.spool.bytes.put_behind(held);
+        exchange.recalled = 0..0;
+        let Some(lane) = &mut self.lane else { return };
+        let (most, before) = (lane.recallable(), self.spool.bytes.len());
+        let mut offset = 0;
+        self.errors.lacks_memory |= !self.spool.bytes.put_first(most, |bytes| offset = lane.recall(bytes));
+        let count = self.spool.bytes.len() - before;
+        exchange.recalled = offset..offset + count as u64;
+        self.totals.sent.shift_to_tcp(count);
     }
 
     /// Puts a marker in front of what has been recalled.
     pub(super) fn add_marker(&mut self, reason: Reason, consumed: u64, is_final: bool) {
         let Some(exchange) = &self.exchange else { return };
         let marker = Record::Marker { offset: exchange.recalled.start, reason, consumed: consumed as u32, is_final };
-        self.spool.bytes.put_behind(marker.encode(&exchange.ours.nonce).into());
+        self.errors.lacks_memory |= !self.spool.bytes.put_record_first(marker.encode(&exchange.ours.nonce));
     }
 
     /// While accepted bytes may exist only in this process, its death must show as a reset, and not as a clean end. A
@@ -212,6 +227,9 @@ impl Stream {
 
     /// Gives the kernel what the spool holds, and then any FIN that is owed.
     pub(super) fn flush(&mut self, kernel: &mut dyn Kernel) {
+        if std::mem::take(&mut self.errors.lacks_memory) {
+            self.abort(kernel, Reason::NoResources);
+        }
         self.spool.withheld = self.withheld_answer();
         if self.spool.withheld.is_some() {
             return;
@@ -306,7 +324,9 @@ impl Stream {
             && exchange.ours.flags.contains(Flags::DRAINED)
         {
             let (consumed, count) = lane.unread();
-            let mut bytes = vec![0; count];
+            let mut bytes = Vec::new();
+            self.errors.lacks_memory |= !make_room(&mut bytes, count);
+            bytes.resize(count.min(bytes.capacity()), 0);
             let count = lane.read(&mut Sink::new(&mut bytes), true);
             bytes.truncate(count);
             exchange.received = consumed + count as u64;

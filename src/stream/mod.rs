@@ -139,8 +139,10 @@ struct Exchange {
     recalled: std::ops::Range<u64>,
     /// The part of a marker that has come so far.
     record: Vec<u8>,
-    /// Whether the ends have left the lane with no marker.
-    is_quiet: bool,
+    /// Set once the ends have left the lane with no marker: the lane offset from which the peer resends.
+    quiet_from: Option<u64>,
+    /// Whether the peer has had our announcement of the seal, or needs none.
+    is_announced: bool,
     /// Whether a read past the hooks would take a marker for payload.
     has_unseen_reader: bool,
 }
@@ -247,6 +249,7 @@ impl Stream {
             self.read_records(kernel);
             self.heed_peer(kernel);
             self.step_switch(kernel);
+            self.call_seal_off();
             self.heed_budget(kernel);
             self.step_parting(kernel);
             self.flush(kernel);
@@ -297,7 +300,7 @@ impl Stream {
         Needs {
             tcp: Events::IN.when(self.reads_records() || self.is_closing())
                 | Events::RDHUP.when(self.sending == Sending::Holding)
-                | Events::OUT.when(awaits_room || self.may_seal()),
+                | Events::OUT.when(awaits_room || self.is_seal_due()),
             bell: self.wants_bell(),
             seeking: self.search.is_seeking(),
             deadline: Instant::earliest(deadlines),

@@ -65,7 +65,7 @@ impl Stream {
     }
 
     pub(super) fn has_parted_quietly(&self) -> bool {
-        self.exchange.as_ref().is_some_and(|exchange| exchange.is_quiet)
+        self.exchange.as_ref().is_some_and(|exchange| exchange.quiet_from.is_some())
     }
 
     /// The peer has died before it could resend. Each send that it had completed is in the leftover.

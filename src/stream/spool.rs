@@ -1,8 +1,10 @@
 //! Bytes that wait their turn inside the library.
 
 use super::answer::Withheld;
+use crate::sys::allocator::make_room;
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
+use crate::wire::Record;
 
 /// A first-in, first-out buffer that holds no memory while it is empty.
 #[derive(Default)]
@@ -25,13 +27,42 @@ impl Queue {
         &self.bytes[self.start..]
     }
 
+    /// Takes nothing if there is no memory for it.
     pub fn push(&mut self, from: &mut Source, most: usize) -> usize {
-        from.append_to(&mut self.bytes, most)
+        let count = most.min(from.remaining());
+        if make_room(&mut self.bytes, count) { from.append_to(&mut self.bytes, count) } else { 0 }
     }
 
-    pub fn put_behind(&mut self, mut front: Vec<u8>) {
-        front.extend_from_slice(self.as_slice());
-        *self = front.into();
+    /// Puts the `count` bytes that `fill` appends in front, and leaves room for a marker before those. Returns false if
+    /// there is no memory for them.
+    #[must_use]
+    pub fn put_first(&mut self, count: usize, fill: impl FnOnce(&mut Vec<u8>)) -> bool {
+        let (mut bytes, start) = (Vec::new(), Record::LEN);
+        if !make_room(&mut bytes, start + count + self.len()) {
+            return false;
+        }
+        bytes.resize(start, 0);
+        fill(&mut bytes);
+        bytes.extend_from_slice(self.as_slice());
+        *self = if bytes.len() == start { Self::default() } else { Self { bytes, start } };
+        true
+    }
+
+    /// Returns false if there is no memory for it.
+    #[must_use]
+    pub fn put_record_first(&mut self, record: [u8; Record::LEN]) -> bool {
+        let Some(start) = self.start.checked_sub(Record::LEN) else {
+            return self.put_first(Record::LEN, |bytes| bytes.extend(record));
+        };
+        self.start = start;
+        self.bytes[start..][..Record::LEN].copy_from_slice(&record);
+        true
+    }
+
+    pub fn take(&mut self) -> Vec<u8> {
+        let Self { mut bytes, start } = std::mem::take(self);
+        bytes.drain(..start);
+        bytes
     }
 
     pub fn pop(&mut self, count: usize) {

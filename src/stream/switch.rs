@@ -3,6 +3,9 @@
 //! Each end stops sending and says on the lane how much it has written. Once both programs have read that much, each
 //! end writes a seal on TCP. The seal starts with the nonce that the end showed on the lane, and names the end as the
 //! lane sees it. So it proves that the lane leads to the TCP peer, and to nobody in between.
+//!
+//! An end announces its seal, and looks whether the peer has left once that has arrived. An end that leaves looks for the
+//! announcement once its own news has arrived. At least one sees the other's, so a stopped peer's seal is not waited for.
 
 use std::time::Duration;
 
@@ -78,7 +81,8 @@ impl Stream {
             received: 0,
             recalled,
             record,
-            is_quiet: false,
+            quiet_from: None,
+            is_announced: false,
             has_unseen_reader: false,
         };
         self.exchange = Some(Box::new(exchange));
@@ -108,11 +112,15 @@ impl Stream {
         }
     }
 
-    pub(super) fn may_seal(&self) -> bool {
+    pub(super) fn is_seal_due(&self) -> bool {
+        self.may_seal() && self.exchange.as_ref().is_some_and(|exchange| exchange.is_announced)
+    }
+
+    fn may_seal(&self) -> bool {
         let peer_drained = self.peer_flags().contains(Flags::DRAINED) || self.receiving == Receiving::Lane;
         self.sending == Sending::Holding
             && self.lane.is_some()
-            && self.our_flags() == Flags::PAUSED | Flags::DRAINED
+            && self.our_flags() - Flags::SEALING == Flags::PAUSED | Flags::DRAINED
             && peer_drained
     }
 
@@ -133,11 +141,49 @@ impl Stream {
                 self.publish(Flags::DRAINED);
             }
         }
-        if self.may_seal() {
+        if self.may_seal() && !self.is_seal_due() {
+            self.announce_seal(kernel);
+        }
+        if self.is_seal_due() {
             self.seal(kernel);
         }
         if self.sending == Sending::Sealed && self.receiving == Receiving::Lane {
             self.go_live(kernel);
+            // A peer that has left may have taken its last look at the ring before the held bytes were there.
+            self.heed_peer(kernel);
+        }
+    }
+
+    fn announce_seal(&mut self, kernel: &mut dyn Kernel) {
+        if !self.our_flags().contains(Flags::SEALING) {
+            self.publish(Flags::SEALING);
+        }
+        let (Some(lane), Some(exchange)) = (&mut self.lane, &mut self.exchange) else { return };
+        if !lane.is_seal_announced() || lane.confirm() {
+            exchange.is_announced = true;
+            self.revise();
+            self.heed_peer(kernel);
+        }
+    }
+
+    /// Whether a switch is past this end's drain and not over, with a peer that would announce its seal.
+    pub(super) fn may_leave_switch_alone(&self) -> bool {
+        self.our_flags().contains(Flags::DRAINED)
+            && !(self.our_flags() & self.peer_flags()).contains(Flags::LIVE)
+            && self.lane.as_ref().is_some_and(|lane| lane.is_seal_announced())
+    }
+
+    /// Stops expecting a seal, if the peer has had the news that this end has left, and has announced none.
+    pub(super) fn call_seal_off(&mut self) {
+        if self.receiving == Receiving::Expecting
+            && self.our_flags().contains(Flags::LEFT)
+            && self.may_leave_switch_alone()
+            && self.lane.as_mut().is_some_and(|lane| lane.confirm())
+        {
+            self.update_peer_status();
+            if !self.peer_flags().intersects(Flags::SEALING | Flags::SEALED | Flags::DOWN) {
+                self.expect_no_seal();
+            }
         }
     }
 
@@ -182,6 +228,7 @@ impl Stream {
                     self.disown_lane();
                     self.give_up(kernel, if current { Reason::Unproven } else { Reason::LinkDown });
                 }
+                self.resume_quietly(kernel);
             }
             // A seal travels in one segment, so a part of one is worth waiting for only while the peer is at work.
             (Ok(count @ 1..Record::LEN), _)

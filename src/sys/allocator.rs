@@ -4,7 +4,8 @@
 //!
 //! Rust aborts when an allocation fails, and a program may well reach its limit and cope. So the heap maps a reserve
 //! before the first socket is followed. That takes no memory until the kernel refuses more. From then on it serves the
-//! connections that exist, and new ones stay on TCP.
+//! connections that exist, and new ones stay on TCP. A lane that is given up meanwhile leaves its addresses to the heap,
+//! so each hand-back pays for the next. Payload is never sure of memory, and cannot take the last of the reserve.
 
 #![allow(unsafe_code, reason = "an allocator hands out raw memory")]
 
@@ -20,22 +21,32 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::clock::Instant;
 use super::lock::Lock;
-use super::memory;
 use super::thread::Section;
 
 /// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
 const RESERVE_SIZE: usize = 8 << 20;
+/// What payload leaves of it.
+const RESERVE_FLOOR: usize = 2 << 20;
 /// How long a refusal by the kernel keeps new connections on TCP.
 const STARVATION: Duration = Duration::from_secs(10);
 
 pub(crate) struct Heap {
     usual: Dlmalloc,
     reserve: Dlmalloc<Reserve>,
+    /// The address of the first bequest, or zero.
+    bequests: usize,
+}
+
+/// The start of a range that a lane has left to the heap.
+struct Bequest {
+    len: usize,
+    next: usize,
 }
 
 pub(crate) static HEAP: Lock<Heap> = Lock::new(Heap {
     usual: Dlmalloc::new(),
     reserve: Dlmalloc::new_with_allocator(Reserve { is_given: Cell::new(false) }),
+    bequests: 0,
 });
 
 // These change under the heap's lock. Whoever frees a block has learnt of it after the reserve was mapped.
@@ -85,6 +96,8 @@ unsafe impl dlmalloc::Allocator for Reserve {
 pub fn has_reserve() -> bool {
     if RESERVE_START.load(Relaxed).is_null() {
         with_heap(|_| RESERVE_START.load(Relaxed).is_null().then(map_reserve));
+    } else if STARVED_UNTIL.load(Relaxed) != 0 {
+        with_heap(|heap| (!is_starved()).then(|| heap.end_shortage()));
     }
     !RESERVE_START.load(Relaxed).is_null() && (RESERVE_USED.load(Relaxed) < RESERVE_SIZE / 4 || !is_starved())
 }
@@ -92,7 +105,8 @@ pub fn has_reserve() -> bool {
 fn map_reserve() {
     let start = map(RESERVE_SIZE);
     if !start.is_null() {
-        memory::keep_pages_small(start.addr()..start.addr() + RESERVE_SIZE);
+        // SAFETY: the advice changes no contents. Without it, one touched byte could cost a huge page.
+        let _ = unsafe { mm::madvise(start.cast(), RESERVE_SIZE, mm::Advice::LinuxNoHugepage) };
         RESERVE_START.store(start, Relaxed);
     }
 }
@@ -107,6 +121,11 @@ fn is_in_reserve(block: *mut u8) -> bool {
     !start.is_null() && block.addr().wrapping_sub(start.addr()) < RESERVE_SIZE
 }
 
+pub fn page_size() -> usize {
+    // SAFETY: getauxval only reads.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
 /// Gives null if the kernel refuses.
 fn map(size: usize) -> *mut u8 {
     let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
@@ -114,10 +133,78 @@ fn map(size: usize) -> *mut u8 {
     unsafe { mm::mmap_anonymous(null_mut(), size, access, flags) }.unwrap_or_default().cast()
 }
 
+/// Makes room for `more` bytes of payload, or returns false.
+pub fn make_room(bytes: &mut Vec<u8>, more: usize) -> bool {
+    let wanted = bytes.len() + more;
+    if wanted <= bytes.capacity() {
+        return true;
+    }
+    let mut larger = Vec::new();
+    let takes_floor = |block| is_in_reserve(block) && RESERVE_USED.load(Relaxed) > RESERVE_SIZE - RESERVE_FLOOR;
+    if larger.try_reserve_exact(wanted.max(bytes.capacity() * 2)).is_err() || takes_floor(larger.as_mut_ptr()) {
+        return false;
+    }
+    larger.append(bytes);
+    *bytes = larger;
+    true
+}
+
+/// Frees a mapping. During a shortage the heap gets its addresses, before another thread could.
+///
+/// # Safety
+/// The range is a whole mapping, and nothing uses it any more.
+pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if len >= LARGE && is_starved() && mm::mmap_anonymous(start.cast(), len, access, flags).is_ok() {
+            with_heap(|heap| {
+                start.cast::<Bequest>().write(Bequest { len, next: heap.bequests });
+                heap.bequests = start.expose_provenance();
+            });
+        } else {
+            let _ = mm::munmap(start.cast(), len);
+        }
+    }
+}
+
+impl Heap {
+    /// Cuts a large block from the end of a bequest, or gives null. It is freed as any other mapping.
+    fn take_bequeathed(&mut self, size: usize) -> *mut u8 {
+        let (size, mut address) = (size.next_multiple_of(page_size()), self.bequests);
+        // SAFETY: each bequest is mapped and the heap's own, and keeps its first page.
+        while let Some(bequest) = unsafe { std::ptr::with_exposed_provenance_mut::<Bequest>(address).as_mut() } {
+            if bequest.len > size {
+                bequest.len -= size;
+                return std::ptr::with_exposed_provenance_mut(address + bequest.len);
+            }
+            address = bequest.next;
+        }
+        null_mut()
+    }
+
+    fn end_shortage(&mut self) {
+        STARVED_UNTIL.store(0, Relaxed);
+        while self.bequests != 0 {
+            let start = std::ptr::with_exposed_provenance_mut::<Bequest>(self.bequests);
+            // SAFETY: as above. Blocks that were cut from it lie beyond its length.
+            unsafe {
+                let Bequest { len, next } = start.read();
+                self.bequests = next;
+                let _ = mm::munmap(start.cast(), len);
+            }
+        }
+    }
+}
+
 #[cold]
 fn take_from_reserve(layout: Layout) -> *mut u8 {
     with_heap(|heap| {
         STARVED_UNTIL.store((Instant::now() + STARVATION).0, Relaxed);
+        let bequeathed = if is_large(layout) { heap.take_bequeathed(layout.size()) } else { null_mut() };
+        if !bequeathed.is_null() {
+            return bequeathed;
+        }
         // SAFETY: the layout is valid.
         let block = unsafe { heap.reserve.malloc(layout.size(), layout.align()) };
         RESERVE_USED.fetch_add(if block.is_null() { 0 } else { layout.size() }, Relaxed);

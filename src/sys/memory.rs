@@ -6,7 +6,8 @@ use std::ptr::{NonNull, null_mut};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::{Errno, Result, syscall};
+pub use super::allocator::page_size;
+use super::{Errno, Result, allocator, syscall};
 use crate::sys::fd::Fd;
 
 /// An owned, readable and writable mapping, zeroed at first.
@@ -66,18 +67,13 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and nothing borrows it any more.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { allocator::unmap(self.start.as_ptr(), self.len) };
     }
 }
 
 /// The bytes in the pages that `range` touches.
 pub fn whole_pages(range: &std::ops::Range<usize>) -> usize {
     (range.start % page_size() + range.len()).next_multiple_of(page_size())
-}
-
-pub fn page_size() -> usize {
-    // SAFETY: getauxval only reads.
-    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }
 
 /// For memory that is mostly untouched. With transparent huge pages, one touched byte could otherwise cost 2 MiB.

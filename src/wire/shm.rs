@@ -47,7 +47,7 @@ pub struct SharedStatus {
     pub resends_from: AtomicU64,
 }
 
-/// It heeds [`Header::parting`].
+/// It heeds [`Header::parting`], and announces its seal.
 pub const CAN_PART_QUIETLY: u32 = 1;
 /// It heeds [`Written::origin`].
 pub const CAN_REWIND: u32 = 2;

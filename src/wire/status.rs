@@ -26,6 +26,8 @@ bitflags::bitflags! {
         const DEAF = 1 << 8;
         /// It is about to leave, and its marker may ask for no answer. The reason is valid.
         const PARTING = 1 << 9;
+        /// It will write its seal once this has arrived, unless the peer has left by then.
+        const SEALING = 1 << 10;
         /// Never on the wire: the lane has failed.
         const DOWN = 1 << 30;
         /// Never on the wire: the peer wrote nonsense.

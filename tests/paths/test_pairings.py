@@ -105,10 +105,14 @@ def test_an_eager_server_waits_again_once_the_peer_has_had_a_lane(bed):
 
 
 @pytest.mark.parametrize("steps", ["defer 20 listen {}", "listen {} defer 20"], ids=["before_listen", "after_listen"])
-@pytest.mark.parametrize(("verdict", "mode"), [("both", Mode.EAGER), ("sdp", Mode.LAZY)], ids=["eager", "sdp"])
-def test_a_listener_that_defers_accepts_gives_the_first_byte_a_lane(bed, steps, verdict, mode):
+@pytest.mark.parametrize(
+    ("verdicts", "mode"),
+    [(("both", "both"), Mode.EAGER), (("sdp", "sdp"), Mode.LAZY), (("both", "sdp"), Mode.LAZY)],
+    ids=["eager", "sdp", "sdp_client"],
+)
+def test_a_listener_that_defers_accepts_gives_the_first_byte_a_lane(bed, steps, verdicts, mode):
     for end in (bed.server, bed.client):
-        end.write("rules.conf", f"use {verdict} server * *:*\nuse {verdict} client * *:*\n")
+        end.write("rules.conf", "use {} server * *:*\nuse {} client * *:*\n".format(*verdicts))
     target, env = f"{bed.address} {bed.port}", {"SIDELANE_CONFIG": "rules.conf"}
     # The kernel rounds the time up to a whole number of retransmissions.
     script = f"{steps.format(target)} deferred 31 0 accept {ANSWERS} defer 0 deferred 0 0"

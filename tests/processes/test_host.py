@@ -58,6 +58,25 @@ def test_a_program_with_no_memory_left_hands_back_and_accepts(bed, shortage):
     bed.assert_probed_lane(bed.client)
 
 
+@pytest.mark.lanes("shm")
+def test_more_hand_backs_than_the_reserve_holds_lose_nothing(bed):
+    """The kernel's buffers are tiny, so every full ring must stay in the sender's memory."""
+    target, count, size = f"{bed.address} {bed.port}", 80, 208 * KIB
+    sizes = "/proc/sys/net/ipv4/tcp_wmem"
+    bed.alter(bed.client, f"echo 4096 4096 4096 >{sizes}", "true")
+    server = bed.server.start(f"talk listen {target} gather {count} 5 await go crowd-recv {size}", port=bed.port)
+    steps = f"crowd {target} {count} 5 crowd-send {size} hoard-addresses post sent await leave setuid post left"
+    client = bed.client.start(f"talk {steps}")
+    bed.client.posted("sent")
+    bed.assert_left_tcp(count * size, connections=count)
+    bed.client.write("leave", "")
+    bed.client.posted("left")
+    bed.server.write("go", "")
+    server.wait()
+    client.wait()
+    assert "quiesced" in bed.client.reasons()
+
+
 def talk_checked(bed, program, env):
     server = bed.server.start(f"talk listen {bed.address} {bed.port} accept {ANSWERS} {ANSWERS} eof", port=bed.port)
     client = bed.client.run(

@@ -74,6 +74,31 @@ STEP(crowd_push) {
   for (size_t i = 0; i < crowd_size; i++) exchange_by(&crowd[i], size, 4 * PIECE);
 }
 
+// COUNT SIZE: accepts COUNT connections, and echoes SIZE on each.
+STEP(gather) {
+  size_t count = next_number(), size = next_number();
+  crowd = calloc(count, sizeof *crowd);
+  for (crowd_size = 0; crowd_size < count; crowd[crowd_size++] = current) {
+    current = (struct stream){.fd = CHECK(accept(listener, NULL, NULL))};
+    receive_pattern(size);
+    send_pattern(size);
+  }
+}
+
+static void on_each(void (*transfer)(size_t)) {
+  size_t size = next_number();
+  for (size_t i = 0; i < crowd_size; crowd[i++] = current) {
+    current = crowd[i];
+    for (size_t done = 0; done < size; done += PIECE) transfer(PIECE);
+  }
+}
+
+// SIZE: sends it on each of the crowd's connections.
+STEP(crowd_send) { on_each(send_pattern); }
+
+// SIZE
+STEP(crowd_recv) { on_each(receive_pattern); }
+
 // MILLISECONDS: asks epoll again and again which of the crowd are writable. No answer may name one twice.
 STEP(crowd_watch) {
   int epoll = CHECK(epoll_create1(0)), timer = CHECK(timerfd_create(CLOCK_MONOTONIC, 0));

@@ -1,4 +1,5 @@
 // Steps that use the socket at the process's very end, or with no memory left.
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -56,6 +57,21 @@ static void keep_some_room(void) {
 STEP(exhaust_addresses) {
   keep_some_room();
   CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){512 << 20, 512 << 20}));
+  while (maps_a_page(PROT_NONE)) continue;
+}
+
+static void *take_addresses(void *unused) {
+  for (;;)
+    if (!maps_a_page(PROT_NONE)) usleep(100);
+  return unused;
+}
+
+// As `exhaust-addresses`, and a thread goes on taking whatever is freed.
+STEP(hoard_addresses) {
+  pthread_t hoarder;
+  keep_some_room();
+  CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){512 << 20, 512 << 20}));
+  if ((errno = pthread_create(&hoarder, NULL, take_addresses, NULL))) err(1, "pthread_create");
   while (maps_a_page(PROT_NONE)) continue;
 }
 

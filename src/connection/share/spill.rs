@@ -11,7 +11,8 @@ use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
-use crate::sys::{Result, memory_file, private};
+use crate::sys::{Result, allocator, memory_file, private};
+
 struct SpillFile {
     file: PrivateFd,
     /// Holds the next free offset.
@@ -34,7 +35,8 @@ impl SpillFile {
     }
 
     fn fetch(&self, offset: u64, len: usize) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; len];
+        let mut bytes = Vec::new();
+        allocator::make_room(&mut bytes, len).then(|| bytes.resize(len, 0))?;
         let read = rustix::io::pread(self.file.get(), &mut bytes[..], offset);
         memory_file::punch_hole(self.file.get(), offset, len.next_multiple_of(4096));
         (read == Ok(len)).then_some(bytes)

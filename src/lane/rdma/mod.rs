@@ -304,6 +304,10 @@ impl<D: Device> Lane for Rdma<D> {
         (self.peer_consumed + self.zcopy.outgoing.sent, self.held())
     }
 
+    fn recallable(&mut self) -> usize {
+        self.held() + self.zcopy.outgoing.pending()
+    }
+
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
         self.recall_fills(to);
         self.outgoing.append_to(self.peer_consumed, to, self.held());

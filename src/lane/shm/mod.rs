@@ -19,7 +19,7 @@ use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net, process};
-use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
+use crate::wire::shm::{CAN_PART_QUIETLY, HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Parting, Status};
 
 pub static KIND: Kind = Kind { name: "shm", is_immediate: true, has_zcopy: false, pins_memory: false };
@@ -156,10 +156,18 @@ impl Lane for Shm {
         self.protocol.unconsumed()
     }
 
+    fn recallable(&mut self) -> usize {
+        self.protocol.resendable().1
+    }
+
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
         let (offset, held) = self.protocol.resendable();
         self.outgoing.append_to(self.protocol.place(offset), to, held);
         offset
+    }
+
+    fn is_seal_announced(&self) -> bool {
+        self.protocol.peer_can(CAN_PART_QUIETLY)
     }
 
     fn is_parting_open(&self) -> bool {

@@ -262,7 +262,7 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         (offset, (self.written - offset) as usize)
     }
 
-    fn peer_can(&self, ability: u32) -> bool {
+    pub fn peer_can(&self, ability: u32) -> bool {
         self.theirs.status.0.abilities.load(Relaxed) & ability != 0
     }
 

@@ -100,6 +100,10 @@ impl Lane for Model {
         self.unconsumed().0
     }
 
+    fn is_seal_announced(&self) -> bool {
+        self.parts_quietly
+    }
+
     fn is_parting_open(&self) -> bool {
         self.with(|ours, _| !ours.shm.knows_parting)
     }

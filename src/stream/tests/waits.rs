@@ -16,14 +16,18 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// Call this when time is about to pass, with the peer stopped and the network sound.
 pub fn check_independence(host: &Host) {
     let stream = &host.stream;
+    let is_remote = stream.exchange.as_ref().is_some_and(|exchange| !exchange.traits.kind.is_immediate);
+    let are_both_live = (stream.peer_flags() & stream.our_flags()).contains(Flags::LIVE);
     let excuses = [
         // The kernel's buffers are full, so on TCP the send would have waited.
         !stream.spool.is_empty() && !stream.is_parting(),
         // Bytes or an end are unread, and must come again by TCP.
         matches!(stream.receiving, Receiving::Skipping(_)),
-        // The peer was stopped in the middle of its own switch or hand-back.
-        stream.exchange.is_some() && !(stream.peer_flags() & stream.our_flags()).contains(Flags::LIVE),
-        stream.peer_flags().intersects(Flags::PARTING | Flags::LEFT),
+        // A close waits for the peer's kernel to acknowledge the seal, and looks for that on a timer.
+        stream.is_live() && !are_both_live && stream.stall.deadline().is_some(),
+        // Across a network, the peer was stopped within a round trip of writing a record.
+        is_remote && stream.peer_flags().contains(Flags::SEALING) && !are_both_live,
+        is_remote && stream.peer_flags().intersects(Flags::PARTING | Flags::LEFT),
         // The peer's disconnection has overtaken its device's last acknowledgement.
         stream.reason() == Some(Reason::LinkDown),
         // This end has been stopped too, and may have missed the time in which its notice counts.
