@@ -16,6 +16,7 @@ TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libsl
 TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)
 TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libplanted.so)
+RUNTIMES := target/runtimes/python $(if $(shell command -v micromamba),target/runtimes/node)
 BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
 
 .PHONY: build build-churn test test-quick test-churn test-delivery test-programs card lint demo demo-rdma bench bench-hosts plots clean
@@ -53,7 +54,7 @@ build-churn: packages-build
 	cargo build --profile churn --package sidelane-shim --features churn
 	install -D -m 644 target/churn/libsidelane.so target/tests/libsidelane-churn.so
 
-test-programs: build build-churn packages-lab packages-tools packages-demo packages-test $(TEST_PROGRAMS)
+test-programs: build build-churn packages-lab packages-tools packages-demo packages-apps packages-test $(TEST_PROGRAMS) $(RUNTIMES)
 
 card: packages-build $(CARD)
 
@@ -78,7 +79,7 @@ demo-rdma: build packages-demo packages-lab
 
 # ROWS selects by name, with wildcards: make bench ROWS='shm-*' RUNS=1
 RUNS := 5
-bench: build packages-demo packages-lab packages-tools packages-bench $(BENCH_PROGRAMS) target/tests/talk
+bench: build packages-demo packages-lab packages-tools packages-apps packages-bench $(BENCH_PROGRAMS) target/tests/talk $(RUNTIMES)
 	@set -f; $(BENCH) --runs $(RUNS) $(ROWS)
 
 # Run it on one host, and then with PEER=ADDRESS on the other.
@@ -106,6 +107,16 @@ $(DENY_ROOT)/bin/cargo-deny:
 	CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_OPT_LEVEL=0 \
 	  cargo install --quiet --debug --locked --root $(DENY_ROOT) cargo-deny@$(DENY_VERSION)
 
+# Debian's uvloop and grpcio are too old to use io_uring and TCP_INQ as today's do.
+target/runtimes/python: scripts/runtimes.txt
+	rm -rf $@
+	$(PYTHON) -m venv target/venv
+	$(LINTERS)/pip install --quiet --only-binary :all: --target $@ --requirement $<
+
+# So is Debian 12's Node.js. Without micromamba, the tests use Debian's.
+target/runtimes/node:
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge nodejs=26
+
 target/tests target/bench:
 	mkdir -p $@
 
@@ -116,10 +127,11 @@ target/tests/lib%.so: tests/programs/%.c | target/tests
 	$(CC) $(TEST_CFLAGS) -DAS_LIBRARY -shared -fPIC $< $(LDLIBS) -o $@
 
 target/tests/talk: $(wildcard tests/talk/*)
+target/tests/talk: LDLIBS := -luring
 target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)
 target/tests/lend: $(wildcard tests/talk/* tests/lend/*)
 target/tests/chatter: $(wildcard tests/chatter/*)
-target/tests/lend: LDLIBS := -laio
+target/tests/lend: LDLIBS := -laio -luring
 target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.c tests/lend/lend.h
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
 $(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h tests/programs/raw.h | target/tests
@@ -138,7 +150,7 @@ target/tests/verbs-check target/tests/libown-verbs.so target/bench/bare-verbs: L
 
 # talk under a sanitizer.
 target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests
-	$(CC) $(TEST_CFLAGS) -fsanitize=$* $(filter-out %/hardships.c,$(filter %.c,$^)) -o $@
+	$(CC) $(TEST_CFLAGS) -fsanitize=$* $(filter-out %/hardships.c %/rings.c,$(filter %.c,$^)) -o $@
 
 target/tests/async-echo: $(wildcard tests/async-echo/*) | target/tests
 	cargo build --quiet --package async-echo

@@ -14,7 +14,7 @@ use crate::config::{Config, Settings};
 use crate::observe::logger;
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
-use crate::stream::{Policy, Start};
+use crate::stream::{Patience, Policy, Start};
 use crate::symbol;
 use crate::sys::fd::Fd;
 use crate::sys::loader::Object;
@@ -173,7 +173,7 @@ fn load() -> Box<Setup> {
         }
     };
     Box::new(Setup {
-        settings: config.as_ref().map(|config| config.settings).unwrap_or_default(),
+        settings: config.as_ref().map(|config| config.settings.clone()).unwrap_or_default(),
         report: report.and_then(|path| CString::new(path.as_bytes()).ok()),
         config: config.ok(),
     })
@@ -210,6 +210,11 @@ impl Setup {
         // A lane across a network takes several round trips, and loads libraries the first time.
         let is_quick = endpoints.is_some_and(|ends| transport::is_quick(settings.lane, &ends));
         let slowness = if is_quick { 1 } else { 10 };
+        let patience = |drain, stall| Patience {
+            drain_wait: Duration::from_millis(drain),
+            stall_time: settings.stall_time.unwrap_or(Duration::from_millis(stall)),
+        };
+        let patience_on_host = patience(25, 20);
         Policy {
             start,
             first_wait: if start == Start::Required {
@@ -217,13 +222,14 @@ impl Setup {
             } else {
                 settings.eager_wait * slowness
             },
-            drain_wait: Duration::from_millis(25) * slowness.min(4),
-            stall_time: settings.stall_time.unwrap_or(Duration::from_millis(if is_quick { 20 } else { 1000 })),
+            patience: if is_quick { patience_on_host } else { patience(100, 1000) },
+            patience_on_host,
             handshake_timeout: settings.handshake_timeout,
             ring_size: settings.ring_size,
             switch_bytes: settings.switch_bytes,
             switch_calls: settings.switch_calls,
             switch_age: settings.switch_age,
+            has_other_holders: false,
         }
     }
 }

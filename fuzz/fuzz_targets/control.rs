@@ -102,7 +102,14 @@ impl Lane for Scripted {
     fn traits(&self) -> Traits {
         let identity = process::effective_uid().into();
         let kind = self.state().kind.unwrap();
-        Traits { kind, capacity: RING_SIZE, identity, peer_identity: identity, gives_notice: !kind.is_immediate }
+        Traits {
+            kind,
+            capacity: RING_SIZE,
+            identity,
+            peer_identity: identity,
+            seals_second: false,
+            gives_notice: !kind.is_immediate,
+        }
     }
 
     fn refresh(&mut self) -> Flags {

@@ -13,7 +13,7 @@ use sidelane_core::lane::Lane;
 use sidelane_core::rules::Role;
 use sidelane_core::sys::memory::Mapping;
 use sidelane_core::sys::private::PrivateFd;
-use sidelane_core::sys::{memory_file, net};
+use sidelane_core::sys::{memory_file, net, rights};
 use sidelane_core::transport::{Endpoints, Order, Outcome, Shm, Transport};
 use sidelane_core::wire::Status;
 use sidelane_core::wire::shm::{HEADER_LEN, Header, rendezvous_name};
@@ -66,19 +66,13 @@ impl Peer for Scribbler {
         // The addresses only name a unix socket, which must differ between fuzzers that run side by side.
         let [local, peer] = [std::process::id(), 0].map(|bits| SocketAddr::from((Ipv4Addr::from_bits(bits), 0)));
         let endpoints = Endpoints { role: Role::Client, local, peer };
-        let order = Order {
-            endpoints,
-            settings: Settings::default(),
-            type_of_service: 0,
-            link: Default::default(),
-            stock: Default::default(),
-        };
+        let order = Order::new(endpoints, Settings::default());
         let mut listener = Shm.start(&order).unwrap();
         assert!(matches!(listener.step(), Outcome::Waiting));
 
         let (bell, len) = (net::dial(&rendezvous_name(local, peer)).unwrap(), HEADER_LEN + 2 * RING_SIZE);
         let file = memory_file::sealed(len).unwrap();
-        net::send_descriptor(bell.get(), file.get()).unwrap();
+        rights::send(bell.get(), &[0], [file.get()]).unwrap();
         let mapping = Mapping::of_file(file.get(), len).unwrap();
         // SAFETY: the range is the dialler's ring.
         unsafe { mapping.at(HEADER_LEN).write_bytes(PAYLOAD, RING_SIZE) };

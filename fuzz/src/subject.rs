@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use sidelane_core::lane::{Caller, Lane};
-use sidelane_core::stream::{Policy, Progress, Receiver, SendTerms, Sender, Start, Stream};
+use sidelane_core::stream::{Patience, Policy, Progress, Receiver, SendTerms, Sender, Start, Stream};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::poll::Events;
 use sidelane_core::sys::{Errno, Result, process};
@@ -112,16 +112,18 @@ pub struct Subject<P> {
 
 impl<P: Peer> Subject<P> {
     pub fn run(input: Input<P::Move>) -> Self {
+        let patience = Patience { drain_wait: Duration::from_millis(20), stall_time: Duration::from_secs(1) };
         let policy = Policy {
             start: [Start::Eager, Start::Lazy, Start::Required][usize::from(input.start % 3)],
             first_wait: Duration::from_millis(200),
-            drain_wait: Duration::from_millis(20),
-            stall_time: Duration::from_secs(1),
+            patience,
+            patience_on_host: patience,
             handshake_timeout: Duration::from_secs(5),
             ring_size: RING_SIZE << (input.start >> 7),
             switch_bytes: 64,
             switch_calls: 2,
             switch_age: Duration::from_secs(1),
+            has_other_holders: false,
         };
         let mut socket = Socket::default();
         socket.room = 1 << 20;

@@ -5,7 +5,6 @@ use std::ffi::{c_char, c_void};
 use libc::{FILE, aiocb};
 use sidelane_core::socket::concerns;
 use sidelane_core::socket::escape::{after_escape, escape};
-use sidelane_core::socket::uring::set_up_ring;
 use sidelane_core::symbol;
 use sidelane_core::sys::Errno;
 use sidelane_core::sys::fd::Fd;
@@ -17,9 +16,6 @@ hooks! {
         => |real| after_escape([fd], Reason::Stdio, real);
     fn __vdprintf_chk(fd: Fd, level: i32, format: *const c_char, list: *mut c_void) -> i32, if concerns(fd)
         => |real| after_escape([fd], Reason::Stdio, real);
-    fn splice(from: Fd, from_offset: *mut i64, to: Fd, to_offset: *mut i64, len: usize, flags: u32)
-        -> isize, if concerns(from) || concerns(to)
-        => |real| after_escape([from, to], Reason::Splice, real);
     fn aio_read | aio_read64 | aio_write | aio_write64(request: *mut aiocb) -> i32, if !request.is_null()
         => |real| after_escape([Fd((*request).aio_fildes)], Reason::Aio, real);
     fn lio_listio | lio_listio64(mode: i32, requests: *const *mut aiocb, count: i32, event: *mut c_void) -> i32 => |real| {
@@ -40,18 +36,3 @@ macro_rules! printers {
     )*};
 }
 printers!(dprintf by before_dprintf, __dprintf_chk by before_fortified_dprintf);
-
-macro_rules! rings {
-    ($($name:ident $text:literal),*) => {$(
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize) -> i32 {
-            set_up_ring($text, [a, b, c, d, e])
-        }
-    )*};
-}
-rings!(
-    io_uring_setup c"io_uring_setup",
-    io_uring_queue_init c"io_uring_queue_init",
-    io_uring_queue_init_params c"io_uring_queue_init_params",
-    io_uring_queue_init_mem c"io_uring_queue_init_mem"
-);

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use libc::FILE;
-use sidelane_core::process::spawn;
+use sidelane_core::process::{spawn, spawn_or_fail};
 use sidelane_core::socket::concerns;
 use sidelane_core::socket::escape::after_escape;
 use sidelane_core::socket::quiesce::{exec, is_at_work};
@@ -21,11 +21,11 @@ hooks! {
 
     fn posix_spawn | posix_spawnp(
         child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,
-    ) -> i32 => |real| spawn(real);
+    ) -> i32 => |real| spawn_or_fail(real);
     // glibc has these from 2.39. Their failure is an error number.
     fn pidfd_spawn | pidfd_spawnp(
         child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,
-    ) -> i32 => |real| spawn(real).or(Ok(libc::ENOSYS as usize));
+    ) -> i32 => |real| spawn_or_fail(real).or(Ok(libc::ENOSYS as usize));
     fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: Fd, target: Fd) -> i32, if concerns(fd)
         => |real| after_escape([fd], Reason::Exec, real);
     fn system(command: Text) -> i32, if !command.is_null() => |real| spawn(real);

@@ -24,6 +24,7 @@ mod sockets;
 mod syscall;
 mod transfer;
 mod unwinder;
+mod uring;
 
 use sidelane_core::sys::allocator::Allocator;
 use sidelane_core::sys::fd::Fd;
@@ -50,4 +51,5 @@ extern "C" fn constructor() {
         sidelane_core::setup::note_confinement();
     }
     process::next_exit();
+    sidelane_core::socket::inherit();
 }

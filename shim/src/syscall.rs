@@ -5,13 +5,11 @@ use std::slice;
 use libc::{c_long, timespec};
 use sidelane_core::process::{self, bare, clone, fork};
 use sidelane_core::readiness::{self as waiting, Patience, Sets};
-use sidelane_core::socket::escape::escape_all;
-use sidelane_core::socket::{self, aio, concerns, quiesce};
+use sidelane_core::socket::{self, aio, concerns, quiesce, uring};
 use sidelane_core::sys::aio::reveal;
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::{Result, clock, raw};
-use sidelane_core::wire::Reason;
 
 use crate::hook::{Argument, Returned, answer};
 use crate::{credentials, descriptors, readiness, sockets, transfer};
@@ -53,12 +51,12 @@ unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_lon
         libc::SYS_pwritev2 if on_ours => via!(transfer::pwritev2, a, b, c, d, f),
         libc::SYS_recvfrom if on_ours => via!(transfer::recvfrom, a, b, c, d, e, f),
         libc::SYS_sendto if on_ours => via!(transfer::sendto, a, b, c, d, e, f),
-        libc::SYS_recvmsg if on_ours => via!(transfer::recvmsg, a, b, c),
+        libc::SYS_recvmsg => via!(transfer::recvmsg, a, b, c),
         libc::SYS_recvmmsg if on_ours => via!(transfer::recvmmsg, a, b, c, d, e),
         libc::SYS_sendmsg => via!(transfer::sendmsg, a, b, c),
         libc::SYS_sendmmsg => via!(transfer::sendmmsg, a, b, c, d),
         libc::SYS_sendfile => via!(transfer::sendfile, a, b, c, d),
-        libc::SYS_splice => via!(crate::escapes::splice, a, b, c, d, e, f),
+        libc::SYS_splice => via!(transfer::splice, a, b, c, d, e, f),
         libc::SYS_socket => via!(sockets::socket, a, b, c),
         libc::SYS_bind if on_ours => via!(sockets::bind, a, b, c),
         libc::SYS_connect if on_ours => via!(sockets::connect, a, b, c),
@@ -120,7 +118,15 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
                 |count| raw(number, [count as usize, b, c, d, e, f]),
             )
         }),
-        libc::SYS_io_uring_setup => answer(|| real().inspect(|_| escape_all(Reason::IoUring))),
+        libc::SYS_io_uring_setup => answer(|| uring::set_up(b as _, real)),
+        libc::SYS_io_uring_enter => answer(|| {
+            uring::before_enter(Fd::returned(a), b as u32, d as u32);
+            real()
+        }),
+        libc::SYS_io_uring_register => answer(|| {
+            uring::before_register(Fd::returned(a), b as u32, c as _, d as u32);
+            real()
+        }),
         libc::SYS_io_submit if c != 0 && b as isize > 0 => {
             answer(|| aio::submit(a, slice::from_raw_parts(c as _, b), real))
         }

@@ -53,7 +53,8 @@ hooks! {
     fn preadv2 | preadv64v2(fd: Fd, parts: *const iovec, count: i32, offset: off_t, flags: i32)
         -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, message_flags(flags), real));
-    fn recvmsg(fd: Fd, message: *mut msghdr, flags: i32) -> isize, if (concerns(fd) || socket::follows_any()) && !message.is_null()
+    fn recvmsg(fd: Fd, message: *mut msghdr, flags: i32)
+        -> isize, if message.as_ref().is_some_and(|message| concerns(fd) || message.msg_controllen != 0)
         => |real| socket::receive_message(fd, message, flags, real);
     fn recvmmsg(fd: Fd, messages: *mut mmsghdr, count: u32, flags: i32, timeout: *mut timespec)
         -> i32, if concerns(fd) && !messages.is_null()
@@ -83,4 +84,7 @@ hooks! {
     fn sendfile | sendfile64(to: Fd, from: Fd, offset: *mut off_t, count: usize)
         -> isize, if concerns(to) || concerns(from)
         => |real| socket::sendfile(to, from, offset, count, real);
+    fn splice(from: Fd, from_offset: *mut i64, to: Fd, to_offset: *mut i64, len: usize, flags: u32)
+        -> isize, if (concerns(from) || concerns(to)) && from_offset.is_null() && to_offset.is_null()
+        => |real| socket::splice(from, to, len, flags, real);
 }

@@ -16,7 +16,7 @@ pub use error::{Error, Problem};
 pub use file::{DEFAULT_FILES, MAX_FILE_SIZE};
 use load::Loader;
 pub use load::Variables;
-pub use settings::{LaneChoice, Settings};
+pub use settings::{LaneChoice, Settings, SharedDir};
 
 use crate::observe::logger;
 use crate::rules::{Hosts, Resolver, Role, Rule, Verdict};

@@ -1,6 +1,8 @@
 //! The settings: their names, defaults and ranges.
 
 use std::fmt::{self, Display};
+use std::path::{self, Path};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::units::{GIB, KIB, MIB, Size, Time, parse_size, parse_time};
@@ -26,8 +28,38 @@ impl Display for LaneChoice {
     }
 }
 
+/// Where ends in different network namespaces meet.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum SharedDir {
+    #[default]
+    Auto,
+    Off,
+    At(Arc<Path>),
+}
+
+impl SharedDir {
+    /// It need not exist.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Auto => Some(Path::new("/run/sidelane")),
+            Self::Off => None,
+            Self::At(path) => Some(path),
+        }
+    }
+}
+
+impl Display for SharedDir {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => out.pad("auto"),
+            Self::Off => out.pad("off"),
+            Self::At(path) => path.display().fmt(out),
+        }
+    }
+}
+
 /// What `set` statements and variables tune.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub lane: LaneChoice,
     /// Buffer the first bytes for the lane, so that even tiny exchanges use it.
@@ -52,6 +84,9 @@ pub struct Settings {
     pub locked_memory: Option<usize>,
     /// The most that the process's shm lanes may have touched.
     pub shared_memory: usize,
+    pub shared_dir: SharedDir,
+    /// Whether to take the user's word that no socket is given to an io_uring whose requests cannot be seen.
+    pub trusts_io_uring: bool,
     /// The RDMA type of service. `None` follows the socket's IP_TOS.
     pub tos: Option<u8>,
 }
@@ -72,6 +107,8 @@ impl Default for Settings {
             stall_time: None,
             locked_memory: None,
             shared_memory: 64 << 20,
+            shared_dir: SharedDir::Auto,
+            trusts_io_uring: false,
             tos: None,
         }
     }
@@ -81,8 +118,9 @@ impl Default for Settings {
 impl Display for Settings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let or_auto = |value: Option<String>| value.unwrap_or_else(|| "auto".into());
+        let on_or_off = |is_on| if is_on { "on" } else { "off" };
         writeln!(out, "set lane {}", self.lane)?;
-        writeln!(out, "set eager {}", if self.eager { "on" } else { "off" })?;
+        writeln!(out, "set eager {}", on_or_off(self.eager))?;
         writeln!(out, "set eager-wait {}", Time(self.eager_wait))?;
         writeln!(
             out,
@@ -98,6 +136,8 @@ impl Display for Settings {
         writeln!(out, "set stall-time {}", or_auto(self.stall_time.map(|time| Time(time).to_string())))?;
         writeln!(out, "set locked-memory {}", or_auto(self.locked_memory.map(|bytes| Size(bytes as u64).to_string())))?;
         writeln!(out, "set shared-memory {}", Size(self.shared_memory as u64))?;
+        writeln!(out, "set shared-dir {}", self.shared_dir)?;
+        writeln!(out, "set trust-io-uring {}", on_or_off(self.trusts_io_uring))?;
         write!(out, "set tos {}", or_auto(self.tos.map(|tos| tos.to_string())))
     }
 }
@@ -126,6 +166,8 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("stall-time", |to, text| or_auto(text, |text| time(text, MILLISECOND, MINUTE)).map(|value| to.stall_time = value)),
     ("locked-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.locked_memory = value)),
     ("shared-memory", |to, text| size(text, 0, 1024 * GIB).map(|value| to.shared_memory = value)),
+    ("shared-dir", |to, text| shared_dir(text).map(|value| to.shared_dir = value)),
+    ("trust-io-uring", |to, text| switch(text).map(|value| to.trusts_io_uring = value)),
     ("tos", |to, text| or_auto(text, |text| number(text, u8::MAX)).map(|value| to.tos = value)),
 ];
 
@@ -136,6 +178,23 @@ pub(super) fn variable_for(name: &str) -> String {
 
 fn lane(text: &str) -> Result<LaneChoice, Flaw> {
     keyword(text, "lane", &[("auto", LaneChoice::Auto), ("rdma", LaneChoice::Rdma), ("shm", LaneChoice::Shm)])
+}
+
+/// Quotes around the path are dropped, as a shell would drop them.
+fn shared_dir(text: &str) -> Result<SharedDir, Flaw> {
+    let is_padding = |character: char| matches!(character, '"' | '\'') || character.is_whitespace();
+    let path = text.trim_matches(is_padding);
+    match path.to_ascii_lowercase().as_str() {
+        "auto" => Ok(SharedDir::Auto),
+        "off" => Ok(SharedDir::Off),
+        _ if path.starts_with(path::MAIN_SEPARATOR) && !path.contains(char::is_control) => {
+            Ok(SharedDir::At(Path::new(path).into()))
+        }
+        _ => Err(Flaw::new(
+            format_args!("{} is not an absolute path", Quoted(text)),
+            "write a path such as /run/sidelane, or `auto` or `off`",
+        )),
+    }
 }
 
 fn switch(text: &str) -> Result<bool, Flaw> {

@@ -7,10 +7,11 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use once_cell::race::{OnceBox, OnceRef};
+use once_cell::race::OnceRef;
 use rustix::net::SocketType;
 
 use super::Handle;
+use super::mailbox::Mailbox;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::epoll::{EpollEvent, EpollFlags};
@@ -34,6 +35,8 @@ pub enum Topic {
     Bell,
     Alarm,
     Rendezvous,
+    /// A rendezvous in the shared folder.
+    Folder,
     Inspection,
 }
 
@@ -42,7 +45,7 @@ impl Topic {
     pub fn of(event: EpollEvent) -> (Self, u32) {
         use Topic::*;
         let data = event.data;
-        ([Wake, Mailbox, Stream, Bell, Alarm, Rendezvous, Inspection][(data >> 32) as usize], data as u32)
+        ([Wake, Mailbox, Stream, Bell, Alarm, Rendezvous, Folder, Inspection][(data >> 32) as usize], data as u32)
     }
 }
 
@@ -65,7 +68,7 @@ impl Poller {
         let poller = Self {
             epoll: epoll::create()?,
             wake: EventFd::new()?,
-            mailbox: net::bound(SocketType::DGRAM, &mailbox_name(setup::pid()))?,
+            mailbox: net::bound(SocketType::DGRAM, &Mailbox::own().name())?,
             inspection: net::listen(&inspection_name, INSPECTION_BACKLOG).ok(),
         };
         poller.watch(poller.wake.fd(), EpollFlags::IN, Topic::Wake, 0)?;
@@ -109,23 +112,6 @@ impl Poller {
         let _ = self.watch_inspection();
         Some(socket)
     }
-}
-
-/// Process ids repeat across pid namespaces, so the name also has a number that only one family of processes knows.
-fn mailbox_name(process: i32) -> String {
-    static FAMILY: OnceBox<u64> = OnceBox::new();
-    let family = FAMILY.get_or_init(|| Box::new(random::name_part()));
-    format!("sidelane/process/{family:016x}/{process}")
-}
-
-/// Settles the mailbox's name before a fork, so that parent and child agree on it.
-pub(super) fn prepare_fork() {
-    mailbox_name(0);
-}
-
-/// Asks another process to let go of the connection. A forked relative has it under the same index.
-pub(super) fn ask_process(process: i32, handle: Handle) {
-    let _ = net::send_datagram(&mailbox_name(process), &handle.index().to_ne_bytes());
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,6 +6,7 @@ use log::Level;
 use smallvec::SmallVec;
 
 use super::epoll::Fate;
+use super::moved::INHERITED_NUMBERS;
 use super::{Connection, table};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
@@ -32,6 +33,11 @@ impl Descriptors {
 
     pub fn clear(&mut self) {
         self.program.clear();
+    }
+
+    /// Whether an heir could find one of them, and miss another.
+    pub fn may_hide_one(&self) -> bool {
+        self.program.len() > 1 && self.program.iter().any(|fd| fd.0 >= INHERITED_NUMBERS)
     }
 
     pub fn has_direct_calls(&self) -> bool {
@@ -130,7 +136,7 @@ impl Connection {
             self.use_descriptor(other);
             return Closure::Now(Fate::StaysWithProgram, None);
         }
-        let is_last = self.close();
+        let is_last = self.close() && self.moved.is_none();
         let fate = |if_last| if is_last { if_last } else { Fate::StaysWithRelative };
         if !self.is_unsettled() && self.options.may_linger() {
             // The kernel's close may sleep, so it must not come under the lock.
@@ -155,6 +161,7 @@ impl Connection {
             self.use_descriptor(Fd::NONE);
         }
         let result = close();
+        self.renew_notes();
         table::clear_socket(fd, self.handle);
         result
     }

@@ -15,6 +15,8 @@ pub mod epoll;
 mod escape;
 mod idle;
 mod journal;
+mod mailbox;
+pub mod moved;
 mod news;
 mod operations;
 mod options;
@@ -36,9 +38,10 @@ pub mod waker;
 pub use blocking::Direction;
 pub use descriptors::Closure;
 pub use idle::EVICTION_AGE;
-pub use options::{LARGEST_LOW_WATER, Options};
-pub use pool::{Handle, Locked, all, count, each_held, hold_all, is_unused, release_all, update_all};
+pub use options::{LARGEST_LOW_WATER, Options, needs_kernel};
+pub use pool::{Handle, Locked, all, count, each_held, find, hold_all, is_unused, release_all, update_all};
 pub use sleeping::Sources;
+pub use tcp::census_of;
 pub use tending::Means;
 
 use crate::stream::Stream;
@@ -54,6 +57,7 @@ pub struct Connection {
     registrations: epoll::Registrations,
     sleepers: waker::Sleepers,
     share: Option<share::Share>,
+    moved: Option<moved::Moved>,
     subscription: subscription::Subscription,
     idleness: Option<idle::Idleness>,
     journal: journal::Journal,

@@ -40,12 +40,15 @@ impl Connection {
         }
         if is_at_work {
             self.follow_low_water();
+            self.follow_holders();
             self.go_direct_if_possible();
             self.update_subscription(needs);
             self.log_changes();
             self.offer_share();
         } else if !self.needs_stream() {
             self.update_subscription(needs);
+        } else if self.is_dormant() {
+            self.leave_share();
         }
         if std::mem::replace(&mut self.news.known_revision, self.stream.revision()) != self.stream.revision() {
             self.notify();

@@ -7,11 +7,30 @@ use crate::setup;
 use crate::stream::{Ends, SendTerms};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
-use crate::sys::{Errno, net};
+use crate::sys::{Errno, fd, net};
 use crate::wire::Reason;
 
 /// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
 pub const LARGEST_LOW_WATER: usize = 8 << 10;
+
+/// The options that ask for what only the kernel's own data path gives, each with the value that turns it off.
+const KERNEL_ONLY: [(i32, i32, i32); 9] = [
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMP, 0),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 0),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPING, 0),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, 0),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, 0),
+    (libc::SOL_SOCKET, libc::SO_PEEK_OFF, -1),
+    (libc::IPPROTO_TCP, libc::TCP_ULP, 0),
+    (libc::IPPROTO_TCP, libc::TCP_REPAIR, 0),
+];
+
+/// Whether setting this option takes a connection off its lane. `value` is `None` if it is no integer.
+pub fn needs_kernel(level: i32, name: i32, value: Option<i32>) -> bool {
+    (level, name) == (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER)
+        || KERNEL_ONLY.iter().any(|&(at, option, off)| (at, option) == (level, name) && value != Some(off))
+}
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -28,6 +47,10 @@ pub struct Options {
     kernel_low_water: usize,
     /// Whether the program has set SO_LINGER, so that the kernel's close may block.
     may_linger: bool,
+    /// TCP_INQ: each recvmsg says how much is left.
+    tells_unread: bool,
+    /// Whether TCP_FASTOPEN_CONNECT may have been set, so that connect may leave the handshake to the first send.
+    may_fast_open: bool,
     /// A listener's TCP_DEFER_ACCEPT in seconds, if the kernel's has been turned off.
     hidden_deferral: Option<usize>,
     pub(super) blocking: Blocking,
@@ -43,6 +66,8 @@ impl Options {
             low_water: 1,
             kernel_low_water: 1,
             may_linger: false,
+            tells_unread: false,
+            may_fast_open: false,
             hidden_deferral: None,
             blocking: Blocking::new(is_nonblocking),
         }
@@ -65,6 +90,10 @@ impl Options {
     #[inline]
     pub fn low_water(&self) -> usize {
         self.low_water
+    }
+
+    pub fn may_fast_open(&self) -> bool {
+        self.may_fast_open
     }
 
     pub fn hidden_deferral(&self) -> Option<usize> {
@@ -102,6 +131,36 @@ impl Connection {
 
     pub fn set_zcopy_threshold(&mut self, threshold: Option<usize>) {
         self.options.zcopy_threshold = threshold;
+    }
+
+    pub fn set_tells_unread(&mut self, is_on: bool) {
+        self.options.tells_unread = is_on;
+    }
+
+    pub fn note_fast_open(&mut self) {
+        self.options.may_fast_open = true;
+    }
+
+    /// What TCP_INQ adds to a recvmsg, if it is on. As in the kernel, an end that is yet to be read counts as one byte.
+    pub fn unread_to_tell(&mut self) -> Option<i32> {
+        self.options.tells_unread.then(|| {
+            let has_ended = self.is_ours() && self.poll(Events::RDHUP).contains(Events::RDHUP);
+            self.queues().0.max(has_ended.into()) as i32
+        })
+    }
+
+    /// Takes over the options of a socket that another process has had.
+    pub fn reread_options(&mut self) {
+        self.options.tells_unread = net::option(self.tcp.fd(), libc::IPPROTO_TCP, libc::TCP_INQ) == Ok(1);
+        self.forget_wait_limits();
+        self.reread_low_water();
+    }
+
+    /// Whether a process without the library has asked for what only the kernel gives.
+    pub(super) fn has_kernel_only_option(&self) -> bool {
+        let is_on =
+            |&(level, name, off)| net::option::<i32>(self.tcp.fd(), level, name).is_ok_and(|value| value != off);
+        KERNEL_ONLY.iter().any(is_on) || fd::is_signalling(self.tcp.fd())
     }
 
     /// The kernel has granted the program a send buffer of this size.

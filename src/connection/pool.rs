@@ -6,12 +6,14 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use super::moved::Waking;
 use super::{Connection, Options};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
-use crate::sys::fd::Fd;
+use crate::sys::fd::{self, Fd};
 use crate::sys::lock::Lock;
 use crate::sys::thread::Section;
+use crate::transport::Endpoints;
 
 pub struct Slot {
     connection: Lock<Option<Connection>>,
@@ -19,6 +21,8 @@ pub struct Slot {
     generation: AtomicU32,
     /// Whether the connection is managed, as of its last update. It guards no other memory.
     is_managed: AtomicBool,
+    /// Its two ports, as of its last update. They guard no other memory.
+    ports: AtomicU32,
     index: u32,
 }
 
@@ -74,6 +78,7 @@ impl Handle {
                     connection: Lock::new(None),
                     generation: AtomicU32::new(0),
                     is_managed: AtomicBool::new(false),
+                    ports: AtomicU32::new(0),
                     index: pool.slots.len() as u32,
                 };
                 let slot = &*Box::leak(Box::new(slot));
@@ -189,14 +194,20 @@ impl Locked {
 
     #[cold]
     fn take_from_owner(mut self) -> Option<Self> {
-        let (handle, mut is_overdue) = (self.handle(), false);
-        while let Some(owner) = self.connection_mut().try_take_share(is_overdue) {
-            drop(self);
-            owner.ask_and_wait(handle);
-            is_overdue = true;
+        let (handle, mut is_overdue, mut waking) = (self.handle(), false, Waking::default());
+        loop {
+            if let Some(owner) = self.connection_mut().try_take_share(is_overdue) {
+                drop(self);
+                owner.ask_and_wait(handle);
+                is_overdue = true;
+            } else if self.connection_mut().try_wake(&mut waking) {
+                return Some(self);
+            } else {
+                drop(self);
+                waking.ask_and_wait();
+            }
             self = handle.lock()?;
         }
-        Some(self)
     }
 
     /// The short cut for a send. It changes nothing that others must hear of.
@@ -222,6 +233,7 @@ impl Locked {
         let (slot, connection) = (self.slot, self.connection_mut());
         connection.spread_news();
         slot.is_managed.store(connection.is_managed(), Relaxed);
+        slot.ports.store(connection.endpoints().map_or(0, ports_of), Relaxed);
         if connection.has_ended() {
             *self.content_mut() = None;
             slot.generation.fetch_add(1, Relaxed);
@@ -254,6 +266,17 @@ impl Drop for Locked {
 pub fn all() -> Vec<Handle> {
     let _section = Section::enter();
     POOL.lock().slots.iter().copied().map(Handle::of).collect()
+}
+
+fn ports_of(endpoints: Endpoints) -> u32 {
+    u32::from(endpoints.local.port()) << 16 | u32::from(endpoints.peer.port())
+}
+
+/// The open connection whose socket has this inode, and these ends.
+pub fn find(endpoints: Endpoints, inode: u64) -> Option<Handle> {
+    let is_it = |locked: Locked| locked.is_connected() && fd::inode(locked.socket()) == Some(inode);
+    let has_ports = |handle: &Handle| handle.slot.ports.load(Relaxed) == ports_of(endpoints);
+    all().into_iter().filter(has_ports).find(|handle| handle.lock().is_some_and(is_it))
 }
 
 pub fn count() -> usize {

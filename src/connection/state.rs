@@ -66,6 +66,7 @@ impl Connection {
             registrations: Default::default(),
             sleepers: Sleepers::default(),
             share: None,
+            moved: None,
             subscription: Subscription::default(),
             idleness: None,
             journal: Journal::default(),
@@ -100,6 +101,11 @@ impl Connection {
     #[inline]
     pub fn is_connected(&self) -> bool {
         matches!(self.state, State::Managed(_) | State::Direct(_))
+    }
+
+    /// Whether the kernel's handshake is not over.
+    pub fn is_connecting(&mut self) -> bool {
+        self.tcp.state() == TcpState::Connecting
     }
 
     pub fn is_closing(&self) -> bool {
@@ -210,6 +216,9 @@ impl Connection {
         if !is_last {
             self.journal.leave_report_to_relative();
             self.release_share();
+            self.follow_holders();
+        } else if self.moved.is_some() {
+            self.yield_to_holders();
         } else if self.is_managed() && self.is_ours() {
             self.stream.close(&mut self.tcp);
             if self.traffic() < setup::get().settings.switch_bytes {
@@ -231,6 +240,7 @@ impl Connection {
     /// Lets go of all that a closed connection holds, once it needs its socket no more.
     pub(super) fn finish(&mut self) {
         self.recall_loans();
+        self.follow_holders();
         self.subscription.cancel(self.handle);
         self.state = State::Closed(self.origin());
         self.leave_share();
@@ -275,6 +285,7 @@ impl Connection {
         self.journal.leave_report_to_relative();
         self.descriptors.reset_in_child();
         self.share.iter_mut().for_each(|share| share.reset_in_child());
+        self.moved.iter_mut().for_each(|moved| moved.reset_in_child());
         self.registrations.reset_in_child(self.needs_stream());
     }
 }

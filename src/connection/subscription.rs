@@ -32,8 +32,11 @@ impl Subscription {
         self.is_seeking
     }
 
-    pub fn note_search_over(&mut self) {
-        self.is_seeking = false;
+    /// One search has had its result, so any other must end too.
+    pub fn note_search_over(&mut self, handle: Handle) {
+        if std::mem::take(&mut self.is_seeking) {
+            AGENDA.lock().note_seeker(handle);
+        }
     }
 
     /// Returns whether the timer for `time` is the one that counts.

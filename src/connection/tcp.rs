@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
 
-use crate::stream::{Kernel, TcpState};
+use crate::rules::Role;
+use crate::stream::{Kernel, TcpOffsets, TcpState};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -23,6 +24,7 @@ pub(super) struct Tcp {
 
 /// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
 type Info = [u8; 216];
+const BYTES_ACKED: usize = 120;
 const BYTES_RECEIVED: usize = 128;
 const NOTSENT_BYTES: usize = 144;
 const BYTES_SENT: usize = 200;
@@ -30,6 +32,21 @@ const BYTES_RETRANS: usize = 208;
 
 fn counter(info: &Info, offset: usize) -> Option<u64> {
     info[offset..].first_chunk().copied().map(u64::from_ne_bytes)
+}
+
+fn written(info: &Info) -> Option<u64> {
+    let unsent = u32::from_ne_bytes(*info[NOTSENT_BYTES..].first_chunk()?);
+    Some(counter(info, BYTES_SENT)?.checked_sub(counter(info, BYTES_RETRANS)?)? + u64::from(unsent))
+}
+
+/// What the kernel knows of an established socket that other processes have used.
+pub struct Census {
+    pub offsets: TcpOffsets,
+    pub role: Role,
+}
+
+pub fn census_of(fd: Fd) -> Option<Census> {
+    Tcp::new(fd).census()
 }
 
 impl Tcp {
@@ -59,6 +76,23 @@ impl Tcp {
 
     fn info(&self) -> Option<Info> {
         net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()
+    }
+
+    /// `None` if the connection is not established, or its counts will not stand still.
+    pub fn census(&self) -> Option<Census> {
+        const TRIES: usize = 8;
+        let counts = || {
+            let info = self.info().filter(|info| info[0] == ESTABLISHED)?;
+            Some((written(&info)?, counter(&info, BYTES_ACKED)?, counter(&info, BYTES_RECEIVED)?))
+        };
+        let look = |_| {
+            let (before, unacknowledged, unread) = (counts()?, net::unacknowledged(self.fd), net::unread(self.fd));
+            let (written, acknowledged, received) = counts().filter(|&after| after == before)?;
+            // Only the end that has sent the first SYN counts that as an acknowledged byte.
+            let role = if acknowledged + unacknowledged as u64 > written { Role::Client } else { Role::Server };
+            Some(Census { offsets: TcpOffsets { written, read: received.checked_sub(unread as u64)? }, role })
+        };
+        (0..TRIES).find_map(look)
     }
 
     /// `tcpi_state`.
@@ -121,9 +155,7 @@ impl Kernel for Tcp {
     }
 
     fn written(&mut self) -> Option<u64> {
-        let info = self.info()?;
-        let unsent = u32::from_ne_bytes(*info[NOTSENT_BYTES..].first_chunk()?);
-        Some(counter(&info, BYTES_SENT)?.checked_sub(counter(&info, BYTES_RETRANS)?)? + u64::from(unsent))
+        written(&self.info()?)
     }
 
     fn unacknowledged(&mut self) -> usize {

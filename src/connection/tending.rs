@@ -53,6 +53,8 @@ impl Connection {
         if !(self.subscription.take_timer(time) && self.begin_tending()) {
             return false;
         }
+        // A holder in another network namespace cannot reach the mailbox.
+        self.answer_holder();
         let now = Instant::now();
         if self.stream.may_postpone_search(now) && !means.spend_on_search(now) {
             self.stream.postpone_search(now);
@@ -92,7 +94,10 @@ impl Connection {
         if !self.begin_tending() {
             return;
         }
-        self.subscription.note_search_over();
+        self.subscription.note_search_over(self.handle);
+        if !self.stream.needs().seeking {
+            return;
+        }
         match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
             Ok(lane) => {
                 self.eager_peer().into_iter().for_each(Peer::note_answer);
@@ -113,7 +118,8 @@ impl Connection {
         } else if self.is_awaited_elsewhere() {
             Err(Reason::Forked)
         } else {
-            self.prepare_registrations_for_lane().or(Err(Reason::NoResources))
+            self.prepare_registrations_for_lane().or(Err(Reason::NoResources))?;
+            self.become_owner()
         }
     }
 

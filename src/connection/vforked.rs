@@ -10,7 +10,7 @@ use crate::setup;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events, PollEntry};
 use crate::sys::thread::Thread;
-use crate::sys::{Errno, fd, net};
+use crate::sys::{Errno, fd, net, rights};
 
 /// The answer is one byte, with the socket that the connection then has if the child's was the same.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
@@ -34,7 +34,7 @@ pub(super) fn request_escape(handle: Handle, fd: Fd) {
     if net::send(line, EscapeRequest { index: handle.index().into(), inode }.as_bytes()).is_ok() {
         while poll::wait(&mut [PollEntry::new(line, Events::IN)], None) == Err(Errno::INTR) {}
         // It is another one if the peer is gone, and has left bytes unread.
-        if let Ok(Some(socket)) = net::receive_transient(line) {
+        if let Ok(Some([socket])) = rights::receive(line, &mut [0]) {
             let _ = fd::replace(socket.get(), fd);
         }
     }

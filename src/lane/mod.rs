@@ -33,9 +33,11 @@ pub struct Traits {
     pub kind: &'static Kind,
     /// The size of the ring that this end sends into.
     pub capacity: usize,
-    /// Who this end is on the lane, as the peer's kernel or device sees it.
+    /// What this end's seal says, and what the peer's must say. The two ends agree only if nobody is in between.
     pub identity: u64,
     pub peer_identity: u64,
+    /// Whether only the peer's seal can show that it has Sidelane, so that this end must write nothing before that.
+    pub seals_second: bool,
     /// Whether each end says [`Flags::PARTING`] before it leaves.
     pub gives_notice: bool,
 }

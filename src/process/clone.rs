@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
 
 use super::{bare, fork};
-use crate::socket::{escape, quiesce};
+use crate::socket::{escape, gifts, quiesce};
 use crate::sys::thread::Thread;
 use crate::sys::{next, own_thread, syscall};
 use crate::wire::Reason;
@@ -23,7 +23,7 @@ pub fn prepare(flags: i32) -> bool {
     // The task may have no thread-local storage, and the loader needs that.
     next::look_up_all();
     if flags & (CLONE_VM | CLONE_THREAD) == CLONE_VM {
-        escape::escape_inherited();
+        gifts::escape_inherited();
     } else if flags & CLONE_VM == 0
         && flags & (CLONE_FILES | CLONE_SETTLS | CLONE_VFORK | CLONE_NEWPID | CLONE_NEWNET) != 0
         && quiesce::is_at_work()

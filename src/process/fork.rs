@@ -18,8 +18,9 @@ use crate::sys::fd::Fd;
 use crate::sys::loader::PATCHING;
 use crate::sys::private::OPEN;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Errno, Result, fd, own_thread, transient};
-use crate::{setup, socket};
+use crate::sys::uring::RINGS;
+use crate::sys::{Errno, Result, fd, own_thread, transient, uring};
+use crate::{setup, socket, transport};
 
 thread_local! {
     /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
@@ -53,6 +54,7 @@ pub extern "C" fn prepare() {
     LIBRARY.hold();
     ANCHORS.hold();
     PATCHING.hold();
+    RINGS.hold();
     OPEN.hold();
     HEAP.hold();
 }
@@ -65,6 +67,7 @@ pub extern "C" fn in_parent() {
             drop((
                 HEAP.resume(),
                 OPEN.resume(),
+                RINGS.resume(),
                 PATCHING.resume(),
                 ANCHORS.resume(),
                 LIBRARY.resume(),
@@ -93,9 +96,11 @@ pub extern "C" fn in_child() {
     // SAFETY: `prepare` holds them all.
     unsafe {
         drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), ANCHORS.resume(), LIBRARY.resume()));
+        uring::reset_in_child(&mut RINGS.resume());
         share::close_private_descriptors();
         verbs::forget_in_child();
         budget::reset_in_child();
+        transport::forget_in_child();
         OUTBOX.resume().reset_in_child();
         AGENDA.resume().reset_in_child();
         // The ring is not mapped here.

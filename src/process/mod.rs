@@ -13,10 +13,12 @@ use std::ffi::c_void;
 
 pub use start::{INSTANCE, init, register_exit_handlers};
 
+use crate::connection::moved::Way;
 use crate::device::verbs;
+use crate::socket::gifts::Gifts;
 use crate::socket::quiesce;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{next, process, thread};
+use crate::sys::{Result, next, process, thread};
 use crate::{service, setup, socket};
 
 /// pthread_exit is about to end the calling thread.
@@ -72,6 +74,12 @@ pub fn control<T>(option: i32, mode: usize, filter: usize, call: impl FnOnce() -
 
 /// Makes a call that starts another program, which inherits what is not closed on exec.
 pub fn spawn<T>(call: impl FnOnce() -> T) -> T {
-    socket::escape::escape_inherited();
+    Gifts::of_inherited(Way::Spawn);
     call()
+}
+
+/// As [`spawn`], for a call that gives an error number if no program has started.
+pub fn spawn_or_fail(call: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    let mut gifts = Gifts::of_inherited(Way::Spawn);
+    call().inspect(|&error| _ = (error != 0).then(|| gifts.take_back()))
 }

@@ -6,16 +6,18 @@ use zerocopy::IntoBytes;
 
 use super::bare;
 use super::fork::has_managed_connections;
+use crate::connection::Handle;
+use crate::connection::moved::Way;
 use crate::connection::vforked::EscapeRequest;
-use crate::connection::{Connection, Handle};
 use crate::device::verbs::monitor::KeepReader;
+use crate::socket::gifts::Gifts;
 use crate::socket::{escape, quiesce};
 use crate::sys::fd::Fd;
 use crate::sys::own_thread::OwnThread;
 use crate::sys::poll::{Events, PollEntry};
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Errno, Result, fd, net, poll};
+use crate::sys::{Errno, Result, fd, net, poll, rights};
 use crate::wire::Reason;
 
 struct Helper {
@@ -33,7 +35,7 @@ thread_local! {
 }
 
 impl Helper {
-    fn start() -> Result<Self> {
+    fn start(gifts: Gifts) -> Result<Self> {
         // The hooks would take the child for one of those, and never ask.
         if bare::may_exist() {
             return Err(Errno(libc::EBUSY));
@@ -42,7 +44,7 @@ impl Helper {
         let [childs, own] = net::unix_pair()?;
         let line = [PrivateFd::duplicate(childs.get())?, PrivateFd::duplicate(own.get())?];
         let own = line[1].get();
-        let thread = OwnThread::spawn(c"sidelane-vfork", move || serve(own))?;
+        let thread = OwnThread::spawn(c"sidelane-vfork", move || serve(own, gifts))?;
         Ok(Self { thread, line, _reader: KeepReader::begin() })
     }
 
@@ -53,7 +55,7 @@ impl Helper {
     }
 }
 
-fn serve(line: Fd) {
+fn serve(line: Fd, mut gifts: Gifts) {
     let mut request = EscapeRequest::default();
     loop {
         let _ = poll::wait(&mut [PollEntry::new(line, Events::IN)], None);
@@ -64,8 +66,8 @@ fn serve(line: Fd) {
         }
         let is_meant = |handle: &Handle| handle.lock().is_some_and(|it| fd::inode(it.socket()) == Some(request.inode));
         let handle = Handle::at(request.index as u32).filter(is_meant);
-        handle.inspect(|&handle| escape::release(handle, Reason::Exec, Connection::escape));
-        if handle.and_then(Handle::lock).is_none_or(|locked| net::send_descriptor(line, locked.socket()).is_err()) {
+        handle.filter(|&handle| !gifts.has(handle)).inspect(|&handle| gifts.add(handle));
+        if handle.and_then(Handle::lock).is_none_or(|locked| rights::send(line, &[0], [locked.socket()]).is_err()) {
             let _ = net::send(line, &[0]);
         }
     }
@@ -77,8 +79,8 @@ pub fn prepare(caller: usize) -> bool {
         return false;
     }
     let errno = Errno::last();
-    escape::escape_inherited();
-    let helper = has_managed_connections().then(Helper::start).transpose().unwrap_or_else(|_| {
+    let gifts = Gifts::of_inherited(Way::Spawn);
+    let helper = has_managed_connections().then(|| Helper::start(gifts)).transpose().unwrap_or_else(|_| {
         escape::escape_open(Reason::NoResources);
         None
     });

@@ -9,7 +9,7 @@ use crate::observe::tap::{self, Ring};
 use crate::sys::epoll::EpollFlags;
 use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
-use crate::sys::{Errno, Result, net, process};
+use crate::sys::{Errno, Result, net, process, rights};
 use crate::wire::Reason;
 use crate::wire::inspect::{TAP_BUSY, TAP_STARTED};
 
@@ -117,13 +117,13 @@ impl Inspector {
         const BATCH: usize = 64;
         let socket = self.socket.get();
         match &mut self.state {
-            State::Asking => match net::receive_descriptor(socket)? {
+            State::Asking => match rights::receive(socket, &mut [0])? {
                 None => {
                     let connections = connection::all().into_iter();
                     self.state = State::Reading { unsent: Vec::new(), connections, is_last: false };
                 }
                 Some(_) if tap::is_on() => return net::send(socket, &[TAP_BUSY]).map(|_| false),
-                Some(file) => {
+                Some([file]) => {
                     self.state = State::Tapping(Tap::start(Ring::map(file.get()).ok_or(Errno::INVAL)?));
                     net::send(socket, &[TAP_STARTED])?;
                 }

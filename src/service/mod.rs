@@ -45,6 +45,7 @@ pub fn note_main_exit() {
 struct Service<'a> {
     poller: &'a Arc<Poller>,
     searches: Searches,
+    folder_searches: Searches,
     workshop: Option<Workshop>,
     inspectors: Inspectors,
     thrift: Thrift,
@@ -68,6 +69,7 @@ fn serve(poller: &Arc<Poller>) {
     let mut service = Service {
         poller,
         searches: Searches::default(),
+        folder_searches: Searches::default(),
         workshop: None,
         inspectors: Inspectors::default(),
         thrift: Thrift::default(),
@@ -78,7 +80,7 @@ fn serve(poller: &Arc<Poller>) {
     #[cfg(feature = "churn")]
     let mut churn = churn::Churn::new();
     loop {
-        let own_deadline = service.searches.next_retry();
+        let own_deadline = Instant::earliest([service.searches.next_retry(), service.folder_searches.next_retry()]);
         #[cfg(feature = "churn")]
         let own_deadline = Instant::earliest([own_deadline, churn.step()]);
         let Some(turn) = service.plan(own_deadline) else { return service.close_workshop() };
@@ -92,18 +94,19 @@ fn serve(poller: &Arc<Poller>) {
         events[..count].iter().for_each(|&event| service.handle_event(event));
         service.handle_timers(turn.due);
         turn.seekers.into_iter().for_each(|handle| service.update_search(handle));
-        service.searches.retry_due(&**poller);
+        service.searches.retry_due(&(&**poller, Topic::Rendezvous));
+        service.folder_searches.retry_due(&(&**poller, Topic::Folder));
         transport::tidy();
     }
 }
 
-impl Watcher for Poller {
+impl Watcher for (&Poller, Topic) {
     fn watch(&self, fd: Fd, index: u32) -> crate::sys::Result<()> {
-        self.watch(fd, EpollFlags::IN, Topic::Rendezvous, index)
+        self.0.watch(fd, EpollFlags::IN, self.1, index)
     }
 
     fn unwatch(&self, fd: Fd) {
-        self.unwatch(fd);
+        self.0.unwatch(fd);
     }
 }
 
@@ -111,7 +114,8 @@ impl Service<'_> {
     fn update_search(&mut self, handle: Handle) {
         let wish = Wish::of(handle);
         let is_slow = wish.is_some_and(|wish| wish.is_slow());
-        self.searches.update(&**self.poller, handle, wish.filter(|_| !is_slow));
+        self.folder_searches.update(&(&**self.poller, Topic::Folder), handle, wish.and_then(Wish::in_folder));
+        self.searches.update(&(&**self.poller, Topic::Rendezvous), handle, wish.filter(|_| !is_slow));
         if is_slow && self.workshop.is_none() {
             self.workshop = Workshop::open().ok();
         }
@@ -171,10 +175,12 @@ impl Service<'_> {
         match Topic::of(event) {
             (Topic::Wake, _) => self.poller.clear_wake(),
             (Topic::Mailbox, _) => {
-                _ = self.poller.take_mail().and_then(|handle| handle.update(Connection::answer_relative))
+                let answer = |connection: &mut Connection| (connection.answer_relative(), connection.answer_holder());
+                self.poller.take_mail().and_then(|handle| handle.update(answer));
             }
             (Topic::Inspection, index) => self.inspectors.step(self.poller, index),
-            (Topic::Rendezvous, index) => self.searches.step(&**self.poller, index),
+            (topic @ Topic::Rendezvous, index) => self.searches.step(&(&**self.poller, topic), index),
+            (topic @ Topic::Folder, index) => self.folder_searches.step(&(&**self.poller, topic), index),
             (topic @ (Topic::Stream | Topic::Bell | Topic::Alarm), index) => {
                 Handle::at(index).and_then(|handle| handle.update(|connection| connection.handle_event(topic)));
             }

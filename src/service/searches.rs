@@ -6,14 +6,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::connection::{self, EVICTION_AGE, Handle};
+use crate::connection::moved::Holders;
+use crate::connection::{self, Connection, EVICTION_AGE, Handle};
 use crate::link::Links;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::transient::TransientNumbers;
-use crate::sys::{allocator, private};
-use crate::transport::{self, Endpoints, Order, Outcome, Rendezvous, Stock, Transport};
+use crate::sys::{allocator, holders, private, uring};
+use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, Transport};
 use crate::wire::Reason;
 
 /// A dial can come before the listener. The pause doubles from the first value to the second.
@@ -21,6 +22,11 @@ const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// For a peer that keeps refusing, it grows fourfold, and up to this.
 const LONGEST_PAUSE_IF_REFUSED: Duration = Duration::from_secs(1);
+
+/// Within one network namespace the folder serves only behind NAT, so the abstract name is tried for this long first.
+const NEARBY_FIRST: Duration = Duration::from_millis(10);
+/// How long a server puts a slow transport off, while its client seems to be in the folder.
+const FOLDER_FIRST: Duration = Duration::from_millis(600);
 
 /// The epoll set that a thread waits on.
 pub(super) trait Watcher {
@@ -35,6 +41,9 @@ pub(super) struct Wish {
     endpoints: Endpoints,
     type_of_service: u8,
     transport: Result<&'static dyn Transport, Reason>,
+    /// Whether the shared folder is searched beside the chosen transport.
+    has_folder: bool,
+    delay: Duration,
 }
 
 impl Wish {
@@ -44,7 +53,15 @@ impl Wish {
         let endpoints = locked.sought_endpoints()?;
         let type_of_service = settings.tos.unwrap_or_else(|| locked.type_of_service(endpoints.peer));
         drop(locked);
-        Some(Self { endpoints, type_of_service, transport: transport::choose(settings.lane, endpoints.peer) })
+        let (transport, has_folder) =
+            (transport::choose(settings.lane, endpoints.peer), Folder::find(settings).is_some());
+        Some(Self { endpoints, type_of_service, transport, has_folder, delay: Duration::ZERO })
+    }
+
+    /// The same wish of the shared folder, if there is one.
+    pub fn in_folder(self) -> Option<Self> {
+        let delay = if self.transport.is_ok() && !self.is_slow() { NEARBY_FIRST } else { Duration::ZERO };
+        self.has_folder.then_some(Self { transport: Ok(&Folder), delay, ..self })
     }
 
     pub fn is_slow(&self) -> bool {
@@ -52,13 +69,23 @@ impl Wish {
     }
 }
 
+impl Holder for Handle {
+    fn lend(&self, work: &mut dyn FnMut(Fd)) {
+        self.lock().into_iter().for_each(|locked| work(locked.socket()));
+    }
+}
+
 /// One connection that wants a lane.
 struct Seeker {
     handle: Handle,
-    transport: Result<&'static dyn Transport, Reason>,
+    wish: Wish,
     order: Order,
     attempt: Option<Box<dyn Rendezvous>>,
-    watched: Option<Fd>,
+    watched: [Option<Fd>; 2],
+    /// When it first found its client in the folder.
+    yields_since: Option<Instant>,
+    /// Whether another holder was in the way of the last try.
+    has_yielded: bool,
     pause: Duration,
     /// The connection's traffic when resources were last found lacking.
     traffic: Option<u64>,
@@ -74,17 +101,16 @@ pub(super) struct Searches {
     stock: Arc<Stock>,
 }
 
-/// Whether the process has a ring that was set up past the hooks, as by a static liburing. The answer keeps for a while.
-fn has_io_uring() -> bool {
+/// Whether the process has an io_uring whose requests cannot be seen. The answer keeps for a while.
+fn has_unseen_ring() -> bool {
     /// When to look again. It only saves work.
     static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
-    const RING: &[u8] = b"anon_inode:[io_uring]";
     let now = Instant::now();
-    if now.0 >= NEXT_LOOK.load(Relaxed) {
-        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-        if maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(RING)) {
-            setup::veto(Reason::IoUring);
-        }
+    if now.0 >= NEXT_LOOK.load(Relaxed)
+        && !setup::get().settings.trusts_io_uring
+        && let Some(has_unknown) = uring::has_unknown_ring()
+    {
+        has_unknown.then(|| setup::veto(Reason::IoUring));
         NEXT_LOOK.store((now + (Instant::now().since(now) * 100).max(Duration::from_secs(1))).0, Relaxed);
     }
     setup::vetoed() == Some(Reason::IoUring)
@@ -94,12 +120,56 @@ impl Seeker {
     fn begin(&self) -> Result<Box<dyn Rendezvous>, Reason> {
         if allocator::is_starved() {
             return Err(Reason::NoResources);
-        } else if has_io_uring() {
+        } else if has_unseen_ring() {
             return Err(Reason::IoUring);
         } else if !(private::has_room_for_lane() || (self.order.stock.free_spares() && private::has_room_for_lane())) {
             return Err(Reason::NoResources);
         }
-        self.transport?.start(&self.order)
+        self.wish.transport?.start(&self.order)
+    }
+
+    /// Whether shared memory may yet serve, and so must be given its turn.
+    fn yields_to_folder(&mut self) -> bool {
+        self.wish.is_slow()
+            && self.wish.has_folder
+            && Folder::may_have_client(&self.order)
+            && Instant::now() < *self.yields_since.get_or_insert_with(Instant::now) + FOLDER_FIRST
+    }
+
+    /// Whether another program that has the socket is in the way.
+    fn yields_to_holders(&mut self) -> bool {
+        let obstacle = match self.handle.update(Connection::holders) {
+            Some(Holders::InTheWay(reason)) => Some(reason),
+            Some(Holders::Unknown(_, inode)) if holders::is_sole_holder(inode) == Some(true) => {
+                self.handle.update(Connection::note_sole_holder);
+                None
+            }
+            Some(Holders::Unknown(reason, _)) => Some(reason),
+            Some(Holders::Dormant) | None => None,
+        };
+        let has_cleared = std::mem::replace(&mut self.has_yielded, obstacle.is_some());
+        obstacle.or(has_cleared.then_some(Reason::NoAnswer)).into_iter().for_each(|reason| self.note_trouble(reason));
+        obstacle.is_some()
+    }
+
+    fn step(&mut self) -> Outcome {
+        let _numbers = TransientNumbers::begin();
+        if self.attempt.is_none() && (self.yields_to_folder() || self.yields_to_holders()) {
+            return Outcome::Retry;
+        }
+        match self.attempt.take().map_or_else(|| self.begin(), Ok) {
+            Ok(attempt) => self.attempt.insert(attempt).step(),
+            Err(reason) => Outcome::Failed(reason),
+        }
+    }
+
+    /// Whether the connection's other search goes on, though this one has failed.
+    fn leaves_hope(&self, reason: Reason) -> bool {
+        self.wish.has_folder && (reason.rules_out_transport() || reason == Reason::SharedDir)
+    }
+
+    fn note_trouble(&self, reason: Reason) {
+        self.handle.update(|connection| connection.note_search_trouble(reason));
     }
 
     fn lengthen_pause(&mut self) {
@@ -123,22 +193,28 @@ impl Searches {
         let index = handle.index();
         let is_open = self.open.get(&index).is_some_and(|seeker| seeker.handle.is_current());
         match wish {
-            Some(Wish { endpoints, type_of_service, transport }) if !is_open => {
+            Some(wish @ Wish { endpoints, type_of_service, delay, .. }) if !is_open => {
                 let (link, stock) = (self.links.between(endpoints.local.ip(), endpoints.peer.ip()), self.stock.clone());
-                let order = Order { endpoints, settings: setup::get().settings, type_of_service, link, stock };
-                self.open.insert(
-                    index,
-                    Seeker {
-                        handle,
-                        transport,
-                        order,
-                        attempt: None,
-                        watched: None,
-                        pause: FIRST_PAUSE,
-                        traffic: None,
-                    },
-                );
-                self.step(poller, index);
+                let (settings, holder) = (setup::get().settings.clone(), Some(Arc::new(handle) as _));
+                let order = Order { endpoints, settings, type_of_service, link, stock, holder };
+                let (watched, pause) = ([None; 2], FIRST_PAUSE);
+                let seeker = Seeker {
+                    handle,
+                    wish,
+                    order,
+                    attempt: None,
+                    watched,
+                    yields_since: None,
+                    has_yielded: false,
+                    pause,
+                    traffic: None,
+                };
+                self.open.insert(index, seeker);
+                if delay.is_zero() {
+                    self.step(poller, index);
+                } else {
+                    self.retries.insert((Instant::now() + delay, index));
+                }
             }
             None if handle.is_current() || !is_open => drop(self.open.remove(&index)),
             _ => {}
@@ -167,22 +243,23 @@ impl Searches {
 
     pub fn step(&mut self, poller: &dyn Watcher, index: u32) {
         let Some(mut seeker) = self.open.remove(&index) else { return };
-        // The descriptor may become a lane's, so it leaves the set before it can change hands.
-        if let Some(fd) = seeker.watched.take() {
-            poller.unwatch(fd);
+        // A descriptor may become a lane's, so it leaves the set before it can change hands.
+        std::mem::take(&mut seeker.watched).into_iter().flatten().for_each(|fd| poller.unwatch(fd));
+        let outcome = seeker.step();
+        if let Some(reason) = seeker.attempt.as_ref().and_then(|attempt| attempt.trouble()) {
+            seeker.note_trouble(reason);
         }
-        let numbers = TransientNumbers::begin();
-        let outcome = match seeker.attempt.take().map_or_else(|| seeker.begin(), Ok) {
-            Ok(attempt) => seeker.attempt.insert(attempt).step(),
-            Err(reason) => Outcome::Failed(reason),
-        };
-        drop(numbers);
         let result = match outcome {
             Outcome::Found(lane) => Ok(lane),
+            Outcome::Failed(reason) if seeker.leaves_hope(reason) => {
+                seeker.note_trouble(reason);
+                seeker.attempt = None;
+                return drop(self.open.insert(index, seeker));
+            }
             Outcome::Failed(reason) if reason != Reason::NoResources || !self.make_room(&mut seeker) => Err(reason),
             outcome @ (Outcome::Retry | Outcome::Failed(_)) => {
                 if let Outcome::Failed(reason) = outcome {
-                    seeker.handle.update(|connection| connection.note_search_trouble(reason));
+                    seeker.note_trouble(reason);
                 }
                 self.retries.insert((Instant::now() + seeker.pause, index));
                 seeker.attempt = None;
@@ -190,10 +267,10 @@ impl Searches {
                 return drop(self.open.insert(index, seeker));
             }
             Outcome::Waiting => {
-                seeker.watched = seeker.attempt.as_ref().and_then(|attempt| attempt.fd());
-                match seeker.watched.map(|fd| poller.watch(fd, index)) {
-                    Some(Ok(())) => return drop(self.open.insert(index, seeker)),
-                    _ => Err(Reason::NoResources),
+                seeker.watched = seeker.attempt.as_ref().map(|attempt| attempt.fds()).unwrap_or_default();
+                match seeker.watched.into_iter().flatten().try_for_each(|fd| poller.watch(fd, index)) {
+                    Ok(()) => return drop(self.open.insert(index, seeker)),
+                    Err(_) => Err(Reason::NoResources),
                 }
             }
         };

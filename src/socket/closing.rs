@@ -29,10 +29,15 @@ pub fn close(fd: Fd, mut real: impl Real) -> Result<usize> {
     }
 }
 
-/// fclose. The stream's socket has escaped, so the kernel alone serves it.
+/// fclose.
 pub fn close_stream(fd: Fd) {
+    close_elsewhere(fd, Reason::Stdio);
+}
+
+/// `fd` is about to be closed where the hooks cannot follow.
+pub(super) fn close_elsewhere(fd: Fd, reason: Reason) {
     if table::is_tracked(fd) && !setup::stands_aside() {
-        escape::escape(fd, Reason::Stdio);
+        escape::escape(fd, reason);
         let _ = close_with(fd, &mut || Ok(0), || Ok(0));
     }
 }

@@ -1,7 +1,6 @@
 //! Takes a connection off its lane before its descriptor is used where the hooks cannot follow.
 
 use super::backlog;
-use crate::connection::epoll::Set;
 use crate::connection::{Connection, Handle, table};
 use crate::readiness::wait_until;
 use crate::stream::Handover;
@@ -10,7 +9,7 @@ use crate::wire::Reason;
 use crate::{connection, setup};
 
 /// Hands back, waits until the kernel socket has all that the library owes it, and then gives `finish` the handover.
-pub fn release(handle: Handle, reason: Reason, finish: fn(&mut Connection, Handover, Reason)) {
+pub fn release(handle: Handle, reason: Reason, mut finish: impl FnMut(&mut Connection, Handover, Reason)) {
     let Some(locked) = handle.lock().and_then(backlog::finish_writes) else { return };
     wait_until(locked, None, |connection| {
         if connection.is_managed() {
@@ -60,17 +59,7 @@ pub fn escape_open(reason: Reason) {
     }
 }
 
-/// Lets those connections escape that another program is about to inherit.
-pub fn escape_inherited() {
-    if connection::is_unused() || setup::stands_aside() {
-        return;
-    }
-    for handle in connection::all() {
-        if handle.lock().is_some_and(|locked| (locked.is_managed() || locked.is_fresh()) && locked.survives_exec()) {
-            release(handle, Reason::Exec, Connection::escape);
-        }
-        if let Some(locked) = handle.lock().filter(|locked| locked.is_in_any_set() && locked.survives_exec()) {
-            locked.update(|connection| connection.leave_sets(Set::survives_exec));
-        }
-    }
+/// Gives the kernel's epoll sets the program's own data back, for a socket that has escaped.
+pub(super) fn leave_sets(fd: Fd) {
+    table::handle(fd).and_then(|handle| handle.update(|connection| connection.leave_sets(|_| true)));
 }

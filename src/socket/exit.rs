@@ -9,7 +9,7 @@ use super::{backlog, quiesce};
 use crate::connection::Handle;
 use crate::sys::clock::Instant;
 use crate::sys::{lock, thread};
-use crate::{connection, setup};
+use crate::{connection, setup, transport};
 
 /// How long exit waits for peers that do not answer.
 const EXIT_PATIENCE: Duration = Duration::from_secs(30);
@@ -46,6 +46,7 @@ fn close_all() {
             settle(handle, None);
         }
     }
+    transport::await_removal();
 }
 
 /// A thread that finds its connection closed by exit must see no error, so it waits for the end of the process.

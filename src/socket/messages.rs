@@ -5,8 +5,10 @@
 use libc::{iovec, mmsghdr, msghdr};
 
 use super::blocking::keep_error;
-use super::{Real, escape, evict, receive_from, send};
-use crate::connection::table;
+use super::gifts::Gifts;
+use super::{Real, escape, inheritance, receive_from, send};
+use crate::connection::moved::Way;
+use crate::connection::{Connection, table};
 use crate::readiness::{self, Limit};
 use crate::setup;
 use crate::sys::buffers::{Cursor, Source};
@@ -49,14 +51,14 @@ pub unsafe fn vectored<Access: Clone>(
 ///
 /// # Safety
 /// The message's control data is readable.
-unsafe fn pass_descriptors(message: &msghdr) {
+pub(super) unsafe fn let_descriptors_escape(message: &msghdr) {
     // SAFETY: the caller's promise.
     unsafe { each_descriptor(message, |fd| escape::escape(fd, Reason::Passed)) }
 }
 
 /// # Safety
 /// The message's control data is readable.
-unsafe fn each_descriptor(message: &msghdr, visit: fn(Fd)) {
+unsafe fn each_descriptor(message: &msghdr, mut visit: impl FnMut(Fd)) {
     if message.msg_control.is_null() {
         return;
     }
@@ -79,13 +81,13 @@ unsafe fn each_descriptor(message: &msghdr, visit: fn(Fd)) {
 /// # Safety
 /// All that the message points to is readable.
 pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
-    if message.msg_controllen != 0 {
-        // SAFETY: the caller's promise.
-        unsafe { pass_descriptors(message) };
-        escape::pin(fd, Reason::SocketOption);
-    }
     if !table::is_tracked(fd) {
-        return real();
+        let mut gifts = Gifts::new(Way::Pass);
+        // SAFETY: the caller's promise.
+        unsafe { each_descriptor(message, |fd| gifts.add_descriptor(fd)) };
+        return real().inspect_err(|_| gifts.take_back());
+    } else if message.msg_controllen != 0 {
+        escape::pin(fd, Reason::SocketOption);
     }
     // SAFETY: the caller's promise.
     send(fd, &unsafe { buffers(message.msg_iov, message.msg_iovlen, libc::EMSGSIZE) }?, flags, real)
@@ -96,19 +98,42 @@ pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl 
 pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
     if !super::concerns(fd) {
         // SAFETY: the kernel has just filled the message in.
-        return real().inspect(|_| unsafe { each_descriptor(&*message, evict) });
+        return real()
+            .inspect(|_| unsafe { each_descriptor(&*message, |passed| inheritance::receive(fd, passed, flags)) });
     }
     // SAFETY: the caller's promise.
     let mut into = unsafe { buffers((*message).msg_iov, (*message).msg_iovlen, libc::EMSGSIZE) }?;
     receive_from(fd, &mut into, flags, real, || {
         // SAFETY: the caller's promise.
         let message = unsafe { &mut *message };
-        message.msg_controllen = 0;
+        let room = std::mem::take(&mut message.msg_controllen);
         message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
+        if let Some(unread) = table::lock(fd).and_then(|locked| locked.update(Connection::unread_to_tell)) {
+            // SAFETY: the caller's promise.
+            unsafe { tell_unread(message, room, unread) };
+        }
         if !message.msg_name.is_null() {
             message.msg_namelen = 0;
         }
     })
+}
+
+/// Adds the control message of TCP_INQ, and cuts it short as the kernel would.
+///
+/// # Safety
+/// The control buffer is null, or has `room` bytes.
+unsafe fn tell_unread(message: &mut msghdr, room: usize, unread: i32) {
+    #[repr(C)]
+    struct Control(libc::cmsghdr, i32);
+    const LEN: usize = size_of::<libc::cmsghdr>() + size_of::<i32>();
+    let room = if message.msg_control.is_null() || room < size_of::<libc::cmsghdr>() { 0 } else { room };
+    let header = libc::cmsghdr { cmsg_len: LEN.min(room), cmsg_level: libc::SOL_TCP, cmsg_type: libc::TCP_CM_INQ };
+    message.msg_flags |= if room < LEN { libc::MSG_CTRUNC } else { 0 };
+    message.msg_controllen = size_of::<Control>().min(room);
+    if room != 0 {
+        // SAFETY: the caller's promise.
+        unsafe { message.msg_control.copy_from(std::ptr::from_ref(&Control(header, unread)).cast(), LEN.min(room)) };
+    }
 }
 
 /// The result of a call on several messages: an error counts only if it came first.
@@ -121,7 +146,7 @@ fn conclude(done: usize, error: Errno) -> Result<usize> {
 pub unsafe fn send_messages(fd: Fd, messages: &mut [mmsghdr], flags: i32, mut real: impl Real) -> Result<usize> {
     if !readiness::concerns(fd) {
         // SAFETY: the caller's promise.
-        messages.iter().for_each(|message| unsafe { pass_descriptors(&message.msg_hdr) });
+        messages.iter().for_each(|message| unsafe { let_descriptors_escape(&message.msg_hdr) });
         return real();
     }
     for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().take(MOST_PARTS).enumerate() {

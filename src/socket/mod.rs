@@ -6,12 +6,15 @@
 pub mod aio;
 mod backlog;
 mod blocking;
+mod bounce;
 mod closing;
 mod control;
 mod descriptors;
 pub mod escape;
 mod exit;
 pub mod family;
+pub mod gifts;
+mod inheritance;
 mod messages;
 mod opening;
 mod options;
@@ -19,12 +22,14 @@ pub mod quiesce;
 mod receive;
 mod send;
 mod sendfile;
+mod splice;
 pub mod uring;
 
 pub use closing::{close, close_from, close_range, close_stream, withdraw};
 pub use control::{epoll_control, fcntl, ioctl};
 pub use descriptors::{concerns_dup, dup, dup_onto, evict, open, with_room};
 pub use exit::close_at_exit;
+pub use inheritance::inherit;
 pub use messages::{
     message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
 };
@@ -33,6 +38,7 @@ pub use options::{get_option, peer_name, set_option};
 pub use receive::{receive, receive_from};
 pub use send::{send, shutdown};
 pub use sendfile::sendfile;
+pub use splice::splice;
 
 use crate::connection::table;
 use crate::sys::fd::Fd;
@@ -48,12 +54,6 @@ impl<F: FnMut() -> Result<usize>> Real for F {}
 #[inline]
 pub fn concerns(fd: Fd) -> bool {
     table::is_tracked(fd) || private::is_private(fd)
-}
-
-/// Whether the library has ever followed a socket.
-#[inline]
-pub fn follows_any() -> bool {
-    !crate::connection::is_unused()
 }
 
 /// Answers a call on one of the library's own descriptors, which the program must find closed.

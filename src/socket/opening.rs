@@ -17,16 +17,16 @@ use crate::sys::address::Address;
 use crate::sys::fd::Fd;
 use crate::sys::thread::{Section, Thread};
 use crate::sys::{Errno, Result, allocator, fd, net, thread};
-use crate::transport::Endpoints;
+use crate::transport::{Endpoints, Folder};
 use crate::wire::Reason;
 use crate::{service, setup, transport};
 
-fn may_follow() -> bool {
+pub(super) fn may_follow() -> bool {
     !setup::is_confined() && !vforked::is_child() && allocator::has_reserve()
 }
 
 /// Starts to follow a new descriptor.
-fn track(fd: Fd, options: impl FnOnce() -> Options) -> Option<Locked> {
+pub(super) fn track(fd: Fd, options: impl FnOnce() -> Options) -> Option<Locked> {
     evict(fd);
     service::install();
     (table::can_track(fd) && may_follow()).then(|| table::insert(fd, options()))
@@ -86,7 +86,11 @@ pub fn listen(fd: Fd, mut real: impl Real) -> Result<usize> {
 /// Whether this host has any lane towards `peer`. It sends nothing, and says nothing of what is at the other end.
 fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
     let _section = Section::enter();
-    thread::without_cancellation(|| transport::choose(setup::get().settings.lane, peer)?.could_reach(peer))
+    let settings = &setup::get().settings;
+    thread::without_cancellation(|| {
+        let reached = transport::choose(settings.lane, peer).and_then(|transport| transport.could_reach(peer));
+        reached.or_else(|reason| Folder::find(settings).map(drop).ok_or(reason))
+    })
 }
 
 /// Loads the RDMA libraries, if a lane to `peer` needs them. The caller may be a constructor that holds the loader's
@@ -144,6 +148,10 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
             if result.is_ok() {
                 connection.note_established();
             }
+            if result.is_ok() && options.may_fast_open() && connection.is_connecting() {
+                // The first send makes the handshake, and blocks or fails in ways of its own.
+                connection.veto(Reason::SocketOption);
+            }
             connection.begin(Endpoints { role: Role::Client, local, peer }, verdict);
         });
     }
@@ -175,7 +183,7 @@ fn options_of(listener: Fd) -> Option<Options> {
     let locked = track(listener, || Options::new(listener, false, fd::is_nonblocking(listener)))?;
     Some(locked.update(|connection| {
         connection.listen();
-        connection.reread_low_water();
+        connection.reread_options();
         *connection.options()
     }))
 }
@@ -186,7 +194,7 @@ pub fn accept(listener: Fd, flags: i32, mut real: impl Real) -> Result<usize> {
         if Thread::current().is_inside() || begin_accepted(listener, fd, flags).is_ok() {
             return Ok(fd.index());
         }
-        let _ = net::set_option(fd, SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff: 1, l_linger: 0 });
+        let _ = net::reset_on_close(fd);
         let _ = fd::close(fd);
     }
 }

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use libc::{IPPROTO_TCP, SO_LINGER, SO_RCVLOWAT, SOL_SOCKET, socklen_t};
 
 use super::{Real, escape};
-use crate::connection::{Connection, Direction, LARGEST_LOW_WATER, Locked, table};
+use crate::connection::{Connection, Direction, LARGEST_LOW_WATER, Locked, needs_kernel, table};
 use crate::lane::Caller;
 use crate::setup;
 use crate::sys::fd::Fd;
@@ -21,25 +21,6 @@ const SOL_SIDELANE: i32 = 0x534c;
 const SIDELANE_REPORT: i32 = 1;
 /// Reads payload, though it looks like an option.
 const TCP_ZEROCOPY_RECEIVE: i32 = 35;
-
-/// Options that ask for what only the kernel's own data path gives.
-fn needs_kernel(level: i32, name: i32) -> bool {
-    const SO_TIMESTAMPS_NEW: std::ops::RangeInclusive<i32> = 63..=65;
-    match level {
-        SOL_SOCKET => {
-            use libc::{SO_ATTACH_FILTER, SO_PEEK_OFF, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SO_ZEROCOPY};
-            matches!(
-                name,
-                SO_ZEROCOPY | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING | SO_PEEK_OFF | SO_ATTACH_FILTER
-            ) || SO_TIMESTAMPS_NEW.contains(&name)
-        }
-        IPPROTO_TCP => {
-            use libc::{TCP_FASTOPEN_CONNECT, TCP_INQ, TCP_REPAIR, TCP_ULP};
-            matches!(name, TCP_ULP | TCP_REPAIR | TCP_INQ | TCP_FASTOPEN_CONNECT)
-        }
-        _ => false,
-    }
-}
 
 /// # Safety
 /// `value` is null, or readable for `len` bytes.
@@ -63,7 +44,7 @@ pub unsafe fn set_option(
     // SAFETY: the caller's promise.
     let integer = || unsafe { read_integer(value, len) };
     let is_large_mark = |bytes: i32| bytes as u32 as usize > LARGEST_LOW_WATER;
-    if (needs_kernel(level, name) && (integer() != Ok(0) || name == libc::SO_PEEK_OFF))
+    if needs_kernel(level, name, integer().ok())
         || ((level, name) == (SOL_SOCKET, SO_RCVLOWAT) && integer().is_ok_and(is_large_mark))
     {
         escape::pin(fd, Reason::SocketOption);
@@ -84,6 +65,8 @@ pub unsafe fn set_option(
             (SOL_SOCKET, SO_RCVLOWAT, _) => connection.note_low_water(granted()?),
             (SOL_SOCKET, libc::SO_SNDBUF, _) => connection.note_send_buffer(granted()?),
             (SOL_SOCKET, SO_LINGER, _) => connection.note_linger(),
+            (IPPROTO_TCP, libc::TCP_INQ, _) => connection.set_tells_unread(granted()? != 0),
+            (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT, _) => connection.note_fast_open(),
             (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, _) => connection.hide_deferral(),
             (SOL_SOCKET, _, Some(direction)) => {
                 // SAFETY: the kernel has just read a time from there, which starts with its seconds.

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use super::gifts::Gifts;
 use super::{backlog, escape};
 use crate::connection::agenda::{self, AGENDA};
+use crate::connection::moved::Way;
 use crate::connection::{Connection, share};
 use crate::readiness::wait_until;
 use crate::sys::clock::Instant;
@@ -136,7 +138,7 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
     if !is_at_work() {
         return call();
     }
-    escape::escape_inherited();
+    let mut gifts = Gifts::of_inherited(Way::Exec);
     finally(|| {
         let mut handles = connection::all();
         handles.retain(|handle| {
@@ -148,6 +150,7 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
         });
         let outcome = call();
         handles.into_iter().for_each(|handle| _ = handle.update(Connection::add_holder));
+        gifts.take_back();
         outcome
     })
 }

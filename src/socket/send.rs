@@ -79,7 +79,7 @@ impl Transfer for SendCall<'_> {
 #[inline(always)]
 pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<usize> {
     thread::cancellation_point();
-    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
+    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN | libc::MSG_ZEROCOPY) != 0 {
         escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
     }
     let Some(mut locked) = table::lock(fd) else { return real() };

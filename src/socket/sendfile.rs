@@ -1,26 +1,20 @@
 //! sendfile, through a buffer. A file's own pages cannot be lent: they do not register everywhere, and can vanish.
 
-#![allow(unsafe_code, reason = "keeps an uninitialised buffer between calls")]
+#![allow(unsafe_code, reason = "reads and writes the program's offset")]
 
-use std::alloc::{Layout, alloc, dealloc};
 use std::mem::MaybeUninit;
-use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::AcqRel;
 
 use super::blocking::keep_error;
-use super::{Real, escape, send};
+use super::{Real, bounce, escape, send};
 use crate::connection::{Locked, table};
 use crate::readiness::concerns;
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, Result, allocator, fd};
+use crate::sys::{Errno, Result, fd};
 use crate::wire::Reason;
 
 const CHUNK: usize = 128 << 10;
-const ZCOPY_CHUNK: usize = 1 << 20;
-/// Up to this much needs no allocation.
-const SMALL: usize = 4 << 10;
+const ZCOPY_CHUNK: usize = bounce::LARGEST;
 /// The kernel moves at most this much in one call.
 const MOST: usize = 0x7fff_f000;
 
@@ -35,7 +29,8 @@ pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut
             Some(offset) => u64::try_from(**offset).map_err(|_| Errno::INVAL),
             None => rustix::fs::tell(file).map_err(Errno::from),
         };
-        match start.map_err(Failure::File).and_then(|start| Ok((start, copy(socket, file, start, count.min(MOST))?))) {
+        let copy = |start| bounce::with_buffer(count, |buffer| copy(socket, file, start, count.min(MOST), buffer));
+        match start.map_err(Failure::File).and_then(|start| Ok((start, copy(start)?))) {
             Ok((start, sent)) => {
                 let end = (start + sent as u64) as i64;
                 match offset {
@@ -56,44 +51,12 @@ pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut
     sent
 }
 
-type Block = [MaybeUninit<u8>; ZCOPY_CHUNK];
-
-/// A buffer that is used again, so that its registration is too. Putting it there (`Release`) pairs with taking it.
-static SPARE: AtomicPtr<Block> = AtomicPtr::new(null_mut());
-
-struct Bounce(NonNull<Block>);
-
-impl Bounce {
-    /// `None` while memory is short.
-    fn take() -> Option<Self> {
-        // SAFETY: a block is not empty.
-        let fresh = || NonNull::new(unsafe { alloc(Layout::new::<Block>()) }.cast());
-        NonNull::new(SPARE.swap(null_mut(), AcqRel)).or_else(|| (!allocator::is_starved()).then(fresh)?).map(Self)
-    }
-
-    fn bytes(&mut self) -> &mut [MaybeUninit<u8>] {
-        // SAFETY: the block is this buffer's alone, and needs no initialising.
-        unsafe { self.0.as_mut() }
-    }
-}
-
-impl Drop for Bounce {
-    fn drop(&mut self) {
-        if let Some(displaced) = NonNull::new(SPARE.swap(self.0.as_ptr(), AcqRel)) {
-            // SAFETY: it came from `take`, and nobody has it now.
-            unsafe { dealloc(displaced.as_ptr().cast(), Layout::new::<Block>()) };
-        }
-    }
-}
-
 enum Failure {
     File(Errno),
     Socket(Errno),
 }
 
-fn copy(socket: Fd, file: Fd, start: u64, count: usize) -> Result<usize, Failure> {
-    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], (count > SMALL).then(Bounce::take).flatten());
-    let buffer = large.as_mut().map_or(&mut small[..], Bounce::bytes);
+fn copy(socket: Fd, file: Fd, start: u64, count: usize, buffer: &mut [MaybeUninit<u8>]) -> Result<usize, Failure> {
     let mut sent = 0;
     while sent < count {
         let is_for_zcopy = |locked: Locked| locked.update(|connection| connection.would_offer(ZCOPY_CHUNK));

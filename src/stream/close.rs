@@ -216,6 +216,30 @@ impl Stream {
         }
     }
 
+    /// Other programs hold the socket too. `way` is how this process has just given it to one, if it has.
+    pub fn note_other_holders(&mut self, way: Option<Reason>) {
+        self.policy.has_other_holders = true;
+        if way.is_some() || (self.totals.best.is_none() && matches!(self.reason, Some(Reason::Exec | Reason::Passed))) {
+            self.reason = way.or(Some(Reason::ShortLived));
+        }
+    }
+
+    /// Takes the kernel's word for what all holders together have written and read.
+    pub fn recount(&mut self, tcp: TcpOffsets) {
+        self.totals.edges.arrivals += tcp.read.saturating_sub(self.tcp.read);
+        self.tcp = tcp;
+    }
+
+    /// Whether it has bytes or an error that the kernel socket would not give.
+    pub fn has_news_for_program(&self) -> bool {
+        !self.leftover.is_empty() || self.errors.pending.is_some()
+    }
+
+    /// Whether it will seek no lane again.
+    pub fn is_pinned(&self) -> bool {
+        self.search.is_over()
+    }
+
     /// Keeps a stream that is still clear on TCP for good.
     pub fn pin(&mut self, reason: Reason) {
         self.policy.start = Start::Lazy;
@@ -261,6 +285,10 @@ impl Stream {
     pub(super) fn step_ending(&mut self, kernel: &mut dyn Kernel) {
         if !self.is_closing() {
             return;
+        }
+        if self.is_live() && self.peer_flags().contains(Flags::SHARED) && !self.our_flags().contains(Flags::CLOSED) {
+            self.give_up(kernel, Reason::Forked);
+            self.reason = None;
         }
         if self.is_live() || self.return_spool_to_lane() {
             return self.close_lane(kernel);

@@ -61,15 +61,24 @@ pub struct Policy {
     pub start: Start,
     /// How long the first bytes wait for the lane, when they do.
     pub first_wait: Duration,
-    /// How long sends wait for both programs to read what went by TCP.
-    pub drain_wait: Duration,
-    /// How long the peer may take to drain a full ring.
-    pub stall_time: Duration,
+    pub patience: Patience,
+    /// What takes its place once a lane has shown that the peer is on this host.
+    pub patience_on_host: Patience,
     pub handshake_timeout: Duration,
     pub ring_size: usize,
     pub switch_bytes: u64,
     pub switch_calls: u32,
     pub switch_age: Duration,
+    /// Whether other programs hold the socket too.
+    pub has_other_holders: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    /// How long sends wait for both programs to read what went by TCP.
+    pub drain_wait: Duration,
+    /// How long the peer may take to drain a full ring.
+    pub stall_time: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -155,7 +155,7 @@ impl Stream {
 
     /// How long a call that must not block waits for bytes that are on offer. A sender that takes longer is not running.
     fn brief_wait(&self, quarters: u32) -> Duration {
-        (self.policy.stall_time / 4 * quarters).min(TRANSFER_LIMIT)
+        (self.policy.patience.stall_time / 4 * quarters).min(TRANSFER_LIMIT)
     }
 
     /// The call must not block, so its buffer comes back soon, if need be at the cost of the lane.

@@ -199,7 +199,8 @@ impl Stream {
     }
 
     pub fn note_search_trouble(&mut self, reason: Reason) {
-        if self.search.is_seeking() {
+        // That one transport is not for the peer says less than anything that another has met.
+        if self.search.is_seeking() && (!reason.rules_out_transport() || self.reason == Some(Reason::NoAnswer)) {
             self.reason = Some(reason);
         }
     }
@@ -239,11 +240,12 @@ impl Stream {
             self.reason = Some(reason);
         }
         let search = &mut self.search;
-        if !matches!(reason, Reason::Idle | Reason::Quiesced) {
+        if !matches!(reason, Reason::Idle | Reason::Quiesced | Reason::Exec | Reason::Passed) {
             search.failures += 1;
         }
-        let hopeless = self.totals.best.is_none()
-            && search.failures >= if self.reason == Some(Reason::NoAnswer) { UNANSWERED_SEARCHES } else { FAILURES };
+        let is_unanswered = self.reason.is_some_and(|reason| reason == Reason::NoAnswer || reason.is_lasting());
+        let hopeless =
+            self.totals.best.is_none() && search.failures >= if is_unanswered { UNANSWERED_SEARCHES } else { FAILURES };
         if reason.is_lasting() || hopeless {
             return self.end_search();
         }
@@ -251,10 +253,10 @@ impl Stream {
         // Where this end caused the trouble by waiting too little, the peer may be waiting with no traffic to show.
         let (pause, timed) = match reason {
             Reason::NoAnswer | Reason::Idle => (Duration::ZERO, false),
-            Reason::Forked | Reason::Quiesced => (backed_off(2), true),
+            Reason::Forked | Reason::Quiesced | Reason::Exec | Reason::Passed => (backed_off(2), true),
             Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.totals.best.is_none()),
             Reason::LinkDown => (backed_off(15), self.totals.best.is_none()),
-            Reason::Stalled => (backed_off(self.policy.stall_time.as_millis().min(250) as u64), false),
+            Reason::Stalled => (backed_off(self.policy.patience.stall_time.as_millis().min(250) as u64), false),
             _ => (backed_off(250), false),
         };
         search.bytes = 0;

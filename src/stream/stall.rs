@@ -61,8 +61,8 @@ impl Stream {
     #[cold]
     fn time_full_ring(&mut self, now: Instant) {
         self.stall.full = self.lane.as_mut().map(|lane| FullRing {
-            next_check: now + self.policy.stall_time.min(TICK),
-            due: now + self.policy.stall_time,
+            next_check: now + self.policy.patience.stall_time.min(TICK),
+            due: now + self.policy.patience.stall_time,
             peer_consumed: lane.unconsumed().0,
             consumed: lane.unread().0,
             sent: self.totals.sent.total(),

@@ -51,8 +51,13 @@ impl Stream {
     fn pause(&mut self, kernel: &mut dyn Kernel, mut lane: Box<dyn Lane>, nonce: [u8; 16]) {
         self.spool.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && kernel.has(Events::OUT));
         let traits = lane.traits();
+        if traits.kind.is_immediate {
+            self.policy.patience = self.policy.patience_on_host;
+        }
+        // Another transport's trouble says nothing of this lane.
+        self.reason = self.reason.map(|reason| if reason.is_lasting() { Reason::NoAnswer } else { reason });
         lane.limit(self.spool.send_limit);
-        let until = kernel.now() + self.policy.drain_wait;
+        let until = kernel.now() + self.policy.patience.drain_wait;
         self.spool.extensions = (1 << self.search.failures.min(2)) - 1;
         // Across a network, a ring's worth takes about as long as the hold anyway.
         self.spool.is_back_pressure = !traits.kind.is_immediate || !kernel.has(Events::OUT);
@@ -117,11 +122,13 @@ impl Stream {
     }
 
     fn may_seal(&self) -> bool {
-        let peer_drained = self.peer_flags().contains(Flags::DRAINED) || self.receiving == Receiving::Lane;
+        let may_be_first = self.exchange.as_ref().is_some_and(|exchange| !exchange.traits.seals_second);
+        let is_peer_ready =
+            (may_be_first && self.peer_flags().contains(Flags::DRAINED)) || self.receiving == Receiving::Lane;
         self.sending == Sending::Holding
             && self.lane.is_some()
-            && self.our_flags() - Flags::SEALING == Flags::PAUSED | Flags::DRAINED
-            && peer_drained
+            && self.our_flags() - (Flags::SEALING | Flags::SHARED) == Flags::PAUSED | Flags::DRAINED
+            && is_peer_ready
     }
 
     pub(super) fn step_switch(&mut self, kernel: &mut dyn Kernel) {
@@ -156,7 +163,7 @@ impl Stream {
 
     fn announce_seal(&mut self, kernel: &mut dyn Kernel) {
         if !self.our_flags().contains(Flags::SEALING) {
-            self.publish(Flags::SEALING);
+            self.publish(Flags::SEALING | if self.policy.has_other_holders { Flags::SHARED } else { Flags::empty() });
         }
         let (Some(lane), Some(exchange)) = (&mut self.lane, &mut self.exchange) else { return };
         if !lane.is_seal_announced() || lane.confirm() {
@@ -215,7 +222,10 @@ impl Stream {
         let Some(exchange) = &self.exchange else { return };
         let mut bytes = [0; Record::LEN];
         let peeked = kernel.receive(&mut Sink::new(&mut bytes), libc::MSG_PEEK);
-        let record = Record::decode(&bytes, &exchange.theirs.nonce).filter(|_| peeked == Ok(Record::LEN));
+        // A stranger may have shown a nonce that the payload of a plain peer starts with.
+        let true_seal = Record::Seal { identity: exchange.traits.peer_identity };
+        let record = Record::decode(&bytes, &exchange.theirs.nonce)
+            .filter(|&record| peeked == Ok(Record::LEN) && (record == true_seal || !exchange.traits.seals_second));
         match (peeked, record) {
             (Err(Errno::AGAIN), _) => {}
             (_, Some(Record::Seal { identity })) => {
@@ -294,7 +304,7 @@ impl Stream {
             self.set_sending(Sending::Tcp);
         } else if self.lane.is_none() {
             self.give_up(kernel, self.reason.unwrap_or(Reason::NoAnswer));
-        } else if self.spool.extend_hold(kernel.now() + self.policy.drain_wait) {
+        } else if self.spool.extend_hold(kernel.now() + self.policy.patience.drain_wait) {
             self.revise();
         } else {
             let answered = self.peer_flags().contains(Flags::PAUSED);

@@ -54,3 +54,11 @@ pub fn wait(set: Fd, events: &mut [EpollEvent], limit: Option<Duration>) -> Resu
     let events = unsafe { &mut *(std::ptr::from_mut(events) as *mut [epoll::Event]) };
     Ok(epoll::wait(set, events, limit.as_ref())?)
 }
+
+/// epoll_ctl on the program's behalf, with any operation.
+#[allow(unsafe_code, reason = "rustix has no call that takes the operation")]
+pub fn control_as_given(set: Fd, operation: i32, fd: Fd, event: Option<EpollEvent>) -> Result<usize> {
+    let event = event.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the event is null or readable.
+    unsafe { super::syscall!(SYS_epoll_ctl, set.0, operation, fd.0, event) }
+}

@@ -130,6 +130,11 @@ pub fn is_nonblocking(fd: Fd) -> bool {
     fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
 }
 
+/// Whether it has O_ASYNC.
+pub fn is_signalling(fd: Fd) -> bool {
+    fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(OFlags::ASYNC))
+}
+
 /// Sets this flag as given, and clears the other status flags.
 pub fn set_nonblocking(fd: Fd, is_nonblocking: bool) -> Result<()> {
     Ok(fs::fcntl_setfl(fd, if is_nonblocking { OFlags::NONBLOCK } else { OFlags::empty() })?)
@@ -144,6 +149,11 @@ pub fn write(fd: Fd, from: &[u8]) -> Result<usize> {
 }
 
 /// Reads into memory that need not be initialised, and gives the part that is.
+pub fn read_fresh(fd: Fd, into: &mut [MaybeUninit<u8>]) -> Result<&[u8]> {
+    Ok(io::read(fd, into)?.0)
+}
+
+/// As [`read_fresh`].
 pub fn read_fresh_at(fd: Fd, into: &mut [MaybeUninit<u8>], offset: u64) -> Result<&[u8]> {
     Ok(io::pread(fd, into, offset)?.0)
 }

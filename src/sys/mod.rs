@@ -12,10 +12,13 @@ mod errno;
 pub mod eventfd;
 pub mod extent;
 pub mod fd;
+pub mod file_lock;
+pub mod holders;
 #[cfg(feature = "churn")]
 pub mod jitter;
 pub mod loader;
 pub mod lock;
+pub mod maps;
 pub mod memory;
 pub mod memory_file;
 pub mod net;
@@ -25,9 +28,11 @@ pub mod poll;
 pub mod private;
 pub mod process;
 pub mod random;
+pub mod rights;
 pub mod signal;
 pub mod thread;
 pub mod transient;
+pub mod uring;
 pub mod waiters;
 
 pub use errno::{Errno, Result};

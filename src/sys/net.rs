@@ -2,19 +2,13 @@
 
 #![allow(unsafe_code, reason = "socket calls that rustix lacks")]
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::IoSliceMut;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{iovec, msghdr, socklen_t};
-use rustix::cmsg_space;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::address::{self, Address};
 use super::private::PrivateFd;
@@ -23,7 +17,7 @@ use super::{Result, syscall};
 use crate::sys::fd::{Fd, TransientFd};
 
 const QUIET: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+pub(super) const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// A C type for which every bit pattern is a value.
 ///
@@ -32,6 +26,8 @@ const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 pub unsafe trait Plain: Copy {}
 // SAFETY: integers, and structures and arrays of them.
 unsafe impl Plain for i32 {}
+// SAFETY: as above.
+unsafe impl Plain for u64 {}
 // SAFETY: as above.
 unsafe impl Plain for libc::linger {}
 // SAFETY: as above.
@@ -91,6 +87,11 @@ pub fn socket(family: i32, kind: SocketType) -> Result<TransientFd> {
     TransientFd::open(|| net::socket_with(AddressFamily::from_raw(family as _), kind, QUIET, None))
 }
 
+/// A socket of the family that `address` has.
+pub fn socket_for(address: SocketAddr, kind: SocketType) -> Result<TransientFd> {
+    socket(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, kind)
+}
+
 pub fn unix_socket(kind: SocketType) -> Result<PrivateFd> {
     PrivateFd::duplicate(socket(libc::AF_UNIX, kind)?.get())
 }
@@ -108,7 +109,7 @@ pub fn abstract_name(name: &str) -> Result<SocketAddrUnix> {
 
 /// The local address that the route to `peer` would use.
 pub fn source_address(peer: SocketAddr) -> Option<SocketAddr> {
-    let probe = socket(if peer.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, SocketType::DGRAM).ok()?;
+    let probe = socket_for(peer, SocketType::DGRAM).ok()?;
     // Connecting a datagram socket looks up the route, and sends nothing.
     net::connect(probe.get(), &peer).ok().and_then(|()| local_address(probe.get()))
 }
@@ -151,6 +152,11 @@ pub mod tcp_state {
     pub const FIN_WAIT2: u8 = 5;
     pub const CLOSE: u8 = 7;
     pub const CLOSE_WAIT: u8 = 8;
+}
+
+/// Makes the socket's close a reset, which leaves nothing in TIME_WAIT.
+pub fn reset_on_close(socket: Fd) -> Result<()> {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff: 1, l_linger: 0 })
 }
 
 pub fn shutdown(socket: Fd, how: i32) -> Result<()> {
@@ -202,6 +208,15 @@ pub unsafe fn receive_message(socket: Fd, message: *mut msghdr, flags: i32) -> R
     unsafe { syscall!(SYS_recvmsg, socket.0, message, flags) }
 }
 
+/// recv, with flags that may let it block.
+///
+/// # Safety
+/// `start` is writable for `len` bytes.
+pub unsafe fn receive_as_asked(socket: Fd, start: *mut u8, len: usize, flags: i32) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { syscall!(SYS_recvfrom, socket.0, start, len, flags, 0, 0) }
+}
+
 pub fn receive(socket: Fd, into: &mut [u8]) -> Result<usize> {
     Ok(net::recv(socket, into, RecvFlags::DONTWAIT)?.0)
 }
@@ -218,39 +233,6 @@ pub fn message(parts: &[iovec]) -> msghdr {
     message.msg_iov = parts.as_ptr().cast_mut();
     message.msg_iovlen = parts.len();
     message
-}
-
-/// Sends one byte with a descriptor.
-pub fn send_descriptor(socket: Fd, fd: Fd) -> Result<usize> {
-    let (mut space, fds) = ([MaybeUninit::uninit(); cmsg_space!(ScmRights(1))], [fd.as_fd()]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&fds));
-    Ok(net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, AT_ONCE)?)
-}
-
-/// Receives what [`send_descriptor`] sent. Any other message, and the end of the stream, give `None`.
-pub fn receive_descriptor(socket: Fd) -> Result<Option<PrivateFd>> {
-    receive_transient(socket)?.map(|fd| PrivateFd::duplicate(fd.get())).transpose()
-}
-
-/// As [`receive_descriptor`], for one that is needed only for a moment.
-pub fn receive_transient(socket: Fd) -> Result<Option<TransientFd>> {
-    let (_numbers, mut space) = (TransientNumbers::begin(), [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut [0])],
-        &mut control,
-        RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC,
-    )?;
-    let mut first = None;
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(fds) = message {
-            // Any others that fitted are closed.
-            fds.for_each(|fd| _ = first.get_or_insert(TransientFd::new(fd, TransientNumbers::begin())));
-        }
-    }
-    Ok(first)
 }
 
 /// Whether this kernel lets preadv2 and pwritev2 have these flags on a socket. Each release knows more of them.

@@ -40,6 +40,19 @@ impl Symbol {
         }
     }
 
+    /// For a function that may come with a plugin, and so not be among the next definitions. Whichever of `libraries` is
+    /// loaded then stays so.
+    pub fn address_among(&self, libraries: &[&CStr]) -> Option<*mut c_void> {
+        if self.address.load(Relaxed).is_null() {
+            // SAFETY: the names end in a NUL.
+            let keep = |name: &&CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+            let loaded: Vec<_> = libraries.iter().map(keep).filter(|library| !library.is_null()).collect();
+            let found = [libc::RTLD_NEXT].into_iter().chain(loaded).find_map(|library| self.find_in(library));
+            self.address.store(found?, Relaxed);
+        }
+        Some(self.address.load(Relaxed))
+    }
+
     fn find_in(&self, library: *mut c_void) -> Option<*mut c_void> {
         // SAFETY: the name ends in a NUL. A failure's message is taken, so that the program does not find it.
         unsafe {

@@ -1,4 +1,5 @@
-//! The ways in which two ends can find each other and make a lane. They are tried in order.
+//! The ways in which two ends can find each other and make a lane. They are tried in order, and the shared
+//! folder beside whichever is chosen.
 
 mod rdma;
 mod shm;
@@ -7,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use rdma::{Rdma, Stock};
-pub use shm::Shm;
+pub use shm::{Folder, Shm, await_removal, forget_in_child};
 
 use crate::config::{LaneChoice, Settings};
 use crate::lane::Lane;
@@ -42,6 +43,20 @@ pub struct Order {
     pub type_of_service: u8,
     pub link: Arc<Link>,
     pub stock: Arc<Stock>,
+    pub holder: Option<Arc<dyn Holder>>,
+}
+
+impl Order {
+    /// For a lane that belongs to no connection, and has nothing in common with any other.
+    pub fn new(endpoints: Endpoints, settings: Settings) -> Self {
+        Self { endpoints, settings, type_of_service: 0, link: Arc::default(), stock: Arc::default(), holder: None }
+    }
+}
+
+/// Whoever has the connection's TCP socket.
+pub trait Holder: Send + Sync {
+    /// Calls `work` with the socket, unless it is gone. The program cannot close it meanwhile.
+    fn lend(&self, work: &mut dyn FnMut(Fd));
 }
 
 pub trait Transport: Sync {
@@ -69,13 +84,17 @@ pub trait Transport: Sync {
 /// One try at finding the other end. The client listens, and the server dials.
 pub trait Rendezvous: Send {
     fn step(&mut self) -> Outcome;
-    /// The descriptor to wait on, if it has one.
-    fn fd(&self) -> Option<Fd>;
+    /// The descriptors to wait on.
+    fn fds(&self) -> [Option<Fd>; 2];
+    /// What has stood in the way so far, if that says more than that nobody has answered.
+    fn trouble(&self) -> Option<Reason> {
+        None
+    }
 }
 
 /// Where a rendezvous stands.
 pub enum Outcome {
-    /// Step again when its descriptor is readable.
+    /// Step again when one of its descriptors is readable.
     Waiting,
     /// Nobody is there yet. Start a new one after a pause.
     Retry,

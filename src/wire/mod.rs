@@ -1,6 +1,7 @@
 //! Everything that one end of a connection shows the other. A change that older ends cannot ignore raises [`VERSION`].
 
 pub mod atomic;
+pub mod folder;
 pub mod inspect;
 pub mod rdma;
 mod reason;

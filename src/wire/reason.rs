@@ -66,14 +66,14 @@ reasons! {
     /// Processes keep taking turns on the socket.
     Shared = 18, "shared", true;
     /// The descriptor was left open for another program.
-    Exec = 19, "exec", true;
+    Exec = 19, "exec", false;
     /// The descriptor was given to stdio, or is one of 0 to 2.
     Stdio = 20, "stdio", true;
     /// The descriptor was sent over a unix socket.
-    Passed = 21, "passed", true;
-    /// The descriptor was given to splice.
+    Passed = 21, "passed", false;
+    /// The descriptor was the source of a sendfile, or was sent a file that cannot be read.
     Splice = 22, "splice", true;
-    /// The process set up io_uring.
+    /// The descriptor was given to io_uring, or the process has a ring whose requests cannot be seen.
     IoUring = 23, "io-uring", true;
     /// The descriptor was given to asynchronous I/O.
     Aio = 24, "aio", true;
@@ -93,9 +93,20 @@ reasons! {
     Interposed = 31, "interposed", true;
     /// Code in the process reaches a C library past the hooks.
     OtherLibc = 32, "other-libc", true;
+    /// NAT has changed the client's address, so the server cannot be sure of it.
+    Nat = 33, "nat", true;
+    /// The shared folder cannot be used.
+    SharedDir = 34, "shared-dir", true;
+    /// The server could not reach the client's port, to make sure of it.
+    NoCallback = 35, "no-callback", true;
 }
 
 impl Reason {
+    /// Whether it speaks only of the transport that was chosen by the peer's address.
+    pub fn rules_out_transport(self) -> bool {
+        matches!(self, Self::NoRdmaLibrary | Self::NoRdmaDevice | Self::NoRdmaRoute | Self::RemotePeer)
+    }
+
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.iter().copied().find(|&reason| reason as u8 == code)
     }

@@ -73,3 +73,7 @@ pub fn rendezvous_name(client: SocketAddr, server: SocketAddr) -> String {
     };
     format!("sidelane/{VERSION}/{}-{}", part(client), part(server))
 }
+
+/// The byte that comes with a dialler's memory file, if a drop box follows. With any other, that file is the lane's, the
+/// dialled socket is its bell, and the seals name user ids. Release c5c5bc2 knows only that way.
+pub const DROP_BOX_FOLLOWS: u8 = 1;

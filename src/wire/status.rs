@@ -28,6 +28,8 @@ bitflags::bitflags! {
         const PARTING = 1 << 9;
         /// It will write its seal once this has arrived, unless the peer has left by then.
         const SEALING = 1 << 10;
+        /// Other programs hold its socket and could not reach the lane, so the peer should hand back before it closes.
+        const SHARED = 1 << 11;
         /// Never on the wire: the lane has failed.
         const DOWN = 1 << 30;
         /// Never on the wire: the peer wrote nonsense.

@@ -1,4 +1,4 @@
-"""Runs commands for the harness inside a network namespace or a lab guest.
+"""Runs commands for the harness inside a network namespace, a container or a lab guest.
 
 Each line of standard input is a JSON request that names a method of `Agent`, and each line of
 standard output is the reply. One long-lived interpreter serves every case, because starting Python
@@ -11,6 +11,7 @@ import os
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -112,8 +113,9 @@ class Agent:
     def counters(self) -> dict[str, int]:
         """What this host has sent so far, by the kernel's own count."""
         if not self.in_lab:
-            loopback = Path("/proc/net/dev").read_text().split(" lo:")[1].split()
-            return {"tcp_bytes": int(loopback[8]), "rdma_packets": 0}
+            rows = (line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()[2:])
+            # A bridge's ports only repeat what the containers have sent.
+            return {"tcp_bytes": sum(int(row[9]) for row in rows if not row[0].startswith("port")), "rdma_packets": 0}
         # tests/lab/guest sets this action up.
         shown = json.loads(
             subprocess.check_output(["tc", "-s", "-j", "actions", "get", "action", "gact", "index", "1"])
@@ -162,6 +164,11 @@ def serve(agent: Agent) -> None:
 
 
 if __name__ == "__main__":
+    if "--call" in sys.argv:
+        with socket.socket(socket.AF_UNIX) as channel:
+            channel.connect(sys.argv[-1])
+            for standard in (0, 1):
+                os.dup2(channel.fileno(), standard)
     this_agent = Agent(in_lab="--lab" in sys.argv)
     try:
         serve(this_agent)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .commands import End, Mode, Process, ReportLine, eventually
+from .containers import LAYOUTS, SERVER6, Network, open_network
 from .hosts import Host, Lab, namespace
 from .variants import Variant
 
@@ -44,13 +45,20 @@ class Traffic:
 
 
 class Bed:
-    def __init__(self, name: str, server: Host, client: Host, stage: Path, variant: Variant, seed: int) -> None:
+    def __init__(
+        self, name: str, server: Host, client: Host, stage: Path, variant: Variant, seed: int, network: Network | None
+    ) -> None:
         self.card = name if name in CARDS else None
-        self.lane = "rdma" if self.card else name
+        self.network = network
+        self.lane = "rdma" if self.card else "shm" if network else name
         self.is_in_lab = name == "rdma"
         self.variant = variant
         self.seed = seed
         self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if self.is_in_lab else ("127.0.0.1", "::1")
+        if network:
+            self.address, self.address6 = LAYOUTS[name].dialled, SERVER6
+        # Behind NAT, the server does not have the address that its client dials.
+        self.listening_address = "0.0.0.0" if network else self.address
         self._hosts = {server, client}
         self._open(server, client, stage)
 
@@ -71,7 +79,9 @@ class Bed:
         if self.card:
             folder = host.call("card_libraries")
             path = f"{folder}:{end.environment(Mode.PLAIN)['PATH']}"
-            end.card_environment = {"LD_LIBRARY_PATH": folder, "PATH": path, "SIDELANE_LANE": "rdma"}
+            end.host_environment = {"LD_LIBRARY_PATH": folder, "PATH": path, "SIDELANE_LANE": "rdma"}
+        if self.network:
+            end.host_environment = {"SIDELANE_SHARED_DIR": self.network.shared_dir}
         return end
 
     def _mode(self) -> Mode:
@@ -127,11 +137,17 @@ class Bed:
         now = self._counters()
         return Traffic(now.tcp_bytes - self._before.tcp_bytes, now.rdma_packets - self._before.rdma_packets)
 
-    def assert_left_tcp(self, payload: int, *, connections: int = 1, tcp_share: float = 0.05) -> None:
-        """The kernels' word that at least `payload` bytes, in both directions together, avoided TCP."""
+    def assert_left_tcp(
+        self, payload: int, *, connections: int = 1, tcp_share: float = 0.05, is_strict: bool = False
+    ) -> None:
+        """The kernels' word that at least `payload` bytes, in both directions together, avoided TCP.
+
+        A variant may leave more than `tcp_share` on TCP, unless the check `is_strict`.
+        """
         if self.variant.plain_end:
             return self.assert_on_tcp(payload)
-        allowed = int(payload * self._tcp_share(tcp_share)) + connections * TCP_BYTES_PER_CONNECTION
+        share = tcp_share if is_strict else self._tcp_share(tcp_share)
+        allowed = int(payload * share) + connections * TCP_BYTES_PER_CONNECTION
         if allowed >= payload:
             raise ValueError(f"{payload} bytes are too few to tell a lane from TCP")
         traffic = self.traffic()
@@ -211,8 +227,14 @@ def open_bed(
 ) -> Iterator[Bed]:
     with contextlib.ExitStack() as stack:
         card = name if name in CARDS else ""
-        server, client = lab.guests() if name == "rdma" else [stack.enter_context(namespace(card, card_settings))] * 2
-        bed = stack.enter_context(contextlib.closing(Bed(name, server, client, stage, variant, seed)))
+        network = None
+        if name in LAYOUTS:
+            network, server, client = stack.enter_context(open_network(LAYOUTS[name], stage))
+        elif name == "rdma":
+            server, client = lab.guests()
+        else:
+            server = client = stack.enter_context(namespace(card, card_settings))
+        bed = stack.enter_context(contextlib.closing(Bed(name, server, client, stage, variant, seed, network)))
         yield bed
         if card:
             bed.assert_card_unharmed()

@@ -106,12 +106,12 @@ class End:
         self.seed = 0
         self.churn_period = "4ms"
         self.stall_time = "1s"
-        # What puts every command on the model card.
-        self.card_environment: dict[str, str] = {}
+        # What puts every command on the model card, or names the shared folder.
+        self.host_environment: dict[str, str] = {}
 
     def environment(self, mode: Mode) -> dict[str, str]:
         plain = {"PATH": f"{self.stage}:{SYSTEM_PATH}", "HOME": self.folder, "TMPDIR": self.folder}
-        plain |= self.card_environment
+        plain |= self.host_environment
         report = {"SIDELANE_REPORT": f"{self.folder}/report"} if self.writes_report else {}
         lazy = {"LD_PRELOAD": str(self.stage / LIBRARY.name)} | report
         preloads = {

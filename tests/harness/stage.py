@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,3 +32,12 @@ def staged() -> Iterator[Path]:
         for file in files:
             Path(shutil.copyfile(file, Path(folder, file.name))).chmod(0o755)
         yield Path(folder)
+
+
+def stage_runtime(stage: Path, name: str) -> Path | None:
+    """Copies a folder of target/runtimes at its first use, since those are large. Gives None if there is none."""
+    source, copy = ROOT / "target/runtimes" / name, stage / f"runtime-{name}"
+    if source.exists() and not copy.exists():
+        shutil.copytree(source, copy, symlinks=True, ignore=shutil.ignore_patterns("include", "share", "node_modules"))
+        subprocess.run(["chmod", "-R", "a+rX", copy], check=True)
+    return copy if source.exists() else None

@@ -87,7 +87,8 @@ def start_talk(
 ) -> tuple[Process, Process]:
     """Starts two scripts of tests/talk against each other. Both take the steps of `prelude` before they meet."""
     talk, target = f"{wrapper} talk {prelude}", f"{bed.address} {bed.port}"
-    listener = bed.server.start(f"{talk} listen {target} accept {server}", modes[0], port=bed.port, env=env)
+    listen = f"listen {bed.listening_address} {bed.port}"
+    listener = bed.server.start(f"{talk} {listen} accept {server}", modes[0], port=bed.port, env=env)
     return listener, bed.client.start(f"{talk} connect {target} {client}", modes[1], env=env)
 
 

@@ -14,7 +14,6 @@ DEEDS = {
     "half-closed": ("shut_down_at_once", Mode.LAZY),
     "untracked-io": ("write_past_libc", Mode.LAZY),
     "shared": ("take_turns", Mode.LAZY),
-    "io-uring": ("set_up_io_uring", Mode.EAGER),
     "aio": ("poll_by_aio", Mode.EAGER),
     "urgent-data": ("send_urgent_data", Mode.EAGER),
     "socket-option": ("ask_for_signals", Mode.EAGER),
@@ -31,6 +30,8 @@ ELSEWHERE = {
         *["no-rdma-library", "no-rdma-device", "no-rdma-route"],
     ],
     "sockets/test_orderings.py": ["stalled"],
+    "processes/test_io_uring.py": ["io-uring"],
+    "paths/test_containers.py": ["nat", "shared-dir", "no-callback"],
     "paths/test_pairings.py": ["no-answer"],
     "configuration/test_settings.py": ["remote-peer", "no-resources"],
 }
@@ -50,10 +51,7 @@ def test_every_reason_has_a_test_and_a_line_in_the_manual():
 @pytest.mark.parametrize("reason", DEEDS)
 def test_the_report_names(bed, reason):
     deed, mode = DEEDS[reason]
-    program = bed.client.run(f"python3 {bed.client.stage}/provoke.py {deed} {bed.port}", mode, status=None)
-    if program.stderr.startswith("no io_uring"):
-        pytest.skip(program.stderr)
-    program.wait()
+    bed.client.run(f"python3 {bed.client.stage}/provoke.py {deed} {bed.port}", mode)
     assert reason in bed.client.reasons()
 
 
@@ -72,8 +70,8 @@ def test_the_peer_learns_of_a_seccomp_filter(bed):
 
 
 @pytest.mark.lanes("shm")
-def test_a_socket_inherited_through_exec_is_untracked_and_a_plain_peer_has_no_library(bed):
-    scripts = "recv 5 post ready await never", "exec send 5 await never"
+def test_a_socket_inherited_as_standard_input_is_untracked_and_a_plain_peer_has_no_library(bed):
+    scripts = "recv 5 post ready await never", "stdin exec send 5 await never"
     start_talk(bed, *scripts, (Mode.PLAIN, Mode.LAZY))
     bed.server.posted("ready")
     rows = bed.client.run(f"sidelane stat --json --port {bed.port}", Mode.PLAIN).json()

@@ -20,7 +20,9 @@ ROUTES = {
     "fork exec": {"exec", "forked"},
     **{route: {"stdio"} for route in ["stdio", "dprintf", "stdin", "stdout", "stderr"]},
     "pass": {"passed"},
-    "splice": {"splice"},
+    "sendfile-to-pipe": {"splice"},
+    "ring by-ring": {"io-uring"},
+    "splice": set(),
     "fork": {"forked"},
 }
 # One route for each mechanism. Guests are slow, so only these meet every situation there.
@@ -58,8 +60,8 @@ def assert_nothing_lost(bed, route, escaper, peer):
     assert (ours["received"], ours["ending"]) == (theirs["sent"], "eof")
     assert (theirs["received"], theirs["ending"]) == (ours["sent"], "eof")
     bed.assert_probed_lane(escaper.end)
-    # A forked child may earn the lane again, and then it has no reason to give.
-    assert route == "fork" or ROUTES[route] & (bed.server.reasons() | bed.client.reasons())
+    # A forked child may earn the lane again, and splice keeps it. Then there is no reason to give.
+    assert route in ("fork", "splice") or ROUTES[route] & (bed.server.reasons() | bed.client.reasons())
 
 
 @routes(in_lab=ROUTES, small_in_lab=MECHANISMS)

@@ -9,7 +9,7 @@ from harness.workloads import PROBE, start_talk
 
 SIZE = 16 * KIB
 CHANGES = ["unshare", "system-idle", "posix-spawn", "exec", "vfork", "cloexec vfork-dup2", "pass", "stdio", "splice"]
-CHANGES += ["fork", "seccomp-by-prctl", "files"]
+CHANGES += ["sendfile-to-pipe", "ring by-ring", "fork", "seccomp-by-prctl", "files"]
 # A wait that only a time-out ends fails the test.
 NO_TIMEOUT = {"SIDELANE_HANDSHAKE_TIMEOUT": "3600s"}
 

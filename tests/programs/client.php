@@ -1,5 +1,6 @@
 <?php
-// PHP loads its extensions with RTLD_DEEPBIND: client.php sockets|pgsql ADDRESS PORT COUNT SIZE
+// PHP loads its extensions with RTLD_DEEPBIND: client.php sockets|pgsql ADDRESS PORT COUNT SIZE [COMMAND]
+// The command runs after the first exchange.
 [, $extension, $address, $port, $count, $size] = $argv;
 
 function by_sockets($address, $port) {
@@ -21,4 +22,5 @@ $echo = "by_$extension"($address, $port);
 for ($turn = 0; $turn < $count; $turn++) {
     $text = bin2hex(random_bytes($size / 2));
     $echo($text) === $text or exit(1);
+    if ($turn == 0 && isset($argv[6])) shell_exec($argv[6]);
 }

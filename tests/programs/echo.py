@@ -1,6 +1,7 @@
-"""An asyncio echo server for one connection: echo.py PORT"""
+"""An asyncio echo server for one connection: echo.py [uvloop] PORT"""
 
 import asyncio
+import importlib
 import sys
 
 
@@ -19,4 +20,4 @@ async def main(port):
         await served.wait()
 
 
-asyncio.run(main(int(sys.argv[1])))
+importlib.import_module(sys.argv[1] if len(sys.argv) > 2 else "asyncio").run(main(int(sys.argv[-1])))

@@ -11,7 +11,6 @@ import sys
 import time
 
 SOL_SIDELANE, SIDELANE_REPORT = 0x534C, 1
-SYS_IO_URING_SETUP = 425
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -51,12 +50,6 @@ def take_turns(a, b):
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         exchange(a, b)
-
-
-def set_up_io_uring(a, b):
-    exchange(a, b)
-    if libc.syscall(SYS_IO_URING_SETUP, 1, ctypes.create_string_buffer(120)) < 0:
-        sys.exit(f"no io_uring: {os.strerror(ctypes.get_errno())}")
 
 
 def poll_by_aio(a, b):

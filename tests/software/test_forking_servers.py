@@ -1,12 +1,12 @@
 """Real servers that fork, exec and reload keep their lanes where they can, and lose nothing where they cannot."""
 
-import contextlib
 import re
 import signal
 
 import pytest
 
-from harness import KIB, MIB, Mode, NotOnLane, Variant, eventually, open_bed
+from harness import KIB, MIB, Mode, NotOnLane, Variant, eventually
+from harness.databases import postgresql
 from harness.servers import NGINX_WORKERS, start_nginx, start_redis, wrk
 from harness.variants import ON_SHM
 
@@ -19,7 +19,6 @@ PGBENCH_SCRIPT = f"""
 INSERT INTO visits VALUES (:client_id);
 SELECT repeat('x', {ROW_SIZE});
 """
-POSTGRES_SETTINGS = "-c listen_addresses=* -c unix_socket_directories= -c fsync=off -c autovacuum=off -c jit=off"
 
 SSHD_CONFIG = """
 Port {port}
@@ -38,39 +37,11 @@ def assert_escaped(bed, end, reasons):
         raise NotOnLane(f"the {end.name}'s reasons are {end.reasons()}")
 
 
-@pytest.fixture(scope="module")
-def cluster(lab, stage):
-    """An archive of a new database cluster. It is made on this host, since initdb takes minutes in a guest."""
-    with open_bed("shm", lab, stage) as bed:
-        bed.server.shell("""
-            $(ls /usr/lib/postgresql/*/bin/initdb | tail -1) --no-sync --auth trust --wal-segsize 1 -U bench data
-            echo 'host all all all trust' >>data/pg_hba.conf
-            ln -s $(ls -d /usr/lib/postgresql/*/bin | tail -1) bin
-            tar -cf cluster.tar --exclude data/base/1 --exclude data/base/4 data bin
-            chmod a+rx . cluster.tar
-        """)
-        yield f"{bed.server.folder}/cluster.tar"
-
-
-@contextlib.contextmanager
-def postgresql(bed, cluster):
-    bed.server.shell(f"tar -xf {cluster}")
-    server = bed.server.start(f"bin/postgres -D data -p {bed.port} {POSTGRES_SETTINGS}", port=bed.port)
-    try:
-        assert eventually(lambda: "ready to accept connections" in server.stderr, bed.server.seconds)
-        yield
-    finally:
-        # Its children have sessions of their own, and only it removes its shared memory.
-        server.stop(signal.SIGQUIT)
-
-
 @pytest.mark.variants("rdma-default")
-def test_postgresql_serves_pgbench_from_forked_backends(bed, cluster):
+def test_postgresql_serves_pgbench_from_forked_backends(bed):
     transactions = bed.size(shm=500, rdma=15)
-    bed.client.shell(f"tar -xf {cluster} bin")
-    target = f"-h {bed.address} -p {bed.port} -U bench postgres"
     script = bed.client.write("script.sql", PGBENCH_SCRIPT)
-    with postgresql(bed, cluster):
+    with postgresql(bed) as target:
         bed.client.run(f"bin/psql -c 'CREATE TABLE visits (client int)' {target}")
         bed.client.run(f"bin/pgbench --no-vacuum -f {script} -c {CLIENTS} -t {transactions} {target}")
         visits = bed.client.run(f"bin/psql -tc 'SELECT count(*) FROM visits' {target}").stdout
@@ -78,16 +49,16 @@ def test_postgresql_serves_pgbench_from_forked_backends(bed, cluster):
     bed.assert_on_lane(CLIENTS * transactions * ROW_SIZE, connections=CLIENTS + 3)
 
 
-def run_php(bed, extension):
+def run_php(bed, extension, command="", count=None):
     """Gives the payload."""
-    count = bed.size(shm=500, rdma=15)
+    count = count or bed.size(shm=500, rdma=15)
     php = f"php --no-php-ini -d extension={extension} {bed.client.stage}/client.php"
-    bed.client.run(f"{php} {extension} {bed.address} {bed.port} {count} {ROW_SIZE}")
+    bed.client.run(f"{php} {extension} {bed.address} {bed.port} {count} {ROW_SIZE} {command}")
     return 2 * count * ROW_SIZE
 
 
-def test_phps_extension_queries_postgresql(bed, cluster):
-    with postgresql(bed, cluster):
+def test_phps_extension_queries_postgresql(bed):
+    with postgresql(bed):
         payload = run_php(bed, "pgsql")
     bed.assert_left_tcp(payload)
     bed.assert_reported(bed.client, 0.95 * payload)
@@ -96,6 +67,14 @@ def test_phps_extension_queries_postgresql(bed, cluster):
 def test_phps_sockets_extension_gets_its_echo(bed):
     bed.server.start(f"talk listen {bed.address} {bed.port} serve", port=bed.port)
     bed.assert_on_lane(run_php(bed, "sockets"))
+
+
+@pytest.mark.variants("rdma-default")
+@pytest.mark.parametrize("command", ["true", "'sleep 100 >/dev/null &'"], ids=["ended", "running"])
+def test_php_keeps_its_lane_after_shell_exec(bed, command):
+    """The child inherits the socket."""
+    bed.server.start(f"talk listen {bed.address} {bed.port} serve", port=bed.port)
+    bed.assert_left_tcp(run_php(bed, "sockets", command, count=bed.size(shm=20_000, rdma=1500)), tcp_share=0.1)
 
 
 def test_scp_copies_a_file_to_an_sshd_that_execs_with_the_socket(bed):

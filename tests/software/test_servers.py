@@ -2,12 +2,11 @@
 
 import re
 import shlex
-import subprocess
 
 import pytest
 
 from harness import KIB, MIB, Variant, eventually
-from harness.servers import start_nginx, start_redis
+from harness.servers import node, start_nginx, start_redis
 from harness.variants import ON_SHM
 from harness.workloads import netpipe_verified_bytes
 
@@ -34,7 +33,7 @@ def test_redis_returns_what_it_was_given(bed):
     bed.assert_on_lane((1 + gets) * len(VALUE), connections=2)
 
 
-@pytest.mark.variants("rdma-default")
+@pytest.mark.variants("rdma-default", "bridge-default", "bridge-churn")
 def test_redis_serves_redis_benchmark(bed):
     requests, size = bed.size(shm=20_000, rdma=400), 2 * KIB
     bed.client.run(f"redis-benchmark {start_redis(bed)} -q -t set,get -n {requests} -d {size} -c {CLIENTS}")
@@ -100,15 +99,8 @@ def test_an_echo_server_returns_every_byte(bed, command):
     bed.assert_on_lane(echo_through(bed, command))
 
 
-def test_node_returns_every_byte_and_takes_the_lane_unless_its_libuv_makes_a_ring(bed):
-    version = subprocess.check_output(["/usr/bin/node", "--print", "process.versions.uv"], text=True)
-    makes_a_ring = [int(part) for part in version.split(".")[:2]] >= [1, 50]
-    payload = echo_through(bed, "node {stage}/echo.js")
-    if not makes_a_ring:
-        bed.assert_on_lane(payload)
-    else:
-        bed.assert_on_tcp(payload)
-        assert bed.server.reasons() == (set() if bed.variant.plain_end == "server" else {"io-uring"})
+def test_node_returns_every_byte(bed):
+    bed.assert_on_lane(echo_through(bed, f"{node(bed)} {{stage}}/echo.js"))
 
 
 @pytest.mark.parametrize(("binder", "connector"), [("PULL", "PUSH"), ("REP", "REQ"), ("XPUB", "SUB")])

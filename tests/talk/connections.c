@@ -87,6 +87,9 @@ STEP(swap) {
 
 STEP(cloexec) { CHECK(fcntl(current.fd, F_SETFD, FD_CLOEXEC)); }
 
+// Every descriptor above the socket's.
+STEP(cloexec_others) { CHECK(close_range(current.fd + 1, ~0U, CLOSE_RANGE_CLOEXEC)); }
+
 // Ends the outgoing stream.
 STEP(shutdown) { CHECK(shutdown(current.fd, SHUT_WR)); }
 

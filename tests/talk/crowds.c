@@ -17,11 +17,18 @@ static void watch(int epoll, int fd) {
   CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
 }
 
-static void echo(int fd) {
+// Gives false at the end of the stream.
+static bool echo(int fd) {
   static char bytes[PIECE];
   ssize_t count = read(fd, bytes, sizeof bytes);
   if (CHECK(count) == 0) CHECK(close(fd));
   for (ssize_t done = 0; done < count;) done += CHECK(write(fd, bytes + done, count - done));
+  return count != 0;
+}
+
+// Echoes to the end of the stream, and closes.
+STEP(echo) {
+  while (echo(current.fd)) continue;
 }
 
 // Echoes on every connection that comes, for ever.

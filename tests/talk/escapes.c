@@ -1,5 +1,6 @@
 // Steps that take the socket where the hooks cannot follow. After each, the script goes on by the new route.
 #include <spawn.h>
+#include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -133,6 +134,39 @@ STEP(system_idle) {
   if (system("true")) errx(1, "system failed");
 }
 
+// STEPS: a child that inherits the socket takes these, with commas for spaces. The script goes on meanwhile.
+STEP(spawn) {
+  char *argv[3] = {"talk"};
+  CHECK(asprintf(&argv[1], "resume %d %zu %zu %s", current.fd, current.sent, current.received, next_word()));
+  for (char *comma; (comma = strchr(argv[1], ','));) *comma = ' ';
+  if ((errno = posix_spawn(NULL, SELF, NULL, NULL, argv, environ))) err(1, "posix_spawn");
+}
+
+// STATUS: waits for that child.
+STEP(reap) {
+  int status = child_status();
+  if ((size_t)status != next_number()) errx(1, "the child has ended with %d", status);
+}
+
+// SENT RECEIVED: what another process has moved meanwhile.
+STEP(skip) {
+  current.sent += next_number();
+  current.received += next_number();
+}
+
+// As a service manager starts a program for one connection: by descriptor 3, and with a copy that it keeps.
+STEP(activate) {
+  char **argv = successor("resume", 3), pid[16];
+  if (CHECK(fork())) exit(child_status());
+  snprintf(pid, sizeof pid, "%d", getpid());
+  CHECK(setenv("LISTEN_PID", pid, true) | setenv("LISTEN_FDS", "1", true));
+  if (current.fd != 3) CHECK(dup2(current.fd, 3) | close(current.fd));
+  CHECK(execv(SELF, argv));
+}
+
+// LIBRARY: preloads it into any later program.
+STEP(load) { CHECK(setenv("LD_PRELOAD", next_word(), true)); }
+
 // Sends `fd` over a unix socket or receives one, and gives it.
 static int carry(int courier, int fd) {
   union {
@@ -154,6 +188,15 @@ STEP(pass) {
   if ((errno = posix_spawn(NULL, SELF, NULL, NULL, successor("collect", courier[1]), environ))) err(1, "posix_spawn");
   carry(courier[0], current.fd);
   leave_it_to_the_child();
+}
+
+// Sends the socket to this very process, and goes on by the new descriptor. The old one is closed.
+STEP(pass_to_self) {
+  int courier[2], old = current.fd;
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, courier));
+  carry(courier[0], old);
+  current.fd = CHECK(carry(courier[1], -1));
+  CHECK(close(old));
 }
 
 // COURIER SENT RECEIVED: the other half of `pass`.
@@ -221,4 +264,15 @@ STEP(splice) {
   CHECK(pipe(pipe_ends));
   send_some = send_by_splice;
   receive_some = receive_by_splice;
+}
+
+static ssize_t receive_by_sendfile(void *bytes, size_t size) {
+  ssize_t count = sendfile(pipe_ends[1], current.fd, NULL, size);
+  return count > 0 ? read(pipe_ends[0], bytes, count) : count;
+}
+
+STEP(sendfile_to_pipe) {
+  CHECK(pipe(pipe_ends));
+  receive_some = receive_by_sendfile;
+  CHECK(sendfile(pipe_ends[1], current.fd, NULL, 0));
 }

@@ -62,7 +62,7 @@ STEP(exhaust_addresses) {
 
 static void *take_addresses(void *unused) {
   for (;;)
-    if (!maps_a_page(PROT_NONE)) usleep(100);
+    maps_a_page(PROT_NONE);
   return unused;
 }
 

@@ -25,12 +25,12 @@ pub fn check(findings: &mut Findings, options: &LaneOptions) -> Result<Option<Co
         Err(error) => findings.fault("library", format_args!("{error:#}"), "Install Sidelane again."),
     }
     let config = check_rules(findings, options)?;
-    let settings = config.as_ref().map(|config| config.settings).unwrap_or_default();
+    let settings = config.as_ref().map(|config| config.settings.clone()).unwrap_or_default();
     let ports = devices::ports();
     check_rdma(findings, &ports, settings.lane == LaneChoice::Rdma);
     let mut has_lane = false;
     for interface in if_addrs::get_if_addrs().context("cannot list this host's addresses")? {
-        has_lane |= check_address(findings, &interface, &ports, settings);
+        has_lane |= check_address(findings, &interface, &ports, &settings);
     }
     if !has_lane {
         check_device_files(findings, &ports);
@@ -104,7 +104,7 @@ fn check_device_files(findings: &mut Findings, ports: &[Port]) {
 }
 
 /// The verdict is the library's own. Returns whether rdma_cm finds a device for the address.
-fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port], settings: Settings) -> bool {
+fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port], settings: &Settings) -> bool {
     let (ip, name) = (interface.ip(), &interface.name);
     let reach = Rdma.could_reach(SocketAddr::new(ip, 1));
     match (devices::transport(name, ports), reach) {

@@ -16,7 +16,7 @@ pub const BYTES: usize = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_micros(200);
 
-pub fn prove(ip: IpAddr, settings: Settings) -> Result<(), Reason> {
+pub fn prove(ip: IpAddr, settings: &Settings) -> Result<(), Reason> {
     // The lane is named after a port that no other connection has.
     let reserved = TcpListener::bind((ip, 0)).or(Err(Reason::NoRdmaRoute))?;
     let address = reserved.local_addr().or(Err(Reason::NoRdmaRoute))?;
@@ -39,16 +39,10 @@ pub fn prove(ip: IpAddr, settings: Settings) -> Result<(), Reason> {
     if received == sent { Ok(()) } else { Err(Reason::LinkDown) }
 }
 
-fn meet(address: SocketAddr, settings: Settings, deadline: Instant) -> Result<[Box<dyn Lane>; 2], Reason> {
+fn meet(address: SocketAddr, settings: &Settings, deadline: Instant) -> Result<[Box<dyn Lane>; 2], Reason> {
     let start = |role| {
         let endpoints = Endpoints { role, local: address, peer: address };
-        Rdma.start(&Order {
-            endpoints,
-            settings,
-            type_of_service: 0,
-            link: Default::default(),
-            stock: Default::default(),
-        })
+        Rdma.start(&Order::new(endpoints, settings.clone()))
     };
     // The client listens at its first step, so the server's dial finds it.
     let (mut meetings, mut lanes) = ([start(Role::Client)?, start(Role::Server)?], [None, None]);

@@ -19,7 +19,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use sidelane_core::config::units::{GIB, parse_size};
 use sidelane_core::observe::tap::Ring;
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::sys::net::send_descriptor;
+use sidelane_core::sys::rights;
 use sidelane_core::wire::inspect::{TAP_BUSY, TAP_HEADER_LEN, TAP_STARTED};
 
 use crate::process::Process;
@@ -143,8 +143,8 @@ fn attach(process: &Process, size: u64) -> Result<Option<(UnixStream, Ring)>> {
     let file = ring_file(size).context("cannot make the buffer")?;
     let ring = Ring::map(Fd(file.as_raw_fd())).context("cannot map the buffer")?;
     let mut answer = [0];
-    let is_answered =
-        send_descriptor(Fd(stream.as_raw_fd()), Fd(file.as_raw_fd())).is_ok() && stream.read_exact(&mut answer).is_ok();
+    let is_answered = rights::send(Fd(stream.as_raw_fd()), &[0], [Fd(file.as_raw_fd())]).is_ok()
+        && stream.read_exact(&mut answer).is_ok();
     match answer[0] {
         TAP_STARTED => Ok(Some((stream, ring))),
         TAP_BUSY => bail!("process {pid} has a tap already"),

@@ -24,7 +24,7 @@ fn every_sample_passes_check_without_a_remark() {
 fn the_default_file_spells_out_the_defaults() {
     let uncommented = read("config/sidelane.conf").replace("\n#set ", "\nset ").replace("\n#log ", "\nlog ");
     let config = load(&uncommented);
-    assert_eq!((config.settings, &config.log), (Settings::default(), &Config::default().log));
+    assert_eq!((&config.settings, &config.log), (&Settings::default(), &Config::default().log));
     assert!(SETTERS.iter().all(|(name, _)| uncommented.contains(&format!("\nset {name} "))));
     for role in [Role::Client, Role::Server] {
         assert_eq!(config.verdict(role, "192.0.2.1:80".parse().unwrap()), Some(Verdict::Both));

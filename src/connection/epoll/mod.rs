@@ -185,6 +185,11 @@ impl Registrations {
         self.0.iter().position(|registration| registration.is(set, fd) && !registration.is_parked())
     }
 
+    /// Whether another program would inherit one of the sets.
+    pub fn survive_exec(&self) -> bool {
+        self.0.iter().any(|registration| registration.set().survives_exec())
+    }
+
     fn forget_closed_sets(&mut self) {
         self.0.retain(|registration| !registration.set().lock().is_closed());
     }

@@ -14,7 +14,9 @@ use std::time::Duration;
 use ownership::{Mark, Place, SharedOwnership};
 pub use spill::{close_private_descriptors, crowds_program};
 
-use super::{Connection, Handle, agenda};
+use super::mailbox::Mailbox;
+use super::moved::Moved;
+use super::{Connection, Handle};
 use crate::setup;
 use crate::stream::{Kernel, Start};
 use crate::sys::clock::Instant;
@@ -62,7 +64,8 @@ impl Owner {
     /// The connection must not be locked, since the background thread may need it.
     pub fn ask_and_wait(&self, handle: Handle) {
         self.ownership.want();
-        agenda::ask_process(self.mark.process(), handle);
+        // A forked relative has the connection under the same index.
+        Mailbox::of_relative(self.mark.process()).ask_for(handle.index());
         self.ownership.wait_for_change(self.mark, ASK_INTERVAL);
     }
 }
@@ -75,7 +78,8 @@ impl NewShares {
         if count == 0 {
             return Self(None);
         }
-        agenda::prepare_fork();
+        // Parent and child must agree on their family's number.
+        Mailbox::own();
         spill::prepare();
         let mapping = Mapping::inherited(count * size_of::<SharedOwnership>()).ok();
         Self(mapping.map(|mapping| Place { mapping: Arc::new(mapping), index: 0 }))
@@ -92,6 +96,12 @@ impl Connection {
     /// Whether this process may use the stream without asking another.
     #[inline]
     pub fn is_ours(&self) -> bool {
+        self.has_share() && !self.is_dormant()
+    }
+
+    /// Whether no forked relative has it.
+    #[inline]
+    fn has_share(&self) -> bool {
         self.share.as_ref().is_none_or(|share| share.tenure != Tenure::Away || !self.needs_stream())
     }
 
@@ -151,6 +161,10 @@ impl Connection {
         self.share.as_ref().is_some_and(|share| share.ownership.is_awaited_elsewhere())
     }
 
+    pub(super) fn tell_relatives_of_move(&self, way: Reason) {
+        self.share.iter().for_each(|share| share.ownership.moved_by.store(way as u32, Relaxed));
+    }
+
     /// Notes that the stream is about to get a lane, so that this process's death cannot pass for a clean state.
     pub(super) fn engage_share(&self) {
         self.share.iter().for_each(|share| share.ownership.set_engaged(true));
@@ -207,12 +221,12 @@ impl Connection {
 
     /// Becomes the owner if this process was the last one: timers must not take a socket from the process that uses it.
     pub(super) fn resume_share(&mut self) -> bool {
-        self.is_ours() || self.take_share(Mark::own())
+        !self.is_dormant() && (self.has_share() || self.take_share(Mark::own())) && self.is_ours()
     }
 
     /// Becomes the owner, or gives the process that must be asked. One that `is_overdue` may be dead.
     pub(super) fn try_take_share(&mut self, is_overdue: bool) -> Option<Owner> {
-        while !self.is_ours() {
+        while !self.has_share() {
             let ownership = self.share.as_ref()?.ownership.clone();
             let mark = ownership.owner();
             if mark.is_busy() && !(is_overdue && process::has_ended(mark.process())) {
@@ -233,6 +247,9 @@ impl Connection {
             return true;
         }
         let mut handover = share.ownership.take_handover();
+        if let Some(way) = Reason::from_code(share.ownership.moved_by.load(Relaxed) as u8) {
+            self.moved.get_or_insert(Moved::dormant(way));
+        }
         if owner.is_busy() && share.ownership.is_engaged() {
             // The dead owner took bytes with it.
             self.tcp.reset();
@@ -247,7 +264,10 @@ impl Connection {
             if origin.start == Start::Required && handover.tcp.written != 0 { Start::Eager } else { origin.start };
         self.stream.restart(setup::get().policy(start, Some(origin.endpoints)), Instant::now());
         self.stream.unpack(handover);
-        self.reread_low_water();
+        if self.moved.is_some() {
+            self.stream.note_other_holders(None);
+        }
+        self.reread_options();
         self.registrations.forget_kernel_state();
         true
     }

@@ -32,6 +32,8 @@ pub(super) struct SharedOwnership {
     awaited: AtomicU32,
     /// A bit for each direction whose time-out is negative. Any holder may change it.
     pub negative_timeouts: AtomicU32,
+    /// Zero, or the way by which one of the holders has given the socket to another program.
+    pub moved_by: AtomicU32,
     // The handover.
     pinned: AtomicU32,
     ended: AtomicU32,

@@ -84,7 +84,7 @@ impl<D: Device> Unconnected<D> {
             outgoing,
             incoming,
             peer,
-            traits: Traits { kind: &KIND, capacity, identity, peer_identity, gives_notice },
+            traits: Traits { kind: &KIND, capacity, identity, peer_identity, seals_second: false, gives_notice },
             options,
             window: capacity,
             written: 0,

@@ -18,7 +18,7 @@ use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, net, process};
+use crate::sys::{Errno, net};
 use crate::wire::shm::{CAN_PART_QUIETLY, HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Parting, Status};
 
@@ -48,25 +48,30 @@ impl Bell for PrivateFd {
     }
 }
 
+/// What the rendezvous has found out of the two ends. See [`Traits`] for each.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    /// 0 for the dialler, and 1 for the listener.
+    pub side: usize,
+    pub identity: u64,
+    pub peer_identity: u64,
+    pub seals_second: bool,
+}
+
 impl Shm {
-    /// `side` is 0 for the dialler and 1 for the listener. `budget` is the shared memory that the process may hold.
+    /// `budget` is the shared memory that the process may hold.
     #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
-    pub fn new(file: Fd, ring_size: usize, budget: usize, side: usize, bell: PrivateFd) -> Result<Self, Errno> {
+    pub fn new(file: Fd, ring_size: usize, budget: usize, ends: Ends, bell: PrivateFd) -> Result<Self, Errno> {
+        let Ends { side, identity, peer_identity, seals_second } = ends;
         let footprint = Footprint::new(ring_size, budget).ok_or(Errno::NOMEM)?;
         let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
-        let peer: libc::ucred = net::option(bell.get(), libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
         let (header, outgoing, incoming) = unsafe {
             let ring = |side| Ring::new(&mapping, HEADER_LEN + side * ring_size, ring_size);
             (&*mapping.at(0).cast::<Header>(), ring(side), ring(1 - side))
         };
-        let traits = Traits {
-            kind: &KIND,
-            capacity: ring_size,
-            identity: process::effective_uid().into(),
-            peer_identity: peer.uid.into(),
-            gives_notice: false,
-        };
+        let traits =
+            Traits { kind: &KIND, capacity: ring_size, identity, peer_identity, seals_second, gives_notice: false };
         let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
         Ok(Self {
             protocol,

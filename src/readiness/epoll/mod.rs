@@ -8,5 +8,5 @@ mod scan;
 mod wait;
 
 pub use control::control;
-pub(super) use scan::expose;
+pub use scan::expose;
 pub use wait::{Clock, wait};

@@ -472,7 +472,8 @@ fn a_sender_that_leans_on_tcps_buffers_soon_gets_them() {
     for pause in [3 * SECOND, SECOND / 200] {
         let arrange = |plan: &mut Plan| {
             for end in &mut plan.ends {
-                end.policy.stall_time = SECOND / 50;
+                end.policy.patience.stall_time = SECOND / 50;
+                end.policy.patience_on_host = end.policy.patience;
                 end.send_buffer = 4000;
             }
             chat(plan, 1, Duration::ZERO);

@@ -85,6 +85,8 @@ pub struct Hardware {
     pub ring_sizes: [usize; 2],
     /// Whether an end can leave the lane with no answer from its peer. One of an older release cannot.
     pub parts_quietly: bool,
+    /// Whether the ends of an shm lane meet as through the shared folder.
+    pub client_seals_second: bool,
 }
 
 /// One end of a lane, with its cable.
@@ -97,12 +99,11 @@ pub struct Cable(Arc<Mutex<Wire>>);
 impl Cable {
     /// Makes a lane, and its two ends. If it `is_relayed`, each end really talks to someone in between.
     pub fn connect(hardware: Hardware, now: Instant, is_relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
-        let Hardware { medium, cards, ring_sizes, parts_quietly } = hardware;
+        let Hardware { medium, cards, ring_sizes, parts_quietly, .. } = hardware;
         let cable = Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium })));
         let peer_of = |side: usize| if is_relayed { RELAY } else { 1 - side };
         if medium == Medium::Shm {
-            // The dialler makes the rings.
-            let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), ring_sizes[1], parts_quietly));
+            let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), hardware));
             return (cable, ends);
         }
         let ends = [0, 1].map(|side| (side, cards[side].end(cable.clone(), side, ring_sizes[side])));

@@ -122,7 +122,7 @@ impl Host {
         let result = match result {
             Ok(Progress { wait: Some(Wait::Transfer(_)), .. }) if terms.1 == Caller::NonBlocking => {
                 let wait = self.call(|stream, kernel| stream.hurry(kernel, receiver));
-                let limit = self.socket.now() + self.policy.stall_time / 4;
+                let limit = self.socket.now() + self.policy.patience.stall_time / 4;
                 assert!(wait.deadline().is_some_and(|until| until <= limit), "a call that must not block waits long");
                 Ok(Progress::waiting(wait))
             }

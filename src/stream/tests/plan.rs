@@ -9,7 +9,7 @@ use super::device::Card;
 use super::host::Heir;
 use super::program::{Op, RECEIVE_ALL};
 use super::random::Random;
-use crate::stream::{Policy, Start};
+use crate::stream::{Patience, Policy, Start};
 use crate::wire::Reason;
 
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +65,7 @@ pub struct Plan {
     pub kind: Medium,
     pub cards: [Card; 2],
     pub parts_quietly: bool,
+    pub client_seals_second: bool,
     /// The client, then the server.
     pub ends: [End; 2],
     /// Each with its side.
@@ -74,24 +75,27 @@ pub struct Plan {
 impl Plan {
     /// Eager ends with random sizes, and with no programs and no faults.
     pub fn blank(random: &mut Random, kind: Medium) -> Self {
+        let patience = Patience { drain_wait: Duration::from_millis(25), stall_time: Duration::from_secs(1) };
         let ends = [(); 2].map(|()| End {
             policy: Policy {
                 start: Start::Eager,
                 first_wait: Duration::from_millis(50),
-                drain_wait: Duration::from_millis(25),
-                stall_time: Duration::from_secs(1),
+                patience,
+                patience_on_host: patience,
                 handshake_timeout: Duration::from_secs(5),
                 ring_size: random.pick(&[64, 128, 512]),
                 switch_bytes: random.pick(&[1, 100, 500]),
                 switch_calls: random.pick(&[1, 2, 6]),
                 switch_age: Duration::from_millis(random.pick(&[0, 1, 100])),
+                has_other_holders: false,
             },
             is_plain: false,
             send_buffer: random.pick(&[32, 100, 2000]),
             receive_buffer: random.pick(&[32, 100, 2000]),
             threads: vec![Vec::new()],
         });
-        Self { kind, cards: Card::random_pair(random), parts_quietly: true, ends, faults: Vec::new() }
+        let (cards, client_seals_second) = (Card::random_pair(random), random.one_in(3));
+        Self { kind, cards, parts_quietly: true, client_seals_second, ends, faults: Vec::new() }
     }
 
     pub fn random(random: &mut Random) -> Self {
@@ -105,7 +109,9 @@ impl Plan {
         plan.ends[random.below(2)].is_plain = random.one_in(30);
         for End { policy, .. } in plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required) {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));
-            policy.stall_time = Duration::from_millis(random.pick(&[20, 1000]));
+            policy.patience.stall_time = Duration::from_millis(random.pick(&[20, 1000]));
+            policy.patience_on_host = policy.patience;
+            policy.has_other_holders = random.one_in(8);
             policy.handshake_timeout = Duration::from_millis(random.pick(&[20, 5000, 5000]));
         }
         plan.add_conversation(random);

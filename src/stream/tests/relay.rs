@@ -15,7 +15,7 @@ impl Relay {
     /// Also gives each side's lane.
     pub fn new(hardware: Hardware, now: Instant) -> (Self, [Plug; 2]) {
         // A relay is free to pose as an older release, and to claim otherwise could only break the connection.
-        let hardware = Hardware { parts_quietly: false, ..hardware };
+        let hardware = Hardware { parts_quietly: false, client_seals_second: false, ..hardware };
         let (client_cable, [client, mut facing_client]) = Cable::connect(hardware, now, true);
         let (server_cable, [mut facing_server, server]) = Cable::connect(hardware, now, true);
         for lane in [&mut facing_client, &mut facing_server] {

@@ -1,6 +1,6 @@
 //! A lane that behaves as shm does: the peer sees every store at once, and the rings outlive their writer.
 
-use super::cable::{Cable, Port, Signal};
+use super::cable::{Cable, Hardware, Port, Signal};
 use crate::lane::{Lane, Traits, WakeFor};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
@@ -30,9 +30,13 @@ struct Model {
     parts_quietly: bool,
 }
 
-pub fn end(cable: Cable, side: usize, peer: usize, capacity: usize, parts_quietly: bool) -> Box<dyn Lane> {
+pub fn end(cable: Cable, side: usize, peer: usize, hardware: Hardware) -> Box<dyn Lane> {
+    // The dialler picks the size.
+    let (capacity, parts_quietly) = (hardware.ring_sizes[1], hardware.parts_quietly);
+    let seals_second = hardware.client_seals_second && side == 0;
     let [identity, peer_identity] = [side as u64, peer as u64];
-    let traits = Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, gives_notice: false };
+    let traits =
+        Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, seals_second, gives_notice: false };
     Box::new(Model { cable, side, traits, parts_quietly })
 }
 

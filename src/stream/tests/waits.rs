@@ -25,6 +25,8 @@ pub fn check_independence(host: &Host) {
         matches!(stream.receiving, Receiving::Skipping(_)),
         // A close waits for the peer's kernel to acknowledge the seal, and looks for that on a timer.
         stream.is_live() && !are_both_live && stream.stall.deadline().is_some(),
+        // The network has held that acknowledgement up for so long that the close has given the lane up.
+        !are_both_live && stream.our_flags().contains(Flags::CLOSED | Flags::LEFT),
         // Across a network, the peer was stopped within a round trip of writing a record.
         is_remote && stream.peer_flags().contains(Flags::SEALING) && !are_both_live,
         is_remote && stream.peer_flags().intersects(Flags::PARTING | Flags::LEFT),

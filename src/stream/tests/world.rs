@@ -96,6 +96,7 @@ impl World {
                 medium: plan.kind,
                 cards: plan.cards,
                 parts_quietly: plan.parts_quietly,
+                client_seals_second: plan.client_seals_second,
                 ring_sizes: plan.ends.each_ref().map(|end| end.policy.ring_size),
             },
             cables: Vec::new(),

@@ -225,7 +225,7 @@ impl Rendezvous for Meeting {
         }
     }
 
-    fn fd(&self) -> Option<Fd> {
-        self.channel.as_ref().map(|channel| channel.fd())
+    fn fds(&self) -> [Option<Fd>; 2] {
+        [self.channel.as_ref().map(|channel| channel.fd()), None]
     }
 }

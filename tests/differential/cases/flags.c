@@ -179,6 +179,62 @@ CASE(linger_reads_back_as_set_while_bytes_are_unread) {
   show_recv(p.b, 64, 0);
 }
 
+static void show_recv_with_inq(int fd, size_t size, size_t room, int flags) {
+  char bytes[64];
+  union {
+    struct cmsghdr header;
+    char space[64];
+  } control = {0};
+  struct msghdr message = {NULL, 0, &(struct iovec){bytes, size}, 1, room ? &control : NULL, room, 0};
+  show_bytes(bytes, SHOW(recvmsg(fd, &message, flags)));
+  printf("flags %#x, control of %zu\n", message.msg_flags, message.msg_controllen);
+  printf("  length %zu, level %d, type %d, value %d\n", control.header.cmsg_len, control.header.cmsg_level,
+         control.header.cmsg_type, *(int *)CMSG_DATA(&control.header));
+}
+
+// gRPC reads this way.
+CASE(tcp_inq_tells_what_is_left) {
+  struct pair p = warm_pair();
+  set_option(p.b, IPPROTO_TCP, TCP_INQ, 1);
+  deliver(p.a, p.b, "0123456789");
+  show_recv_with_inq(p.b, 2, 64, MSG_PEEK);
+  for (size_t room = 0; room <= 24; room += 6) show_recv_with_inq(p.b, 1, room, 0);
+  show_recv_with_inq(p.b, 64, 64, 0);
+  show_recv_with_inq(p.b, 64, 64, MSG_DONTWAIT);
+  put(p.a, "end");
+  MUST(shutdown(p.a, SHUT_WR));
+  await_events(p.b, POLLRDHUP);
+  show_recv_with_inq(p.b, 64, 64, MSG_WAITALL);
+  show_recv_with_inq(p.b, 64, 64, 0);
+  set_option(p.b, IPPROTO_TCP, TCP_INQ, 0);
+  show_recv_with_inq(p.b, 64, 64, 0);
+}
+
+CASE(options_that_are_set_and_not_used_cost_no_lane) {
+  struct address address;
+  int listener = new_listener(&address), a = new_socket(0);
+  set_option(a, IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1);
+  set_option(listener, SOL_SOCKET, SO_ZEROCOPY, 1);
+  set_option(listener, IPPROTO_TCP, TCP_INQ, 1);
+  MUST(connect_to(a, &address));
+  struct pair p = {a, MUST(accept(listener, NULL, NULL))};
+  warm_up(p);
+  SHOW(setsockopt(p.a, SOL_SOCKET, SO_PEEK_OFF, &(int){-1}, sizeof(int)));
+  deliver(p.a, p.b, "inherited");
+  show_recv_with_inq(p.b, 2, 64, 0);
+}
+
+CASE(a_send_with_msg_zerocopy_gets_its_notice) {
+  struct pair p = warm_pair();
+  set_option(p.a, SOL_SOCKET, SO_ZEROCOPY, 1);
+  put(p.a, "one");
+  allow_hand_back();
+  SHOW(send(p.a, "two", 3, MSG_ZEROCOPY));
+  show_recv(p.b, 6, MSG_WAITALL);
+  await_events(p.a, POLLERR);
+  SHOW(recvmsg(p.a, &(struct msghdr){0}, MSG_ERRQUEUE));
+}
+
 // wrk, for one, takes that EAGAIN for a broken connection.
 CASE(a_small_read_after_poll_finds_bytes_of_a_large_write) {
   struct pair p = warm_pair();

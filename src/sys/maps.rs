@@ -1,0 +1,55 @@
+//! The process's mappings, from /proc. Without that there are none.
+
+use std::ops::Range;
+
+use super::thread;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Backing {
+    VerbsDevice,
+    IoUring,
+    Other,
+}
+
+/// A line of /proc/self/maps.
+pub struct Area {
+    pub range: Range<usize>,
+    pub is_writable: bool,
+    pub is_private: bool,
+    pub offset: u64,
+    /// Zero unless it maps a file.
+    pub inode: u64,
+    pub backing: Backing,
+}
+
+impl Area {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.split(|&byte| byte == b' ').filter(|field| !field.is_empty());
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let ((start, end), access, offset, _device, inode) =
+            (text()?.split_once('-')?, text()?, text()?, text()?, text()?);
+        Some(Self {
+            range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
+            is_writable: access.starts_with("rw"),
+            is_private: access.ends_with('p'),
+            offset: u64::from_str_radix(offset, 16).ok()?,
+            inode: inode.parse().ok()?,
+            backing: match text().unwrap_or_default() {
+                "anon_inode:[io_uring]" => Backing::IoUring,
+                path if path.starts_with("/dev/infiniband/uverbs") => Backing::VerbsDevice,
+                _ => Backing::Other,
+            },
+        })
+    }
+
+    pub fn all() -> Vec<Self> {
+        Self::holding(&(0..usize::MAX))
+    }
+
+    /// The mappings that hold a part of `range`, in order.
+    pub fn holding(range: &Range<usize>) -> Vec<Self> {
+        let maps = thread::without_cancellation(|| std::fs::read("/proc/self/maps")).unwrap_or_default();
+        let areas = maps.split(|&byte| byte == b'\n').map_while(Self::parse);
+        areas.skip_while(|area| area.range.end <= range.start).take_while(|area| area.range.start < range.end).collect()
+    }
+}

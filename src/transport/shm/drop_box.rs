@@ -1,0 +1,96 @@
+//! Gets a lane's memory from one end to the other, by way of a socket that anybody may be relaying.
+//!
+//! The dialler makes a pair of sockets, keeps one, and sends the other: its *drop box*. What the listener writes to that
+//! reaches the dialler alone, whoever else has a copy. Both seals then name the box by its mark, so a relay that has put
+//! a box of its own in between shows. No user id or process id is needed, and so no namespace matters.
+
+use crate::lane::Lane;
+use crate::lane::shm::{self, Ends, Shm};
+use crate::sys::fd::Fd;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Errno, Result, fd, memory_file, net, rights};
+use crate::transport::Outcome;
+use crate::wire::shm::HEADER_LEN;
+use crate::wire::{Reason, is_ring_size};
+
+/// The peer has said something that makes no sense, or has hung up.
+pub const REFUSED: Errno = Errno(libc::ECONNREFUSED);
+
+/// Takes a step, unless the process has no room for the lane. Then the peer is spared making its end.
+pub fn try_step(budget: usize, step: impl FnOnce() -> Result<Outcome>) -> Outcome {
+    match if shm::has_room_for_lane(budget) { step() } else { Err(Errno::NOMEM) } {
+        Ok(outcome) => outcome,
+        Err(error) if is_peers_doing(error) => Outcome::Retry,
+        Err(_) => Outcome::Failed(Reason::NoResources),
+    }
+}
+
+pub fn is_peers_doing(Errno(error): Errno) -> bool {
+    matches!(
+        error,
+        libc::ECONNREFUSED | libc::EADDRINUSE | libc::ECONNRESET | libc::EPIPE | libc::EAGAIN | libc::ENOTCONN
+    )
+}
+
+/// A number that no other unix socket has. Cookies never repeat, but before Linux 5.3 each namespace has its own.
+fn mark(socket: Fd) -> Result<u64> {
+    if net::option(socket, libc::SOL_SOCKET, libc::SO_DOMAIN) != Ok(libc::AF_UNIX) {
+        return Err(REFUSED);
+    }
+    Ok(net::option::<u64>(socket, libc::SOL_SOCKET, libc::SO_COOKIE)? ^ fd::inode(socket).ok_or(REFUSED)? << 32)
+}
+
+pub fn memory_for(ring_size: usize) -> Result<PrivateFd> {
+    if is_ring_size(ring_size) { memory_file::sealed(HEADER_LEN + 2 * ring_size) } else { Err(REFUSED) }
+}
+
+/// That of a memory file from the peer.
+pub fn ring_size_of(file: Fd) -> Result<usize> {
+    let rings = memory_file::sealed_size(file).and_then(|size| size.checked_sub(HEADER_LEN));
+    rings.map(|rings| rings / 2).filter(|&size| is_ring_size(size)).ok_or(REFUSED)
+}
+
+/// A lane, and the marks of what has brought it.
+pub struct Delivery {
+    pub lane: Box<dyn Lane>,
+    pub drop_box: u64,
+    pub bell: u64,
+}
+
+/// The dialler's end of its drop box.
+pub struct Collector {
+    socket: PrivateFd,
+    mark: u64,
+}
+
+impl Collector {
+    /// Sends a new drop box with `bytes`.
+    pub fn send_box(line: Fd, bytes: &[u8]) -> Result<Self> {
+        let [own, drop_box] = net::unix_pair()?;
+        let collector = Self { socket: PrivateFd::duplicate(own.get())?, mark: mark(drop_box.get())? };
+        rights::send(line, bytes, [drop_box.get()]).map(|_| collector)
+    }
+
+    /// It is readable once the listener has used the box, or let it go.
+    pub fn fd(&self) -> Fd {
+        self.socket.get()
+    }
+
+    /// `None` if the listener has put no lane in the box.
+    pub fn collect(&self, budget: usize) -> Result<Option<Delivery>> {
+        let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
+        let ends = Ends { side: 0, identity: self.mark, peer_identity: self.mark, seals_second: false };
+        let (ring_size, bell_mark) = (ring_size_of(file.get())?, mark(bell.get())?);
+        let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(bell.get())?)?;
+        Ok(Some(Delivery { lane: Box::new(lane), drop_box: self.mark, bell: bell_mark }))
+    }
+}
+
+/// Makes a lane, and puts the dialler's end of it in `drop_box`.
+pub fn deliver(drop_box: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
+    let (identity, file) = (mark(drop_box)?, memory_for(ring_size)?);
+    let (ends, [own, bell]) = (Ends { side: 1, identity, peer_identity: identity, seals_second }, net::unix_pair()?);
+    let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(own.get())?)?;
+    rights::send(drop_box, &[0], [file.get(), bell.get()])?;
+    Ok(Delivery { lane: Box::new(lane), drop_box: identity, bell: mark(bell.get())? })
+}

@@ -1,0 +1,55 @@
+//! The names and messages of a rendezvous in the shared folder.
+
+use std::net::{IpAddr, SocketAddr};
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::VERSION;
+
+/// How many clients with one port can be in the shared folder at once.
+pub const ENTRIES_PER_PORT: u8 = 8;
+
+/// The name of a client's socket in the shared folder. NAT may change its address, and usually keeps its port.
+pub fn entry_name(port: u16, number: u8) -> String {
+    format!("{ENTRY_PREFIX}{VERSION}-{port}-{number}")
+}
+
+pub const ENTRY_PREFIX: &str = "lane-";
+
+/// What a server says at an entry. Its drop box comes with it.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Knock {
+    pub ring_size: U32,
+    /// The client, as the server sees it.
+    pub client: WireAddress,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct WireAddress {
+    ip: [u8; 16],
+    port: U16,
+}
+
+impl From<SocketAddr> for WireAddress {
+    fn from(address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: ip.octets(), port: address.port().into() }
+    }
+}
+
+/// What a client says on the callback: the marks of the drop box that it has got, and of the bell that it has put there.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Voucher {
+    pub drop_box: U64,
+    pub bell: U64,
+}
+
+/// The server's first byte on the bell, if the voucher was right.
+pub const VOUCHER_TAKEN: u8 = 1;

@@ -1,0 +1,146 @@
+"""Holds no end of a connection, and tries for its lane in the shared folder: folder_stranger.py ROLE FOLDER
+
+It prints "met" for each meeting with an end, and "payload" if it ever finds any. The layouts are those of src/wire.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import select
+import socket
+import struct
+import sys
+import time
+from pathlib import Path
+
+from mock_peer import HEADER_SIZE, RING_SIZE, Flags, Side
+
+CLIENT = ("10.0.0.3", 40000)
+ENTRY = f"lane-1-{CLIENT[1]}-0"
+KNOCK = struct.pack("<I16sH", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
+VOUCHER_TAKEN = b"\1"
+SO_COOKIE = 57
+
+
+def say(word):
+    print(word, flush=True)
+
+
+def mark(end):
+    return struct.unpack("<Q", end.getsockopt(socket.SOL_SOCKET, SO_COOKIE, 8))[0] ^ os.fstat(end.fileno()).st_ino << 32
+
+
+def listen(path):
+    listener = socket.create_server(str(path), family=socket.AF_UNIX)
+    path.chmod(0o666)
+    return listener
+
+
+def take_knock(listener):
+    """Gives a server's knock and its drop box."""
+    knock, [box], _, _ = socket.recv_fds(listener.accept()[0], 64, 1)
+    say("met")
+    return knock, socket.socket(fileno=box)
+
+
+def knock_at(folder, knock, box):
+    line = socket.socket(socket.AF_UNIX)
+    while line.connect_ex(str(folder / ENTRY)):
+        time.sleep(0.002)
+    socket.send_fds(line, [knock], [box.fileno()])
+    return line
+
+
+def collect(folder, knock):
+    """Gives the memory file and the bell that a client hands out."""
+    own, box = socket.socketpair()
+    with knock_at(folder, knock, box), box:
+        own.settimeout(1)
+        _, [file, bell], _, _ = socket.recv_fds(own, 1, 2)
+    return file, socket.socket(fileno=bell)
+
+
+def claim_all(file, bell, side):
+    """Says whatever would bring the other end to seal and send, and watches the rings."""
+    memory = mmap.mmap(file, 0)
+    sides = (Side * 2).from_buffer(memory)
+    for _ in range(100):
+        sides[side].tcp_written = sides[1 - side].tcp_written
+        sides[side].flags |= Flags.PAUSED | Flags.DRAINED | Flags.SEALED | Flags.LIVE
+        with contextlib.suppress(OSError):
+            bell.send(b"\0")
+        time.sleep(0.002)
+    if any(memory[HEADER_SIZE:]):
+        say("payload")
+
+
+def server(folder):
+    file, bell = collect(folder, KNOCK)
+    say("met")
+    bell.send(VOUCHER_TAKEN)
+    claim_all(file, bell, 0)
+
+
+def client(listener, port=None):
+    _, box = take_knock(listener)
+    file, (own, bell) = os.memfd_create("stranger", os.MFD_ALLOW_SEALING), socket.socketpair()
+    os.ftruncate(file, HEADER_SIZE + 2 * RING_SIZE)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    socket.send_fds(box, [b"\0"], [file, bell.fileno()])
+    if port:
+        port.accept()[0].send(struct.pack("<QQ", mark(box), mark(bell)))
+    claim_all(file, own, 1)
+
+
+def client_with_port(listener):
+    """It also tries to listen where the callback goes."""
+    with socket.socket() as port:
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            port.setsockopt(socket.SOL_SOCKET, option, 1)
+        select.select([listener], [], [])
+        try:
+            port.bind(CLIENT)
+            port.listen()
+        except OSError:
+            return client(listener)
+        return client(listener, port)
+
+
+def relay(listener, folder):
+    """Passes the server's own drop box on, and keeps a copy."""
+    knock, box = take_knock(listener)
+    with knock_at(folder, knock, box):
+        box.settimeout(1)
+        if box.recv(1):
+            say("payload")
+
+
+def swapper(listener, folder):
+    """Gets the client's lane by a drop box of its own, and gives that to the server too."""
+    knock, box = take_knock(listener)
+    file, bell = collect(folder, knock)
+    socket.send_fds(box, [b"\0"], [file, bell.fileno()])
+    time.sleep(0.2)
+    if any(mmap.mmap(file, 0)[HEADER_SIZE:]):
+        say("payload")
+
+
+def main(role, folder):
+    (folder / "other").mkdir()
+    place = folder if role.startswith("client") else folder / "other"
+    listener = listen(place / ENTRY)
+    roles = {
+        "server": lambda: server(folder),
+        "client": lambda: client(listener),
+        "client-with-port": lambda: client_with_port(listener),
+        "relay": lambda: relay(listener, folder),
+        "swapper": lambda: swapper(listener, folder),
+    }
+    say("ready")
+    while True:
+        with contextlib.suppress(OSError, ValueError):
+            roles[role]()
+
+
+main(sys.argv[1], Path(sys.argv[2]))
