@@ -44,11 +44,12 @@ class Side:
     path: Path = Path.OFF_TCP
     measure: Measure | None = None  # In place of the row's, where that tool cannot use this path.
     target: str = ""
+    bed: str | None = None  # In place of the row's.
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str  # It starts with the lane, with "sdp" for zero copy on rdma, or with "card" and the model's profile.
+    name: str  # It starts with the bed, with "sdp" for zero copy on rdma, or with "card" and the model's profile.
     title: str
     unit: Unit
     measure: Measure
@@ -58,4 +59,4 @@ class Row:
     @property
     def bed(self) -> str:
         kind, second, *_ = self.name.split("-")
-        return {"shm": "shm", "card": second}.get(kind, "rdma")
+        return {"shm": "shm", "bridge": "bridge", "card": second}.get(kind, "rdma")

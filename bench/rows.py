@@ -6,7 +6,7 @@ from functools import partial
 from harness import KIB, MIB, Mode
 from harness.workloads import iperf3, netpipe
 
-from . import card, costs, sdp, speeds
+from . import apps, card, costs, sdp, speeds
 from .model import Better, Measure, Path, Row, Side, Unit
 
 TIME = Unit("µs", Better.LESS)
@@ -56,6 +56,11 @@ def verbs(test: str, size: int, target: str = "") -> Side:
 
 def shm(name: str, title: str, unit: Unit, measure: Measure, *peers: Side, ours: Side = DEFAULT) -> Row:
     return Row(f"shm-{name}", title, unit, measure, ours, peers)
+
+
+def between_containers(name: str, title: str, unit: Unit, measure: Measure) -> Row:
+    within = replace(DEFAULT, name="one namespace", bed="shm", target="0.9x")
+    return Row(f"bridge-{name}", title, unit, measure, DEFAULT, (tcp(), within))
 
 
 def rdma(name: str, title: str, unit: Unit, measure: Measure, *peers: Side) -> Row:
@@ -147,6 +152,19 @@ SHM_ROWS = [
     shm("burst", "10,000 connects at once", TIME, costs.connect_burst, tcp("0.77x"), ours=UNCONNECTED),
 ]
 
+BRIDGE_ROWS = [
+    between_containers("sockperf", "64 B round trip, median", TIME, median),
+    between_containers("redis-1", "GET, 1 client", RATE, partial(speeds.redis_get, clients=1)),
+    between_containers("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50)),
+]
+
+APP_ROWS = [
+    shm("app-pgbench", "selects, 4 clients", RATE, apps.pgbench, tcp("1.5x")),
+    shm("app-mariadb", "point selects, 4 clients", RATE, apps.sysbench, tcp("1.5x")),
+    shm("app-node", "1 KiB answers, 16 clients", RATE, apps.node, tcp("1.5x")),
+    shm("app-grpc", "1 KiB echoes in Python", RATE, apps.grpc, tcp("1.5x")),
+]
+
 COST_ROWS = [
     *(shm(f"cost-{call}", f"instructions, 64 B {call}", ADDED_COUNT,
           partial(costs.instructions, channel="socket", call=call), tcp("+300"), ours=EAGER)
@@ -194,4 +212,4 @@ SDP_ROWS = [
 ]
 # fmt: on
 
-ROWS = SHM_ROWS + COST_ROWS + RDMA_ROWS + SDP_ROWS + card_rows("mlx5") + card_rows("bnxt_re")
+ROWS = SHM_ROWS + BRIDGE_ROWS + APP_ROWS + COST_ROWS + RDMA_ROWS + SDP_ROWS + card_rows("mlx5") + card_rows("bnxt_re")

@@ -15,7 +15,7 @@ class RunFailed(Exception):
 
 
 def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> Result:
-    with open_bed(row.bed, lab, stage, card_settings={"CARD_SKIP_LARGE": "1"}) as bed:
+    with open_bed(side.bed or row.bed, lab, stage, card_settings={"CARD_SKIP_LARGE": "1"}) as bed:
         # A report is no default setting, and costs a write to a file for each connection.
         bed.server.writes_report = bed.client.writes_report = False
         try:

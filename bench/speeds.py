@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from harness import KIB, Bed, Mode
+from harness import KIB, Bed, Mode, Process
 from harness.servers import start_nginx, start_redis, wrk
 from harness.workloads import Result, number_after, qperf, sockperf_output
 
@@ -84,11 +84,16 @@ def nginx(bed: Bed, mode: Mode, options: str = "") -> Result:
     """The value is requests a second."""
     bed.server.random_file("file", SMALL_FILE)
     start_nginx(bed, mode=mode, workers=1)
-    output = wrk(bed, f"--connections 16 --duration 2s {options}", mode).wait().stdout
+    return wrk_result(wrk(bed, f"--connections 16 --duration 2s {options}", mode), SMALL_FILE)
+
+
+def wrk_result(load: Process, size: int) -> Result:
+    """For 16 connections that fetch `size` bytes each time."""
+    output = load.wait().stdout
     if "Socket errors" in output or "Non-2xx" in output:
         raise AssertionError("some requests failed")
     requests = int(number_after(r"\n +(?=\d+ requests in)", output))
-    return Result(number_after("Requests/sec:", output), requests * SMALL_FILE, 17)
+    return Result(number_after("Requests/sec:", output), requests * size, 17)
 
 
 def zeromq(bed: Bed, mode: Mode, unix: bool = False) -> Result:

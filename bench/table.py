@@ -7,7 +7,7 @@ from harness.workloads import Result
 from .model import Better, CountedResult, Row, Side, Unit
 from .runner import Figures
 
-COLUMNS = {"Row": 21, "Measure": 25, "Path": 11, "Result": 45, "Sidelane is": 11, "Target": 6}
+COLUMNS = {"Row": 21, "Measure": 25, "Path": 13, "Result": 45, "Sidelane is": 11, "Target": 6}
 
 
 def cells(*texts: str) -> str:
