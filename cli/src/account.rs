@@ -11,6 +11,7 @@ pub struct Account {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub lane: String,
+    pub fabric: Option<String>,
     pub reason: Option<String>,
     pub sent: Bytes,
     pub received: Bytes,

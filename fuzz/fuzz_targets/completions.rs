@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
-use sidelane_core::device::{Access, BATCH, Completion, Device, Grant, Keys, Monitored, Region, WorkRequest};
+use sidelane_core::device::{Access, BATCH, Completion, Device, Fabric, Grant, Keys, Monitored, Region, WorkRequest};
 use sidelane_core::lane::Lane;
 use sidelane_core::lane::rdma::{Introduction, Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
 use sidelane_core::sys::clock::Instant;
@@ -21,7 +21,7 @@ use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
 const GRANT: Grant =
-    Grant { sends: 72, receives: 24, extra_receives: ROOM_FOR_LANDINGS, inline: 0, is_software: false };
+    Grant { fabric: Fabric::InfiniBand, sends: 72, receives: 24, extra_receives: ROOM_FOR_LANDINGS, inline: 0, is_software: false };
 
 /// Numbers are short, so that the fuzzer finds the right ones as well as the wrong.
 #[derive(Arbitrary, Debug)]
@@ -275,7 +275,7 @@ impl Peer for Scripted {
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
         let mut capabilities = Capabilities::TAKES_OFFERS | Capabilities::HEEDS_NOTICE;
         capabilities.set(Capabilities::FILLS_LANDINGS | Capabilities::OPENS_LANDINGS, variant & 2 != 0);
-        let peer = Introduction { ring, queue_pair: process::effective_uid(), capabilities };
+        let peer = Introduction { ring, number: process::effective_uid(), capabilities };
         let shape = Shape { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
         let kit = Kit::new(Parts::new(Card(self.clone()), shape, options.locked_memory).unwrap(), drop);
         Unconnected::new(kit, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
@@ -324,7 +324,7 @@ impl Peer for Scripted {
                 let state = &mut *self.state();
                 state.completions.extend(state.signalled.drain(..).map(|id| Completion::Sent { id }));
             }
-            Move::Unexpected => self.state().completions.push_back(Completion::Unexpected),
+            Move::Unexpected => self.state().completions.push_back(Completion::Bare),
             Move::Fail => self.state().completions.push_back(Completion::Failed),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
+use sidelane_core::device::Fabric;
 use sidelane_core::lane::{Kind, Lane, Traits, WakeFor, rdma, shm};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::fd::Fd;
@@ -52,7 +53,7 @@ impl Peer for Scripted {
 
     fn connect(&mut self, variant: u8) -> Box<dyn Lane> {
         *self = Self::default();
-        self.state().kind = Some(if variant.is_multiple_of(2) { &shm::KIND } else { &rdma::KIND });
+        self.state().kind = Some(if variant.is_multiple_of(2) { &shm::KIND } else { rdma::kind(Fabric::Roce) });
         Box::new(self.clone())
     }
 
@@ -93,7 +94,7 @@ impl Peer for Scripted {
             }
             Move::Payload(len) => state.unread = RING_SIZE.min(state.unread + usize::from(len)),
             Move::Fail { is_broken } => state.fault |= if is_broken { Flags::BROKEN } else { Flags::DOWN },
-            Move::Delay(is_delayed) => state.is_delayed = is_delayed && state.kind == Some(&rdma::KIND),
+            Move::Delay(is_delayed) => state.is_delayed = is_delayed && state.kind != Some(&shm::KIND),
         }
     }
 }

@@ -104,7 +104,8 @@ impl Connection {
         let (Endpoints { local, peer, .. }, (sent, received)) = (self.endpoints()?, self.stream.counts());
         let (lane, reason, cache) = (self.lane_name(), self.stream.reason(), self.stream.cache_counts());
         let (pid, program) = (setup::pid(), setup::program());
-        Some(report::Line { pid, program, local, peer, lane, reason, sent, received, cache })
+        let fabric = self.stream.best_lane().and_then(|kind| kind.fabric);
+        Some(report::Line { pid, program, local, peer, lane, fabric, reason, sent, received, cache })
     }
 
     /// Writes the report line, once.

@@ -16,10 +16,34 @@ pub const BATCH: usize = 8;
 /// The most requests in one [`Device::post`].
 pub const LONGEST_CHAIN: usize = 32;
 
+/// The kind of network under a device. Verbs has no flags for what follows from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fabric {
+    InfiniBand,
+    Roce,
+    Iwarp,
+}
+
+impl Fabric {
+    /// Whether its devices share no more than plain writes, sends and reads, and may complete a request that has not
+    /// arrived. None of them notices a dead link in good time.
+    #[inline]
+    pub const fn is_plain(self) -> bool {
+        matches!(self, Self::Iwarp)
+    }
+
+    /// The most places in the send queue that one of the lane's requests takes.
+    #[inline]
+    pub const fn places_per_request(self) -> u32 {
+        if self.is_plain() { 3 } else { 1 }
+    }
+}
+
 /// What the device has really given, which can differ from what it was asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Grant {
-    /// How many requests the send queue holds.
+    pub fabric: Fabric,
+    /// How many of the lane's requests the send queue holds.
     pub sends: u32,
     /// How many receives the lane keeps posted.
     pub receives: u32,
@@ -41,6 +65,8 @@ pub enum Access {
     Windows,
     /// The peer may write to it.
     RemoteWrite,
+    /// The peer may also read it.
+    Remote,
 }
 
 /// Names registered memory to this end's device, and to the peer's.
@@ -62,6 +88,8 @@ pub struct WorkRequest {
     pub remote: Option<(u64, u32)>,
     /// A request with immediate data uses up one of the peer's receives.
     pub immediate: Option<u32>,
+    /// It reads from the peer, whose device answers once all earlier requests have arrived.
+    pub is_read: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,8 +106,8 @@ pub enum Completion {
         len: u32,
         immediate: u32,
     },
-    /// Something arrived without immediate data.
-    Unexpected,
+    /// A send arrived without immediate data.
+    Bare,
     Failed,
 }
 
@@ -105,7 +133,7 @@ pub trait Device: Send + 'static {
     type Monitored: Monitored;
 
     fn grant(&self) -> Grant;
-    /// The queue pair's number, by which the peer's device knows this end.
+    /// The number by which the peer's device knows this end.
     fn number(&self) -> u32;
     fn now(&self) -> Instant;
 

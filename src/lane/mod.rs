@@ -20,6 +20,10 @@ use crate::wire::{Flags, Parting, Status};
 pub struct Kind {
     /// For people: logs and reports give it.
     pub name: &'static str,
+    /// The kind of network, for people too.
+    pub fabric: Option<&'static str>,
+    /// Whether a dead link shows only in calls of [`Lane::confirm`].
+    pub fails_silently: bool,
     /// Whether a written byte reaches the peer even if this process dies at once.
     pub is_immediate: bool,
     pub has_zcopy: bool,
@@ -157,6 +161,11 @@ pub trait Lane: Send {
     /// Whether all that was written and published has reached the peer. If not, the bell rings when it has.
     fn confirm(&mut self) -> bool {
         true
+    }
+
+    /// Whether the lane is timing an answer, which goes on only while [`Lane::confirm`] is called now and then.
+    fn awaits_answer(&self) -> bool {
+        false
     }
 
     /// Whether the lane has something to send once the peer allows, so that someone must answer its bell.

@@ -14,6 +14,8 @@ pub struct Line<'a> {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub lane: &'static str,
+    /// The kind of network under an rdma lane.
+    pub fabric: Option<&'static str>,
     pub reason: Option<Reason>,
     pub sent: Counts,
     pub received: Counts,
@@ -39,6 +41,8 @@ impl Display for Line<'_> {
         for (name, Counts { tcp, bcopy, zcopy }) in [("sent", self.sent), ("received", self.received)] {
             write!(out, r#","{name}":{{"tcp":{tcp},"bcopy":{bcopy},"zcopy":{zcopy}}}"#)?;
         }
-        write!(out, r#","cache":{{"hits":{},"misses":{}}}}}"#, self.cache.0, self.cache.1)
+        write!(out, r#","cache":{{"hits":{},"misses":{}}}"#, self.cache.0, self.cache.1)?;
+        self.fabric.map_or(Ok(()), |fabric| write!(out, r#","fabric":"{fabric}""#))?;
+        out.write_char('}')
     }
 }

@@ -149,7 +149,7 @@ fn write_row(handle: Handle, out: &mut Vec<u8>) {
         let mut line = connection.report_line().filter(|_| connection.is_connected())?;
         let (is_owner, queues) = (connection.is_ours(), connection.queues());
         if !(is_owner && connection.stream().is_live()) {
-            line.lane = "tcp";
+            (line.lane, line.fabric) = ("tcp", None);
             line.reason = line.reason.or((!is_owner).then_some(Reason::Forked));
         }
         Some((line, is_owner, queues))

@@ -82,6 +82,8 @@ struct Seeker {
     order: Order,
     attempt: Option<Box<dyn Rendezvous>>,
     watched: [Option<Fd>; 2],
+    /// The attempt's own deadline, which is among the retries.
+    deadline: Option<Instant>,
     /// When it first found its client in the folder.
     yields_since: Option<Instant>,
     /// Whether another holder was in the way of the last try.
@@ -204,6 +206,7 @@ impl Searches {
                     order,
                     attempt: None,
                     watched,
+                    deadline: None,
                     yields_since: None,
                     has_yielded: false,
                     pause,
@@ -245,6 +248,7 @@ impl Searches {
         let Some(mut seeker) = self.open.remove(&index) else { return };
         // A descriptor may become a lane's, so it leaves the set before it can change hands.
         std::mem::take(&mut seeker.watched).into_iter().flatten().for_each(|fd| poller.unwatch(fd));
+        seeker.deadline.take().into_iter().for_each(|deadline| _ = self.retries.remove(&(deadline, index)));
         let outcome = seeker.step();
         if let Some(reason) = seeker.attempt.as_ref().and_then(|attempt| attempt.trouble()) {
             seeker.note_trouble(reason);
@@ -268,6 +272,8 @@ impl Searches {
             }
             Outcome::Waiting => {
                 seeker.watched = seeker.attempt.as_ref().map(|attempt| attempt.fds()).unwrap_or_default();
+                seeker.deadline = seeker.attempt.as_ref().and_then(|attempt| attempt.deadline());
+                self.retries.extend(seeker.deadline.map(|deadline| (deadline, index)));
                 match seeker.watched.into_iter().flatten().try_for_each(|fd| poller.watch(fd, index)) {
                     Ok(()) => return drop(self.open.insert(index, seeker)),
                     Err(_) => Err(Reason::NoResources),

@@ -269,6 +269,9 @@ impl Stream {
                 break;
             }
         }
+        if self.lane.as_ref().is_some_and(|lane| lane.awaits_answer()) {
+            self.start_link_check(kernel);
+        }
     }
 
     /// Call this when the bell's descriptor is readable, and then wake all others who wait for it.

@@ -80,15 +80,24 @@ impl Stream {
 
     pub(super) fn stall_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         if let Some((_, sent)) = self.stall.link.take_if(|link| now >= link.0)
-            && self.is_live()
-            // A dead link fails any request, so only the last before a silence needs a packet to confirm it.
-            && (sent != self.totals.sent.on_lane() || self.lane.as_mut().is_some_and(|lane| !lane.confirm()))
+            && self.is_link_in_doubt(sent)
         {
             self.start_link_check(kernel);
         }
         if let Some(full) = self.stall.full.take_if(|full| now >= full.next_check).filter(|_| self.is_live()) {
             self.check_full_ring(kernel, full, now);
         }
+    }
+
+    /// `sent` is what had been sent at the last look.
+    fn is_link_in_doubt(&mut self, sent: u64) -> bool {
+        let (is_live, is_busy) = (self.is_live(), self.is_live() && sent != self.totals.sent.on_lane());
+        let Some(lane) = &mut self.lane else { return false };
+        if lane.traits().kind.fails_silently {
+            return !lane.confirm() || is_busy;
+        }
+        // A dead link fails any request, so only the last before a silence needs a packet to confirm it.
+        is_busy || (is_live && !lane.confirm())
     }
 
     fn check_full_ring(&mut self, kernel: &mut dyn Kernel, full: FullRing, now: Instant) {

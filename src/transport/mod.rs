@@ -14,6 +14,7 @@ use crate::config::{LaneChoice, Settings};
 use crate::lane::Lane;
 use crate::link::Link;
 use crate::rules::Role;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::wire::Reason;
 
@@ -86,6 +87,10 @@ pub trait Rendezvous: Send {
     fn step(&mut self) -> Outcome;
     /// The descriptors to wait on.
     fn fds(&self) -> [Option<Fd>; 2];
+    /// When to step again, though none of them is readable.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
     /// What has stood in the way so far, if that says more than that nobody has answered.
     fn trouble(&self) -> Option<Reason> {
         None

@@ -3,6 +3,7 @@
 pub mod atomic;
 pub mod folder;
 pub mod inspect;
+pub mod iwarp;
 pub mod rdma;
 mod reason;
 mod record;

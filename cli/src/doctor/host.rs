@@ -76,7 +76,6 @@ fn check_rdma(findings: &mut Findings, ports: &[Port], is_required: bool) {
     for Port { device, number, state, rate, kind, link_layer, .. } in ports {
         let text = format!("{device} port {number}: {kind}, link layer {link_layer}, {state}, {rate}");
         let cure = match state.as_str() {
-            _ if *kind == "iWARP" => "The rdma lane does not run on iWARP. Switch the adapter to RoCE if it has both.",
             "ACTIVE" => {
                 findings.ok("device", text);
                 continue;

@@ -8,29 +8,33 @@ use super::survey::Row;
 use crate::account::{Bytes, Cache};
 
 const UNKNOWN: &str = "-";
-const HEADINGS: [&str; 14] = [
+const HEADINGS: [&str; 15] = [
     "PID", "PROGRAM", "LOCAL", "PEER", "LANE", "REASON", "TCP", "BCOPY", "ZCOPY", "RECV-Q", "SEND-Q", "CACHE",
-    "SENT/S", "RECV/S",
+    "SENT/S", "RECV/S", "FABRIC",
 ];
-/// The columns from this one on hold numbers.
+/// The columns before this one are aligned to the left.
 const FIRST_NUMBER: usize = 6;
 
 pub fn table(rows: &[&Row], with_rates: bool) -> String {
     let lines: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(rows.iter().map(|row| cells(row))).collect();
-    let columns = HEADINGS.len() - if with_rates { 0 } else { 2 };
-    let widths: Vec<_> =
-        (0..columns).map(|column| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)).collect();
-    let pad = |(column, (cell, &width)): (usize, (&String, &usize))| match column < FIRST_NUMBER {
+    let is_shown = |&column: &usize| match HEADINGS[column] {
+        "SENT/S" | "RECV/S" => with_rates,
+        "FABRIC" => rows.iter().any(|row| row.fabric.is_some()),
+        _ => true,
+    };
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    let columns: Vec<_> = (0..HEADINGS.len()).filter(is_shown).map(|column| (column, width(column))).collect();
+    let pad = |cell: &str, column, width| match column < FIRST_NUMBER {
         true => format!("{cell:<width$}"),
         false => format!("{cell:>width$}"),
     };
-    lines
-        .iter()
-        .map(|line| line.iter().zip(&widths).enumerate().map(pad).collect::<Vec<_>>().join("  ") + "\n")
-        .collect()
+    let join = |line: &[String; 15]| {
+        columns.iter().map(|&(column, width)| pad(&line[column], column, width)).collect::<Vec<_>>().join("  ") + "\n"
+    };
+    lines.iter().map(join).collect()
 }
 
-fn cells(row: &Row) -> [String; 14] {
+fn cells(row: &Row) -> [String; 15] {
     /// A program's name can be as long as it likes, and would widen every line.
     const LONGEST_TEXT: usize = 40;
     let text = |text: &str| Printable(text.chars().take(LONGEST_TEXT).collect::<String>()).to_string();
@@ -55,6 +59,7 @@ fn cells(row: &Row) -> [String; 14] {
         cache.map_or(UNKNOWN.to_owned(), |Cache { hits, misses }| format!("{hits}/{}", hits.saturating_add(misses))),
         size(row.sent_per_second),
         size(row.received_per_second),
+        text(row.fabric.as_deref().unwrap_or(UNKNOWN)),
     ]
 }
 
@@ -93,7 +98,8 @@ pub fn prometheus(rows: &[&Row]) -> String {
                 &format!("sidelane_connection_{name}{{{connection}{labels}}} {value}\n");
         };
         let reason = label(row.reason.as_deref().unwrap_or_default());
-        add("info", &format!(r#",lane="{}",reason="{reason}""#, label(&row.lane)), 1);
+        let fabric = row.fabric.as_ref().map(|fabric| format!(r#",fabric="{}""#, label(fabric))).unwrap_or_default();
+        add("info", &format!(r#",lane="{}",reason="{reason}"{fabric}"#, label(&row.lane)), 1);
         for (direction, bytes) in [("sent", row.sent), ("received", row.received)] {
             for (path, count) in bytes.into_iter().flat_map(Bytes::by_path) {
                 add("bytes", &format!(r#",direction="{direction}",path="{path}""#), count);

@@ -24,6 +24,8 @@ pub struct Row {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub lane: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<String>,
     pub reason: Option<String>,
     pub sent: Option<Bytes>,
     pub received: Option<Bytes>,
@@ -145,6 +147,7 @@ impl Row {
             local: socket.local,
             peer: socket.peer,
             lane: "tcp".to_owned(),
+            fabric: None,
             reason: None,
             sent: None,
             received: None,
@@ -159,9 +162,10 @@ impl Row {
     }
 
     fn take_over(&mut self, answer: Answer) {
-        let Account { program, lane, reason, sent, received, cache, .. } = answer.report;
+        let Account { program, lane, fabric, reason, sent, received, cache, .. } = answer.report;
         self.program = program;
         self.lane = lane;
+        self.fabric = fabric;
         self.reason = reason;
         self.sent = Some(sent);
         self.received = Some(received);

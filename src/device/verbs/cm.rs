@@ -29,6 +29,8 @@ const STALE_CONNECTION: i32 = 10;
 
 /// Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
+/// How many reads may be under way on iWARP, where they confirm arrivals. cxgb4 allows no more.
+const IWARP_READS: u8 = 32;
 const RESOLVE_MILLISECONDS: i32 = 2000;
 
 /// What the other side said while connecting.
@@ -46,7 +48,8 @@ pub enum CmEvent {
     RouteTimedOut,
     Request(CmId, Greeting),
     Response(Greeting),
-    Established,
+    /// Only the dialling end of an iWARP connection has its greeting here.
+    Established(Greeting),
     NoListener,
     /// The peer still has a connection with a queue pair of this number.
     Stale,
@@ -118,7 +121,7 @@ impl EventChannel {
                     CmEvent::Request(CmId { id: (*event).id, channel: self.clone() }, greeting())
                 }
                 rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response(greeting()),
-                rdma_cm_event_type::RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established,
+                rdma_cm_event_type::RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established(greeting()),
                 _ => CmEvent::Ended,
             };
             (functions().rdma_ack_cm_event)(event);
@@ -180,13 +183,16 @@ impl CmId {
     pub(super) fn bind(&self, address: SocketAddr) -> Result<bool> {
         // SAFETY: the identifier is live, and the address is whole.
         self.call(|cm, id| unsafe { (cm.rdma_bind_addr)(id, Address::from(address).as_ptr()) })?;
-        // iWARP shares its ports with TCP, and needs a rendezvous of its own.
+        Ok(self.is_iwarp() || self.has_transport(ibv_transport_type::IBV_TRANSPORT_IB))
+    }
+
+    fn has_transport(&self, transport: ibv_transport_type::Type) -> bool {
         // SAFETY: the context that librdmacm gave it is live, and so is its device.
-        Ok(unsafe {
-            self.shared_context()
-                .as_ref()
-                .is_some_and(|it| (*it.device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB)
-        })
+        unsafe { self.shared_context().as_ref().is_some_and(|it| (*it.device).transport_type == transport) }
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.has_transport(ibv_transport_type::IBV_TRANSPORT_IWARP)
     }
 
     /// Binds an identifier that is never destroyed. The kernel's half goes with the channel.
@@ -250,32 +256,34 @@ impl CmId {
     }
 
     pub fn connect(&self, queue_pair: u32, data: &[u8]) -> Result<()> {
+        // On soft iWARP it waits for TCP's handshake. It takes none of the libraries' mutexes, so a fork need not wait too.
         // SAFETY: the identifier is live, and the data outlives the call.
-        self.call(|cm, id| unsafe { (cm.rdma_connect)(id, &mut parameters(queue_pair, data)) })
+        succeeded(unsafe { (functions().rdma_connect)(self.id, &mut self.parameters(queue_pair, data)) })
     }
 
     pub fn accept(&self, queue_pair: u32, data: &[u8]) -> Result<()> {
         // SAFETY: the identifier is live, and the data outlives the call.
-        self.call(|cm, id| unsafe { (cm.rdma_accept)(id, &mut parameters(queue_pair, data)) })
+        self.call(|cm, id| unsafe { (cm.rdma_accept)(id, &mut self.parameters(queue_pair, data)) })
     }
 
     pub fn establish(&self) -> Result<()> {
         // SAFETY: the identifier is live.
         self.call(|cm, id| unsafe { (cm.rdma_establish)(id) })
     }
-}
 
-fn parameters(queue_pair: u32, data: &[u8]) -> rdma_conn_param {
-    rdma_conn_param {
-        private_data: data.as_ptr().cast(),
-        private_data_len: data.len() as u8,
-        responder_resources: 0,
-        initiator_depth: 0,
-        flow_control: 0,
-        retry_count: RETRIES,
-        rnr_retry_count: RETRIES,
-        srq: 0,
-        qp_num: queue_pair,
+    fn parameters(&self, queue_pair: u32, data: &[u8]) -> rdma_conn_param {
+        let reads = if self.is_iwarp() { IWARP_READS } else { 0 };
+        rdma_conn_param {
+            private_data: data.as_ptr().cast(),
+            private_data_len: data.len() as u8,
+            responder_resources: reads,
+            initiator_depth: reads,
+            flow_control: 0,
+            retry_count: RETRIES,
+            rnr_retry_count: RETRIES,
+            srq: 0,
+            qp_num: queue_pair,
+        }
     }
 }
 

@@ -2,22 +2,27 @@
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
+use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBool;
-use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr};
+use rdma_sys::{ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_port_attr, ibv_transport_type};
 
 use super::library::{LIBRARY, created, functions, make_private, may_be_shared, release, succeeded};
 use super::maps;
+use crate::device::Fabric;
 use crate::sys::Result;
 use crate::sys::lock::Lock;
 use crate::sys::private::PrivateFd;
 
 const MELLANOX: u32 = 0x02c9;
-/// Soft-RoCE gives one of these, by the kernel's age.
-const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+const SOFT_IWARP: u32 = 0x62_6d74;
+/// Soft-RoCE gives one of the first two, by the kernel's age.
+const SOFTWARE_VENDORS: [u32; 3] = [0, 0xff_ffff, SOFT_IWARP];
+/// siw cannot make a queue that would be mapped at offset 0x90000. A first queue of this depth covers that offset.
+const SPACER_DEPTH: i32 = 32768;
 // From verbs.h.
 const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -27,7 +32,9 @@ const FORK_DISABLED: i32 = 0;
 pub struct Context {
     pub(super) context: *mut ibv_context,
     descriptors: Vec<PrivateFd>,
-    pub(super) is_software: bool,
+    spacer: *mut ibv_cq,
+    is_iwarp: bool,
+    pub is_software: bool,
     pub(super) may_have_windows: bool,
     pub(super) allocates_windows: OnceBool,
     /// Whether libibverbs withholds registered pages from forked children, as under RDMAV_FORK_SAFE.
@@ -42,6 +49,7 @@ unsafe impl Sync for Context {}
 
 #[derive(Clone, Copy)]
 pub struct Port {
+    pub fabric: Fabric,
     /// As `enum ibv_mtu`.
     pub mtu: u8,
     /// Whether the administrator has chosen a lossless class of traffic for it, as RoCE cards need.
@@ -57,7 +65,7 @@ static FEARING_FORK: AtomicU32 = AtomicU32::new(0);
 pub(super) fn forget_in_child() {
     let inherited = std::mem::take(&mut *CONTEXTS.lock());
     FEARING_FORK.store(0, Relaxed);
-    // A child inherits Soft-RoCE's queues, and they keep the device from being removed. A program's own look the same.
+    // A child inherits a software device's queues, and they keep the device from being removed. A program's own look the same.
     if !may_be_shared() && inherited.iter().filter_map(|known| known.1.upgrade()).any(|open| open.is_software) {
         for queue in maps::device_mappings() {
             // SAFETY: only the parent's lanes know of it, and the child neither uses nor destroys those.
@@ -96,6 +104,9 @@ impl Context {
         let mut open = Self {
             context,
             descriptors: Vec::new(),
+            spacer: null_mut(),
+            // SAFETY: the caller's promise.
+            is_iwarp: unsafe { (*device).transport_type } == ibv_transport_type::IBV_TRANSPORT_IWARP,
             is_software: false,
             may_have_windows: false,
             allocates_windows: OnceBool::new(),
@@ -121,11 +132,16 @@ impl Context {
         // SAFETY: the context is open, and the result is writable.
         succeeded(unsafe { (functions().ibv_query_device)(self.context, &mut device) })?;
         self.is_software = SOFTWARE_VENDORS.contains(&device.vendor_id);
+        if device.vendor_id == SOFT_IWARP {
+            // SAFETY: the context is open.
+            self.spacer =
+                created(unsafe { (functions().ibv_create_cq)(self.context, SPACER_DEPTH, null_mut(), null_mut(), 0) })?;
+        }
         self.may_have_windows =
-            device.device_cap_flags & TYPE_2_WINDOWS != 0 && binds_safely(device.vendor_id, release);
+            !self.is_iwarp && device.device_cap_flags & TYPE_2_WINDOWS != 0 && binds_safely(device.vendor_id, release);
         // SAFETY: no arguments.
         let kernel_copies = functions().ibv_is_fork_initialized.is_some_and(|ask| unsafe { ask() } != FORK_DISABLED);
-        // Soft-RoCE's queues are shared mappings.
+        // A software device's queues are shared mappings.
         self.fears_fork = !(kernel_copies || self.withholds_pages || self.is_software);
         FEARING_FORK.fetch_add(self.fears_fork.into(), Relaxed);
         Ok(())
@@ -136,16 +152,22 @@ impl Context {
         let mut port: ibv_port_attr = unsafe { std::mem::zeroed() };
         // SAFETY: the context is open, and the result is writable.
         succeeded(unsafe { (functions().ibv_query_port)(self.context, number, &mut port) })?;
-        Ok(Port {
-            mtu: port.active_mtu as u8,
-            needs_own_class: port.link_layer == LINK_LAYER_ETHERNET && !self.is_software,
-        })
+        let fabric = match port.link_layer {
+            _ if self.is_iwarp => Fabric::Iwarp,
+            LINK_LAYER_ETHERNET => Fabric::Roce,
+            _ => Fabric::InfiniBand,
+        };
+        Ok(Port { fabric, mtu: port.active_mtu as u8, needs_own_class: fabric == Fabric::Roce && !self.is_software })
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         let _library = LIBRARY.lock();
+        if !self.spacer.is_null() {
+            // SAFETY: the queue is live, and has no queue pair.
+            unsafe { (functions().ibv_destroy_cq)(self.spacer) };
+        }
         for descriptor in &self.descriptors {
             descriptor.disown();
         }

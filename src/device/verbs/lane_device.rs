@@ -36,6 +36,10 @@ struct Attachment {
     /// An epoll set that holds the completion channel. A lane's bell joins other sets, and leaves them all only by being
     /// closed, which the channel is not.
     bell: PrivateFd,
+    /// How the peer knows this end.
+    number: u32,
+    /// Keeps the host's TCP off the port that an iWARP card uses.
+    _port: Option<PrivateFd>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,8 +79,21 @@ impl Verbs {
     pub fn attach(&mut self, id: CmId) -> Result<()> {
         let bell = epoll::create()?;
         epoll::add(bell.get(), self.pair.bell(), EpollFlags::IN, 0)?;
-        self.attachment = Some(Attachment { id, bell });
+        self.attachment = Some(Attachment { id, bell, number: self.pair.number(), _port: None });
         Ok(())
+    }
+
+    pub fn queue_pair(&self) -> u32 {
+        self.pair.number()
+    }
+
+    /// For an iWARP connection, whose peer knows this end by `number`. The kernel itself makes the queue pair ready.
+    pub fn activate_iwarp(&mut self, number: u32, port: PrivateFd) {
+        self.state.set(State::Active);
+        if let Some(attachment) = &mut self.attachment {
+            attachment.number = number;
+            attachment._port = Some(port);
+        }
     }
 
     /// Ends its connection, and keeps the queue pair.
@@ -94,10 +111,10 @@ impl Verbs {
         self.stale_tries.set(0);
     }
 
-    /// A peer soon forgets an old connection, unless its process has stopped.
+    /// A peer soon forgets an old connection, unless its process has stopped. An iWARP queue pair serves only once.
     pub fn is_reusable(&self) -> bool {
         const MOST_STALE_TRIES: u32 = 5;
-        self.stale_tries.get() < MOST_STALE_TRIES
+        self.stale_tries.get() < MOST_STALE_TRIES && !self.grant().fabric.is_plain()
     }
 
     pub fn id(&self) -> Result<&CmId> {
@@ -122,7 +139,7 @@ impl Device for Verbs {
     }
 
     fn number(&self) -> u32 {
-        self.pair.number()
+        self.attachment.as_ref().map_or(0, |attachment| attachment.number)
     }
 
     #[inline]

@@ -69,6 +69,9 @@ impl MemoryRegion {
             Access::Windows if domain.has_windows() => WRITE | ibv_access_flags::IBV_ACCESS_MW_BIND.0,
             Access::Windows => WRITE,
             Access::RemoteWrite => WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+            Access::Remote => {
+                WRITE | (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ).0
+            }
         };
         let (verbs, start) = (functions(), range.start as *mut _);
         // SAFETY: the caller's promise. The kernel checks the range.

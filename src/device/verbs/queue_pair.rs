@@ -47,10 +47,11 @@ impl QueuePair {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let (verbs, context) = (functions(), domain.device.context);
         grant.is_software = domain.device.is_software;
-        if grant.is_software {
+        if grant.is_software || grant.fabric.is_plain() {
             grant.extra_receives = 0;
         }
-        let (sends, receives) = (grant.sends, grant.receives + grant.extra_receives);
+        let places = grant.fabric.places_per_request();
+        let (sends, receives) = (grant.sends * places, grant.receives + grant.extra_receives);
         let mut pair =
             Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
@@ -70,7 +71,7 @@ impl QueuePair {
             ))?;
         }
         // No call tells a device's inline limit. Some refuse a larger request, and others lower it.
-        for inline in [grant.inline, 96, 48, 32, 0].into_iter().filter(|&inline| inline <= grant.inline) {
+        for inline in [grant.inline, 96, 80, 48, 32, 0].into_iter().filter(|&inline| inline <= grant.inline) {
             // SAFETY: all zeroes is a valid `ibv_qp_init_attr`.
             let mut wanted: ibv_qp_init_attr = unsafe { std::mem::zeroed() };
             wanted.send_cq = pair.cq;
@@ -85,7 +86,7 @@ impl QueuePair {
             pair.qp = unsafe { (verbs.ibv_create_qp)(domain.pd, &mut wanted) };
             if !pair.qp.is_null() {
                 pair.grant.inline = inline.min(wanted.cap.max_inline_data);
-                pair.grant.sends = sends.min(wanted.cap.max_send_wr);
+                pair.grant.sends = sends.min(wanted.cap.max_send_wr) / places;
                 return Ok(pair);
             }
         }
@@ -123,6 +124,11 @@ impl QueuePair {
         // On RoCE, rdma_cm takes it from the dialling end alone.
         attributes.path_mtu = mtu.map_or(attributes.path_mtu, |mtu| attributes.path_mtu.min(mtu.into()));
         attributes.qp_access_flags &= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+        if self.grant.fabric.is_plain() {
+            // The peer can read only the ring that it writes itself.
+            attributes.qp_access_flags =
+                (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ).0;
+        }
         // SAFETY: the queue pair is live.
         succeeded(unsafe { (functions().ibv_modify_qp)(self.qp, &mut attributes, mask) })
     }
@@ -166,9 +172,11 @@ impl QueuePair {
             work.next = next;
             work.num_sge = i32::from(request.len != 0);
             work.opcode = match (request.remote, request.immediate) {
+                _ if request.is_read => ibv_wr_opcode::IBV_WR_RDMA_READ,
                 (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
                 (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-                (None, _) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+                (None, Some(_)) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+                (None, None) => ibv_wr_opcode::IBV_WR_SEND,
             };
             work.imm_data_invalidated_rkey_union.imm_data = request.immediate.unwrap_or(0).to_be();
             let (address, key) = request.remote.unwrap_or_default();
@@ -177,7 +185,7 @@ impl QueuePair {
             if request.is_signalled {
                 work.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             }
-            if (1..=self.grant.inline).contains(&request.len) {
+            if (1..=self.grant.inline).contains(&request.len) && !request.is_read {
                 work.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
             }
             next = work;
@@ -286,7 +294,7 @@ fn decode(done: &ibv_wc) -> Completion {
     match done.opcode {
         _ if done.status != ibv_wc_status::IBV_WC_SUCCESS => Completion::Failed,
         opcode if opcode & ibv_wc_opcode::IBV_WC_RECV == 0 => Completion::Sent { id: done.wr_id },
-        _ if done.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Completion::Unexpected,
+        _ if done.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Completion::Bare,
         ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => Completion::Written { len, immediate },
         _ => Completion::Received { len, immediate },
     }

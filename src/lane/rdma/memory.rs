@@ -6,23 +6,31 @@ use std::ops::Range;
 
 use super::ROOM_FOR_LANDINGS;
 use super::shape::Shape;
-use crate::device::{Access, Device, Region};
+use crate::device::{Access, Device, Fabric, Region};
 use crate::lane::budget::{Charge, PINNED};
 use crate::lane::ring::Ring;
 use crate::sys::memory::{Mapping, whole_pages};
 use crate::sys::{Errno, Result};
+use crate::wire::iwarp::Envelope;
 use crate::wire::rdma::{Message, Remote};
 
 pub(super) struct Memory<D: Device> {
-    /// The only part that the peer can write to.
+    /// The peer can reach only these two.
     incoming: D::Region,
+    /// Where the answer to a read goes, with its address. An iWARP device writes that as the peer would.
+    sink: Option<(D::Region, usize)>,
     local: D::Region,
     mapping: Mapping,
     ring_size: usize,
     /// Each receive has a slot. More follow for messages to the peer, if the device cannot send them inline.
     receives: u32,
     staged: u32,
+    slot_len: usize,
     pin: Charge,
+}
+
+pub(super) fn slot_len(fabric: Fabric) -> usize {
+    if fabric.is_plain() { Envelope::LEN } else { Message::LEN }
 }
 
 impl<D: Device> Memory<D> {
@@ -33,16 +41,23 @@ impl<D: Device> Memory<D> {
         let receives = grant.receives + grant.extra_receives;
         // The peer's credit is never more than this, whatever this end's queue holds.
         let staged = if grant.inline as usize >= Message::LEN { 0 } else { grant.receives + ROOM_FOR_LANDINGS };
-        let len = 2 * ring_size + (receives + staged) as usize * Message::LEN;
-        let pinned = whole_pages(&(0..ring_size)) + whole_pages(&(ring_size..len)) + queue_bytes;
+        if grant.fabric.is_plain() && (grant.inline as usize) < Envelope::LEAST_INLINE {
+            return Err(Errno(libc::EOPNOTSUPP));
+        }
+        let slot_len = slot_len(grant.fabric);
+        let len = 2 * ring_size + (receives + staged) as usize * slot_len;
+        let sink = len..len + usize::from(grant.fabric.is_plain());
+        let sink_pages = if sink.is_empty() { 0 } else { whole_pages(&sink) };
+        let pinned = whole_pages(&(0..ring_size)) + whole_pages(&(ring_size..len)) + sink_pages + queue_bytes;
         let pin = PINNED.charge(pinned, budget).ok_or(Errno::NOMEM)?;
-        let mapping = Mapping::anonymous(len)?;
+        let mapping = Mapping::anonymous(sink.end)?;
         let [start, middle, end] = [0, ring_size, len].map(|offset| mapping.at(offset) as usize);
-        // SAFETY: the mapping outlives both regions, and is reached only through raw pointers.
-        let (incoming, local) = unsafe {
-            (device.register(start..middle, Access::RemoteWrite)?, device.register(middle..end, Access::LocalWrite)?)
-        };
-        Ok(Self { incoming, local, mapping, ring_size, receives, staged, pin })
+        // SAFETY: the mapping outlives the regions, and is reached only through raw pointers.
+        let register = |range, access| unsafe { device.register(range, access) };
+        let incoming = register(start..middle, if sink.is_empty() { Access::RemoteWrite } else { Access::Remote })?;
+        let local = register(middle..end, Access::LocalWrite)?;
+        let sink = if sink.is_empty() { None } else { Some((register(end..end + 1, Access::RemoteWrite)?, end)) };
+        Ok(Self { incoming, sink, local, mapping, ring_size, receives, staged, slot_len, pin })
     }
 
     /// A peer can claim to have written where it has not, and the program would then read what lies there.
@@ -50,7 +65,7 @@ impl<D: Device> Memory<D> {
         // SAFETY: both parts lie inside the mapping, and nothing else reaches it meanwhile.
         unsafe {
             self.mapping.at(0).write_bytes(0, self.ring_size);
-            self.mapping.at(2 * self.ring_size).write_bytes(0, self.receives as usize * Message::LEN);
+            self.mapping.at(2 * self.ring_size).write_bytes(0, self.receives as usize * self.slot_len);
         }
     }
 
@@ -80,9 +95,14 @@ impl<D: Device> Memory<D> {
         self.local.keys().local
     }
 
+    /// The address and the key of one byte that is of no use to anyone.
+    pub fn sink(&self) -> (usize, u32) {
+        self.sink.as_ref().map_or((0, 0), |(region, address)| (*address, region.keys().local))
+    }
+
     fn slot(&self, slot: u32) -> Range<usize> {
-        let end = self.mapping.at(2 * self.ring_size + (slot as usize + 1) * Message::LEN) as usize;
-        end - Message::LEN..end
+        let end = self.mapping.at(2 * self.ring_size + (slot as usize + 1) * self.slot_len) as usize;
+        end - self.slot_len..end
     }
 
     /// Posts `count` slots from `first` on, behind a landing if there is one.
@@ -109,8 +129,15 @@ impl<D: Device> Memory<D> {
     }
 
     pub fn message(&self, slot: u32) -> [u8; Message::LEN] {
+        let head = if self.slot_len == Envelope::LEN { Envelope::HEAD } else { 0 };
         // SAFETY: the slot lies inside the mapping.
-        unsafe { (self.slot(slot).start as *const [u8; Message::LEN]).read_volatile() }
+        unsafe { ((self.slot(slot).start + head) as *const [u8; Message::LEN]).read_volatile() }
+    }
+
+    pub fn envelope(&self, slot: u32) -> Envelope {
+        assert_eq!(self.slot_len, Envelope::LEN);
+        // SAFETY: the slot lies inside the mapping, and any bytes make an envelope.
+        unsafe { (self.slot(slot).start as *const Envelope).read_volatile() }
     }
 
     /// Copies the message of this number to registered memory, and gives its address. Each message spends a credit,

@@ -2,10 +2,11 @@
 //!
 //! A sender copies into its own ring, and writes the same bytes to the same place in the peer's, with immediate data.
 //! The completion tells the receiver how much came, and the immediate data returns credit. So a small message is one
-//! work request and one packet.
+//! work request and one packet. [`plain`] says the same to a device that has no immediate data.
 
 mod kit;
 mod memory;
+mod plain;
 mod post;
 mod receives;
 mod setup;
@@ -24,14 +25,25 @@ use zcopy::Destination;
 
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor, Zcopy};
-use crate::device::{BATCH, Completion, Device};
+use crate::device::{BATCH, Completion, Device, Fabric};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::wire::rdma::{Message, Turn};
 use crate::wire::{Flags, Status};
 
-pub static KIND: Kind = Kind { name: "rdma", is_immediate: false, has_zcopy: true, pins_memory: true };
+pub fn kind(fabric: Fabric) -> &'static Kind {
+    const fn on(fabric: Fabric, name: &'static str) -> Kind {
+        let (fabric, fails_silently) = (Some(name), fabric.is_plain());
+        Kind { name: "rdma", fabric, fails_silently, is_immediate: false, has_zcopy: true, pins_memory: true }
+    }
+    match fabric {
+        Fabric::InfiniBand => const { &on(Fabric::InfiniBand, "InfiniBand") },
+        Fabric::Roce => const { &on(Fabric::Roce, "RoCE") },
+        Fabric::Iwarp => const { &on(Fabric::Iwarp, "iWARP") },
+    }
+}
 
 /// On a quick link, a long copy goes in steps of this size, so that both ends' copies and the wire work at once.
 const STEP: usize = 32 << 10;
@@ -88,6 +100,9 @@ struct Rdma<D: Device> {
     is_checked: bool,
     /// Messages that wait for credit, behind the payload that was written before them.
     messages: VecDeque<Message>,
+
+    /// Since when [`Lane::confirm`] has waited with no completion, on a device that would wait for ever.
+    silent_since: Option<Instant>,
 
     peer_status: Status,
     fault: Flags,
@@ -158,6 +173,10 @@ impl<D: Device> Rdma<D> {
     }
 
     fn complete(&mut self, mut completion: Completion) -> Result<(), Violation> {
+        if self.is_plain() && !self.fault.contains(Flags::BROKEN) {
+            let Some(usual) = self.interpret(completion)? else { return Ok(()) };
+            completion = usual;
+        }
         if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion
             && let Some((_, turn)) = &mut self.turns
         {
@@ -210,7 +229,7 @@ impl<D: Device> Rdma<D> {
                     Message::Decline { id } => self.handle_refusal(id),
                 }
             }
-            Completion::Unexpected => return Err(Violation::BadMessage),
+            Completion::Bare => return Err(Violation::BadMessage),
             Completion::Failed => self.fault |= Flags::DOWN,
         }
         Ok(())
@@ -359,7 +378,14 @@ impl<D: Device> Lane for Rdma<D> {
     fn confirm(&mut self) -> bool {
         self.is_checked = false;
         self.transmit(true);
+        if self.is_plain() {
+            self.time_silence();
+        }
         !self.has_unposted() && self.requests.are_done()
+    }
+
+    fn awaits_answer(&self) -> bool {
+        self.silent_since.is_some()
     }
 
     fn is_backed_up(&self) -> bool {

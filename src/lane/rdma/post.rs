@@ -19,7 +19,7 @@ const MESSAGE_RESERVE: u32 = 2;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;
 /// The most requests that go with one doorbell, unless it is for a landing.
-const BATCH: usize = 4;
+pub(super) const BATCH: usize = 4;
 const KEPT_FOR_WINDOWS: u64 = 28;
 /// This many writes with no payload from the peer in between make a burst.
 const BURST: u32 = 4;
@@ -245,9 +245,17 @@ impl<D: Device> Rdma<D> {
         }
         // SAFETY: the ring is registered for as long as the queue pair exists, an offer is withdrawn only once its
         // writes are done, and a message is inline or in a slot.
-        if count != 0 && unsafe { self.kit.device.post(&batch[..count]) }.is_err() {
+        if count != 0 && unsafe { self.post(&batch[..count]) }.is_err() {
             self.fault |= Flags::DOWN;
         }
         message.is_some()
+    }
+
+    /// # Safety
+    /// As for [`Device::post`].
+    #[inline]
+    unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { if self.is_plain() { self.post_plainly(requests) } else { self.kit.device.post(requests) } }
     }
 }

@@ -47,7 +47,7 @@ impl Receives {
 /// Whether a device with this grant has its targets be landings, where the peer can fill them.
 pub(super) fn suits_landings(grant: Grant) -> bool {
     // A repeated request would use up a receive, and so shift the sender's fill past its landing.
-    grant.extra_receives >= ROOM_FOR_LANDINGS && !grant.is_software
+    grant.extra_receives >= ROOM_FOR_LANDINGS && !grant.is_software && !grant.fabric.is_plain()
 }
 
 impl<D: Device> Rdma<D> {

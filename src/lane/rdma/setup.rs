@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::kit::Kit;
 use super::receives::{Receives, suits_landings};
 use super::zcopy::{self, Transfers};
-use super::{KIND, Rdma, post};
+use super::{Rdma, kind, post};
 use crate::device::Device;
 use crate::lane::{Lane, Traits};
 use crate::link::Link;
@@ -34,7 +34,8 @@ pub struct Options {
 #[derive(Clone, Copy)]
 pub struct Introduction {
     pub ring: Remote,
-    pub queue_pair: u32,
+    /// Its [`Device::number`].
+    pub number: u32,
     pub capabilities: Capabilities,
 }
 
@@ -57,13 +58,18 @@ impl<D: Device> Unconnected<D> {
         &self.kit.device
     }
 
+    pub fn device_mut(&mut self) -> &mut D {
+        &mut self.kit.device
+    }
+
     pub fn introduction(&self) -> Introduction {
         let (device, memory) = (&self.kit.device, &self.kit.memory);
         let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(memory.pinned());
-        let mut capabilities = Capabilities::COUNTS_TURNS | Capabilities::HEEDS_NOTICE | Capabilities::FILLS_LANDINGS;
+        let mut capabilities = Capabilities::COUNTS_TURNS | Capabilities::HEEDS_NOTICE;
+        capabilities.set(Capabilities::FILLS_LANDINGS, !device.grant().fabric.is_plain());
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece && device.takes_buffers());
         capabilities.set(Capabilities::OPENS_LANDINGS, suits_landings(device.grant()));
-        Introduction { ring: memory.remote(), queue_pair: device.number(), capabilities }
+        Introduction { ring: memory.remote(), number: device.number(), capabilities }
     }
 
     /// `setup` is how long connecting took. Both ends post the same number of receives.
@@ -73,8 +79,9 @@ impl<D: Device> Unconnected<D> {
         let capacity = memory.ring_size().min(peer.ring.len as usize);
         // SAFETY: the memory lives beside the rings.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
-        let (identity, peer_identity) = (device.number().into(), peer.queue_pair.into());
+        let (identity, peer_identity) = (device.number().into(), peer.number.into());
         let gives_notice = peer.capabilities.contains(Capabilities::HEEDS_NOTICE);
+        let kind = kind(device.grant().fabric);
         Box::new(Rdma {
             credits: device.grant().receives,
             credits_spent: 0,
@@ -84,7 +91,7 @@ impl<D: Device> Unconnected<D> {
             outgoing,
             incoming,
             peer,
-            traits: Traits { kind: &KIND, capacity, identity, peer_identity, seals_second: false, gives_notice },
+            traits: Traits { kind, capacity, identity, peer_identity, seals_second: false, gives_notice },
             options,
             window: capacity,
             written: 0,
@@ -99,6 +106,7 @@ impl<D: Device> Unconnected<D> {
             short_writes: 0,
             is_checked: false,
             messages: VecDeque::with_capacity(4),
+            silent_since: None,
             peer_status: Status::default(),
             fault: Flags::empty(),
             is_armed: false,

@@ -3,16 +3,23 @@
 use rustix::process::Resource;
 
 use super::ROOM_FOR_LANDINGS;
-use crate::device::Grant;
+use super::memory::slot_len;
+use crate::device::{Fabric, Grant};
 use crate::lane::budget::PINNED;
 use crate::sys::{memory, process};
 use crate::wire::is_ring_size;
-use crate::wire::rdma::{Message, RECEIVES};
+use crate::wire::rdma::RECEIVES;
 
 /// The send queue holds every receive that the peer has, and requests that wait for a signalled one. Over about 220
 /// inline bytes, mlx5 can no longer write a request to the card in one go.
-const FULL_QUEUES: Grant =
-    Grant { sends: 256, receives: RECEIVES, extra_receives: ROOM_FOR_LANDINGS, inline: 220, is_software: false };
+const FULL_QUEUES: Grant = Grant {
+    fabric: Fabric::InfiniBand,
+    sends: 256,
+    receives: RECEIVES,
+    extra_receives: ROOM_FOR_LANDINGS,
+    inline: 220,
+    is_software: false,
+};
 const SMALL_QUEUES: Grant = Grant { sends: 64, extra_receives: 0, inline: 60, ..FULL_QUEUES };
 
 /// What all of a process's lanes may pin.
@@ -36,7 +43,7 @@ impl Allowance {
         let count = self.bytes / 3 / full;
         let (mut held, mut all) = (count * full, count);
         loop {
-            let shape = Shape::beside(held, ring_size, self);
+            let shape = Shape::beside(held, ring_size, self, FULL_QUEUES.fabric);
             if shape.queues.extra_receives == 0 {
                 return (count, all + (self.bytes - held) / shape.cost());
             }
@@ -56,9 +63,11 @@ pub struct Shape {
 }
 
 /// No call tells what a card pins for its queues. This is mlx5's, which is the most.
-fn queue_bytes(Grant { sends, receives, extra_receives, inline, .. }: Grant) -> usize {
-    let (sends, receives) = (sends as usize, (receives + extra_receives) as usize);
-    let sizes = [sends * (196 + inline as usize).next_multiple_of(64), receives * 16, (sends + receives + 1) * 64];
+fn queue_bytes(Grant { fabric, sends, receives, extra_receives, inline, .. }: Grant) -> usize {
+    let (sends, receives) = ((sends * fabric.places_per_request()) as usize, (receives + extra_receives) as usize);
+    // An iWARP card's requests have a far smaller head.
+    let head = if fabric.is_plain() { 36 } else { 196 };
+    let sizes = [sends * (head + inline as usize).next_multiple_of(64), receives * 16, (sends + receives + 1) * 64];
     sizes.map(|size| size.next_power_of_two().max(memory::page_size())).iter().sum()
 }
 
@@ -68,16 +77,17 @@ impl Shape {
     }
 
     /// For the next lane, with rings of at most `ring_size`.
-    pub fn next(ring_size: usize, allowance: Allowance) -> Self {
-        Self::beside(allowance.bytes - PINNED.left(allowance.bytes), ring_size, allowance)
+    pub fn next(ring_size: usize, allowance: Allowance, fabric: Fabric) -> Self {
+        Self::beside(allowance.bytes - PINNED.left(allowance.bytes), ring_size, allowance, fabric)
     }
 
     /// The largest with which all lanes together stay within a third of the allowance, or else the smallest.
-    fn beside(held: usize, ring_size: usize, allowance: Allowance) -> Self {
+    fn beside(held: usize, ring_size: usize, allowance: Allowance, fabric: Fabric) -> Self {
+        let [full, small] = [FULL_QUEUES, SMALL_QUEUES].map(|queues| Grant { fabric, ..queues });
         let sizes = std::iter::successors(Some(ring_size), |size| Some(size / 2).filter(|&half| is_ring_size(half)));
-        let mut shapes = sizes.clone().map(|size| Self::new(size, FULL_QUEUES, allowance));
+        let mut shapes = sizes.clone().map(|size| Self::new(size, full, allowance));
         let fitting = shapes.find(|shape| held + shape.cost() <= allowance.bytes / 3);
-        fitting.unwrap_or_else(|| Self::new(sizes.last().unwrap_or(ring_size), SMALL_QUEUES, allowance))
+        fitting.unwrap_or_else(|| Self::new(sizes.last().unwrap_or(ring_size), small, allowance))
     }
 
     pub fn is_full(self, ring_size: usize) -> bool {
@@ -90,7 +100,7 @@ impl Shape {
 
     /// What it pins, on a device that sends messages inline.
     pub fn cost(self) -> usize {
-        let slots = (self.queues.receives + self.queues.extra_receives) as usize * Message::LEN;
+        let slots = (self.queues.receives + self.queues.extra_receives) as usize * slot_len(self.queues.fabric);
         self.queue_bytes + memory::whole_pages(&(0..self.ring_size)) + memory::whole_pages(&(0..self.ring_size + slots))
     }
 }

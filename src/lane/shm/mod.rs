@@ -22,7 +22,8 @@ use crate::sys::{Errno, net};
 use crate::wire::shm::{CAN_PART_QUIETLY, HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Parting, Status};
 
-pub static KIND: Kind = Kind { name: "shm", is_immediate: true, has_zcopy: false, pins_memory: false };
+pub static KIND: Kind =
+    Kind { name: "shm", fabric: None, fails_silently: false, is_immediate: true, has_zcopy: false, pins_memory: false };
 
 const STEP: usize = 32 << 10;
 const FRONT: usize = 4 << 10;

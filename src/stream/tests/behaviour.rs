@@ -138,6 +138,7 @@ fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
 #[test]
 fn a_stream_that_keeps_sending_spends_no_request_on_checking_its_link() {
     let arrange = |plan: &mut Plan| {
+        plan.cards.iter_mut().filter(|card| card.fabric().is_plain()).for_each(Card::make_soft_roce);
         for _ in 0..50 {
             plan.push(0, Op::Sleep(SECOND / 10));
             plan.say(0, 1);
@@ -154,14 +155,15 @@ fn a_stream_that_keeps_sending_spends_no_request_on_checking_its_link() {
 fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
     let arrange = |plan: &mut Plan| {
         plan.faults.push((Cue::Live, 0, Fault::Cut(60 * SECOND)));
-        for _ in 0..30 {
+        // iWARP's time-out is longer.
+        for _ in 0..if plan.cards[0].fabric().is_plain() { 50 } else { 30 } {
             plan.push(0, Op::Sleep(SECOND / 10));
             plan.say(0, 1);
         }
         end_in_order(plan);
     };
     simulate(&[Medium::Rdma], arrange, |world| {
-        assert_eq!(world.hosts[0].stream.best_lane(), Some(&crate::lane::rdma::KIND));
+        assert_eq!(world.hosts[0].stream.best_lane().map(|kind| kind.name), Some("rdma"));
         assert!(world.hosts[0].stream.counts().0.tcp >= 15);
     });
 }
@@ -169,7 +171,7 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
 #[test]
 fn a_request_that_the_device_carries_out_twice_counts_once() {
     let arrange = |plan: &mut Plan| {
-        plan.cards.iter_mut().for_each(Card::make_software);
+        plan.cards.iter_mut().for_each(Card::make_soft_roce);
         plan.faults.push((Cue::Live, 0, Fault::Repeat));
         plan.faults.extend((0..40).map(|turn| (Cue::Steps(7), turn % 2, Fault::Repeat)));
         chat(plan, 12, Duration::ZERO);

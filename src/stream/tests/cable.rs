@@ -53,6 +53,7 @@ pub struct Wire {
     /// While set, an rdma lane carries nothing.
     pub is_cut: bool,
     pub medium: Medium,
+    pub is_plain: bool,
 }
 
 impl Wire {
@@ -72,7 +73,8 @@ impl Wire {
     pub fn corrupt(&mut self, side: usize) {
         match self.medium {
             Medium::Shm => self.ports[side].shm.fault |= Flags::BROKEN,
-            Medium::Rdma => self.ports[side].complete(Completion::Unexpected),
+            Medium::Rdma if self.is_plain => self.ports[side].complete(Completion::Received { len: 0, immediate: 0 }),
+            Medium::Rdma => self.ports[side].complete(Completion::Bare),
         }
     }
 }
@@ -100,7 +102,9 @@ impl Cable {
     /// Makes a lane, and its two ends. If it `is_relayed`, each end really talks to someone in between.
     pub fn connect(hardware: Hardware, now: Instant, is_relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
         let Hardware { medium, cards, ring_sizes, parts_quietly, .. } = hardware;
-        let cable = Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium })));
+        let is_plain = cards[0].fabric().is_plain();
+        let cable =
+            Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium, is_plain })));
         let peer_of = |side: usize| if is_relayed { RELAY } else { 1 - side };
         if medium == Medium::Shm {
             let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), hardware));
@@ -109,7 +113,7 @@ impl Cable {
         let ends = [0, 1].map(|side| (side, cards[side].end(cable.clone(), side, ring_sizes[side])));
         let introductions = ends.each_ref().map(|(_, end)| end.introduction());
         let ends = ends.map(|(side, end)| {
-            let mut peer = Introduction { queue_pair: peer_of(side) as u32, ..introductions[1 - side] };
+            let mut peer = Introduction { number: peer_of(side) as u32, ..introductions[1 - side] };
             peer.capabilities.set(Capabilities::HEEDS_NOTICE, parts_quietly);
             end.connect(peer, Arc::default(), SETUP_TIME)
         });

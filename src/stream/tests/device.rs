@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::cable::{Cable, Port};
 use super::fabric::{Job, QueuePair};
 use super::random::Random;
-use crate::device::{Access, Completion, Device, Grant, Keys, LONGEST_CHAIN, Monitored, Region, WorkRequest};
+use crate::device::{Access, Completion, Device, Fabric, Grant, Keys, LONGEST_CHAIN, Monitored, Region, WorkRequest};
 use crate::lane::rdma::{Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
@@ -29,28 +29,34 @@ impl Card {
     /// The smaller queues are so short that a run uses them up.
     pub fn random_pair(random: &mut Random) -> [Self; 2] {
         let receives = random.pick(&[24, 24, 128]);
+        let fabric = random.pick(&[Fabric::InfiniBand, Fabric::Roce, Fabric::Iwarp]);
         [(); 2].map(|()| Self {
             grant: Grant {
+                fabric,
                 sends: random.pick(&[64, 72, 256]),
                 receives,
                 extra_receives: random.pick(&[0, ROOM_FOR_LANDINGS, ROOM_FOR_LANDINGS]),
-                inline: random.pick(&[0, 64, 256]),
+                inline: random.pick(if fabric.is_plain() { &[40, 48, 80] } else { &[0, 64, 256] }),
                 is_software: random.one_in(3),
             },
-            has_windows: !random.one_in(3),
+            has_windows: !random.one_in(3) && !fabric.is_plain(),
             can_monitor: !random.one_in(3),
             is_threshold_fixed: !random.one_in(3),
             largest_piece: random.pick(&[60, 200, 4096]),
         })
     }
 
-    /// Only such a device repeats a request.
-    pub fn is_software(self) -> bool {
-        self.grant.is_software
+    pub fn fabric(self) -> Fabric {
+        self.grant.fabric
     }
 
-    pub fn make_software(&mut self) {
-        self.grant.is_software = true;
+    /// Only such a device repeats a request.
+    pub fn is_soft_roce(self) -> bool {
+        self.grant.is_software && !self.grant.fabric.is_plain()
+    }
+
+    pub fn make_soft_roce(&mut self) {
+        (self.grant.fabric, self.grant.is_software) = (Fabric::Roce, true);
     }
 
     pub fn end(self, cable: Cable, side: usize, ring_size: usize) -> Unconnected<Simulated> {
@@ -120,7 +126,8 @@ impl Simulated {
     }
 
     fn enqueue(&self, id: u64, is_signalled: bool, job: Job) {
-        self.with(|port| port.post(id, is_signalled, job, self.card.grant.sends));
+        let Grant { sends, fabric, .. } = self.card.grant;
+        self.with(|port| port.post(id, is_signalled, job, sends * fabric.places_per_request()));
     }
 }
 
@@ -166,6 +173,8 @@ impl Device for Simulated {
     unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
         assert!(requests.len() <= LONGEST_CHAIN, "too many requests for one doorbell");
         for &request in requests {
+            let is_plain = self.card.fabric().is_plain();
+            assert!(if is_plain { request.immediate.is_none() } else { !request.is_read }, "an unknown operation");
             // SAFETY: the caller's promise.
             let inline = (request.len <= self.card.grant.inline).then(|| unsafe { QueuePair::read(&request) });
             self.enqueue(request.id, request.is_signalled, Job::Transfer { request, inline });

@@ -1,4 +1,7 @@
 //! Two RC queue pairs and the network between them. A request touches memory only when it is carried out, as on a card.
+//!
+//! On iWARP a request completes when it leaves. It arrives later, even after a cut or after its sender has stopped, and
+//! nothing times out.
 
 #![allow(unsafe_code, reason = "reads and writes registered memory")]
 
@@ -42,8 +45,12 @@ pub struct QueuePair {
     jobs: VecDeque<(Job, Option<u64>)>,
     /// Signalled jobs whose acknowledgement is on its way.
     unacknowledged: VecDeque<u64>,
-    /// The ids that hold a place in the send queue, until a later completion is polled.
-    occupants: VecDeque<u64>,
+    /// On iWARP, the requests that have left, each with its bytes.
+    in_flight: VecDeque<(WorkRequest, Vec<u8>)>,
+    /// On iWARP, the reads that have left and have no answer, each followed by the signalled jobs that complete behind it.
+    unanswered: VecDeque<(u64, Vec<u64>)>,
+    /// For each place in the send queue, whether its request is signalled. A completion that is polled frees them.
+    occupants: VecDeque<bool>,
     completions: VecDeque<Completion>,
     /// The last request with immediate data, and its bytes.
     latest: Option<(WorkRequest, Vec<u8>)>,
@@ -61,7 +68,11 @@ impl QueuePair {
 
     pub fn allows(&self, key: u32, range: &Range<usize>, needed: Access) -> bool {
         self.keys.get(&key).is_some_and(|(whole, access)| {
-            whole.start <= range.start && range.end <= whole.end && (needed == Access::Read || needed == *access)
+            whole.start <= range.start
+                && range.end <= whole.end
+                && (needed == Access::Read
+                    || needed == *access
+                    || (needed, *access) == (Access::RemoteWrite, Access::Remote))
         })
     }
 
@@ -72,12 +83,20 @@ impl QueuePair {
         unsafe { std::slice::from_raw_parts(request.start as *const u8, request.len as usize) }.to_vec()
     }
 
+    fn bytes_of(&self, request: &WorkRequest, inline: Option<Vec<u8>>) -> Vec<u8> {
+        let range = request.start..request.start + request.len as usize;
+        assert!(
+            inline.is_some() || self.allows(request.local_key, &range, Access::Read),
+            "a read of unregistered memory"
+        );
+        // SAFETY: the lane has registered the memory, and so promised that it is readable.
+        inline.unwrap_or_else(|| unsafe { Self::read(request) })
+    }
+
     pub fn take_completions(&mut self) -> Vec<Completion> {
         let batch: Vec<_> = self.completions.drain(..self.completions.len().min(BATCH)).collect();
         for completion in &batch {
-            if let Completion::Sent { id } = completion {
-                self.occupants.retain(|occupant| occupant > id);
-            }
+            while matches!(completion, Completion::Sent { .. }) && self.occupants.pop_front() == Some(false) {}
         }
         batch
     }
@@ -85,12 +104,13 @@ impl QueuePair {
 
 impl Port {
     pub fn post(&mut self, id: u64, is_signalled: bool, job: Job, depth: u32) {
-        if let Job::Transfer { request: WorkRequest { len, remote: Some(_), immediate, .. }, .. } = job {
+        if let Job::Transfer { request: WorkRequest { len, remote: Some(_), immediate, is_read: false, .. }, .. } = job
+        {
             self.has_sent_payload |= len != 0;
             self.pair.empty_requests += u32::from(len == 0 && immediate.is_none());
         }
         assert!(self.pair.occupants.len() < depth as usize, "the send queue overflows");
-        self.pair.occupants.push_back(id);
+        self.pair.occupants.push_back(is_signalled);
         self.pair.jobs.push_back((job, is_signalled.then_some(id)));
     }
 
@@ -109,7 +129,8 @@ impl Port {
 
     /// Takes a request from the peer.
     fn accept(&mut self, request: &WorkRequest, bytes: &[u8]) {
-        let receive = request.immediate.map(|_| self.pair.receives.pop_front().expect("a request without credit"));
+        let takes_receive = request.immediate.is_some() || request.remote.is_none();
+        let receive = takes_receive.then(|| self.pair.receives.pop_front().expect("a request without credit"));
         let is_writable = |(range, key): &(Range<usize>, u32)| {
             [Access::LocalWrite, Access::Windows].into_iter().any(|access| self.pair.allows(*key, range, access))
         };
@@ -132,7 +153,8 @@ impl Port {
         match (request.remote, request.immediate) {
             (Some(_), Some(immediate)) => self.complete(Completion::Written { len, immediate }),
             (None, Some(immediate)) => self.complete(Completion::Received { len, immediate }),
-            (_, None) => {}
+            (None, None) => self.complete(Completion::Bare),
+            (Some(_), None) => {}
         }
     }
 }
@@ -140,6 +162,8 @@ impl Port {
 /// Something that the network can do next, for one side.
 #[derive(Clone, Copy, Debug)]
 pub enum Move {
+    /// Only on iWARP, where a request leaves before it is delivered.
+    Transmit(usize),
     Deliver(usize),
     Acknowledge(usize),
     Disconnect(usize),
@@ -149,6 +173,10 @@ pub enum Move {
 impl Wire {
     /// Lists what can happen now, and returns when that may change by itself.
     pub fn moves(&mut self, mut list: impl FnMut(Move)) -> Option<Instant> {
+        if self.medium == Medium::Rdma && self.is_plain {
+            (0..2).flat_map(|side| self.plain_moves(side)).for_each(list);
+            return None;
+        }
         for side in (0..2).filter(|_| self.medium == Medium::Rdma) {
             let (peer_has_failed, peer_is_dropped) =
                 (self.ports[1 - side].pair.has_failed, self.ports[1 - side].is_dropped);
@@ -172,8 +200,60 @@ impl Wire {
         Instant::earliest([self.ports[0].pair.fails_at, self.ports[1].pair.fails_at])
     }
 
+    fn plain_moves(&self, side: usize) -> impl Iterator<Item = Move> {
+        let (Port { pair, alarm, is_dropped, .. }, peer) = (&self.ports[side], &self.ports[1 - side].pair);
+        let has_answer = !pair.unacknowledged.is_empty();
+        // A stopped queue pair ends its connection, behind all that has left. It may not have answered a read.
+        let has_ended = peer.has_failed && peer.in_flight.is_empty() && !self.is_cut;
+        let moves = [
+            (!pair.jobs.is_empty() && !pair.has_failed, Move::Transmit(side)),
+            (!pair.in_flight.is_empty() && !self.is_cut, Move::Deliver(side)),
+            (has_answer && !self.is_cut, Move::Acknowledge(side)),
+            (has_ended && !pair.has_failed, Move::TimeOut(side)),
+            (has_ended && !is_dropped && !alarm.level, Move::Disconnect(side)),
+        ];
+        moves.into_iter().filter(|possible| possible.0).map(|possible| possible.1)
+    }
+
+    fn make_plain(&mut self, chosen: Move, side: usize) {
+        let [own, peer] = self.ports.get_disjoint_mut([side, 1 - side]).expect("the sides differ");
+        match chosen {
+            Move::Transmit(_) => {
+                let Some((Job::Transfer { request, inline }, signalled)) = own.pair.jobs.pop_front() else {
+                    panic!("iWARP has no windows")
+                };
+                let bytes = own.pair.bytes_of(&request, inline);
+                own.pair.in_flight.push_back((request, bytes));
+                match (signalled, own.pair.unanswered.back_mut()) {
+                    (Some(id), _) if request.is_read => own.pair.unanswered.push_back((id, Vec::new())),
+                    (Some(id), Some((_, behind))) => behind.push(id),
+                    (Some(id), None) => own.complete(Completion::Sent { id }),
+                    (None, _) => {}
+                }
+            }
+            Move::Deliver(_) => match own.pair.in_flight.pop_front().expect("a request has left") {
+                _ if peer.pair.has_failed => {}
+                (WorkRequest { id, is_read: true, remote: Some((address, key)), .. }, _) => {
+                    let byte = address as usize..address as usize + 1;
+                    assert!(peer.pair.allows(key, &byte, Access::Remote), "a read without access");
+                    own.pair.unacknowledged.push_back(id);
+                }
+                (request, bytes) => peer.accept(&request, &bytes),
+            },
+            _ => {
+                own.pair.unacknowledged.pop_front();
+                let (id, behind) = own.pair.unanswered.pop_front().expect("a read has left");
+                if !own.pair.has_failed {
+                    [id].into_iter().chain(behind).for_each(|id| own.complete(Completion::Sent { id }));
+                }
+            }
+        }
+    }
+
     pub fn make(&mut self, chosen: Move) {
         match chosen {
+            Move::Transmit(side) => self.make_plain(chosen, side),
+            Move::Deliver(side) | Move::Acknowledge(side) if self.is_plain => self.make_plain(chosen, side),
             Move::Deliver(side) => self.carry_out(side),
             Move::Acknowledge(side) => {
                 let id = self.ports[side].pair.unacknowledged.pop_front().expect("an answer is on its way");
@@ -200,13 +280,7 @@ impl Wire {
         pair.unacknowledged.extend(signalled);
         match job {
             Job::Transfer { request, inline } => {
-                let range = request.start..request.start + request.len as usize;
-                assert!(
-                    inline.is_some() || pair.allows(request.local_key, &range, Access::Read),
-                    "a read of unregistered memory"
-                );
-                // SAFETY: the lane has registered the memory, and so promised that it is readable.
-                let bytes = inline.unwrap_or_else(|| unsafe { QueuePair::read(&request) });
+                let bytes = pair.bytes_of(&request, inline);
                 peer.accept(&request, &bytes);
                 pair.latest = request.immediate.map(|_| (request, bytes));
             }

@@ -320,7 +320,7 @@ impl World {
         match fault {
             Fault::Cut(span) => self.cut_until = now + span,
             Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),
-            Fault::Repeat if self.hardware.cards[1 - side].is_software() => {
+            Fault::Repeat if self.hardware.cards[1 - side].is_soft_roce() => {
                 host.cable.iter().for_each(|cable| cable.wire().repeat(side))
             }
             Fault::Repeat => {}

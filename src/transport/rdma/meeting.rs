@@ -3,19 +3,16 @@
 //! Most clients have no Sidelane, and a queue pair is dear. So unless the peer has lately answered, the server first
 //! knocks: it dials with no queue pair, and reads from the rejection whether anyone listens.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::device::Device;
+use super::iwarp::Negotiation;
 use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, Port, Verbs};
-use crate::lane::rdma::{Allowance, Introduction, Options, Parts, Shape, Unconnected};
+use crate::lane::rdma::{Introduction, Unconnected};
 use crate::rules::Role;
-use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::transport::{Endpoints, Order, Outcome, Rendezvous};
 use crate::wire::Reason;
-use crate::wire::rdma::Hello;
 
 /// The number that multicast uses, and so no connected queue pair.
 const NO_QUEUE_PAIR: u32 = 0xff_ffff;
@@ -27,6 +24,7 @@ enum Stage {
     Resolving { id: CmId, knocks: bool },
     Knocking { _id: CmId },
     Dialled { own: Unconnected<Verbs>, port: Port, since: Instant },
+    Iwarp(Box<Negotiation>),
 }
 
 pub(super) struct Meeting {
@@ -37,19 +35,6 @@ pub(super) struct Meeting {
 
 /// The next stage, or the end of the meeting, one way or the other.
 type Step = Result<Stage, Outcome>;
-
-impl From<Errno> for Outcome {
-    fn from(error: Errno) -> Self {
-        match error.0 {
-            libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC => Self::Failed(Reason::NoResources),
-            libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENETUNREACH | libc::EAFNOSUPPORT => {
-                Self::Failed(Reason::NoRdmaRoute)
-            }
-            libc::EACCES | libc::EPERM | libc::ENOENT | libc::EOPNOTSUPP => Self::Failed(Reason::NoRdmaDevice),
-            _ => Self::Retry,
-        }
-    }
-}
 
 /// Both ends come to the same figure. If the peer gives none, both keep rdma_cm's.
 fn common_mtu(own: Port, peers: u8) -> Option<u8> {
@@ -68,105 +53,38 @@ impl Meeting {
         }
         let channel = self.channel.take().map_or_else(EventChannel::new, Ok)?;
         let id = verbs::bind(self.channel.insert(channel), local)?.ok_or(Outcome::Failed(Reason::NoRdmaRoute))?;
-        if role == Role::Client {
+        if id.is_iwarp() {
+            let channel = id.channel().clone();
+            drop(id);
+            return Ok(Stage::Iwarp(Box::new(Negotiation::begin(&self.order, channel)?)));
+        } else if role == Role::Client {
             return Ok(id.listen().map(|()| Stage::Listening(id))?);
         } else if !knocks {
-            self.choose_class(&id)?;
+            self.order.choose_class(&id)?;
         }
         Ok(id.resolve_address(peer).map(|()| Stage::Resolving { id, knocks })?)
     }
 
-    /// The program's own IP_TOS could take a RoCE card's packets out of their lossless class.
-    fn choose_class(&self, id: &CmId) -> Result<(), Errno> {
-        let Order { type_of_service, settings, stock, .. } = &self.order;
-        if *type_of_service != 0 {
-            let (device, port) = id.open_device()?;
-            stock.keep_open(&device);
-            if settings.tos.is_some() || !port.needs_own_class {
-                id.set_type_of_service(*type_of_service);
-            }
-        }
-        Ok(())
-    }
-
-    fn server(&self) -> SocketAddr {
-        self.order.endpoints.in_order().1
-    }
-
-    /// Gives a spare or new parts, ready for `id`.
-    fn find_parts(&self, id: &CmId, allowance: Allowance) -> Result<(Parts<Verbs>, Port), Errno> {
-        let (Order { link, stock, settings, .. }, (device, port)) = (&self.order, id.open_device()?);
-        stock.keep_open(&device);
-        if let Some(mut spare) = stock.take(link, &device) {
-            spare.device.initialise(id)?;
-            spare.wipe();
-            return Ok((spare, port));
-        }
-        let mut shape = Shape::next(settings.ring_size, allowance);
-        if !shape.is_full(settings.ring_size) && stock.free_spares() {
-            shape = Shape::next(settings.ring_size, allowance);
-        }
-        shape.fits(allowance).then_some(()).ok_or(Errno::NOMEM)?;
-        let mut parts = Parts::new(Verbs::new(device, shape.queues)?, shape, allowance.bytes)?;
-        parts.device.initialise(id)?;
-        Ok((parts, port))
-    }
-
-    fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, Port, [u8; Hello::LEN]), Errno> {
-        let Order { link, stock, settings, .. } = &self.order;
-        let allowance = Allowance::new(settings.locked_memory);
-        let (mut parts, port) = match self.find_parts(&id, allowance) {
-            // What is kept may hold the memory that is lacking, or be of no use since a change that the hooks have missed.
-            Err(Errno::NOMEM | Errno::MFILE) if stock.free_spares() => self.find_parts(&id, allowance),
-            Err(error) if ![Errno::NOMEM, Errno::MFILE].contains(&error) && stock.clear() => {
-                self.find_parts(&id, allowance)
-            }
-            found => found,
-        }?;
-        parts.device.attach(id)?;
-        let options = Options {
-            locked_memory: allowance.bytes,
-            spin: settings.spin,
-            is_threshold_fixed: settings.zcopy_threshold.is_some(),
-            smallest_target: 32 << 10,
-            largest_piece: (allowance.bytes / 4).clamp(16 << 10, 2 << 20),
-        };
-        let own = Unconnected::new(stock.lend(parts, link.clone()), options)?;
-        let Introduction { ring, capabilities, .. } = own.introduction();
-        Ok((own, port, Hello { server_port: self.server().port(), ring, capabilities, mtu: port.mtu }.encode()))
-    }
-
-    /// With the peer's MTU. `None` unless the greeting is from Sidelane, and is about this connection.
-    fn introduction_in(&self, greeting: &Greeting) -> Option<(Introduction, u8)> {
-        let Hello { server_port, ring, capabilities, mtu } = Hello::decode(greeting.data.first_chunk()?)?;
-        let introduction = Introduction { ring, queue_pair: greeting.queue_pair, capabilities };
-        (server_port == self.server().port()).then_some((introduction, mtu))
-    }
-
-    fn conclude(&self, own: Unconnected<Verbs>, peer: Introduction, since: Instant) -> Step {
-        self.order.link.note_answer();
-        own.device().note_connection();
-        Err(Outcome::Found(own.connect(peer, self.order.link.clone(), Instant::now().since(since))))
-    }
-
     fn answer(&self, listener: CmId, id: CmId, greeting: &Greeting) -> Step {
-        let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.server().ip());
+        let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.order.server().ip());
         // A knock is rejected here too.
-        let Some((peer, mtu)) = self.introduction_in(greeting).filter(|_| is_from_peer) else {
+        let Some((peer, mtu)) = self.order.introduction_in(greeting).filter(|_| is_from_peer) else {
             return Ok(Stage::Listening(listener));
         };
-        self.choose_class(&id)?;
-        let (own, port, hello) = self.prepare(id)?;
+        self.order.choose_class(&id)?;
+        let (own, port, hello) = self.order.prepare(id)?;
         let since = Instant::now();
         own.device().activate(common_mtu(port, mtu))?;
-        own.device().id()?.accept(own.device().number(), &hello)?;
+        own.device().id()?.accept(own.device().queue_pair(), &hello)?;
         Ok(Stage::Accepted { own, peer, since })
     }
 
     fn handle(&mut self, stage: Stage, event: CmEvent) -> Step {
         match (stage, event) {
             (Stage::Listening(listener), CmEvent::Request(id, greeting)) => self.answer(listener, id, &greeting),
-            (Stage::Accepted { own, peer, since }, CmEvent::Established) => self.conclude(own, peer, since),
+            (Stage::Accepted { own, peer, since }, CmEvent::Established(_)) => {
+                Err(Outcome::Found(self.order.conclude(own, peer, since)))
+            }
             (Stage::Resolving { id, knocks }, CmEvent::AddressResolved) => {
                 Ok(id.resolve_route().map(|()| Stage::Resolving { id, knocks })?)
             }
@@ -174,9 +92,9 @@ impl Meeting {
                 Ok(id.connect(NO_QUEUE_PAIR, &[0]).map(|()| Stage::Knocking { _id: id })?)
             }
             (Stage::Resolving { id, knocks: false }, CmEvent::RouteResolved) => {
-                let (own, port, hello) = self.prepare(id)?;
+                let (own, port, hello) = self.order.prepare(id)?;
                 let since = Instant::now();
-                own.device().id()?.connect(own.device().number(), &hello)?;
+                own.device().id()?.connect(own.device().queue_pair(), &hello)?;
                 Ok(Stage::Dialled { own, port, since })
             }
             (Stage::Resolving { .. }, CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
@@ -189,10 +107,10 @@ impl Meeting {
                 self.begin(false)
             }
             (Stage::Dialled { own, port, since }, CmEvent::Response(greeting)) => {
-                let (peer, mtu) = self.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+                let (peer, mtu) = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
                 own.device().activate(common_mtu(port, mtu))?;
                 own.device().id()?.establish()?;
-                self.conclude(own, peer, since)
+                Err(Outcome::Found(self.order.conclude(own, peer, since)))
             }
             (Stage::Dialled { own, .. } | Stage::Accepted { own, .. }, CmEvent::Stale) => {
                 own.device().note_staleness();
@@ -207,6 +125,9 @@ impl Meeting {
             Stage::New => self.begin(!self.order.link.is_answering())?,
             stage => stage,
         };
+        if let Stage::Iwarp(negotiation) = stage {
+            return negotiation.run(&self.order).map(|going| Stage::Iwarp(Box::new(going)));
+        }
         while let Some(event) = self.channel.as_ref().and_then(EventChannel::next) {
             stage = self.handle(stage, event)?;
         }
@@ -226,6 +147,13 @@ impl Rendezvous for Meeting {
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
-        [self.channel.as_ref().map(|channel| channel.fd()), None]
+        match &self.stage {
+            Stage::Iwarp(negotiation) => negotiation.fds(),
+            _ => [self.channel.as_ref().map(|channel| channel.fd()), None],
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        if let Stage::Iwarp(negotiation) = &self.stage { negotiation.deadline() } else { None }
     }
 }

@@ -1,6 +1,9 @@
-//! The client listens with rdma_cm on its TCP socket's own address and port, and the server dials that.
+//! The client listens with rdma_cm on its TCP socket's own address and port, and the server dials that. iWARP shares its
+//! ports with TCP, and has a rendezvous of its own.
 
+mod iwarp;
 mod meeting;
+mod outfit;
 mod stock;
 
 use std::net::SocketAddr;

@@ -9,7 +9,7 @@ use crate::link::Link;
 use crate::sys::clock::Instant;
 
 /// From this size up, the handshake is lost in the transfer on any network.
-const ALWAYS_WORTH: usize = 512 << 10;
+pub(super) const ALWAYS_WORTH: usize = 512 << 10;
 const LONGEST_PATIENCE: Duration = Duration::from_millis(200);
 /// A reader on a busy host gets its turn on a core within this time.
 const READERS_TURN: Duration = Duration::from_millis(25);

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::cache::{Buffer, Purpose};
+use super::costs::ALWAYS_WORTH;
 use crate::device::{Device, Region};
 use crate::lane::rdma::{Rdma, Violation};
 use crate::sys::buffers::Sink;
@@ -179,7 +180,9 @@ impl<D: Device> Rdma<D> {
             true => (start..start + room, Purpose::Closed),
             false => (start..start + len, Purpose::Open),
         };
-        let is_forced = self.options.is_threshold_fixed || len < self.options.smallest_target;
+        // Where no registration can be kept, a large one still saves a copy at each end.
+        let is_only_way = self.kit.device.grant().fabric.is_plain() && len >= ALWAYS_WORTH;
+        let is_forced = self.options.is_threshold_fixed || len < self.options.smallest_target || is_only_way;
         // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
         let registered =
             unsafe { transfers.cache.register(&mut self.kit.device, &mut transfers.costs, range, purpose, is_forced) };

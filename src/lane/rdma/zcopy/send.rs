@@ -179,7 +179,7 @@ impl<D: Device> Rdma<D> {
             Destination::Landing { len, number } => {
                 let ahead = |number: u32| number.wrapping_sub(self.credits_spent);
                 let is_in_order = outgoing.landings.back().is_none_or(|last| ahead(last.number) < ahead(number));
-                if !is_in_order || ahead(number) >= self.credits {
+                if !is_in_order || ahead(number) >= self.credits || self.is_plain() {
                     return Err(Violation::BadTarget);
                 } else if gets_fill {
                     self.add_fill(len, None)?;

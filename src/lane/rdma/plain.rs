@@ -1,0 +1,121 @@
+//! The lane's requests and completions, on a device that has only plain writes, sends and reads.
+//!
+//! | The lane's request | What the device gets |
+//! |---|---|
+//! | A write with immediate data | The write, and a send of an [`Envelope`]. A few bytes go in the envelope alone. |
+//! | A message | An envelope that holds it |
+//! | Any that is signalled | The same, and a signalled read of one byte, whose completion means that all has arrived |
+
+#![allow(unsafe_code, reason = "the device reads the memory that is posted")]
+
+use std::time::Duration;
+
+use zerocopy::FromZeros;
+
+use super::{Rdma, Violation};
+use crate::device::{Completion, Device, LONGEST_CHAIN, WorkRequest};
+use crate::sys::Result;
+use crate::wire::Flags;
+use crate::wire::iwarp::Envelope;
+use crate::wire::rdma::Message;
+
+/// A link is dead if the peer's device has answered no read for this long.
+const LONGEST_SILENCE: Duration = Duration::from_secs(2);
+/// The id of a request whose completion says nothing of its arrival.
+const UNCONFIRMED: u64 = 0;
+
+impl<D: Device> Rdma<D> {
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.traits.kind.fails_silently
+    }
+
+    /// # Safety
+    /// As for [`Device::post`].
+    pub(super) unsafe fn post_plainly(&self, requests: &[WorkRequest]) -> Result<()> {
+        let mut envelopes = <[Envelope; super::post::BATCH]>::new_zeroed();
+        let (mut chain, mut count) = ([WorkRequest::default(); LONGEST_CHAIN], 0);
+        let mut add = |request| {
+            chain[count] = request;
+            count += 1;
+        };
+        let room = Envelope::LEN.min(self.kit.device.grant().inline as usize) - Envelope::HEAD;
+        for (&request, envelope) in requests.iter().zip(&mut envelopes) {
+            let WorkRequest { start, len, remote, immediate, .. } = request;
+            let is_enclosed = immediate.is_some() && len as usize <= room;
+            if len != 0 && !is_enclosed {
+                // siw sends an unsignalled write straight from its pages, even after the queue pair has stopped. By then
+                // the program may have changed its buffer.
+                add(WorkRequest { id: UNCONFIRMED, is_signalled: immediate.is_none(), immediate: None, ..request });
+            }
+            if let Some(immediate) = immediate {
+                let enclosed = if is_enclosed { len as usize } else { 0 };
+                // SAFETY: the caller's promise, and the body has room.
+                unsafe { std::ptr::copy_nonoverlapping(start as *const u8, envelope.body.as_mut_ptr(), enclosed) };
+                envelope.immediate.set(immediate);
+                envelope.content.set(match remote {
+                    None => Envelope::MESSAGE,
+                    Some(_) if is_enclosed => Envelope::PAYLOAD | len,
+                    Some(_) => len,
+                });
+                let (start, len) = (std::ptr::from_mut(envelope) as usize, (Envelope::HEAD + enclosed) as u32);
+                add(WorkRequest { start, len, ..WorkRequest::default() });
+            }
+            if request.is_signalled {
+                // siw can end the connection over a read of no bytes, if it is sending when that comes.
+                let ((start, local_key), peers) = (self.kit.memory.sink(), self.peer.ring);
+                add(WorkRequest {
+                    start,
+                    len: 1,
+                    local_key,
+                    remote: Some((peers.address, peers.key)),
+                    immediate: None,
+                    is_read: true,
+                    ..request
+                });
+            }
+        }
+        // SAFETY: the caller's promise, and envelopes go inline.
+        unsafe { self.kit.device.post(&chain[..count]) }
+    }
+
+    /// What a device with immediate data would have reported, if anything.
+    pub(super) fn interpret(&mut self, completion: Completion) -> std::result::Result<Option<Completion>, Violation> {
+        match completion {
+            Completion::Sent { id: UNCONFIRMED } => return Ok(None),
+            Completion::Sent { .. } => self.silent_since = None,
+            Completion::Bare => return self.open_envelope().map(Some),
+            Completion::Written { .. } | Completion::Received { .. } => return Err(Violation::BadMessage),
+            Completion::Failed => {}
+        }
+        Ok(Some(completion))
+    }
+
+    fn open_envelope(&mut self) -> std::result::Result<Completion, Violation> {
+        let Envelope { immediate, content, body } = self.kit.memory.envelope(self.receives.next_slot);
+        let (immediate, len) = (immediate.get(), content.get() & !Envelope::PAYLOAD);
+        if content == Envelope::MESSAGE {
+            return Ok(Completion::Received { len: Message::LEN as u32, immediate });
+        } else if content != len {
+            let fits = |payload: &&[u8]| self.available() + payload.len() <= self.traits.capacity;
+            let payload = body.get(..len as usize).filter(fits).ok_or(Violation::RingOverrun)?;
+            self.incoming.put_slice(self.arrived, payload);
+        }
+        Ok(Completion::Written { len, immediate })
+    }
+
+    /// Stands in for the time-out that other devices have.
+    pub(super) fn time_silence(&mut self) {
+        let now = self.kit.device.now();
+        // This process may have been stopped while the answer came.
+        if self.silent_since.is_some_and(|since| now >= since + LONGEST_SILENCE) {
+            self.poll_completions();
+        }
+        if self.requests.are_done() {
+            self.silent_since = None;
+        } else if now >= *self.silent_since.get_or_insert(now) + LONGEST_SILENCE && self.fault.is_empty() {
+            self.kit.device.stop();
+            self.fault |= Flags::DOWN;
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! One try at a lane on iWARP. Its connections are TCP's, so a blind dial could reach any service.
+//!
+//! ```text
+//! server  reserves a port   Probe ->                       listens   Invitation ->          accepts   Acceptance ->
+//! client                    finds it closed   <- Answer                             dials                    sends first
+//! ```
+//!
+//! The words go by UDP. The client dials only a port that was closed a moment ago, and that the server has since named.
+
+mod client;
+mod server;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
+
+use crate::device::verbs::{self, CmId, EventChannel};
+use crate::rules::Role;
+use crate::sys::clock::Instant;
+use crate::sys::fd::Fd;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Errno, net};
+use crate::transport::{Order, Outcome};
+use crate::wire::Reason;
+use crate::wire::iwarp::{Datagram, Terms, Word};
+
+/// How long an end waits for the other's next step. An older word does not lead to a dial.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The most datagrams that one step takes, so that a flood cannot hold up other searches.
+const MOST_DATAGRAMS: usize = 16;
+
+pub(super) enum Negotiation {
+    Client(client::Client),
+    Server(server::Server),
+}
+
+impl Negotiation {
+    pub fn begin(order: &Order, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
+        Ok(match order.endpoints.role {
+            Role::Client => Self::Client(client::Client::new(order, channel)?),
+            Role::Server => Self::Server(server::Server::new(order, channel)?),
+        })
+    }
+
+    /// Gives itself back, or the end of the try.
+    pub fn run(self, order: &Order) -> Result<Self, Outcome> {
+        match self {
+            Self::Client(client) => client.run(order).map(Self::Client),
+            Self::Server(server) => server.run(order).map(Self::Server),
+        }
+    }
+
+    pub fn fds(&self) -> [Option<Fd>; 2] {
+        match self {
+            Self::Client(client) => client.fds().map(Some),
+            Self::Server(server) => server.fds().map(Some),
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match self {
+            Self::Client(client) => client.deadline(),
+            Self::Server(server) => Some(server.deadline()),
+        }
+    }
+}
+
+fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
+    address.set_port(port);
+    address
+}
+
+fn bound(address: SocketAddr, kind: SocketType) -> Result<PrivateFd, Errno> {
+    let socket = PrivateFd::duplicate(net::socket_for(address, kind)?.get())?;
+    raw::bind(socket.get(), &address)?;
+    Ok(socket)
+}
+
+/// No peer's queue pair number is reported, so an end is known by both ports of the iWARP connection.
+fn number(own_port: u16, peers_port: u16) -> u32 {
+    u32::from(own_port) << 16 | u32::from(peers_port)
+}
+
+/// A free TCP port. rdma_cm would choose one without asking TCP.
+struct Reservation {
+    socket: PrivateFd,
+    address: SocketAddr,
+}
+
+impl Reservation {
+    fn new(order: &Order) -> Result<Self, Outcome> {
+        let local = order.endpoints.local;
+        let socket = bound(with_port(local, 0), SocketType::STREAM)?;
+        let port = net::local_address(socket.get()).ok_or(Outcome::Retry)?.port();
+        Ok(Self { socket, address: with_port(local, port) })
+    }
+
+    /// An identifier on this port. A software device binds a TCP socket of its own there.
+    fn identifier(&self, channel: &Arc<EventChannel>) -> Result<CmId, Outcome> {
+        net::set_option(self.socket.get(), libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
+        verbs::bind(channel, self.address)?.filter(CmId::is_iwarp).ok_or(Outcome::Failed(Reason::NoRdmaRoute))
+    }
+}
+
+/// The UDP socket of one end.
+struct Voice(PrivateFd);
+
+impl Voice {
+    fn say(&self, word: Word, terms: Terms, to: SocketAddr) -> Result<(), Errno> {
+        raw::sendto(self.0.get(), &Datagram { word, terms }.encode(), SendFlags::DONTWAIT, &to)?;
+        Ok(())
+    }
+
+    /// The next datagram about `order`'s connection, with its sender.
+    fn hear(&self, order: &Order) -> Result<Option<(Datagram, SocketAddr)>, Errno> {
+        for _ in 0..MOST_DATAGRAMS {
+            let mut bytes = [0; Datagram::LEN + 1];
+            let (len, _, from) = match raw::recvfrom(self.0.get(), &mut bytes[..], RecvFlags::DONTWAIT) {
+                Err(rustix::io::Errno::AGAIN) => break,
+                heard => heard?,
+            };
+            let from = from.and_then(|from| SocketAddr::try_from(from).ok());
+            if let Some((datagram, from)) = Datagram::decode(&bytes[..len]).zip(from)
+                && (from.ip(), datagram.terms.server_port) == (order.endpoints.peer.ip(), order.server().port())
+            {
+                return Ok(Some((datagram, from)));
+            }
+        }
+        Ok(None)
+    }
+}

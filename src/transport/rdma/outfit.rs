@@ -1,0 +1,101 @@
+//! The steps towards an rdma lane that are the same on every fabric.
+
+use std::net::SocketAddr;
+
+use crate::device::verbs::{CmId, Greeting, Port, Verbs};
+use crate::lane::Lane;
+use crate::lane::rdma::{Allowance, Introduction, Options, Parts, Shape, Unconnected};
+use crate::sys::Errno;
+use crate::sys::clock::Instant;
+use crate::transport::{Order, Outcome};
+use crate::wire::Reason;
+use crate::wire::rdma::Hello;
+
+impl From<Errno> for Outcome {
+    fn from(error: Errno) -> Self {
+        match error.0 {
+            libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC => Self::Failed(Reason::NoResources),
+            libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENETUNREACH | libc::EAFNOSUPPORT => {
+                Self::Failed(Reason::NoRdmaRoute)
+            }
+            libc::EACCES | libc::EPERM | libc::ENOENT | libc::EOPNOTSUPP => Self::Failed(Reason::NoRdmaDevice),
+            _ => Self::Retry,
+        }
+    }
+}
+
+impl Order {
+    /// The program's own IP_TOS could take a RoCE card's packets out of their lossless class.
+    pub(super) fn choose_class(&self, id: &CmId) -> Result<(), Errno> {
+        let Order { type_of_service, settings, stock, .. } = self;
+        if *type_of_service != 0 {
+            let (device, port) = id.open_device()?;
+            stock.keep_open(&device);
+            if settings.tos.is_some() || !port.needs_own_class {
+                id.set_type_of_service(*type_of_service);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn server(&self) -> SocketAddr {
+        self.endpoints.in_order().1
+    }
+
+    /// Gives a spare or new parts, ready for `id`.
+    fn find_parts(&self, id: &CmId, allowance: Allowance) -> Result<(Parts<Verbs>, Port), Errno> {
+        let (Order { link, stock, settings, .. }, (device, port)) = (self, id.open_device()?);
+        stock.keep_open(&device);
+        if let Some(mut spare) = stock.take(link, &device) {
+            spare.device.initialise(id)?;
+            spare.wipe();
+            return Ok((spare, port));
+        }
+        let mut shape = Shape::next(settings.ring_size, allowance, port.fabric);
+        if !shape.is_full(settings.ring_size) && stock.free_spares() {
+            shape = Shape::next(settings.ring_size, allowance, port.fabric);
+        }
+        shape.fits(allowance).then_some(()).ok_or(Errno::NOMEM)?;
+        let mut parts = Parts::new(Verbs::new(device, shape.queues)?, shape, allowance.bytes)?;
+        parts.device.initialise(id)?;
+        Ok((parts, port))
+    }
+
+    pub(super) fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, Port, [u8; Hello::LEN]), Errno> {
+        let Order { link, stock, settings, .. } = self;
+        let allowance = Allowance::new(settings.locked_memory);
+        let (mut parts, port) = match self.find_parts(&id, allowance) {
+            // What is kept may hold the memory that is lacking, or be of no use since a change that the hooks have missed.
+            Err(Errno::NOMEM | Errno::MFILE) if stock.free_spares() => self.find_parts(&id, allowance),
+            Err(error) if ![Errno::NOMEM, Errno::MFILE].contains(&error) && stock.clear() => {
+                self.find_parts(&id, allowance)
+            }
+            found => found,
+        }?;
+        parts.device.attach(id)?;
+        let options = Options {
+            locked_memory: allowance.bytes,
+            spin: settings.spin,
+            is_threshold_fixed: settings.zcopy_threshold.is_some(),
+            smallest_target: 32 << 10,
+            largest_piece: (allowance.bytes / 4).clamp(16 << 10, 2 << 20),
+        };
+        let own = Unconnected::new(stock.lend(parts, link.clone()), options)?;
+        let Introduction { ring, capabilities, .. } = own.introduction();
+        Ok((own, port, Hello { server_port: self.server().port(), ring, capabilities, mtu: port.mtu }.encode()))
+    }
+
+    /// With the peer's MTU. `None` unless the greeting is from Sidelane, and is about this connection.
+    pub(super) fn introduction_in(&self, greeting: &Greeting) -> Option<(Introduction, u8)> {
+        let Hello { server_port, ring, capabilities, mtu } = Hello::decode(greeting.data.first_chunk()?)?;
+        let introduction = Introduction { ring, number: greeting.queue_pair, capabilities };
+        (server_port == self.server().port()).then_some((introduction, mtu))
+    }
+
+    /// `since` is when the connecting began.
+    pub(super) fn conclude(&self, own: Unconnected<Verbs>, peer: Introduction, since: Instant) -> Box<dyn Lane> {
+        self.link.note_answer();
+        own.device().note_connection();
+        own.connect(peer, self.link.clone(), Instant::now().since(since))
+    }
+}

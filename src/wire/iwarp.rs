@@ -1,0 +1,123 @@
+//! What iWARP needs beside the messages of any rdma lane: the datagrams of its rendezvous, and the head of each send.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use super::VERSION;
+use super::rdma::Message;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// The server has a port for the lane, on which nothing listens yet.
+    Probe = 1,
+    /// The client has found that port closed, and so within reach.
+    Answer,
+    /// The server listens there now.
+    Invitation,
+    /// The server has accepted the client's call, and waits for its first send.
+    Acceptance,
+}
+
+/// It goes between any UDP port of the server's, and the one with the number of the client's TCP port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    pub word: Word,
+    pub terms: Terms,
+}
+
+/// What all datagrams of one try say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// The server's TCP port. The datagram's addresses give the rest of the connection's name.
+    pub server_port: u16,
+    /// Where the server takes the iWARP connection.
+    pub lane_port: u16,
+    pub server_nonce: u64,
+    /// Zero in a probe.
+    pub client_nonce: u64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Layout {
+    magic: [u8; 6],
+    version: u8,
+    word: u8,
+    server_port: U16,
+    lane_port: U16,
+    server_nonce: U64,
+    client_nonce: U64,
+}
+
+const MAGIC: [u8; 6] = *b"SLANEW";
+
+impl Datagram {
+    pub const LEN: usize = size_of::<Layout>();
+
+    pub fn encode(self) -> [u8; Self::LEN] {
+        let Terms { server_port, lane_port, server_nonce, client_nonce } = self.terms;
+        transmute!(Layout {
+            magic: MAGIC,
+            version: VERSION,
+            word: self.word as u8,
+            server_port: server_port.into(),
+            lane_port: lane_port.into(),
+            server_nonce: server_nonce.into(),
+            client_nonce: client_nonce.into(),
+        })
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let layout = Layout::read_from_bytes(bytes).ok().filter(|it| (it.magic, it.version) == (MAGIC, VERSION))?;
+        let words = [Word::Probe, Word::Answer, Word::Invitation, Word::Acceptance];
+        let terms = Terms {
+            server_port: layout.server_port.get(),
+            lane_port: layout.lane_port.get(),
+            server_nonce: layout.server_nonce.get(),
+            client_nonce: layout.client_nonce.get(),
+        };
+        Some(Self { word: words.into_iter().find(|&word| word as u8 == layout.word)?, terms })
+    }
+}
+
+/// A send on a device that has no immediate data. It ends with the last byte of the body that is used.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Envelope {
+    /// What the immediate data would have been.
+    pub immediate: U32,
+    /// The length of the write before it, or one of the two marks.
+    pub content: U32,
+    pub body: [u8; 64],
+}
+
+impl Envelope {
+    pub const LEN: usize = size_of::<Self>();
+    pub const HEAD: usize = std::mem::offset_of!(Self, body);
+    /// What a device must be able to send inline.
+    pub const LEAST_INLINE: usize = Self::HEAD + Message::LEN;
+    /// The body is a [`Message`].
+    pub const MESSAGE: u32 = u32::MAX;
+    /// The body is the ring's next bytes. The other bits count them.
+    pub const PAYLOAD: u32 = 1 << 31;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_datagram_of_this_version_is_understood() {
+        let terms = Terms { server_port: 80, lane_port: 40000, server_nonce: 1 << 60, client_nonce: 7 };
+        let datagram = Datagram { word: Word::Invitation, terms };
+        let bytes = datagram.encode();
+        assert_eq!(Datagram::decode(&bytes), Some(datagram));
+        assert_eq!(Datagram::decode(&bytes[..Datagram::LEN - 1]), None);
+        assert_eq!(Datagram::decode(&[&bytes[..], &[0]].concat()), None);
+        for place in 0..8 {
+            let mut changed = bytes;
+            changed[place] ^= 0x40;
+            assert_eq!(Datagram::decode(&changed), None, "byte {place}");
+        }
+    }
+}
