@@ -2,6 +2,7 @@
 
 `@pytest.mark.variants` adds beds on which the same test runs with no options, or under churn.
 `@pytest.mark.cards` adds the model card, as written and in the variants that it names.
+`@pytest.mark.siw` adds the lab with soft iWARP.
 """
 
 import contextlib
@@ -21,11 +22,14 @@ QUICK_STEP = 8
 QUICK_STEP_IN_LAB = 40
 # The first profile of the model card runs every such test, and each of the others one in so many.
 CARD_STEP = 12
+# Of the tests of one function that are marked for siw, one in so many runs there.
+SIW_STEP = 6
+SIW = "rdma_siw"
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a share of each test file, and no slow test")
-    parser.addoption("--all-cards", action="store_true", help="run every profile of the model card in full")
+    parser.addoption("--all-cards", action="store_true", help="run every profile of the model card, and siw, in full")
 
 
 @pytest.fixture(scope="session")
@@ -56,6 +60,8 @@ def pytest_generate_tests(metafunc):
         cards = metafunc.definition.get_closest_marker("cards")
         if cards and not metafunc.definition.get_closest_marker("no_card"):
             variants += [f"{card}-{name}".rstrip("-") for card in CARDS for name in cards.args or [""]]
+        if metafunc.definition.get_closest_marker("siw"):
+            variants.append(SIW)
         metafunc.parametrize("bed", [*(marker.args if marker else LANES), *variants], indirect=True)
 
 
@@ -81,11 +87,13 @@ def quick_share(items):
 
 
 def card_share(items):
-    """Leaves out most tests on the later profiles. Each of those starts its steps at another place in each file."""
+    """Leaves out most tests on siw and the later profiles. Each starts its steps at another place in each file."""
     places = defaultdict(itertools.count)
 
     def is_kept(item):
         card = bed_name(item).partition("-")[0]
+        if card == SIW and item.get_closest_marker("siw"):
+            return next(places[item.function, SIW]) % SIW_STEP == 0
         if card not in CARDS[1:] or not item.get_closest_marker("cards") or item.get_closest_marker("no_card"):
             return True
         return next(places[item.path, bed_name(item)]) % CARD_STEP == CARDS.index(card) - 1
@@ -105,7 +113,7 @@ def pytest_collection_modifyitems(config, items):
         keep_only(config, items, card_share(items))
     if config.getoption("--quick"):
         keep_only(config, items, quick_share(items))
-    items.sort(key=is_in_lab)
+    items.sort(key=lambda item: (is_in_lab(item), bed_name(item).startswith(SIW)))
     for item in items:
         if "-" in bed_name(item):
             item.add_marker("variant")

@@ -29,6 +29,8 @@ struct profile {
   // The release of rdma-core that the library's file name gives.
   int release;
   bool is_infiniband;
+  // It has no immediate data, completes a write or a send whether it arrives or not, and never times out.
+  bool is_iwarp;
   // It accepts any inline size, grants none, and ignores the flag.
   bool ignores_inline;
   bool advertises_windows, allocates_windows, has_bind_bug;

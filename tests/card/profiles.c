@@ -22,6 +22,9 @@ static const struct profile profiles[] = {
     // Its queues are the driver's memory, and so are not charged to the process.
     {"hfi1", .vendor = 0x1175, .release = 44, .is_infiniband = true, .ignores_inline = true,
      .enters_kernel_to_post = true},
+    // What all iWARP devices share, with the least inline data that any of them gives.
+    {"iwarp", .vendor = 0x1425, .most_inline = 48, .release = 44, .is_iwarp = true, .request_bytes = 32,
+     .completion_bytes = 32},
 };
 enum { PROFILES = sizeof profiles / sizeof *profiles };
 

@@ -40,14 +40,18 @@ def test_hfi1_accepts_inline_data_and_then_wants_a_key_for_it():
     assert "inline data\n  a: request 0, status 4\n" in check_verbs("hfi1").stdout
 
 
+def test_the_iwarp_profile_refuses_immediate_data():
+    assert "an operation that not every iWARP device has" in check_verbs("iwarp").stderr
+
+
 def test_an_unknown_profile_is_refused_with_the_known_ones():
     refusal = on_card("mlx6", "true")
     assert refusal.returncode == 2
     assert f"no profile 'mlx6'; there are: {' '.join(CARDS)}" in refusal.stderr
 
 
-@pytest.mark.lanes(*CARDS)
-def test_every_card_moves_large_writes_by_zero_copy_with_kept_registrations(bed):
+@pytest.mark.lanes(*(card for card in CARDS if card != "iwarp"))
+def test_every_card_with_immediate_data_moves_large_writes_by_zero_copy_with_kept_registrations(bed):
     count = 200
     for result in ttcp(bed, MIB, count):
         assert result["zcopy_share"] > 0.9

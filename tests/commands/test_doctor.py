@@ -21,7 +21,7 @@ def test_it_proves_a_lane_to_a_waiting_ttcp(bed):
     bed.assert_left_tcp(MIB)
 
 
-@pytest.mark.lanes("rdma", *CARDS)
+@pytest.mark.lanes("rdma", "rdma_siw", *CARDS)
 def test_it_proves_the_device_by_a_loop_back_lane(bed):
     assert re.search(r"ok +address .* rdma by .*; a loop-back lane carried 65536 bytes", doctor(bed))
     if bed.card:

@@ -21,6 +21,8 @@ from typing import Any
 
 NOBODY = 65534
 RXE_COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
+# siw has no packets of its own, so its bytes are counted in pieces of this size.
+RDMA_MTU = 4096
 TCP_LISTEN = "0A"
 PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
 
@@ -116,14 +118,10 @@ class Agent:
             rows = (line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()[2:])
             # A bridge's ports only repeat what the containers have sent.
             return {"tcp_bytes": sum(int(row[9]) for row in rows if not row[0].startswith("port")), "rdma_packets": 0}
-        # tests/lab/guest sets this action up.
-        shown = json.loads(
-            subprocess.check_output(["tc", "-s", "-j", "actions", "get", "action", "gact", "index", "1"])
-        )
-        return {
-            "tcp_bytes": shown[-1]["actions"][0]["stats"]["bytes"],
-            "rdma_packets": int(self.read(str(RXE_COUNTERS / "sent_pkts")) or 0),
-        }
+        if os.environ["LAB_DEVICE"] == "siw":
+            return {"tcp_bytes": bytes_through(action=1), "rdma_packets": -(-bytes_through(action=2) // RDMA_MTU)}
+        packets = int(self.read(str(RXE_COUNTERS / "sent_pkts")) or 0)
+        return {"tcp_bytes": bytes_through(action=1), "rdma_packets": packets}
 
     def kill_all(self) -> None:
         for pid, child in self.children.items():
@@ -137,6 +135,12 @@ class Agent:
         for folder in self.folders:
             shutil.rmtree(folder, ignore_errors=True)
         self.folders.clear()
+
+
+def bytes_through(action: int) -> int:
+    """tests/lab/guest sets the actions up."""
+    shown = subprocess.check_output(["tc", "-s", "-j", "actions", "get", "action", "gact", "index", str(action)])
+    return int(json.loads(shown)[-1]["actions"][0]["stats"]["bytes"])
 
 
 def drop_capabilities() -> None:

@@ -13,7 +13,9 @@ from .variants import Variant
 
 LANES = ("shm", "rdma")
 # The model card's profiles. A bed of such a name has rdma lanes, and runs natively.
-CARDS = ("mlx5", "mlx5_39", "mlx4", "irdma", "bnxt_re", "hfi1")
+CARDS = ("mlx5", "mlx5_39", "mlx4", "irdma", "bnxt_re", "hfi1", "iwarp")
+# The beds in the lab, and their guests' devices.
+LAB_DEVICES = {"rdma": "rxe", "rdma_siw": "siw"}
 KIB = 1 << 10
 MIB = 1 << 20
 
@@ -50,8 +52,9 @@ class Bed:
     ) -> None:
         self.card = name if name in CARDS else None
         self.network = network
-        self.lane = "rdma" if self.card else "shm" if network else name
-        self.is_in_lab = name == "rdma"
+        self.is_in_lab = name in LAB_DEVICES
+        self.is_iwarp = name in ("iwarp", "rdma_siw")
+        self.lane = "rdma" if self.card or self.is_in_lab else "shm"
         self.variant = variant
         self.seed = seed
         self.address, self.address6 = ("198.51.100.1", "2001:db8::1") if self.is_in_lab else ("127.0.0.1", "::1")
@@ -230,8 +233,8 @@ def open_bed(
         network = None
         if name in LAYOUTS:
             network, server, client = stack.enter_context(open_network(LAYOUTS[name], stage))
-        elif name == "rdma":
-            server, client = lab.guests()
+        elif name in LAB_DEVICES:
+            server, client = lab.guests(LAB_DEVICES[name])
         else:
             server = client = stack.enter_context(namespace(card, card_settings))
         bed = stack.enter_context(contextlib.closing(Bed(name, server, client, stage, variant, seed, network)))

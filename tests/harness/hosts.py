@@ -82,15 +82,17 @@ def _await_power_off(lab: subprocess.Popen[bytes]) -> None:
 
 
 class Lab:
-    """Two Soft-RoCE guests. They boot on first use, and again only if one stops answering."""
+    """Two guests. They boot on first use, and again only for another device, or if one stops answering."""
 
     def __init__(self) -> None:
         self._guests: list[Host] = []
+        self._device = ""
         self._resources = contextlib.ExitStack()
 
-    def guests(self) -> list[Host]:
-        if not (self._guests and all(guest.alive for guest in self._guests)):
+    def guests(self, device: str) -> list[Host]:
+        if not (self._guests and device == self._device and all(guest.alive for guest in self._guests)):
             self.close()
+            self._device = device
             self._boot()
         return self._guests
 
@@ -100,7 +102,8 @@ class Lab:
 
     def _boot(self) -> None:
         lab = str(ROOT / "tests/lab/lab")
-        subprocess.run([lab, "--prepare"], check=True)
+        env = os.environ | {"LAB_DEVICE": self._device}
+        subprocess.run([lab, "--prepare"], check=True, env=env)
         ports = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="sidelane-lab-"))
         listeners = [
             self._resources.enter_context(socket.create_server(f"{ports}/port.{number}", family=socket.AF_UNIX))
@@ -108,7 +111,7 @@ class Lab:
         ]
         command = f"exec {shlex.join(AGENT)} --lab <>/dev/vport0p1 >&0"
         settings = {"LAB_PORTS": ports, "LAB_TIMEOUT": str(LAB_LIFETIME_SECONDS)}
-        process = self._resources.enter_context(subprocess.Popen([lab, command, command], env=os.environ | settings))
+        process = self._resources.enter_context(subprocess.Popen([lab, command, command], env=env | settings))
         self._resources.callback(_await_power_off, process)
         for listener in listeners:
             listener.settimeout(BOOT_SECONDS)

@@ -15,6 +15,10 @@ CUT = (
     "tc filter add dev eth0 ingress pref 3 protocol ip u32"
     " match ip protocol 17 0xff match ip dport 4791 0xffff action drop"
 )
+SIW_CUT = (
+    "tc filter add dev eth0 ingress pref 3 protocol ip u32"
+    " match ip protocol 6 0xff match ip sport 0x8000 0x8000 match ip dport 0x8000 0x8000 action drop"
+)
 HEAL = "tc filter del dev eth0 ingress pref 3"
 ADD_DEVICE = "[ -e /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0; chmod 666 /dev/infiniband/*"
 
@@ -40,6 +44,20 @@ def reaches_rdma(bed: Bed) -> bool:
         return (now.rdma_packets - start.rdma_packets) * RDMA_MTU > 2 * WINDOW
 
     return eventually(window_has_passed, RETURN_SECONDS)
+
+
+def cut_and_heal(bed: Bed, times: int) -> None:
+    """The cuts alternate between the directions. Either stops the acknowledgements of the other."""
+    for end in (bed.server, bed.client):
+        bed.alter(end, "true", f"{HEAL} || true")
+    processes = start_stream(bed)
+    assert reaches_rdma(bed)
+    for end in [bed.server, bed.client] * (times // 2):
+        end.shell(SIW_CUT if bed.is_iwarp else CUT, privileged=True)
+        await_stream_on_tcp(bed)
+        end.shell(HEAL, privileged=True)
+        assert reaches_rdma(bed)
+    assert_ends_whole(bed, processes)
 
 
 def assert_ends_whole(bed: Bed, processes: tuple[Process, Process]) -> None:

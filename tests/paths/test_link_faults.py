@@ -5,12 +5,11 @@ import pytest
 from harness import KIB
 from harness.links import (
     ADD_DEVICE,
-    CUT,
-    HEAL,
     RDMA_MTU,
     TURN,
     assert_ends_whole,
     await_stream_on_tcp,
+    cut_and_heal,
     reaches_rdma,
     start_stream,
 )
@@ -23,17 +22,7 @@ CUTS = 20
 
 @pytest.mark.slow
 def test_the_stream_survives_cuts_and_returns_to_rdma_after_each(bed):
-    """The cuts alternate between the directions. Either stops the acknowledgements of the other."""
-    for end in (bed.server, bed.client):
-        bed.alter(end, "true", f"{HEAL} || true")
-    processes = start_stream(bed)
-    assert reaches_rdma(bed)
-    for end in [bed.server, bed.client] * (CUTS // 2):
-        end.shell(CUT, privileged=True)
-        await_stream_on_tcp(bed)
-        end.shell(HEAL, privileged=True)
-        assert reaches_rdma(bed)
-    assert_ends_whole(bed, processes)
+    cut_and_heal(bed, CUTS)
 
 
 def test_the_stream_survives_one_percent_of_loss(bed):

@@ -5,6 +5,8 @@ import pytest
 from harness import KIB
 from harness.workloads import PROBE, start_talk
 
+pytestmark = pytest.mark.siw
+
 # More than TCP takes at MTU 1500, and too little to stall a ring.
 UNREAD = 180 * KIB
 AFTER = 64 * KIB
@@ -34,7 +36,7 @@ NETWORKS = {"usual": (None, ""), "mtu1500": (1500, ""), "tiny": (1500, "buffers 
 def routes(*, in_lab, small_in_lab=()):
     """Every route on every network on shm, and the named routes in the lab."""
     cases = [("shm", network, route) for network in NETWORKS for route in ROUTES]
-    cases += [("rdma", "usual", route) for route in in_lab]
+    cases += [(bed, "usual", route) for bed in ("rdma", "rdma_siw") for route in in_lab]
     cases += [("rdma", network, route) for network in ("mtu1500", "tiny") for route in small_in_lab]
     return pytest.mark.parametrize(("bed", "network", "route"), cases, indirect=["bed"])
 

@@ -10,6 +10,8 @@ UNREAD = 16 * KIB
 AFTER = 512 * KIB
 PAYLOAD = 2 * (BEFORE + AFTER)
 
+pytestmark = pytest.mark.siw
+
 either_end = pytest.mark.parametrize("side", ["server", "client"])
 
 

@@ -44,6 +44,7 @@ def assert_traces_agree(bed, address, case, settings=None):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.variants(*ON_SHM)
 @pytest.mark.cards("", "churn")
+@pytest.mark.siw
 def test_lane_matches_kernel(bed, case):
     assert_traces_agree(bed, bed.address, case)
 
@@ -51,6 +52,7 @@ def test_lane_matches_kernel(bed, case):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.variants(*ON_SHM, "rdma-churn")
 @pytest.mark.cards("", "churn")
+@pytest.mark.siw
 def test_random_calls_match_kernel(bed, seed):
     calls = bed.seed if bed.variant.has_churn else seed
     assert_traces_agree(bed, bed.address6 if seed % 2 else bed.address, f"random_calls {calls}")

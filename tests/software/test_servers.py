@@ -25,6 +25,7 @@ def assert_curl_downloads_on_the_lane(bed):
     bed.assert_on_lane(size)
 
 
+@pytest.mark.siw
 def test_redis_returns_what_it_was_given(bed):
     target = start_redis(bed)
     bed.client.run(f"redis-cli {target} -x set key", stdin=bed.client.write("value", VALUE))
@@ -34,6 +35,7 @@ def test_redis_returns_what_it_was_given(bed):
 
 
 @pytest.mark.variants("rdma-default", "bridge-default", "bridge-churn")
+@pytest.mark.siw
 def test_redis_serves_redis_benchmark(bed):
     requests, size = bed.size(shm=20_000, rdma=400), 2 * KIB
     bed.client.run(f"redis-benchmark {start_redis(bed)} -q -t set,get -n {requests} -d {size} -c {CLIENTS}")

@@ -40,6 +40,7 @@ def test_sockperf_switches_between_small_messages_by_default(bed):
 
 
 @pytest.mark.variants("rdma-default")
+@pytest.mark.siw
 def test_netpipe_passes_its_integrity_check(bed):
     command = f"NPtcp -i -P {bed.port} -u {MIB} -n {bed.size(shm=20, rdma=2)}"
     bed.server.start(command, port=bed.port)

@@ -90,6 +90,8 @@ struct pair {
     uint32_t receives_taken;
     // After a request has failed, the others are flushed.
     bool is_doomed;
+    // On iWARP: it has accepted and so must not send first, and a cut has swallowed a request.
+    bool has_accepted, is_silenced;
     // What is known of the outgoing wire.
     uint64_t sent, peer_taken;
     uint32_t peer_receives, peer_receives_used, offset;
@@ -121,6 +123,9 @@ struct ibv_mw *new_window(struct ibv_pd *domain, enum ibv_mw_type type);
 int free_window(struct ibv_mw *window);
 enum ibv_wc_status bind_window(struct pair *pair, const struct ibv_send_wr *request);
 enum ibv_wc_status invalidate_window(struct pair *pair, uint32_t key);
+
+// queues.c. This process's queue pairs, by their numbers.
+extern struct pair *own_pairs[PAIRS];
 
 // bell.c
 void ring(struct ibv_context *context, uint32_t bell, uint64_t time);

@@ -20,7 +20,7 @@ struct event_channel {
 struct id {
   struct rdma_cm_id cm;
   struct id *next;
-  uint32_t name, peer_pair, peer_sequence;
+  uint32_t name, own_pair, peer_pair, peer_sequence;
   uint16_t port;
   uint8_t ack_timeout, retries;
   bool knows_peer;
@@ -87,7 +87,7 @@ static struct id *new_id(struct rdma_event_channel *cm, uint32_t name, void *con
   if (!id) return NULL;
   id->cm = (struct rdma_cm_id){.channel = cm, .context = context, .ps = RDMA_PS_TCP, .qp_type = IBV_QPT_RC};
   id->name = name;
-  id->ack_timeout = DEFAULT_ACK_TIMEOUT;
+  id->ack_timeout = fabric->profile.is_iwarp ? 0 : DEFAULT_ACK_TIMEOUT;
   pthread_mutex_lock(&channel->lock);
   id->next = channel->ids;
   channel->ids = id;
@@ -194,12 +194,18 @@ int rdma_init_qp_attr(struct rdma_cm_id *cm, struct ibv_qp_attr *to, int *mask) 
   return 0;
 }
 
-// Takes the identifier's own queue pair through the states up to `last`, if it has one.
+// The queue pair whose states rdma_cm changes: its own, or on iWARP the one that it was told of.
+static struct ibv_qp *driven_pair(struct rdma_cm_id *id) {
+  return id->qp ?: fabric->profile.is_iwarp ? (struct ibv_qp *)own_pairs[((struct id *)id)->own_pair % PAIRS] : NULL;
+}
+
+// Takes that through the states up to `last`, if there is one.
 static int advance(struct rdma_cm_id *id, enum ibv_qp_state last) {
-  for (enum ibv_qp_state state = IBV_QPS_INIT; id->qp && state <= last; state++) {
+  struct ibv_qp *pair = driven_pair(id);
+  for (enum ibv_qp_state state = id->qp ? IBV_QPS_INIT : IBV_QPS_RTR; pair && state <= last; state++) {
     struct ibv_qp_attr to = {.qp_state = state};
     int mask;
-    if (rdma_init_qp_attr(id, &to, &mask) != 0 || (errno = ibv_modify_qp(id->qp, &to, mask))) return -1;
+    if (rdma_init_qp_attr(id, &to, &mask) != 0 || (errno = ibv_modify_qp(pair, &to, mask))) return -1;
   }
   return 0;
 }
@@ -216,7 +222,7 @@ void rdma_destroy_qp(struct rdma_cm_id *id) {
 static int greet(struct rdma_cm_id *id, struct note note, const struct rdma_conn_param *terms, size_t longest) {
   if (terms->private_data_len > longest) return FAIL(EINVAL, -1);
   if (terms->private_data_len) memcpy(note.greeting, terms->private_data, terms->private_data_len);
-  note.pair = id->qp ? id->qp->qp_num : terms->qp_num;
+  note.pair = ((struct id *)id)->own_pair = id->qp ? id->qp->qp_num : terms->qp_num;
   note.sequence = ((struct id *)id)->name;
   return tell(id, note);
 }
@@ -229,10 +235,14 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
 }
 
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
+  ((struct id *)id)->own_pair = terms->qp_num;
+  if (fabric->profile.is_iwarp && driven_pair(id)) ((struct pair *)driven_pair(id))->life.has_accepted = true;
   return advance(id, IBV_QPS_RTS) ?: greet(id, (struct note){.kind = ACCEPT}, terms, LONGEST_GREETING);
 }
 
-int rdma_establish(struct rdma_cm_id *id) { return tell(id, (struct note){.kind = ESTABLISH}); }
+static int establish(struct rdma_cm_id *id) { return tell(id, (struct note){.kind = ESTABLISH}); }
+
+int rdma_establish(struct rdma_cm_id *id) { return fabric->profile.is_iwarp ? FAIL(EINVAL, -1) : establish(id); }
 
 int rdma_disconnect(struct rdma_cm_id *id) {
   if (id->qp) ibv_modify_qp(id->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
@@ -276,11 +286,11 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
     id->peer_pair = note.pair;
     id->peer_sequence = note.sequence;
     event->cm.param.conn = (struct rdma_conn_param){memcpy(event->greeting, note.greeting, note.greeting_size),
-                                                    note.greeting_size, .qp_num = note.pair};
+                                                    note.greeting_size, .qp_num = fabric->profile.is_iwarp ? 0 : note.pair};
   }
-  if (note.event == RDMA_CM_EVENT_CONNECT_RESPONSE && id->cm.qp)
-    event->cm.event = advance(&id->cm, IBV_QPS_RTS) || rdma_establish(&id->cm) ? RDMA_CM_EVENT_CONNECT_ERROR
-                                                                               : RDMA_CM_EVENT_ESTABLISHED;
+  if (note.event == RDMA_CM_EVENT_CONNECT_RESPONSE && driven_pair(&id->cm))
+    event->cm.event =
+        advance(&id->cm, IBV_QPS_RTS) || establish(&id->cm) ? RDMA_CM_EVENT_CONNECT_ERROR : RDMA_CM_EVENT_ESTABLISHED;
   *result = &event->cm;
   return 0;
 }

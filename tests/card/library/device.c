@@ -30,6 +30,10 @@ __attribute__((constructor)) static void find_fabric(void) {
   sprintf(sysfs_folder, "%s/sys", folder);
   if ((fabric = map_file(fabric_folder, "fabric", sizeof *fabric, 0)))
     sprintf(device.name, "%s_0", fabric->profile.name);
+  if (fabric && fabric->profile.is_iwarp) {
+    device.node_type = IBV_NODE_RNIC;
+    device.transport_type = IBV_TRANSPORT_IWARP;
+  }
   pthread_atfork(NULL, note_fork, NULL);
 }
 

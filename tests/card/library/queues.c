@@ -9,6 +9,8 @@
 
 #include "card.h"
 
+struct pair *own_pairs[PAIRS];
+
 static size_t power_of_two(size_t least) {
   size_t power = 1;
   while (power < least) power *= 2;
@@ -107,6 +109,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *verbs, struct ibv_qp_init_attr *want
   pair->next_in_domain = domain->pairs;
   domain->pairs = pair;
   pthread_mutex_unlock(&domain->lock);
+  own_pairs[number] = pair;
   fabric->live_pairs++;
   count(verbs->context, COUNT_queue_pairs, 1);
   spend(start, CREATE_TIME);
@@ -202,6 +205,7 @@ int ibv_destroy_qp(struct ibv_qp *verbs) {
   *link = pair->next_in_domain;
   pthread_mutex_unlock(&domain->lock);
   reset(pair);
+  own_pairs[verbs->qp_num] = NULL;
   fabric->pairs[verbs->qp_num].owner = 0;
   fabric->live_pairs--;
   unpin(pair->pinned);

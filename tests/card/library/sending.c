@@ -8,6 +8,8 @@
 
 #include "card.h"
 
+static const uint64_t NO_ANSWER_TIME = 3600 * 1000000000ull;
+
 // Each process has a link of its own.
 static _Atomic uint64_t link_busy_until;
 
@@ -61,8 +63,8 @@ static enum ibv_wc_status judge(struct pair *pair, const struct ibv_send_wr *req
   if (!(wire->access & access)) return IBV_WC_REM_INV_REQ_ERR;
   if (arrival->size && !key_allows(arrival->key, wire->domain, arrival->address, arrival->size, access))
     return IBV_WC_REM_ACCESS_ERR;
-  if (access == IBV_ACCESS_REMOTE_READ)
-    return fault(pair->verbs.context, "RDMA reads are not modelled"), IBV_WC_GENERAL_ERR;
+  if (access == IBV_ACCESS_REMOTE_READ && arrival->size != 1)
+    return fault(pair->verbs.context, "only RDMA reads of one byte are modelled, and that is not moved"), IBV_WC_GENERAL_ERR;
   return arrival->status = IBV_WC_SUCCESS;
 }
 
@@ -85,6 +87,7 @@ static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *
   arrival->has_immediate = request->opcode == IBV_WR_SEND_WITH_IMM || request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   arrival->takes_receive = arrival->is_send || arrival->has_immediate;
   enum ibv_wc_status status = judge(pair, request, arrival);
+  if (request->opcode == IBV_WR_RDMA_READ && !status) return status;
   arrival->is_moved = !status && piece.length && (piece.length <= LARGE_PAYLOAD || fabric->moves_large_payloads);
   if (!status) count(pair->verbs.context, COUNT_bytes, piece.length);
   if (!arrival->status && (status || !(arrival->is_moved || arrival->takes_receive))) return status;
@@ -120,6 +123,11 @@ static void carry_out(struct pair *pair, const struct ibv_send_wr *request, stru
   } else if (piece.length && !is_inline &&
              !key_allows(piece.lkey, pair->verbs.pd->handle, piece.addr, piece.length, 0)) {
     done->status = IBV_WC_LOC_PROT_ERR;
+  } else if (life->has_accepted && !(life->incoming->gate & ~GATE_OPEN) && life->incoming->gate) {
+    fault(pair->verbs.context, "the end that has accepted sends first");
+    done->status = IBV_WC_GENERAL_ERR;
+  } else if (fabric->profile.is_iwarp && (life->is_silenced |= fabric->is_cut)) {
+    if (request->opcode == IBV_WR_RDMA_READ) done->time += NO_ANSWER_TIME;
   } else {
     uint64_t arrival = occupy_link(pair, time, piece.length) + ONE_WAY;
     done->opcode =
@@ -135,6 +143,9 @@ static int check(const struct pair *pair, const struct ibv_send_wr *request) {
   if (pair->verbs.state < IBV_QPS_RTS || request->num_sge > 1) return EINVAL;
   if (request->opcode > IBV_WR_RDMA_READ && request->opcode != IBV_WR_BIND_MW && request->opcode != IBV_WR_LOCAL_INV)
     return EINVAL;
+  if (fabric->profile.is_iwarp && request->opcode != IBV_WR_RDMA_WRITE && request->opcode != IBV_WR_SEND &&
+      request->opcode != IBV_WR_RDMA_READ)
+    return fault(pair->verbs.context, "an operation that not every iWARP device has"), EINVAL;
   bool is_inline = request->num_sge && request->send_flags & IBV_SEND_INLINE && !fabric->profile.ignores_inline;
   if (is_inline && request->sg_list->length > pair->grant.max_inline_data) return EINVAL;
   if (pair->life.posted - pair->life.reaped == pair->grant.max_send_wr)
