@@ -48,7 +48,7 @@ def main() -> int:
             except RunFailed as failure:
                 failures.append(failure)
                 print(table.cells(row.name, row.title, "failed"), flush=True)
-    if any(row.bed == "rdma" for row in rows):
+    if any(row.bed.startswith("rdma") for row in rows):
         print(LAB_NOTE)
     if any(row.bed in CARDS for row in rows):
         print(CARD_NOTE)

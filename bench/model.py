@@ -59,4 +59,4 @@ class Row:
     @property
     def bed(self) -> str:
         kind, second, *_ = self.name.split("-")
-        return {"shm": "shm", "bridge": "bridge", "card": second}.get(kind, "rdma")
+        return {"shm": "shm", "bridge": "bridge", "card": second, "siw": "rdma_siw"}.get(kind, "rdma")

@@ -106,6 +106,11 @@ def netpipe_row(size: int, repeats: int, target: str, verbs_target: str = "") ->
     return rdma(f"netpipe-{name}", f"{size:,} B one way", TIME, measure, *peers, verbs("rc_lat", size, verbs_target))
 
 
+def siw_row(size: int, repeats: int, target: str) -> Row:
+    measure, peers = partial(netpipe, size=size, repeats=repeats), (rdma_peers(target)[0], verbs("rc_lat", size))
+    return Row(f"siw-netpipe-{size_name(size)}", f"{size:,} B one way", TIME, measure, EAGER, peers)
+
+
 # What Soft-RoCE calls once for each. At 64 bytes, a work request is one packet for the peer's responder.
 DEVICE_FUNCTIONS = {
     "requests": "rxe_resp_queue_pkt",
@@ -198,6 +203,8 @@ RDMA_ROWS = [
     rdma("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 3"), tcp()),
 ]
 
+SIW_ROWS = [siw_row(64, 300, "1x"), siw_row(MIB, 5, "1.3x")]
+
 SDP_ROWS = [
     sdp_row("bcopy", "1 MiB writes, bcopy only", bcopy_only),
     sdp_row("sync", "synchronous zcopy", sdp.stream),
@@ -212,4 +219,5 @@ SDP_ROWS = [
 ]
 # fmt: on
 
-ROWS = SHM_ROWS + BRIDGE_ROWS + APP_ROWS + COST_ROWS + RDMA_ROWS + SDP_ROWS + card_rows("mlx5") + card_rows("bnxt_re")
+CARD_ROWS = card_rows("mlx5") + card_rows("bnxt_re")
+ROWS = SHM_ROWS + BRIDGE_ROWS + APP_ROWS + COST_ROWS + RDMA_ROWS + SIW_ROWS + SDP_ROWS + CARD_ROWS
