@@ -20,8 +20,14 @@ use sidelane_core::wire::Status;
 use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
-const GRANT: Grant =
-    Grant { fabric: Fabric::InfiniBand, sends: 72, receives: 24, extra_receives: ROOM_FOR_LANDINGS, inline: 0, is_software: false };
+const GRANT: Grant = Grant {
+    fabric: Fabric::InfiniBand,
+    sends: 72,
+    receives: 24,
+    extra_receives: ROOM_FOR_LANDINGS,
+    inline: 0,
+    is_software: false,
+};
 
 /// Numbers are short, so that the fuzzer finds the right ones as well as the wrong.
 #[derive(Arbitrary, Debug)]
