@@ -29,11 +29,17 @@ pub unsafe extern "C-unwind" fn syscall(
     f: usize,
 ) -> c_long {
     let next = sidelane_core::next!(syscall(c_long, usize, usize, usize, usize, usize, usize) -> c_long);
-    if number == libc::SYS_futex || bare::is_caller() || Thread::current().is_inside() {
-        return next(number, a, b, c, d, e, f);
+    let real = || next(number, a, b, c, d, e, f);
+    if number == libc::SYS_futex || bare::is_caller() { real() } else { follow(number, [a, b, c, d, e, f], &real) }
+}
+
+/// Inlined, this could touch thread-local storage before the test for a caller that has none.
+#[inline(never)]
+unsafe fn follow(number: c_long, arguments: Arguments, real: &dyn Fn() -> c_long) -> c_long {
+    if Thread::current().is_inside() {
+        return real();
     }
-    let (arguments, real) = ([a, b, c, d, e, f], || next(number, a, b, c, d, e, f));
-    by_hook(number, arguments).or_else(|| around(number, arguments, &real)).unwrap_or_else(real)
+    by_hook(number, arguments).or_else(|| around(number, arguments, real)).unwrap_or_else(real)
 }
 
 /// Calls whose libc function takes the kernel's own arguments.
