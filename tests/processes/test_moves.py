@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import KIB, LIBRARY, MIB, Mode
+from harness import KIB, LIBRARY, MIB, Mode, eventually
 from harness.workloads import PROBE, start_talk, talk
 
 SIZE = 16 * KIB
@@ -33,6 +33,18 @@ def test_an_heir_earns_a_lane(bed, side, route, had_lane):
     talk(bed, *((mover, peer) if side == "server" else (peer, mover)), LAZY, {"SIDELANE_STALL_TIME": "3s"})
     bed.assert_probed_lane(getattr(bed, side), times=1 + had_lane)
     bed.assert_left_tcp(2 * BULK, tcp_share=0.15)
+
+
+@pytest.mark.lanes("shm")
+def test_a_parent_that_once_slept_on_the_socket_does_not_keep_its_heir_off_a_lane(bed):
+    scripts = "answer await go send 5 answer eof", f"{PROBE} post ready recv 5 activate {PROBE}"
+    server, client = start_talk(bed, *scripts, LAZY)
+    bed.client.posted("ready")
+    assert eventually(lambda: bed.client.shell(f"cat /proc/{client.pid}/stat").split()[2] == "S", 20)
+    bed.server.write("go", "")
+    client.wait()
+    server.wait()
+    bed.assert_probed_lane(bed.client, times=2)
 
 
 @pytest.mark.variants("shm-churn", "shm-churn_plain_server", "shm-churn_plain_client", "bridge-churn")

@@ -116,6 +116,8 @@ impl Connection {
     /// Counts the child that is about to be forked as a holder.
     pub fn prepare_fork(&mut self, shares: &mut NewShares) {
         self.registrations.drop_parked();
+        // This thread may still be listed from its last sleep, and its relatives would then get no lane.
+        self.sleepers.wake_caller();
         // Whichever process connects a fresh socket, the other would not know.
         self.veto(Reason::Forked);
         if self.needs_share() {
