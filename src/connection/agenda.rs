@@ -228,6 +228,11 @@ impl Agenda {
         self.wake_by(Instant::default());
     }
 
+    /// Starts the thread, though no connection may need it yet, and has it take a turn. Returns whether it runs.
+    pub fn summon(&mut self) -> bool {
+        self.start().ok().flatten().inspect(|(poller, _)| poller.wake.set()).is_some()
+    }
+
     /// Lets no lane begin until [`Agenda::allow_lanes`].
     pub fn refuse_lanes(&mut self) {
         self.refusers += 1;

@@ -36,6 +36,14 @@ pub fn before_thread(create: *mut c_void) -> *mut c_void {
     create
 }
 
+/// Makes a call that may set RLIMIT_NPROC to `most`. A server such as haproxy forbids itself all new threads by that.
+pub fn limit_threads<T>(most: Option<u64>, call: impl FnOnce() -> T) -> T {
+    if most.is_some_and(|most| most <= 1) {
+        thread::without_cancellation(service::start_threads);
+    }
+    call()
+}
+
 /// Makes a call that restricts system calls. From then on the library makes none that the program would not.
 pub fn confined<T>(call: impl FnOnce() -> T) -> T {
     socket::withdraw();

@@ -9,15 +9,18 @@ mod searches;
 mod workshop;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use inspect::Inspectors;
 use searches::{Searches, Watcher, Wish};
 use workshop::Workshop;
 
+use crate::config::LaneChoice;
 use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
 use crate::connection::{self, Connection, Handle, Means};
-use crate::sys::clock::Instant;
+use crate::sys::clock::{self, Instant};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
@@ -31,6 +34,9 @@ const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
 /// A look at /proc that takes longer has been interrupted.
 const LONGEST_LOOK: Duration = Duration::from_millis(20);
 
+/// Set while the program waits for the workshop to be opened. It guards no other memory.
+static IS_WORKSHOP_WANTED: AtomicBool = AtomicBool::new(false);
+
 /// Lets connections start the thread.
 pub fn install() {
     agenda::set_worker(&(serve as Worker));
@@ -40,6 +46,19 @@ pub fn install() {
 pub fn note_main_exit() {
     let _section = Section::enter();
     AGENDA.lock().set_main_has_exited(true);
+}
+
+/// Starts the threads that lanes need, since the program is about to forbid itself new ones.
+pub fn start_threads() {
+    let (_section, deadline) = (Section::enter(), Instant::now() + Duration::from_millis(100));
+    IS_WORKSHOP_WANTED.store(setup::get().settings.lane != LaneChoice::Shm, Relaxed);
+    while setup::vetoed().is_none()
+        && AGENDA.lock().summon()
+        && IS_WORKSHOP_WANTED.load(Relaxed)
+        && Instant::now() < deadline
+    {
+        clock::sleep(Duration::from_micros(200));
+    }
 }
 
 struct Service<'a> {
@@ -89,6 +108,10 @@ fn serve(poller: &Arc<Poller>) {
             service.close_workshop();
             return exit_as_last_thread(poller);
         }
+        if IS_WORKSHOP_WANTED.load(Relaxed) {
+            service.open_workshop();
+            IS_WORKSHOP_WANTED.store(false, Relaxed);
+        }
         let count = poller.wait(&mut events, turn.limit);
         AGENDA.lock().set_asleep_until(None);
         events[..count].iter().for_each(|&event| service.handle_event(event));
@@ -116,8 +139,8 @@ impl Service<'_> {
         let is_slow = wish.is_some_and(|wish| wish.is_slow());
         self.folder_searches.update(&(&**self.poller, Topic::Folder), handle, wish.and_then(Wish::in_folder));
         self.searches.update(&(&**self.poller, Topic::Rendezvous), handle, wish.filter(|_| !is_slow));
-        if is_slow && self.workshop.is_none() {
-            self.workshop = Workshop::open().ok();
+        if is_slow {
+            self.open_workshop();
         }
         match &self.workshop {
             Some(workshop) if is_slow || wish.is_none() => workshop.note_seeker(handle),
@@ -126,6 +149,10 @@ impl Service<'_> {
             }
             _ => {}
         }
+    }
+
+    fn open_workshop(&mut self) {
+        self.workshop = self.workshop.take().or_else(|| Workshop::open().ok());
     }
 
     fn close_workshop(&mut self) {
