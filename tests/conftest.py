@@ -59,7 +59,8 @@ def pytest_generate_tests(metafunc):
         variants = [name for marker in metafunc.definition.iter_markers("variants") for name in marker.args]
         cards = metafunc.definition.get_closest_marker("cards")
         if cards and not metafunc.definition.get_closest_marker("no_card"):
-            variants += [f"{card}-{name}".rstrip("-") for card in CARDS for name in cards.args or [""]]
+            profiles = [card for card in CARDS if card != cards.kwargs.get("but")]
+            variants += [f"{card}-{name}".rstrip("-") for card in profiles for name in cards.args or [""]]
         if metafunc.definition.get_closest_marker("siw"):
             variants.append(SIW)
         metafunc.parametrize("bed", [*(marker.args if marker else LANES), *variants], indirect=True)

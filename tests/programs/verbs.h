@@ -59,7 +59,10 @@ static inline void equip(struct verbs_end *end, size_t size,
                                     .recv_cq = end->queue,
                                     .qp_type = IBV_QPT_RC,
                                     .cap = {QUEUE_DEPTH - 1, QUEUE_DEPTH - 1, 1, 1, INLINE_SIZE}};
-  MUST(rdma_create_qp(end->id, NULL, &wanted));
+  if (rdma_create_qp(end->id, NULL, &wanted)) {
+    wanted.cap.max_inline_data /= 2;
+    MUST(rdma_create_qp(end->id, NULL, &wanted));
+  }
   end->inline_size = wanted.cap.max_inline_data;
   MUST(!(end->region =
              ibv_reg_mr(end->id->pd, calloc(1, size), size, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)));

@@ -5,7 +5,8 @@ import pytest
 from harness import KIB, Mode
 from harness.lending import without_windows, zcopy_bytes
 
-pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards]
+# The mock needs immediate data. paths/test_iwarp.py checks the keys on iWARP.
+pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards(but="iwarp")]
 
 SIZE = 64 * KIB
 

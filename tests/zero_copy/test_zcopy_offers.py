@@ -52,7 +52,9 @@ def test_a_signal_ends_an_offer_with_the_count_so_far(bed):
     ("receiver", "sender"), [("hand-back", ""), ("cue", "hand-back-on-cue")], ids=["receiver", "sender"]
 )
 def test_a_hand_back_moves_the_rest_of_an_offer_to_tcp(bed, receiver, sender):
-    lend(bed, f"{RECEIVER} get {MIB} {receiver} get-rest", f"{SENDER} {sender} put {LARGE}")
+    # The send must outlast the wake-up of the thread that hands back, and a card moves a mebibyte in 0.1 ms.
+    size = bed.size(shm=256 * MIB, rdma=LARGE)
+    lend(bed, f"{RECEIVER} get {MIB} {receiver} get-rest", f"{SENDER} anonymous {size} {sender} put {size}")
     bed.assert_on_tcp(MIB)
     assert_large_send_began_as_zcopy(bed)
 

@@ -22,8 +22,10 @@ def test_nearly_all_bytes_of_mebibyte_writes_are_zcopy(bed):
 def test_a_reused_buffer_nearly_always_hits_the_cache(bed):
     # The first uses must miss, so it takes hundreds to show the rate.
     size, count = 64 * KIB, 400
-    for result in ttcp(bed, size, count, env=FORCED):
-        assert result["cache"]["hits"] > 99 * result["cache"]["misses"] > 0
+    sender, receiver = (result["cache"] for result in ttcp(bed, size, count, env=FORCED))
+    assert sender["hits"] > 99 * sender["misses"] > 0
+    # On iWARP a reader's registration is the peer's key, and so must end with each call.
+    assert receiver["hits"] == 0 if bed.is_iwarp else receiver["hits"] > 99 * receiver["misses"] > 0
     bed.assert_on_lane(size * count)
 
 
