@@ -375,7 +375,8 @@ impl Stream {
             self.reason = self.reason.filter(|&reason| had_left && reason != Reason::LinkDown);
         }
         // Only bytes that the peer surely never read may draw a reset. Its close can overtake the news of a transfer.
-        let is_sure = !had_left && (immediate || !has_failed) && !matches!(self.loans.offer, Offer::Over(1..));
+        let has_count = immediate || !has_failed || flags.contains(Flags::CLOSED);
+        let is_sure = !had_left && has_count && !matches!(self.loans.offer, Offer::Over(1..));
         self.errors.hides_reset = error.is_none() && !is_sure;
         // On TCP, a FIN each way would have ended the connection before the peer left its bytes unread.
         let had_ended = self.fin != Fin::Open && flags.contains(Flags::ENDED) && !self.is_closing();
