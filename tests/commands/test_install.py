@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,6 +25,12 @@ def folder():
 
 def run(*command, cwd=ROOT, **variables):
     return subprocess.run(command, cwd=cwd, env=os.environ | variables, check=True, stdout=subprocess.PIPE).stdout
+
+
+def build_package(kind, folder):
+    run("packaging/build-package", kind, "1.0", "target/release", folder)
+    [package] = folder.glob("sidelane*")
+    return package
 
 
 def files(folder):
@@ -56,11 +64,43 @@ def test_install_fills_a_prefix_and_uninstall_empties_it(folder):
 
 
 def test_the_debian_package_accelerates_iperf3(bed, folder):
-    run("packaging/build-deb", "1.0", folder)
-    [package] = folder.glob("*.deb")
+    package = build_package("deb", folder)
     assert b"rdma" not in run("dpkg-deb", "--field", package, "Depends")
     run("dpkg-deb", "--extract", package, folder / "root")
     assert_accelerates_iperf3(bed, folder / "root/usr/bin/sidelane")
+
+
+def test_the_tarball_accelerates_iperf3_wherever_it_is_unpacked(bed, folder):
+    run("tar", "--extract", "--strip-components=1", "--file", build_package("tar", folder), cwd=folder)
+    assert_accelerates_iperf3(bed, folder / "bin/sidelane")
+
+
+def test_rpm_reads_the_files_and_the_needs_of_its_package(folder):
+    def query(what):
+        return run("rpm", "--dbpath", folder / "database", "--query", "--package", what, package).decode()
+
+    package = build_package("rpm", folder)
+    wanted = {"/usr/bin/sidelane", "/usr/lib/libsidelane.so", "/usr/lib/tmpfiles.d/sidelane.conf"}
+    assert set(query("--list").split()) >= wanted
+    assert "libc.so.6" in query("--requires")
+    assert not re.search("rdma|verbs", query("--requires"))
+    assert "mkdir -m 1777 /run/sidelane" in query("--scripts")
+
+
+@pytest.mark.parametrize("has_systemd", [True, False])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("true", "drwxrwxrwt"), ("mkdir -m 700 /run/sidelane", "drwx------"), ("ln -s kept /run/sidelane", "lrwxrwxrwx")],
+)
+def test_installing_makes_the_shared_folder_and_leaves_what_is_there(folder, before, after, has_systemd):
+    """The stand-in for systemd-tmpfiles does what the packaged line says."""
+    [line] = re.findall(r"^d (\S+) (\d+) root root", (ROOT / "packaging/tmpfiles.conf").read_text(), re.MULTILINE)
+    (folder / "mkdir").symlink_to(shutil.which("mkdir"))
+    if has_systemd:
+        (folder / "systemd-tmpfiles").write_text(f"#!/bin/sh\nmkdir -m {line[1]} {line[0]}\n")
+        (folder / "systemd-tmpfiles").chmod(0o755)
+    script = f"mount -t tmpfs run /run; {before}; PATH={folder} packaging/make-shared-dir; stat -c %A /run/*"
+    assert run("unshare", "--map-root-user", "--mount", "sh", "-ec", script).decode().split() == [after]
 
 
 @pytest.mark.delivery
