@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use once_cell::race::{OnceBool, OnceBox};
 
-use crate::config::{Config, Settings};
+use crate::config::{self, Config, LaneChoice, Misspelling, Settings};
 use crate::observe::logger;
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
@@ -19,9 +19,10 @@ use crate::symbol;
 use crate::sys::fd::Fd;
 use crate::sys::loader::Object;
 use crate::sys::thread::Section;
-use crate::sys::{allocator, fd, private, process};
+use crate::sys::{allocator, drain_mark, fd, memory_file, private, process};
 use crate::transport::{self, Endpoints};
 use crate::wire::Reason;
+use crate::wire::inspect::VETO_PREFIX;
 
 /// The program's name and our variables, from before `main` could clear or overwrite them.
 struct Launch {
@@ -30,8 +31,8 @@ struct Launch {
 }
 
 pub struct Setup {
-    /// `None` if it has a mistake.
-    config: Option<Config>,
+    config: Result<Config, config::Error>,
+    interposer: Option<&'static CStr>,
     pub settings: Settings,
     pub report: Option<CString>,
 }
@@ -42,6 +43,7 @@ static SETUP: OnceBox<Setup> = OnceBox::new();
 static PID: AtomicI32 = AtomicI32::new(0);
 static VETO: AtomicU8 = AtomicU8::new(0);
 static IS_CONFINED: AtomicBool = AtomicBool::new(false);
+static IS_DRAINED: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     static program_invocation_short_name: *const libc::c_char;
@@ -111,15 +113,20 @@ pub fn stands_aside() -> bool {
 /// Whether a later library hooks the calls that a lane would serve. It expects to see them all, as a fiber library does.
 pub fn is_interposed() -> bool {
     static IS_SO: OnceBool = OnceBool::new();
-    IS_SO.get_or_init(|| {
-        macro_rules! definitions {
-            ($($name:ident)*) => { [$(symbol!($name)),*] };
-        }
-        let second_copy = Object::at(symbol!(sidelane_instance));
-        definitions!(read readv recv recvfrom recvmsg write writev send sendto sendmsg poll select epoll_wait)
-            .into_iter()
-            .any(|next| !Object::at(next).is_some_and(|home| home.is_libc() || Some(home) == second_copy))
-    })
+    IS_SO.get_or_init(|| interposer().is_some())
+}
+
+/// The name of that library, which is empty if the loader does not know it.
+fn interposer() -> Option<&'static CStr> {
+    macro_rules! definitions {
+        ($($name:ident)*) => { [$(symbol!($name)),*] };
+    }
+    let second_copy = Object::at(symbol!(sidelane_instance));
+    definitions!(read readv recv recvfrom recvmsg write writev send sendto sendmsg poll select epoll_wait)
+        .into_iter()
+        .map(|next| Object::at(next))
+        .find(|home| !home.is_some_and(|home| home.is_libc() || Some(home) == second_copy))
+        .map(|home| home.map_or(c"", |home| home.name()))
 }
 
 /// Keeps all later connections on TCP.
@@ -127,9 +134,25 @@ pub fn veto(reason: Reason) {
     VETO.store(reason as u8, Relaxed);
 }
 
+/// Tells `sidelane stat` of a veto under which there is no background thread to ask.
+pub fn show_veto(reason: Reason) {
+    let _section = Section::enter();
+    let _ = memory_file::show_in_maps(&[VETO_PREFIX, reason.name()].concat());
+}
+
 pub fn vetoed() -> Option<Reason> {
     let lacks_resources = || private::is_crowded() || allocator::is_starved();
     Reason::from_code(VETO.load(Relaxed)).or_else(|| lacks_resources().then_some(Reason::NoResources))
+}
+
+/// Whether the process is to have no lanes for now, as of the last [`reread_drain_mark`].
+pub fn is_drained() -> bool {
+    IS_DRAINED.load(Relaxed)
+}
+
+/// Returns whether [`is_drained`] has changed. Where the mark cannot be read, it stays as it is.
+pub fn reread_drain_mark() -> bool {
+    drain_mark::is_on(drain_mark::OWN).is_ok_and(|is_on| IS_DRAINED.swap(is_on, Relaxed) != is_on)
 }
 
 /// From here on the library follows no socket, and makes no system call that it can do without.
@@ -157,8 +180,10 @@ fn load() -> Box<Setup> {
     if let Some(seed) = variable("SIDELANE_CHURN") {
         crate::sys::jitter::start(seed.to_string_lossy().parse().expect("SIDELANE_CHURN is a number"));
     }
-    if is_interposed() {
+    let interposer = is_interposed().then(interposer).flatten();
+    if interposer.is_some() {
         veto(Reason::Interposed);
+        show_veto(Reason::Interposed);
     }
     let config = Config::from_variables(&variable).map(|config| config.for_program(program()));
     let report = match &config {
@@ -172,11 +197,16 @@ fn load() -> Box<Setup> {
             variable("SIDELANE_REPORT")
         }
     };
-    Box::new(Setup {
-        settings: config.as_ref().map(|config| config.settings.clone()).unwrap_or_default(),
-        report: report.and_then(|path| CString::new(path.as_bytes()).ok()),
-        config: config.ok(),
-    })
+    for misspelling in launch().variables.iter().filter_map(|variable| Misspelling::of(&variable.0)) {
+        log::warn!("{misspelling}");
+    }
+    let settings = config.as_ref().map(|config| config.settings.clone()).unwrap_or_default();
+    if settings.lane == LaneChoice::Off {
+        IS_DRAINED.store(true, Relaxed);
+        let _ = drain_mark::set(drain_mark::OWN, true);
+    }
+    reread_drain_mark();
+    Box::new(Setup { config, interposer, settings, report: report.and_then(|path| CString::new(path.as_bytes()).ok()) })
 }
 
 impl Setup {
@@ -184,25 +214,38 @@ impl Setup {
     pub fn judge(&self, role: Role, address: std::net::SocketAddr, is_sdp_family: bool) -> Result<Start, Reason> {
         let verdict = match &self.config {
             _ if is_sdp_family => Some(Verdict::Sdp),
-            Some(config) => config.verdict(role, address),
-            None => return Err(Reason::BadConfig),
+            Ok(config) => config.verdict(role, address),
+            Err(_) => return Err(Reason::BadConfig),
         };
         let (word, start) = match verdict {
             None => ("no rule", Err(Reason::NoRule)),
             Some(Verdict::Tcp) => ("tcp", Err(Reason::Rule)),
             Some(Verdict::Both) if self.settings.eager => ("both", Ok(Start::Eager)),
             Some(Verdict::Both) => ("both", Ok(Start::Lazy)),
+            Some(Verdict::Eager) => ("eager", Ok(Start::Eager)),
             Some(Verdict::Sdp) => ("sdp", Ok(Start::Required)),
         };
         let target = if verdict.is_some() { logger::MATCH } else { logger::NO_MATCH };
         let role = if role == Role::Client { "client" } else { "server" };
         log::debug!(target: target, "{role} {} {address}: {word}", Printable(String::from_utf8_lossy(program())));
-        start
+        start.map(|start| if is_drained() { Start::Lazy } else { start })
+    }
+
+    /// What in the process's set-up has given a connection this reason.
+    pub fn detail(&self, reason: Reason, endpoints: Endpoints) -> Option<String> {
+        match (reason, &self.config) {
+            (Reason::BadConfig, Err(error)) => Some(error.to_string()),
+            (Reason::Rule | Reason::NoRule, Ok(config)) => {
+                config.place_of(config.decide(endpoints.role, endpoints.in_order().1))
+            }
+            (Reason::Interposed, _) => self.interposer.map(|name| name.to_string_lossy().into_owned()),
+            _ => None,
+        }
     }
 
     /// See [`Config::may_wait_on`].
     pub fn may_wait_on(&self, port: u16) -> bool {
-        self.config.as_ref().is_some_and(|config| config.may_wait_on(port))
+        self.config.as_ref().is_ok_and(|config| config.may_wait_on(port))
     }
 
     pub fn policy(&self, start: Start, endpoints: Option<Endpoints>) -> Policy {

@@ -166,7 +166,7 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
         | libc::SYS_setgroups
         | libc::SYS_capset
         | libc::SYS_unshare
-        | libc::SYS_landlock_restrict_self => answer(|| quiesce::during(real)),
+        | libc::SYS_landlock_restrict_self => answer(|| process::change_credentials(real)),
         _ => return None,
     })
 }

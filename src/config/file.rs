@@ -11,7 +11,7 @@ use crate::rules::Flaw;
 /// The largest rule file that is read. Every preloaded process reads it.
 pub const MAX_FILE_SIZE: u64 = MIB;
 /// Where to look when no variable names a file.
-pub const DEFAULT_FILES: [&str; 2] = ["/etc/sidelane.conf", "/etc/libsdp.conf"];
+pub const DEFAULT_FILES: [&str; 3] = ["/etc/sidelane.conf", "/etc/libsdp.conf", "/etc/ofed/libsdp.conf"];
 
 /// The first of `candidates` that is there, even if it is unreadable or a dangling link: those are errors, not absence.
 pub(super) fn first_present(candidates: &[&str]) -> Option<PathBuf> {

@@ -3,6 +3,7 @@
 mod error;
 mod file;
 mod load;
+mod misspelling;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -16,10 +17,11 @@ pub use error::{Error, Problem};
 pub use file::{DEFAULT_FILES, MAX_FILE_SIZE};
 use load::Loader;
 pub use load::Variables;
+pub use misspelling::Misspelling;
 pub use settings::{LaneChoice, Settings, SharedDir};
 
 use crate::observe::logger;
-use crate::rules::{Hosts, Resolver, Role, Rule, Verdict};
+use crate::rules::{Hosts, Resolver, Role, Rule, Verdict, allows_a_lane};
 
 /// The default is that of a process with no file and no variables: `both` for everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -99,8 +101,9 @@ impl Config {
     /// to have the same rules.
     pub fn may_wait_on(&self, port: u16) -> bool {
         let on_port = |role| self.rules.iter().filter(move |rule| rule.role == role && rule.ports.contains(port));
-        let both_waits = self.settings.eager || on_port(Role::Client).any(|rule| rule.verdict == Verdict::Sdp);
-        let waits = |verdict| verdict == Verdict::Sdp || (verdict == Verdict::Both && both_waits);
+        let holds_first_bytes = |verdict| matches!(verdict, Verdict::Eager | Verdict::Sdp);
+        let both_waits = self.settings.eager || on_port(Role::Client).any(|rule| holds_first_bytes(rule.verdict));
+        let waits = |verdict| holds_first_bytes(verdict) || (verdict == Verdict::Both && both_waits);
         let mut rules = on_port(Role::Server);
         match (self.forced_by, &self.file) {
             (Some(_), _) => true,
@@ -109,6 +112,17 @@ impl Config {
                 .find(|rule| waits(rule.verdict) || rule.hosts == Hosts::Any)
                 .is_some_and(|rule| waits(rule.verdict)),
         }
+    }
+
+    /// The rule file, and the line of the rule if one has decided.
+    pub fn place_of(&self, decision: Decision) -> Option<String> {
+        let file = self.file()?.display();
+        Some(if let Decision::Rule(rule) = decision { format!("{file}:{}", rule.line) } else { file.to_string() })
+    }
+
+    /// Whether the rules let any connection leave TCP.
+    pub fn allows_a_lane(&self) -> bool {
+        self.forced_by.is_some() || self.file.is_none() || allows_a_lane(&self.rules)
     }
 
     /// The rule file, as it was named.

@@ -16,6 +16,8 @@ pub enum LaneChoice {
     Auto,
     Rdma,
     Shm,
+    /// The process starts drained. Once it is resumed, this is as `Auto`.
+    Off,
 }
 
 impl Display for LaneChoice {
@@ -24,6 +26,7 @@ impl Display for LaneChoice {
             LaneChoice::Auto => "auto",
             LaneChoice::Rdma => "rdma",
             LaneChoice::Shm => "shm",
+            LaneChoice::Off => "off",
         })
     }
 }
@@ -177,7 +180,8 @@ pub(super) fn variable_for(name: &str) -> String {
 }
 
 fn lane(text: &str) -> Result<LaneChoice, Flaw> {
-    keyword(text, "lane", &[("auto", LaneChoice::Auto), ("rdma", LaneChoice::Rdma), ("shm", LaneChoice::Shm)])
+    use LaneChoice::{Auto, Off, Rdma, Shm};
+    keyword(text, "lane", &[("auto", Auto), ("rdma", Rdma), ("shm", Shm), ("off", Off)])
 }
 
 /// Quotes around the path are dropped, as a shell would drop them.

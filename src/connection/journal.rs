@@ -1,19 +1,26 @@
-//! What the log and the report say of a connection.
+//! What the log, the report and the totals say of a connection.
 
 use log::Level;
 
 use super::Connection;
 use super::tapped::Tapped;
-use crate::observe::report;
+use crate::observe::totals::{self, Tally};
+use crate::observe::{report, report_file};
 use crate::setup;
 use crate::stream::Start;
-use crate::sys::fd;
+use crate::sys::clock::Instant;
+use crate::sys::shortage::Shortage;
 use crate::transport::Endpoints;
 use crate::wire::Reason;
 
 #[derive(Default)]
 pub(super) struct Journal {
     pub tapped: Tapped,
+    pub shortage: Option<Shortage>,
+    /// When this process got the connection.
+    since: Instant,
+    /// What the process's totals have of it.
+    counted: Tally,
     logged: Path,
     report: Report,
 }
@@ -37,6 +44,12 @@ enum Report {
 }
 
 impl Journal {
+    /// The stream's counts start from nothing.
+    pub fn start(&mut self, now: Instant) {
+        self.since = now;
+        self.counted = Tally::default();
+    }
+
     pub fn leave_report_to_relative(&mut self) {
         if self.report == Report::Owed {
             self.report = Report::OnlyIfUsed;
@@ -62,7 +75,7 @@ impl Connection {
     }
 
     fn path(&self) -> Path {
-        match self.stream.reason() {
+        match self.reason() {
             _ if self.stream.is_live() => Path::Lane,
             // No answer is no news while a lane is sought or being set up.
             Some(_) if self.stream.needs().seeking => Path::Unknown,
@@ -91,7 +104,10 @@ impl Connection {
                     }
                     _ => (Level::Info, "on TCP"),
                 };
-                self.log(level, format_args!("{what}: {}", reason.name()));
+                if level <= log::max_level() {
+                    let detail = self.detail(reason).map(|detail| format!(" ({detail})")).unwrap_or_default();
+                    self.log(level, format_args!("{what}: {}{detail}", reason.name()));
+                }
             }
         }
     }
@@ -100,17 +116,59 @@ impl Connection {
         self.stream.best_lane().map_or("tcp", |kind| kind.name)
     }
 
+    /// With the best lane that it has had.
     pub fn report_line(&mut self) -> Option<report::Line<'static>> {
-        let (Endpoints { local, peer, .. }, (sent, received)) = (self.endpoints()?, self.stream.counts());
-        let (lane, reason, cache) = (self.lane_name(), self.stream.reason(), self.stream.cache_counts());
-        let (pid, program) = (setup::pid(), setup::program());
-        let fabric = self.stream.best_lane().and_then(|kind| kind.fabric);
-        Some(report::Line { pid, program, local, peer, lane, fabric, reason, sent, received, cache })
+        self.line((self.lane_name(), self.reason()))
     }
 
-    /// Writes the report line, once.
+    /// With the lane that it is on now.
+    pub fn present_line(&mut self) -> Option<report::Line<'static>> {
+        self.line(self.present_path())
+    }
+
+    /// The lane that this process has it on now, or why it has none.
+    pub fn present_path(&self) -> (&'static str, Option<Reason>) {
+        match self.is_ours() {
+            true if self.stream.is_live() => (self.lane_name(), None),
+            is_ours => ("tcp", self.reason().or((!is_ours).then_some(Reason::Forked))),
+        }
+    }
+
+    /// A lane that has carried nothing does not count.
+    fn final_path(&self) -> (&'static str, Option<Reason>) {
+        let (sent, received) = self.stream.counts();
+        match self.stream.best_lane() {
+            Some(_) if sent.on_lane() + received.on_lane() == 0 => ("tcp", self.reason().or(Some(Reason::Unused))),
+            _ => (self.lane_name(), self.reason()),
+        }
+    }
+
+    fn line(&mut self, (lane, reason): (&'static str, Option<Reason>)) -> Option<report::Line<'static>> {
+        let (Endpoints { local, peer, .. }, (sent, received)) = (self.endpoints()?, self.stream.counts());
+        Some(report::Line {
+            pid: setup::pid(),
+            program: setup::program(),
+            local,
+            peer,
+            lane,
+            fabric: self.stream.best_lane().filter(|kind| kind.name == lane).and_then(|kind| kind.fabric),
+            reason,
+            detail: reason.and_then(|reason| self.detail(reason)),
+            sent,
+            received,
+            cache: self.stream.cache_counts(),
+            duration: Instant::now().since(self.journal.since),
+        })
+    }
+
+    /// Brings the process's totals up to date with a connection that goes on.
+    pub fn add_to_totals(&mut self) {
+        self.journal.counted.raise_to(self.stream.settled_tally());
+    }
+
+    /// Counts the connection as closed, and writes its report line, once.
     pub(super) fn report(&mut self) {
-        let Some(path) = &setup::get().report else { return };
+        self.journal.counted.raise_to(self.stream.tally());
         let is_due = match std::mem::replace(&mut self.journal.report, Report::Written) {
             Report::OnlyIfUsed => {
                 self.traffic() != 0 || self.stream.best_lane().is_some() || self.descriptors.has_escaped()
@@ -118,9 +176,15 @@ impl Connection {
             Report::Owed => true,
             Report::Written => false,
         };
-        if is_due
-            && let Some(line) = self.report_line()
-            && let Err(error) = fd::append(path, format!("{line}\n").as_bytes())
+        if !is_due || self.origin().is_none() {
+            return;
+        }
+        self.note_shortage();
+        let (lane, reason) = self.final_path();
+        totals::count_closed(lane, reason);
+        if let Some(path) = &setup::get().report
+            && let Some(line) = self.line((lane, reason))
+            && let Err(error) = report_file::append(path, &format!("{line}\n"))
         {
             let error = std::io::Error::from_raw_os_error(error.0);
             self.log(Level::Error, format_args!("cannot write the report: {error}"));

@@ -31,6 +31,7 @@ impl Connection {
 
     pub(super) fn spread_news(&mut self) {
         self.news.is_forced = false;
+        self.note_shortage();
         let is_at_work = self.needs_stream() && self.is_ours();
         let needs = if is_at_work { self.serve_requests() } else { Needs::default() };
         if self.is_closed() && !self.is_unsettled() {
@@ -84,6 +85,7 @@ impl Connection {
         if self.stream.is_plain() {
             self.stream.pin(Reason::NoResources);
         }
+        self.note_shortage();
         self.sleepers.wake_caller();
     }
 

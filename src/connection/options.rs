@@ -13,23 +13,26 @@ use crate::wire::Reason;
 /// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
 pub const LARGEST_LOW_WATER: usize = 8 << 10;
 
-/// The options that ask for what only the kernel's own data path gives, each with the value that turns it off.
-const KERNEL_ONLY: [(i32, i32, i32); 9] = [
-    (libc::SOL_SOCKET, libc::SO_TIMESTAMP, 0),
-    (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 0),
-    (libc::SOL_SOCKET, libc::SO_TIMESTAMPING, 0),
-    (libc::SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0),
-    (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, 0),
-    (libc::SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, 0),
-    (libc::SOL_SOCKET, libc::SO_PEEK_OFF, -1),
-    (libc::IPPROTO_TCP, libc::TCP_ULP, 0),
-    (libc::IPPROTO_TCP, libc::TCP_REPAIR, 0),
+/// The options that ask for what only the kernel's own data path gives, each with the value that turns it off, and its name.
+const KERNEL_ONLY: [(i32, i32, i32, &str); 9] = [
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMP, 0, "SO_TIMESTAMP"),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 0, "SO_TIMESTAMPNS"),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPING, 0, "SO_TIMESTAMPING"),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0, "SO_TIMESTAMP_NEW"),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, 0, "SO_TIMESTAMPNS_NEW"),
+    (libc::SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, 0, "SO_TIMESTAMPING_NEW"),
+    (libc::SOL_SOCKET, libc::SO_PEEK_OFF, -1, "SO_PEEK_OFF"),
+    (libc::IPPROTO_TCP, libc::TCP_ULP, 0, "TCP_ULP"),
+    (libc::IPPROTO_TCP, libc::TCP_REPAIR, 0, "TCP_REPAIR"),
 ];
 
-/// Whether setting this option takes a connection off its lane. `value` is `None` if it is no integer.
-pub fn needs_kernel(level: i32, name: i32, value: Option<i32>) -> bool {
-    (level, name) == (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER)
-        || KERNEL_ONLY.iter().any(|&(at, option, off)| (at, option) == (level, name) && value != Some(off))
+/// The option's name, if setting it takes a connection off its lane. `value` is `None` if it is no integer.
+pub fn kernel_only_option(level: i32, name: i32, value: Option<i32>) -> Option<&'static str> {
+    match (level, name) {
+        (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER) => Some("SO_ATTACH_FILTER"),
+        (libc::SOL_SOCKET, libc::SO_RCVLOWAT) if value? as u32 as usize > LARGEST_LOW_WATER => Some("SO_RCVLOWAT"),
+        _ => KERNEL_ONLY.iter().find(|it| (it.0, it.1) == (level, name) && value != Some(it.2)).map(|it| it.3),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -38,6 +41,8 @@ pub struct Options {
     is_sdp_family: bool,
     /// Why it will stay on TCP once it is connected.
     veto: Option<Reason>,
+    /// The first thing that the program has asked for and only the kernel can do.
+    kernel_only: Option<&'static str>,
     /// `None` follows measured costs.
     zcopy_threshold: Option<usize>,
     /// The program's SO_SNDBUF, if it has set one.
@@ -61,6 +66,7 @@ impl Options {
         Self {
             is_sdp_family,
             veto: fd.is_standard().then_some(Reason::Stdio),
+            kernel_only: None,
             zcopy_threshold: setup::get().settings.zcopy_threshold,
             send_limit: usize::MAX,
             low_water: 1,
@@ -85,6 +91,10 @@ impl Options {
 
     pub fn veto(&self) -> Option<Reason> {
         self.veto
+    }
+
+    pub(super) fn kernel_only(&self) -> Option<&'static str> {
+        self.kernel_only
     }
 
     #[inline]
@@ -137,6 +147,10 @@ impl Connection {
         self.options.tells_unread = is_on;
     }
 
+    pub fn note_kernel_only(&mut self, feature: &'static str) {
+        self.options.kernel_only.get_or_insert(feature);
+    }
+
     pub fn note_fast_open(&mut self) {
         self.options.may_fast_open = true;
     }
@@ -159,7 +173,7 @@ impl Connection {
     /// Whether a process without the library has asked for what only the kernel gives.
     pub(super) fn has_kernel_only_option(&self) -> bool {
         let is_on =
-            |&(level, name, off)| net::option::<i32>(self.tcp.fd(), level, name).is_ok_and(|value| value != off);
+            |&(level, name, off, _)| net::option::<i32>(self.tcp.fd(), level, name).is_ok_and(|value| value != off);
         KERNEL_ONLY.iter().any(is_on) || fd::is_signalling(self.tcp.fd())
     }
 

@@ -44,6 +44,8 @@ pub(super) enum State {
 pub(super) struct Origin {
     pub endpoints: Endpoints,
     pub start: Start,
+    /// Whether the rules want its first bytes held, though `start` may have spared it that.
+    is_eager: bool,
 }
 
 fn new_stream(origin: Option<Origin>, now: Instant) -> Stream {
@@ -135,11 +137,9 @@ impl Connection {
         self.origin().map(|origin| origin.endpoints)
     }
 
-    /// What is remembered of the peer, under --eager.
+    /// What is remembered of the peer of an eager connection.
     pub(super) fn eager_peer(&self) -> Option<Peer> {
-        Peer::of(
-            &self.origin().filter(|origin| setup::get().settings.eager && origin.start != Start::Required)?.endpoints,
-        )
+        Peer::of(&self.origin().filter(|origin| origin.is_eager)?.endpoints)
     }
 
     fn enter(&mut self, state: State) {
@@ -170,13 +170,14 @@ impl Connection {
         let unseen = self.descriptors.has_direct_calls().then_some(Reason::UntrackedIo);
         let veto = setup::vetoed().or(self.options.veto()).or(unseen);
         let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
-        let now = Instant::now();
-        let start = match (verdict, (verdict == Ok(Start::Eager)).then(|| Peer::of(&endpoints)).flatten()) {
+        let (now, is_eager) = (Instant::now(), verdict == Ok(Start::Eager));
+        let start = match (verdict, is_eager.then(|| Peer::of(&endpoints)).flatten()) {
             (_, Some(peer)) if peer.is_silent() => Start::Lazy,
             (_, Some(peer)) if peer.is_rushing(now) => Start::Alert,
             (verdict, _) => verdict.unwrap_or(Start::Lazy),
         };
-        let origin = Origin { endpoints, start };
+        let origin = Origin { endpoints, start, is_eager };
+        self.journal.start(now);
         self.stream = new_stream(Some(origin), now);
         self.stream.limit_sending(self.options.send_limit());
         match verdict {
@@ -186,6 +187,10 @@ impl Connection {
                 self.enter(State::Direct(origin));
             }
         }
+        if setup::is_drained() {
+            self.heed_drain();
+        }
+        self.stay_reachable();
         self.registrations.forget_reports();
         self.log(Level::Info, format_args!("opened"));
     }
@@ -263,7 +268,7 @@ impl Connection {
     }
 
     /// Starts afresh in a forked child. The parent's lane is not mapped here, and must not be destroyed from here.
-    pub fn reset_in_child(&mut self) {
+    pub fn reset_in_child(&mut self, now: Instant) {
         if self.is_closed() || self.descriptors.is_empty() {
             self.share = None;
             self.descriptors.clear();
@@ -283,6 +288,7 @@ impl Connection {
         self.idleness = None;
         self.requests = None;
         self.journal.leave_report_to_relative();
+        self.journal.start(now);
         self.descriptors.reset_in_child();
         self.share.iter_mut().for_each(|share| share.reset_in_child());
         self.moved.iter_mut().for_each(|moved| moved.reset_in_child());

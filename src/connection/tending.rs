@@ -7,6 +7,7 @@ use super::peers::Peer;
 use super::subscription::Subscription;
 use super::{Connection, LARGEST_LOW_WATER};
 use crate::lane::Lane;
+use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::sys::{net, poll};
@@ -87,6 +88,7 @@ impl Connection {
     /// The search goes on. If it times out, this says more than that nobody has answered.
     pub fn note_search_trouble(&mut self, reason: Reason) {
         self.stream.note_search_trouble(reason);
+        self.note_shortage();
     }
 
     /// The search has ended, with a lane or with the reason why there is none.
@@ -97,6 +99,8 @@ impl Connection {
         self.subscription.note_search_over(self.handle);
         if !self.stream.needs().seeking {
             return;
+        } else if setup::is_drained() {
+            return self.stream.drain(&mut self.tcp);
         }
         match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
             Ok(lane) => {
@@ -112,6 +116,7 @@ impl Connection {
     fn admit_lane(&mut self) -> Result<(), Reason> {
         self.reread_low_water();
         if self.options.low_water() > LARGEST_LOW_WATER {
+            self.note_kernel_only("SO_RCVLOWAT");
             Err(Reason::SocketOption)
         } else if AGENDA.lock().is_refusing_lanes() && !self.stream.lacks_required_lane() {
             Err(Reason::Quiesced)
@@ -127,6 +132,27 @@ impl Connection {
     pub fn resubscribe(&mut self) {
         self.subscription = Subscription::default();
         self.news.force();
+        if self.stream.is_drained() {
+            self.stay_reachable();
+        }
+    }
+
+    /// The process has been drained, or resumed. A stream that another process has is drained when it next seeks here.
+    pub fn heed_drain(&mut self) {
+        if !setup::is_drained() {
+            self.stream.resume_search();
+        } else if self.is_managed() && self.begin_tending() {
+            self.stream.drain(&mut self.tcp);
+        }
+    }
+
+    /// Starts the thread for a stream that has no need of it, so that `stat` and `resume` find someone to call.
+    pub(super) fn stay_reachable(&self) {
+        use Reason::{Drained, Forked, IoUring, OtherLibc, SocketOption, Stdio, UntrackedIo};
+        if let Some(Drained | Forked | IoUring | OtherLibc | SocketOption | Stdio | UntrackedIo) = self.stream.reason()
+        {
+            let _ = AGENDA.lock().start();
+        }
     }
 
     /// Lets churn change the stream's state.

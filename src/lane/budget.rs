@@ -3,13 +3,15 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A count of bytes. It guards no memory.
-pub(super) struct Budget(AtomicUsize);
+use crate::sys::shortage::Shortage;
+
+/// A count of bytes, which guards no memory, and what is short when it is used up.
+pub struct Budget(AtomicUsize, Shortage);
 
 /// Registered with RDMA devices.
-pub(super) static PINNED: Budget = Budget(AtomicUsize::new(0));
+pub static PINNED: Budget = Budget(AtomicUsize::new(0), Shortage::LockedMemory);
 /// Touched in the files of shm lanes.
-pub(super) static SHARED: Budget = Budget(AtomicUsize::new(0));
+pub static SHARED: Budget = Budget(AtomicUsize::new(0), Shortage::SharedMemory);
 
 /// A forked child has none of its parent's lanes.
 pub(crate) fn reset_in_child() {
@@ -18,14 +20,22 @@ pub(crate) fn reset_in_child() {
 }
 
 impl Budget {
-    pub fn left(&self, limit: usize) -> usize {
-        limit.saturating_sub(self.0.load(Relaxed))
+    pub fn held(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    pub(super) fn left(&self, limit: usize) -> usize {
+        limit.saturating_sub(self.held())
     }
 
     /// `None` if the process would then hold more than `limit`.
-    pub fn charge(&'static self, len: usize, limit: usize) -> Option<Charge> {
+    pub(super) fn charge(&'static self, len: usize, limit: usize) -> Option<Charge> {
         let add = |held: usize| held.checked_add(len).filter(|&sum| sum <= limit);
-        self.0.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Charge { budget: self, len })
+        self.0
+            .fetch_update(Relaxed, Relaxed, add)
+            .inspect_err(|_| self.1.note())
+            .ok()
+            .map(|_| Charge { budget: self, len })
     }
 }
 
@@ -43,7 +53,7 @@ impl Charge {
     /// Adds memory that is in use already. Returns whether the process is still within `limit`.
     pub fn grow(&mut self, len: usize, limit: usize) -> bool {
         self.len += len;
-        self.budget.0.fetch_add(len, Relaxed) + len <= limit
+        !self.budget.1.note_if(self.budget.0.fetch_add(len, Relaxed) + len > limit)
     }
 }
 

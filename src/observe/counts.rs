@@ -1,11 +1,20 @@
 //! How many bytes went which way.
 
+use std::fmt::{self, Display};
+
 /// One direction of a connection. The three add up to what the program sent, or received.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub tcp: u64,
     pub bcopy: u64,
     pub zcopy: u64,
+}
+
+/// As a JSON object.
+impl Display for Counts {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, r#"{{"tcp":{},"bcopy":{},"zcopy":{}}}"#, self.tcp, self.bcopy, self.zcopy)
+    }
 }
 
 impl Counts {

@@ -14,9 +14,9 @@ use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::{self, Errno};
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{geteuid, getpid};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::text::Printable;
+use super::time::Utc;
 
 #[cfg(test)]
 mod tests;
@@ -247,9 +247,7 @@ impl Line {
     }
 
     fn stamped(level: Level, args: fmt::Arguments) -> Line {
-        let now = clock_gettime(ClockId::Realtime);
-        let time = Utc { seconds: now.tv_sec, micros: now.tv_nsec as u32 / 1000 };
-        Line::new(format_args!("{time} "), level, args)
+        Line::new(format_args!("{} ", Utc::now()), level, args)
     }
 
     fn bytes(&self) -> &[u8] {
@@ -264,33 +262,5 @@ impl Write for Line {
             self.length += c.encode_utf8(room.ok_or(fmt::Error)?).len();
         }
         Ok(())
-    }
-}
-
-/// An RFC 3339 time. gmtime_r would take glibc's time zone lock, which a forked child may find held.
-struct Utc {
-    seconds: i64,
-    micros: u32,
-}
-
-impl fmt::Display for Utc {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let leap_days = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
-        let (mut day, second) = (self.seconds / 86_400, self.seconds % 86_400);
-        let mut year = 1970;
-        while day >= 365 + leap_days(year) {
-            day -= 365 + leap_days(year);
-            year += 1;
-        }
-        let mut month = 1;
-        for length in [31, 28 + leap_days(year), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
-            if day < length {
-                break;
-            }
-            day -= length;
-            month += 1;
-        }
-        let (hour, minute, second) = (second / 3600, second / 60 % 60, second % 60);
-        write!(out, "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}.{:06}Z", day + 1, self.micros)
     }
 }

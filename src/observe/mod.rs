@@ -3,7 +3,10 @@
 mod counts;
 pub mod logger;
 pub mod report;
+pub mod report_file;
 pub mod tap;
 pub mod text;
+pub mod time;
+pub mod totals;
 
 pub use counts::Counts;

@@ -16,6 +16,9 @@ use crate::{service, socket};
 pub type Start = unsafe extern "C" fn(*mut c_void) -> i32;
 
 /// Gets the connections ready for a new task. Returns whether that is a fork, whose handlers must run.
+///
+/// Inlined, this could touch thread-local storage before the test for a caller that has none.
+#[inline(never)]
 pub fn prepare(flags: i32) -> bool {
     if Thread::current().is_inside() {
         return false;

@@ -10,10 +10,11 @@ use crate::connection::share::{self, NewShares};
 use crate::connection::{self, Handle};
 use crate::device::verbs::{self, ANCHORS, LIBRARY};
 use crate::lane::budget;
-use crate::observe::tap;
+use crate::observe::{tap, totals};
 use crate::socket::quiesce;
 use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::loader::PATCHING;
 use crate::sys::private::OPEN;
@@ -100,13 +101,15 @@ pub extern "C" fn in_child() {
         share::close_private_descriptors();
         verbs::forget_in_child();
         budget::reset_in_child();
+        totals::reset_in_child();
         transport::forget_in_child();
         OUTBOX.resume().reset_in_child();
         AGENDA.resume().reset_in_child();
         // The ring is not mapped here.
         std::mem::forget(tap::replace(None));
         Set::release_all(true);
-        connection::each_held(|connection| connection.reset_in_child());
+        let now = Instant::now();
+        connection::each_held(|connection| connection.reset_in_child(now));
         connection::release_all();
     }
 }

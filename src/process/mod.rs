@@ -15,6 +15,7 @@ pub use start::{INSTANCE, init, register_exit_handlers};
 
 use crate::connection::moved::Way;
 use crate::device::verbs;
+use crate::observe::report_file;
 use crate::socket::gifts::Gifts;
 use crate::socket::quiesce;
 use crate::sys::thread::{Section, Thread};
@@ -57,9 +58,26 @@ pub fn change_root<T>(call: impl FnOnce() -> T) -> T {
         thread::without_cancellation(|| {
             next::look_up_all();
             verbs::before_new_root();
+            keep_report(true);
         });
     }
     call()
+}
+
+/// Makes a call that changes the process's user, groups or capabilities, or takes it to a new namespace.
+pub fn change_credentials<T>(call: impl FnOnce() -> T) -> T {
+    if !setup::stands_aside() && !Thread::current().is_inside() && process::effective_uid() == 0 {
+        let _section = Section::enter();
+        thread::without_cancellation(|| keep_report(false));
+    }
+    quiesce::during(call)
+}
+
+/// The process may be about to lose the right, or the way, to open its report.
+fn keep_report(changes_root: bool) {
+    if let Some(path) = setup::variable("SIDELANE_REPORT").and_then(|_| setup::get().report.as_ref()) {
+        report_file::keep_open(path, changes_root);
+    }
 }
 
 /// setns.

@@ -1,6 +1,6 @@
 //! What is valid in a rule file, yet probably not what was meant.
 
-use super::{Hosts, Ports, Program, Role, Rule};
+use super::{Hosts, Ports, Program, Role, Rule, Verdict};
 
 /// One remark on a list of rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,15 +15,23 @@ pub enum Finding<'a> {
 
 /// Finds the rules that can never decide, and the roles with no catch-all.
 pub fn lint(rules: &[Rule]) -> Vec<Finding<'_>> {
-    let unreachable = rules.iter().enumerate().filter_map(|(index, rule)| {
-        if rule.program.names_a_folder() {
-            return Some(Finding::ProgramIsPath(rule));
-        }
-        rules[..index].iter().find(|earlier| covers(earlier, rule)).map(|by| Finding::Shadowed { rule, by })
-    });
+    let unreachable = (0..rules.len()).filter_map(|index| why_unreachable(rules, index));
     let lacks_catch_all = |role: &Role| !rules.iter().any(|rule| rule.role == *role && is_catch_all(rule));
     let open_roles = [Role::Server, Role::Client].into_iter().filter(lacks_catch_all);
     unreachable.chain(open_roles.map(Finding::NoCatchAll)).collect()
+}
+
+/// Whether any rule that can decide lets a connection leave TCP.
+pub fn allows_a_lane(rules: &[Rule]) -> bool {
+    (0..rules.len()).any(|index| rules[index].verdict != Verdict::Tcp && why_unreachable(rules, index).is_none())
+}
+
+fn why_unreachable(rules: &[Rule], index: usize) -> Option<Finding<'_>> {
+    let rule = &rules[index];
+    if rule.program.names_a_folder() {
+        return Some(Finding::ProgramIsPath(rule));
+    }
+    rules[..index].iter().find(|earlier| covers(earlier, rule)).map(|by| Finding::Shadowed { rule, by })
 }
 
 fn covers(outer: &Rule, inner: &Rule) -> bool {

@@ -72,7 +72,7 @@ pub(crate) fn keyword<T: Copy>(text: &str, what: &str, choices: &[(&str, T)]) ->
         return Ok(*value);
     }
     let names = choices.iter().map(|(name, _)| *name);
-    let fix = match nearest(text, names.clone()) {
+    let fix = match likely(text, names.clone()) {
         Some(name) => format!("did you mean `{name}`?"),
         None => format!("write one of: {}", names.collect::<Vec<_>>().join(", ")),
     };
@@ -86,11 +86,19 @@ fn fold(byte: u8) -> u8 {
     if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() }
 }
 
-/// The name that `text` is most likely a slip for.
-fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let plausible = names.filter(|name| name.len().abs_diff(text.len()) <= 2);
-    let scored = plausible.map(|name| (edit_distance(text.as_bytes(), name.as_bytes()), name));
-    scored.filter(|(distance, name)| *distance <= name.len().div_ceil(4)).min().map(|(_, name)| name)
+/// The name that `text` is most like, however little. Only the start of each counts.
+pub fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let start = |text: &str| text.bytes().take(SHOWN).map(fold).collect::<Vec<_>>();
+    names.min_by_key(|name| (edit_distance(&start(text), &start(name)), *name))
+}
+
+/// The name that `text` is likely a slip for.
+fn likely<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let is_close = |name: &&str| {
+        name.len().abs_diff(text.len()) <= 2
+            && edit_distance(text.as_bytes(), name.as_bytes()) <= name.len().div_ceil(4)
+    };
+    nearest(text, names.filter(is_close))
 }
 
 /// Insertions, deletions, replacements, and swaps of neighbours.

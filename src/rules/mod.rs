@@ -17,8 +17,8 @@ use std::net::SocketAddr;
 pub use address::{Hosts, Ports, Subnet};
 pub use encoding::decode;
 pub(crate) use encoding::is_space;
-pub use lint::{Finding, lint};
-pub use mistake::{Flaw, Mistake, Place};
+pub use lint::{Finding, allows_a_lane, lint};
+pub use mistake::{Flaw, Mistake, Place, nearest};
 pub(crate) use mistake::{Quoted, keyword};
 pub use parse::{Resolver, Statement, parse};
 pub use program::Program;
@@ -31,6 +31,8 @@ pub enum Verdict {
     Tcp,
     /// Start on TCP, and switch to a lane if there is one.
     Both,
+    /// As `Both`, and the first bytes wait briefly for the lane.
+    Eager,
     /// A lane is required.
     Sdp,
 }
@@ -69,6 +71,7 @@ impl fmt::Display for Verdict {
         out.pad(match self {
             Verdict::Tcp => "tcp",
             Verdict::Both => "both",
+            Verdict::Eager => "eager",
             Verdict::Sdp => "sdp",
         })
     }

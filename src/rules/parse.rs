@@ -57,7 +57,8 @@ const OPENINGS: &[(&str, Opening)] = &[
     ("bind", Opening::Jdk(Role::Server)),
     ("connect", Opening::Jdk(Role::Client)),
 ];
-const VERDICTS: &[(&str, Verdict)] = &[("sdp", Verdict::Sdp), ("tcp", Verdict::Tcp), ("both", Verdict::Both)];
+const VERDICTS: &[(&str, Verdict)] =
+    &[("sdp", Verdict::Sdp), ("tcp", Verdict::Tcp), ("both", Verdict::Both), ("eager", Verdict::Eager)];
 const ROLES: &[(&str, Role)] =
     &[("server", Role::Server), ("listen", Role::Server), ("client", Role::Client), ("connect", Role::Client)];
 
@@ -221,7 +222,11 @@ impl<'a> Parser<'a, '_, '_> {
             return Some(());
         }
         let cause = format_args!("unexpected {} after the rule", Quoted(extra.text));
-        self.reject(extra, Flaw::new(cause, "write one statement a line, and start a comment with `#`"))
+        let fix = match extra.text.eq_ignore_ascii_case("eager") {
+            true => "`eager` is a verdict, as in `use eager client * *:6379`",
+            false => "write one statement a line, and start a comment with `#`",
+        };
+        self.reject(extra, Flaw::new(cause, fix))
     }
 
     fn field<T>(&mut self, word: Word<'a>, parse: impl FnOnce(&str) -> Result<T, Flaw>) -> Option<T> {

@@ -1,17 +1,20 @@
-//! The background thread's answers to `sidelane stat` and `sidelane tap`. It never waits for one of them.
+//! The background thread's answers to `sidelane stat`, `drain` and `tap`. It never waits for one of them.
 
 use std::collections::BTreeMap;
 use std::io::Write;
 
 use crate::connection::agenda::{AGENDA, Poller, Topic};
 use crate::connection::{self, Connection, Handle};
+use crate::lane::budget;
 use crate::observe::tap::{self, Ring};
+use crate::observe::text::Json;
+use crate::observe::totals::Census;
+use crate::setup;
 use crate::sys::epoll::EpollFlags;
 use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, net, process, rights};
-use crate::wire::Reason;
-use crate::wire::inspect::{TAP_BUSY, TAP_STARTED};
+use crate::wire::inspect::{ASK_TOTALS, TAP_BUSY, TAP_STARTED};
 
 /// Each takes a descriptor, so a further one displaces the oldest.
 const MOST_INSPECTORS: usize = 8;
@@ -30,6 +33,8 @@ enum State {
     Reading {
         unsent: Vec<u8>,
         connections: std::vec::IntoIter<Handle>,
+        /// Set if the command wants only the totals.
+        census: Option<Box<Census>>,
         is_last: bool,
     },
     Tapping(Tap),
@@ -115,12 +120,13 @@ impl Inspector {
     /// Returns whether there is more to do.
     fn step(&mut self) -> Result<bool> {
         const BATCH: usize = 64;
-        let socket = self.socket.get();
+        let (socket, mut request) = (self.socket.get(), [0]);
         match &mut self.state {
-            State::Asking => match rights::receive(socket, &mut [0])? {
+            State::Asking => match rights::receive(socket, &mut request)? {
                 None => {
+                    let census = (request == [ASK_TOTALS]).then(heed_drain_mark).map(|()| Box::default());
                     let connections = connection::all().into_iter();
-                    self.state = State::Reading { unsent: Vec::new(), connections, is_last: false };
+                    self.state = State::Reading { unsent: Vec::new(), connections, census, is_last: false };
                 }
                 Some(_) if tap::is_on() => return net::send(socket, &[TAP_BUSY]).map(|_| false),
                 Some([file]) => {
@@ -128,10 +134,14 @@ impl Inspector {
                     net::send(socket, &[TAP_STARTED])?;
                 }
             },
-            State::Reading { unsent, connections, is_last } => {
+            State::Reading { unsent, connections, census, is_last } => {
                 if unsent.is_empty() {
-                    connections.take(BATCH).for_each(|handle| write_row(handle, unsent));
+                    connections.take(BATCH).for_each(|handle| match census {
+                        Some(census) => count(handle, census),
+                        None => write_row(handle, unsent),
+                    });
                     *is_last = connections.len() == 0;
+                    census.iter().filter(|_| *is_last).for_each(|census| write_totals(census, unsent));
                     unsent.extend(is_last.then_some(b'\n'));
                 }
                 let count = net::send(socket, unsent)?;
@@ -146,16 +156,35 @@ impl Inspector {
 
 fn write_row(handle: Handle, out: &mut Vec<u8>) {
     let row = |connection: &mut Connection| {
-        let mut line = connection.report_line().filter(|_| connection.is_connected())?;
-        let (is_owner, queues) = (connection.is_ours(), connection.queues());
-        if !(is_owner && connection.stream().is_live()) {
-            (line.lane, line.fabric) = ("tcp", None);
-            line.reason = line.reason.or((!is_owner).then_some(Reason::Forked));
-        }
-        Some((line, is_owner, queues))
+        let line = connection.is_connected().then(|| connection.present_line())??;
+        Some((line, connection.is_ours(), connection.queues()))
     };
     // The program need not wait for the formatting.
     if let Some((line, is_owner, (unread, unsent))) = handle.update(row).flatten() {
         let _ = writeln!(out, r#"{{"report":{line},"is_owner":{is_owner},"unread":{unread},"unsent":{unsent}}}"#);
+    }
+}
+
+fn count(handle: Handle, census: &mut Census) {
+    handle.update(|connection| {
+        connection.add_to_totals();
+        if connection.is_connected() {
+            let (lane, reason) = connection.present_path();
+            census.count_open(lane, reason);
+        }
+    });
+}
+
+fn write_totals(census: &Census, out: &mut Vec<u8>) {
+    let (program, is_drained) = (String::from_utf8_lossy(setup::program()), setup::is_drained());
+    let _ = write!(out, r#"{{"program":{},"drained":{is_drained},{census}"#, Json(Some(&program)));
+    let _ = writeln!(out, r#","memory":{{"shared":{},"locked":{}}}}}"#, budget::SHARED.held(), budget::PINNED.held());
+}
+
+/// The command sets the mark, and then calls the thread if there is one. A new thread listens, and then calls this.
+pub(super) fn heed_drain_mark() {
+    if setup::reread_drain_mark() {
+        log::warn!("{}", if setup::is_drained() { "drained: all connections go by TCP" } else { "resumed" });
+        connection::update_all(Connection::heed_drain);
     }
 }

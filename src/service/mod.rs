@@ -73,6 +73,8 @@ struct Service<'a> {
     latest_ended: Option<Instant>,
     /// Reading /proc takes at most a hundredth of the time.
     next_look_at_waiters: Instant,
+    /// `sidelane drain` cannot always call, as from another network namespace.
+    next_look_at_mark: Instant,
 }
 
 /// The work for one turn of the loop.
@@ -94,11 +96,16 @@ fn serve(poller: &Arc<Poller>) {
         thrift: Thrift::default(),
         latest_ended: None,
         next_look_at_waiters: Instant::default(),
+        next_look_at_mark: Instant::default(),
     };
     let mut events = [EpollEvent::UNUSED; 64];
     #[cfg(feature = "churn")]
     let mut churn = churn::Churn::new();
     loop {
+        if Instant::now() >= service.next_look_at_mark {
+            service.next_look_at_mark = Instant::now() + Duration::from_secs(1);
+            inspect::heed_drain_mark();
+        }
         let own_deadline = Instant::earliest([service.searches.next_retry(), service.folder_searches.next_retry()]);
         #[cfg(feature = "churn")]
         let own_deadline = Instant::earliest([own_deadline, churn.step()]);

@@ -1,11 +1,13 @@
 //! One thread's rendezvous. They run without any connection's lock.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::config::LaneChoice;
 use crate::connection::moved::Holders;
 use crate::connection::{self, Connection, EVICTION_AGE, Handle};
 use crate::link::Links;
@@ -13,7 +15,7 @@ use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::transient::TransientNumbers;
-use crate::sys::{allocator, holders, private, uring};
+use crate::sys::{allocator, holders, interface, private, uring};
 use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, Transport};
 use crate::wire::Reason;
 
@@ -101,6 +103,8 @@ pub(super) struct Searches {
     next_eviction: Instant,
     links: Links,
     stock: Arc<Stock>,
+    /// The last local address that was asked about, and whether it is a container's.
+    last_address: Option<(IpAddr, bool)>,
 }
 
 /// Whether the process has an io_uring whose requests cannot be seen. The answer keeps for a while.
@@ -156,7 +160,9 @@ impl Seeker {
 
     fn step(&mut self) -> Outcome {
         let _numbers = TransientNumbers::begin();
-        if self.attempt.is_none() && (self.yields_to_folder() || self.yields_to_holders()) {
+        if setup::is_drained() {
+            return Outcome::Failed(Reason::Drained);
+        } else if self.attempt.is_none() && (self.yields_to_folder() || self.yields_to_holders()) {
             return Outcome::Retry;
         }
         match self.attempt.take().map_or_else(|| self.begin(), Ok) {
@@ -237,6 +243,15 @@ impl Searches {
         earlier != traffic
     }
 
+    /// Whether the connection starts in a container, for which the shared folder is the likelier cure than a device.
+    fn lacks_folder(&mut self, seeker: &Seeker) -> bool {
+        let ip = seeker.order.endpoints.local.ip();
+        self.last_address.take_if(|last| last.0 != ip);
+        seeker.order.settings.lane != LaneChoice::Rdma
+            && seeker.handle.lock().is_some_and(|locked| locked.stream().best_lane().is_none())
+            && self.last_address.get_or_insert_with(|| (ip, interface::is_containers(ip))).1
+    }
+
     pub fn retry_due(&mut self, poller: &dyn Watcher) {
         let later = self.retries.split_off(&(Instant::now(), u32::MAX));
         for (_, index) in std::mem::replace(&mut self.retries, later) {
@@ -259,6 +274,9 @@ impl Searches {
                 seeker.note_trouble(reason);
                 seeker.attempt = None;
                 return drop(self.open.insert(index, seeker));
+            }
+            Outcome::Failed(Reason::NoRdmaDevice | Reason::NoRdmaLibrary) if self.lacks_folder(&seeker) => {
+                Err(Reason::NoSharedDir)
             }
             Outcome::Failed(reason) if reason != Reason::NoResources || !self.make_room(&mut seeker) => Err(reason),
             outcome @ (Outcome::Retry | Outcome::Failed(_)) => {

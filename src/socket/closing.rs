@@ -122,13 +122,14 @@ pub fn withdraw() {
     quiesce::finally(|| {
         if !connection::is_unused() {
             log::info!("all connections stay on TCP: {}", Reason::Seccomp.name());
+            setup::show_veto(Reason::Seccomp);
         }
         table::within(Fd(0), Fd(i32::MAX)).for_each(forget);
         if !connection::is_unused() {
             quiesce::let_sleepers_wake();
         }
         let _section = Section::enter();
-        private::OPEN.lock().close_all_but(None);
+        private::OPEN.lock().close_all_but(&[]);
         setup::note_confinement();
     });
 }

@@ -29,7 +29,7 @@ pub fn fcntl(fd: Fd, command: i32, argument: usize, mut real: impl Real) -> Resu
         libc::F_SETFD if argument as i32 & libc::FD_CLOEXEC == 0 && table::escapes_in_vfork_child(fd) => real(),
         libc::F_SETFL => {
             if argument as i32 & libc::O_ASYNC != 0 {
-                escape::pin(fd, Reason::SocketOption);
+                escape::pin_for(fd, "O_ASYNC");
             }
             change_mode(fd, real)
         }
@@ -50,7 +50,7 @@ pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real
         libc::FIOASYNC => {
             // SAFETY: the request takes an int.
             if unsafe { argument.read_unaligned() } != 0 {
-                escape::pin(fd, Reason::SocketOption);
+                escape::pin_for(fd, "FIOASYNC");
             }
             real()
         }

@@ -29,6 +29,15 @@ pub fn pin(fd: Fd, reason: Reason) {
     }
 }
 
+/// As [`pin`], for a feature that only the kernel has.
+#[cold]
+pub fn pin_for(fd: Fd, feature: &'static str) {
+    if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
+        handle.update(|connection| connection.note_kernel_only(feature));
+        release(handle, Reason::SocketOption, Connection::pin);
+    }
+}
+
 /// Makes the descriptor work for code that knows nothing of the library.
 #[inline]
 pub fn escape(fd: Fd, reason: Reason) {

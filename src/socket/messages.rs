@@ -87,7 +87,7 @@ pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl 
         unsafe { each_descriptor(message, |fd| gifts.add_descriptor(fd)) };
         return real().inspect_err(|_| gifts.take_back());
     } else if message.msg_controllen != 0 {
-        escape::pin(fd, Reason::SocketOption);
+        escape::pin_for(fd, "a control message in sendmsg");
     }
     // SAFETY: the caller's promise.
     send(fd, &unsafe { buffers(message.msg_iov, message.msg_iovlen, libc::EMSGSIZE) }?, flags, real)

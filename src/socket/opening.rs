@@ -150,6 +150,7 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
             }
             if result.is_ok() && options.may_fast_open() && connection.is_connecting() {
                 // The first send makes the handshake, and blocks or fails in ways of its own.
+                connection.note_kernel_only("TCP_FASTOPEN_CONNECT");
                 connection.veto(Reason::SocketOption);
             }
             connection.begin(Endpoints { role: Role::Client, local, peer }, verdict);
@@ -161,6 +162,7 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
 /// connect on a socket that has been connected before: to learn the outcome, or to disconnect.
 fn connect_again(fd: Fd, handle: Handle, disconnects: bool, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
     if disconnects && handle.lock().is_some_and(|locked| locked.is_connected()) {
+        handle.update(|connection| connection.note_kernel_only("a disconnect by AF_UNSPEC"));
         escape::escape(fd, Reason::SocketOption);
     }
     let result = real();

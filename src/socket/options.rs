@@ -7,12 +7,11 @@ use std::ffi::c_void;
 use libc::{IPPROTO_TCP, SO_LINGER, SO_RCVLOWAT, SOL_SOCKET, socklen_t};
 
 use super::{Real, escape};
-use crate::connection::{Connection, Direction, LARGEST_LOW_WATER, Locked, needs_kernel, table};
+use crate::connection::{Connection, Direction, Locked, kernel_only_option, table};
 use crate::lane::Caller;
 use crate::setup;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result, net};
-use crate::wire::Reason;
 
 /// At level SOL_TCP: the smallest write that goes by zcopy. Zero turns zcopy off, and -1 is the default.
 const SDP_ZCOPY_THRESH: i32 = 80;
@@ -43,11 +42,8 @@ pub unsafe fn set_option(
 ) -> Result<usize> {
     // SAFETY: the caller's promise.
     let integer = || unsafe { read_integer(value, len) };
-    let is_large_mark = |bytes: i32| bytes as u32 as usize > LARGEST_LOW_WATER;
-    if needs_kernel(level, name, integer().ok())
-        || ((level, name) == (SOL_SOCKET, SO_RCVLOWAT) && integer().is_ok_and(is_large_mark))
-    {
-        escape::pin(fd, Reason::SocketOption);
+    if let Some(option) = kernel_only_option(level, name, integer().ok()) {
+        escape::pin_for(fd, option);
     }
     // The process that has the stream keeps values of its own in these two, and would put its old ones back.
     let needs_stream = level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER);
@@ -123,7 +119,7 @@ pub unsafe fn get_option(
     mut real: impl Real,
 ) -> Result<usize> {
     if (level, name) == (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) {
-        escape::pin(fd, Reason::SocketOption);
+        escape::pin_for(fd, "TCP_ZEROCOPY_RECEIVE");
     }
     // SAFETY: the caller's promise.
     let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());

@@ -80,7 +80,7 @@ impl Transfer for SendCall<'_> {
 pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<usize> {
     thread::cancellation_point();
     if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN | libc::MSG_ZEROCOPY) != 0 {
-        escape::pin(fd, if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::SocketOption });
+        leave_for_flags(fd, flags);
     }
     let Some(mut locked) = table::lock(fd) else { return real() };
     match locked.send_short(from) {
@@ -89,6 +89,15 @@ pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<us
         ShortWrite::NotTried => return send_locked(locked, fd, &from.clone(), flags, &mut real),
     }
     Ok(from.remaining())
+}
+
+#[cold]
+fn leave_for_flags(fd: Fd, flags: i32) {
+    match flags {
+        _ if flags & libc::MSG_OOB != 0 => escape::pin(fd, Reason::UrgentData),
+        _ if flags & libc::MSG_FASTOPEN != 0 => escape::pin_for(fd, "MSG_FASTOPEN"),
+        _ => escape::pin_for(fd, "MSG_ZEROCOPY"),
+    }
 }
 
 #[cold]

@@ -83,6 +83,7 @@ impl Stream {
             return self.fail_required(kernel, reason);
         }
         self.spool.owes_room = self.may_have_shown_room() && !self.errors.hides_reset;
+        self.totals.hand_backs += u64::from(self.is_live() && !self.is_closing());
         self.forgive_failures();
         if self.gives_notice() {
             self.begin_parting(kernel, reason);
@@ -139,6 +140,7 @@ impl Stream {
     pub(super) fn follow_peer(&mut self, kernel: &mut dyn Kernel) {
         self.update_peer_status();
         let reason = self.exchange.as_ref().and_then(|exchange| exchange.theirs.reason);
+        self.peers_reason = reason;
         self.give_up(kernel, reason.unwrap_or(Reason::LinkDown));
     }
 
@@ -150,6 +152,7 @@ impl Stream {
             } else if self.reason == Some(Reason::LinkDown) {
                 // The lane's end has overtaken the news of its cause.
                 self.reason = Some(reason);
+                self.peers_reason = Some(reason);
             }
         } else if self.lacks_required_lane() && self.sending == Sending::Holding && !reason.is_lasting() {
             self.say_left(reason);
@@ -159,6 +162,7 @@ impl Stream {
             let may_be_dead = reason != Reason::LinkDown
                 && self.is_live()
                 && self.lane.as_mut().is_some_and(|lane| lane.has_failed());
+            self.peers_reason = Some(reason);
             self.give_up(kernel, reason);
             if may_be_dead && !self.has_parted_quietly() {
                 self.withhold_answer(kernel);

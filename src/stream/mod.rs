@@ -50,6 +50,7 @@ pub use wait::{Progress, Wait};
 
 use crate::lane::{Kind, Lane, Traits, WakeFor};
 use crate::observe::Counts;
+use crate::observe::totals::Tally;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
@@ -175,6 +176,8 @@ pub struct Stream {
     totals: Totals,
     policy: Policy,
     reason: Option<Reason>,
+    /// Why the peer has left the latest lane, if it was the first to.
+    peers_reason: Option<Reason>,
     revision: u32,
 }
 
@@ -191,7 +194,11 @@ struct Totals {
     sent: Counts,
     received: Counts,
     best: Option<&'static Kind>,
+    /// The latest lane, though it may never have been live.
+    latest: Option<&'static Kind>,
     lanes: u32,
+    switches: u64,
+    hand_backs: u64,
     /// Its `arrivals` are only those that `received` and the unread bytes leave out: earlier lanes' offers, and what
     /// other processes have read.
     edges: Edges,
@@ -244,6 +251,7 @@ impl Stream {
             totals: Totals::default(),
             policy,
             reason: Some(Reason::ShortLived),
+            peers_reason: None,
             revision: 1,
         }
     }
@@ -376,6 +384,22 @@ impl Stream {
         (self.totals.sent, self.totals.received)
     }
 
+    pub fn tally(&self) -> Tally {
+        let Totals { sent, received, switches, hand_backs, .. } = self.totals;
+        Tally { sent, received, switches, hand_backs }
+    }
+
+    /// As [`Stream::tally`], without the sent bytes that a switch or a hand-back could still move to another path.
+    pub fn settled_tally(&mut self) -> Tally {
+        let recalled = self.exchange.as_ref().filter(|_| self.reads_records()).map_or(0..0, |it| it.recalled.clone());
+        let mut tally = self.tally();
+        let tcp = tally.sent.tcp.saturating_sub(self.spool.bytes.len() as u64 + (recalled.end - recalled.start));
+        let may_recall = self.sending != Sending::Tcp;
+        tally.sent.shift_to_tcp(self.lane.as_mut().filter(|_| may_recall).map_or(0, |lane| lane.recallable()));
+        tally.sent.tcp = tcp;
+        tally
+    }
+
     /// Counts a send that went straight to the kernel, once the stream is kernel-only.
     pub fn count_direct_send(&mut self, count: usize) {
         self.totals.sent.tcp += count as u64;
@@ -393,9 +417,22 @@ impl Stream {
         self.totals.best
     }
 
+    pub fn latest_lane(&self) -> Option<&'static Kind> {
+        self.totals.latest
+    }
+
     /// Why it is on TCP, if it is.
     pub fn reason(&self) -> Option<Reason> {
         self.reason
+    }
+
+    pub fn stall_time(&self) -> Duration {
+        self.policy.patience.stall_time
+    }
+
+    /// Whether the peer has given that reason.
+    pub fn has_peers_reason(&self) -> bool {
+        self.reason.is_some() && self.reason == self.peers_reason
     }
 
     #[inline]

@@ -26,6 +26,8 @@ enum Phase {
     },
     /// A lane is being set up, or is in use.
     Found,
+    /// Nothing starts a search until [`Stream::resume_search`].
+    Drained,
     Over,
 }
 
@@ -34,6 +36,8 @@ pub(super) struct Search {
     /// Whether the first bytes have yet to be held for a lane.
     holds_first: bool,
     not_before: Instant,
+    /// When the first search began.
+    since: Option<Instant>,
     bytes: u64,
     calls: u32,
     pub failures: u32,
@@ -50,6 +54,7 @@ impl Search {
             },
             holds_first: policy.start.holds_first_bytes(),
             not_before: now,
+            since: None,
             bytes: 0,
             calls: 0,
             failures: 0,
@@ -62,7 +67,7 @@ impl Search {
         match self.phase {
             Phase::Resting { wake } => wake,
             Phase::Seeking { until } => Some(until),
-            Phase::Found | Phase::Over => None,
+            Phase::Found | Phase::Drained | Phase::Over => None,
         }
     }
 
@@ -153,10 +158,44 @@ impl Stream {
             self.set_sending(Sending::Holding);
         }
         self.search.phase = Phase::Seeking { until: now + self.policy.handshake_timeout };
-        if self.reason == Some(Reason::ShortLived) {
+        self.search.since.get_or_insert(now);
+        if self.reason == Some(Reason::ShortLived) || (self.reason == Some(Reason::Drained) && !self.has_peers_reason())
+        {
             self.reason = Some(Reason::NoAnswer);
         }
         self.revise();
+    }
+
+    /// When it first looked for a lane.
+    pub fn seeking_since(&self) -> Option<Instant> {
+        self.search.since
+    }
+
+    /// Goes to TCP, and seeks no lane until [`Stream::resume_search`]. That holds for a stream that requires one too,
+    /// unless its switch has begun. Such a stream hands back once the lane is up, and must be drained again when it seeks.
+    pub fn drain(&mut self, kernel: &mut dyn Kernel) {
+        if self.lane.is_none() {
+            self.policy.start = Start::Lazy;
+            self.search.holds_first = false;
+        }
+        self.hand_back(kernel, Reason::Drained);
+        if let Phase::Resting { .. } = self.search.phase {
+            self.search.phase = Phase::Drained;
+            self.reason = Some(Reason::Drained);
+            self.peers_reason = None;
+            self.revise();
+        }
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.search.phase == Phase::Drained
+    }
+
+    /// Lets traffic start a search again.
+    pub fn resume_search(&mut self) {
+        if self.is_drained() {
+            self.search.phase = Phase::Resting { wake: None };
+        }
     }
 
     /// Starts a search now, however many have failed.
@@ -240,7 +279,7 @@ impl Stream {
             self.reason = Some(reason);
         }
         let search = &mut self.search;
-        if !matches!(reason, Reason::Idle | Reason::Quiesced | Reason::Exec | Reason::Passed) {
+        if !matches!(reason, Reason::Idle | Reason::Quiesced | Reason::Exec | Reason::Passed | Reason::Drained) {
             search.failures += 1;
         }
         let is_unanswered = self.reason.is_some_and(|reason| reason == Reason::NoAnswer || reason.is_lasting());
@@ -252,7 +291,7 @@ impl Stream {
         let backed_off = |milliseconds: u64| Duration::from_millis(milliseconds << search.failures.min(6));
         // Where this end caused the trouble by waiting too little, the peer may be waiting with no traffic to show.
         let (pause, timed) = match reason {
-            Reason::NoAnswer | Reason::Idle => (Duration::ZERO, false),
+            Reason::NoAnswer | Reason::Idle | Reason::Drained => (Duration::ZERO, false),
             Reason::Forked | Reason::Quiesced | Reason::Exec | Reason::Passed => (backed_off(2), true),
             Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.totals.best.is_none()),
             Reason::LinkDown => (backed_off(15), self.totals.best.is_none()),

@@ -92,6 +92,8 @@ impl Stream {
         };
         self.exchange = Some(Box::new(exchange));
         self.lane = Some(lane);
+        self.totals.latest = Some(traits.kind);
+        self.peers_reason = None;
         self.totals.lanes = self.totals.lanes.wrapping_add(1);
         self.stall = Default::default();
         self.search.found();
@@ -289,6 +291,7 @@ impl Stream {
             return;
         }
         self.spool.owes_room = false;
+        self.totals.switches += 1;
         self.set_sending(Sending::Lane);
         self.publish(Flags::LIVE | self.shutdown_flags());
         self.start_link_check(kernel);

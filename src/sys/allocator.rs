@@ -21,6 +21,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::clock::Instant;
 use super::lock::Lock;
+use super::shortage::Shortage;
 use super::thread::Section;
 
 /// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
@@ -113,7 +114,7 @@ fn map_reserve() {
 
 /// Whether the kernel has lately refused the heap memory.
 pub fn is_starved() -> bool {
-    matches!(STARVED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until)
+    Shortage::Memory.note_if(matches!(STARVED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until))
 }
 
 fn is_in_reserve(block: *mut u8) -> bool {

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{self, FdFlags};
 
+use super::shortage::Shortage;
 use super::transient::TransientNumbers;
 use super::{Result, syscall};
 
@@ -73,7 +74,8 @@ pub struct TransientFd {
 impl TransientFd {
     pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> Result<Self> {
         let numbers = TransientNumbers::begin();
-        Ok(Self::new(open()?, numbers))
+        let fd = open().inspect_err(|&error| _ = Shortage::Descriptors.note_if(error == io::Errno::MFILE))?;
+        Ok(Self::new(fd, numbers))
     }
 
     /// `numbers` began before `fd` was opened.
@@ -158,9 +160,8 @@ pub fn read_fresh_at(fd: Fd, into: &mut [MaybeUninit<u8>], offset: u64) -> Resul
     Ok(io::pread(fd, into, offset)?.0)
 }
 
-/// Appends `text` to a file in one write, so that lines from several processes do not mix.
-pub fn append(path: &CStr, text: &[u8]) -> Result<()> {
+/// Opens or makes a file. Each write goes to its end whole, so lines from several processes do not mix.
+pub fn open_to_append(path: &CStr) -> Result<TransientFd> {
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;
-    let file = TransientFd::open(|| fs::openat(fs::CWD, path, flags, Mode::from_raw_mode(0o666)))?;
-    write(file.get(), text).map(drop)
+    TransientFd::open(|| fs::openat(fs::CWD, path, flags, Mode::from_raw_mode(0o666)))
 }

@@ -64,6 +64,10 @@ impl Object {
         search.1
     }
 
+    pub fn name(&self) -> &'static CStr {
+        self.name
+    }
+
     pub fn is_libc(&self) -> bool {
         names_libc(self.name)
     }

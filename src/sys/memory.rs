@@ -7,6 +7,7 @@ use std::ptr::{NonNull, null_mut};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 pub use super::allocator::page_size;
+use super::shortage::Shortage;
 use super::{Errno, Result, allocator, syscall};
 use crate::sys::fd::Fd;
 
@@ -31,7 +32,8 @@ impl Mapping {
                 Some(file) => mm::mmap(null_mut(), len, access, flags, file, 0),
                 None => mm::mmap_anonymous(null_mut(), len, access, flags),
             }
-        }?;
+        }
+        .inspect_err(|_| Shortage::Memory.note())?;
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 
@@ -48,6 +50,14 @@ impl Mapping {
     /// A view of a file that forked children do not get.
     pub fn of_file(file: Fd, len: usize) -> Result<Self> {
         Self::new(len, MapFlags::SHARED, Some(file))?.withheld_from_children()
+    }
+
+    /// A view of an empty file, which must never be touched.
+    pub fn nameplate(file: Fd) -> Result<Self> {
+        let mapping = Self::new(1, MapFlags::PRIVATE, Some(file))?;
+        // SAFETY: the range is this mapping.
+        unsafe { mm::mprotect(mapping.start.as_ptr().cast(), 1, mm::MprotectFlags::empty()) }?;
+        Ok(mapping)
     }
 
     fn withheld_from_children(self) -> Result<Self> {

@@ -3,12 +3,20 @@
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::Resource;
 
-use super::fd::Fd;
+use super::fd::{Fd, TransientFd};
+use super::memory::Mapping;
 use super::private::PrivateFd;
+use super::shortage::Shortage;
 use super::{Errno, Result, process};
 
 pub fn empty() -> Result<PrivateFd> {
     PrivateFd::open(|| fs::memfd_create(c"sidelane", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))
+}
+
+/// Makes `name` show in /proc/PID/maps for good, also in forked children.
+pub fn show_in_maps(name: &str) -> Result<()> {
+    let file = TransientFd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC))?;
+    Mapping::nameplate(file.get()).map(std::mem::forget)
 }
 
 /// Growing a file past the limit would raise SIGXFSZ.
@@ -18,7 +26,7 @@ pub fn may_grow_to(len: u64) -> bool {
 
 /// A file whose size can never change, so that no holder can make another's access fault.
 pub fn sealed(len: usize) -> Result<PrivateFd> {
-    if !may_grow_to(len as u64) {
+    if Shortage::FileSize.note_if(!may_grow_to(len as u64)) {
         return Err(Errno(libc::EFBIG));
     }
     let file = empty()?;

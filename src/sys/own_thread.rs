@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::clock::Instant;
+use super::shortage::Shortage;
 use super::thread::{Section, without_cancellation};
 use super::{Errno, Result, memory, signal};
 
@@ -40,7 +41,7 @@ impl OwnThread {
         // SAFETY: `thread` is writable, and `main` takes the box over.
         let error = unsafe { libc::pthread_create(&mut thread, null(), main::<F>, start.cast()) };
         signal::change_mask(libc::SIG_SETMASK, mask);
-        if error != 0 {
+        if Shortage::Threads.note_if(error != 0) {
             // SAFETY: there is no thread to take it.
             drop(unsafe { Box::from_raw(start) });
             return Err(Errno(error));

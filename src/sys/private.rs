@@ -14,6 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 use super::clock::Instant;
 use super::extent::FD_LIMIT;
 use super::lock::Lock;
+use super::shortage::Shortage;
 use super::thread::{Section, Thread};
 use super::{Errno, Result, extent, fd};
 use crate::sys::fd::{Fd, TransientFd};
@@ -45,8 +46,8 @@ impl Registry {
     }
 
     /// Closes the private descriptors. Their owners find -1 from then on.
-    pub(crate) fn close_all_but(&mut self, kept: Option<Fd>) {
-        while let Some(&fd) = self.0.keys().find(|&&fd| Some(Fd(fd)) != kept) {
+    pub(crate) fn close_all_but(&mut self, kept: &[Fd]) {
+        while let Some(&fd) = self.0.keys().find(|&&fd| !kept.contains(&Fd(fd))) {
             self.remove(fd);
             close(fd);
         }
@@ -54,7 +55,8 @@ impl Registry {
 
     fn copy_up(&self, fd: RawFd) -> Result<RawFd> {
         let limit = getrlimit(Resource::Nofile);
-        copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, capped(limit.current) as i32))
+        let copy = copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, capped(limit.current) as i32));
+        copy.inspect_err(|_| Shortage::Descriptors.note())
     }
 
     /// Copies `fd` into the upper part of the program's range, and never takes more than half of that.
@@ -130,7 +132,8 @@ pub fn has_room_for_lane() -> bool {
     let is_roomy = || {
         lowest_free().inspect(|&probe| close(probe)).is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
     };
-    (soft <= HIGHEST_START && soft + count <= capped(limit.maximum)) || (count < budget as u64 && is_roomy())
+    let fits_beyond = soft <= HIGHEST_START && soft + count <= capped(limit.maximum);
+    !Shortage::Descriptors.note_if(!(fits_beyond || (count < budget as u64 && is_roomy())))
 }
 
 /// Where in the program's own range the library's descriptors start, and how many there may be.
@@ -150,11 +153,12 @@ pub fn count_below_limit() -> usize {
 
 /// The program has run out of descriptors, and is likely to again.
 pub fn note_crowding() {
+    Shortage::Descriptors.note();
     CROWDED_UNTIL.store((Instant::now() + std::time::Duration::from_secs(10)).0, Relaxed);
 }
 
 pub fn is_crowded() -> bool {
-    matches!(CROWDED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until)
+    Shortage::Descriptors.note_if(matches!(CROWDED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until))
 }
 
 /// Gives `visit` each range from `first` to `last` that has no private descriptor.

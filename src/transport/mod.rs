@@ -109,7 +109,7 @@ pub enum Outcome {
 
 fn allowed(choice: LaneChoice) -> &'static [&'static dyn Transport] {
     match choice {
-        LaneChoice::Auto => &[&Shm, &Rdma],
+        LaneChoice::Auto | LaneChoice::Off => &[&Shm, &Rdma],
         LaneChoice::Shm => &[&Shm],
         LaneChoice::Rdma => &[&Rdma],
     }

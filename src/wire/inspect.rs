@@ -1,8 +1,8 @@
-//! What `sidelane stat` and `sidelane tap` exchange with a process's background thread.
+//! What `sidelane stat`, `drain` and `tap` exchange with a process's background thread.
 //!
-//! A caller connects to the thread's unix socket, and sends one byte. If no descriptor comes with it, the answer is a
-//! line of JSON for each connection, and then an empty line. A descriptor is the memory file of a tap's ring, and the
-//! answer is [`TAP_STARTED`] or [`TAP_BUSY`]. The tap lasts until either side hangs up.
+//! A caller connects to the thread's unix socket, and sends one byte. If no descriptor comes with it, the answer is some
+//! lines of JSON, and then an empty line. A descriptor is the memory file of a tap's ring, and the answer is
+//! [`TAP_STARTED`] or [`TAP_BUSY`]. The tap lasts until either side hangs up.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::AtomicU64;
@@ -12,6 +12,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 /// The start of the socket's abstract name. The number is the version of this file's layouts.
 pub const NAME_PREFIX: &str = "sidelane/inspect/1/";
+
+/// Asks for a line for each connection. A library takes any request that it does not know for this one.
+pub const ASK_CONNECTIONS: u8 = 0;
+/// Asks for one line, with the process's totals. The thread first acts on the mark that `sidelane drain` sets.
+pub const ASK_TOTALS: u8 = b't';
+
+/// The start of a name in /proc/PID/maps. The rest is why a process that has no background thread stays on TCP.
+pub const VETO_PREFIX: &str = "sidelane stays on TCP: ";
 
 pub const TAP_STARTED: u8 = b'+';
 pub const TAP_BUSY: u8 = b'-';

@@ -59,7 +59,7 @@ reasons! {
     Unproven = 14, "unproven", true;
     /// The ring was full, and did not move.
     Stalled = 15, "stalled", false;
-    /// The lane failed.
+    /// An rdma lane failed.
     LinkDown = 16, "link-down", false;
     /// Another process used the socket, or may go on using it.
     Forked = 17, "forked", false;
@@ -99,6 +99,14 @@ reasons! {
     SharedDir = 34, "shared-dir", true;
     /// The server could not reach the client's port, to make sure of it.
     NoCallback = 35, "no-callback", true;
+    /// The process has been told to make no lanes.
+    Drained = 36, "drained", false;
+    /// The process is in a container that has neither the shared folder nor an RDMA device.
+    NoSharedDir = 37, "no-shared-dir", true;
+    /// The peer has let an shm lane go without saying why. On the wire this is `LinkDown`.
+    PeerLeft = 38, "peer-left", false;
+    /// A lane came up, and no payload took it. Only reports say this.
+    Unused = 39, "unused", false;
 }
 
 impl Reason {

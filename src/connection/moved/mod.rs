@@ -124,6 +124,11 @@ impl Connection {
         self.moved.map(|moved| moved.stance)
     }
 
+    /// How another process has come to hold the socket, if one has.
+    pub(super) fn way_of_sharing(&self) -> Option<Reason> {
+        self.moved.map(|moved| moved.way).or(self.share.as_ref().map(|_| Reason::Forked))
+    }
+
     fn take_stance(&mut self, stance: Stance) {
         self.moved.iter_mut().for_each(|moved| moved.stance = stance);
         self.news.force();

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
 
+use crate::observe::report_file;
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
@@ -57,17 +58,18 @@ pub(super) fn fetch(offset: u64, len: usize) -> Option<Vec<u8>> {
     SPILL_FILE.get()?.fetch(offset, len)
 }
 
-fn spill_fd() -> Option<Fd> {
-    SPILL_FILE.get().map(|spill| spill.file.get())
+/// The descriptors that the process has in common with its relatives, and could not open again.
+fn common_descriptors() -> [Fd; 2] {
+    [SPILL_FILE.get().map(|spill| spill.file.get()), report_file::kept()].map(|fd| fd.unwrap_or(Fd::NONE))
 }
 
-/// Closes the private descriptors, but for the one that the process has in common with its relatives.
+/// Closes the private descriptors, but for the common ones.
 pub fn close_private_descriptors() {
     let _section = Section::enter();
-    private::OPEN.lock().close_all_but(spill_fd());
+    private::OPEN.lock().close_all_but(&common_descriptors());
 }
 
 /// Whether [`close_private_descriptors`] would free a number that the program can use.
 pub fn crowds_program() -> bool {
-    private::count_below_limit() > usize::from(spill_fd().is_some_and(private::is_below_limit))
+    private::count_below_limit() > common_descriptors().into_iter().filter(|&fd| private::is_below_limit(fd)).count()
 }

@@ -8,7 +8,6 @@
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -130,13 +129,23 @@ pub fn load() -> bool {
         let programs = open(libc::RTLD_NOLOAD).inspect(|_| MAY_BE_SHARED.store(true, Relaxed));
         // SAFETY: it is librdmacm.
         let functions = programs.or_else(|| open(0)).and_then(|library| unsafe { Functions::look_up(library) });
-        if let Some(verbs) = functions.as_ref().filter(|verbs| lists_devices(sysfs_of(verbs))) {
-            // SAFETY: the list is freed once, if there is one.
-            unsafe { (verbs.ibv_get_device_list)(null_mut()).as_mut().map(|list| (verbs.ibv_free_device_list)(list)) };
-        }
+        functions.as_ref().filter(|verbs| lists_devices(sysfs_of(verbs))).map(load_providers);
         Box::new(functions)
     });
     loaded.is_some()
+}
+
+/// Gives the number of devices that have one.
+fn load_providers(verbs: &Functions) -> usize {
+    let mut count = 0;
+    // SAFETY: the list is freed once, if there is one.
+    unsafe { (verbs.ibv_get_device_list)(&mut count).as_mut().map(|list| (verbs.ibv_free_device_list)(list)) };
+    count as usize
+}
+
+/// How many devices have a provider installed.
+pub fn provided_devices() -> usize {
+    if load() { load_providers(functions()) } else { 0 }
 }
 
 /// The process is about to change its root. Others may write to the new one, so nothing is ever loaded from there.

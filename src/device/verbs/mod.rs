@@ -19,7 +19,7 @@ pub use cm::{CmEvent, CmId, EventChannel, Greeting};
 pub use context::{Context, Port, fears_fork};
 pub use lane_device::Verbs;
 pub(crate) use library::LIBRARY;
-pub use library::{before_new_root, has_devices, has_new_root, load, sysfs};
+pub use library::{before_new_root, has_devices, has_new_root, load, provided_devices, sysfs};
 
 use crate::sys::Result;
 

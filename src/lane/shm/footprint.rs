@@ -3,6 +3,7 @@
 use super::FRONT;
 use crate::lane::budget::{Charge, SHARED};
 use crate::sys::memory::page_size;
+use crate::sys::shortage::Shortage;
 use crate::wire::shm::HEADER_LEN;
 
 /// What a lane with only small messages touches.
@@ -10,7 +11,7 @@ const SMALLEST: usize = HEADER_LEN + 2 * FRONT;
 
 /// Whether a process that may hold `limit` bytes of shared memory can have one more lane.
 pub fn has_room_for_lane(limit: usize) -> bool {
-    SHARED.left(limit) >= SMALLEST
+    !Shortage::SharedMemory.note_if(SHARED.left(limit) < SMALLEST)
 }
 
 #[derive(Clone, Copy)]

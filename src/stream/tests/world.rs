@@ -334,6 +334,8 @@ impl World {
             Fault::DelayTcp(span) => host.socket.end().delayed_until = now + span,
             Fault::DelayLane(span) => self.lane_delayed_until = now + span,
             Fault::HandBack(reason) if can_act => host.call(|stream, kernel| stream.hand_back(kernel, reason)),
+            Fault::Drain if can_act => host.call(|stream, kernel| stream.drain(kernel)),
+            Fault::Resume if can_act => host.call(|stream, _| stream.resume_search()),
             Fault::Release(heir, reason) if can_act => host.release(heir, reason),
             Fault::Stop(span) => host.stopped_until = now + span,
             Fault::Kill if host.stage != Stage::Gone => {

@@ -7,6 +7,7 @@ use crate::lane::Lane;
 use crate::lane::rdma::{Allowance, Introduction, Options, Parts, Shape, Unconnected};
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
+use crate::sys::shortage::Shortage;
 use crate::transport::{Order, Outcome};
 use crate::wire::Reason;
 use crate::wire::rdma::Hello;
@@ -14,7 +15,11 @@ use crate::wire::rdma::Hello;
 impl From<Errno> for Outcome {
     fn from(error: Errno) -> Self {
         match error.0 {
-            libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC => Self::Failed(Reason::NoResources),
+            libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC => {
+                let lacks_descriptors = matches!(error.0, libc::EMFILE | libc::ENFILE);
+                if lacks_descriptors { Shortage::Descriptors } else { Shortage::LockedMemory }.note();
+                Self::Failed(Reason::NoResources)
+            }
             libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENETUNREACH | libc::EAFNOSUPPORT => {
                 Self::Failed(Reason::NoRdmaRoute)
             }
