@@ -13,6 +13,7 @@ pub struct Account {
     pub lane: String,
     pub fabric: Option<String>,
     pub reason: Option<String>,
+    pub detail: Option<String>,
     pub sent: Bytes,
     pub received: Bytes,
     pub cache: Cache,

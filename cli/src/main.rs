@@ -5,6 +5,9 @@
 
 mod account;
 mod doctor;
+mod drain;
+mod filter;
+mod json;
 mod launch;
 mod library;
 mod manuals;
@@ -14,10 +17,14 @@ mod reasons;
 mod rules;
 mod run;
 mod stat;
+mod survey;
 mod tap;
+mod totals;
 mod ttcp;
 
 use std::ffi::c_int;
+use std::fmt::Display;
+use std::io::{self, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use sidelane_core::config;
@@ -35,12 +42,21 @@ struct Cli {
 enum Command {
     Run(run::Args),
     Stat(stat::Args),
+    /// Move running processes' connections back to TCP, and let them make no more lanes
+    Drain(drain::Args),
+    /// Let drained processes make lanes again
+    Resume(drain::Args),
     Doctor(doctor::Args),
     Tap(tap::Args),
     Ttcp(ttcp::Args),
     #[command(subcommand)]
     Rules(rules::Command),
     Manuals(manuals::Args),
+}
+
+/// A stderr that takes nothing is no reason to fail, or to change how a program runs.
+fn warn(text: impl Display) {
+    let _ = io::stderr().write_all(format!("sidelane: warning: {}\n", Printable(text)).as_bytes());
 }
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -52,6 +68,8 @@ extern "C" fn main() -> c_int {
             (Err(error), status)
         }
         Command::Stat(args) => (stat::run(args), 1),
+        Command::Drain(args) => (drain::run(args, drain::Order::Drain), 1),
+        Command::Resume(args) => (drain::run(args, drain::Order::Resume), 1),
         Command::Doctor(args) => (doctor::run(args), 1),
         Command::Tap(args) => (tap::run(args), 1),
         Command::Manuals(args) => (manuals::run(args, Cli::command()), 1),

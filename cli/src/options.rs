@@ -1,24 +1,25 @@
 //! The options that `run`, `ttcp` and `doctor` share. Each one only sets a variable.
 
 use std::ffi::CString;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
-use sidelane_core::config::Config;
+use sidelane_core::config::{Config, Misspelling};
 
 use crate::launch::Environment;
+use crate::warn;
 
 #[derive(clap::Args)]
 #[group(id = "lane_options")]
 #[command(next_help_heading = "Lane options")]
 pub struct LaneOptions {
-    /// The rule file [default: $SIDELANE_CONFIG, $LIBSDP_CONFIG_FILE, /etc/sidelane.conf, /etc/libsdp.conf]
+    /// The rule file [default: $SIDELANE_CONFIG, $LIBSDP_CONFIG_FILE, /etc/sidelane.conf, /etc/libsdp.conf, /etc/ofed/libsdp.conf]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Which lane to use; auto is shm for a peer on this host, else rdma
-    #[arg(long, value_parser = ["auto", "rdma", "shm"], ignore_case = true)]
+    /// Which lane to use; auto is shm for a peer on this host, else rdma; off starts the program drained
+    #[arg(long, value_parser = ["auto", "rdma", "shm", "off"], ignore_case = true)]
     lane: Option<String>,
     /// Buffer the first bytes briefly for the lane, so that even tiny exchanges use it
     #[arg(long)]
@@ -61,6 +62,28 @@ impl LaneOptions {
         environment.preload()?;
         Ok(environment)
     }
+
+    /// Tells of what is valid, and cannot be what the user has meant.
+    pub fn warn_of_slips(&self) -> Result<()> {
+        misspellings().for_each(warn);
+        let environment = self.variables()?;
+        if let Some(complaint) = lack_of_lanes(&Config::from_variables(&|name| environment.get(name))?) {
+            warn(format_args!(
+                "{complaint}; add `use both server * *:*` and `use both client * *:*` above any rule that hides them"
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub fn misspellings() -> impl Iterator<Item = Misspelling> {
+    env::vars_os().filter_map(|(name, _)| Misspelling::of(name.as_bytes()))
+}
+
+/// Says so if the rule file keeps every connection on TCP.
+pub fn lack_of_lanes(config: &Config) -> Option<String> {
+    let file = config.file().filter(|_| !config.allows_a_lane())?;
+    Some(format!("no rule in {} can give a lane, so every connection stays on TCP", file.display()))
 }
 
 /// Leaves the file for the library to create.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
+use std::io::{BufRead, BufReader, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -10,9 +11,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use anyhow::Context;
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use sidelane_core::wire::inspect::NAME_PREFIX;
+use sidelane_core::wire::inspect::{NAME_PREFIX, VETO_PREFIX};
 
 use crate::library;
 
@@ -30,6 +32,8 @@ pub struct Process {
 /// The sockets of one network namespace, by inode.
 pub struct Network {
     pub connections: HashMap<u64, TcpSocket>,
+    /// The port of each listener.
+    pub listeners: HashMap<u64, u16>,
     pub listening_ports: BTreeSet<u16>,
     /// The abstract names at which background threads listen.
     threads: HashMap<u64, String>,
@@ -43,8 +47,35 @@ pub struct TcpSocket {
     state: u8,
 }
 
-pub fn all_pids() -> io::Result<Vec<i32>> {
-    Ok(fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+/// These processes, or with none named, all others that this user may look into.
+pub fn open_all(pids: &[i32]) -> anyhow::Result<Vec<Process>> {
+    if !pids.is_empty() {
+        let open = |&pid| Process::open(pid).with_context(|| format!("cannot look into process {pid}"));
+        return pids.iter().collect::<BTreeSet<_>>().into_iter().map(open).collect();
+    }
+    let entries = fs::read_dir("/proc").context("cannot read /proc")?.flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(pids.filter(|&pid| pid as u32 != std::process::id()).flat_map(Process::open).collect())
+}
+
+impl Network {
+    fn thread_of(&self, process: &Process) -> Option<&String> {
+        process.sockets.iter().find_map(|inode| self.threads.get(inode))
+    }
+
+    pub fn has_thread_of(&self, process: &Process) -> bool {
+        self.thread_of(process).is_some()
+    }
+}
+
+/// Each network namespace's sockets, read at first need.
+#[derive(Default)]
+pub struct Networks(HashMap<PathBuf, Network>);
+
+impl Networks {
+    pub fn of(&mut self, process: &Process) -> &Network {
+        self.0.entry(process.network.clone()).or_insert_with(|| process.read_network())
+    }
 }
 
 impl Process {
@@ -72,6 +103,24 @@ impl Process {
         first.rsplit(|&byte| byte == b'/').next().unwrap_or_default().to_vec()
     }
 
+    /// The name that the kernel has for it, which outlasts a change of title.
+    pub fn short_name(&self) -> String {
+        String::from_utf8_lossy(&self.read("comm")).trim_end_matches('\n').to_owned()
+    }
+
+    /// Its real user and group.
+    pub fn owner(&self) -> Option<(u32, u32)> {
+        let status = String::from_utf8_lossy(&self.read("status")).into_owned();
+        let id = |key| status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok());
+        id("Uid:").zip(id("Gid:"))
+    }
+
+    /// Why its library keeps every connection on TCP, where it has no thread to say so.
+    pub fn veto(&self) -> Option<String> {
+        let maps = self.read("maps");
+        Some(String::from_utf8_lossy(&maps).rsplit_once(VETO_PREFIX)?.1.split_whitespace().next()?.to_owned())
+    }
+
     pub fn variables(&self) -> HashMap<OsString, OsString> {
         let split = |entry: &[u8]| {
             let at = entry.iter().position(|&byte| byte == b'=')?;
@@ -80,8 +129,9 @@ impl Process {
         self.read("environ").split(|&byte| byte == 0).filter_map(split).collect()
     }
 
+    /// The file may have a version in its name.
     pub fn has_library(&self) -> bool {
-        String::from_utf8_lossy(&self.read("maps")).contains(library::NAME)
+        String::from_utf8_lossy(&self.read("maps")).contains(library::NAME.trim_end_matches(".so"))
     }
 
     pub fn read_network(&self) -> Network {
@@ -92,13 +142,19 @@ impl Process {
         let (listeners, connections): (HashMap<_, _>, _) = (tcp.lines().filter_map(parse_tcp))
             .filter(|(_, socket)| socket.state != CLOSED)
             .partition(|(_, socket)| socket.state == LISTENING);
-        let listening_ports = listeners.values().map(|socket| socket.local.port()).collect();
-        Network { connections, listening_ports, threads: text("net/unix").lines().filter_map(parse_thread).collect() }
+        let listeners: HashMap<_, _> = listeners.iter().map(|(&inode, socket)| (inode, socket.local.port())).collect();
+        let listening_ports = listeners.values().copied().collect();
+        Network {
+            connections,
+            listeners,
+            listening_ports,
+            threads: text("net/unix").lines().filter_map(parse_thread).collect(),
+        }
     }
 
     /// Connects to its background thread, if it has one.
     pub fn call(&self, network: &Network) -> io::Result<Option<UnixStream>> {
-        let Some(name) = self.sockets.iter().find_map(|inode| network.threads.get(inode)) else { return Ok(None) };
+        let Some(name) = network.thread_of(self) else { return Ok(None) };
         let socket = self.socket_in_network()?;
         net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         if net::sockopt::socket_peercred(&socket)?.pid.as_raw_nonzero().get() != self.pid {
@@ -108,6 +164,27 @@ impl Process {
         stream.set_nonblocking(false)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         Ok(Some(stream))
+    }
+
+    /// Gives each line of the background thread's answer to `take`. Returns whether there is such a thread.
+    pub fn ask(
+        &self,
+        network: &Network,
+        request: u8,
+        mut take: impl FnMut(&str) -> io::Result<()>,
+    ) -> io::Result<bool> {
+        let Some(mut stream) = self.call(network)? else { return Ok(false) };
+        // The process may have hung up, which must not raise SIGPIPE here.
+        net::send(&stream, &[request], SendFlags::NOSIGNAL)?;
+        // It is not trusted to stop.
+        let most = (self.sockets.len() as u64 + 1024) * 4096;
+        for line in BufReader::new(Read::take(&mut stream, most)).lines() {
+            match line?.as_str() {
+                "" => return Ok(true),
+                line => take(line)?,
+            }
+        }
+        Err(io::ErrorKind::UnexpectedEof.into())
     }
 
     /// An abstract name exists in one network namespace only. A socket keeps the namespace that it was made in.

@@ -11,6 +11,9 @@ use sidelane_core::config::{Config, Decision};
 use sidelane_core::observe::text::Printable;
 use sidelane_core::rules::{Finding, Role, Verdict, lint};
 
+use crate::options::{lack_of_lanes, misspellings};
+use crate::warn;
+
 /// Check a rule file, or ask what it decides
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -27,7 +30,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Question {
-    /// The rule file [default: $SIDELANE_CONFIG, $LIBSDP_CONFIG_FILE, /etc/sidelane.conf, /etc/libsdp.conf]
+    /// The rule file [default: $SIDELANE_CONFIG, $LIBSDP_CONFIG_FILE, /etc/sidelane.conf, /etc/libsdp.conf, /etc/ofed/libsdp.conf]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The program; as in a rule, only its base name counts
@@ -75,6 +78,7 @@ fn check(path: &Path, print: bool) -> Result<()> {
             ),
         }
     }
+    lack_of_lanes(&config).into_iter().for_each(|complaint| eprintln!("{file}: warning: {}", Printable(complaint)));
     let mut out = io::stdout().lock();
     if print {
         config.rules().iter().try_for_each(|rule| writeln!(out, "{rule}"))?;
@@ -88,6 +92,7 @@ fn check(path: &Path, print: bool) -> Result<()> {
 
 fn explain(question: &Question) -> Result<()> {
     let Question { config, program, role, endpoint } = question;
+    misspellings().for_each(warn);
     let variables = |name: &str| match config {
         Some(path) if name == "SIDELANE_CONFIG" => Some(path.into()),
         _ => env::var_os(name),

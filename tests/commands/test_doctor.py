@@ -1,5 +1,6 @@
 """`sidelane doctor` names each fault with its cure, and proves a lane to a waiting ttcp."""
 
+import json
 import re
 
 import pytest
@@ -55,3 +56,15 @@ def test_missing_libraries_are_a_fault_when_rdma_is_asked_for(bed):
 def test_a_bad_rule_is_a_fault(bed):
     bed.client.write("rules.conf", BAD_RULES)
     assert re.search(r"FAULT rules .*rules.conf:3:.*\n +cure: \w", doctor(bed, "--config rules.conf", status=1))
+
+
+@pytest.mark.lanes("shm")
+def test_json_has_the_same_findings_and_each_cure_with_its_cost(bed):
+    options = f"--config {bed.client.write('rules.conf', BAD_RULES)}"
+    text, result = doctor(bed, options, status=1), json.loads(doctor(bed, f"{options} --json", status=1))
+    findings = result["findings"]
+    grades = [(grade.lower(), subject) for grade, subject in re.findall(r"^(\w+) +(\w+)", text, re.MULTILINE)]
+    assert [(finding["grade"], finding["subject"]) for finding in findings] == grades
+    assert result["faults"] == sum(finding["grade"] == "fault" for finding in findings) > 0
+    assert all(bool(finding["cure"] and finding["cost"]) == (finding["grade"] != "ok") for finding in findings)
+    assert all(finding["text"] in text for finding in findings)

@@ -110,7 +110,7 @@ def test_an_odd_program_name_stays_text_in_every_output(bed):
     assert table.splitlines()[1].split()[:2] == [str(pid), ESCAPED_NAME]
     assert json.loads(as_json)[0]["program"] == json.loads(report)["program"] == ODD_NAME
     assert f"program={json.dumps(ESCAPED_NAME)}," in metrics
-    assert all(line.startswith(("# ", "sidelane_connection_")) for line in metrics.splitlines())
+    assert all(line.startswith(("# ", "sidelane_connection_", "sidelane_process_")) for line in metrics.splitlines())
     assert f"shm: 1 connection of {ESCAPED_NAME}," in summary
 
 
@@ -143,3 +143,14 @@ def test_root_sees_a_process_and_another_user_does_not(bed):
     assert bed.client.run(f"{stranger} stat --json", Mode.PLAIN, privileged=True).json() == []
     tap = bed.client.run(f"{stranger} tap {client.pid}", Mode.PLAIN, privileged=True, status=1)
     assert "Permission denied" in tap.stderr
+
+
+@pytest.mark.lanes("bridge")
+@pytest.mark.parametrize(
+    ("options", "meant"),
+    [("--reason no-anwser", "no-answer"), ("--reason NO_RULE", "no-rule"), ("--totals --program Tlak", "talk")],
+)
+def test_a_misspelt_filter_gets_a_warning_with_the_nearest_right_value(bed, options, meant):
+    hold_connection(bed)
+    assert stat(bed.server, options).stderr.endswith(f"did you mean `{meant}`?\n")
+    assert stat(bed.server, f"{options.rpartition(' ')[0]} {meant}").stderr == ""

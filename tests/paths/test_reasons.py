@@ -32,6 +32,8 @@ ELSEWHERE = {
     "sockets/test_orderings.py": ["stalled"],
     "processes/test_io_uring.py": ["io-uring"],
     "paths/test_containers.py": ["nat", "shared-dir", "no-callback"],
+    "paths/test_true_reasons.py": ["no-shared-dir", "peer-left", "unused"],
+    "commands/test_drain.py": ["drained"],
     "paths/test_pairings.py": ["no-answer"],
     "configuration/test_settings.py": ["remote-peer", "no-resources"],
 }
@@ -43,7 +45,8 @@ def test_every_reason_has_a_test_and_a_line_in_the_manual():
     assert sorted(reasons) == sorted(here + [reason for listed in ELSEWHERE.values() for reason in listed])
     for file, listed in ELSEWHERE.items():
         assert [reason for reason in listed if f'"{reason}"' not in (ROOT / "tests" / file).read_text()] == []
-    documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    tables = (ROOT / "docs/troubleshooting.md").read_text().partition("## Details")[0]
+    documented = re.findall(r"^\| `([a-z-]+)` \|", tables, re.MULTILINE)
     assert documented == [*reasons, "no-library", "untracked"]
 
 

@@ -187,6 +187,20 @@ def other_user(address, port):
     until(lane.is_hung_up, "the lane refused")
 
 
+def vanish(address, port):
+    """Leaves a live lane, with a marker that gives no reason."""
+    tcp = accept(address, port)
+    lane = Lane(port)
+    switch(tcp, lane)
+    until(lambda: lane.theirs.flags & Flags.LIVE, "a live lane")
+    tcp.sendall(record(MARKER, 0))
+    lane.bell.close()
+    until(lambda: lane.theirs.flags & Flags.LEFT, "a hand-back")
+    tcp.shutdown(socket.SHUT_WR)
+    while tcp.recv(1 << 16):
+        pass
+
+
 def shrinker(address, port):
     """Takes the server's memory file as a client would, and fails to shrink it."""
     tcp = socket.create_connection((address, port))
@@ -204,5 +218,7 @@ def shrinker(address, port):
 
 if __name__ == "__main__":
     role, address, port, *fault = sys.argv[1:]
-    roles = {role.__name__.replace("_", "-"): role for role in (server, bad_file, stranger, other_user, shrinker)}
+    roles = {
+        role.__name__.replace("_", "-"): role for role in (server, bad_file, stranger, other_user, vanish, shrinker)
+    }
     roles[role](address, int(port), *fault)

@@ -1,4 +1,4 @@
-"""Holds both ends of a connection, and does what keeps it off a lane: provoke.py DEED PORT"""
+"""Holds both ends of a connection, and does what keeps it off a lane: provoke.py DEED PORT [OPTION]"""
 
 import ctypes
 import fcntl
@@ -71,6 +71,19 @@ def send_urgent_data(a, b):
 def ask_for_signals(a, b):
     exchange(a, b)
     fcntl.fcntl(a, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def use_option(a, b):
+    so_timestamp, tcp_inq, msg_zerocopy = 29, 36, 0x4000000
+    exchange(a, b)
+    {
+        "SO_TIMESTAMP": lambda: a.setsockopt(socket.SOL_SOCKET, so_timestamp, 1),
+        "SO_RCVLOWAT": lambda: [a.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark) for mark in (65536, 1)],
+        "O_ASYNC": lambda: fcntl.fcntl(a, fcntl.F_SETFL, os.O_ASYNC),
+        "MSG_ZEROCOPY": lambda: a.send(b"", msg_zerocopy),
+        "TCP_INQ": lambda: a.setsockopt(socket.IPPROTO_TCP, tcp_inq, 1),
+    }[sys.argv[3]]()
+    exchange(a, b)
 
 
 def exec_with_close_on_exec(a, b):

@@ -1,17 +1,17 @@
 //! `sidelane doctor`.
 
 mod devices;
+mod findings;
 mod host;
 mod loopback;
 mod peer;
-
-use std::fmt::Display;
+mod rdma;
 
 use anyhow::{Result, ensure};
-use sidelane_core::observe::text::Printable;
+use findings::{Findings, Grade};
 
+use crate::json;
 use crate::options::LaneOptions;
-use crate::reasons;
 
 /// Check what the lanes need on this host, or prove a lane to another
 #[derive(clap::Args)]
@@ -21,48 +21,21 @@ pub struct Args {
     /// The port of that ttcp
     #[arg(short, long, default_value_t = 5001, requires = "host")]
     port: u16,
+    /// Print the findings as one JSON object on one line
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     lane_options: LaneOptions,
 }
 
-/// Prints each finding as it is made.
-#[derive(Default)]
-struct Findings {
-    faults: usize,
-}
-
-impl Findings {
-    fn print(&self, grade: &str, subject: &str, text: impl Display) {
-        println!("{grade:<5} {subject:<11} {}", Printable(text));
-    }
-
-    fn ok(&self, subject: &str, text: impl Display) {
-        self.print("ok", subject, text);
-    }
-
-    /// Something that limits the lanes, and that a host may well do without.
-    fn note(&self, subject: &str, text: impl Display, cure: impl Display) {
-        self.print("note", subject, text);
-        self.print("", "", format_args!("cure: {cure}"));
-    }
-
-    fn fault(&mut self, subject: &str, text: impl Display, cure: impl Display) {
-        self.faults += 1;
-        self.print("FAULT", subject, text);
-        self.print("", "", format_args!("cure: {cure}"));
-    }
-
-    fn fault_by_reason(&mut self, subject: &str, text: impl Display, reason: &str) {
-        let advice = reasons::advice(reason);
-        self.fault(subject, format_args!("{text} ({reason}). {}", advice.cause), advice.cure);
-    }
-}
-
 pub fn run(args: Args) -> Result<()> {
-    let mut findings = Findings::default();
+    let mut findings = Findings::new(!args.json);
     let config = host::check(&mut findings, &args.lane_options)?;
     if let Some((host, config)) = args.host.as_ref().zip(config) {
         peer::check(&mut findings, &args, host, config)?;
+    }
+    if args.json {
+        print!("{}", json::line(&findings)?);
     }
     ensure!(
         findings.faults == 0,

@@ -13,9 +13,9 @@ use sidelane_core::sys::net;
 use sidelane_core::transport::{Rdma, Transport};
 use sidelane_core::wire::Reason;
 
-use super::{Args, Findings, devices};
+use super::{Args, Findings, devices, host};
 use crate::account::Bytes;
-use crate::reasons;
+use crate::reasons::{self, Cure};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -40,7 +40,7 @@ pub fn check(findings: &mut Findings, args: &Args, host: &str, config: Config) -
             findings.fault(
                 "path",
                 format_args!("cannot resolve {host}: {error}"),
-                "Check the name, or give an address.",
+                Cure::free("Check the name, or give an address."),
             );
             return Ok(());
         }
@@ -59,7 +59,7 @@ fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> boo
         findings.fault(
             "path",
             format_args!("no route to {}", peer.ip()),
-            "Add a route, or use another of its addresses.",
+            Cure::free("Add a route, or use another of its addresses."),
         );
         return false;
     };
@@ -68,6 +68,7 @@ fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> boo
     let lane = match (config.verdict(Role::Client, peer), config.settings.lane) {
         (None, _) => Err(Reason::NoRule),
         (Some(Verdict::Tcp), _) => Err(Reason::Rule),
+        _ if host::is_drained(&config.settings) => Err(Reason::Drained),
         (_, LaneChoice::Auto | LaneChoice::Shm) if net::is_local(peer) => Ok("shm".to_owned()),
         (_, LaneChoice::Shm) => Err(Reason::RemotePeer),
         _ => Rdma.could_reach(peer).map(|()| {
@@ -85,11 +86,13 @@ fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> boo
 fn prove(findings: &mut Findings, args: &Args, host: &str) -> Result<()> {
     let port = args.port;
     let start_receiver = format!("Run `sidelane ttcp -r -s -p {port}` on {host}, and let that TCP port through.");
+    let start_receiver = Cure { cure: &start_receiver, cost: "The port is open until one connection has ended." };
     let Some(output) = transmit(args, host)? else {
         findings.fault("lane", format_args!("no result from {host} port {port} in {PATIENCE:?}"), start_receiver);
         return Ok(());
     };
     let complaint = String::from_utf8_lossy(&output.stderr);
+    let complaint = complaint.lines().last().unwrap_or_default();
     match serde_json::from_slice::<Trial>(&output.stdout) {
         Ok(Trial { lane, reason: None, sent, kernel_tcp }) if lane != "tcp" => {
             let witness = kernel_tcp.map(|kernel| format!("; the kernel counts {} on TCP", kernel.sent));

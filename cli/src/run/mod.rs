@@ -11,11 +11,11 @@ use std::{fmt, io};
 
 use anyhow::{Context, Error, Result};
 use obstacles::Obstacle;
-use sidelane_core::observe::text::Printable;
 use summary::Report;
 
 use crate::launch::Environment;
 use crate::options::LaneOptions;
+use crate::warn;
 
 /// Run a program with its TCP streams on RDMA or shared memory
 #[derive(clap::Args)]
@@ -35,9 +35,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Infallible> {
     let program = &args.command[0];
     let mut environment = args.lane_options.environment()?;
+    args.lane_options.warn_of_slips()?;
     if let Some(Obstacle { file, cause, chokes }) = obstacles::find(program) {
-        let file = Printable(file.display());
-        tell(&format!("sidelane: warning: {file} {cause}; its connections stay on TCP\n"));
+        warn(format_args!("{} {cause}; its connections stay on TCP", file.display()));
         if chokes {
             environment.unload();
         }
@@ -57,13 +57,9 @@ fn stay_for_summary(environment: &mut Environment) -> Result<()> {
         return Ok(());
     };
     let status = child.wait();
-    tell(&report.summarise(status.code().is_none()));
+    // A stderr that takes nothing is no reason to change how the program ends.
+    let _ = io::stderr().write_all(report.summarise(status.code().is_none()).as_bytes());
     supervisor::end_as(status)
-}
-
-/// A stderr that takes nothing is no reason to change how the program runs or ends.
-fn tell(text: &str) {
-    let _ = io::stderr().write_all(text.as_bytes());
 }
 
 /// The statuses of env(1) and the shell, which programs seldom use for anything else.

@@ -14,7 +14,10 @@ use tempfile::TempDir;
 
 use crate::account::{Account, Bytes};
 use crate::launch::Environment;
-use crate::reasons;
+use crate::reasons::{self, Advice, Cure};
+
+/// How many different details of one reason are shown.
+const MOST_DETAILS: usize = 3;
 
 /// The report file that the summary is made from.
 pub struct Report {
@@ -30,6 +33,7 @@ struct Group {
     connections: u64,
     bytes: Bytes,
     programs: BTreeSet<String>,
+    details: BTreeSet<String>,
 }
 
 impl Report {
@@ -71,6 +75,7 @@ impl Report {
             group.bytes += account.sent;
             group.bytes += account.received;
             group.programs.insert(account.program);
+            group.details.extend(account.detail.filter(|_| group.details.len() < MOST_DETAILS));
         }
         Ok(groups)
     }
@@ -99,8 +104,9 @@ impl Group {
         let bytes: String = paths.map(|(path, count)| format!(", {} by {path}", HumanBytes(count))).collect();
         let mut lines = vec![format!("{way}: {} {noun} of {programs}{bytes}", self.connections)];
         if let Some(reason) = reason {
-            let advice = reasons::advice(reason);
-            lines.extend([format!("  {reason}: {}", advice.cause), format!("  cure: {}", advice.cure)]);
+            let Advice { cause, cure: Cure { cure, cost } } = reasons::advice(reason);
+            lines.extend([format!("  {reason}: {cause}"), format!("  cure: {cure}"), format!("  cost: {cost}")]);
+            lines.extend(self.details.iter().map(|detail| format!("  detail: {detail}")));
         }
         lines
     }

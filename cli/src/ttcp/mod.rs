@@ -23,6 +23,9 @@ use crate::launch::Environment;
 
 pub fn run(args: Args) -> Result<()> {
     restart_if_needed(&args)?;
+    if !args.kernel {
+        args.lane_options.warn_of_slips()?;
+    }
     let mut job = Job::new(&args)?;
     let mut stream = if args.transmit { endpoint::connect(&args)? } else { endpoint::accept(&args)? };
     stream.set_nodelay(args.nodelay || args.round_trip).context("cannot set TCP_NODELAY")?;

@@ -1,19 +1,20 @@
 //! Finds the connections in /proc, and asks each process's library for its account of them.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sidelane_core::config::{self, Config};
 use sidelane_core::observe::text::Printable;
 use sidelane_core::rules::{Role, Verdict};
 use sidelane_core::wire::Reason;
+use sidelane_core::wire::inspect::ASK_CONNECTIONS;
 
 use crate::account::{Account, Bytes, Cache};
-use crate::process::{self, Network, Process, TcpSocket};
+use crate::process::{Network, Networks, Process, TcpSocket};
 use crate::reasons::{NO_LIBRARY, UNTRACKED};
 
 /// One end of a connection. What only the library can know is `None` where it gives no account.
@@ -27,6 +28,7 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fabric: Option<String>,
     pub reason: Option<String>,
+    pub detail: Option<String>,
     pub sent: Option<Bytes>,
     pub received: Option<Bytes>,
     pub unread: u64,
@@ -51,18 +53,11 @@ struct Answer {
 
 type Answers = HashMap<(SocketAddr, SocketAddr), Answer>;
 
-/// The connections of these processes, or with none named, of all that this user may see.
-pub fn rows(pids: &[i32]) -> Result<Vec<Row>> {
-    let processes: Vec<_> = match pids {
-        [] => process::all_pids().context("cannot read /proc")?.into_iter().flat_map(Process::open).collect(),
-        _ => (pids.iter())
-            .map(|&pid| Process::open(pid).with_context(|| format!("cannot look into process {pid}")))
-            .collect::<Result<_>>()?,
-    };
-    let (mut networks, mut by_inode) = (HashMap::new(), BTreeMap::<u64, Row>::new());
+/// The connections of these processes. One that several of them hold is there once.
+pub fn rows(processes: &[Process], networks: &mut Networks) -> Vec<Row> {
+    let mut by_inode = BTreeMap::<u64, Row>::new();
     for process in processes.iter().filter(|process| !process.sockets.is_empty()) {
-        let network = networks.entry(&process.network).or_insert_with(|| process.read_network());
-        for row in rows_of(process, network) {
+        for row in rows_of(process, networks.of(process)) {
             if by_inode.get(&row.inode).is_none_or(|known| known.rank < row.rank) {
                 by_inode.insert(row.inode, row);
             }
@@ -70,10 +65,10 @@ pub fn rows(pids: &[i32]) -> Result<Vec<Row>> {
     }
     let mut rows: Vec<_> = by_inode.into_values().collect();
     rows.sort_by_key(|row| (row.pid, row.local, row.peer));
-    Ok(rows)
+    rows
 }
 
-fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
+pub fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
     let sockets: Vec<_> = process.sockets.iter().filter_map(|inode| network.connections.get_key_value(inode)).collect();
     if sockets.is_empty() {
         return Vec::new();
@@ -82,12 +77,13 @@ fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
         eprintln!("sidelane: process {} does not answer: {}", process.pid, Printable(error));
         Answers::new()
     });
-    let (program, rules) = (process.program(), std::cell::LazyCell::new(|| rules_of(process)));
+    let (program, rules, veto) =
+        (process.program(), LazyCell::new(|| rules_of(process)), LazyCell::new(|| process.veto()));
     let row = |(&inode, socket): (&u64, &TcpSocket)| {
         let mut row = Row::of_kernel(process.pid, &program, inode, socket);
         match answers.remove(&(socket.local, socket.peer)) {
             Some(answer) => row.take_over(answer),
-            None => row.reason = Some(infer_reason(rules.as_ref(), socket, network).to_owned()),
+            None => row.infer_reason(rules.as_ref(), veto.as_deref(), network),
         }
         row
     };
@@ -96,21 +92,14 @@ fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
 
 fn ask(process: &Process, network: &Network) -> io::Result<Answers> {
     let mut answers = Answers::new();
-    let Some(mut stream) = process.call(network)? else { return Ok(answers) };
-    stream.write_all(&[0])?;
     // /proc knows neither scopes nor mapped addresses.
     let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-    // The process is not trusted to stop.
-    let most = (process.sockets.len() as u64 + 1024) * 4096;
-    for line in BufReader::new(io::Read::take(stream, most)).lines() {
-        let line = line?;
-        if line.is_empty() {
-            return Ok(answers);
-        }
-        let answer: Answer = serde_json::from_str(&line)?;
+    process.ask(network, ASK_CONNECTIONS, |line| {
+        let answer: Answer = serde_json::from_str(line)?;
         answers.insert((plain(answer.report.local), plain(answer.report.peer)), answer);
-    }
-    Err(io::ErrorKind::UnexpectedEof.into())
+        Ok(())
+    })?;
+    Ok(answers)
 }
 
 /// The configuration that the process would read now, if it has the library.
@@ -126,19 +115,6 @@ fn rules_of(process: &Process) -> Option<Result<Config, config::Error>> {
     })
 }
 
-/// A process whose rules keep every connection on TCP has no thread to ask, so the rules are read here.
-fn infer_reason(rules: Option<&Result<Config, config::Error>>, socket: &TcpSocket, network: &Network) -> &'static str {
-    let is_server = network.listening_ports.contains(&socket.local.port());
-    let (role, address) = if is_server { (Role::Server, socket.local) } else { (Role::Client, socket.peer) };
-    match rules.map(|rules| rules.as_ref().map(|config| config.verdict(role, address))) {
-        None => NO_LIBRARY,
-        Some(Err(_)) => Reason::BadConfig.name(),
-        Some(Ok(None)) => Reason::NoRule.name(),
-        Some(Ok(Some(Verdict::Tcp))) => Reason::Rule.name(),
-        Some(Ok(Some(_))) => UNTRACKED,
-    }
-}
-
 impl Row {
     fn of_kernel(pid: i32, program: &[u8], inode: u64, socket: &TcpSocket) -> Self {
         Self {
@@ -149,6 +125,7 @@ impl Row {
             lane: "tcp".to_owned(),
             fabric: None,
             reason: None,
+            detail: None,
             sent: None,
             received: None,
             unread: socket.unread,
@@ -161,12 +138,31 @@ impl Row {
         }
     }
 
+    /// A process that keeps every connection on TCP has no thread to ask, so its rules are read here.
+    fn infer_reason(&mut self, rules: Option<&Result<Config, config::Error>>, veto: Option<&str>, network: &Network) {
+        let is_server = network.listening_ports.contains(&self.local.port());
+        let (role, address) = if is_server { (Role::Server, self.local) } else { (Role::Client, self.peer) };
+        let (reason, detail) =
+            match rules.map(|rules| rules.as_ref().map(|config| (config, config.decide(role, address)))) {
+                None => (NO_LIBRARY, None),
+                Some(Err(error)) => (Reason::BadConfig.name(), Some(error.to_string())),
+                Some(Ok((config, decision))) => match decision.verdict() {
+                    None => (Reason::NoRule.name(), config.place_of(decision)),
+                    Some(Verdict::Tcp) => (Reason::Rule.name(), config.place_of(decision)),
+                    Some(_) => (veto.unwrap_or(UNTRACKED), None),
+                },
+            };
+        self.reason = Some(reason.to_owned());
+        self.detail = detail;
+    }
+
     fn take_over(&mut self, answer: Answer) {
-        let Account { program, lane, fabric, reason, sent, received, cache, .. } = answer.report;
+        let Account { program, lane, fabric, reason, detail, sent, received, cache, .. } = answer.report;
         self.program = program;
         self.lane = lane;
         self.fabric = fabric;
         self.reason = reason;
+        self.detail = detail;
         self.sent = Some(sent);
         self.received = Some(received);
         self.unread = answer.unread;

@@ -1,0 +1,126 @@
+//! `sidelane drain` and `sidelane resume`.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, Write};
+use std::thread;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Gid, Uid};
+use sidelane_core::observe::text::Printable;
+use sidelane_core::sys::{Errno, drain_mark};
+
+use crate::filter::Filter;
+use crate::process::{self, Networks, Process};
+use crate::totals::Totals;
+
+/// A thread stops for a moment at each change of credentials, and a server may fork while it is being drained.
+const TRIES: usize = 3;
+
+#[derive(clap::Args)]
+#[command(arg_required_else_help = true)]
+pub struct Args {
+    /// The processes. With none, the filters pick among all; `--preloaded` picks all that have the library
+    #[arg(value_name = "PID")]
+    pids: Vec<i32>,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Drain,
+    Resume,
+}
+
+pub fn run(Args { pids, filter }: Args, order: Order) -> Result<()> {
+    let pids = [pids, filter.pid.clone()].concat();
+    ensure!(!pids.is_empty() || filter != Filter::default(), "name a process, or give a filter such as --preloaded");
+    filter.warn_of_reason();
+    let (mut seen, mut done, mut failures) = (BTreeSet::new(), 0, 0);
+    let mut outcomes = String::new();
+    for _ in 0..if pids.is_empty() { TRIES } else { 1 } {
+        let (processes, mut networks) = (process::open_all(&pids)?, Networks::default());
+        // All are picked first, since draining one changes the lanes and the reasons of its peers.
+        let is_picked = |process: &&Process| {
+            seen.insert(process.pid)
+                && (!pids.is_empty() || process.has_library())
+                && filter.picks(process, networks.of(process))
+        };
+        let picked: Vec<_> = processes.iter().filter(is_picked).collect();
+        if picked.is_empty() && done + failures == 0 {
+            filter.warn_of_program(&processes, &[]);
+            bail!("no process with the library matches");
+        }
+        let marks: Vec<_> = picked.iter().map(|process| mark(order, process)).collect();
+        // A thread that starts from now on finds the mark by itself. Those that run already are looked up, and called.
+        let mut networks = Networks::default();
+        for (process, mark) in picked.into_iter().zip(marks) {
+            let name = format!("{} {}", process.pid, Printable(process.short_name()));
+            match mark.and_then(|()| call(order, process.pid, &mut networks)) {
+                Ok(()) => {
+                    outcomes += &format!("{name}: {}\n", if order == Order::Drain { "drained" } else { "resumed" })
+                }
+                Err(_) if pids.is_empty() && Process::open(process.pid).is_err() => continue,
+                Err(error) => {
+                    eprintln!("sidelane: {name}: {}", Printable(format_args!("{error:#}")));
+                    failures += 1;
+                    continue;
+                }
+            }
+            done += 1;
+        }
+    }
+    // Only now, since a reader that has gone ends this process.
+    io::stdout().write_all(outcomes.as_bytes())?;
+    ensure!(failures == 0, "failed for {failures} of {} processes", done + failures);
+    Ok(())
+}
+
+fn mark(order: Order, process: &Process) -> Result<()> {
+    ensure!(process.has_library(), "it does not have the library loaded");
+    set_mark(process, order == Order::Drain).context("cannot set its limit on file locks, which is the mark")
+}
+
+fn call(order: Order, pid: i32, networks: &mut Networks) -> Result<()> {
+    let mut answer = Ok(None);
+    for _ in 0..TRIES {
+        let process = Process::open(pid)?;
+        answer = Totals::of(&process, networks.of(&process));
+        if !answer.as_ref().is_err_and(is_hang_up) {
+            break;
+        }
+        *networks = Networks::default();
+    }
+    match answer {
+        Ok(Some(totals)) if totals.drained != (order == Order::Drain) => bail!("it has changed the mark back"),
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("it does not answer, and will follow once it runs again")
+        }
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            bail!("it is in another network namespace, and may be slow to follow; run this there, or as root")
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof)
+}
+
+/// In a container root often lacks CAP_SYS_RESOURCE. A thread with the process's own real ids does not need it.
+fn set_mark(process: &Process, is_wanted: bool) -> io::Result<()> {
+    let set = || drain_mark::set(process.pid, is_wanted).map_err(|Errno(error)| io::Error::from_raw_os_error(error));
+    let as_owner = |(user, group)| {
+        rustix::thread::set_thread_res_gid(Gid::from_raw(group), None, None)?;
+        rustix::thread::set_thread_res_uid(Uid::from_raw(user), None, None)?;
+        set()
+    };
+    set().or_else(|error| match process.owner().filter(|_| error.kind() == ErrorKind::PermissionDenied) {
+        Some(owner) => {
+            thread::scope(|scope| scope.spawn(|| as_owner(owner)).join().expect("it only makes system calls"))
+        }
+        None => Err(error),
+    })
+}
