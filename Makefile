@@ -6,7 +6,7 @@ BENCH := PYTHONPATH=tests $(PYTHON) -m bench
 LINTERS := target/venv/bin
 DENY_VERSION := 0.20.2
 DENY_ROOT := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sidelane-tools/cargo-deny-$(DENY_VERSION)
-SHELL_SCRIPTS := .ci/run scripts/install-packages scripts/in-fresh-debian scripts/run-tests packaging/build-deb
+SHELL_SCRIPTS := .ci/run scripts/install-packages scripts/in-fresh-debian scripts/run-tests packaging/build-package packaging/make-shared-dir
 SHELL_SCRIPTS += tests/card/run $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
@@ -44,7 +44,7 @@ test-churn: test-programs
 
 # Each of these builds the last commit from nothing. The fresh roots, of Debian 12 and 13, need root.
 RELEASES := bookworm trixie
-test-delivery: test-programs packages-delivery
+test-delivery: test-programs packages-delivery dist
 	$(PYTHON) -m pytest -m delivery
 	for release in $(RELEASES); do \
 	  scripts/in-fresh-debian $$release target/fresh-$$release make demo test PYTEST_ARGS="$(PYTEST_ARGS)" || exit; \
@@ -71,8 +71,10 @@ lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	$(LINTERS)/ruff check bench tests
 	$(LINTERS)/mypy
 
-demo: build packages-demo target/bench/pair
-	@$(BENCH) --runs 1 shm-sockperf shm-iperf3
+demo: packages-build packages-demo
+	@echo 'Building Sidelane. The first time, that takes a few minutes.'
+	@cargo build --release --quiet
+	@$(BENCH).demo
 
 demo-rdma: build packages-demo packages-lab
 	@$(BENCH) --runs 1 rdma-sockperf rdma-iperf3
