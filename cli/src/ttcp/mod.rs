@@ -20,14 +20,15 @@ use summary::Summary;
 use transfer::Job;
 
 use crate::launch::Environment;
+use crate::options::misspellings;
+use crate::warn;
 
 pub fn run(args: Args) -> Result<()> {
     restart_if_needed(&args)?;
-    if !args.kernel {
-        args.lane_options.warn_of_slips()?;
-    }
     let mut job = Job::new(&args)?;
     let mut stream = if args.transmit { endpoint::connect(&args)? } else { endpoint::accept(&args)? };
+    // Scripts take the receiver's first line for the one that says where it listens.
+    misspellings().for_each(warn);
     stream.set_nodelay(args.nodelay || args.round_trip).context("cannot set TCP_NODELAY")?;
     let ends = (stream.local_addr()?, stream.peer_addr().context("the peer has already gone")?);
 
