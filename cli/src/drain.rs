@@ -32,52 +32,73 @@ pub enum Order {
     Resume,
 }
 
+struct Outcome {
+    pid: i32,
+    name: String,
+    result: Result<()>,
+}
+
+impl Order {
+    /// A child without the library inherits the mark too, and would pass it on.
+    fn concerns(self, process: &Process) -> bool {
+        process.has_library() || (self == Self::Resume && drain_mark::is_on(process.pid) == Ok(true))
+    }
+}
+
 pub fn run(Args { pids, filter }: Args, order: Order) -> Result<()> {
     let pids = [pids, filter.pid.clone()].concat();
     ensure!(!pids.is_empty() || filter != Filter::default(), "name a process, or give a filter such as --preloaded");
     filter.warn_of_reason();
-    let (mut seen, mut done, mut failures) = (BTreeSet::new(), 0, 0);
-    let mut outcomes = String::new();
-    for _ in 0..if pids.is_empty() { TRIES } else { 1 } {
+    let (mut seen, mut outcomes) = (BTreeSet::new(), Vec::new());
+    let is_sweep = pids.is_empty();
+    for _ in 0..if is_sweep { TRIES } else { 1 } {
         let (processes, mut networks) = (process::open_all(&pids)?, Networks::default());
         // All are picked first, since draining one changes the lanes and the reasons of its peers.
         let is_picked = |process: &&Process| {
             seen.insert(process.pid)
-                && (!pids.is_empty() || process.has_library())
+                && (!is_sweep || order.concerns(process))
                 && filter.picks(process, networks.of(process))
         };
         let picked: Vec<_> = processes.iter().filter(is_picked).collect();
-        if picked.is_empty() && done + failures == 0 {
+        if picked.is_empty() && outcomes.is_empty() {
             filter.warn_of_program(&processes, &[]);
             bail!("no process with the library matches");
         }
-        let marks: Vec<_> = picked.iter().map(|process| mark(order, process)).collect();
-        // A thread that starts from now on finds the mark by itself. Those that run already are looked up, and called.
-        let mut networks = Networks::default();
-        for (process, mark) in picked.into_iter().zip(marks) {
-            let name = format!("{} {}", process.pid, Printable(process.short_name()));
-            match mark.and_then(|()| call(order, process.pid, &mut networks)) {
-                Ok(()) => {
-                    outcomes += &format!("{name}: {}\n", if order == Order::Drain { "drained" } else { "resumed" })
-                }
-                Err(_) if pids.is_empty() && Process::open(process.pid).is_err() => continue,
-                Err(error) => {
-                    eprintln!("sidelane: {name}: {}", Printable(format_args!("{error:#}")));
-                    failures += 1;
-                    continue;
-                }
-            }
-            done += 1;
+        outcomes.extend(carry_out(order, &picked));
+    }
+    // A process that has ended meanwhile needs nothing more.
+    outcomes.retain(|outcome| outcome.result.is_ok() || !is_sweep || Process::open(outcome.pid).is_ok());
+    tell(order, &outcomes)
+}
+
+fn carry_out(order: Order, processes: &[&Process]) -> Vec<Outcome> {
+    let marks: Vec<_> = processes.iter().map(|process| mark(order, process)).collect();
+    // A thread that starts from now on finds the mark by itself. Those that run already are looked up, and called.
+    let mut networks = Networks::default();
+    let finish = |(process, mark): (&&Process, Result<()>)| Outcome {
+        pid: process.pid,
+        name: process.short_name(),
+        result: mark.and_then(|()| call(order, process.pid, &mut networks)),
+    };
+    processes.iter().zip(marks).map(finish).collect()
+}
+
+/// This comes last, since a reader that has gone would end the command.
+fn tell(order: Order, outcomes: &[Outcome]) -> Result<()> {
+    let state = if order == Order::Drain { "drained" } else { "resumed" };
+    for Outcome { pid, name, result } in outcomes {
+        match result {
+            Ok(()) => writeln!(io::stdout(), "{pid} {}: {state}", Printable(name))?,
+            Err(error) => eprintln!("sidelane: {}", Printable(format_args!("{pid} {name}: {error:#}"))),
         }
     }
-    // Only now, since a reader that has gone ends this process.
-    io::stdout().write_all(outcomes.as_bytes())?;
-    ensure!(failures == 0, "failed for {failures} of {} processes", done + failures);
+    let failures = outcomes.iter().filter(|outcome| outcome.result.is_err()).count();
+    ensure!(failures == 0, "failed for {failures} of {} processes", outcomes.len());
     Ok(())
 }
 
 fn mark(order: Order, process: &Process) -> Result<()> {
-    ensure!(process.has_library(), "it does not have the library loaded");
+    ensure!(order.concerns(process), "it does not have the library loaded");
     set_mark(process, order == Order::Drain).context("cannot set its limit on file locks, which is the mark")
 }
 
