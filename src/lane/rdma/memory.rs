@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use super::ROOM_FOR_LANDINGS;
-use super::shape::Shape;
-use crate::device::{Access, Device, Fabric, Region};
+use super::shape::{Shape, slot_len};
+use crate::device::{Access, Device, Region};
 use crate::lane::budget::{Charge, PINNED};
 use crate::lane::ring::Ring;
 use crate::sys::memory::{Mapping, whole_pages};
@@ -27,10 +27,6 @@ pub(super) struct Memory<D: Device> {
     staged: u32,
     slot_len: usize,
     pin: Charge,
-}
-
-pub(super) fn slot_len(fabric: Fabric) -> usize {
-    if fabric.is_plain() { Envelope::LEN } else { Message::LEN }
 }
 
 impl<D: Device> Memory<D> {

@@ -3,12 +3,12 @@
 use rustix::process::Resource;
 
 use super::ROOM_FOR_LANDINGS;
-use super::memory::slot_len;
 use crate::device::{Fabric, Grant};
 use crate::lane::budget::PINNED;
 use crate::sys::{memory, process};
 use crate::wire::is_ring_size;
-use crate::wire::rdma::RECEIVES;
+use crate::wire::iwarp::Envelope;
+use crate::wire::rdma::{Message, RECEIVES};
 
 /// The send queue holds every receive that the peer has, and requests that wait for a signalled one. Over about 220
 /// inline bytes, mlx5 can no longer write a request to the card in one go.
@@ -21,6 +21,11 @@ const FULL_QUEUES: Grant = Grant {
     is_software: false,
 };
 const SMALL_QUEUES: Grant = Grant { sends: 64, extra_receives: 0, inline: 60, ..FULL_QUEUES };
+
+/// The room that one receive needs for its message.
+pub(super) fn slot_len(fabric: Fabric) -> usize {
+    if fabric.is_plain() { Envelope::LEN } else { Message::LEN }
+}
 
 /// What all of a process's lanes may pin.
 #[derive(Clone, Copy, Debug)]
