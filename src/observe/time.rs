@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rustix::time::{ClockId, clock_gettime};
+use crate::sys::clock;
 
 /// An RFC 3339 time. gmtime_r would take glibc's time zone lock, which a forked child may find held.
 pub struct Utc {
@@ -12,7 +12,7 @@ pub struct Utc {
 
 impl Utc {
     pub fn now() -> Self {
-        let now = clock_gettime(ClockId::Realtime);
+        let now = clock::time_of_day();
         Self { seconds: now.tv_sec, micros: now.tv_nsec as u32 / 1000 }
     }
 }

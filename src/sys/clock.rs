@@ -5,6 +5,19 @@
 use std::ops::Add;
 use std::time::Duration;
 
+/// rustix would look for the vDSO by itself, and crash under valgrind, which unmaps it.
+#[inline]
+fn read(clock: libc::clockid_t) -> libc::timespec {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time
+}
+
+pub fn time_of_day() -> libc::timespec {
+    read(libc::CLOCK_REALTIME)
+}
+
 /// Nanoseconds on the monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instant(pub u64);
@@ -12,9 +25,7 @@ pub struct Instant(pub u64);
 impl Instant {
     #[inline]
     pub fn now() -> Self {
-        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: `time` is writable.
-        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+        let time = read(libc::CLOCK_MONOTONIC);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 
