@@ -122,7 +122,10 @@ impl Stream {
 
     /// The peer's bytes go on by TCP from this lane offset.
     pub(super) fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64) {
-        self.drop_lane();
+        // Without our seal the peer has put nothing on the lane. It still needs that, to hear that no seal is coming.
+        if self.our_flags() & (Flags::SEALED | Flags::LEFT) != Flags::LEFT {
+            self.drop_lane();
+        }
         let Some(exchange) = self.exchange.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
         let consumed = exchange.received - self.leftover.len() as u64;
         match consumed.checked_sub(offset) {
