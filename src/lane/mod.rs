@@ -163,10 +163,13 @@ pub trait Lane: Send {
         true
     }
 
-    /// Whether the lane is timing an answer, which goes on only while [`Lane::confirm`] is called now and then.
+    /// Whether the lane is timing an answer, so that [`Lane::handle_timeout`] must be called now and then.
     fn awaits_answer(&self) -> bool {
         false
     }
+
+    /// Fails the lane if an answer is overdue.
+    fn handle_timeout(&mut self) {}
 
     /// Whether the lane has something to send once the peer allows, so that someone must answer its bell.
     fn is_backed_up(&self) -> bool {

@@ -94,6 +94,7 @@ impl Stream {
         let (is_live, is_busy) = (self.is_live(), self.is_live() && sent != self.totals.sent.on_lane());
         let Some(lane) = &mut self.lane else { return false };
         if lane.traits().kind.fails_silently {
+            lane.handle_timeout();
             return !lane.confirm() || is_busy;
         }
         // A dead link fails any request, so only the last before a silence needs a packet to confirm it.

@@ -384,6 +384,10 @@ impl<D: Device> Lane for Rdma<D> {
         !self.has_unposted() && self.requests.are_done()
     }
 
+    fn handle_timeout(&mut self) {
+        self.end_long_silence();
+    }
+
     fn awaits_answer(&self) -> bool {
         self.silent_since.is_some()
     }

@@ -104,16 +104,20 @@ impl<D: Device> Rdma<D> {
         Ok(Completion::Written { len, immediate })
     }
 
-    /// Stands in for the time-out that other devices have.
     pub(super) fn time_silence(&mut self) {
         let now = self.kit.device.now();
+        self.silent_since = (!self.requests.are_done()).then(|| self.silent_since.unwrap_or(now));
+    }
+
+    /// Stands in for the time-out that other devices have.
+    pub(super) fn end_long_silence(&mut self) {
+        let now = self.kit.device.now();
+        let is_overdue = |lane: &Self| lane.silent_since.is_some_and(|since| now >= since + LONGEST_SILENCE);
         // This process may have been stopped while the answer came.
-        if self.silent_since.is_some_and(|since| now >= since + LONGEST_SILENCE) {
+        if is_overdue(self) {
             self.poll_completions();
         }
-        if self.requests.are_done() {
-            self.silent_since = None;
-        } else if now >= *self.silent_since.get_or_insert(now) + LONGEST_SILENCE && self.fault.is_empty() {
+        if is_overdue(self) && !self.requests.are_done() && self.fault.is_empty() {
             self.kit.device.stop();
             self.fault |= Flags::DOWN;
         }
