@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .commands import End, Mode, Process, ReportLine, eventually
 from .containers import LAYOUTS, SERVER6, Network, open_network
-from .hosts import Host, Lab, namespace
+from .hosts import Host, HostError, Lab, namespace
 from .variants import Variant
 
 LANES = ("shm", "rdma")
@@ -195,11 +195,11 @@ class Bed:
             raise AssertionError(f"kernel TCP carried only {traffic.tcp_bytes} bytes for a payload of {payload}")
 
     def describe(self) -> str:
-        if not all(host.alive for host in self._hosts):
+        try:
+            parts = [self.server.describe(), self.client.describe(), self.traffic(), self.card_counts() or ""]
+        except HostError:
             return "An agent stopped answering, so the commands' output is lost."
-        return "\n".join(
-            [self.server.describe(), self.client.describe(), str(self.traffic()), str(self.card_counts() or "")]
-        )
+        return "\n".join(map(str, parts))
 
     def close(self) -> None:
         for end, repair in reversed(self._repairs):
