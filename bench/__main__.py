@@ -15,8 +15,8 @@ from .rows import ROWS
 from .runner import RunFailed, compare
 
 LAB_NOTE = """
-The rdma and sdp rows run on Soft-RoCE between two emulated guests. That is RDMA done in software,
-and slower than TCP: it shows that the lane works, and says nothing about hardware."""
+The rdma and sdp rows run on Soft-RoCE between two emulated guests, and the siw rows on soft iWARP. That is RDMA done
+in software, and slower than TCP: it shows that the lane works, and says nothing about hardware."""
 CARD_NOTE = """
 The card rows are modelled. No card has run them: see docs/cards.md for what the model assumes and leaves out."""
 

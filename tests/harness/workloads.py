@@ -61,8 +61,10 @@ def qperf(bed: Bed, mode: Mode, test: str, options: str) -> str:
 
 def netpipe(bed: Bed, mode: Mode, size: int, repeats: int) -> Result:
     """The value is the one-way time in microseconds, from NetPIPE's best trial."""
-    command = f"NPtcp -P {bed.port} -l {size} -u {size} -p 0 -n {repeats}"
-    bed.server.start(command, mode, port=bed.port)
+    # rsockets has siw listen on the program's own port, and the witness knows siw's packets by their high ports.
+    port = bed.port + (1 << 15 if bed.is_iwarp and mode is Mode.RSOCKETS else 0)
+    command = f"NPtcp -P {port} -l {size} -u {size} -p 0 -n {repeats}"
+    bed.server.start(command, mode, port=port)
     bed.client.run(f"{command} -h {bed.address}", mode)
     _size, _rate, seconds = bed.client.read("np.out").split()
     return Result(float(seconds) * 1e6, 2 * size * repeats * NETPIPE_TRIALS)
