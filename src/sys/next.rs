@@ -10,7 +10,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use super::Errno;
+use super::{Errno, syscall};
 
 /// Made by [`crate::symbol`].
 pub struct Symbol {
@@ -62,21 +62,31 @@ impl Symbol {
 
     #[cold]
     fn look_up(&self) -> *mut c_void {
-        /// Stands in for a function that this libc is too old to have.
-        extern "C" fn missing() -> isize {
-            Errno(libc::ENOSYS).set();
-            -1
-        }
         let errno = Errno::last();
         // SAFETY: the name ends in a NUL.
         let load =
             |home: &CStr| Some(unsafe { libc::dlopen(home.as_ptr(), libc::RTLD_NOW) }).filter(|it| !it.is_null());
         let found = self.find_in(libc::RTLD_NEXT).or_else(|| self.find_in(load(self.home?)?));
-        let address = found.unwrap_or(missing as *mut c_void);
+        let address = found.unwrap_or_else(|| stand_in(self.name));
         self.address.store(address, Relaxed);
         errno.set();
         address
     }
+}
+
+/// For a function that this libc is too old to have.
+fn stand_in(name: &CStr) -> *mut c_void {
+    extern "C" fn missing() -> isize {
+        Errno(libc::ENOSYS).set();
+        -1
+    }
+    /// Before glibc 2.35, programs make this call through `syscall`, which the hooks turn into the function.
+    unsafe extern "C" fn epoll_pwait2(epoll: i32, events: usize, count: i32, limit: usize, mask: usize) -> i32 {
+        // SAFETY: the caller's promise.
+        let found = unsafe { syscall!(SYS_epoll_pwait2, epoll, events, count, limit, mask, size_of::<u64>()) };
+        found.inspect_err(|error| error.set()).map_or(-1, |count| count as i32)
+    }
+    if name == c"epoll_pwait2" { epoll_pwait2 as *mut c_void } else { missing as *mut c_void }
 }
 
 /// Every symbol that the library may look up.
