@@ -114,6 +114,8 @@ def pytest_collection_modifyitems(config, items):
         keep_only(config, items, card_share(items))
     if config.getoption("--quick"):
         keep_only(config, items, quick_share(items))
+    # A slow test that starts last would leave the other worker idle.
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") and not is_in_lab(item)))
     items.sort(key=lambda item: (is_in_lab(item), bed_name(item).startswith(SIW)))
     for item in items:
         if "-" in bed_name(item):
