@@ -160,7 +160,8 @@ def test_200_connections_have_lanes_at_once(bed):
 @pytest.mark.parametrize("count", [100, pytest.param(2000, marks=pytest.mark.delivery)])
 def test_connections_in_turn_each_get_a_lane(bed, count):
     target, size = f"{bed.address} {bed.port}", 8 * KIB
-    env = {"SIDELANE_RING_SIZE": "16k"}
+    # A connection that moves less than switch-bytes is small, and --eager stops waiting in a rush of those.
+    env = {"SIDELANE_RING_SIZE": "16k", "SIDELANE_SWITCH_BYTES": str(size)}
     bed.server.start(f"talk listen {target} serve", port=bed.port, env=env)
     for _ in range(count // 100):
         bed.client.run("talk " + f"crowd {target} 1 {size} crowd-close " * 100, env=env)
