@@ -2,10 +2,11 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
-from harness import CARDS, MIB, Mode
+from harness import CARDS, MIB, ROOT, Mode
 from harness.obstacles import BAD_RULES, RDMA_LIBRARIES
 
 
@@ -36,6 +37,15 @@ def test_it_lists_the_device_and_its_addresses_and_finds_memlock_too_low(bed):
     assert "198.51.100.2 on eth0: shm, and rdma by RoCE on rxe0" in findings
     assert "127.0.0.1 on lo: shm only" in findings
     assert re.search(r"FAULT memlock .*\n +cure: Raise `ulimit -l`", findings)
+
+
+def test_an_rdma_port_that_is_down_is_not_taken_for_an_unfit_device(stage):
+    # Soft-RoCE does not recover when its interface comes up again, so this takes a guest of its own.
+    command = f"ip link set eth0 down; {stage}/sidelane doctor"
+    findings = subprocess.run([ROOT / "tests/lab/lab", command], capture_output=True, text=True).stdout
+    assert re.search(r"FAULT device .* DOWN, .*\n +cure: Check the cable", findings)
+    assert re.search(r"FAULT address +198.51.100.1 .*\(link-down\).*\n +cure: The lane returns with the link", findings)
+    assert "The device lacks" not in findings
 
 
 @pytest.mark.lanes("shm")

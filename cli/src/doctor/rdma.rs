@@ -119,7 +119,9 @@ fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port],
         return false;
     }
     let text = format!("{ip} on {name}: shm, and rdma by {}", transport.as_deref().unwrap_or("rdma_cm"));
-    match loopback::prove(ip, settings) {
+    // The device has the address, so only a link that is down leaves it no route to itself.
+    let as_link_down = |reason| if reason == Reason::NoRdmaRoute { Reason::LinkDown } else { reason };
+    match loopback::prove(ip, settings).map_err(as_link_down) {
         Ok(()) => findings.ok("address", format_args!("{text}; a loop-back lane carried {} bytes", loopback::BYTES)),
         Err(reason @ (Reason::NoResources | Reason::LinkDown)) => {
             findings.fault_by_reason("address", format_args!("{text}, but a loop-back lane fails"), reason.name())
