@@ -4,9 +4,11 @@ use libc::{FILE, c_ulong};
 use sidelane_core::socket::{self, concerns};
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::thread::Thread;
+use sidelane_core::sys::transient::are_turns_taken;
 
 hooks! {
-    fn close | __close(fd: Fd) -> i32, if concerns(fd) || Thread::current().is_inside() => |real| socket::close(fd, real);
+    fn close | __close(fd: Fd) -> i32, if concerns(fd) || are_turns_taken() || Thread::current().is_inside()
+        => |real| socket::close(fd, real);
     fn close_range(first: u32, last: u32, flags: u32) -> i32 => |_| socket::close_range(first, last, flags);
     fn closefrom(first: i32) -> i32 => |_| socket::close_from(first.max(0) as u32);
     fn fclose(stream: *mut FILE) -> i32, if !stream.is_null() => |mut real| {

@@ -16,6 +16,11 @@ unsafe fn open_stream(real: impl Real) -> Result<usize> {
     with_room(real).inspect(|&stream| evict(Fd(libc::fileno(stream as *mut FILE))))
 }
 
+/// closedir has no hook.
+unsafe fn open_folder(real: impl Real) -> Result<usize> {
+    with_room(real).inspect(|&folder| socket::note_unhooked(Fd(libc::dirfd(folder as *mut DIR))))
+}
+
 hooks! {
     fn open | open64(path: *const c_char, flags: i32, mode: mode_t) -> i32 => |real| socket::open(real);
     fn __open_2 | __open64_2(path: *const c_char, flags: i32) -> i32 => |real| socket::open(real);
@@ -24,8 +29,7 @@ hooks! {
     fn creat | creat64(path: *const c_char, mode: mode_t) -> i32 => |real| socket::open(real);
     fn fopen | fopen64(path: *const c_char, mode: *const c_char) -> *mut FILE => |real| open_stream(real);
     fn tmpfile | tmpfile64() -> *mut FILE => |real| open_stream(real);
-    fn opendir(path: *const c_char) -> *mut DIR
-        => |real| with_room(real).inspect(|&folder| evict(Fd(libc::dirfd(folder as *mut DIR))));
+    fn opendir(path: *const c_char) -> *mut DIR => |real| open_folder(real);
     fn pipe(ends: *mut i32) -> i32 => |real| open_pair(ends, real);
     fn pipe2(ends: *mut i32, flags: i32) -> i32 => |real| open_pair(ends, real);
     fn socketpair(domain: i32, kind: i32, protocol: i32, ends: *mut i32) -> i32 => |real| open_pair(ends, real);
@@ -38,9 +42,7 @@ hooks! {
     fn shm_open(name: *const c_char, flags: i32, mode: mode_t) -> i32 => |real| socket::open(real);
 
     // A failed call has spoilt its template, so these cannot be made again.
-    fn mkstemp | mkstemp64(template: *mut c_char) -> i32 => |mut real| real().inspect(|&fd| evict(Fd::returned(fd)));
-    fn mkostemp | mkostemp64 | mkstemps | mkstemps64(template: *mut c_char, detail: i32) -> i32
-        => |mut real| real().inspect(|&fd| evict(Fd::returned(fd)));
-    fn mkostemps | mkostemps64(template: *mut c_char, suffix: i32, flags: i32) -> i32
-        => |mut real| real().inspect(|&fd| evict(Fd::returned(fd)));
+    fn mkstemp | mkstemp64(template: *mut c_char) -> i32 => |real| socket::open_once(real);
+    fn mkostemp | mkostemp64 | mkstemps | mkstemps64(template: *mut c_char, detail: i32) -> i32 => |real| socket::open_once(real);
+    fn mkostemps | mkostemps64(template: *mut c_char, suffix: i32, flags: i32) -> i32 => |real| socket::open_once(real);
 }

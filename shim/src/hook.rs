@@ -1,7 +1,7 @@
 //! Defines hooks.
 
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::sys::{Errno, Result};
+use sidelane_core::sys::{Errno, Result, known};
 
 /// A C return type whose failure is -1 or null, with `errno` set.
 pub trait Returned: Copy {
@@ -44,6 +44,11 @@ impl<T> Returned for *mut T {
 /// A C argument, as `syscall` gets it in a machine word.
 pub trait Argument {
     fn from_word(word: usize) -> Self;
+
+    #[inline(always)]
+    fn descriptor(&self) -> Fd {
+        Fd::NONE
+    }
 }
 
 macro_rules! arguments {
@@ -61,6 +66,16 @@ impl Argument for Fd {
     fn from_word(word: usize) -> Self {
         Self::returned(word)
     }
+
+    #[inline(always)]
+    fn descriptor(&self) -> Fd {
+        *self
+    }
+}
+
+#[inline(always)]
+pub fn is_doubtful(argument: &impl Argument) -> bool {
+    known::is_doubtful(argument.descriptor().index())
 }
 
 /// Turns the outcome of `work` into C's form. A success leaves `errno` as it was.
@@ -77,7 +92,8 @@ pub fn answer<T: Returned>(work: impl FnOnce() -> Result<usize>) -> T {
 /// `fn NAMES(ARGUMENTS) -> TYPE, if CONDITION => |real| BODY;`
 ///
 /// Each name is exported. Unless the condition holds, the call goes straight to the next definition of that name.
-/// Otherwise the body gives a `Result`, and `real()` makes the program's call as it came.
+/// Otherwise the body gives a `Result`, and `real()` makes the program's call as it came. A call that names a closed
+/// descriptor is made in the program's turn, so that it cannot hit one of the library's.
 macro_rules! hooks {
     ($(fn $($name:ident)|+ ($($arguments:tt)*) -> $returned:ty $(, if $condition:expr)? => |$real:pat_param| $body:expr;)*) => {
         $(hooks!(@names [$($name)+] ($($arguments)*) $returned, [$($condition)?] $real, $body);)*
@@ -107,7 +123,24 @@ macro_rules! hooks {
                 sidelane_core::process::cancel::deferred(move || ours($($argument),*))
             }
 
-            match !sidelane_core::process::bare::is_caller() $(&& $condition)? {
+            // A number may be free, or become one of the library's while the call waits for its turn.
+            #[inline(never)]
+            unsafe extern "C-unwind" fn in_turn($($argument: $type),*) -> $returned {
+                let _turns = [$($crate::hook::Argument::descriptor(&$argument)),*].map(sidelane_core::sys::private::vacancy);
+                if true $(&& $condition)? { ours($($argument),*) } else { next($($argument),*) }
+            }
+
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn in_doubt($($argument: $type),*) -> $returned {
+                sidelane_core::process::cancel::deferred(move || in_turn($($argument),*))
+            }
+
+            if sidelane_core::process::bare::is_caller() {
+                return next($($argument),*);
+            }
+            match true $(&& $condition)? {
+                false if false $(|| $crate::hook::is_doubtful(&$argument))* => in_doubt($($argument),*),
                 false => next($($argument),*),
                 true if sidelane_core::process::cancel::may_be_asynchronous() => ours_deferred($($argument),*),
                 true => ours($($argument),*),

@@ -21,7 +21,6 @@ use crate::sys::lock::Lock;
 use crate::sys::own_thread::OwnThread;
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
-use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, epoll, net, random};
 use crate::wire::inspect::NAME_PREFIX;
 
@@ -62,7 +61,6 @@ pub struct Poller {
 impl Poller {
     fn new() -> Result<Self> {
         const INSPECTION_BACKLOG: i32 = 8;
-        let _numbers = TransientNumbers::begin();
         // The name ends in a random number, so that nobody can take it first. The commands find it through /proc.
         let inspection_name = format!("{NAME_PREFIX}{}/{:016x}", setup::pid(), random::name_part());
         let poller = Self {

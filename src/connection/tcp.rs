@@ -11,8 +11,7 @@ use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::net::tcp_state::{CLOSE, ESTABLISHED, SYN_RECV, SYN_SENT};
 use crate::sys::poll::Events;
-use crate::sys::transient::TransientNumbers;
-use crate::sys::{Result, net, poll, random, thread};
+use crate::sys::{Result, files, net, poll, random};
 use crate::wire::Nonce;
 
 pub(super) struct Tcp {
@@ -173,12 +172,8 @@ impl Kernel for Tcp {
 
     fn enlarge(&mut self) {
         let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
-        let _numbers = TransientNumbers::begin();
         // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
-        let most = thread::without_cancellation(|| std::fs::read_to_string("/proc/sys/net/core/wmem_max"))
-            .ok()
-            .and_then(|text| text.trim().parse().ok());
-        let most = most.unwrap_or(212_992i32).min(4 << 20);
+        let most = files::text("/proc/sys/net/core/wmem_max").trim().parse().unwrap_or(212_992i32).min(4 << 20);
         if net::option(self.fd, SOL_SOCKET, libc::SO_SNDBUF).is_ok_and(|granted: i32| granted / 2 < most) {
             let _ = net::set_option(self.fd, SOL_SOCKET, libc::SO_SNDBUF, most);
         }

@@ -17,6 +17,7 @@ use rustix::process::{geteuid, getpid};
 
 use super::text::Printable;
 use super::time::Utc;
+use crate::sys::transient::TransientNumbers;
 
 #[cfg(test)]
 mod tests;
@@ -140,6 +141,7 @@ impl log::Log for Options {
 /// A line that cannot be delivered is dropped: logging never fails the program's call.
 #[cold]
 fn deliver(destination: &Destination, syslog: &Path, level: Level, args: fmt::Arguments) {
+    let _numbers = (*destination != Destination::Stderr).then(TransientNumbers::begin);
     let _ = match destination {
         Destination::Syslog => send_to_syslog(syslog, level, args),
         Destination::Stderr => io::write(rustix::stdio::stderr(), Line::stamped(level, args).bytes()),

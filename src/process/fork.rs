@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "holds locks across a fork")]
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 
 use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::Set;
@@ -19,6 +20,7 @@ use crate::sys::fd::Fd;
 use crate::sys::loader::PATCHING;
 use crate::sys::private::OPEN;
 use crate::sys::thread::{Section, Thread};
+use crate::sys::transient::{BRIEF_CALLS, Turn};
 use crate::sys::uring::RINGS;
 use crate::sys::{Errno, Result, fd, own_thread, transient, uring};
 use crate::{setup, socket, transport};
@@ -28,6 +30,8 @@ thread_local! {
     static HOLDS: Cell<bool> = const { Cell::new(false) };
     /// Whether it has handed all lanes back, since they would not survive it.
     static HAS_PAUSED: Cell<bool> = const { Cell::new(false) };
+    /// It has no destructor, which would be registered through malloc.
+    static TURN: Cell<Option<ManuallyDrop<Turn>>> = const { Cell::new(None) };
 }
 
 pub extern "C" fn prepare() {
@@ -38,6 +42,8 @@ pub extern "C" fn prepare() {
     if HAS_PAUSED.get() {
         quiesce::pause();
     }
+    // The child must not inherit a descriptor that the library has just made.
+    TURN.set(Some(ManuallyDrop::new(BRIEF_CALLS.take_turn())));
     std::mem::forget(Section::enter());
     HOLDS.set(true);
     connection::hold_all();
@@ -63,6 +69,7 @@ pub extern "C" fn prepare() {
 pub extern "C" fn in_parent() {
     if HOLDS.take() {
         let section = Section::resume();
+        drop(TURN.take().map(ManuallyDrop::into_inner));
         // SAFETY: `prepare` holds them all.
         unsafe {
             drop((

@@ -11,6 +11,7 @@ use crate::device::verbs;
 use crate::setup;
 use crate::socket::escape::escape_all;
 use crate::sys::thread::Thread;
+use crate::sys::transient::BRIEF_CALLS;
 use crate::sys::{loader, next};
 use crate::wire::Reason;
 
@@ -25,6 +26,8 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
     if setup::stands_aside() || Thread::current().is_inside() {
         return;
     }
+    // The library may be loading rdma-core in its turn. A constructor that waited for that would hold the loader up.
+    drop(BRIEF_CALLS.take_turn());
     verbs::share_with_program();
     if !reaches_libc || DONE.load(Acquire) {
         return;

@@ -12,8 +12,7 @@ use crate::observe::totals::Census;
 use crate::setup;
 use crate::sys::epoll::EpollFlags;
 use crate::sys::private::PrivateFd;
-use crate::sys::transient::TransientNumbers;
-use crate::sys::{Errno, Result, net, process, rights};
+use crate::sys::{Errno, Result, files, net, process, rights};
 use crate::wire::inspect::{ASK_TOTALS, TAP_BUSY, TAP_STARTED};
 
 /// Each takes a descriptor, so a further one displaces the oldest.
@@ -66,7 +65,6 @@ pub(super) struct Inspectors {
 
 impl Inspectors {
     pub fn step(&mut self, poller: &Poller, index: u32) {
-        let _numbers = TransientNumbers::begin();
         if index == LISTENER {
             return self.admit(poller);
         }
@@ -106,9 +104,8 @@ fn is_owner(inspector: libc::ucred) -> bool {
 
 /// In a user namespace, all users from outside it appear under one id.
 fn is_one_user(uid: u32) -> bool {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    uid != read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
-        || read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+    uid != files::text("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
+        || files::text("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 impl Inspector {

@@ -14,7 +14,6 @@ use crate::link::Links;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::sys::transient::TransientNumbers;
 use crate::sys::{allocator, holders, interface, private, uring};
 use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, Transport};
 use crate::wire::Reason;
@@ -159,7 +158,6 @@ impl Seeker {
     }
 
     fn step(&mut self) -> Outcome {
-        let _numbers = TransientNumbers::begin();
         if setup::is_drained() {
             return Outcome::Failed(Reason::Drained);
         } else if self.attempt.is_none() && (self.yields_to_folder() || self.yields_to_holders()) {

@@ -15,7 +15,6 @@ use crate::sys::fd::Fd;
 use crate::sys::lock::Lock;
 use crate::sys::own_thread::OwnThread;
 use crate::sys::private::PrivateFd;
-use crate::sys::transient::TransientNumbers;
 use crate::transport::{self, Stock};
 
 /// Any other event's data is a connection's index.
@@ -48,9 +47,7 @@ pub(super) struct Workshop {
 
 impl Workshop {
     pub fn open() -> Result<Self> {
-        let numbers = TransientNumbers::begin();
         let (epoll, wake) = (epoll::create()?, Arc::new(EventFd::new()?));
-        drop(numbers);
         epoll::add(epoll.get(), wake.fd(), EpollFlags::IN, WAKE)?;
         let shared = Arc::new(Shared { epoll, wake, inbox: Lock::default(), is_closing: false.into() });
         let own = shared.clone();

@@ -10,14 +10,18 @@ use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::private::{self, is_hidden};
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Errno, Result, fd, next, process};
+use crate::sys::{Errno, Result, fd, known, next, process, transient};
 use crate::wire::Reason;
 
 /// Frees a descriptor's number by a direct system call, so that it can be made under a lock.
 type Closer<'a> = &'a mut dyn FnMut() -> Result<usize>;
 
 pub fn close(fd: Fd, mut real: impl Real) -> Result<usize> {
-    let mut close = || fd::close(fd);
+    let (_turn, mut close) = (private::vacancy(fd), || fd::close(fd));
+    let mut real = || {
+        known::forget(fd.index());
+        real()
+    };
     if is_hidden(fd) {
         Err(Errno::BADF)
     } else if Thread::current().is_inside() {
@@ -40,6 +44,7 @@ pub(super) fn close_elsewhere(fd: Fd, reason: Reason) {
         escape::escape(fd, reason);
         let _ = close_with(fd, &mut || Ok(0), || Ok(0));
     }
+    known::forget(fd.index());
 }
 
 /// close_range.
@@ -130,6 +135,7 @@ pub fn withdraw() {
         }
         let _section = Section::enter();
         private::OPEN.lock().close_all_but(&[]);
+        transient::set_turn_taking(false);
         setup::note_confinement();
     });
 }

@@ -1,33 +1,42 @@
 //! New numbers for descriptors: dup and its relatives, and making room for the program's own.
 
-use std::time::Duration;
-
 use super::{Real, closing, escape, quiesce};
 use crate::connection::epoll::Set;
 use crate::connection::table;
 use crate::connection::table::Entry;
 use crate::setup;
-use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::private::{self, is_hidden};
 use crate::sys::thread::Thread;
-use crate::sys::transient::Lull;
-use crate::sys::{Errno, Result, extent, fd};
+use crate::sys::transient::{BRIEF_CALLS, Calls};
+use crate::sys::{Errno, Result, extent, fd, known};
 use crate::wire::Reason;
 
 /// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen.
 #[inline]
 pub fn evict(fd: Fd) {
+    known::note(fd.index());
     if table::is_tracked(fd) && !setup::stands_aside() {
         closing::forget(fd);
     }
 }
 
+/// As [`evict`], for a descriptor that libc will close past the hooks.
+pub fn note_unhooked(fd: Fd) {
+    evict(fd);
+    known::forget(fd.index());
+}
+
 /// Makes a call that opens descriptors. If ours are what it lacks, they are given up, and it is made again.
 #[inline]
-pub fn with_room(mut real: impl Real) -> Result<usize> {
-    let result = match real() {
-        Err(Errno::MFILE) if quiesce::is_at_work() => make_room(&mut real),
+pub fn with_room(real: impl Real) -> Result<usize> {
+    with_room_among(&BRIEF_CALLS, real)
+}
+
+#[inline]
+pub(super) fn with_room_among(calls: &'static Calls, mut real: impl Real) -> Result<usize> {
+    let result = match calls.in_turn(&mut real) {
+        Err(Errno::MFILE) if quiesce::is_at_work() && quiesce::shed_descriptors() => calls.in_turn(real),
         result => result,
     };
     // Calls that give an address or nothing give no number that a table could hold.
@@ -40,19 +49,9 @@ pub fn open(real: impl Real) -> Result<usize> {
     with_room(real).inspect(|&fd| evict(Fd::returned(fd)))
 }
 
-#[cold]
-fn make_room(real: &mut dyn Real) -> Result<usize> {
-    /// Setting up an rdma lane takes a fraction of this.
-    const PATIENCE: Duration = Duration::from_secs(1);
-    let until = Instant::now() + PATIENCE;
-    while let Some(lull) = Lull::wait(until) {
-        match real() {
-            Err(Errno::MFILE) if lull.has_lasted() => break,
-            Err(Errno::MFILE) => {}
-            result => return result,
-        }
-    }
-    if quiesce::shed_descriptors() { real() } else { Err(Errno::MFILE) }
+/// As [`open`], for a call that cannot be made again.
+pub fn open_once(real: impl Real) -> Result<usize> {
+    BRIEF_CALLS.in_turn(real).inspect(|&fd| evict(Fd::returned(fd)))
 }
 
 /// Makes `copy` mean what `fd` does.
@@ -91,6 +90,7 @@ pub fn concerns_dup(fd: Fd, target: Fd) -> bool {
 
 /// dup2 and dup3.
 pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<usize> {
+    let turns = [fd, target].map(private::vacancy);
     if is_hidden(fd) {
         return Err(Errno::BADF);
     }
@@ -109,6 +109,7 @@ pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<u
     } else {
         replace()
     }?;
+    drop(turns);
     extent::note(target.index());
     share(fd, target);
     Ok(target.index())

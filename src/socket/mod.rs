@@ -27,7 +27,7 @@ pub mod uring;
 
 pub use closing::{close, close_from, close_range, close_stream, withdraw};
 pub use control::{epoll_control, fcntl, ioctl};
-pub use descriptors::{concerns_dup, dup, dup_onto, evict, open, with_room};
+pub use descriptors::{concerns_dup, dup, dup_onto, evict, note_unhooked, open, open_once, with_room};
 pub use exit::close_at_exit;
 pub use inheritance::inherit;
 pub use messages::{

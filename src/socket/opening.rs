@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use libc::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, sockaddr, socklen_t};
 use log::Level;
 
-use super::descriptors::{evict, open, with_room};
+use super::descriptors::{evict, open, with_room, with_room_among};
 use super::{Real, escape, family};
 use crate::connection::epoll::Set;
 use crate::connection::{Connection, Handle, Locked, Options, table, vforked};
@@ -16,6 +16,7 @@ use crate::stream::Start;
 use crate::sys::address::Address;
 use crate::sys::fd::Fd;
 use crate::sys::thread::{Section, Thread};
+use crate::sys::transient::BLOCKING_CALLS;
 use crate::sys::{Errno, Result, allocator, fd, net, thread};
 use crate::transport::{Endpoints, Folder};
 use crate::wire::Reason;
@@ -192,7 +193,7 @@ fn options_of(listener: Fd) -> Option<Options> {
 
 pub fn accept(listener: Fd, flags: i32, mut real: impl Real) -> Result<usize> {
     loop {
-        let fd = Fd::returned(with_room(&mut real)?);
+        let fd = Fd::returned(with_room_among(&BLOCKING_CALLS, &mut real)?);
         if Thread::current().is_inside() || begin_accepted(listener, fd, flags).is_ok() {
             return Ok(fd.index());
         }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use super::thread;
+use super::transient::TransientNumbers;
 
 /// Descriptors from this number up are left to the kernel.
 pub const FD_LIMIT: usize = 1 << 20;
@@ -38,6 +39,7 @@ pub fn note_real_size() {
     if IS_STRETCHED.load(Relaxed) {
         return;
     }
+    let _numbers = TransientNumbers::begin();
     let status = thread::without_cancellation(|| std::fs::read("/proc/self/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse::<usize>().ok());

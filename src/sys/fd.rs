@@ -1,69 +1,21 @@
-//! Descriptors, and calls on those of any kind.
+//! Calls on descriptors of any kind.
 
-#![allow(unsafe_code, reason = "borrows and closes raw descriptors")]
+#![allow(unsafe_code, reason = "closes raw descriptors")]
 
 use std::ffi::CStr;
-use std::fmt;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{IntoRawFd, OwnedFd};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{self, FdFlags};
 
+pub use super::number::Fd;
 use super::shortage::Shortage;
 use super::transient::TransientNumbers;
-use super::{Result, syscall};
+use super::{Result, known, syscall};
 
-/// A borrowed descriptor. It has no lifetime, since the program may close its own at any moment.
-///
-/// Those that the library owns are a [`TransientFd`] or a [`super::private::PrivateFd`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[repr(transparent)]
-pub struct Fd(pub RawFd);
-
-impl Fd {
-    /// poll passes over it, and every other call gives EBADF.
-    pub const NONE: Self = Self(-1);
-    pub const STDERR: Self = Self(libc::STDERR_FILENO);
-
-    /// The descriptor that a call has returned.
-    #[inline]
-    pub fn returned(number: usize) -> Self {
-        Self(number as RawFd)
-    }
-
-    /// Its place in a table. That of a negative number lies beyond any.
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-
-    #[inline]
-    pub fn is_none(self) -> bool {
-        self.0 < 0
-    }
-
-    /// Whether it is the standard input, output or error.
-    pub fn is_standard(self) -> bool {
-        self.0 <= libc::STDERR_FILENO
-    }
-}
-
-impl AsFd for Fd {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the number is not -1, and the kernel checks it at each call. No descriptor has the largest.
-        unsafe { BorrowedFd::borrow_raw(if self.is_none() { RawFd::MAX } else { self.0 }) }
-    }
-}
-
-impl fmt::Display for Fd {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
-}
-
-/// A descriptor that the library owns for a moment, under a number from the program's range.
+/// A descriptor that the library owns for a moment, under a number from the program's range. The program's calls that
+/// could meet it wait meanwhile.
 ///
 /// `OwnedFd` would close it through libc, and so through the hooks and a cancellation point.
 pub struct TransientFd {
@@ -80,7 +32,10 @@ impl TransientFd {
 
     /// `numbers` began before `fd` was opened.
     pub fn new(fd: OwnedFd, numbers: TransientNumbers) -> Self {
-        Self { fd: Fd(fd.into_raw_fd()), _numbers: numbers }
+        let fd = Fd(fd.into_raw_fd());
+        // The program may have closed this number past the hooks.
+        known::forget(fd.index());
+        Self { fd, _numbers: numbers }
     }
 
     pub fn get(&self) -> Fd {
@@ -97,6 +52,7 @@ impl Drop for TransientFd {
 // rustix's close and dup3 need an owner, and hide close's error. These act on the program's behalf.
 
 pub fn close(fd: Fd) -> Result<usize> {
+    known::forget(fd.index());
     // SAFETY: no pointers.
     unsafe { syscall!(SYS_close, fd.0) }
 }

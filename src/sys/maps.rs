@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::thread;
+use super::files;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backing {
@@ -23,9 +23,9 @@ pub struct Area {
 }
 
 impl Area {
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut fields = line.split(|&byte| byte == b' ').filter(|field| !field.is_empty());
-        let mut text = || str::from_utf8(fields.next()?).ok();
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.split(' ').filter(|field| !field.is_empty());
+        let mut text = || fields.next();
         let ((start, end), access, offset, _device, inode) =
             (text()?.split_once('-')?, text()?, text()?, text()?, text()?);
         Some(Self {
@@ -48,8 +48,8 @@ impl Area {
 
     /// The mappings that hold a part of `range`, in order.
     pub fn holding(range: &Range<usize>) -> Vec<Self> {
-        let maps = thread::without_cancellation(|| std::fs::read("/proc/self/maps")).unwrap_or_default();
-        let areas = maps.split(|&byte| byte == b'\n').map_while(Self::parse);
+        let maps = files::text("/proc/self/maps");
+        let areas = maps.lines().map_while(Self::parse);
         areas.skip_while(|area| area.range.end <= range.start).take_while(|area| area.range.start < range.end).collect()
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::clock::Instant;
 use super::shortage::Shortage;
 use super::thread::{Section, without_cancellation};
-use super::{Errno, Result, memory, signal};
+use super::{Errno, Result, memory, signal, transient};
 
 /// More than these threads touch of their stacks.
 const STACK_IN_USE: usize = 128 << 10;
@@ -35,6 +35,7 @@ impl OwnThread {
             work();
             null_mut()
         }
+        transient::set_turn_taking(true);
         let (start, mut thread) = (Box::into_raw(Box::new((name, work))), 0);
         // The thread inherits the mask. glibc needs two signals, to cancel and to change every thread's credentials.
         let mask = signal::change_mask(libc::SIG_BLOCK, !(signal::bit(32) | signal::bit(33)));

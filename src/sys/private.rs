@@ -16,7 +16,8 @@ use super::extent::FD_LIMIT;
 use super::lock::Lock;
 use super::shortage::Shortage;
 use super::thread::{Section, Thread};
-use super::{Errno, Result, extent, fd};
+use super::transient::{BRIEF_CALLS, TransientNumbers, Turn};
+use super::{Errno, Result, extent, fd, known};
 use crate::sys::fd::{Fd, TransientFd};
 
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
@@ -85,6 +86,21 @@ pub fn is_hidden(fd: Fd) -> bool {
     is_private(fd) && !Thread::current().is_inside()
 }
 
+/// If the program does not have `fd`, gives a turn in which the library will not take that number either.
+#[inline]
+pub fn vacancy(fd: Fd) -> Option<Turn> {
+    #[cold]
+    fn ask_kernel(fd: Fd) -> Option<Turn> {
+        let turn = (!Thread::current().is_inside()).then(|| BRIEF_CALLS.take_turn())?;
+        if is_private(fd) || !fd::is_open(fd) {
+            return Some(turn);
+        }
+        known::note(fd.index());
+        None
+    }
+    if known::is_doubtful(fd.index()) { ask_kernel(fd) } else { None }
+}
+
 fn close(number: RawFd) {
     let _ = fd::close(Fd(number));
 }
@@ -124,13 +140,14 @@ pub fn with_true_limit<T>(call: impl FnOnce() -> T) -> T {
 pub fn has_room_for_lane() -> bool {
     /// More than one rendezvous and a few waiting threads take.
     const RESERVE: u64 = 16;
-    let (limit, open) = (getrlimit(Resource::Nofile), OPEN.lock());
-    let (soft, count) = (capped(limit.current), open.0.len() as u64 + RESERVE);
+    let limit = with_true_limit(|| getrlimit(Resource::Nofile));
+    let (soft, count) = (capped(limit.current), OPEN.lock().0.len() as u64 + RESERVE);
     let (base, budget) = range_within(soft as RawFd);
     // Numbers are given out from the bottom, so the lowest free one tells how full the table is.
-    let lowest_free = || open.0.keys().next().and_then(|&any| copy_from(any, base).ok());
     let is_roomy = || {
-        lowest_free().inspect(|&probe| close(probe)).is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
+        let (_numbers, open) = (TransientNumbers::begin(), OPEN.lock());
+        let lowest_free = open.0.keys().next().and_then(|&any| copy_from(any, base).ok());
+        lowest_free.inspect(|&probe| close(probe)).is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
     };
     let fits_beyond = soft <= HIGHEST_START && soft + count <= capped(limit.maximum);
     !Shortage::Descriptors.note_if(!(fits_beyond || (count < budget as u64 && is_roomy())))
@@ -163,7 +180,8 @@ pub fn is_crowded() -> bool {
 
 /// Gives `visit` each range from `first` to `last` that has no private descriptor.
 pub fn between(mut first: u32, last: u32, visit: &mut dyn FnMut(u32, u32) -> Result<usize>) -> Result<usize> {
-    let _section = Section::enter();
+    let (_turn, _section) = (BRIEF_CALLS.take_turn(), Section::enter());
+    known::forget_range(first as usize, last as usize);
     let open = OPEN.lock();
     for fd in open.0.keys().map(|&fd| fd as u32).filter(|&fd| fd <= last) {
         if fd > first {
@@ -195,6 +213,7 @@ impl PrivateFd {
     }
 
     pub fn duplicate(Fd(fd): Fd) -> Result<Self> {
+        let _numbers = TransientNumbers::begin();
         extent::prepare_stretch();
         let mut open = OPEN.lock();
         let copy = open.copy_up(fd)?;

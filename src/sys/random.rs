@@ -1,17 +1,19 @@
 //! The kernel's random numbers.
 
-use std::io::Read;
-
+use rustix::fs::{self, Mode, OFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::clock::Instant;
-use super::thread::without_cancellation;
+use super::fd::{self, TransientFd};
 
 pub fn bytes<const N: usize>() -> Option<[u8; N]> {
     let mut bytes = [0; N];
     let mut fill = || getrandom(&mut bytes[..], GetRandomFlags::NONBLOCK) == Ok(N);
     // Soon after boot, a read of this device makes the kernel gather entropy, and unlike getrandom never waits for ever.
-    let stir = || without_cancellation(|| std::fs::File::open("/dev/urandom")?.read(&mut [0])).is_ok();
+    let stir = || {
+        let device = TransientFd::open(|| fs::openat(fs::CWD, c"/dev/urandom", OFlags::CLOEXEC, Mode::empty()));
+        device.and_then(|device| fd::read(device.get(), &mut [0])).is_ok()
+    };
     (fill() || (stir() && fill())).then_some(bytes)
 }
 

@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 
+use super::number::Fd;
 use super::signal;
-use crate::sys::fd::Fd;
 
 /// What the library knows about one thread. Only that thread and its signal handlers touch it.
 pub struct Thread {
@@ -27,6 +27,10 @@ pub struct Thread {
     pub vfork_line: Cell<Option<Fd>>,
     /// Set while a dependency must not get a socket.
     pub refuses_sockets: Cell<bool>,
+    /// How many `TransientNumbers` it has.
+    pub(super) transients: Cell<u32>,
+    /// Whether it is in a call that has the program's turn.
+    pub(super) has_turn: Cell<bool>,
 }
 
 thread_local! {
@@ -40,6 +44,8 @@ thread_local! {
             call: Cell::new(std::ptr::null()),
             vfork_line: Cell::new(None),
             refuses_sockets: Cell::new(false),
+            transients: Cell::new(0),
+            has_turn: Cell::new(false),
         }
     };
 }

@@ -12,7 +12,6 @@ use super::fd::{self, Fd};
 use super::lock::Lock;
 use super::maps::{Area, Backing};
 use super::thread::Section;
-use super::transient::TransientNumbers;
 
 const SETUP_SQPOLL: u32 = 1 << 1;
 const SETUP_SQE128: u32 = 1 << 10;
@@ -220,7 +219,6 @@ pub fn forget_place(fd: Fd) {
 }
 
 fn mapped_rings() -> Vec<u64> {
-    let _numbers = TransientNumbers::begin();
     Area::all().into_iter().filter(|area| area.backing == Backing::IoUring).map(|area| area.inode).collect()
 }
 

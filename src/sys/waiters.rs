@@ -1,12 +1,9 @@
 //! What this process's threads are blocked on in the kernel, as /proc tells it.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 
 use super::fd::Fd;
-use super::private;
-use super::transient::TransientNumbers;
+use super::{files, private};
 
 /// No more entries of one call's list are looked at.
 const MOST_ENTRIES: u64 = 1 << 16;
@@ -45,7 +42,7 @@ fn call(number: libc::c_long) -> Option<Call> {
 /// The call may end and its memory go at any moment, so the kernel does the reading.
 fn read_memory(address: u64, len: u64) -> Vec<u8> {
     let mut bytes = vec![0; len as usize];
-    let read = File::open("/proc/self/mem").and_then(|memory| memory.read_at(&mut bytes, address));
+    let read = files::read_at("/proc/self/mem", &mut bytes, address);
     bytes.truncate(read.unwrap_or(0));
     bytes
 }
@@ -62,7 +59,7 @@ fn members(set: Fd) -> Vec<(Fd, Waiter)> {
         }
         _ => None,
     };
-    fs::read_to_string(format!("/proc/self/fdinfo/{set}")).unwrap_or_default().lines().filter_map(member).collect()
+    files::text(format!("/proc/self/fdinfo/{set}")).lines().filter_map(member).collect()
 }
 
 /// What the thread with this line in its `syscall` file waits to read from.
@@ -92,9 +89,9 @@ fn awaited(line: &str) -> Option<Vec<(Fd, Waiter)>> {
 
 /// For each descriptor, those who are blocked until it has input. A process that has changed its user finds nobody.
 pub fn blocked() -> BTreeMap<Fd, Vec<Waiter>> {
-    let (_numbers, mut found) = (TransientNumbers::begin(), BTreeMap::<_, Vec<_>>::new());
-    for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
-        let line = fs::read_to_string(task.path().join("syscall")).unwrap_or_default();
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for task in files::entries("/proc/self/task", usize::MAX) {
+        let line = files::text(task.join("syscall"));
         for (fd, waiter) in awaited(&line).unwrap_or_default() {
             found.entry(fd).or_default().push(waiter);
         }

@@ -17,6 +17,17 @@ def test_a_task_with_no_thread_local_storage_can_exit_and_exec(bed):
     bed.assert_probed_lane(bed.client, times=2)
 
 
+@pytest.mark.siw
+@pytest.mark.parametrize("meddler", ["client", "server"])
+@pytest.mark.parametrize("way", ["opening", "using", "waiting", "closing", "replacing", "forking"])
+def test_the_lowest_free_number_stays_free_while_a_lane_is_made(bed, way, meddler):
+    rounds, probe = bed.size(shm=8, rdma=1), f"meddling-probe {way} 60"
+    server, client = (probe, "answer") if meddler == "server" else ("answer", probe)
+    scripts = " accept ".join([server] * rounds), f" connect {bed.address} {bed.port} ".join([client] * rounds)
+    talk(bed, *scripts, (Mode.LAZY, Mode.LAZY))
+    bed.assert_probed_lane(getattr(bed, meddler), times=rounds)
+
+
 @pytest.mark.parametrize("ending", ["exit", "_exit", "close exit"])
 def test_a_confined_process_makes_no_call_of_the_librarys(bed, ending):
     talk(bed, "answer recv 5 send 5 eof", f"{PROBE} seccomp-strictly send 5 recv 5 {ending}")

@@ -37,11 +37,13 @@ void record_probe(bool on_lane) {
   CHECK(fclose(file));
 }
 
-// SECONDS: the peer must `answer` or `serve`.
-STEP(probe) {
-  record_probe(reaches_lane(current.fd, next_number()));
+void end_probe(bool on_lane) {
+  record_probe(on_lane);
   round_trip(current.fd, LAST);
 }
+
+// SECONDS: the peer must `answer` or `serve`.
+STEP(probe) { end_probe(reaches_lane(current.fd, next_number())); }
 
 STEP(answer) {
   for (char byte = AGAIN; byte != LAST; CHECK(write(current.fd, &byte, 1)))

@@ -72,6 +72,8 @@ void receive_pattern(size_t size);
 // Exchanges bytes with an echoing peer until they avoid TCP, and gives whether they did in time.
 bool reaches_lane(int fd, size_t seconds);
 void record_probe(bool on_lane);
+// Records it, and ends the peer's `answer`.
+void end_probe(bool on_lane);
 
 // processes.c
 

@@ -12,12 +12,13 @@ use rdma_sys::{
 };
 
 use super::context::{Context, Port};
-use super::library::{Functions, LIBRARY, created, functions, make_private, succeeded};
+use super::library::{Functions, LIBRARY, created, functions, lock_to_open, make_private, succeeded};
 use crate::sys::address::Address;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Thread;
+use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, fd};
 
 // From rdma_cma.h; rdma-sys lacks them.
@@ -71,11 +72,9 @@ unsafe impl Sync for EventChannel {}
 
 impl EventChannel {
     pub fn new() -> Result<Arc<Self>> {
-        let channel = {
-            let _library = LIBRARY.lock();
-            // SAFETY: no arguments.
-            created(unsafe { (functions().rdma_create_event_channel)() })?
-        };
+        let _library = lock_to_open();
+        // SAFETY: no arguments.
+        let channel = created(unsafe { (functions().rdma_create_event_channel)() })?;
         let mut events = Self { channel, fd: None };
         // SAFETY: the channel is ours alone so far.
         events.fd = Some(make_private(unsafe { &mut (*channel).fd })?);
@@ -93,7 +92,7 @@ impl EventChannel {
     }
 
     pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
-        let _library = LIBRARY.lock();
+        let _library = lock_to_open();
         let mut event = null_mut();
         // SAFETY: the channel is live. The event, and its private data, are read before they are acknowledged.
         unsafe {
@@ -222,6 +221,8 @@ impl CmId {
     /// librdmacm would first ask the ibacm daemon, and block on a socket that forked workers share and that the program
     /// may close. Without that socket it asks the kernel, which asks the daemon without blocking.
     pub fn resolve_route(&self) -> Result<()> {
+        // It reads the daemon's port from a file.
+        let _numbers = TransientNumbers::begin();
         Thread::current().refuses_sockets.set(true);
         // SAFETY: the identifier is live.
         let result = self.call(|cm, id| unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MILLISECONDS) });

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use once_cell::race::OnceBool;
 use rdma_sys::{ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_port_attr, ibv_transport_type};
 
-use super::library::{LIBRARY, created, functions, make_private, may_be_shared, release, succeeded};
+use super::library::{LIBRARY, created, functions, lock_to_open, make_private, may_be_shared, release, succeeded};
 use super::maps;
 use crate::device::Fabric;
 use crate::sys::Result;
@@ -89,7 +89,7 @@ impl Context {
     /// # Safety
     /// `device` is a live device.
     pub(super) unsafe fn open(device: *mut ibv_device) -> Result<Arc<Self>> {
-        let library = LIBRARY.lock();
+        let (numbers, library) = lock_to_open();
         let known =
             CONTEXTS.lock().iter().filter(|known| known.0 == device as usize).find_map(|known| known.1.upgrade());
         if let Some(open) = known {
@@ -117,7 +117,9 @@ impl Context {
         for fd in unsafe { [&mut (*context).cmd_fd, &mut (*context).async_fd] } {
             open.descriptors.push(make_private(fd)?);
         }
+        // It asks for the firmware's version on a netlink socket.
         open.examine()?;
+        drop(numbers);
         let open = Arc::new(open);
         let _library = LIBRARY.lock();
         let mut devices = CONTEXTS.lock();

@@ -18,14 +18,20 @@ use rdma_sys::{
 };
 
 use crate::sys::fd::Fd;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Guard, Lock};
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, fd};
+use crate::sys::transient::TransientNumbers;
+use crate::sys::{Errno, Result, fd, files};
 
 const SYSFS: &str = "/sys";
 
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
 pub(crate) static LIBRARY: Lock<()> = Lock::new(());
+
+/// Locks [`LIBRARY`] for a call that may open descriptors, as any does that may meet a new device.
+pub(super) fn lock_to_open() -> (TransientNumbers, Guard<'static, ()>) {
+    (TransientNumbers::begin_long(), LIBRARY.lock())
+}
 
 /// # Safety
 /// `library` is from dlopen, the name ends in a NUL, and `F` is a pointer to a function of its type.
@@ -116,8 +122,13 @@ static HAS_NEW_ROOT: AtomicBool = AtomicBool::new(false);
 /// Loads the libraries and the devices' providers, once. No handle can be made before this has returned true.
 pub fn load() -> bool {
     const NAME: &CStr = c"librdmacm.so.1";
+    if FUNCTIONS.get().is_none() {
+        // This waits for the loader's lock. Whoever has it may be a constructor that is about to open a file.
+        // SAFETY: no name.
+        unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
+    }
     // A second thread must not take the first one's work for the program's.
-    let _library = FUNCTIONS.get().is_none().then(|| LIBRARY.lock());
+    let _library = FUNCTIONS.get().is_none().then(lock_to_open);
     let loaded = FUNCTIONS.get_or_init(|| {
         // SAFETY: the name ends in a NUL.
         let open =
@@ -180,8 +191,8 @@ pub fn sysfs() -> &'static Path {
 }
 
 fn lists_devices(sysfs: &Path) -> bool {
-    let mut entries = std::fs::read_dir(sysfs.join("class/infiniband_verbs")).into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+    let entries = files::entries(sysfs.join("class/infiniband_verbs"), usize::MAX);
+    entries.iter().filter_map(|path| path.file_name()).any(|name| name.as_bytes().starts_with(b"uverbs"))
 }
 
 /// Whether the kernel has any RDMA device. Asking libibverbs instead can print warnings on the program's stderr.
@@ -192,7 +203,7 @@ pub fn has_devices() -> bool {
 /// rdma-core's release and its patch level, from a file name such as libibverbs.so.1.14.39.0.
 pub(super) fn release() -> Option<(u32, u32)> {
     // It takes no lock of the loader's, as dladdr would.
-    let (address, maps) = (functions().ibv_open_device as usize, std::fs::read("/proc/self/maps").ok()?);
+    let (address, maps) = (functions().ibv_open_device as usize, files::text("/proc/self/maps"));
     let holds_it = |line: &&str| {
         let bound = |text| usize::from_str_radix(text, 16).unwrap_or(0);
         line.split(' ')
@@ -200,7 +211,6 @@ pub(super) fn release() -> Option<(u32, u32)> {
             .and_then(|range| range.split_once('-'))
             .is_some_and(|(from, to)| (bound(from)..bound(to)).contains(&address))
     };
-    let maps = String::from_utf8_lossy(&maps);
     let mut numbers =
         maps.lines().find(holds_it)?.rsplit_once("libibverbs.so.")?.1.split(['.', ' ']).skip(2).map(str::parse);
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))

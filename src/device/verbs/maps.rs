@@ -1,11 +1,9 @@
 //! What kind of memory lies where, from /proc.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use crate::sys::maps::{Area, Backing};
-use crate::sys::{memory, thread};
+use crate::sys::{files, memory};
 
 // An entry of /proc/self/pagemap.
 const PAGE_PRESENT: u64 = 1 << 63;
@@ -39,7 +37,7 @@ fn is_copied(range: Range<usize>) -> bool {
     let page = memory::page_size();
     let (first, end) = (range.start / page, range.end.div_ceil(page));
     let mut entries = vec![[0; 8]; end - first];
-    let read = || File::open("/proc/self/pagemap")?.read_exact_at(entries.as_flattened_mut(), 8 * first as u64);
+    let read = files::read_at("/proc/self/pagemap", entries.as_flattened_mut(), 8 * first as u64);
     let is_own = |entry: u64| entry & (PAGE_PRESENT | PAGE_SWAPPED) != 0 && entry & PAGE_OF_FILE == 0;
-    thread::without_cancellation(read).is_ok() && entries.into_iter().map(u64::from_ne_bytes).all(is_own)
+    read.is_ok() && entries.into_iter().map(u64::from_ne_bytes).all(is_own)
 }

@@ -21,6 +21,7 @@ use super::objects::{Domain, MemoryRegion, MemoryWindow};
 use crate::device::{BATCH, Completion, Grant, LONGEST_CHAIN, WorkRequest};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
+use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, fd, process};
 
 /// 4.096 µs times two to this power is how long a request waits for its acknowledgement, before each of seven tries.
@@ -56,8 +57,10 @@ impl QueuePair {
             Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
         unsafe {
+            let numbers = TransientNumbers::begin();
             pair.channel = created((verbs.ibv_create_comp_channel)(context))?;
             pair.bell = Some(make_private(&mut (*pair.channel).fd)?);
+            drop(numbers);
             fd::set_nonblocking(pair.bell(), true)?;
             // Each vector has an interrupt of its own, and the process's lanes take turns on them.
             let vector =

@@ -1,5 +1,6 @@
 //! The sockets in the shared folder. Others can write there, so no name is ever followed to another file.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +14,7 @@ use super::drop_box::REFUSED;
 use crate::sys::clock::{self, Instant};
 use crate::sys::fd::{Fd, TransientFd};
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, net, random};
+use crate::sys::{Errno, Result, files, net, random};
 use crate::wire::folder::{ENTRIES_PER_PORT, ENTRY_PREFIX, entry_name};
 
 // Neither guards other memory.
@@ -63,9 +64,10 @@ fn sweep(folder: &Path) {
     const MOST: usize = 4096;
     let start = Instant::now();
     if start.0 >= NEXT_SWEEP.load(Relaxed) {
-        let files = std::fs::read_dir(folder).into_iter().flatten().flatten().take(MOST);
-        let entries = files.filter(|file| file.file_name().as_bytes().starts_with(ENTRY_PREFIX.as_bytes()));
-        entries.for_each(|entry| drop(dial(&entry.path())));
+        let is_entry = |name: &OsStr| name.as_bytes().starts_with(ENTRY_PREFIX.as_bytes());
+        for path in files::entries(folder, MOST).iter().filter(|path| path.file_name().is_some_and(is_entry)) {
+            drop(dial(path));
+        }
         NEXT_SWEEP.store((start + (Instant::now().since(start) * 100).max(Duration::from_secs(1))).0, Relaxed);
     }
 }
