@@ -1,5 +1,7 @@
 //! What the program has asked of a socket, where the library must know. An accepted socket starts with its listener's.
 
+use std::net::SocketAddr;
+
 use super::Connection;
 use super::blocking::Blocking;
 use crate::lane::Caller;
@@ -8,6 +10,7 @@ use crate::stream::{Ends, SendTerms};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, fd, net};
+use crate::transport::Stamp;
 use crate::wire::Reason;
 
 /// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
@@ -58,6 +61,8 @@ pub struct Options {
     may_fast_open: bool,
     /// A listener's TCP_DEFER_ACCEPT in seconds, if the kernel's has been turned off.
     hidden_deferral: Option<usize>,
+    /// The option that the library has changed for the handshake, until the program asks about it.
+    stamp: Option<Stamp>,
     pub(super) blocking: Blocking,
 }
 
@@ -75,6 +80,7 @@ impl Options {
             tells_unread: false,
             may_fast_open: false,
             hidden_deferral: None,
+            stamp: None,
             blocking: Blocking::new(is_nonblocking),
         }
     }
@@ -149,6 +155,18 @@ impl Connection {
 
     pub fn note_kernel_only(&mut self, feature: &'static str) {
         self.options.kernel_only.get_or_insert(feature);
+    }
+
+    /// Lets a server in the shared folder see that this client has the library.
+    pub fn stamp(&mut self, peer: SocketAddr) {
+        self.options.stamp = Stamp::put(self.tcp.fd(), peer).or(self.options.stamp);
+    }
+
+    /// The program is about to read or set this option, and must find its own value there.
+    pub fn remove_stamp(&mut self, level: i32, name: i32) {
+        if let Some(stamp) = self.options.stamp.take_if(|stamp| *stamp == Stamp(level, name)) {
+            stamp.remove(self.tcp.fd());
+        }
     }
 
     pub fn note_fast_open(&mut self) {

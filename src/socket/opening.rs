@@ -139,6 +139,9 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
     log::trace!("connect({fd}, {peer})");
     let verdict = setup::get().judge(Role::Client, peer, options.is_sdp_family());
     prepare_start(verdict, options.veto(), peer)?;
+    if verdict.is_ok() && options.veto().or_else(setup::vetoed).is_none() && Folder::is_likely(&setup::get().settings) {
+        handle.update(|connection| connection.stamp(peer));
+    }
     let result = real();
     if let Ok(_) | Err(Errno(libc::EINPROGRESS | libc::EINTR)) = result
         && let Some(local) = net::local_address(fd)

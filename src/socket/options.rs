@@ -55,6 +55,7 @@ pub unsafe fn set_option(
             });
             return Ok(0);
         }
+        connection.remove_stamp(level, name);
         real()?;
         let granted = || net::option::<i32>(fd, level, name).map(|bytes| bytes as usize);
         match (level, name, Direction::of_timeout(name)) {
@@ -120,6 +121,8 @@ pub unsafe fn get_option(
 ) -> Result<usize> {
     if (level, name) == (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) {
         escape::pin_for(fd, "TCP_ZEROCOPY_RECEIVE");
+    } else if matches!(level, libc::IPPROTO_IP | libc::IPPROTO_IPV6) {
+        table::lock(fd).into_iter().for_each(|locked| locked.update(|connection| connection.remove_stamp(level, name)));
     }
     // SAFETY: the caller's promise.
     let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());

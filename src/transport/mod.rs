@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use rdma::{Rdma, Stock};
-pub use shm::{Folder, Shm, await_removal, forget_in_child};
+pub use shm::{Folder, Shm, Stamp, await_removal, forget_in_child};
 
 use crate::config::{LaneChoice, Settings};
 use crate::lane::Lane;

@@ -107,6 +107,8 @@ reasons! {
     PeerLeft = 38, "peer-left", false;
     /// A lane came up, and no payload took it. Only reports say this.
     Unused = 39, "unused", false;
+    /// The handshake did not show the server that its client has the library.
+    Unstamped = 40, "unstamped", true;
 }
 
 impl Reason {

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from harness import KIB, MIB, Mode, eventually, open_bed
-from harness.containers import LAYOUTS
+from harness.containers import CLIENT, GATEWAY, LAYOUTS
 from harness.servers import start_redis
 from harness.workloads import PROBE, iperf3, start_talk, talk
 
@@ -100,8 +100,8 @@ def test_a_stopped_peer_holds_up_no_escape_and_misses_no_byte(bed):
     bed.assert_probed_lane(bed.client)
 
 
-def assert_stays_on_tcp(bed, client_reason, server_reason, env=None):
-    talk(bed, "answer eof", "probe 3", LAZY, env)
+def assert_stays_on_tcp(bed, client_reason, server_reason, env=None, prelude="", first=""):
+    talk(bed, "answer eof", f"{first} probe 3", LAZY, env, prelude=prelude)
     assert bed.client.read("probes").split() == ["tcp"]
     assert (bed.client.reasons(), bed.server.reasons()) == ({client_reason}, {server_reason})
 
@@ -116,6 +116,21 @@ def test_a_firewall_that_drops_the_callback_is_named(bed):
     chain = "chain input { type filter hook input priority 0; tcp flags == syn drop; }"
     bed.client.shell(f"nft 'table ip filter {{ {chain}; }}'", privileged=True)
     assert_stays_on_tcp(bed, "no-callback", "no-callback")
+
+
+@on_bridge
+def test_a_clients_own_time_to_live_stands_and_is_named(bed):
+    assert_stays_on_tcp(bed, "unstamped", "unstamped", prelude="ttl 9", first="has-ttl 9")
+
+
+@on_bridge
+@pytest.mark.parametrize("family", ["ipv4", "ipv6", "mapped"])
+def test_a_client_reads_its_usual_time_to_live_and_keeps_its_lane(bed, family):
+    address = {"ipv4": bed.address, "ipv6": bed.address6, "mapped": f"::ffff:{bed.address}"}[family]
+    server = bed.server.start(f"talk listen :: {bed.port} accept answer eof", Mode.LAZY, port=bed.port)
+    bed.client.run(f"talk connect {address} {bed.port} has-ttl 64 {PROBE}", Mode.LAZY)
+    server.wait()
+    bed.assert_probed_lane(bed.client)
 
 
 @on_bridge
@@ -176,6 +191,14 @@ def test_twins_never_get_each_others_lane(bed, lab, plain):
             assert pair.client.read("probes").split() == ["lane" if on_lane[name] else "tcp"]
 
 
+def start_stranger(bed, place, role, address):
+    bed.client.shell("echo 40000 40000 >/proc/sys/net/ipv4/ip_local_port_range", privileged=True)
+    command = f"python3 {bed.client.stage}/folder_stranger.py {role} {bed.network.shared_dir} {address}"
+    stranger = place.start(command, Mode.PLAIN)
+    assert eventually(lambda: "ready" in stranger.stdout, bed.client.seconds)
+    return stranger
+
+
 @on_bridge
 @pytest.mark.parametrize(
     ("role", "plain"),
@@ -183,12 +206,8 @@ def test_twins_never_get_each_others_lane(bed, lab, plain):
 )
 def test_a_stranger_in_the_folder_gets_no_payload_and_causes_no_foreign_byte(bed, role, plain):
     """It runs beside the client, as the same user, and knows the connection's addresses."""
-    bed.client.shell("echo 40000 40000 >/proc/sys/net/ipv4/ip_local_port_range", privileged=True)
     modes = tuple(Mode.PLAIN if end == plain else Mode.LAZY for end in ("server", "client"))
-    stranger = bed.client.start(
-        f"python3 {bed.client.stage}/folder_stranger.py {role} {bed.network.shared_dir}", Mode.PLAIN
-    )
-    assert eventually(lambda: "ready" in stranger.stdout, bed.client.seconds)
+    stranger = start_stranger(bed, bed.client, role, CLIENT)
     if role in ("relay", "swapper"):
         # The true server sees only the stranger's folder.
         bed.server.host_environment = {"SIDELANE_SHARED_DIR": f"{bed.network.shared_dir}/other"}
@@ -196,6 +215,18 @@ def test_a_stranger_in_the_folder_gets_no_payload_and_causes_no_foreign_byte(bed
     met = stranger.stop().stdout.split()[1:]
     assert set(met) == {"met"}
     assert bed.client.read("probes").split() == ["lane" if role == "relay" else "tcp"]
+
+
+@pytest.mark.lanes("bridge", "masquerade")
+def test_a_stranger_that_can_answer_the_callback_causes_no_byte_to_a_plain_client(bed, request):
+    """It is beside a client that lets others have its port, or on a gateway that does source NAT."""
+    is_beside = request.node.callspec.params["bed"] == "bridge"
+    place, address = (bed.client, CLIENT) if is_beside else (bed.network.keeper, GATEWAY)
+    stranger = start_stranger(bed, place, "client-with-port", address)
+    talk(bed, f"answer recv {MIB} eof", f"probe 3 send {MIB}", (Mode.LAZY, Mode.PLAIN), prelude="reuse-address")
+    assert set(stranger.stop().stdout.split()[1:]) == {"port", "met"}
+    assert bed.client.read("probes").split() == ["tcp"]
+    assert bed.server.reasons() == {"unstamped"}
 
 
 @on_bridge

@@ -31,7 +31,7 @@ ELSEWHERE = {
     ],
     "sockets/test_orderings.py": ["stalled"],
     "processes/test_io_uring.py": ["io-uring"],
-    "paths/test_containers.py": ["nat", "shared-dir", "no-callback"],
+    "paths/test_containers.py": ["nat", "shared-dir", "no-callback", "unstamped"],
     "paths/test_true_reasons.py": ["no-shared-dir", "peer-left", "unused"],
     "commands/test_drain.py": ["drained"],
     "paths/test_pairings.py": ["no-answer"],

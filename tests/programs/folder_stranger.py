@@ -1,6 +1,7 @@
-"""Holds no end of a connection, and tries for its lane in the shared folder: folder_stranger.py ROLE FOLDER
+"""Holds no end of a connection, and tries for its lane in the shared folder: folder_stranger.py ROLE FOLDER ADDRESS
 
-It prints "met" for each meeting with an end, and "payload" if it ever finds any. The layouts are those of src/wire.
+ADDRESS is the client's, as the server sees it. It prints "met" for each meeting with an end, "port" whenever it has got
+the client's port, and "payload" if it ever finds any. The layouts are those of src/wire.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from mock_peer import HEADER_SIZE, RING_SIZE, Flags, Side
 
-CLIENT = ("10.0.0.3", 40000)
+CLIENT = (sys.argv[3], 40000)
 ENTRY = f"lane-1-{CLIENT[1]}-0"
 KNOCK = struct.pack("<I16sH", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
 VOUCHER_TAKEN = b"\1"
@@ -88,7 +89,7 @@ def client(listener, port=None):
     os.ftruncate(file, HEADER_SIZE + 2 * RING_SIZE)
     fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     socket.send_fds(box, [b"\0"], [file, bell.fileno()])
-    if port:
+    if port and select.select([port], [], [], 0.2)[0]:
         port.accept()[0].send(struct.pack("<QQ", mark(box), mark(bell)))
     claim_all(file, own, 1)
 
@@ -104,6 +105,7 @@ def client_with_port(listener):
             port.listen()
         except OSError:
             return client(listener)
+        say("port")
         return client(listener, port)
 
 

@@ -9,7 +9,7 @@
 
 struct stream current = {.fd = -1}, previous;
 int listener = -1;
-static int buffer_size, type_of_service, deferral;
+static int buffer_size, type_of_service, deferral, time_to_live, reuses_address;
 
 struct addrinfo *next_address(void) {
   struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
@@ -28,6 +28,8 @@ static int new_socket(const struct addrinfo *address) {
   set_unless_zero(CHECK(fd), SOL_SOCKET, SO_SNDBUF, buffer_size);
   set_unless_zero(fd, SOL_SOCKET, SO_RCVBUF, buffer_size);
   set_unless_zero(fd, IPPROTO_IP, IP_TOS, type_of_service);
+  set_unless_zero(fd, IPPROTO_IP, IP_TTL, time_to_live);
+  set_unless_zero(fd, SOL_SOCKET, SO_REUSEADDR, reuses_address);
   set_unless_zero(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, deferral);
   return fd;
 }
@@ -48,6 +50,20 @@ STEP(buffers) { buffer_size = next_number(); }
 
 // VALUE: IP_TOS of the sockets made from here on.
 STEP(tos) { type_of_service = next_number(); }
+
+// VALUE: IP_TTL of the sockets made from here on.
+STEP(ttl) { time_to_live = next_number(); }
+
+// VALUE: the time to live that the program reads, for IPv4 and where the socket has one for IPv6.
+STEP(has_ttl) {
+  int wanted = next_number(), v4, v6 = wanted;
+  CHECK(getsockopt(current.fd, IPPROTO_IP, IP_TTL, &v4, &(socklen_t){sizeof v4}));
+  getsockopt(current.fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, &v6, &(socklen_t){sizeof v6});
+  if (v4 != wanted || v6 != wanted) errx(1, "the time to live reads %d and %d", v4, v6);
+}
+
+// The sockets made from here on have SO_REUSEADDR.
+STEP(reuse_address) { reuses_address = 1; }
 
 // ADDRESS PORT
 STEP(listen) {

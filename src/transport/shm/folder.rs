@@ -1,20 +1,25 @@
 //! Between network namespaces, the ends meet in a folder that both can reach.
 //!
 //! An entry there only suggests a peer. The server knocks at each that has its client's port, gets a lane, and then makes
-//! a [`callback`]. It takes the lane only if the voucher that comes by that way is for this very lane. The client cannot
-//! call back, since DNAT hides its server. So it is sure only once the server's seal has come, and seals second.
+//! a [`callback`]. It takes the lane only if the handshake had a [`stamp`], and the voucher that comes by the callback is for
+//! this very lane. The client cannot call back, since DNAT hides its server. So it is sure only once the server's seal has
+//! come, and seals second.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::callback;
 use super::drop_box::{self, Collector, Delivery, REFUSED, is_peers_doing, try_step};
 use super::entries::{self, Entry};
+use super::{callback, stamp};
 use crate::config::{LaneChoice, Settings};
 use crate::rules::Role;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
@@ -28,6 +33,19 @@ impl Folder {
     /// The folder, if the process may use one and it is there.
     pub fn find(settings: &Settings) -> Option<&Path> {
         settings.shared_dir.path().filter(|path| settings.lane != LaneChoice::Rdma && path.is_dir())
+    }
+
+    /// Whether there was one within the last second. It is cheap enough to ask at each connect.
+    pub fn is_likely(settings: &Settings) -> bool {
+        /// Storing it (`Release`) pairs with the `Acquire` below, which makes the answer visible.
+        static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
+        static WAS_FOUND: AtomicBool = AtomicBool::new(false);
+        let now = Instant::now();
+        if now.0 >= NEXT_LOOK.load(Acquire) {
+            WAS_FOUND.store(Self::find(settings).is_some(), Relaxed);
+            NEXT_LOOK.store((now + Duration::from_secs(1)).0, Release);
+        }
+        WAS_FOUND.load(Relaxed)
     }
 
     /// Whether the client of this server's connection may be waiting in the folder.
@@ -45,9 +63,9 @@ impl Transport for Folder {
     fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason> {
         let folder = order.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
         let (endpoints, budget) = (order.endpoints, order.settings.shared_memory);
-        let place = Place { folder, endpoints, budget, trouble: None };
+        let place = Place { folder, endpoints, budget, holder: order.holder.clone(), trouble: None };
         Ok(match endpoints.role {
-            Role::Client => Box::new(Client { place, holder: order.holder.clone(), entry: None, visit: None }),
+            Role::Client => Box::new(Client { place, entry: None, visit: None }),
             Role::Server => Box::new(Server { place, ring_size: order.settings.ring_size, next: 0, call: None }),
         })
     }
@@ -57,10 +75,18 @@ struct Place {
     folder: PathBuf,
     endpoints: Endpoints,
     budget: usize,
+    holder: Option<Arc<dyn Holder>>,
     trouble: Option<Reason>,
 }
 
 impl Place {
+    /// Gives `work` the connection's TCP socket, unless that is gone.
+    fn with_socket<T>(&self, work: impl Fn(Fd) -> T) -> Option<T> {
+        let mut result = None;
+        self.holder.as_ref()?.lend(&mut |socket| result = Some(work(socket)));
+        result
+    }
+
     /// Tells the other end too, as a byte that no voucher and no lane has.
     fn refuse<T>(&mut self, line: Fd, reason: Reason) -> Result<T> {
         let _ = net::send(line, &[reason as u8]);
@@ -70,7 +96,8 @@ impl Place {
 
     /// The other end has sent `byte` where it could have gone on.
     fn note_refusal<T>(&mut self, byte: u8) -> Result<T> {
-        let reason = Reason::from_code(byte).filter(|reason| matches!(reason, Reason::Nat | Reason::NoCallback));
+        let reason = Reason::from_code(byte)
+            .filter(|reason| matches!(reason, Reason::Nat | Reason::NoCallback | Reason::Unstamped));
         self.trouble = reason.or(self.trouble);
         Err(REFUSED)
     }
@@ -109,6 +136,9 @@ impl Server {
                 let _ = net::receive(line.get(), &mut byte);
                 return self.place.note_refusal(byte[0]);
             };
+            if self.place.with_socket(|socket| stamp::has_come(socket, self.place.endpoints.peer)) != Some(true) {
+                return self.place.refuse(delivery.lane.bell(), Reason::Unstamped);
+            }
             let Ok(callback) = callback::call(self.place.endpoints.local, self.place.endpoints.peer) else {
                 return self.place.refuse(delivery.lane.bell(), Reason::NoCallback);
             };
@@ -164,7 +194,6 @@ impl Rendezvous for Server {
 
 struct Client {
     place: Place,
-    holder: Option<Arc<dyn Holder>>,
     entry: Option<Entry>,
     visit: Option<Visit>,
 }
@@ -183,13 +212,16 @@ enum Visit {
 impl Client {
     fn serve(&mut self, line: Fd) -> Result<Visit> {
         let (mut knock, local) = (Knock::default(), self.place.endpoints.local);
-        let [drop_box] = rights::receive(line, knock.as_mut_bytes())?.ok_or(REFUSED)?;
+        let [passed] = rights::receive(line, knock.as_mut_bytes())?.ok_or(REFUSED)?;
+        // The program's calls wait while it has its first number, and the connection's lock may take long.
+        let drop_box = PrivateFd::duplicate(passed.get())?;
+        drop(passed);
         if knock.client != local.into() {
             return self.place.refuse(line, Reason::Nat);
         }
-        let mut port = Err(REFUSED);
-        self.holder.iter().for_each(|holder| holder.lend(&mut |socket| port = callback::open_port(socket, local)));
-        let Ok(port) = port else { return self.place.refuse(line, Reason::NoCallback) };
+        let Some(Ok(port)) = self.place.with_socket(|socket| callback::open_port(socket, local)) else {
+            return self.place.refuse(line, Reason::NoCallback);
+        };
         let delivery = drop_box::deliver(drop_box.get(), knock.ring_size.get() as usize, self.place.budget, true)?;
         Ok(Visit::Served { delivery, port, callback: None })
     }
