@@ -16,6 +16,8 @@ pub enum Word {
     Invitation,
     /// The server has accepted the client's call, and waits for its first send.
     Acceptance,
+    /// The client has given this try up, and will not dial.
+    Regret,
 }
 
 /// It goes between any UDP port of the server's, and the one with the number of the client's TCP port.
@@ -69,7 +71,7 @@ impl Datagram {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let layout = Layout::read_from_bytes(bytes).ok().filter(|it| (it.magic, it.version) == (MAGIC, VERSION))?;
-        let words = [Word::Probe, Word::Answer, Word::Invitation, Word::Acceptance];
+        let words = [Word::Probe, Word::Answer, Word::Invitation, Word::Acceptance, Word::Regret];
         let terms = Terms {
             server_port: layout.server_port.get(),
             lane_port: layout.lane_port.get(),

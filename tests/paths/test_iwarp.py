@@ -105,6 +105,15 @@ def test_a_client_dials_no_port_on_which_another_service_listens(bed):
     assert bed.card_counts()["connects"] == 0
 
 
+@on_model
+@pytest.mark.card_settings(CARD_ROUTE_FAILURES="3")
+def test_a_try_that_the_client_gives_up_is_soon_made_again(bed):
+    """A server that waited each of them out would not find the lane before --eager stops waiting."""
+    talk(bed, f"{ANSWERS} eof", SPEAKS)
+    bed.assert_on_lane(20 * TURN)
+    assert bed.card_counts()["path_queries"] == 3
+
+
 @on_siw
 @pytest.mark.slow
 def test_the_stream_survives_cuts_and_returns_to_the_lane_after_each(bed):

@@ -7,7 +7,7 @@ import socket
 import struct
 import sys
 
-PROBE, INVITATION = 1, 3
+PROBE, ANSWER, INVITATION = 1, 2, 3
 WIRE_VERSION = 1
 
 
@@ -26,7 +26,7 @@ def lie(listener, lane_port):
             terms = listener.getsockname()[1], lane_port, 7, 0
             voice.sendto(struct.pack("<6sBBHHQQ", b"SLANEW", WIRE_VERSION, word, *terms), address)
             try:
-                answers += bool(voice.recv(64))
+                answers += voice.recv(64)[7] == ANSWER
             except TimeoutError:
                 continue
         caller.recv(5, socket.MSG_WAITALL)

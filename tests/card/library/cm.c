@@ -167,10 +167,11 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *source, struct soc
 
 int rdma_resolve_route(struct rdma_cm_id *id, int milliseconds) {
   (void)milliseconds;
-  if (!fabric->profile.is_infiniband) return raise_event(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
-  count(NULL, COUNT_path_queries, 1);
-  usleep(PATH_QUERY_TIME / 1000);
   bool fails = fabric->route_failures > 0 && fabric->route_failures-- > 0;
+  if (fabric->profile.is_infiniband || fails) {
+    count(NULL, COUNT_path_queries, 1);
+    usleep(PATH_QUERY_TIME / 1000);
+  }
   return raise_event(id, fails ? RDMA_CM_EVENT_ROUTE_ERROR : RDMA_CM_EVENT_ROUTE_RESOLVED, fails ? -ETIMEDOUT : 0);
 }
 

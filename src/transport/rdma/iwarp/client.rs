@@ -114,6 +114,9 @@ impl Client {
                 id.resolve_address(with_port(order.server(), terms.lane_port))?;
                 call.stage = Stage::Resolving(port, id);
             }
+            (Word::Invitation, call) if call.as_ref().is_none_or(|call| call.terms != terms) => {
+                self.voice.say(Word::Regret, terms, server)?;
+            }
             (Word::Acceptance, Some(Call { stage: Stage::Dialled { is_accepted, .. }, terms: agreed, .. })) => {
                 *is_accepted |= *agreed == terms;
             }

@@ -13,7 +13,7 @@ use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, random};
 use crate::transport::{Order, Outcome};
-use crate::wire::iwarp::{Terms, Word};
+use crate::wire::iwarp::{Datagram, Terms, Word};
 
 /// A plain client's host refuses only the first few probes, and then stays silent. So the pauses grow fourfold.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -64,13 +64,8 @@ impl Server {
         };
         if !matches!(self.stage, Stage::Accepted { .. })
             && let Some((heard, _)) = self.voice.hear(order).map_err(refused)?
-            && heard.word == Word::Answer
-            && self.terms == (Terms { client_nonce: 0, ..heard.terms })
-            && let Stage::Probing(port) = self.stage
         {
-            let listener = port.identifier(&self.channel)?;
-            listener.listen()?;
-            self = Self { stage: Stage::Listening(port, listener), terms: heard.terms, ..self }.restarted();
+            self = self.heed(heard)?;
         }
         while let Some(event) = self.channel.next() {
             self = self.handle(order, event)?;
@@ -84,6 +79,18 @@ impl Server {
         }
         self.speak(order).map_err(refused)?;
         Ok(self)
+    }
+
+    fn heed(self, Datagram { word, terms }: Datagram) -> Result<Self, Outcome> {
+        match (word, self.stage) {
+            (Word::Answer, Stage::Probing(port)) if self.terms == (Terms { client_nonce: 0, ..terms }) => {
+                let listener = port.identifier(&self.channel)?;
+                listener.listen()?;
+                Ok(Self { stage: Stage::Listening(port, listener), terms, ..self }.restarted())
+            }
+            (Word::Regret, _) if self.terms == terms => Err(Outcome::Retry),
+            (_, stage) => Ok(Self { stage, ..self }),
+        }
     }
 
     fn restarted(self) -> Self {
