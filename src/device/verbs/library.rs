@@ -28,9 +28,16 @@ const SYSFS: &str = "/sys";
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
 pub(crate) static LIBRARY: Lock<()> = Lock::new(());
 
-/// Locks [`LIBRARY`] for a call that may open descriptors, as any does that may meet a new device.
+/// The turn for calls that may open descriptors, as any does that may meet a new device.
+pub(super) fn turn_to_open() -> TransientNumbers {
+    // The program waits for our turn, and must not wait for another thread's slow call too.
+    drop(LIBRARY.lock());
+    TransientNumbers::begin_long()
+}
+
+/// Locks [`LIBRARY`] for one such call.
 pub(super) fn lock_to_open() -> (TransientNumbers, Guard<'static, ()>) {
-    (TransientNumbers::begin_long(), LIBRARY.lock())
+    (turn_to_open(), LIBRARY.lock())
 }
 
 /// # Safety

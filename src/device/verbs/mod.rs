@@ -22,12 +22,11 @@ pub(crate) use library::LIBRARY;
 pub use library::{before_new_root, has_devices, has_new_root, load, provided_devices, sysfs};
 
 use crate::sys::Result;
-use crate::sys::transient::TransientNumbers;
 
 /// A new identifier with a local address. `None` if no device that can carry a lane has that.
 pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr) -> Result<Option<CmId>> {
     // librdmacm opens a device for its first identifier, and the anchor hides that.
-    let _numbers = TransientNumbers::begin_long();
+    let _numbers = library::turn_to_open();
     let id = CmId::new(channel)?;
     let is_usable = id.bind(address)?;
     if !id.shared_context().is_null() {
