@@ -13,7 +13,7 @@ const ENOUGH_SAMPLES: u32 = 8;
 /// A dial often comes a moment before its listener, so this many refusals in a row mean nothing.
 const USUAL_REFUSALS: u32 = 4;
 /// This many are more than one whole search meets.
-const LASTING_REFUSALS: u32 = 32;
+const LASTING_REFUSALS: u32 = 40;
 /// How many peers are remembered that no search or lane has to do with.
 const MOST_IDLE: usize = 1024;
 

@@ -5,6 +5,7 @@
 #[cfg(feature = "churn")]
 mod churn;
 mod inspect;
+mod pace;
 mod searches;
 mod workshop;
 

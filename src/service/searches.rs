@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::pace::{FIRST_PAUSE, Pace};
 use crate::config::LaneChoice;
 use crate::connection::moved::Holders;
 use crate::connection::{self, Connection, EVICTION_AGE, Handle};
@@ -17,12 +18,6 @@ use crate::sys::fd::Fd;
 use crate::sys::{allocator, holders, interface, private, uring};
 use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, Transport};
 use crate::wire::Reason;
-
-/// A dial can come before the listener. The pause doubles from the first value to the second.
-const FIRST_PAUSE: Duration = Duration::from_micros(500);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// For a peer that keeps refusing, it grows fourfold, and up to this.
-const LONGEST_PAUSE_IF_REFUSED: Duration = Duration::from_secs(1);
 
 /// Within one network namespace the folder serves only behind NAT, so the abstract name is tried for this long first.
 const NEARBY_FIRST: Duration = Duration::from_millis(10);
@@ -152,7 +147,10 @@ impl Seeker {
             Some(Holders::Unknown(reason, _)) => Some(reason),
             Some(Holders::Dormant) | None => None,
         };
-        let has_cleared = std::mem::replace(&mut self.has_yielded, obstacle.is_some());
+        let has_cleared = std::mem::replace(&mut self.has_yielded, obstacle.is_some()) && obstacle.is_none();
+        if has_cleared {
+            self.pause = FIRST_PAUSE;
+        }
         obstacle.or(has_cleared.then_some(Reason::NoAnswer)).into_iter().for_each(|reason| self.note_trouble(reason));
         obstacle.is_some()
     }
@@ -178,10 +176,14 @@ impl Seeker {
         self.handle.update(|connection| connection.note_search_trouble(reason));
     }
 
-    fn lengthen_pause(&mut self) {
-        let (factor, longest) =
-            if self.order.link.is_refusing() { (4, LONGEST_PAUSE_IF_REFUSED) } else { (2, LONGEST_PAUSE) };
-        self.pause = (self.pause * factor).min(longest);
+    /// Nothing counts the refusals of a quick transport, so its tries must soon become rare for a plain peer's sake.
+    fn pace(&self) -> Pace {
+        match self.order.link.is_refusing() {
+            _ if self.has_yielded => Pace::Hopeful,
+            true => Pace::Resigned,
+            false if self.wish.is_slow() => Pace::Hopeful,
+            false => Pace::Steady,
+        }
     }
 }
 
@@ -283,7 +285,7 @@ impl Searches {
                 }
                 self.retries.insert((Instant::now() + seeker.pause, index));
                 seeker.attempt = None;
-                seeker.lengthen_pause();
+                seeker.pause = seeker.pace().lengthen(seeker.pause);
                 return drop(self.open.insert(index, seeker));
             }
             Outcome::Waiting => {
