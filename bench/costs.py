@@ -1,6 +1,7 @@
 """Measures of what Sidelane costs: instructions, start-up, idle time, and work for the RDMA device."""
 
 import re
+import resource
 import time
 from dataclasses import replace
 from statistics import median
@@ -20,7 +21,8 @@ SETTLING_SECONDS = 2
 TRACING = "/sys/kernel/tracing"
 CROWD = 10_000
 # The library keeps idle lanes only while its descriptors fit above the program's soft limit.
-MORE_DESCRIPTORS = f"prlimit --nofile={CROWD + 100}:"
+SOFT_LIMIT = CROWD + 100
+MORE_DESCRIPTORS = f"prlimit --nofile={SOFT_LIMIT}:"
 RAISED_LIMITS = f"env SIDELANE_SHARED_MEMORY=1G {MORE_DESCRIPTORS}"
 CROWD_TURNS = 9
 
@@ -134,7 +136,10 @@ def busy_among_idle(bed: Bed, mode: Mode) -> Result:
     ports = crowded, empty = bed.port, bed.port + 1
     for port in ports:
         start_echo(bed, mode, port)
-    start_idlers(bed, mode, CROWD, MESSAGE)
+    room_for_lanes = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - SOFT_LIMIT - 100
+    if room_for_lanes < 0.95 * CROWD:
+        raise AssertionError(f"the hard limit on descriptors is too low for {CROWD} lanes")
+    start_idlers(bed, mode, min(CROWD, room_for_lanes), MESSAGE)
     bed.forget_traffic()
 
     def turn(port: int) -> Result:
