@@ -104,12 +104,28 @@ macro_rules! hooks {
     (@one $name:ident ($($argument:ident: $type:ty),* $(,)?) $returned:ty, [$($condition:expr)?] $real:pat_param, $body:expr) => {
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $returned {
+            type Next = unsafe extern "C-unwind" fn($($type),*) -> $returned;
+
             #[inline(always)]
-            unsafe fn next($($argument: $type),*) -> $returned {
-                sidelane_core::next!($name($($type),*) -> $returned)($($argument),*)
+            fn symbol() -> &'static sidelane_core::sys::next::Symbol {
+                sidelane_core::symbol!(static $name, None)
             }
 
-            // Kept apart, so that other descriptors' calls set up no stack frame.
+            #[inline(always)]
+            unsafe fn next($($argument: $type),*) -> $returned {
+                match symbol().known_address() {
+                    Some(address) => std::mem::transmute::<*mut std::ffi::c_void, Next>(address)($($argument),*),
+                    None => next_at_first($($argument),*),
+                }
+            }
+
+            // The functions below are kept apart, so that other descriptors' calls set up no stack frame.
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn next_at_first($($argument: $type),*) -> $returned {
+                std::mem::transmute::<*mut std::ffi::c_void, Next>(symbol().address())($($argument),*)
+            }
+
             #[inline(never)]
             unsafe extern "C-unwind" fn ours($($argument: $type),*) -> $returned {
                 #[allow(unused_mut)]

@@ -15,7 +15,8 @@ static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT
 
 #[inline(always)]
 fn place(number: usize) -> Option<(&'static AtomicU64, u64)> {
-    are_turns_taken().then(|| Some((BITS.get(number / 64)?, 1 << (number % 64))))?
+    let word = BITS.get(number / 64)?;
+    are_turns_taken().then_some((word, 1 << (number % 64)))
 }
 
 #[inline(always)]

@@ -32,12 +32,15 @@ impl Symbol {
         self.name
     }
 
+    /// `None` until it has been looked up.
+    #[inline(always)]
+    pub fn known_address(&self) -> Option<*mut c_void> {
+        Some(self.address.load(Relaxed)).filter(|address| !address.is_null())
+    }
+
     #[inline]
     pub fn address(&self) -> *mut c_void {
-        match self.address.load(Relaxed) {
-            unknown if unknown.is_null() => self.look_up(),
-            address => address,
-        }
+        self.known_address().unwrap_or_else(|| self.look_up())
     }
 
     /// For a function that may come with a plugin, and so not be among the next definitions. Whichever of `libraries` is
@@ -112,17 +115,21 @@ pub fn look_up_all() {
 }
 
 /// The address of the next definition of a name, which may be in a library that is not loaded yet.
+/// After `static`, it gives the [`Symbol`] itself.
 #[macro_export]
 macro_rules! symbol {
-    ($name:ident) => {
-        $crate::symbol!($name, None)
-    };
-    ($name:ident, $home:expr) => {{
+    (static $name:ident, $home:expr) => {{
         #[unsafe(link_section = "sidelane_symbols")]
         static SYMBOL: $crate::sys::next::Symbol =
             $crate::sys::next::Symbol::new(concat!(stringify!($name), "\0"), $home);
-        SYMBOL.address()
+        &SYMBOL
     }};
+    ($name:ident) => {
+        $crate::symbol!($name, None)
+    };
+    ($name:ident, $home:expr) => {
+        $crate::symbol!(static $name, $home).address()
+    };
 }
 
 /// The next definition of a C function, as a pointer that thread cancellation may unwind through.
