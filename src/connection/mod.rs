@@ -24,6 +24,7 @@ mod options;
 mod peers;
 mod pool;
 pub mod requests;
+mod rush;
 pub mod share;
 mod sleeping;
 mod state;

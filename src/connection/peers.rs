@@ -21,6 +21,12 @@ const SLOTS: usize = 256;
 const SMALL_INTERVAL: Duration = Duration::from_millis(50);
 /// and this many more at once.
 const SMALL_BURST: u32 = 32;
+/// A program that closes without reading an answer does not keep its peer's pace. While the peer makes lanes for it, it
+/// overflows the accept queue. So such a connection counts as this many.
+const UNANSWERED_WEIGHT: u32 = 8;
+/// How long a rush outlasts its last connection. An unanswered one must outlast the second that an overflow costs.
+const AFTERMATH: Duration = Duration::from_millis(800);
+const UNANSWERED_AFTERMATH: Duration = Duration::from_millis(2500);
 
 /// It guards no other memory. A peer that loses its slot, or a race for it, is waited for once more.
 #[repr(C)]
@@ -67,9 +73,11 @@ impl Peer {
         Instant(self.slot.paid_until.load(Relaxed)) > now + SMALL_INTERVAL * SMALL_BURST
     }
 
-    pub fn note_small_connection(self) {
+    pub fn note_small_connection(self, is_unanswered: bool) {
+        let (weight, aftermath) =
+            if is_unanswered { (UNANSWERED_WEIGHT, UNANSWERED_AFTERMATH) } else { (1, AFTERMATH) };
         let now = Instant::now();
-        let until = Instant(self.slot.paid_until.load(Relaxed)).max(now) + SMALL_INTERVAL;
-        self.slot.paid_until.store(until.min(now + SMALL_INTERVAL * (SMALL_BURST + SMALL_BURST / 2)).0, Relaxed);
+        let until = Instant(self.slot.paid_until.load(Relaxed)).max(now) + SMALL_INTERVAL * weight;
+        self.slot.paid_until.fetch_max(until.min(now + SMALL_INTERVAL * SMALL_BURST + aftermath).0, Relaxed);
     }
 }

@@ -227,7 +227,7 @@ impl Connection {
         } else if self.is_managed() && self.is_ours() {
             self.stream.close(&mut self.tcp);
             if self.traffic() < setup::get().settings.switch_bytes {
-                self.eager_peer().into_iter().for_each(Peer::note_small_connection);
+                self.eager_peer().into_iter().for_each(|peer| peer.note_small_connection(self.is_unanswered_client()));
             }
         }
         self.enter(match self.state {

@@ -4,7 +4,7 @@ use super::backlog::settle;
 use super::{Real, backlog, escape, quiesce};
 use crate::connection::epoll::{Fate, Set};
 use crate::connection::table::Entry;
-use crate::connection::{self, Closure, table, vforked};
+use crate::connection::{self, Closure, Connection, table, vforked};
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -89,13 +89,18 @@ pub(super) fn close_with(fd: Fd, closer: Closer, mut real: impl Real) -> Result<
     }
     let Some(locked) = table::lock(fd).and_then(backlog::finish_writes) else { return real() };
     let (handle, mut result) = (locked.handle(), None);
-    let closure = locked.update(|connection| {
+    let (closure, starts_rush) = locked.update(|connection| {
+        let was_rush = connection.has_rushing_peer();
         let closure = connection.prepare_close(fd);
         if let Closure::Now(fate, _) = closure {
             result = Some(connection.close_descriptor(fd, fate, &mut *closer));
         }
-        closure
+        (closure, !was_rush && connection.holds_up_a_rush())
     });
+    if starts_rush {
+        // The background thread may not get a core before the queue has overflowed.
+        connection::update_all(Connection::make_way_for_rush);
+    }
     match closure {
         Closure::ByKernel | Closure::Now(_, None) => {}
         Closure::Now(_, Some(linger)) => settle(handle, Some(Instant::now() + linger)),

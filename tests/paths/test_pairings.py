@@ -151,6 +151,25 @@ def test_small_connections_in_a_rush_start_on_tcp_and_get_lanes_again_after_it(b
 
 
 @pytest.mark.lanes("shm")
+def test_clients_that_read_no_answer_leave_a_server_that_falls_behind_no_lanes_to_make(bed):
+    """A full accept queue makes a client pause for a second, and the rush must outlast that."""
+    target, count, env = f"{bed.address} {bed.port}", 20, {"SIDELANE_EAGER_WAIT": "60s"}
+    one = f"connect {target} send {KIB} close "
+    server = bed.server.start(f"talk listen {target} await go {f'accept recv {KIB} eof ' * (count + 1)}", port=bed.port)
+    client = bed.client.start(f"talk {one * count} post rushed await go {one} post again await end", env=env)
+    bed.client.posted("rushed")
+    time.sleep(1)
+    bed.client.write("go", "")
+    bed.client.posted("again")
+    bed.assert_on_tcp((count + 1) * KIB)
+    bed.server.write("go", "")
+    server.wait()
+    bed.client.write("end", "")
+    client.wait()
+    assert bed.client.reasons() == {"short-lived"}
+
+
+@pytest.mark.lanes("shm")
 def test_a_server_with_a_crowd_of_new_connections_still_answers_one_that_requires_a_lane(bed):
     target, limit = f"{bed.address} {bed.port}", "prlimit --nofile=4000"
     bed.server.start(f"{limit} talk listen {target} serve", Mode.LAZY, port=bed.port)
