@@ -161,6 +161,10 @@ class Bed:
         if self.is_in_lab and traffic.rdma_packets * RDMA_MTU < payload - traffic.tcp_bytes:
             raise NotOnLane(f"{traffic.rdma_packets} RDMA packets cannot hold a payload of {payload} bytes")
 
+    def assert_nine_tenths_left_tcp(self, payload: int, connections: int = 1) -> None:
+        """This holds with no options too."""
+        self.assert_left_tcp(payload, connections=connections, tcp_share=0.1, is_strict=self.variant is Variant.DEFAULT)
+
     def assert_reported(self, end: End, payload: float) -> None:
         """Sidelane's word that this end moved at least `payload` bytes on the lane."""
 

@@ -150,7 +150,7 @@ def test_small_connections_in_a_rush_start_on_tcp_and_get_lanes_again_after_it(b
     bed.assert_probed_lane(bed.client)
 
 
-@pytest.mark.lanes("shm")
+@pytest.mark.lanes("shm", "rdma")
 def test_clients_that_read_no_answer_leave_a_server_that_falls_behind_no_lanes_to_make(bed):
     """A full accept queue makes a client pause for a second, and the rush must outlast that."""
     target, count, env = f"{bed.address} {bed.port}", 20, {"SIDELANE_EAGER_WAIT": "60s"}

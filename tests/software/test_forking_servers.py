@@ -74,7 +74,9 @@ def test_phps_sockets_extension_gets_its_echo(bed):
 def test_php_keeps_its_lane_after_shell_exec(bed, command):
     """The child inherits the socket."""
     bed.server.start(f"talk listen {bed.address} {bed.port} serve", port=bed.port)
-    bed.assert_left_tcp(run_php(bed, "sockets", command, count=bed.size(shm=20_000, rdma=1500)), tcp_share=0.1)
+    # With no options, the rounds also go by TCP while the RDMA libraries load.
+    count = bed.size(shm=20_000, rdma=5000 if bed.variant is Variant.DEFAULT else 1500)
+    bed.assert_nine_tenths_left_tcp(run_php(bed, "sockets", command, count=count))
 
 
 def test_scp_copies_a_file_to_an_sshd_that_execs_with_the_socket(bed):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import KIB, MIB, Mode, Variant
+from harness import KIB, MIB, Mode
 from harness.databases import start_mariadb
 from harness.servers import grpc_calls, python_with_packages, start_node_http, wrk
 from harness.variants import ON_SHM
@@ -26,10 +26,6 @@ listen relay
 """
 
 
-def assert_nine_tenths_left_tcp(bed, payload, connections=1):
-    bed.assert_left_tcp(payload, connections=connections, tcp_share=0.1, is_strict=bed.variant is Variant.DEFAULT)
-
-
 def has_had_a_ring(bed, process):
     return "io_uring" in bed.server.shell(f"cat /proc/{process.pid}/maps")
 
@@ -41,7 +37,7 @@ def test_node_serves_wrk(bed, workers):
     output = wrk(bed, f"--connections {CLIENTS} --duration {bed.size(shm=1, rdma=8)}s").wait().stdout
     assert "Socket errors" not in output
     assert "Non-2xx" not in output
-    assert_nine_tenths_left_tcp(bed, int(re.search(r"(\d+) requests in", output)[1]) * size, CLIENTS + 1)
+    bed.assert_nine_tenths_left_tcp(int(re.search(r"(\d+) requests in", output)[1]) * size, CLIENTS + 1)
 
 
 def test_uvloop_echoes_every_byte_though_it_has_a_ring(bed):
@@ -55,7 +51,7 @@ def test_uvloop_echoes_every_byte_though_it_has_a_ring(bed):
     bed.client.write("go", "")
     client.wait()
     server.wait()
-    assert_nine_tenths_left_tcp(bed, 2 * size)
+    bed.assert_nine_tenths_left_tcp(2 * size)
 
 
 def test_mariadb_answers_though_it_has_a_ring_for_its_files(bed):
@@ -67,13 +63,13 @@ def test_mariadb_answers_though_it_has_a_ring_for_its_files(bed):
     bed.client.run(client, stdin=script, stdout="rows")
     assert bed.client.shell("uniq -c rows").split() == [str(rows), "x" * size]
     assert has_had_a_ring(bed, server)
-    assert_nine_tenths_left_tcp(bed, rows * size)
+    bed.assert_nine_tenths_left_tcp(rows * size)
 
 
 def test_grpc_echoes_every_byte(bed):
     count, size = bed.size(shm=1000, rdma=50), 32 * KIB
     grpc_calls(bed, count, size)
-    assert_nine_tenths_left_tcp(bed, 2 * count * size)
+    bed.assert_nine_tenths_left_tcp(2 * count * size)
 
 
 def test_haproxy_splices_from_lane_to_lane(bed):
@@ -87,7 +83,7 @@ def test_haproxy_splices_from_lane_to_lane(bed):
     assert int(re.search(r"TotalSplic\w+BytesOut: (\d+)", stats)[1]) > size / 2
     if not bed.variant.plain_end:
         # In the lab, the leg to the backend is on shm.
-        assert_nine_tenths_left_tcp(bed, (2 if bed.is_in_lab else 4) * size, connections=2)
+        bed.assert_nine_tenths_left_tcp((2 if bed.is_in_lab else 4) * size, connections=2)
 
 
 def test_diod_serves_a_file(bed):
@@ -99,7 +95,7 @@ def test_diod_serves_a_file(bed):
     bed.server.start(f"diod {options} --listen {target}", port=bed.port)
     bed.client.run(f"diodcat --server {target} --aname {bed.server.folder} file", stdout="copy")
     assert bed.client.checksum("copy") == checksum
-    assert_nine_tenths_left_tcp(bed, size)
+    bed.assert_nine_tenths_left_tcp(size)
 
 
 @pytest.mark.parametrize("launcher", [Mode.EAGER, Mode.PLAIN], ids=["preloaded", "plain"])
@@ -109,4 +105,4 @@ def test_a_server_that_is_started_for_each_connection_echoes_on_descriptor_3(bed
     server = f"EXEC:'env LD_PRELOAD={library.pop('LD_PRELOAD', '')} talk resume 3 0 0 echo',nofork,fdin=3,fdout=3"
     bed.server.start(f'socat TCP-LISTEN:{bed.port},fork "{server}"', launcher, port=bed.port, env=library)
     bed.client.run(f"talk {f'crowd {bed.address} {bed.port} 1 {size} crowd-close ' * 2}")
-    assert_nine_tenths_left_tcp(bed, 4 * size, connections=2)
+    bed.assert_nine_tenths_left_tcp(4 * size, connections=2)
