@@ -39,16 +39,13 @@ pub struct Connections {
 }
 
 impl Totals {
-    /// `None` if the process has no background thread. A library that keeps no totals gives `Unsupported`.
+    /// `None` if the process has no background thread.
     pub fn of(process: &Process, network: &Network) -> io::Result<Option<Self>> {
         let mut totals = None;
-        let has_thread = process.ask(network, ASK_TOTALS, |line| {
-            totals = serde_json::from_str::<Self>(line).ok();
+        process.ask(network, ASK_TOTALS, |line| {
+            totals = Some(serde_json::from_str::<Self>(line)?);
             Ok(())
         })?;
-        if has_thread && totals.is_none() {
-            return Err(io::Error::new(io::ErrorKind::Unsupported, "its library is too old; restart it"));
-        }
         Ok(totals.map(|totals| Self { pid: process.pid, ..totals }))
     }
 }

@@ -13,11 +13,11 @@ use libfuzzer_sys::fuzz_target;
 use sidelane_core::device::{Access, BATCH, Completion, Device, Fabric, Grant, Keys, Monitored, Region, WorkRequest};
 use sidelane_core::lane::Lane;
 use sidelane_core::lane::rdma::{Introduction, Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
+use sidelane_core::sys::Result;
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::sys::{Result, process};
 use sidelane_core::wire::Status;
-use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote};
+use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote, Turn};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
 const GRANT: Grant = Grant {
@@ -81,6 +81,7 @@ struct State {
     /// The signalled requests that are not complete yet.
     signalled: VecDeque<u64>,
     last_target: u32,
+    turn: Turn,
     has_windows: bool,
 }
 
@@ -135,9 +136,12 @@ impl Scripted {
     }
 
     /// A card completes only a receive that has been posted.
-    fn deliver(&self, completion: Completion, bytes: [u8; Message::LEN]) {
+    fn deliver(&self, mut completion: Completion, bytes: [u8; Message::LEN]) {
         let mut state = self.state();
         if let Some((slot, is_landing)) = state.receives.pop_front() {
+            if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion {
+                *immediate = state.turn.stamp(*immediate);
+            }
             if is_landing {
                 return state.completions.push_back(completion);
             }
@@ -171,7 +175,7 @@ impl Device for Card {
     }
 
     fn number(&self) -> u32 {
-        process::effective_uid()
+        1
     }
 
     fn now(&self) -> Instant {
@@ -279,9 +283,9 @@ impl Peer for Scripted {
             largest_piece: 4 << 10,
         };
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
-        let mut capabilities = Capabilities::TAKES_OFFERS | Capabilities::HEEDS_NOTICE;
-        capabilities.set(Capabilities::FILLS_LANDINGS | Capabilities::OPENS_LANDINGS, variant & 2 != 0);
-        let peer = Introduction { ring, number: process::effective_uid(), capabilities };
+        let mut capabilities = Capabilities::TAKES_OFFERS;
+        capabilities.set(Capabilities::OPENS_LANDINGS, variant & 2 != 0);
+        let peer = Introduction { ring, number: 2, capabilities };
         let shape = Shape { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
         let kit = Kit::new(Parts::new(Card(self.clone()), shape, options.locked_memory).unwrap(), drop);
         Unconnected::new(kit, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))

@@ -10,7 +10,6 @@ use sidelane_core::device::Fabric;
 use sidelane_core::lane::{Kind, Lane, Traits, WakeFor, rdma, shm};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::sys::process;
 use sidelane_core::wire::rdma::{Credit, Hello, Message};
 use sidelane_core::wire::{Flags, Record, Status, is_ring_size};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
@@ -101,15 +100,12 @@ impl Peer for Scripted {
 
 impl Lane for Scripted {
     fn traits(&self) -> Traits {
-        let identity = process::effective_uid().into();
-        let kind = self.state().kind.unwrap();
         Traits {
-            kind,
+            kind: self.state().kind.unwrap(),
             capacity: RING_SIZE,
-            identity,
-            peer_identity: identity,
+            identity: 1,
+            peer_identity: 2,
             seals_second: false,
-            gives_notice: !kind.is_immediate,
         }
     }
 

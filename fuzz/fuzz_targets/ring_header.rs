@@ -13,7 +13,7 @@ use sidelane_core::lane::Lane;
 use sidelane_core::rules::Role;
 use sidelane_core::sys::memory::Mapping;
 use sidelane_core::sys::private::PrivateFd;
-use sidelane_core::sys::{memory_file, net, rights};
+use sidelane_core::sys::{net, rights};
 use sidelane_core::transport::{Endpoints, Order, Outcome, Shm, Transport};
 use sidelane_core::wire::Status;
 use sidelane_core::wire::shm::{HEADER_LEN, Header, rendezvous_name};
@@ -70,15 +70,15 @@ impl Peer for Scribbler {
         let mut listener = Shm.start(&order).unwrap();
         assert!(matches!(listener.step(), Outcome::Waiting));
 
-        let (bell, len) = (net::dial(&rendezvous_name(local, peer)).unwrap(), HEADER_LEN + 2 * RING_SIZE);
-        let file = memory_file::sealed(len).unwrap();
-        rights::send(bell.get(), &[0], [file.get()]).unwrap();
-        let mapping = Mapping::of_file(file.get(), len).unwrap();
+        let (line, [own, drop_box]) = (net::dial(&rendezvous_name(local, peer)).unwrap(), net::unix_pair().unwrap());
+        rights::send(line.get(), &(RING_SIZE as u32).to_le_bytes(), [drop_box.get()]).unwrap();
+        let Outcome::Found(lane) = listener.step() else { panic!("the listener refused a good drop box") };
+
+        let [file, bell] = rights::receive(own.get(), &mut [0]).unwrap().unwrap();
+        let mapping = Mapping::of_file(file.get(), HEADER_LEN + 2 * RING_SIZE).unwrap();
         // SAFETY: the range is the dialler's ring.
         unsafe { mapping.at(HEADER_LEN).write_bytes(PAYLOAD, RING_SIZE) };
-        self.0 = Some(Dialled { mapping, bell: Some(bell) });
-
-        let Outcome::Found(lane) = listener.step() else { panic!("the listener refused a good memory file") };
+        self.0 = Some(Dialled { mapping, bell: PrivateFd::duplicate(bell.get()).ok() });
         lane
     }
 

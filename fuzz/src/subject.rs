@@ -8,7 +8,7 @@ use sidelane_core::lane::{Caller, Lane};
 use sidelane_core::stream::{Patience, Policy, Progress, Receiver, SendTerms, Sender, Start, Stream};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::poll::Events;
-use sidelane_core::sys::{Errno, Result, process};
+use sidelane_core::sys::{Errno, Result};
 use sidelane_core::wire::{Flags, Reason, Record, Status};
 
 use crate::socket::Socket;
@@ -99,6 +99,8 @@ enum Call {
 
 pub struct Subject<P> {
     peer: P,
+    /// What an honest seal says, for the latest lane.
+    peer_identity: u64,
     stream: Stream,
     socket: Socket,
     sender: Sender,
@@ -130,6 +132,7 @@ impl<P: Peer> Subject<P> {
         let stream = Stream::new(policy, socket.now);
         let mut subject = Self {
             peer: P::default(),
+            peer_identity: 0,
             stream,
             socket,
             sender: Sender::default(),
@@ -155,7 +158,9 @@ impl<P: Peer> Subject<P> {
             Step::Connect(variant) => {
                 stream.engage(socket);
                 if stream.needs().seeking {
-                    stream.handle_lane(socket, peer.connect(variant));
+                    let lane = peer.connect(variant);
+                    self.peer_identity = lane.traits().peer_identity;
+                    stream.handle_lane(socket, lane);
                 }
             }
             Step::Switch(variant) => {
@@ -173,7 +178,7 @@ impl<P: Peer> Subject<P> {
                 reason: Reason::from_code(reason),
             }),
             Step::Seal { nonce, is_honest } => {
-                let identity = u64::from(process::effective_uid()) + u64::from(!is_honest);
+                let identity = self.peer_identity.wrapping_add((!is_honest).into());
                 socket.deliver(&Record::Seal { identity }.encode(&[nonce.into(); 16]));
             }
             Step::Marker { nonce, offset, shift, consumed, is_final, reason, len } => {

@@ -42,8 +42,6 @@ pub struct Traits {
     pub peer_identity: u64,
     /// Whether only the peer's seal can show that it has Sidelane, so that this end must write nothing before that.
     pub seals_second: bool,
-    /// Whether each end says [`Flags::PARTING`] before it leaves.
-    pub gives_notice: bool,
 }
 
 impl Traits {
@@ -144,10 +142,6 @@ pub trait Lane: Send {
         self.refresh().contains(Flags::DOWN)
     }
 
-    /// Whether the peer says [`Flags::SEALING`] before it seals, and follows a quiet parting from then on.
-    fn is_seal_announced(&self) -> bool {
-        self.traits().gives_notice
-    }
     /// Whether either end may still part quietly, as far as this one knows.
     fn is_parting_open(&self) -> bool {
         false

@@ -13,7 +13,7 @@ use crate::setup;
 use crate::sys::epoll::EpollFlags;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, files, net, process, rights};
-use crate::wire::inspect::{ASK_TOTALS, TAP_BUSY, TAP_STARTED};
+use crate::wire::inspect::{ASK_CONNECTIONS, ASK_TOTALS, TAP_BUSY, TAP_STARTED};
 
 /// Each takes a descriptor, so a further one displaces the oldest.
 const MOST_INSPECTORS: usize = 8;
@@ -121,7 +121,14 @@ impl Inspector {
         match &mut self.state {
             State::Asking => match rights::receive(socket, &mut request)? {
                 None => {
-                    let census = (request == [ASK_TOTALS]).then(heed_drain_mark).map(|()| Box::default());
+                    let census = match request {
+                        [ASK_CONNECTIONS] => None,
+                        [ASK_TOTALS] => {
+                            heed_drain_mark();
+                            Some(Box::default())
+                        }
+                        _ => return Err(Errno::INVAL),
+                    };
                     let connections = connection::all().into_iter();
                     self.state = State::Reading { unsent: Vec::new(), connections, census, is_last: false };
                 }

@@ -133,7 +133,11 @@ impl Stream {
     pub(super) fn part(&mut self, prefers_quiet: bool) -> Parting {
         let is_switching = self.may_leave_switch_alone() && !self.peer_flags().intersects(TROUBLE);
         let prefers_quiet = prefers_quiet && (is_switching || self.is_sound());
-        self.lane.as_mut().map_or(Parting::Marked, |lane| lane.part(prefers_quiet))
+        match (&mut self.lane, self.exchange.as_ref().and_then(|exchange| exchange.quiet_from)) {
+            (Some(lane), _) => lane.part(prefers_quiet),
+            (None, Some(peer_resends_from)) => Parting::Quiet { peer_resends_from },
+            (None, None) => Parting::Marked,
+        }
     }
 
     /// The peer has parted quietly, and may not have given its reason yet.

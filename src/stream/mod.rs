@@ -151,7 +151,7 @@ struct Exchange {
     record: Vec<u8>,
     /// Set once the ends have left the lane with no marker: the lane offset from which the peer resends.
     quiet_from: Option<u64>,
-    /// Whether the peer has had our announcement of the seal, or needs none.
+    /// Whether the peer has had our announcement of the seal.
     is_announced: bool,
     /// Whether a read past the hooks would take a marker for payload.
     has_unseen_reader: bool,

@@ -25,7 +25,7 @@ pub(super) enum Notice {
 
 impl Stream {
     pub(super) fn gives_notice(&self) -> bool {
-        self.is_live() && self.exchange.as_ref().is_some_and(|exchange| exchange.traits.gives_notice)
+        self.is_live() && self.exchange.as_ref().is_some_and(|exchange| !exchange.traits.kind.is_immediate)
     }
 
     pub(super) fn is_parting(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::lane::Lane;
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
-use crate::wire::{Flags, Reason, Record, Status};
+use crate::wire::{Flags, Parting, Reason, Record, Status};
 
 /// An end seals within this time of its pause, or not at all. The peer relies on that, so no setting changes it.
 pub(super) const SEAL_WINDOW: Duration = Duration::from_secs(2);
@@ -168,18 +168,18 @@ impl Stream {
             self.publish(Flags::SEALING | if self.policy.has_other_holders { Flags::SHARED } else { Flags::empty() });
         }
         let (Some(lane), Some(exchange)) = (&mut self.lane, &mut self.exchange) else { return };
-        if !lane.is_seal_announced() || lane.confirm() {
+        if lane.confirm() {
             exchange.is_announced = true;
             self.revise();
             self.heed_peer(kernel);
         }
     }
 
-    /// Whether a switch is past this end's drain and not over, with a peer that would announce its seal.
+    /// Whether a switch is past this end's drain and not over.
     pub(super) fn may_leave_switch_alone(&self) -> bool {
         self.our_flags().contains(Flags::DRAINED)
             && !(self.our_flags() & self.peer_flags()).contains(Flags::LIVE)
-            && self.lane.as_ref().is_some_and(|lane| lane.is_seal_announced())
+            && self.lane.is_some()
     }
 
     /// Stops expecting a seal, if the peer has had the news that this end has left, and has announced none.
@@ -265,11 +265,14 @@ impl Stream {
         self.set_receiving(Receiving::Tcp);
     }
 
-    /// Drops a lane that the peer's seal does not vouch for, with all that came by it.
+    /// Drops a lane that the peer's seal does not vouch for, with all that came by it. The peer may have parted quietly
+    /// before it could read our seal, and would then take a marker for payload.
     fn disown_lane(&mut self) {
+        let is_quiet = self.part(false) != Parting::Marked;
         self.lane = None;
         self.leftover.clear();
         if let Some(exchange) = &mut self.exchange {
+            exchange.quiet_from = is_quiet.then_some(0);
             exchange.theirs.flags = Flags::empty();
             exchange.received = 0;
         }

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 /// The start of the socket's abstract name. The number is the version of this file's layouts.
 pub const NAME_PREFIX: &str = "sidelane/inspect/1/";
 
-/// Asks for a line for each connection. A library takes any request that it does not know for this one.
+/// Asks for a line for each connection.
 pub const ASK_CONNECTIONS: u8 = 0;
 /// Asks for one line, with the process's totals. The thread first acts on the mark that `sidelane drain` sets.
 pub const ASK_TOTALS: u8 = b't';

@@ -1,4 +1,4 @@
-//! Everything that one end of a connection shows the other. A change that older ends cannot ignore raises [`VERSION`].
+//! Everything that one end of a connection shows the other. A release that changes any of it raises [`VERSION`].
 
 pub mod atomic;
 pub mod folder;
@@ -17,7 +17,7 @@ pub use record::{Nonce, Record};
 pub use status::{Flags, Parting, Status};
 
 /// Part of every rendezvous, so ends of different versions never meet, and stay on TCP.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// The ring sizes that an end accepts from its peer.
 pub fn is_ring_size(size: usize) -> bool {

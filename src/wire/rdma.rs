@@ -39,19 +39,13 @@ impl Remote {
 }
 
 bitflags::bitflags! {
-    /// What an end can do. Unknown bits are ignored, so a new feature needs no new version.
+    /// What an end's device and its locked memory allow.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Capabilities: u32 {
+    pub struct Capabilities: u8 {
         /// It can open the program's buffers for zero copy.
         const TAKES_OFFERS = 1;
-        /// It gives its requests a [`Turn`], if the peer does too.
-        const COUNTS_TURNS = 1 << 1;
-        /// It heeds [`Flags::PARTING`].
-        const HEEDS_NOTICE = 1 << 2;
-        /// It understands [`Message::Landing`].
-        const FILLS_LANDINGS = 1 << 3;
-        /// It opens landings for a peer that fills them, and then answers each [`Message::Withdraw`].
-        const OPENS_LANDINGS = 1 << 4;
+        /// Its targets are landings, and it answers each [`Message::Withdraw`].
+        const OPENS_LANDINGS = 1 << 1;
     }
 }
 
@@ -62,7 +56,7 @@ pub struct Hello {
     pub server_port: u16,
     pub ring: Remote,
     pub capabilities: Capabilities,
-    /// The largest packet that its port takes, as `enum ibv_mtu`. Zero if it does not say.
+    /// The largest packet that its port takes, as `enum ibv_mtu`.
     pub mtu: u8,
 }
 
@@ -73,14 +67,11 @@ struct HelloLayout {
     version: u8,
     server_port: U16,
     ring: [u8; 16],
-    /// The capabilities that differ from [`IMPLIED`]. A hello may end before this, and rdma_cm pads it with zeroes.
-    capabilities: U32,
+    capabilities: u8,
     mtu: u8,
 }
 
 const MAGIC: [u8; 5] = *b"SLANE";
-/// What an end of this version can do unless it says otherwise.
-const IMPLIED: Capabilities = Capabilities::TAKES_OFFERS;
 
 impl Hello {
     pub const LEN: usize = size_of::<HelloLayout>();
@@ -91,7 +82,7 @@ impl Hello {
             version: VERSION,
             server_port: self.server_port.into(),
             ring: self.ring.encode(),
-            capabilities: (self.capabilities ^ IMPLIED).bits().into(),
+            capabilities: self.capabilities.bits(),
             mtu: self.mtu,
         })
     }
@@ -101,7 +92,7 @@ impl Hello {
         let hello = Self {
             server_port: layout.server_port.get(),
             ring: Remote::decode(layout.ring),
-            capabilities: Capabilities::from_bits_retain(layout.capabilities.get()) ^ IMPLIED,
+            capabilities: Capabilities::from_bits_truncate(layout.capabilities),
             mtu: layout.mtu,
         };
         (layout.magic == MAGIC && layout.version == VERSION && is_ring_size(hello.ring.len as usize)).then_some(hello)

@@ -41,16 +41,9 @@ pub struct SharedStatus {
     pub reason: AtomicU32,
     pub nonce: [AtomicU64; 2],
     pub tcp_written: AtomicU64,
-    /// The `CAN_*` bits. They are stored before any flag, and an end that knows of none leaves them zero.
-    pub abilities: AtomicU32,
     /// The offset from which the end resends on TCP. It counts once [`Header::parting`] names this end.
     pub resends_from: AtomicU64,
 }
-
-/// It heeds [`Header::parting`], and announces its seal.
-pub const CAN_PART_QUIETLY: u32 = 1;
-/// It heeds [`Written::origin`].
-pub const CAN_REWIND: u32 = 2;
 
 #[repr(C)]
 pub struct Header {
@@ -73,7 +66,3 @@ pub fn rendezvous_name(client: SocketAddr, server: SocketAddr) -> String {
     };
     format!("sidelane/{VERSION}/{}-{}", part(client), part(server))
 }
-
-/// The byte that comes with a dialler's memory file, if a drop box follows. With any other, that file is the lane's, the
-/// dialled socket is its bell, and the seals name user ids. Release c5c5bc2 knows only that way.
-pub const DROP_BOX_FOLLOWS: u8 = 1;

@@ -21,11 +21,11 @@ fn remote() -> impl Strategy<Value = Remote> {
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
-    (any::<(u16, u32, u8)>(), remote(), 14..=21u32).prop_map(|((server_port, capabilities, mtu), ring, bits)| Hello {
+    (any::<(u16, u8, u8)>(), remote(), 14..=21u32).prop_map(|((server_port, capabilities, mtu), ring, bits)| Hello {
         mtu,
         server_port,
         ring: Remote { len: 1 << bits, ..ring },
-        capabilities: Capabilities::from_bits_retain(capabilities),
+        capabilities: Capabilities::from_bits_truncate(capabilities),
     })
 }
 
@@ -104,13 +104,10 @@ fn a_marker_has_a_fixed_layout() {
 }
 
 #[test]
-fn a_hello_that_ends_before_its_capabilities_comes_from_an_end_that_takes_offers() {
-    let mut bytes = [0; Hello::LEN];
-    bytes[..24].copy_from_slice(b"SLANE\x01\x50\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\x01\0");
+fn a_hello_has_a_fixed_layout() {
     let ring = Remote { address: 1, key: 2, len: 1 << 16 };
-    let hello = Hello { server_port: 80, ring, capabilities: Capabilities::TAKES_OFFERS, mtu: 0 };
-    assert_eq!(Hello::decode(&bytes), Some(hello));
-    assert_eq!(hello.encode(), bytes);
+    let hello = Hello { server_port: 80, ring, capabilities: Capabilities::TAKES_OFFERS, mtu: 5 };
+    assert_eq!(&hello.encode(), b"SLANE\x02\x50\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\x01\0\x01\x05");
 }
 
 #[test]

@@ -22,7 +22,7 @@ if len(sys.argv) > 3:
 caller = socket.socket(socket.AF_UNIX)
 caller.connect("\\0" + name)
 try:
-    caller.send(b"0")
+    caller.send(b"\\0")
     print(len(caller.recv(int(sys.argv[2]))), flush=True)
 except ConnectionError:
     print(0, flush=True)

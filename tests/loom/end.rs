@@ -32,7 +32,6 @@ fn side() -> Side {
         reason: 0.into(),
         nonce: [0.into(), 0.into()],
         tcp_written: 0.into(),
-        abilities: 0.into(),
         resends_from: 0.into(),
     };
     let written = Line(Written { offset: 0.into(), origin: 0.into() });

@@ -31,7 +31,15 @@ def test_nonsense_resets_one_connection_and_spares_the_others(bed, fault):
 
 @pytest.mark.parametrize("fault", BAD_FILES)
 def test_a_bad_memory_file_is_refused_and_the_stream_stays_on_tcp(bed, fault):
-    mock = start_mock(bed, "bad-file", fault, port=bed.port)
+    script = f"listen {bed.address} {bed.port} accept send {KIB} recv {KIB} shutdown eof"
+    server = bed.server.start(f"talk {script}", port=bed.port, env={"SIDELANE_EAGER_WAIT": "200ms"})
+    start_mock(bed, "bad-file", fault).wait()
+    assert [line["lane"] for line in server.wait().end.report()] == ["tcp"]
+
+
+@pytest.mark.parametrize("size", [0, 48 * KIB, 1 << 30])
+def test_a_bad_ring_size_is_refused_and_the_stream_stays_on_tcp(bed, size):
+    mock = start_mock(bed, "bad-size", size, port=bed.port)
     script = f"connect {bed.address} {bed.port} send {KIB} recv {KIB} shutdown eof"
     bed.client.run(f"talk {script}", env={"SIDELANE_EAGER_WAIT": "200ms"})
     mock.wait()
@@ -39,8 +47,9 @@ def test_a_bad_memory_file_is_refused_and_the_stream_stays_on_tcp(bed, fault):
 
 
 def test_a_peer_cannot_shrink_our_memory_file(bed):
-    bed.server.start(f"talk listen {bed.address} {bed.port} accept drain", port=bed.port)
-    start_mock(bed, "shrinker").wait()
+    mock = start_mock(bed, "shrinker", port=bed.port)
+    bed.client.start(f"talk connect {bed.address} {bed.port} drain")
+    mock.wait()
 
 
 def test_a_process_without_the_tcp_socket_gets_no_lane_and_no_byte(bed):

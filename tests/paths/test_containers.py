@@ -234,7 +234,7 @@ def test_a_link_in_the_folder_is_never_followed(bed):
     bed.client.shell("echo 40000 40000 >/proc/sys/net/ipv4/ip_local_port_range", privileged=True)
     service = bed.server.start("socat -u UNIX-LISTEN:service -", Mode.PLAIN)
     assert eventually(lambda: os.path.exists(f"{bed.server.folder}/service"), 5)
-    bed.server.shell(f"ln -s $PWD/service {bed.network.shared_dir}/lane-1-40000-0")
+    bed.server.shell(f"ln -s $PWD/service {bed.network.shared_dir}/lane-2-40000-0")
     talk(bed, "answer eof", PROBE, LAZY)
     bed.assert_probed_lane(bed.client)
     assert service.status() is None

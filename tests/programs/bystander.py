@@ -8,7 +8,7 @@ import struct
 import sys
 
 PROBE, ANSWER, INVITATION = 1, 2, 3
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 
 def listen_to_all(listener):

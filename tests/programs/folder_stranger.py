@@ -15,21 +15,16 @@ import sys
 import time
 from pathlib import Path
 
-from mock_peer import HEADER_SIZE, RING_SIZE, Flags, Side
+from mock_peer import HEADER_SIZE, RING_SIZE, Flags, Side, mark
 
 CLIENT = (sys.argv[3], 40000)
-ENTRY = f"lane-1-{CLIENT[1]}-0"
+ENTRY = f"lane-2-{CLIENT[1]}-0"
 KNOCK = struct.pack("<I16sH", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
 VOUCHER_TAKEN = b"\1"
-SO_COOKIE = 57
 
 
 def say(word):
     print(word, flush=True)
-
-
-def mark(end):
-    return struct.unpack("<Q", end.getsockopt(socket.SOL_SOCKET, SO_COOKIE, 8))[0] ^ os.fstat(end.fileno()).st_ino << 32
 
 
 def listen(path):

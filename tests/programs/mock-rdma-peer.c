@@ -10,6 +10,7 @@
 enum { SIZE = 64 * KIB, RECEIVES = 128, DIALS = 500 };
 enum { STATUS = 1, OFFER, TARGET, FILLED };
 enum { PAUSED = 1, DRAINED = 2, SEALED = 4, LIVE = 8 };
+enum { WIRE_VERSION = 2, TURN_SHIFT = 30 };
 
 struct remote {
   uint64_t address;
@@ -20,6 +21,7 @@ struct hello {
   char magic[5], version;
   uint16_t server_port;
   struct remote ring;
+  uint8_t capabilities, mtu;
 };
 
 struct message {
@@ -39,7 +41,7 @@ struct lane {
   struct ibv_qp *pair;
   struct ibv_mr *region;
   struct remote peer_ring;
-  uint32_t peer_pair;
+  uint32_t peer_pair, turn;
   struct {
     char ring[SIZE], bytes[SIZE];
     struct message outbox, inbox[RECEIVES];
@@ -91,7 +93,7 @@ static bool dial_lane(struct lane *lane, struct sockaddr *client) {
     ZERO(ibv_post_recv(lane->pair, &receive, &refused));
   }
   struct remote ring = {(uintptr_t)lane->memory.ring, lane->region->rkey, SIZE};
-  struct hello hello = {"SLANE", 1, ntohs(own_address.sin_port), ring};
+  struct hello hello = {"SLANE", WIRE_VERSION, ntohs(own_address.sin_port), ring, 0, IBV_MTU_4096};
   struct rdma_conn_param terms = {
       .private_data = &hello, .private_data_len = sizeof hello, .retry_count = 6, .qp_num = lane->pair->qp_num};
   ZERO(rdma_connect(lane->id, &terms));
@@ -117,6 +119,8 @@ static enum ibv_wc_status perform(struct lane *lane, enum ibv_wr_opcode opcode, 
   struct ibv_sge piece = {(uintptr_t)bytes, remote.size, lane->region->lkey};
   struct ibv_send_wr *refused, request = {.sg_list = &piece, .num_sge = 1, .opcode = opcode,
                                           .send_flags = IBV_SEND_SIGNALED, .wr.rdma = {remote.address, remote.key}};
+  if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+    request.imm_data = htonl(lane->turn++ << TURN_SHIFT);
   ZERO(ibv_post_send(lane->pair, &request, &refused));
   return next_completion(lane->pair->send_cq).status;
 }

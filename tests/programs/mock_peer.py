@@ -16,16 +16,18 @@ import sys
 import time
 from pathlib import Path
 
-NAME_PREFIX = "sidelane/1/"
+NAME_PREFIX = "sidelane/2/"
 HEADER_SIZE, RING_SIZE = 4096, 16 << 10
 SEAL, MARKER = 1, 2
 NONCE = b"a mock's nonce.."
 GREETING_SIZE = 5
 PATIENCE_SECONDS = 20
+SO_COOKIE = 57
 
 
 class Flags(enum.IntFlag):
     PAUSED, DRAINED, SEALED, LIVE, ENDED, CLOSED, LEFT = (1 << bit for bit in range(7))
+    SEALING = 1 << 10
 
 
 class Side(ctypes.Structure):
@@ -57,23 +59,35 @@ def record(kind, value, nonce=NONCE):
     return struct.pack("<16sB7xQ", nonce, kind, value)
 
 
-class Lane:
-    """The dialler's side of a lane to whichever client seeks one for the server's port."""
+def mark(end):
+    return struct.unpack("<Q", end.getsockopt(socket.SOL_SOCKET, SO_COOKIE, 8))[0] ^ os.fstat(end.fileno()).st_ino << 32
 
-    def __init__(self, port, size=HEADER_SIZE + 2 * RING_SIZE, seals=fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW):
-        file = os.memfd_create("mock", os.MFD_ALLOW_SEALING)
-        os.ftruncate(file, size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
-        self.memory = mmap.mmap(file, size)
+
+def ask_for_lane(port, ring_size=RING_SIZE):
+    """Dials whichever client seeks a lane for the server's port. Gives the drop box's mark, and what comes by it."""
+
+    def dial():
+        found = re.search(rf"@({NAME_PREFIX}\S+:{port})$", Path("/proc/net/unix").read_text(), re.MULTILINE)
+        return found and line.connect_ex("\0" + found[1]) == 0
+
+    line, (own, box) = socket.socket(socket.AF_UNIX), socket.socketpair()
+    until(dial, "a client's rendezvous")
+    with box:
+        socket.send_fds(line, [struct.pack("<I", ring_size)], [box.fileno()])
+        identity = mark(box)
+    own.settimeout(PATIENCE_SECONDS)
+    return identity, socket.recv_fds(own, 1, 2)[1]
+
+
+class Lane:
+    """The dialler's side of a lane."""
+
+    def __init__(self, port):
+        self.identity, [self.file, bell] = ask_for_lane(port)
+        self.bell = socket.socket(fileno=bell)
+        self.memory = mmap.mmap(self.file, 0)
         self.ours, self.theirs = (Side * 2).from_buffer(self.memory)
         self.ours.nonce = NONCE
-        self.bell = socket.socket(socket.AF_UNIX)
-        until(lambda: self.dial(port), "a client's rendezvous")
-        socket.send_fds(self.bell, [b"\0"], [file])
-
-    def dial(self, port):
-        found = re.search(rf"@({NAME_PREFIX}\S+:{port})$", Path("/proc/net/unix").read_text(), re.MULTILINE)
-        return found and self.bell.connect_ex("\0" + found[1]) == 0
 
     def ring_bell(self):
         # The other end may have hung up already.
@@ -91,13 +105,14 @@ class Lane:
         self.ours.written = len(payload)
         self.ring_bell()
 
-    def is_hung_up(self):
-        watch = select.poll()
-        watch.register(self.bell, select.POLLRDHUP)
-        return watch.poll(0)
-
     def their_ring(self):
         return self.memory[HEADER_SIZE + RING_SIZE :]
+
+
+def is_hung_up(bell):
+    watch = select.poll()
+    watch.register(bell, select.POLLRDHUP)
+    return watch.poll(0)
 
 
 def accept(address, port):
@@ -110,7 +125,8 @@ def switch(tcp, lane):
     lane.publish(Flags.PAUSED | Flags.DRAINED)
     until(lambda: lane.theirs.flags & Flags.SEALED, "a seal")
     assert tcp.recv(32)[16] == SEAL
-    tcp.sendall(record(SEAL, os.geteuid()))
+    lane.publish(Flags.SEALING)
+    tcp.sendall(record(SEAL, lane.identity))
     lane.publish(Flags.SEALED | Flags.LIVE)
 
 
@@ -121,7 +137,7 @@ FAULTS = {
     "consumed-the-unwritten": lambda tcp, lane: setattr(lane.ours, "consumed", 1 << 40),
     "payload-on-tcp": lambda tcp, lane: tcp.sendall(b"no record"),
     "unknown-record": lambda tcp, lane: tcp.sendall(record(99, 0)),
-    "second-seal": lambda tcp, lane: tcp.sendall(record(SEAL, os.geteuid())),
+    "second-seal": lambda tcp, lane: tcp.sendall(record(SEAL, lane.identity)),
     "marker-with-another-nonce": lambda tcp, lane: tcp.sendall(record(MARKER, GREETING_SIZE, bytes(16))),
     "marker-that-skips-bytes": lambda tcp, lane: tcp.sendall(record(MARKER, 1 << 40)),
 }
@@ -155,15 +171,40 @@ BAD_FILES = {
 }
 
 
-def bad_file(address, port, fault):
-    """Offers a memory file that the client must refuse untouched, then echoes on TCP."""
-    tcp = accept(address, port)
-    lane = Lane(port, **BAD_FILES[fault])
-    lane.publish(Flags.PAUSED | Flags.DRAINED)
-    until(lane.is_hung_up, "the file refused")
-    assert not any(bytes(lane.theirs)), "the client wrote to the file"
+def echo(tcp):
     while payload := tcp.recv(1 << 16):
         tcp.sendall(payload)
+
+
+def deliver_file(box, size=HEADER_SIZE + 2 * RING_SIZE, seals=fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW):
+    """Gives the memory of the listener's side, and its bell."""
+    file, (own, bell) = os.memfd_create("mock", os.MFD_ALLOW_SEALING), socket.socketpair()
+    os.ftruncate(file, size)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+    with bell:
+        socket.send_fds(box, [b"\0"], [file, bell.fileno()])
+    return mmap.mmap(file, size), own
+
+
+def bad_file(address, port, fault):
+    """As a client, delivers a memory file that the server must refuse untouched. Then it echoes on TCP."""
+    tcp = socket.create_connection((address, port))
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("\0{}{}:{}-{}:{}".format(NAME_PREFIX, *tcp.getsockname(), address, port))
+    listener.listen()
+    listener.settimeout(PATIENCE_SECONDS)
+    _, [box], _, _ = socket.recv_fds(listener.accept()[0], 4, 1)
+    memory, bell = deliver_file(socket.socket(fileno=box), **BAD_FILES[fault])
+    until(lambda: is_hung_up(bell), "the file refused")
+    assert not any(memory[:HEADER_SIZE]), "the server wrote to the file"
+    echo(tcp)
+
+
+def bad_size(address, port, size):
+    """Asks for rings that the client must refuse, then echoes on TCP."""
+    tcp = accept(address, port)
+    assert ask_for_lane(port, int(size))[1] == [], "the client made the lane"
+    echo(tcp)
 
 
 def stranger(address, port):
@@ -171,20 +212,20 @@ def stranger(address, port):
     lane = Lane(port)
     lane.write(b"\0" * 100)
     lane.publish(Flags.PAUSED | Flags.DRAINED | Flags.SEALED | Flags.LIVE)
-    until(lambda: lane.theirs.flags & Flags.LEFT or lane.is_hung_up(), "the client give up")
+    until(lambda: lane.theirs.flags & Flags.LEFT or is_hung_up(lane.bell), "the client give up")
     assert not lane.theirs.flags & Flags.LIVE
     assert (lane.theirs.written, lane.theirs.consumed, any(lane.their_ring())) == (0, 0, False)
 
 
-def other_user(address, port):
-    """Seals the lane in the name of another user than the one who offered it."""
+def other_box(address, port):
+    """Seals the lane in the name of another drop box than the one that brought it."""
     tcp = accept(address, port)
     lane = Lane(port)
     lane.publish(Flags.PAUSED | Flags.DRAINED)
     until(lambda: lane.theirs.flags & Flags.SEALED, "a seal")
-    tcp.sendall(record(SEAL, os.geteuid() + 1))
+    tcp.sendall(record(SEAL, lane.identity + 1))
     lane.publish(Flags.SEALED)
-    until(lane.is_hung_up, "the lane refused")
+    until(lambda: is_hung_up(lane.bell), "the lane refused")
 
 
 def vanish(address, port):
@@ -202,13 +243,9 @@ def vanish(address, port):
 
 
 def shrinker(address, port):
-    """Takes the server's memory file as a client would, and fails to shrink it."""
-    tcp = socket.create_connection((address, port))
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind("\0{}{}:{}-{}:{}".format(NAME_PREFIX, *tcp.getsockname(), address, port))
-    listener.listen()
-    listener.settimeout(PATIENCE_SECONDS)
-    _, [file], _, _ = socket.recv_fds(listener.accept()[0], 16, 1)
+    """Takes the client's memory file, and fails to shrink it."""
+    with accept(address, port):
+        file = Lane(port).file
     try:
         os.ftruncate(file, 0)
     except PermissionError:
@@ -218,7 +255,6 @@ def shrinker(address, port):
 
 if __name__ == "__main__":
     role, address, port, *fault = sys.argv[1:]
-    roles = {
-        role.__name__.replace("_", "-"): role for role in (server, bad_file, stranger, other_user, vanish, shrinker)
-    }
+    known = server, bad_file, bad_size, stranger, other_box, vanish, shrinker
+    roles = {role.__name__.replace("_", "-"): role for role in known}
     roles[role](address, int(port), *fault)

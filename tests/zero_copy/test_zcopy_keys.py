@@ -9,13 +9,16 @@ from harness.lending import without_windows, zcopy_bytes
 pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards(but="iwarp")]
 
 SIZE = 64 * KIB
+# Under this limit a card's lane has no room for landings, and so gives its peer keys.
+SMALL_LANES = f"prlimit --memlock={640 * KIB}"
 
 
 def survive(bed, misuse, connections, env=None):
     target = f"{bed.address} {bed.port}"
     mock = bed.server.start(f"mock-rdma-peer {target} {misuse}", Mode.PLAIN, port=bed.port)
     connect = f"connect {target} cue " * connections
-    victim = bed.client.start(f"lend {connect} anonymous {SIZE} get {SIZE} cue await misused unchanged", env=env)
+    script = f"{connect} anonymous {SIZE} get {SIZE} cue await misused unchanged"
+    victim = bed.client.start(f"{SMALL_LANES if bed.card else ''} lend {script}", env=env)
     mock.wait()
     bed.client.write("misused", "")
     victim.wait()
@@ -41,6 +44,6 @@ def test_a_live_key_is_useless_on_another_connection(bed, memory):
 
 @pytest.mark.no_card
 @pytest.mark.lanes("mlx5_39", "irdma", "bnxt_re", "hfi1")
-def test_a_peer_that_fills_no_landings_gets_no_window_that_the_card_cannot_be_trusted_with(bed):
+def test_a_lane_without_landings_opens_no_window_that_the_card_cannot_be_trusted_with(bed):
     survive(bed, "late-write", connections=1)
     assert bed.card_counts()["binds"] == 0

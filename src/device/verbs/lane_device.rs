@@ -122,7 +122,7 @@ impl Verbs {
     }
 
     /// Makes the queue pair ready to send, once the identifier knows its peer. Its packets are no larger than `mtu`.
-    pub fn activate(&self, mtu: Option<u8>) -> Result<()> {
+    pub fn activate(&self, mtu: u8) -> Result<()> {
         self.state.set(State::Active);
         self.pair.activate(self.id()?, mtu)
     }

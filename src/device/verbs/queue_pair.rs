@@ -108,24 +108,24 @@ impl QueuePair {
 
     /// Enters INIT, where receives can be posted.
     pub fn initialise(&self, id: &CmId) -> Result<()> {
-        self.enter(id, ibv_qp_state::IBV_QPS_INIT, None)
+        self.enter(id, ibv_qp_state::IBV_QPS_INIT, u8::MAX)
     }
 
     /// Goes on to RTS. INIT comes again, since only now does rdma_cm give the access flags.
-    pub fn activate(&self, id: &CmId, mtu: Option<u8>) -> Result<()> {
+    pub fn activate(&self, id: &CmId, mtu: u8) -> Result<()> {
         [ibv_qp_state::IBV_QPS_INIT, ibv_qp_state::IBV_QPS_RTR, ibv_qp_state::IBV_QPS_RTS]
             .into_iter()
             .try_for_each(|state| self.enter(id, state, mtu))
     }
 
-    fn enter(&self, id: &CmId, state: ibv_qp_state::Type, mtu: Option<u8>) -> Result<()> {
+    fn enter(&self, id: &CmId, state: ibv_qp_state::Type, mtu: u8) -> Result<()> {
         let (mut attributes, mask) = id.queue_pair_attributes(state)?;
         // rdma_cm's default is 655 ms; 12 means 0.64 ms.
         attributes.min_rnr_timer = 12;
         attributes.timeout =
             if self.grant.is_software { SOFTWARE_ACK_TIMEOUT } else { attributes.timeout.min(LONGEST_ACK_TIMEOUT) };
         // On RoCE, rdma_cm takes it from the dialling end alone.
-        attributes.path_mtu = mtu.map_or(attributes.path_mtu, |mtu| attributes.path_mtu.min(mtu.into()));
+        attributes.path_mtu = attributes.path_mtu.min(mtu.into());
         attributes.qp_access_flags &= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
         if self.grant.fabric.is_plain() {
             // The peer can read only the ring that it writes itself.

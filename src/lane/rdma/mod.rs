@@ -91,8 +91,9 @@ struct Rdma<D: Device> {
     /// The number of the peer's receive that our next request uses.
     credits_spent: u32,
     receives: receives::Receives,
-    /// The turns of our next request and of the peer's, if the peer counts them.
-    turns: Option<(Turn, Turn)>,
+    /// The turns of our next request and of the peer's.
+    own_turn: Turn,
+    peer_turn: Turn,
     requests: post::Requests,
     unanswered_writes: u32,
     short_writes: u32,
@@ -177,10 +178,8 @@ impl<D: Device> Rdma<D> {
             let Some(usual) = self.interpret(completion)? else { return Ok(()) };
             completion = usual;
         }
-        if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion
-            && let Some((_, turn)) = &mut self.turns
-        {
-            let Some(bare) = turn.accept(*immediate) else {
+        if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion {
+            let Some(bare) = self.peer_turn.accept(*immediate) else {
                 self.replace_slot();
                 return self.zcopy.incoming.next_landing().map_or(Ok(()), |_| Err(Violation::BadFill));
             };

@@ -151,8 +151,7 @@ impl<D: Device> Rdma<D> {
         let bytes = (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as u32;
         let receives = self.receives.untold.min(Turn::MOST_RECEIVES);
         self.receives.untold -= receives;
-        let immediate = Credit { bytes, receives }.encode();
-        Some(self.turns.as_mut().map_or(immediate, |(turn, _)| turn.stamp(immediate)))
+        Some(self.own_turn.stamp(Credit { bytes, receives }.encode()))
     }
 
     fn write_to_ring(&mut self, count: usize) -> WorkRequest {

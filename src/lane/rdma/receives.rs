@@ -44,7 +44,7 @@ impl Receives {
     }
 }
 
-/// Whether a device with this grant has its targets be landings, where the peer can fill them.
+/// Whether a device with this grant has its targets be landings.
 pub(super) fn suits_landings(grant: Grant) -> bool {
     // A repeated request would use up a receive, and so shift the sender's fill past its landing.
     grant.extra_receives >= ROOM_FOR_LANDINGS && !grant.is_software && !grant.fabric.is_plain()
@@ -52,7 +52,7 @@ pub(super) fn suits_landings(grant: Grant) -> bool {
 
 impl<D: Device> Rdma<D> {
     pub(super) fn opens_landings(&self) -> bool {
-        suits_landings(self.kit.device.grant()) && self.peer.capabilities.contains(Capabilities::FILLS_LANDINGS)
+        suits_landings(self.kit.device.grant())
     }
 
     /// Whether the message that names a landing would go at once, and bring the credit for it. The peer must not get that

@@ -14,7 +14,7 @@ use crate::device::Device;
 use crate::lane::{Lane, Traits};
 use crate::link::Link;
 use crate::sys::Result;
-use crate::wire::rdma::{Capabilities, Remote};
+use crate::wire::rdma::{Capabilities, Remote, Turn};
 use crate::wire::{Flags, Status};
 
 #[derive(Clone, Copy)]
@@ -65,8 +65,7 @@ impl<D: Device> Unconnected<D> {
     pub fn introduction(&self) -> Introduction {
         let (device, memory) = (&self.kit.device, &self.kit.memory);
         let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(memory.pinned());
-        let mut capabilities = Capabilities::COUNTS_TURNS | Capabilities::HEEDS_NOTICE;
-        capabilities.set(Capabilities::FILLS_LANDINGS, !device.grant().fabric.is_plain());
+        let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece && device.takes_buffers());
         capabilities.set(Capabilities::OPENS_LANDINGS, suits_landings(device.grant()));
         Introduction { ring: memory.remote(), number: device.number(), capabilities }
@@ -80,7 +79,6 @@ impl<D: Device> Unconnected<D> {
         // SAFETY: the memory lives beside the rings.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
         let (identity, peer_identity) = (device.number().into(), peer.number.into());
-        let gives_notice = peer.capabilities.contains(Capabilities::HEEDS_NOTICE);
         let kind = kind(device.grant().fabric);
         Box::new(Rdma {
             credits: device.grant().receives,
@@ -91,7 +89,7 @@ impl<D: Device> Unconnected<D> {
             outgoing,
             incoming,
             peer,
-            traits: Traits { kind, capacity, identity, peer_identity, seals_second: false, gives_notice },
+            traits: Traits { kind, capacity, identity, peer_identity, seals_second: false },
             options,
             window: capacity,
             written: 0,
@@ -100,7 +98,8 @@ impl<D: Device> Unconnected<D> {
             arrived: 0,
             consumed: 0,
             credited: 0,
-            turns: peer.capabilities.contains(Capabilities::COUNTS_TURNS).then(Default::default),
+            own_turn: Turn::default(),
+            peer_turn: Turn::default(),
             requests: post::Requests::default(),
             unanswered_writes: 0,
             short_writes: 0,

@@ -19,7 +19,7 @@ use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net};
-use crate::wire::shm::{CAN_PART_QUIETLY, HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
+use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Parting, Status};
 
 pub static KIND: Kind =
@@ -54,8 +54,8 @@ impl Bell for PrivateFd {
 pub struct Ends {
     /// 0 for the dialler, and 1 for the listener.
     pub side: usize,
+    /// The mark of the drop box, which both seals name.
     pub identity: u64,
-    pub peer_identity: u64,
     pub seals_second: bool,
 }
 
@@ -63,7 +63,7 @@ impl Shm {
     /// `budget` is the shared memory that the process may hold.
     #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
     pub fn new(file: Fd, ring_size: usize, budget: usize, ends: Ends, bell: PrivateFd) -> Result<Self, Errno> {
-        let Ends { side, identity, peer_identity, seals_second } = ends;
+        let Ends { side, identity, seals_second } = ends;
         let footprint = Footprint::new(ring_size, budget).ok_or(Errno::NOMEM)?;
         let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
         // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
@@ -71,8 +71,7 @@ impl Shm {
             let ring = |side| Ring::new(&mapping, HEADER_LEN + side * ring_size, ring_size);
             (&*mapping.at(0).cast::<Header>(), ring(side), ring(1 - side))
         };
-        let traits =
-            Traits { kind: &KIND, capacity: ring_size, identity, peer_identity, seals_second, gives_notice: false };
+        let traits = Traits { kind: &KIND, capacity: ring_size, identity, peer_identity: identity, seals_second };
         let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
         Ok(Self {
             protocol,
@@ -170,10 +169,6 @@ impl Lane for Shm {
         let (offset, held) = self.protocol.resendable();
         self.outgoing.append_to(self.protocol.place(offset), to, held);
         offset
-    }
-
-    fn is_seal_announced(&self) -> bool {
-        self.protocol.peer_can(CAN_PART_QUIETLY)
     }
 
     fn is_parting_open(&self) -> bool {

@@ -9,9 +9,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use crate::wire::atomic::{AtomicU32, fence};
-use crate::wire::shm::{
-    CAN_PART_QUIETLY, CAN_REWIND, Header, MARKED, QUIET, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS,
-};
+use crate::wire::shm::{Header, MARKED, QUIET, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
 use crate::wire::{Flags, Parting, Reason, Status};
 
 /// Wakes the peer.
@@ -52,8 +50,6 @@ pub struct Protocol<'a, B, const STEP: usize, const FRONT: usize> {
 impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, FRONT> {
     /// `side` is 0 for the dialler and 1 for the listener.
     pub fn new(header: &'a Header, side: usize, ring_size: usize, low_water: usize, bell: B) -> Self {
-        // The first status makes it visible.
-        header.sides[side].status.0.abilities.store(CAN_PART_QUIETLY | CAN_REWIND, Relaxed);
         Self {
             ours: &header.sides[side],
             theirs: &header.sides[1 - side],
@@ -153,7 +149,7 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
     #[cold]
     fn rewind(&mut self) {
         self.load_peer_consumed();
-        if self.held() == 0 && self.peer_can(CAN_REWIND) {
+        if self.held() == 0 {
             self.origin = self.written;
             // The next store of the offset makes it visible.
             self.ours.written.0.origin.store(self.origin, Relaxed);
@@ -262,17 +258,13 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         (offset, (self.written - offset) as usize)
     }
 
-    pub fn peer_can(&self, ability: u32) -> bool {
-        self.theirs.status.0.abilities.load(Relaxed) & ability != 0
-    }
-
     pub fn is_parting_open(&self) -> bool {
         self.parting.is_none()
     }
 
     /// See `Lane::part`.
     pub fn part(&mut self, prefers_quiet: bool) -> Parting {
-        let parting = self.parting.unwrap_or_else(|| self.propose(prefers_quiet && self.peer_can(CAN_PART_QUIETLY)));
+        let parting = self.parting.unwrap_or_else(|| self.propose(prefers_quiet));
         *self.parting.insert(parting)
     }
 

@@ -11,7 +11,6 @@ use crate::lane::Lane;
 use crate::lane::rdma::Introduction;
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
-use crate::wire::rdma::Capabilities;
 
 /// Who an impostor is, as a lane sees it. The two ends are 0 and 1.
 const RELAY: usize = 2;
@@ -85,8 +84,6 @@ pub struct Hardware {
     pub medium: Medium,
     pub cards: [Card; 2],
     pub ring_sizes: [usize; 2],
-    /// Whether an end can leave the lane with no answer from its peer. One of an older release cannot.
-    pub parts_quietly: bool,
     /// Whether the ends of an shm lane meet as through the shared folder.
     pub client_seals_second: bool,
 }
@@ -101,7 +98,7 @@ pub struct Cable(Arc<Mutex<Wire>>);
 impl Cable {
     /// Makes a lane, and its two ends. If it `is_relayed`, each end really talks to someone in between.
     pub fn connect(hardware: Hardware, now: Instant, is_relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
-        let Hardware { medium, cards, ring_sizes, parts_quietly, .. } = hardware;
+        let Hardware { medium, cards, ring_sizes, .. } = hardware;
         let is_plain = cards[0].fabric().is_plain();
         let cable =
             Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium, is_plain })));
@@ -113,8 +110,7 @@ impl Cable {
         let ends = [0, 1].map(|side| (side, cards[side].end(cable.clone(), side, ring_sizes[side])));
         let introductions = ends.each_ref().map(|(_, end)| end.introduction());
         let ends = ends.map(|(side, end)| {
-            let mut peer = Introduction { number: peer_of(side) as u32, ..introductions[1 - side] };
-            peer.capabilities.set(Capabilities::HEEDS_NOTICE, parts_quietly);
+            let peer = Introduction { number: peer_of(side) as u32, ..introductions[1 - side] };
             end.connect(peer, Arc::default(), SETUP_TIME)
         });
         (cable, ends)

@@ -66,7 +66,6 @@ pub struct End {
 pub struct Plan {
     pub kind: Medium,
     pub cards: [Card; 2],
-    pub parts_quietly: bool,
     pub client_seals_second: bool,
     /// The client, then the server.
     pub ends: [End; 2],
@@ -97,7 +96,7 @@ impl Plan {
             threads: vec![Vec::new()],
         });
         let (cards, client_seals_second) = (Card::random_pair(random), random.one_in(3));
-        Self { kind, cards, parts_quietly: true, client_seals_second, ends, faults: Vec::new() }
+        Self { kind, cards, client_seals_second, ends, faults: Vec::new() }
     }
 
     pub fn random(random: &mut Random) -> Self {
@@ -107,7 +106,6 @@ impl Plan {
         });
         let mut plan = Self::blank(random, kind);
         plan.set_starts(starts);
-        plan.parts_quietly = !random.one_in(3);
         plan.ends[random.below(2)].is_plain = random.one_in(30);
         for End { policy, .. } in plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required) {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));

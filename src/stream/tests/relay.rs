@@ -1,9 +1,9 @@
-//! An impostor between two ends. It passes each one's status on to the other, and adds payload of its own.
+//! An impostor between two ends. It passes each one's status and parting on to the other, and adds payload of its own.
 
 use super::cable::{Cable, Hardware, Plug};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Status};
+use crate::wire::{Flags, Parting, Status};
 
 pub struct Relay {
     /// For each side, its cable and the impostor's end of that.
@@ -14,8 +14,8 @@ pub struct Relay {
 impl Relay {
     /// Also gives each side's lane.
     pub fn new(hardware: Hardware, now: Instant) -> (Self, [Plug; 2]) {
-        // A relay is free to pose as an older release, and to claim otherwise could only break the connection.
-        let hardware = Hardware { parts_quietly: false, client_seals_second: false, ..hardware };
+        // In the shared folder no end seals for a relay, which cannot give the callback's voucher.
+        let hardware = Hardware { client_seals_second: false, ..hardware };
         let (client_cable, [client, mut facing_client]) = Cable::connect(hardware, now, true);
         let (server_cable, [mut facing_server, server]) = Cable::connect(hardware, now, true);
         for lane in [&mut facing_client, &mut facing_server] {
@@ -30,10 +30,14 @@ impl Relay {
         for side in 0..2 {
             let (cable, lane) = &mut self.legs[side];
             assert!(!cable.wire().ports[side].has_sent_payload, "an impostor got payload");
+            let parting = cable.wire().ports[side].shm.parting;
             lane.refresh();
             let status = lane.peer_status();
             if std::mem::replace(&mut self.shown[side], status.flags) != status.flags {
                 self.legs[1 - side].1.publish(Status { flags: status.flags | Flags::LIVE, ..status });
+            }
+            if let Some(parting) = parting {
+                self.legs[1 - side].1.part(parting != Parting::Marked);
             }
         }
         (0..2).all(|side| !self.legs[side].0.wire().ports[side].is_dropped)

@@ -18,7 +18,7 @@ pub struct ShmPort {
     waits: u32,
     bell_has_bytes: bool,
     /// What the first end to part has decided for this one.
-    parting: Option<Parting>,
+    pub parting: Option<Parting>,
     /// Whether this end has asked.
     knows_parting: bool,
 }
@@ -27,17 +27,15 @@ struct Model {
     cable: Cable,
     side: usize,
     traits: Traits,
-    parts_quietly: bool,
 }
 
 pub fn end(cable: Cable, side: usize, peer: usize, hardware: Hardware) -> Box<dyn Lane> {
     // The dialler picks the size.
-    let (capacity, parts_quietly) = (hardware.ring_sizes[1], hardware.parts_quietly);
+    let capacity = hardware.ring_sizes[1];
     let seals_second = hardware.client_seals_second && side == 0;
     let [identity, peer_identity] = [side as u64, peer as u64];
-    let traits =
-        Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, seals_second, gives_notice: false };
-    Box::new(Model { cable, side, traits, parts_quietly })
+    let traits = Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, seals_second };
+    Box::new(Model { cable, side, traits })
 }
 
 impl Model {
@@ -104,10 +102,6 @@ impl Lane for Model {
         self.unconsumed().0
     }
 
-    fn is_seal_announced(&self) -> bool {
-        self.parts_quietly
-    }
-
     fn is_parting_open(&self) -> bool {
         self.with(|ours, _| !ours.shm.knows_parting)
     }
@@ -116,7 +110,7 @@ impl Lane for Model {
         self.with(|ours, theirs| {
             for port in [&mut *ours, theirs].into_iter().filter(|port| port.shm.parting.is_none()) {
                 let quiet = Parting::Quiet { peer_resends_from: port.shm.consumed as u64 };
-                port.shm.parting = Some(if prefers_quiet && self.parts_quietly { quiet } else { Parting::Marked });
+                port.shm.parting = Some(if prefers_quiet { quiet } else { Parting::Marked });
             }
             ours.shm.knows_parting = true;
             ours.shm.parting.expect("it has just been decided")

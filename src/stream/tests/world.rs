@@ -95,7 +95,6 @@ impl World {
             hardware: Hardware {
                 medium: plan.kind,
                 cards: plan.cards,
-                parts_quietly: plan.parts_quietly,
                 client_seals_second: plan.client_seals_second,
                 ring_sizes: plan.ends.each_ref().map(|end| end.policy.ring_size),
             },
@@ -277,11 +276,11 @@ impl World {
         }
     }
 
-    /// With a failed lane, or a peer of an older release, leaving needs the peer's marker.
+    /// With a failed lane, leaving needs the peer's marker.
     fn check_waits(&self) {
         let (now, network) = (self.now(), self.network.borrow());
         let is_prompt = network.ends.iter().all(|end| end.delayed_until <= now) && self.lane_delayed_until <= now;
-        for side in (0..2).filter(|_| is_prompt && self.hardware.parts_quietly && !self.has_lane_failed) {
+        for side in (0..2).filter(|_| is_prompt && !self.has_lane_failed) {
             if self.hosts[side].stopped_until <= now && self.hosts[1 - side].stopped_until > now {
                 check_independence(&self.hosts[side]);
             }

@@ -36,11 +36,6 @@ pub(super) struct Meeting {
 /// The next stage, or the end of the meeting, one way or the other.
 type Step = Result<Stage, Outcome>;
 
-/// Both ends come to the same figure. If the peer gives none, both keep rdma_cm's.
-fn common_mtu(own: Port, peers: u8) -> Option<u8> {
-    (peers != 0).then(|| own.mtu.min(peers))
-}
-
 impl Meeting {
     pub fn new(order: Order) -> Self {
         Self { order, stage: Stage::New, channel: None }
@@ -74,7 +69,7 @@ impl Meeting {
         self.order.choose_class(&id)?;
         let (own, port, hello) = self.order.prepare(id)?;
         let since = Instant::now();
-        own.device().activate(common_mtu(port, mtu))?;
+        own.device().activate(port.mtu.min(mtu))?;
         own.device().id()?.accept(own.device().queue_pair(), &hello)?;
         Ok(Stage::Accepted { own, peer, since })
     }
@@ -108,7 +103,7 @@ impl Meeting {
             }
             (Stage::Dialled { own, port, since }, CmEvent::Response(greeting)) => {
                 let (peer, mtu) = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
-                own.device().activate(common_mtu(port, mtu))?;
+                own.device().activate(port.mtu.min(mtu))?;
                 own.device().id()?.establish()?;
                 Err(Outcome::Found(self.order.conclude(own, peer, since)))
             }

@@ -40,12 +40,12 @@ fn mark(socket: Fd) -> Result<u64> {
     Ok(net::option::<u64>(socket, libc::SOL_SOCKET, libc::SO_COOKIE)? ^ fd::inode(socket).ok_or(REFUSED)? << 32)
 }
 
-pub fn memory_for(ring_size: usize) -> Result<PrivateFd> {
+fn memory_for(ring_size: usize) -> Result<PrivateFd> {
     if is_ring_size(ring_size) { memory_file::sealed(HEADER_LEN + 2 * ring_size) } else { Err(REFUSED) }
 }
 
 /// That of a memory file from the peer.
-pub fn ring_size_of(file: Fd) -> Result<usize> {
+fn ring_size_of(file: Fd) -> Result<usize> {
     let rings = memory_file::sealed_size(file).and_then(|size| size.checked_sub(HEADER_LEN));
     rings.map(|rings| rings / 2).filter(|&size| is_ring_size(size)).ok_or(REFUSED)
 }
@@ -79,7 +79,7 @@ impl Collector {
     /// `None` if the listener has put no lane in the box.
     pub fn collect(&self, budget: usize) -> Result<Option<Delivery>> {
         let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
-        let ends = Ends { side: 0, identity: self.mark, peer_identity: self.mark, seals_second: false };
+        let ends = Ends { side: 0, identity: self.mark, seals_second: false };
         let (ring_size, bell_mark) = (ring_size_of(file.get())?, mark(bell.get())?);
         let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(bell.get())?)?;
         Ok(Some(Delivery { lane: Box::new(lane), drop_box: self.mark, bell: bell_mark }))
@@ -89,7 +89,7 @@ impl Collector {
 /// Makes a lane, and puts the dialler's end of it in `drop_box`.
 pub fn deliver(drop_box: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
     let (identity, file) = (mark(drop_box)?, memory_for(ring_size)?);
-    let (ends, [own, bell]) = (Ends { side: 1, identity, peer_identity: identity, seals_second }, net::unix_pair()?);
+    let (ends, [own, bell]) = (Ends { side: 1, identity, seals_second }, net::unix_pair()?);
     let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(own.get())?)?;
     rights::send(drop_box, &[0], [file.get(), bell.get()])?;
     Ok(Delivery { lane: Box::new(lane), drop_box: identity, bell: mark(bell.get())? })

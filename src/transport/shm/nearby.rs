@@ -3,15 +3,13 @@
 use std::net::SocketAddr;
 
 use super::drop_box::{self, Collector, REFUSED, try_step};
-use crate::lane::shm::{self, Ends};
 use crate::rules::Role;
 use crate::sys::fd::Fd;
-use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, net, process, rights};
+use crate::sys::{Errno, Result, net, rights};
 use crate::transport::{Endpoints, Order, Outcome, Rendezvous, Transport};
 use crate::wire::Reason;
-use crate::wire::shm::{DROP_BOX_FOLLOWS, rendezvous_name};
+use crate::wire::shm::rendezvous_name;
 
 pub struct Shm;
 
@@ -30,50 +28,29 @@ impl Transport for Shm {
         let budget = order.settings.shared_memory;
         Ok(match order.endpoints.role {
             Role::Client => Box::new(Listener { name, budget, listener: None, caller: None }),
-            Role::Server => Box::new(Dialler { name, budget, ring_size: order.settings.ring_size, call: None }),
+            Role::Server => Box::new(Dialler { name, budget, ring_size: order.settings.ring_size, collector: None }),
         })
     }
-}
-
-/// The lane with a peer that knows no drop box.
-fn lane_between_users(file: Fd, ring_size: usize, budget: usize, side: usize, line: PrivateFd) -> Result<Outcome> {
-    let peer: libc::ucred = net::option(line.get(), libc::SOL_SOCKET, libc::SO_PEERCRED)?;
-    let ends =
-        Ends { side, identity: process::effective_uid().into(), peer_identity: peer.uid.into(), seals_second: false };
-    Ok(Outcome::Found(Box::new(shm::Shm::new(file, ring_size, budget, ends, line)?)))
 }
 
 struct Dialler {
     name: String,
     budget: usize,
     ring_size: usize,
-    call: Option<Call>,
-}
-
-struct Call {
-    line: PrivateFd,
-    file: PrivateFd,
-    collector: Collector,
+    collector: Option<Collector>,
 }
 
 impl Dialler {
+    /// Sends the ring size that it wants, with its drop box.
     fn dial(&mut self) -> Result<Outcome> {
-        let Some(call) = self.call.take() else {
-            let (line, file) = (net::dial(&self.name)?, drop_box::memory_for(self.ring_size)?);
-            rights::send(line.get(), &[DROP_BOX_FOLLOWS], [file.get()])?;
-            self.call = Some(Call { collector: Collector::send_box(line.get(), &[0])?, line, file });
+        let Some(collector) = &self.collector else {
+            let line = net::dial(&self.name)?;
+            self.collector = Some(Collector::send_box(line.get(), &(self.ring_size as u32).to_le_bytes())?);
             return Ok(Outcome::Waiting);
         };
-        match call.collector.collect(self.budget) {
-            Err(Errno::AGAIN) => {
-                self.call = Some(call);
-                Ok(Outcome::Waiting)
-            }
-            Err(error) => Err(error),
-            Ok(Some(delivery)) => Ok(Outcome::Found(delivery.lane)),
-            Ok(None) if !poll::now(call.line.get(), Events::RDHUP).is_empty() => Err(REFUSED),
-            // The listener has taken the box for a ring of its bell.
-            Ok(None) => lane_between_users(call.file.get(), self.ring_size, self.budget, 0, call.line),
+        match collector.collect(self.budget) {
+            Err(Errno::AGAIN) => Ok(Outcome::Waiting),
+            collected => Ok(Outcome::Found(collected?.ok_or(REFUSED)?.lane)),
         }
     }
 }
@@ -84,7 +61,7 @@ impl Rendezvous for Dialler {
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
-        [self.call.as_ref().map(|call| call.collector.fd()), None]
+        [self.collector.as_ref().map(Collector::fd), None]
     }
 }
 
@@ -92,8 +69,7 @@ struct Listener {
     name: String,
     budget: usize,
     listener: Option<PrivateFd>,
-    /// With the ring size that it wants, once that is known.
-    caller: Option<(PrivateFd, Option<usize>)>,
+    caller: Option<PrivateFd>,
 }
 
 impl Listener {
@@ -102,25 +78,14 @@ impl Listener {
             Some(listener) => listener,
             None => self.listener.insert(net::listen(&self.name, 1)?),
         };
-        let (line, ring_size) = match &mut self.caller {
+        let line = match &self.caller {
             Some(caller) => caller,
-            None => self.caller.insert((net::accept(listener.get())?, None)),
+            None => self.caller.insert(net::accept(listener.get())?),
         };
-        loop {
-            let mut byte = [0];
-            let [passed] = rights::receive(line.get(), &mut byte)?.ok_or(REFUSED)?;
-            if let Some(ring_size) = *ring_size {
-                let delivery = drop_box::deliver(passed.get(), ring_size, self.budget, false);
-                // The line ends before the box, or the dialler would take this end for one that knows no box.
-                self.caller = None;
-                return Ok(Outcome::Found(delivery?.lane));
-            }
-            let size = *ring_size.insert(drop_box::ring_size_of(passed.get())?);
-            if byte != [DROP_BOX_FOLLOWS] {
-                let (line, _) = self.caller.take().ok_or(REFUSED)?;
-                return lane_between_users(passed.get(), size, self.budget, 1, line);
-            }
-        }
+        let mut ring_size = [0; 4];
+        let [passed] = rights::receive(line.get(), &mut ring_size)?.ok_or(REFUSED)?;
+        let delivery = drop_box::deliver(passed.get(), u32::from_le_bytes(ring_size) as usize, self.budget, false)?;
+        Ok(Outcome::Found(delivery.lane))
     }
 }
 
@@ -133,6 +98,6 @@ impl Rendezvous for Listener {
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
-        [self.caller.as_ref().map(|caller| &caller.0).or(self.listener.as_ref()).map(PrivateFd::get), None]
+        [self.caller.as_ref().or(self.listener.as_ref()).map(PrivateFd::get), None]
     }
 }
