@@ -17,7 +17,7 @@ use sidelane_core::sys::Result;
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::wire::Status;
-use sidelane_core::wire::rdma::{Capabilities, Credit, Message, Remote, Turn};
+use sidelane_core::wire::rdma::{Capabilities, Immediate, Message, Remote, Turn};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
 const GRANT: Grant = Grant {
@@ -57,15 +57,12 @@ enum Move {
     FillTarget,
     Decline(u8),
     Withdraw,
-    RawMessage {
+    Raw {
         bytes: [u8; Message::LEN],
-        len: u8,
-        immediate: u32,
-    },
-    RawWrite {
         len: u32,
         immediate: u32,
     },
+    Repeat,
     Acknowledge,
     Unexpected,
     Fail,
@@ -136,23 +133,20 @@ impl Scripted {
     }
 
     /// A card completes only a receive that has been posted.
-    fn deliver(&self, mut completion: Completion, bytes: [u8; Message::LEN]) {
+    fn deliver(&self, len: u32, immediate: Immediate, bytes: [u8; Message::LEN]) {
         let mut state = self.state();
         if let Some((slot, is_landing)) = state.receives.pop_front() {
-            if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion {
-                *immediate = state.turn.stamp(*immediate);
+            if !is_landing {
+                // SAFETY: the lane has posted the slot, and the device is not dropped yet.
+                unsafe { (slot as *mut [u8; Message::LEN]).write(bytes) };
             }
-            if is_landing {
-                return state.completions.push_back(completion);
-            }
-            // SAFETY: the lane has posted the slot, and the device is not dropped yet.
-            unsafe { (slot as *mut [u8; Message::LEN]).write(bytes) };
-            state.completions.push_back(completion);
+            let immediate = Some(state.turn.stamp(immediate));
+            state.completions.push_back(Completion::Arrived { len, immediate });
         }
     }
 
     fn send(&self, message: Message) {
-        self.deliver(Completion::Received { len: Message::LEN as u32, immediate: 0 }, message.encode());
+        self.deliver(Message::LEN as u32, Immediate { is_send: true, ..Immediate::default() }, message.encode());
     }
 }
 
@@ -299,8 +293,8 @@ impl Peer for Scripted {
         const NOTHING: [u8; Message::LEN] = [0; Message::LEN];
         match action {
             Move::Write { len, bytes, receives } => {
-                let immediate = Credit { bytes: bytes.into(), receives: receives.into() }.encode();
-                self.deliver(Completion::Written { len: len.into(), immediate }, NOTHING);
+                let credit = Immediate { bytes: bytes.into(), is_send: false, receives: receives.into() };
+                self.deliver(len.into(), credit, NOTHING);
             }
             Move::Offer { id, len } => self.send(Message::Offer { id: id.into(), len: len.into() }),
             Move::Target { id, len } => {
@@ -314,10 +308,9 @@ impl Peer for Scripted {
                     let state = self.state();
                     (state.receives.iter().position(|receive| receive.1), state.last_target)
                 };
-                let empty = Completion::Written { len: 0, immediate: 0 };
-                (0..ahead.unwrap_or(0)).for_each(|_| self.deliver(empty, NOTHING));
+                (0..ahead.unwrap_or(0)).for_each(|_| self.deliver(0, Immediate::default(), NOTHING));
                 let len = len.map_or(whole, u32::from);
-                self.deliver(if len == 0 { empty } else { Completion::Received { len, immediate: 0 } }, NOTHING);
+                self.deliver(len, Immediate { is_send: len != 0, ..Immediate::default() }, NOTHING);
             }
             Move::Filled(len) => self.send(Message::Filled { len: len.into() }),
             Move::FillTarget => {
@@ -326,16 +319,18 @@ impl Peer for Scripted {
             }
             Move::Decline(id) => self.send(Message::Decline { id: id.into() }),
             Move::Withdraw => self.send(Message::Withdraw),
-            Move::RawMessage { bytes, len, immediate } => {
-                self.deliver(Completion::Received { len: len.into(), immediate }, bytes)
+            Move::Raw { bytes, len, immediate } => self.deliver(len, Immediate::decode(immediate), bytes),
+            Move::Repeat => {
+                let state = &mut *self.state();
+                let last = state.completions.back().filter(|last| matches!(last, Completion::Arrived { .. })).copied();
+                state.completions.extend(last.filter(|_| state.receives.pop_front().is_some()));
             }
-            Move::RawWrite { len, immediate } => self.deliver(Completion::Written { len, immediate }, NOTHING),
             Move::Acknowledge => {
                 let state = &mut *self.state();
                 state.completions.extend(state.signalled.drain(..).map(|id| Completion::Sent { id }));
             }
-            Move::Unexpected => self.state().completions.push_back(Completion::Bare),
-            Move::Fail => self.state().completions.push_back(Completion::Failed),
+            Move::Unexpected => self.state().completions.push_back(Completion::Arrived { len: 0, immediate: None }),
+            Move::Fail => self.state().completions.push_back(Completion::Failed { is_flush: false }),
         }
     }
 }

@@ -10,7 +10,7 @@ use sidelane_core::device::Fabric;
 use sidelane_core::lane::{Kind, Lane, Traits, WakeFor, rdma, shm};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::wire::rdma::{Credit, Hello, Message};
+use sidelane_core::wire::rdma::{Hello, Immediate, Message};
 use sidelane_core::wire::{Flags, Record, Status, is_ring_size};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
@@ -85,8 +85,8 @@ impl Peer for Scripted {
                 }
             }
             Move::Credit(bits) => {
-                let credit = Credit::decode(bits);
-                assert_eq!(credit.encode(), bits);
+                let credit = Immediate::decode(bits);
+                assert_eq!(credit.encode(), bits << 2 >> 2);
                 let freed = state.held.min(credit.bytes as usize);
                 state.held -= freed;
                 state.peer_consumed += freed as u64;

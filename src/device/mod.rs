@@ -92,23 +92,15 @@ pub struct WorkRequest {
     pub is_read: bool,
 }
 
+/// It has no opcode, since some providers report writes as sends, and others sends as writes.
 #[derive(Clone, Copy, Debug)]
 pub enum Completion {
     /// All requests up to this one are done.
-    Sent {
-        id: u64,
-    },
-    Written {
-        len: u32,
-        immediate: u32,
-    },
-    Received {
-        len: u32,
-        immediate: u32,
-    },
-    /// A send arrived without immediate data.
-    Bare,
-    Failed,
+    Sent { id: u64 },
+    /// One of the peer's requests has used up a receive.
+    Arrived { len: u32, immediate: Option<u32> },
+    /// A flush only follows from an earlier failure, or from the end of the connection.
+    Failed { is_flush: bool },
 }
 
 /// Registered memory. Dropping it revokes the peer's access.

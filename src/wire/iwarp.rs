@@ -88,7 +88,7 @@ impl Datagram {
 pub struct Envelope {
     /// What the immediate data would have been.
     pub immediate: U32,
-    /// The length of the write before it, or one of the two marks.
+    /// The length of the request, with [`Envelope::ENCLOSED`] unless it has gone as a write before this.
     pub content: U32,
     pub body: [u8; 64],
 }
@@ -98,10 +98,13 @@ impl Envelope {
     pub const HEAD: usize = std::mem::offset_of!(Self, body);
     /// What a device must be able to send inline.
     pub const LEAST_INLINE: usize = Self::HEAD + Message::LEN;
-    /// The body is a [`Message`].
-    pub const MESSAGE: u32 = u32::MAX;
-    /// The body is the ring's next bytes. The other bits count them.
-    pub const PAYLOAD: u32 = 1 << 31;
+    pub const ENCLOSED: u32 = 1 << 31;
+
+    /// The request's length, and those of its bytes that are in the body. `None` if they cannot be.
+    pub fn open(&self) -> Option<(u32, &[u8])> {
+        let len = self.content.get() & !Self::ENCLOSED;
+        Some((len, self.body.get(..if self.content == len { 0 } else { len as usize })?))
+    }
 }
 
 #[cfg(test)]

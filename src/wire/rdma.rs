@@ -99,22 +99,27 @@ impl Hello {
     }
 }
 
-/// What the sender has freed since its last message. It rides on every message as the immediate data.
+/// The immediate data of a request, but for its [`Turn`]. The counts are credit: what the sender has freed since its last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Credit {
-    /// Bits 0..24: bytes that its program has taken from its ring.
+pub struct Immediate {
+    /// Bits 0..23: bytes that its program has taken from its ring.
     pub bytes: u32,
-    /// Bits 24..32: receives that it has posted again.
+    /// Bit 23: whether the request is a send, and not a write.
+    pub is_send: bool,
+    /// Bits 24..30: receives that it has posted again.
     pub receives: u32,
 }
 
-impl Credit {
+impl Immediate {
+    pub const MOST_RECEIVES: u32 = 63;
+    const SEND: u32 = 1 << 23;
+
     pub fn encode(self) -> u32 {
-        self.bytes | self.receives << 24
+        self.bytes | if self.is_send { Self::SEND } else { 0 } | self.receives << 24
     }
 
     pub fn decode(bits: u32) -> Self {
-        Self { bytes: bits & 0xff_ffff, receives: bits >> 24 }
+        Self { bytes: bits % Self::SEND, is_send: bits & Self::SEND != 0, receives: bits >> 24 & Self::MOST_RECEIVES }
     }
 }
 
@@ -125,22 +130,19 @@ impl Credit {
 pub struct Turn(u32);
 
 impl Turn {
-    /// What is left of [`Credit::receives`].
-    pub const MOST_RECEIVES: u32 = 63;
     const STEP: u32 = 1 << 30;
 
     /// Adds this turn to the immediate data, and moves on to the next.
-    pub fn stamp(&mut self, immediate: u32) -> u32 {
+    pub fn stamp(&mut self, immediate: Immediate) -> u32 {
         let next = Self(self.0.wrapping_add(Self::STEP));
-        immediate | std::mem::replace(self, next).0
+        immediate.encode() | std::mem::replace(self, next).0
     }
 
-    /// Gives the immediate data without its turn, and moves on, if it is this turn.
-    pub fn accept(&mut self, immediate: u32) -> Option<u32> {
-        let bare = immediate % Self::STEP;
-        (immediate - bare == self.0).then(|| {
-            self.stamp(bare);
-            bare
+    /// Gives the immediate data, and moves on, if it is this turn.
+    pub fn accept(&mut self, bits: u32) -> Option<Immediate> {
+        (bits - bits % Self::STEP == self.0).then(|| {
+            self.0 = self.0.wrapping_add(Self::STEP);
+            Immediate::decode(bits)
         })
     }
 }

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::rdma::{Capabilities, Credit, Hello, Message, RECEIVES, Remote};
+use super::rdma::{Capabilities, Hello, Immediate, Message, Remote, Turn};
 use super::*;
 
 fn reason() -> impl Strategy<Value = Reason> {
@@ -90,9 +90,16 @@ proptest! {
     }
 
     #[test]
-    fn credit_holds_the_largest_ring_and_every_receive(bytes in 0..=2u32 << 20, receives in 0..=RECEIVES) {
-        let credit = Credit { bytes, receives };
-        prop_assert_eq!(Credit::decode(credit.encode()), credit);
+    fn immediate_data_holds_the_largest_ring_and_counts_only_once(
+        bytes in 0..=2u32 << 20,
+        is_send: bool,
+        receives in 0..=Immediate::MOST_RECEIVES,
+    ) {
+        let (immediate, mut sender, mut receiver) = (Immediate { bytes, is_send, receives }, Turn::default(), Turn::default());
+        for _ in 0..5 {
+            let bits = sender.stamp(immediate);
+            prop_assert_eq!([receiver.accept(bits), receiver.accept(bits)], [Some(immediate), None]);
+        }
     }
 }
 

@@ -35,6 +35,8 @@ struct profile {
   bool ignores_inline;
   bool advertises_windows, allocates_windows, has_bind_bug;
   bool enters_kernel_to_post;
+  // The opcode that it reports for every arrival with immediate data, or zero for the true one.
+  int opcode_with_immediate;
   // A send request takes this many pinned bytes beside its inline data, and a completion that many.
   uint32_t request_bytes, completion_bytes;
 };

@@ -1,5 +1,6 @@
 // The limits and refusals of each family of cards, from the source of its provider and its driver.
 // The sizes of queue entries are mlx5's own, and rough guesses for the others.
+#include <infiniband/verbs.h>
 #include <string.h>
 
 #include "fabric.h"
@@ -7,6 +8,7 @@
 #define MLX5                                                                                                          \
   .vendor = 0x02c9, .most_inline = 828, .is_infiniband = true, .advertises_windows = true, .allocates_windows = true, \
   .request_bytes = 196, .completion_bytes = 64
+#define IRDMA .vendor = 0x8086, .most_inline = 101, .request_bytes = 32, .completion_bytes = 32
 
 static const struct profile profiles[] = {
     {"mlx5", MLX5, .release = 44},
@@ -15,8 +17,11 @@ static const struct profile profiles[] = {
     {"mlx4", .vendor = 0x02c9, .most_inline = 1024, .release = 44, .is_infiniband = true, .advertises_windows = true,
      .allocates_windows = true, .request_bytes = 48, .completion_bytes = 64},
     // From release 64 its provider allocates windows that the card does not have.
-    {"irdma", .vendor = 0x8086, .most_inline = 101, .release = 64, .allocates_windows = true, .request_bytes = 32,
-     .completion_bytes = 32},
+    {"irdma", IRDMA, .release = 64, .allocates_windows = true},
+    // Releases 44 to 51, as in Debian 12, report a write with immediate data as a send.
+    {"irdma_44", IRDMA, .release = 44, .opcode_with_immediate = IBV_WC_RECV},
+    // Releases 37 to 43, as in Ubuntu 22.04, report a send with immediate data as a write.
+    {"irdma_39", IRDMA, .release = 39, .opcode_with_immediate = IBV_WC_RECV_RDMA_WITH_IMM},
     {"bnxt_re", .vendor = 0x14e4, .most_inline = 96, .release = 44, .advertises_windows = true, .request_bytes = 32,
      .completion_bytes = 32},
     // Its queues are the driver's memory, and so are not charged to the process.

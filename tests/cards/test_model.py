@@ -1,5 +1,6 @@
 """The model card does what a real provider does, and each profile has its card's ways."""
 
+import re
 import subprocess
 
 import pytest
@@ -34,6 +35,12 @@ def test_a_verbs_program_gives_the_same_results_on_the_model_as_on_soft_roce(bed
 )
 def test_a_profile_without_sound_windows_shows_their_use(profile, complaint):
     assert complaint in check_verbs(profile).stderr
+
+
+@pytest.mark.parametrize(("profile", "opcodes"), [("irdma", {128, 129}), ("irdma_44", {128}), ("irdma_39", {129})])
+def test_old_releases_of_irdma_give_sends_and_writes_one_opcode(profile, opcodes):
+    found = re.findall(r"opcode (\d+), \d+ bytes, immediate 7", check_verbs(profile).stdout)
+    assert set(map(int, found)) == opcodes
 
 
 def test_hfi1_accepts_inline_data_and_then_wants_a_key_for_it():

@@ -10,7 +10,7 @@
 enum { SIZE = 64 * KIB, RECEIVES = 128, DIALS = 500 };
 enum { STATUS = 1, OFFER, TARGET, FILLED };
 enum { PAUSED = 1, DRAINED = 2, SEALED = 4, LIVE = 8 };
-enum { WIRE_VERSION = 2, TURN_SHIFT = 30 };
+enum { WIRE_VERSION = 2, IS_SEND = 1 << 23, TURN_SHIFT = 30 };
 
 struct remote {
   uint64_t address;
@@ -120,7 +120,7 @@ static enum ibv_wc_status perform(struct lane *lane, enum ibv_wr_opcode opcode, 
   struct ibv_send_wr *refused, request = {.sg_list = &piece, .num_sge = 1, .opcode = opcode,
                                           .send_flags = IBV_SEND_SIGNALED, .wr.rdma = {remote.address, remote.key}};
   if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
-    request.imm_data = htonl(lane->turn++ << TURN_SHIFT);
+    request.imm_data = htonl(lane->turn++ << TURN_SHIFT | (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0));
   ZERO(ibv_post_send(lane->pair, &request, &refused));
   return next_completion(lane->pair->send_cq).status;
 }
@@ -131,7 +131,7 @@ static void tell(struct lane *lane, struct message message) {
 }
 
 static void await_cue(struct lane *lane) {
-  for (struct ibv_wc got = {0}; got.opcode != IBV_WC_RECV_RDMA_WITH_IMM || got.byte_len == 0;)
+  for (struct ibv_wc got = {0}; ntohl(got.imm_data) & IS_SEND || got.byte_len == 0;)
     EXPECT((got = next_completion(lane->pair->recv_cq)).status == IBV_WC_SUCCESS);
 }
 
@@ -159,7 +159,7 @@ static struct remote write_honestly(struct lane *lane) {
     struct ibv_wc got = next_completion(lane->pair->recv_cq);
     EXPECT(got.status == IBV_WC_SUCCESS);
     struct message message = lane->memory.inbox[got.wr_id];
-    if (got.opcode != IBV_WC_RECV || message.kind == STATUS) continue;
+    if (!(ntohl(got.imm_data) & IS_SEND) || message.kind == STATUS) continue;
     EXPECT(message.kind == TARGET && message.target.size == SIZE);
     EXPECT(!perform(lane, IBV_WR_RDMA_WRITE, lane->memory.bytes, message.target));
     return message.target;

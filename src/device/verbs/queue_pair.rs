@@ -11,8 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_sys::{
     ibv_access_flags, ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_init_attr, ibv_qp_state,
-    ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_flags, ibv_wc_opcode, ibv_wc_status,
-    ibv_wr_opcode,
+    ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_flags, ibv_wc_status, ibv_wr_opcode,
 };
 
 use super::cm::CmId;
@@ -29,6 +28,8 @@ use crate::sys::{Errno, Result, fd, process};
 const LONGEST_ACK_TIMEOUT: u8 = 17;
 /// Soft-RoCE has no flow control, and loses packets in any burst. A dead link shows in half a second; 10 gives false failures.
 const SOFTWARE_ACK_TIMEOUT: u8 = 14;
+/// The id of every receive. Requests count theirs up from zero.
+const RECEIVE: u64 = u64::MAX;
 
 pub struct QueuePair {
     qp: *mut ibv_qp,
@@ -244,7 +245,7 @@ impl QueuePair {
         for ((range, lkey), place) in buffers.zip(&mut chain) {
             let piece = ibv_sge { addr: range.start as u64, length: range.len() as u32, lkey };
             let (work, piece) =
-                place.write((ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: null_mut(), num_sge: 1 }, piece));
+                place.write((ibv_recv_wr { wr_id: RECEIVE, next: null_mut(), sg_list: null_mut(), num_sge: 1 }, piece));
             work.sg_list = piece;
             let work = std::ptr::from_mut(work);
             // SAFETY: both point into the chain, or to its head.
@@ -263,7 +264,7 @@ impl QueuePair {
         // SAFETY: the queue is live, and the batch has room.
         let count = unsafe { rdma_sys::ibv_poll_cq(self.cq, BATCH as i32, batch.as_mut_ptr().cast()) };
         (0..if count < 0 { 1 } else { count as usize }).map(move |index| match count {
-            ..0 => Completion::Failed,
+            ..0 => Completion::Failed { is_flush: false },
             // SAFETY: the call filled `count` entries.
             _ => decode(unsafe { batch[index].assume_init_ref() }),
         })
@@ -294,12 +295,13 @@ impl QueuePair {
 fn decode(done: &ibv_wc) -> Completion {
     // SAFETY: both members of the union are 32-bit integers.
     let (len, immediate) = (done.byte_len, u32::from_be(unsafe { done.imm_data_invalidated_rkey_union.imm_data }));
-    match done.opcode {
-        _ if done.status != ibv_wc_status::IBV_WC_SUCCESS => Completion::Failed,
-        opcode if opcode & ibv_wc_opcode::IBV_WC_RECV == 0 => Completion::Sent { id: done.wr_id },
-        _ if done.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Completion::Bare,
-        ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => Completion::Written { len, immediate },
-        _ => Completion::Received { len, immediate },
+    let has_immediate = done.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+    match done.status {
+        ibv_wc_status::IBV_WC_SUCCESS if done.wr_id == RECEIVE => {
+            Completion::Arrived { len, immediate: has_immediate.then_some(immediate) }
+        }
+        ibv_wc_status::IBV_WC_SUCCESS => Completion::Sent { id: done.wr_id },
+        status => Completion::Failed { is_flush: status == ibv_wc_status::IBV_WC_WR_FLUSH_ERR },
     }
 }
 

@@ -173,63 +173,72 @@ impl<D: Device> Rdma<D> {
         }
     }
 
-    fn complete(&mut self, mut completion: Completion) -> Result<(), Violation> {
-        if self.is_plain() && !self.fault.contains(Flags::BROKEN) {
-            let Some(usual) = self.interpret(completion)? else { return Ok(()) };
-            completion = usual;
-        }
-        if let Completion::Written { immediate, .. } | Completion::Received { immediate, .. } = &mut completion {
-            let Some(bare) = self.peer_turn.accept(*immediate) else {
-                self.replace_slot();
-                return self.zcopy.incoming.next_landing().map_or(Ok(()), |_| Err(Violation::BadFill));
-            };
-            *immediate = bare;
-        }
-        let is_landing = self.zcopy.incoming.next_landing() == Some(self.receives.completed);
+    fn complete(&mut self, completion: Completion) -> Result<(), Violation> {
         match completion {
             _ if self.fault.contains(Flags::BROKEN) => {}
+            Completion::Sent { id: plain::UNCONFIRMED } => {}
             Completion::Sent { id } => {
+                self.silent_since = None;
                 if let Some(posted) = self.requests.complete(id) {
                     self.zcopy.costs.note_round_trip(self.kit.device.now().since(posted));
                 }
             }
-            Completion::Written { len, immediate } => {
-                if len != 0 {
-                    self.unanswered_writes = 0;
-                    self.note_ring_write();
-                }
-                self.take_receive(immediate, is_landing)?;
-                if is_landing {
-                    self.handle_void_landing();
-                }
-                if self.available() + len as usize > self.traits.capacity {
-                    return Err(Violation::RingOverrun);
-                }
-                self.arrived += u64::from(len);
+            Completion::Arrived { len, immediate } => {
+                let (len, bits) = match (immediate, self.is_plain()) {
+                    (Some(bits), false) => (len, bits),
+                    (None, true) => self.open_envelope()?,
+                    _ => return Err(Violation::BadMessage),
+                };
+                self.handle_arrival(len, bits)?;
             }
-            Completion::Received { len, immediate } if is_landing => {
-                self.take_receive(immediate, true)?;
-                self.handle_filled(len, true)?;
+            Completion::Failed { .. } => self.fault |= Flags::DOWN,
+        }
+        Ok(())
+    }
+
+    /// `bits` are the request's immediate data.
+    fn handle_arrival(&mut self, len: u32, bits: u32) -> Result<(), Violation> {
+        let Some(immediate) = self.peer_turn.accept(bits) else {
+            self.replace_slot();
+            return self.zcopy.incoming.next_landing().map_or(Ok(()), |_| Err(Violation::BadFill));
+        };
+        let is_landing = self.zcopy.incoming.next_landing() == Some(self.receives.completed);
+        if !immediate.is_send {
+            if len != 0 {
+                self.unanswered_writes = 0;
+                self.note_ring_write();
             }
-            Completion::Received { len, immediate } => {
-                let bytes = self.kit.memory.message(self.receives.next_slot);
-                self.take_receive(immediate, false)?;
-                match Message::decode(&bytes).filter(|_| len as usize == Message::LEN).ok_or(Violation::BadMessage)? {
-                    Message::Status(status) => {
-                        self.peer_status = Status { flags: self.peer_status.flags | status.flags, ..status }
-                    }
-                    Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len)?,
-                    Message::Filled { len } => self.handle_filled(len, false)?,
-                    Message::Withdraw => self.handle_withdrawal(),
-                    Message::Target { id, buffer } => self.handle_target(id, Destination::Memory(buffer))?,
-                    Message::Landing { id, len, number } => {
-                        self.handle_target(id, Destination::Landing { len, number })?
-                    }
-                    Message::Decline { id } => self.handle_refusal(id),
-                }
+            self.take_receive(immediate, is_landing)?;
+            if is_landing {
+                self.handle_void_landing();
             }
-            Completion::Bare => return Err(Violation::BadMessage),
-            Completion::Failed => self.fault |= Flags::DOWN,
+            if self.available() + len as usize > self.traits.capacity {
+                return Err(Violation::RingOverrun);
+            }
+            self.arrived += u64::from(len);
+            Ok(())
+        } else if is_landing {
+            self.take_receive(immediate, true)?;
+            self.handle_filled(len, true)
+        } else {
+            let bytes = self.kit.memory.message(self.receives.next_slot);
+            self.take_receive(immediate, false)?;
+            let message = Message::decode(&bytes).filter(|_| len as usize == Message::LEN);
+            self.handle_message(message.ok_or(Violation::BadMessage)?)
+        }
+    }
+
+    fn handle_message(&mut self, message: Message) -> Result<(), Violation> {
+        match message {
+            Message::Status(status) => {
+                self.peer_status = Status { flags: self.peer_status.flags | status.flags, ..status }
+            }
+            Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len)?,
+            Message::Filled { len } => self.handle_filled(len, false)?,
+            Message::Withdraw => self.handle_withdrawal(),
+            Message::Target { id, buffer } => self.handle_target(id, Destination::Memory(buffer))?,
+            Message::Landing { id, len, number } => self.handle_target(id, Destination::Landing { len, number })?,
+            Message::Decline { id } => self.handle_refusal(id),
         }
         Ok(())
     }

@@ -13,16 +13,16 @@ use std::time::Duration;
 use zerocopy::FromZeros;
 
 use super::{Rdma, Violation};
-use crate::device::{Completion, Device, LONGEST_CHAIN, WorkRequest};
+use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::wire::Flags;
 use crate::wire::iwarp::Envelope;
-use crate::wire::rdma::Message;
+use crate::wire::rdma::Immediate;
 
 /// A link is dead if the peer's device has answered no read for this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// The id of a request whose completion says nothing of its arrival.
-const UNCONFIRMED: u64 = 0;
+pub(super) const UNCONFIRMED: u64 = 0;
 
 impl<D: Device> Rdma<D> {
     #[inline]
@@ -41,7 +41,7 @@ impl<D: Device> Rdma<D> {
         };
         let room = Envelope::LEN.min(self.kit.device.grant().inline as usize) - Envelope::HEAD;
         for (&request, envelope) in requests.iter().zip(&mut envelopes) {
-            let WorkRequest { start, len, remote, immediate, .. } = request;
+            let WorkRequest { start, len, immediate, .. } = request;
             let is_enclosed = immediate.is_some() && len as usize <= room;
             if len != 0 && !is_enclosed {
                 // siw sends an unsignalled write straight from its pages, even after the queue pair has stopped. By then
@@ -53,11 +53,7 @@ impl<D: Device> Rdma<D> {
                 // SAFETY: the caller's promise, and the body has room.
                 unsafe { std::ptr::copy_nonoverlapping(start as *const u8, envelope.body.as_mut_ptr(), enclosed) };
                 envelope.immediate.set(immediate);
-                envelope.content.set(match remote {
-                    None => Envelope::MESSAGE,
-                    Some(_) if is_enclosed => Envelope::PAYLOAD | len,
-                    Some(_) => len,
-                });
+                envelope.content.set(if is_enclosed { Envelope::ENCLOSED | len } else { len });
                 let (start, len) = (std::ptr::from_mut(envelope) as usize, (Envelope::HEAD + enclosed) as u32);
                 add(WorkRequest { start, len, ..WorkRequest::default() });
             }
@@ -79,29 +75,18 @@ impl<D: Device> Rdma<D> {
         unsafe { self.kit.device.post(&chain[..count]) }
     }
 
-    /// What a device with immediate data would have reported, if anything.
-    pub(super) fn interpret(&mut self, completion: Completion) -> std::result::Result<Option<Completion>, Violation> {
-        match completion {
-            Completion::Sent { id: UNCONFIRMED } => return Ok(None),
-            Completion::Sent { .. } => self.silent_since = None,
-            Completion::Bare => return self.open_envelope().map(Some),
-            Completion::Written { .. } | Completion::Received { .. } => return Err(Violation::BadMessage),
-            Completion::Failed => {}
+    /// Puts enclosed payload in the ring. Gives the length and the immediate data that another device would have reported.
+    pub(super) fn open_envelope(&mut self) -> std::result::Result<(u32, u32), Violation> {
+        let envelope = self.kit.memory.envelope(self.receives.next_slot);
+        let (len, enclosed) = envelope.open().ok_or(Violation::BadMessage)?;
+        let bits = envelope.immediate.get();
+        if !Immediate::decode(bits).is_send {
+            if self.available() + enclosed.len() > self.traits.capacity {
+                return Err(Violation::RingOverrun);
+            }
+            self.incoming.put_slice(self.arrived, enclosed);
         }
-        Ok(Some(completion))
-    }
-
-    fn open_envelope(&mut self) -> std::result::Result<Completion, Violation> {
-        let Envelope { immediate, content, body } = self.kit.memory.envelope(self.receives.next_slot);
-        let (immediate, len) = (immediate.get(), content.get() & !Envelope::PAYLOAD);
-        if content == Envelope::MESSAGE {
-            return Ok(Completion::Received { len: Message::LEN as u32, immediate });
-        } else if content != len {
-            let fits = |payload: &&[u8]| self.available() + payload.len() <= self.traits.capacity;
-            let payload = body.get(..len as usize).filter(fits).ok_or(Violation::RingOverrun)?;
-            self.incoming.put_slice(self.arrived, payload);
-        }
-        Ok(Completion::Written { len, immediate })
+        Ok((len, bits))
     }
 
     pub(super) fn time_silence(&mut self) {

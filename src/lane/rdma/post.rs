@@ -13,7 +13,7 @@ use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
-use crate::wire::rdma::{Credit, Message, Turn};
+use crate::wire::rdma::{Immediate, Message};
 
 const MESSAGE_RESERVE: u32 = 2;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
@@ -144,14 +144,15 @@ impl<D: Device> Rdma<D> {
         (bytes && self.credits > MESSAGE_RESERVE) || (self.receives.has_batch() && self.credits > 0)
     }
 
-    /// Spends one credit, and returns the immediate data that pays back ours.
-    fn spend_credit(&mut self) -> Option<u32> {
+    /// Spends one credit on the request, and gives it the immediate data that pays back ours.
+    fn spend_credit(&mut self, request: WorkRequest) -> WorkRequest {
         self.credits -= 1;
         self.credits_spent = self.credits_spent.wrapping_add(1);
         let bytes = (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as u32;
-        let receives = self.receives.untold.min(Turn::MOST_RECEIVES);
+        let receives = self.receives.untold.min(Immediate::MOST_RECEIVES);
         self.receives.untold -= receives;
-        Some(self.own_turn.stamp(Credit { bytes, receives }.encode()))
+        let immediate = Immediate { bytes, is_send: request.remote.is_none(), receives };
+        WorkRequest { immediate: Some(self.own_turn.stamp(immediate)), ..request }
     }
 
     fn write_to_ring(&mut self, count: usize) -> WorkRequest {
@@ -176,8 +177,9 @@ impl<D: Device> Rdma<D> {
             if place == ahead && self.zcopy.outgoing.landings.pop_front().is_some_and(|landing| landing.gets_fill) {
                 fill = self.zcopy.outgoing.fill_request(self.requests.posted + 1, self.kit.device.now());
             }
-            let (request, immediate) = (fill.unwrap_or_else(|| self.write_to_ring(0)), self.spend_credit());
-            *slot = self.requests.number(WorkRequest { immediate, ..request }, fill.is_some());
+            let request = fill.unwrap_or_else(|| self.write_to_ring(0));
+            let request = self.spend_credit(request);
+            *slot = self.requests.number(request, fill.is_some());
         }
         // SAFETY: an offer is withdrawn only once its fills are done.
         if unsafe { self.kit.device.post(&batch[..count]) }.is_err() {
@@ -202,10 +204,10 @@ impl<D: Device> Rdma<D> {
         let gathers = is_burst && self.is_burst_in_flight() && !confirm && self.messages.is_empty();
         while self.posted != self.written && self.credits > reserve && !gathers {
             let write = self.write_to_ring((self.written - self.posted) as usize);
-            let immediate = self.spend_credit();
+            let write = self.spend_credit(write);
             self.unanswered_writes = self.unanswered_writes.saturating_add(1);
             let is_sample = self.requests.timed.is_none() && !self.zcopy.costs.is_round_trip_known();
-            add(self, WorkRequest { immediate, ..write }, is_burst || is_sample);
+            add(self, write, is_burst || is_sample);
             if is_burst {
                 self.requests.burst = self.requests.posted;
             }
@@ -228,12 +230,13 @@ impl<D: Device> Rdma<D> {
                 local_key: self.kit.memory.local_key(),
                 ..WorkRequest::default()
             };
-            let immediate = self.spend_credit();
+            let send = self.spend_credit(send);
             let awaited = matches!(message, Some(Message::Filled { .. } | Message::Status(_)));
-            add(self, WorkRequest { immediate, ..send }, awaited);
+            add(self, send, awaited);
         } else if self.owes_credit() {
-            let (nothing, immediate) = (self.write_to_ring(0), self.spend_credit());
-            add(self, WorkRequest { immediate, ..nothing }, confirm);
+            let nothing = self.write_to_ring(0);
+            let credit = self.spend_credit(nothing);
+            add(self, credit, confirm);
         } else if confirm && self.requests.signalled != self.requests.posted {
             // A write of no bytes and no immediate data needs no credit, and the peer's program never hears of it.
             let nothing = self.write_to_ring(0);

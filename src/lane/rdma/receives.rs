@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::{PAYLOAD_RESERVE, Rdma, Violation};
 use crate::device::{Device, Grant};
 use crate::wire::Flags;
-use crate::wire::rdma::{Capabilities, Credit, OFFERS, Turn};
+use crate::wire::rdma::{Capabilities, Immediate, OFFERS};
 
 /// The slots behind a landing. With them the sender can go on, and close, though this process has stopped.
 const SLOTS_BEHIND: u32 = PAYLOAD_RESERVE + 4;
@@ -60,7 +60,7 @@ impl<D: Device> Rdma<D> {
     pub(super) fn can_post_landing(&self) -> bool {
         let (grant, receives) = (self.kit.device.grant(), &self.receives);
         receives.posted.wrapping_sub(receives.completed) + 1 + SLOTS_BEHIND <= grant.receives + grant.extra_receives
-            && receives.untold + 1 + SLOTS_BEHIND <= Turn::MOST_RECEIVES
+            && receives.untold + 1 + SLOTS_BEHIND <= Immediate::MOST_RECEIVES
             && self.would_send_at_once()
     }
 
@@ -115,7 +115,7 @@ impl<D: Device> Rdma<D> {
     }
 
     /// Counts a completed receive, posts what is now lacking, and takes the credit that came with it.
-    pub(super) fn take_receive(&mut self, immediate: u32, is_landing: bool) -> Result<(), Violation> {
+    pub(super) fn take_receive(&mut self, credit: Immediate, is_landing: bool) -> Result<(), Violation> {
         self.receives.completed = self.receives.completed.wrapping_add(1);
         if !is_landing {
             self.pass_slot();
@@ -124,7 +124,7 @@ impl<D: Device> Rdma<D> {
             self.post_slot();
             self.count_posted(1);
         }
-        let (credit, grant) = (Credit::decode(immediate), self.kit.device.grant());
+        let grant = self.kit.device.grant();
         let (peer_consumed, credits) = (self.peer_consumed + u64::from(credit.bytes), self.credits + credit.receives);
         let has_landings = self.peer.capabilities.contains(Capabilities::OPENS_LANDINGS);
         let most_credits = grant.receives + if has_landings { ROOM_FOR_LANDINGS } else { 0 };

@@ -72,8 +72,9 @@ impl Wire {
     pub fn corrupt(&mut self, side: usize) {
         match self.medium {
             Medium::Shm => self.ports[side].shm.fault |= Flags::BROKEN,
-            Medium::Rdma if self.is_plain => self.ports[side].complete(Completion::Received { len: 0, immediate: 0 }),
-            Medium::Rdma => self.ports[side].complete(Completion::Bare),
+            Medium::Rdma => {
+                self.ports[side].complete(Completion::Arrived { len: 0, immediate: self.is_plain.then_some(0) })
+            }
         }
     }
 }

@@ -124,7 +124,7 @@ impl Port {
     /// The receives that are flushed ring the bell.
     pub fn fail(&mut self) {
         self.pair.has_failed = true;
-        self.complete(Completion::Failed);
+        self.complete(Completion::Failed { is_flush: true });
     }
 
     /// Takes a request from the peer.
@@ -150,11 +150,8 @@ impl Port {
         };
         // SAFETY: the lane has registered the memory, and so promised that it is writable.
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), start as *mut u8, bytes.len()) };
-        match (request.remote, request.immediate) {
-            (Some(_), Some(immediate)) => self.complete(Completion::Written { len, immediate }),
-            (None, Some(immediate)) => self.complete(Completion::Received { len, immediate }),
-            (None, None) => self.complete(Completion::Bare),
-            (Some(_), None) => {}
+        if takes_receive {
+            self.complete(Completion::Arrived { len, immediate: request.immediate });
         }
     }
 }

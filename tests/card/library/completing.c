@@ -113,6 +113,11 @@ static bool take_send(struct pair *pair, struct ibv_wc *completion, uint64_t *cl
   return false;
 }
 
+static enum ibv_wc_opcode opcode_of(const struct arrival *arrival) {
+  if (arrival->has_immediate && fabric->profile.opcode_with_immediate) return fabric->profile.opcode_with_immediate;
+  return arrival->is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM;
+}
+
 static bool take_receive(struct pair *pair, struct ibv_wc *completion, uint64_t *clock) {
   struct life *life = &pair->life;
   struct wire *wire = life->incoming;
@@ -128,7 +133,7 @@ static bool take_receive(struct pair *pair, struct ibv_wc *completion, uint64_t 
     enum ibv_wc_status status = arrival->status;
     if ((is_taken = arrival->takes_receive))
       *completion = (struct ibv_wc){.status = status,
-                                    .opcode = arrival->is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                                    .opcode = opcode_of(arrival),
                                     .byte_len = arrival->size,
                                     .imm_data = arrival->immediate,
                                     .wc_flags = arrival->has_immediate ? IBV_WC_WITH_IMM : 0};
