@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use crate::sys::clock::Instant;
+
 const UNKNOWN: u64 = u64::MAX;
 /// Until a round trip has been timed this often, the figure says more of the set-up than of the network.
 const ENOUGH_SAMPLES: u32 = 8;
@@ -14,6 +16,11 @@ const ENOUGH_SAMPLES: u32 = 8;
 const USUAL_REFUSALS: u32 = 4;
 /// This many are more than one whole search meets.
 const LASTING_REFUSALS: u32 = 40;
+/// After its nth failure a path rests for n² - 1 times this. Each lane that dies stalls its connection.
+const REST_UNIT: Duration = Duration::from_millis(30);
+const LONGEST_REST: Duration = Duration::from_secs(600);
+/// A path that has been in use for this long with no failure starts afresh.
+const PROBATION: Duration = Duration::from_secs(60);
 /// How many peers are remembered that no search or lane has to do with.
 const MOST_IDLE: usize = 1024;
 
@@ -25,6 +32,9 @@ pub struct Link {
     has_answered: AtomicBool,
     /// The dials that have found nobody, since the last that found someone.
     refusals: AtomicU32,
+    /// How many lanes have failed one after another, and when the last did.
+    failures: AtomicU32,
+    last_failure: AtomicU64,
 }
 
 impl Default for Link {
@@ -35,6 +45,8 @@ impl Default for Link {
             nanoseconds_per_kib: UNKNOWN.into(),
             has_answered: false.into(),
             refusals: 0.into(),
+            failures: 0.into(),
+            last_failure: 0.into(),
         }
     }
 }
@@ -77,6 +89,20 @@ impl Link {
 
     pub fn note_rate(&self, nanoseconds_per_kib: u64) {
         lower(&self.nanoseconds_per_kib, nanoseconds_per_kib);
+    }
+
+    /// The path has failed a lane that was begun at `since`. Lanes that fail together count once.
+    pub fn note_failure(&self, since: Instant, now: Instant) {
+        let is_fresh = now > self.rests_until() + PROBATION;
+        if self.last_failure.fetch_update(Relaxed, Relaxed, |last| (last <= since.0).then_some(now.0)).is_ok() {
+            self.failures.store(if is_fresh { 1 } else { self.failures.load(Relaxed).saturating_add(1) }, Relaxed);
+        }
+    }
+
+    /// No lane should be tried before this.
+    pub fn rests_until(&self) -> Instant {
+        let units = self.failures.load(Relaxed).saturating_pow(2).saturating_sub(1);
+        Instant(self.last_failure.load(Relaxed)) + (REST_UNIT * units).min(LONGEST_REST)
     }
 
     pub fn note_answer(&self) {
@@ -144,6 +170,24 @@ mod tests {
         (0..10_000).for_each(|peer| drop(links.between(address(0), address(peer))));
         assert!(links.known.len() <= MOST_IDLE + 1);
         assert!(Arc::ptr_eq(&in_use, &links.between(address(1), address(1))));
+    }
+
+    /// Fails a lane as soon as the path may be tried, and gives the rest that follows.
+    fn fail(link: &Link, after: Duration) -> Duration {
+        let since = link.rests_until() + after;
+        let now = since + Duration::from_millis(500);
+        link.note_failure(since, now);
+        link.note_failure(since, now + Duration::from_millis(1));
+        link.rests_until().since(now)
+    }
+
+    #[test]
+    fn a_path_rests_longer_after_each_failure_and_starts_afresh_after_a_good_spell() {
+        let link = Link::default();
+        let rests: Vec<_> = (0..200).map(|_| fail(&link, Duration::ZERO)).collect();
+        assert_eq!(rests[..3], [0, 90, 240].map(Duration::from_millis));
+        assert!(rests.is_sorted() && rests[199] == LONGEST_REST);
+        assert_eq!(fail(&link, PROBATION), Duration::ZERO);
     }
 
     #[test]

@@ -271,6 +271,7 @@ impl Peer for Scripted {
         self.state().has_windows = variant.is_multiple_of(2);
         let options = Options {
             locked_memory: 1 << 30,
+            mtu: 5,
             spin: Duration::ZERO,
             is_threshold_fixed: true,
             smallest_target: 16,
@@ -279,7 +280,7 @@ impl Peer for Scripted {
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
         let mut capabilities = Capabilities::TAKES_OFFERS;
         capabilities.set(Capabilities::OPENS_LANDINGS, variant & 2 != 0);
-        let peer = Introduction { ring, number: 2, capabilities };
+        let peer = Introduction { ring, number: 2, capabilities, mtu: 5 };
         let shape = Shape { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
         let kit = Kit::new(Parts::new(Card(self.clone()), shape, options.locked_memory).unwrap(), drop);
         Unconnected::new(kit, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
@@ -330,7 +331,7 @@ impl Peer for Scripted {
                 state.completions.extend(state.signalled.drain(..).map(|id| Completion::Sent { id }));
             }
             Move::Unexpected => self.state().completions.push_back(Completion::Arrived { len: 0, immediate: None }),
-            Move::Fail => self.state().completions.push_back(Completion::Failed { is_flush: false }),
+            Move::Fail => self.state().completions.push_back(Completion::Failed),
         }
     }
 }

@@ -36,6 +36,9 @@ impl Connection {
         use Reason::*;
         let (setup, text) = (setup::get(), |text: &str| Some(text.to_owned()));
         let folder = || setup.settings.shared_dir.path().map(|folder| folder.display().to_string());
+        if let Some((_, detail)) = self.journal.explanation.as_deref().filter(|explanation| explanation.0 == reason) {
+            return text(detail);
+        }
         match reason {
             ShortLived | NotDrained | HalfClosed | Unproven | LinkDown | PeerLeft | BadPeer | Idle | Unused => None,
             Stalled => Some(format!("stall-time is {}", Time(self.stream.stall_time()))),
@@ -53,6 +56,11 @@ impl Connection {
             NoSharedDir => folder().map(|folder| folder + " does not exist").or_else(|| text("shared-dir is off")),
             _ => setup.detail(reason, self.endpoints()?),
         }
+    }
+
+    /// The detail holds until the connection gets a lane.
+    pub fn explain(&mut self, reason: Reason, detail: String) {
+        self.journal.explanation = Some(Box::new((reason, detail)));
     }
 
     /// Keeps the limit that is behind the stream's reason, before the process meets another.

@@ -17,6 +17,8 @@ use crate::wire::Reason;
 pub(super) struct Journal {
     pub tapped: Tapped,
     pub shortage: Option<Shortage>,
+    /// The detail that a search has given for its reason.
+    pub explanation: Option<Box<(Reason, String)>>,
     /// When this process got the connection.
     since: Instant,
     /// What the process's totals have of it.

@@ -105,6 +105,7 @@ impl Connection {
         match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
             Ok(lane) => {
                 self.eager_peer().into_iter().for_each(Peer::note_answer);
+                self.journal.explanation = None;
                 self.engage_share();
                 self.stream.handle_lane(&mut self.tcp, lane);
             }

@@ -10,6 +10,7 @@ use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
+use crate::wire::rdma::PROOF_RECEIVES;
 
 /// The most completions in one [`Device::poll`].
 pub const BATCH: usize = 8;
@@ -53,6 +54,18 @@ pub struct Grant {
     pub inline: u32,
     /// Whether a processor does the device's work, as for Soft-RoCE. Each request is then dear, and may be repeated.
     pub is_software: bool,
+}
+
+impl Grant {
+    /// The places in the send queue.
+    pub fn send_depth(self) -> u32 {
+        self.sends * self.fabric.places_per_request()
+    }
+
+    /// The places in the receive queue.
+    pub fn receive_depth(self) -> u32 {
+        PROOF_RECEIVES + self.receives + self.extra_receives
+    }
 }
 
 /// What the device may do with registered memory. It may always read it.
@@ -99,8 +112,8 @@ pub enum Completion {
     Sent { id: u64 },
     /// One of the peer's requests has used up a receive.
     Arrived { len: u32, immediate: Option<u32> },
-    /// A flush only follows from an earlier failure, or from the end of the connection.
-    Failed { is_flush: bool },
+    /// On iWARP, the peer's hanging up does this too.
+    Failed,
 }
 
 /// Registered memory. Dropping it revokes the peer's access.

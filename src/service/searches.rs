@@ -36,6 +36,7 @@ pub(super) trait Watcher {
 pub(super) struct Wish {
     endpoints: Endpoints,
     type_of_service: u8,
+    is_required: bool,
     transport: Result<&'static dyn Transport, Reason>,
     /// Whether the shared folder is searched beside the chosen transport.
     has_folder: bool,
@@ -48,10 +49,11 @@ impl Wish {
         let (locked, settings) = (handle.lock()?, &setup::get().settings);
         let endpoints = locked.sought_endpoints()?;
         let type_of_service = settings.tos.unwrap_or_else(|| locked.type_of_service(endpoints.peer));
+        let is_required = locked.stream().lacks_required_lane();
         drop(locked);
         let (transport, has_folder) =
             (transport::choose(settings.lane, endpoints.peer), Folder::find(settings).is_some());
-        Some(Self { endpoints, type_of_service, transport, has_folder, delay: Duration::ZERO })
+        Some(Self { endpoints, type_of_service, is_required, transport, has_folder, delay: Duration::ZERO })
     }
 
     /// The same wish of the shared folder, if there is one.
@@ -68,6 +70,10 @@ impl Wish {
 impl Holder for Handle {
     fn lend(&self, work: &mut dyn FnMut(Fd)) {
         self.lock().into_iter().for_each(|locked| work(locked.socket()));
+    }
+
+    fn explain(&self, reason: Reason, detail: String) {
+        self.update(|connection| connection.explain(reason, detail));
     }
 }
 
@@ -201,10 +207,10 @@ impl Searches {
         let index = handle.index();
         let is_open = self.open.get(&index).is_some_and(|seeker| seeker.handle.is_current());
         match wish {
-            Some(wish @ Wish { endpoints, type_of_service, delay, .. }) if !is_open => {
+            Some(wish @ Wish { endpoints, type_of_service, is_required, delay, .. }) if !is_open => {
                 let (link, stock) = (self.links.between(endpoints.local.ip(), endpoints.peer.ip()), self.stock.clone());
                 let (settings, holder) = (setup::get().settings.clone(), Some(Arc::new(handle) as _));
-                let order = Order { endpoints, settings, type_of_service, link, stock, holder };
+                let order = Order { endpoints, settings, type_of_service, is_required, link, stock, holder };
                 let (watched, pause) = ([None; 2], FIRST_PAUSE);
                 let seeker = Seeker {
                     handle,

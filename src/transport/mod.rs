@@ -42,6 +42,8 @@ pub struct Order {
     pub endpoints: Endpoints,
     pub settings: Settings,
     pub type_of_service: u8,
+    /// Whether the connection fails without a lane.
+    pub is_required: bool,
     pub link: Arc<Link>,
     pub stock: Arc<Stock>,
     pub holder: Option<Arc<dyn Holder>>,
@@ -50,7 +52,23 @@ pub struct Order {
 impl Order {
     /// For a lane that belongs to no connection, and has nothing in common with any other.
     pub fn new(endpoints: Endpoints, settings: Settings) -> Self {
-        Self { endpoints, settings, type_of_service: 0, link: Arc::default(), stock: Arc::default(), holder: None }
+        Self {
+            endpoints,
+            settings,
+            type_of_service: 0,
+            is_required: false,
+            link: Arc::default(),
+            stock: Arc::default(),
+            holder: None,
+        }
+    }
+
+    /// Ends the search, and leaves the connection a detail for the reason.
+    fn refuse(&self, reason: Reason, detail: String) -> Outcome {
+        if let Some(holder) = &self.holder {
+            holder.explain(reason, detail);
+        }
+        Outcome::Failed(reason)
     }
 }
 
@@ -58,6 +76,8 @@ impl Order {
 pub trait Holder: Send + Sync {
     /// Calls `work` with the socket, unless it is gone. The program cannot close it meanwhile.
     fn lend(&self, work: &mut dyn FnMut(Fd));
+    /// Gives the detail for a reason that the search is about to end with.
+    fn explain(&self, reason: Reason, detail: String);
 }
 
 pub trait Transport: Sync {

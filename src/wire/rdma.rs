@@ -8,6 +8,9 @@ use super::{Flags, Reason, Status, VERSION, is_ring_size};
 /// Receives that each end keeps posted. Every message uses one up.
 pub const RECEIVES: u32 = 128;
 
+/// The most receives that a new lane's proof uses up, in front of the lane's.
+pub const PROOF_RECEIVES: u32 = 5;
+
 /// The most offers that an end has open at once.
 pub const OFFERS: usize = 4;
 

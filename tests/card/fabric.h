@@ -69,8 +69,14 @@ struct bell {
   _Atomic uint64_t due;
 };
 
+// What CARD_FAULT can make the card or its path do. tests/card/run describes each.
+#define FAULTS(X) X(inline) X(chain) X(immediate) X(sends) X(writes) X(windows) X(narrow)
+#define AS_FAULT(name) FAULT_##name,
+enum fault { NO_FAULT, FAULTS(AS_FAULT) };
+
 struct fabric {
   struct profile profile;
+  enum fault fault;
   bool moves_large_payloads, has_old_kernel;
   atomic_bool is_cut, is_stalled;
   atomic_int route_failures;

@@ -150,9 +150,19 @@ static int serve(int listener, int signals, pid_t command) {
 
 static int option(const char *name) { return atoi(getenv(name) ?: "0"); }
 
+#define AS_TEXT(name) #name,
+
+static enum fault find_fault(const char *name) {
+  static const char *names[] = {"", FAULTS(AS_TEXT)};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+    if (strcmp(names[i], name) == 0) return i;
+  errx(2, "no fault '%s'", name);
+}
+
 static int run(const struct profile *profile, char **command) {
   if (!(fabric = map_file(folder, "fabric", sizeof *fabric, O_CREAT | O_EXCL))) err(1, "%s", folder);
   fabric->profile = *profile;
+  fabric->fault = find_fault(getenv("CARD_FAULT") ?: "");
   fabric->moves_large_payloads = !option("CARD_SKIP_LARGE");
   fabric->has_old_kernel = option("CARD_OLD_KERNEL");
   fabric->route_failures = option("CARD_ROUTE_FAILURES");
@@ -181,7 +191,6 @@ static int run(const struct profile *profile, char **command) {
 }
 
 static int print_counts(void) {
-#define AS_TEXT(name) #name,
   static const char *names[] = {COUNTS(AS_TEXT)};
   for (size_t kind = 0; kind < KINDS_OF_COUNT; kind++) {
     uint64_t sum = 0;

@@ -23,8 +23,8 @@ HEAL = "tc filter del dev eth0 ingress pref 3"
 ADD_DEVICE = "[ -e /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0; chmod 666 /dev/infiniband/*"
 
 
-def start_stream(bed: Bed) -> tuple[Process, Process]:
-    return start_talk(bed, STREAM, STREAM)
+def start_stream(bed: Bed, env: dict[str, str] | None = None) -> tuple[Process, Process]:
+    return start_talk(bed, STREAM, STREAM, env=env)
 
 
 def await_stream_on_tcp(bed: Bed) -> None:

@@ -7,10 +7,10 @@
 
 #define ZERO(call) ((call) ? err(1, "%s", #call) : (void)0)
 
-enum { SIZE = 64 * KIB, RECEIVES = 128, DIALS = 500 };
+enum { SIZE = 64 * KIB, RECEIVES = 128, DIALS = 500, FILL = 256, FILL_AT = 4352 };
 enum { STATUS = 1, OFFER, TARGET, FILLED };
 enum { PAUSED = 1, DRAINED = 2, SEALED = 4, LIVE = 8 };
-enum { WIRE_VERSION = 2, IS_SEND = 1 << 23, TURN_SHIFT = 30 };
+enum { WIRE_VERSION = 2, OPENS_LANDINGS = 2, IS_SEND = 1 << 23, TURN_SHIFT = 30 };
 
 struct remote {
   uint64_t address;
@@ -42,9 +42,14 @@ struct lane {
   struct ibv_mr *region;
   struct remote peer_ring;
   uint32_t peer_pair, turn;
+  bool is_proven, peer_opens_landings;
   struct {
     char ring[SIZE], bytes[SIZE];
-    struct message outbox, inbox[RECEIVES];
+    struct message outbox;
+    union {
+      struct message message;
+      char room[FILL];
+    } inbox[RECEIVES];
   } memory;
 };
 
@@ -57,7 +62,9 @@ static bool next_event_is(struct lane *lane, enum rdma_cm_event_type wanted) {
   ZERO(rdma_get_cm_event(lane->id->channel, &event));
   bool is_wanted = event->event == wanted;
   if (event->event == RDMA_CM_EVENT_CONNECT_RESPONSE) {
-    lane->peer_ring = ((const struct hello *)event->param.conn.private_data)->ring;
+    const struct hello *hello = event->param.conn.private_data;
+    lane->peer_ring = hello->ring;
+    lane->peer_opens_landings = hello->capabilities & OPENS_LANDINGS;
     lane->peer_pair = event->param.conn.qp_num;
   }
   ZERO(rdma_ack_cm_event(event));
@@ -88,7 +95,7 @@ static bool dial_lane(struct lane *lane, struct sockaddr *client) {
   int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   EXPECT(lane->region = ibv_reg_mr(lane->id->pd, &lane->memory, sizeof lane->memory, access));
   for (size_t slot = 0; slot < RECEIVES; slot++) {
-    struct ibv_sge piece = {(uintptr_t)&lane->memory.inbox[slot], sizeof(struct message), lane->region->lkey};
+    struct ibv_sge piece = {(uintptr_t)&lane->memory.inbox[slot], FILL, lane->region->lkey};
     struct ibv_recv_wr receive = {.wr_id = slot, .sg_list = &piece, .num_sge = 1}, *refused;
     ZERO(ibv_post_recv(lane->pair, &receive, &refused));
   }
@@ -119,8 +126,9 @@ static enum ibv_wc_status perform(struct lane *lane, enum ibv_wr_opcode opcode, 
   struct ibv_sge piece = {(uintptr_t)bytes, remote.size, lane->region->lkey};
   struct ibv_send_wr *refused, request = {.sg_list = &piece, .num_sge = 1, .opcode = opcode,
                                           .send_flags = IBV_SEND_SIGNALED, .wr.rdma = {remote.address, remote.key}};
+  uint32_t immediate = (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0) | (lane->is_proven ? 0 : remote.size);
   if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
-    request.imm_data = htonl(lane->turn++ << TURN_SHIFT | (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0));
+    request.imm_data = htonl(lane->turn++ << TURN_SHIFT | immediate);
   ZERO(ibv_post_send(lane->pair, &request, &refused));
   return next_completion(lane->pair->send_cq).status;
 }
@@ -128,6 +136,33 @@ static enum ibv_wc_status perform(struct lane *lane, enum ibv_wr_opcode opcode, 
 static void tell(struct lane *lane, struct message message) {
   lane->memory.outbox = message;
   EXPECT(!perform(lane, IBV_WR_SEND_WITH_IMM, &lane->memory.outbox, (struct remote){.size = sizeof message}));
+}
+
+// Gives the client's next message of this kind.
+static struct message await_message(struct lane *lane, uint8_t kind) {
+  for (;;) {
+    struct ibv_wc got = next_completion(lane->pair->recv_cq);
+    EXPECT(got.status == IBV_WC_SUCCESS);
+    struct message message = lane->memory.inbox[got.wr_id].message;
+    if (!(ntohl(got.imm_data) & IS_SEND) || got.byte_len != sizeof message || message.kind == STATUS) continue;
+    EXPECT(message.kind == kind);
+    return message;
+  }
+}
+
+// Sends what the client checks of a new lane, and checks nothing itself.
+static void prove(struct lane *lane) {
+  char *pattern = lane->memory.bytes;
+  for (size_t i = 0; i < FILL_AT + FILL; i++) pattern[i] = i % 251 + 1;
+  struct remote ring = lane->peer_ring;
+  for (int i = 0; i < 3; i++)
+    EXPECT(!perform(lane, IBV_WR_RDMA_WRITE_WITH_IMM, pattern + i, (struct remote){ring.address + i, ring.key, 1}));
+  struct remote fill = {ring.address + FILL_AT, ring.key, FILL};
+  if (lane->peer_opens_landings) EXPECT(!perform(lane, IBV_WR_SEND_WITH_IMM, pattern, fill));
+  else EXPECT(!perform(lane, IBV_WR_RDMA_WRITE, pattern + FILL_AT, fill));
+  tell(lane, (struct message){.kind = FILLED, .count = FILL});
+  await_message(lane, FILLED);
+  lane->is_proven = true;
 }
 
 static void await_cue(struct lane *lane) {
@@ -142,6 +177,7 @@ static struct lane *accept_lane(int tcp_listener) {
   int tcp = CHECK(accept(tcp_listener, &client, &(socklen_t){sizeof client}));
   // The client listens only from its first send on.
   for (int dials = 0; !dial_lane(lane, &client); usleep(20000)) EXPECT(++dials < DIALS);
+  prove(lane);
   tell(lane, (struct message){.kind = STATUS, .word = PAUSED | DRAINED});
   EXPECT(recv(tcp, &seal, sizeof seal, MSG_WAITALL) == sizeof seal);
   seal = (struct seal){.kind = 1, .identity = lane->pair->qp_num};
@@ -155,15 +191,9 @@ static struct lane *accept_lane(int tcp_listener) {
 static struct remote write_honestly(struct lane *lane) {
   tell(lane, (struct message){.kind = OFFER, .word = 1, .count = SIZE});
   fill(lane->memory.bytes, SIZE, 0);
-  for (;;) {
-    struct ibv_wc got = next_completion(lane->pair->recv_cq);
-    EXPECT(got.status == IBV_WC_SUCCESS);
-    struct message message = lane->memory.inbox[got.wr_id];
-    if (!(ntohl(got.imm_data) & IS_SEND) || message.kind == STATUS) continue;
-    EXPECT(message.kind == TARGET && message.target.size == SIZE);
-    EXPECT(!perform(lane, IBV_WR_RDMA_WRITE, lane->memory.bytes, message.target));
-    return message.target;
-  }
+  struct remote target = await_message(lane, TARGET).target;
+  EXPECT(target.size == SIZE && !perform(lane, IBV_WR_RDMA_WRITE, lane->memory.bytes, target));
+  return target;
 }
 
 // The cue shows that the client's call has returned.

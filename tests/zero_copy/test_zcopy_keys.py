@@ -3,14 +3,12 @@
 import pytest
 
 from harness import KIB, Mode
-from harness.lending import without_windows, zcopy_bytes
+from harness.lending import SMALL_LANES, without_windows, zcopy_bytes
 
 # The mock needs immediate data. paths/test_iwarp.py checks the keys on iWARP.
 pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards(but="iwarp")]
 
 SIZE = 64 * KIB
-# Under this limit a card's lane has no room for landings, and so gives its peer keys.
-SMALL_LANES = f"prlimit --memlock={640 * KIB}"
 
 
 def survive(bed, misuse, connections, env=None):

@@ -53,7 +53,7 @@ impl QueuePair {
             grant.extra_receives = 0;
         }
         let places = grant.fabric.places_per_request();
-        let (sends, receives) = (grant.sends * places, grant.receives + grant.extra_receives);
+        let (sends, receives) = (grant.send_depth(), grant.receive_depth());
         let mut pair =
             Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
@@ -153,9 +153,8 @@ impl QueuePair {
     /// Forgets its peer, its requests and their completions.
     pub fn reset(&self) -> Result<()> {
         self.force(ibv_qp_state::IBV_QPS_RESET)?;
-        let Grant { sends, receives, extra_receives, .. } = self.grant;
         // A queue that has overrun reports a failure for ever.
-        let is_empty = (0..=sends + receives + extra_receives).any(|_| self.poll().len() == 0);
+        let is_empty = (0..=self.grant.send_depth() + self.grant.receive_depth()).any(|_| self.poll().len() == 0);
         self.drain_bell();
         if is_empty { Ok(()) } else { Err(Errno(libc::EIO)) }
     }
@@ -264,7 +263,7 @@ impl QueuePair {
         // SAFETY: the queue is live, and the batch has room.
         let count = unsafe { rdma_sys::ibv_poll_cq(self.cq, BATCH as i32, batch.as_mut_ptr().cast()) };
         (0..if count < 0 { 1 } else { count as usize }).map(move |index| match count {
-            ..0 => Completion::Failed { is_flush: false },
+            ..0 => Completion::Failed,
             // SAFETY: the call filled `count` entries.
             _ => decode(unsafe { batch[index].assume_init_ref() }),
         })
@@ -301,7 +300,7 @@ fn decode(done: &ibv_wc) -> Completion {
             Completion::Arrived { len, immediate: has_immediate.then_some(immediate) }
         }
         ibv_wc_status::IBV_WC_SUCCESS => Completion::Sent { id: done.wr_id },
-        status => Completion::Failed { is_flush: status == ibv_wc_status::IBV_WC_WR_FLUSH_ERR },
+        _ => Completion::Failed,
     }
 }
 

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::ROOM_FOR_LANDINGS;
+use super::receives::suits_landings;
 use super::shape::{Shape, slot_len};
 use crate::device::{Access, Device, Region};
 use crate::lane::budget::{Charge, PINNED};
@@ -51,7 +52,8 @@ impl<D: Device> Memory<D> {
         // SAFETY: the mapping outlives the regions, and is reached only through raw pointers.
         let register = |range, access| unsafe { device.register(range, access) };
         let incoming = register(start..middle, if sink.is_empty() { Access::RemoteWrite } else { Access::Remote })?;
-        let local = register(middle..end, Access::LocalWrite)?;
+        // The proof binds a window there, where the lane would bind any.
+        let local = register(middle..end, if suits_landings(grant) { Access::LocalWrite } else { Access::Windows })?;
         let sink = if sink.is_empty() { None } else { Some((register(end..end + 1, Access::RemoteWrite)?, end)) };
         Ok(Self { incoming, sink, local, mapping, ring_size, receives, staged, slot_len, pin })
     }
@@ -85,6 +87,10 @@ impl<D: Device> Memory<D> {
     /// The incoming ring, as the peer names it.
     pub fn remote(&self) -> Remote {
         Remote { address: self.mapping.at(0) as u64, key: self.incoming.keys().remote, len: self.ring_size as u32 }
+    }
+
+    pub fn local(&self) -> &D::Region {
+        &self.local
     }
 
     pub fn local_key(&self) -> u32 {

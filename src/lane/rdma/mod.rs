@@ -8,6 +8,7 @@ mod kit;
 mod memory;
 mod plain;
 mod post;
+mod proof;
 mod receives;
 mod setup;
 mod shape;
@@ -18,6 +19,7 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 
 pub use kit::{Kit, Parts};
+pub use proof::{Flaw, Proof};
 pub use receives::ROOM_FOR_LANDINGS;
 pub use setup::{Introduction, Options, Unconnected};
 pub use shape::{Allowance, Shape};
@@ -74,6 +76,8 @@ struct Rdma<D: Device> {
     peer: Introduction,
     traits: Traits,
     options: Options,
+    /// When it was made.
+    since: Instant,
 
     /// How much of the ring this end fills.
     window: usize,
@@ -158,11 +162,7 @@ impl<D: Device> Rdma<D> {
         loop {
             let batch = self.kit.device.poll();
             let count = batch.len();
-            for completion in batch {
-                if self.complete(completion).is_err() {
-                    self.fault |= Flags::BROKEN;
-                }
-            }
+            batch.for_each(|completion| self.take_completion(completion));
             any |= count != 0;
             if count < BATCH {
                 break;
@@ -171,6 +171,22 @@ impl<D: Device> Rdma<D> {
         if any {
             self.transmit(false);
         }
+    }
+
+    #[inline]
+    fn take_completion(&mut self, completion: Completion) {
+        if self.complete(completion).is_err() {
+            self.fault |= Flags::BROKEN;
+        }
+    }
+
+    /// The path has lost or refused a request.
+    #[cold]
+    fn fail_path(&mut self) {
+        if self.fault.is_empty() {
+            self.zcopy.costs.link().note_failure(self.since, self.kit.device.now());
+        }
+        self.fault |= Flags::DOWN;
     }
 
     fn complete(&mut self, completion: Completion) -> Result<(), Violation> {
@@ -191,7 +207,8 @@ impl<D: Device> Rdma<D> {
                 };
                 self.handle_arrival(len, bits)?;
             }
-            Completion::Failed { .. } => self.fault |= Flags::DOWN,
+            Completion::Failed if self.is_plain() => self.fault |= Flags::DOWN,
+            Completion::Failed => self.fail_path(),
         }
         Ok(())
     }

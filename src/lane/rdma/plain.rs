@@ -12,67 +12,77 @@ use std::time::Duration;
 
 use zerocopy::FromZeros;
 
-use super::{Rdma, Violation};
+use super::{Parts, Rdma, Violation};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
-use crate::wire::Flags;
 use crate::wire::iwarp::Envelope;
-use crate::wire::rdma::Immediate;
+use crate::wire::rdma::{Immediate, Remote};
 
 /// A link is dead if the peer's device has answered no read for this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// The id of a request whose completion says nothing of its arrival.
 pub(super) const UNCONFIRMED: u64 = 0;
 
+/// Posts up to [`super::post::BATCH`] of the lane's requests, on any device. `peers` is the peer's ring.
+///
+/// # Safety
+/// As for [`Device::post`].
+#[inline]
+pub(super) unsafe fn post<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
+    let is_plain = kit.device.grant().fabric.is_plain();
+    // SAFETY: the caller's promise.
+    unsafe { if is_plain { post_plainly(kit, peers, requests) } else { kit.device.post(requests) } }
+}
+
+/// # Safety
+/// As for [`Device::post`].
+unsafe fn post_plainly<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
+    let mut envelopes = <[Envelope; super::post::BATCH]>::new_zeroed();
+    let (mut chain, mut count) = ([WorkRequest::default(); LONGEST_CHAIN], 0);
+    let mut add = |request| {
+        chain[count] = request;
+        count += 1;
+    };
+    let room = Envelope::LEN.min(kit.device.grant().inline as usize) - Envelope::HEAD;
+    for (&request, envelope) in requests.iter().zip(&mut envelopes) {
+        let WorkRequest { start, len, immediate, .. } = request;
+        let is_enclosed = immediate.is_some() && len as usize <= room;
+        if len != 0 && !is_enclosed {
+            // siw sends an unsignalled write straight from its pages, even after the queue pair has stopped. By then
+            // the program may have changed its buffer.
+            add(WorkRequest { id: UNCONFIRMED, is_signalled: immediate.is_none(), immediate: None, ..request });
+        }
+        if let Some(immediate) = immediate {
+            let enclosed = if is_enclosed { len as usize } else { 0 };
+            // SAFETY: the caller's promise, and the body has room.
+            unsafe { std::ptr::copy_nonoverlapping(start as *const u8, envelope.body.as_mut_ptr(), enclosed) };
+            envelope.immediate.set(immediate);
+            envelope.content.set(if is_enclosed { Envelope::ENCLOSED | len } else { len });
+            let (start, len) = (std::ptr::from_mut(envelope) as usize, (Envelope::HEAD + enclosed) as u32);
+            add(WorkRequest { start, len, ..WorkRequest::default() });
+        }
+        if request.is_signalled {
+            // siw can end the connection over a read of no bytes, if it is sending when that comes.
+            let (start, local_key) = kit.memory.sink();
+            add(WorkRequest {
+                start,
+                len: 1,
+                local_key,
+                remote: Some((peers.address, peers.key)),
+                immediate: None,
+                is_read: true,
+                ..request
+            });
+        }
+    }
+    // SAFETY: the caller's promise, and envelopes go inline.
+    unsafe { kit.device.post(&chain[..count]) }
+}
+
 impl<D: Device> Rdma<D> {
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
         self.traits.kind.fails_silently
-    }
-
-    /// # Safety
-    /// As for [`Device::post`].
-    pub(super) unsafe fn post_plainly(&self, requests: &[WorkRequest]) -> Result<()> {
-        let mut envelopes = <[Envelope; super::post::BATCH]>::new_zeroed();
-        let (mut chain, mut count) = ([WorkRequest::default(); LONGEST_CHAIN], 0);
-        let mut add = |request| {
-            chain[count] = request;
-            count += 1;
-        };
-        let room = Envelope::LEN.min(self.kit.device.grant().inline as usize) - Envelope::HEAD;
-        for (&request, envelope) in requests.iter().zip(&mut envelopes) {
-            let WorkRequest { start, len, immediate, .. } = request;
-            let is_enclosed = immediate.is_some() && len as usize <= room;
-            if len != 0 && !is_enclosed {
-                // siw sends an unsignalled write straight from its pages, even after the queue pair has stopped. By then
-                // the program may have changed its buffer.
-                add(WorkRequest { id: UNCONFIRMED, is_signalled: immediate.is_none(), immediate: None, ..request });
-            }
-            if let Some(immediate) = immediate {
-                let enclosed = if is_enclosed { len as usize } else { 0 };
-                // SAFETY: the caller's promise, and the body has room.
-                unsafe { std::ptr::copy_nonoverlapping(start as *const u8, envelope.body.as_mut_ptr(), enclosed) };
-                envelope.immediate.set(immediate);
-                envelope.content.set(if is_enclosed { Envelope::ENCLOSED | len } else { len });
-                let (start, len) = (std::ptr::from_mut(envelope) as usize, (Envelope::HEAD + enclosed) as u32);
-                add(WorkRequest { start, len, ..WorkRequest::default() });
-            }
-            if request.is_signalled {
-                // siw can end the connection over a read of no bytes, if it is sending when that comes.
-                let ((start, local_key), peers) = (self.kit.memory.sink(), self.peer.ring);
-                add(WorkRequest {
-                    start,
-                    len: 1,
-                    local_key,
-                    remote: Some((peers.address, peers.key)),
-                    immediate: None,
-                    is_read: true,
-                    ..request
-                });
-            }
-        }
-        // SAFETY: the caller's promise, and envelopes go inline.
-        unsafe { self.kit.device.post(&chain[..count]) }
     }
 
     /// Puts enclosed payload in the ring. Gives the length and the immediate data that another device would have reported.
@@ -104,7 +114,7 @@ impl<D: Device> Rdma<D> {
         }
         if is_overdue(self) && !self.requests.are_done() && self.fault.is_empty() {
             self.kit.device.stop();
-            self.fault |= Flags::DOWN;
+            self.fail_path();
         }
     }
 }

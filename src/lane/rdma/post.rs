@@ -8,7 +8,7 @@
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
 use super::zcopy::Landing;
-use super::{PAYLOAD_RESERVE, Rdma, SHORT};
+use super::{PAYLOAD_RESERVE, Rdma, SHORT, plain};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
@@ -247,17 +247,9 @@ impl<D: Device> Rdma<D> {
         }
         // SAFETY: the ring is registered for as long as the queue pair exists, an offer is withdrawn only once its
         // writes are done, and a message is inline or in a slot.
-        if count != 0 && unsafe { self.post(&batch[..count]) }.is_err() {
+        if count != 0 && unsafe { plain::post(&self.kit, self.peer.ring, &batch[..count]) }.is_err() {
             self.fault |= Flags::DOWN;
         }
         message.is_some()
-    }
-
-    /// # Safety
-    /// As for [`Device::post`].
-    #[inline]
-    unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { if self.is_plain() { self.post_plainly(requests) } else { self.kit.device.post(requests) } }
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::kit::Kit;
 use super::receives::{Receives, suits_landings};
 use super::zcopy::{self, Transfers};
-use super::{Rdma, kind, post};
-use crate::device::Device;
+use super::{Rdma, kind, post, proof};
+use crate::device::{Device, LONGEST_CHAIN};
 use crate::lane::{Lane, Traits};
 use crate::link::Link;
 use crate::sys::Result;
@@ -21,6 +21,8 @@ use crate::wire::{Flags, Status};
 pub struct Options {
     /// The most that all of the process's lanes may pin.
     pub locked_memory: usize,
+    /// The largest packet that the port takes, as `enum ibv_mtu`.
+    pub mtu: u8,
     pub spin: Duration,
     /// Whether the user has set the zcopy threshold, so that measured costs do not count.
     pub is_threshold_fixed: bool,
@@ -37,19 +39,30 @@ pub struct Introduction {
     /// Its [`Device::number`].
     pub number: u32,
     pub capabilities: Capabilities,
+    /// As [`Options::mtu`].
+    pub mtu: u8,
 }
 
 pub struct Unconnected<D: Device> {
-    kit: Kit<D>,
+    pub(super) kit: Kit<D>,
     options: Options,
 }
 
 impl<D: Device> Unconnected<D> {
-    /// The kit's receive queue must be empty.
+    /// For a lane that a [`super::Proof`] makes. The kit's receive queue must be empty.
+    pub fn for_proof(kit: Kit<D>, options: Options) -> Result<Self> {
+        proof::post_receives(&kit)?;
+        Self::new(kit, options)
+    }
+
+    /// For a lane that [`Unconnected::connect`] makes. The kit's receive queue must be empty.
     pub fn new(kit: Kit<D>, options: Options) -> Result<Self> {
-        for slot in 0..kit.device.grant().receives {
+        let receives = kit.device.grant().receives;
+        for first in (0..receives).step_by(LONGEST_CHAIN) {
             // SAFETY: there is no landing.
-            unsafe { kit.memory.post_receives(&kit.device, None, slot, 1) }?;
+            unsafe {
+                kit.memory.post_receives(&kit.device, None, first, (receives - first).min(LONGEST_CHAIN as u32))
+            }?;
         }
         Ok(Self { kit, options })
     }
@@ -68,11 +81,21 @@ impl<D: Device> Unconnected<D> {
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece && device.takes_buffers());
         capabilities.set(Capabilities::OPENS_LANDINGS, suits_landings(device.grant()));
-        Introduction { ring: memory.remote(), number: device.number(), capabilities }
+        Introduction { ring: memory.remote(), number: device.number(), capabilities, mtu: self.options.mtu }
+    }
+
+    /// The largest packet that both ports take, as `enum ibv_mtu`.
+    pub fn common_mtu(&self, peer: Introduction) -> u8 {
+        self.options.mtu.min(peer.mtu)
+    }
+
+    /// Makes the lane with no proof, for a simulated device.
+    pub fn connect(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Box<dyn Lane> {
+        Box::new(self.into_rdma(peer, link, setup))
     }
 
     /// `setup` is how long connecting took. Both ends post the same number of receives.
-    pub fn connect(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Box<dyn Lane> {
+    pub(super) fn into_rdma(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Rdma<D> {
         let Self { kit, options } = self;
         let (device, memory) = (&kit.device, &kit.memory);
         let capacity = memory.ring_size().min(peer.ring.len as usize);
@@ -80,7 +103,8 @@ impl<D: Device> Unconnected<D> {
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
         let (identity, peer_identity) = (device.number().into(), peer.number.into());
         let kind = kind(device.grant().fabric);
-        Box::new(Rdma {
+        Rdma {
+            since: device.now(),
             credits: device.grant().receives,
             credits_spent: 0,
             receives: Receives::new(device.grant()),
@@ -110,6 +134,6 @@ impl<D: Device> Unconnected<D> {
             fault: Flags::empty(),
             is_armed: false,
             is_stopped: false,
-        })
+        }
     }
 }

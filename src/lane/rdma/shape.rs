@@ -68,8 +68,8 @@ pub struct Shape {
 }
 
 /// No call tells what a card pins for its queues. This is mlx5's, which is the most.
-fn queue_bytes(Grant { fabric, sends, receives, extra_receives, inline, .. }: Grant) -> usize {
-    let (sends, receives) = ((sends * fabric.places_per_request()) as usize, (receives + extra_receives) as usize);
+fn queue_bytes(grant @ Grant { fabric, inline, .. }: Grant) -> usize {
+    let (sends, receives) = (grant.send_depth() as usize, grant.receive_depth() as usize);
     // An iWARP card's requests have a far smaller head.
     let head = if fabric.is_plain() { 36 } else { 196 };
     let sizes = [sends * (head + inline as usize).next_multiple_of(64), receives * 16, (sends + receives + 1) * 64];

@@ -70,6 +70,7 @@ impl Card {
         Options {
             // Runs in other threads draw on the same budget, and must not change this one's course.
             locked_memory: usize::MAX / 2,
+            mtu: 5,
             spin: Duration::ZERO,
             is_threshold_fixed: self.is_threshold_fixed,
             smallest_target: 16,
@@ -126,8 +127,7 @@ impl Simulated {
     }
 
     fn enqueue(&self, id: u64, is_signalled: bool, job: Job) {
-        let Grant { sends, fabric, .. } = self.card.grant;
-        self.with(|port| port.post(id, is_signalled, job, sends * fabric.places_per_request()));
+        self.with(|port| port.post(id, is_signalled, job, self.card.grant.send_depth()));
     }
 }
 

@@ -124,7 +124,7 @@ impl Port {
     /// The receives that are flushed ring the bell.
     pub fn fail(&mut self) {
         self.pair.has_failed = true;
-        self.complete(Completion::Failed { is_flush: true });
+        self.complete(Completion::Failed);
     }
 
     /// Takes a request from the peer.

@@ -3,11 +3,13 @@
 //! Most clients have no Sidelane, and a queue pair is dear. So unless the peer has lately answered, the server first
 //! knocks: it dials with no queue pair, and reads from the rejection whether anyone listens.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::iwarp::Negotiation;
-use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, Port, Verbs};
-use crate::lane::rdma::{Introduction, Unconnected};
+use crate::device::Device;
+use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, Verbs};
+use crate::lane::rdma::{Introduction, Proof, Unconnected};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -23,8 +25,9 @@ enum Stage {
     Accepted { own: Unconnected<Verbs>, peer: Introduction, since: Instant },
     Resolving { id: CmId, knocks: bool },
     Knocking { _id: CmId },
-    Dialled { own: Unconnected<Verbs>, port: Port, since: Instant },
+    Dialled { own: Unconnected<Verbs>, since: Instant },
     Iwarp(Box<Negotiation>),
+    Proving(Box<Proof<Verbs>>),
 }
 
 pub(super) struct Meeting {
@@ -43,6 +46,9 @@ impl Meeting {
 
     fn begin(&mut self, knocks: bool) -> Step {
         let Endpoints { role, mut local, peer } = self.order.endpoints;
+        if Instant::now() < self.order.link.rests_until() && !self.order.is_required {
+            return Err(Outcome::Failed(Reason::LinkDown));
+        }
         if role == Role::Server {
             local.set_port(0);
         }
@@ -63,13 +69,13 @@ impl Meeting {
     fn answer(&self, listener: CmId, id: CmId, greeting: &Greeting) -> Step {
         let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.order.server().ip());
         // A knock is rejected here too.
-        let Some((peer, mtu)) = self.order.introduction_in(greeting).filter(|_| is_from_peer) else {
+        let Some(peer) = self.order.introduction_in(greeting).filter(|_| is_from_peer) else {
             return Ok(Stage::Listening(listener));
         };
         self.order.choose_class(&id)?;
-        let (own, port, hello) = self.order.prepare(id)?;
+        let (own, hello) = self.order.prepare(id)?;
         let since = Instant::now();
-        own.device().activate(port.mtu.min(mtu))?;
+        own.device().activate(own.common_mtu(peer))?;
         own.device().id()?.accept(own.device().queue_pair(), &hello)?;
         Ok(Stage::Accepted { own, peer, since })
     }
@@ -78,7 +84,7 @@ impl Meeting {
         match (stage, event) {
             (Stage::Listening(listener), CmEvent::Request(id, greeting)) => self.answer(listener, id, &greeting),
             (Stage::Accepted { own, peer, since }, CmEvent::Established(_)) => {
-                Err(Outcome::Found(self.order.conclude(own, peer, since)))
+                Ok(Stage::Proving(self.order.prove(own, peer, since)))
             }
             (Stage::Resolving { id, knocks }, CmEvent::AddressResolved) => {
                 Ok(id.resolve_route().map(|()| Stage::Resolving { id, knocks })?)
@@ -87,10 +93,10 @@ impl Meeting {
                 Ok(id.connect(NO_QUEUE_PAIR, &[0]).map(|()| Stage::Knocking { _id: id })?)
             }
             (Stage::Resolving { id, knocks: false }, CmEvent::RouteResolved) => {
-                let (own, port, hello) = self.order.prepare(id)?;
+                let (own, hello) = self.order.prepare(id)?;
                 let since = Instant::now();
                 own.device().id()?.connect(own.device().queue_pair(), &hello)?;
-                Ok(Stage::Dialled { own, port, since })
+                Ok(Stage::Dialled { own, since })
             }
             (Stage::Resolving { .. }, CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
             (Stage::Knocking { .. } | Stage::Dialled { .. }, CmEvent::NoListener) => {
@@ -101,11 +107,11 @@ impl Meeting {
                 drop(knocking);
                 self.begin(false)
             }
-            (Stage::Dialled { own, port, since }, CmEvent::Response(greeting)) => {
-                let (peer, mtu) = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
-                own.device().activate(port.mtu.min(mtu))?;
+            (Stage::Dialled { own, since }, CmEvent::Response(greeting)) => {
+                let peer = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+                own.device().activate(own.common_mtu(peer))?;
                 own.device().id()?.establish()?;
-                Err(Outcome::Found(self.order.conclude(own, peer, since)))
+                Ok(Stage::Proving(self.order.prove(own, peer, since)))
             }
             (Stage::Dialled { own, .. } | Stage::Accepted { own, .. }, CmEvent::Stale) => {
                 own.device().note_staleness();
@@ -121,12 +127,23 @@ impl Meeting {
             stage => stage,
         };
         if let Stage::Iwarp(negotiation) = stage {
-            return negotiation.run(&self.order).map(|going| Stage::Iwarp(Box::new(going)));
+            stage = match negotiation.run(&self.order)? {
+                ControlFlow::Continue(going) => return Ok(Stage::Iwarp(Box::new(going))),
+                ControlFlow::Break(proof) => Stage::Proving(proof),
+            };
         }
-        while let Some(event) = self.channel.as_ref().and_then(EventChannel::next) {
+        loop {
+            if let Stage::Proving(mut proof) = stage {
+                // A flaw explains why the peer has hung up, so it is looked for first.
+                match proof.step() {
+                    Ok(true) => return Err(Outcome::Found(proof.into_lane())),
+                    Ok(false) => stage = Stage::Proving(proof),
+                    Err(flaw) => return Err(self.order.refuse(Reason::LinkDown, format!("a new lane's test: {flaw}"))),
+                }
+            }
+            let Some(event) = self.channel.as_ref().and_then(EventChannel::next) else { return Ok(stage) };
             stage = self.handle(stage, event)?;
         }
-        Ok(stage)
     }
 }
 
@@ -144,6 +161,7 @@ impl Rendezvous for Meeting {
     fn fds(&self) -> [Option<Fd>; 2] {
         match &self.stage {
             Stage::Iwarp(negotiation) => negotiation.fds(),
+            Stage::Proving(proof) => [Some(proof.device().alarm()), Some(proof.device().bell())],
             _ => [self.channel.as_ref().map(|channel| channel.fd()), None],
         }
     }

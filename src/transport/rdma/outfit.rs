@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::device::verbs::{CmId, Greeting, Port, Verbs};
-use crate::lane::Lane;
-use crate::lane::rdma::{Allowance, Introduction, Options, Parts, Shape, Unconnected};
+use crate::lane::rdma::{Allowance, Introduction, Options, Parts, Proof, Shape, Unconnected};
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::shortage::Shortage;
@@ -66,7 +65,7 @@ impl Order {
         Ok((parts, port))
     }
 
-    pub(super) fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, Port, [u8; Hello::LEN]), Errno> {
+    pub(super) fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, [u8; Hello::LEN]), Errno> {
         let Order { link, stock, settings, .. } = self;
         let allowance = Allowance::new(settings.locked_memory);
         let (mut parts, port) = match self.find_parts(&id, allowance) {
@@ -80,27 +79,28 @@ impl Order {
         parts.device.attach(id)?;
         let options = Options {
             locked_memory: allowance.bytes,
+            mtu: port.mtu,
             spin: settings.spin,
             is_threshold_fixed: settings.zcopy_threshold.is_some(),
             smallest_target: 32 << 10,
             largest_piece: (allowance.bytes / 4).clamp(16 << 10, 2 << 20),
         };
-        let own = Unconnected::new(stock.lend(parts, link.clone()), options)?;
-        let Introduction { ring, capabilities, .. } = own.introduction();
-        Ok((own, port, Hello { server_port: self.server().port(), ring, capabilities, mtu: port.mtu }.encode()))
+        let own = Unconnected::for_proof(stock.lend(parts, link.clone()), options)?;
+        let Introduction { ring, capabilities, mtu, .. } = own.introduction();
+        Ok((own, Hello { server_port: self.server().port(), ring, capabilities, mtu }.encode()))
     }
 
-    /// With the peer's MTU. `None` unless the greeting is from Sidelane, and is about this connection.
-    pub(super) fn introduction_in(&self, greeting: &Greeting) -> Option<(Introduction, u8)> {
+    /// `None` unless the greeting is from Sidelane, and is about this connection.
+    pub(super) fn introduction_in(&self, greeting: &Greeting) -> Option<Introduction> {
         let Hello { server_port, ring, capabilities, mtu } = Hello::decode(greeting.data.first_chunk()?)?;
-        let introduction = Introduction { ring, number: greeting.queue_pair, capabilities };
-        (server_port == self.server().port()).then_some((introduction, mtu))
+        let introduction = Introduction { ring, number: greeting.queue_pair, capabilities, mtu };
+        (server_port == self.server().port()).then_some(introduction)
     }
 
     /// `since` is when the connecting began.
-    pub(super) fn conclude(&self, own: Unconnected<Verbs>, peer: Introduction, since: Instant) -> Box<dyn Lane> {
+    pub(super) fn prove(&self, own: Unconnected<Verbs>, peer: Introduction, since: Instant) -> Box<Proof<Verbs>> {
         self.link.note_answer();
         own.device().note_connection();
-        own.connect(peer, self.link.clone(), Instant::now().since(since))
+        Box::new(Proof::new(own, peer, self.link.clone(), since))
     }
 }

@@ -8,6 +8,7 @@
 
 #include "card.h"
 
+enum { PACKET = 4096 };
 static const uint64_t NO_ANSWER_TIME = 3600 * 1000000000ull;
 
 // Each process has a link of its own.
@@ -68,11 +69,17 @@ static enum ibv_wc_status judge(struct pair *pair, const struct ibv_send_wr *req
   return arrival->status = IBV_WC_SUCCESS;
 }
 
+static bool is_garbled(const struct ibv_send_wr *request, const struct arrival *arrival) {
+  bool is_inline = request->send_flags & IBV_SEND_INLINE;
+  return (fabric->fault == FAULT_inline && is_inline) || (fabric->fault == FAULT_sends && arrival->is_send && !is_inline) ||
+         (fabric->fault == FAULT_writes && !arrival->takes_receive);
+}
+
 static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *request, struct ibv_sge piece,
                                    uint64_t time) {
   struct life *life = &pair->life;
   struct wire *wire = life->outgoing;
-  if (!is_reachable(pair)) return IBV_WC_RETRY_EXC_ERR;
+  if (!is_reachable(pair) || (fabric->fault == FAULT_narrow && piece.length >= PACKET)) return IBV_WC_RETRY_EXC_ERR;
   if (life->sent - life->peer_taken == DEEPEST_QUEUE) life->peer_taken = wire->taken;
   if (life->sent - life->peer_taken == DEEPEST_QUEUE)
     return fault(pair->verbs.context, "too many requests wait for the peer to poll"), IBV_WC_GENERAL_ERR;
@@ -81,7 +88,7 @@ static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *
   arrival->address = request->wr.rdma.remote_addr;
   arrival->key = request->wr.rdma.rkey;
   arrival->size = piece.length;
-  arrival->immediate = request->imm_data;
+  arrival->immediate = fabric->fault == FAULT_immediate ? 0 : request->imm_data;
   arrival->status = IBV_WC_SUCCESS;
   arrival->is_send = request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM;
   arrival->has_immediate = request->opcode == IBV_WR_SEND_WITH_IMM || request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
@@ -96,7 +103,9 @@ static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *
   if (is_long && !make_room(life, piece.length))
     return fault(pair->verbs.context, "too many bytes wait for the peer to poll"), IBV_WC_GENERAL_ERR;
   arrival->offset = life->offset;
-  if (arrival->is_moved) load(is_long ? wire->bytes + life->offset : arrival->bytes, &piece);
+  char *bytes = is_long ? wire->bytes + life->offset : arrival->bytes;
+  if (arrival->is_moved) load(bytes, &piece);
+  if (arrival->is_moved && is_garbled(request, arrival)) bytes[piece.length - 1] ^= 1;
   if (is_long) life->offset += piece.length;
   // This is the acknowledgement: a peer that closes its gate gets exactly the requests that the gate has counted.
   if (!atomic_compare_exchange_strong(&wire->gate, &(uint64_t){GATE_OPEN | life->sent},
@@ -108,9 +117,9 @@ static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *
   return status;
 }
 
-static void carry_out(struct pair *pair, const struct ibv_send_wr *request, struct request *done, uint64_t time) {
+static void carry_out(struct pair *pair, const struct ibv_send_wr *request, struct ibv_sge piece, struct request *done,
+                      uint64_t time) {
   struct life *life = &pair->life;
-  struct ibv_sge piece = request->num_sge ? *request->sg_list : (struct ibv_sge){0};
   bool is_inline = request->send_flags & IBV_SEND_INLINE && !fabric->profile.ignores_inline;
   done->time = time;
   if (life->is_doomed) {
@@ -119,6 +128,7 @@ static void carry_out(struct pair *pair, const struct ibv_send_wr *request, stru
     bool binds = request->opcode == IBV_WR_BIND_MW;
     done->opcode = binds ? IBV_WC_BIND_MW : IBV_WC_LOCAL_INV;
     done->status = binds ? bind_window(pair, request) : invalidate_window(pair, request->invalidate_rkey);
+    if (fabric->fault == FAULT_windows) done->status = IBV_WC_MW_BIND_ERR;
     done->time = life->busy_until = MAX(time, life->busy_until) + WINDOW_TIME;
   } else if (piece.length && !is_inline &&
              !key_allows(piece.lkey, pair->verbs.pd->handle, piece.addr, piece.length, 0)) {
@@ -157,13 +167,15 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
   struct pair *pair = (struct pair *)verbs;
   if (fabric->profile.enters_kernel_to_post) syscall(SYS_getppid);
   uint64_t time = now(), first_completion = ARMED, requests = 0;
+  struct ibv_sge piece = {0};
   int error = 0;
   pthread_mutex_lock(&verbs->mutex);
   for (; request && !(error = check(pair, request)); request = request->next, requests++) {
     struct request *done = &pair->requests[pair->life.posted++ % pair->grant.max_send_wr];
     *done = (struct request){.id = request->wr_id,
                              .is_signalled = pair->signals_all || request->send_flags & IBV_SEND_SIGNALED};
-    carry_out(pair, request, done, time);
+    piece = request->num_sge ? *request->sg_list : fabric->fault == FAULT_chain ? piece : (struct ibv_sge){0};
+    carry_out(pair, request, piece, done, time);
     if (done->is_signalled || done->status) first_completion = MIN(first_completion, done->time);
   }
   pthread_mutex_unlock(&verbs->mutex);

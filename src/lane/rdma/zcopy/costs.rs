@@ -29,6 +29,10 @@ impl Costs {
         Self { setup, link, copy: Rate(None), registration: Rate(None) }
     }
 
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
     pub fn round_trip(&self) -> Duration {
         self.link.round_trip()
     }

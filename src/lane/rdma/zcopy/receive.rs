@@ -48,7 +48,7 @@ pub(in crate::lane::rdma) struct Incoming<D: Device> {
     offers: VecDeque<u32>,
     is_declined: bool,
     targets: VecDeque<Target<D>>,
-    spare_windows: Vec<D::Window>,
+    pub spare_windows: Vec<D::Window>,
 }
 
 impl<D: Device> Incoming<D> {

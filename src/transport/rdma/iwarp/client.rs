@@ -1,11 +1,12 @@
 //! The client's half. It speaks only when it is spoken to.
 
 use std::net::SocketAddr;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{PATIENCE, Reservation, Voice, bound, number, with_port};
+use super::{PATIENCE, Reservation, Step, Voice, bound, number, with_port};
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
@@ -14,8 +15,8 @@ use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
 use crate::sys::random;
 use crate::transport::{Order, Outcome};
+use crate::wire::Reason;
 use crate::wire::iwarp::{Datagram, Terms, Word};
-use crate::wire::{Reason, Status};
 
 enum Stage {
     /// A TCP socket tries the port, and sends no byte. A firewall or another service shows here, and not in a dial, which
@@ -62,7 +63,7 @@ impl Client {
         self.call.as_ref().map(|call| call.until)
     }
 
-    pub fn run(mut self, order: &Order) -> Result<Self, Outcome> {
+    pub fn run(mut self, order: &Order) -> Step<Self> {
         self.call.take_if(|call| Instant::now() >= call.until);
         if let Some((heard, from)) = self.voice.hear(order)? {
             self.heed(order, heard, from)?;
@@ -71,24 +72,22 @@ impl Client {
             let Call { stage, terms, server, until } = self.call.take().ok_or(Outcome::Retry)?;
             self.call = Some(Call { stage: handle(order, stage, event, terms, until)?, terms, server, until });
         }
-        let Some(mut call) = self.call.take() else { return Ok(self) };
+        let Some(mut call) = self.call.take() else { return Ok(Continue(self)) };
         match call.stage {
             Stage::Checking(ref socket) if !poll::now(socket.get(), Events::OUT).is_empty() => {
                 if raw::sockopt::socket_error(socket.get()) != Ok(Err(rustix::io::Errno::CONNREFUSED)) {
-                    return Ok(self);
+                    return Ok(Continue(self));
                 }
                 call.stage = Stage::Answered;
                 self.voice.say(Word::Answer, call.terms, call.server)?;
             }
             // siw can miss a send that comes before its accept is over.
             Stage::Dialled { own, peer: Some(peer), is_accepted: true, since, .. } => {
-                let mut lane = order.conclude(*own, peer, since);
-                lane.publish(Status::default());
-                return Err(Outcome::Found(lane));
+                return Ok(Break(order.prove(*own, peer, since)));
             }
             _ => {}
         }
-        Ok(Self { call: Some(call), ..self })
+        Ok(Continue(Self { call: Some(call), ..self }))
     }
 
     fn heed(&mut self, order: &Order, Datagram { word, terms }: Datagram, server: SocketAddr) -> Result<(), Outcome> {
@@ -132,7 +131,7 @@ fn handle(order: &Order, stage: Stage, event: CmEvent, terms: Terms, until: Inst
             Ok(id.resolve_route().map(|()| Stage::Resolving(port, id))?)
         }
         (Stage::Resolving(Reservation { socket, address }, id), CmEvent::RouteResolved) => {
-            let ((mut own, _, hello), port) = (order.prepare(id)?, address.port());
+            let ((mut own, hello), port) = (order.prepare(id)?, address.port());
             own.device_mut().activate_iwarp(number(port, terms.lane_port), socket);
             // After a long stop of this process, the port may be somebody else's.
             let since = Some(Instant::now()).filter(|&now| now < until).ok_or(Outcome::Retry)?;
@@ -141,7 +140,7 @@ fn handle(order: &Order, stage: Stage, event: CmEvent, terms: Terms, until: Inst
         }
         (Stage::Resolving(..), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
         (Stage::Dialled { own, port, peer: None, is_accepted, since }, CmEvent::Established(greeting)) => {
-            let (peer, _) = order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+            let peer = order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
             let peer = Some(Introduction { number: number(terms.lane_port, port), ..peer });
             Ok(Stage::Dialled { own, port, peer, is_accepted, since })
         }

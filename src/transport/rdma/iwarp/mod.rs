@@ -11,12 +11,14 @@ mod client;
 mod server;
 
 use std::net::SocketAddr;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
 
-use crate::device::verbs::{self, CmId, EventChannel};
+use crate::device::verbs::{self, CmId, EventChannel, Verbs};
+use crate::lane::rdma::Proof;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -31,6 +33,9 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// The most datagrams that one step takes, so that a flood cannot hold up other searches.
 const MOST_DATAGRAMS: usize = 16;
 
+/// The next state, or a queue pair that is connected, or the end of the try.
+type Step<T> = Result<ControlFlow<Box<Proof<Verbs>>, T>, Outcome>;
+
 pub(super) enum Negotiation {
     Client(client::Client),
     Server(server::Server),
@@ -44,12 +49,11 @@ impl Negotiation {
         })
     }
 
-    /// Gives itself back, or the end of the try.
-    pub fn run(self, order: &Order) -> Result<Self, Outcome> {
-        match self {
-            Self::Client(client) => client.run(order).map(Self::Client),
-            Self::Server(server) => server.run(order).map(Self::Server),
-        }
+    pub fn run(self, order: &Order) -> Step<Self> {
+        Ok(match self {
+            Self::Client(client) => client.run(order)?.map_continue(Self::Client),
+            Self::Server(server) => server.run(order)?.map_continue(Self::Server),
+        })
     }
 
     pub fn fds(&self) -> [Option<Fd>; 2] {

@@ -1,11 +1,12 @@
 //! The server's half. It repeats its last word until the client has acted on it.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{PATIENCE, Reservation, Voice, bound, number, with_port};
+use super::{PATIENCE, Reservation, Step, Voice, bound, number, with_port};
 use crate::device::Device;
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Greeting, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
@@ -57,7 +58,7 @@ impl Server {
         self.due.min(self.since + PATIENCE)
     }
 
-    pub fn run(mut self, order: &Order) -> Result<Self, Outcome> {
+    pub fn run(mut self, order: &Order) -> Step<Self> {
         let refused = |_| {
             order.link.note_refusal();
             Outcome::Retry
@@ -75,10 +76,10 @@ impl Server {
             && own.device().drain_bell()
             && let Stage::Accepted { own, peer, since, .. } = self.stage
         {
-            return Err(Outcome::Found(order.conclude(*own, peer, since)));
+            return Ok(Break(order.prove(*own, peer, since)));
         }
         self.speak(order).map_err(refused)?;
-        Ok(self)
+        Ok(Continue(self))
     }
 
     fn heed(self, Datagram { word, terms }: Datagram) -> Result<Self, Outcome> {
@@ -127,10 +128,10 @@ impl Server {
 
     fn answer(self, order: &Order, id: CmId, greeting: &Greeting) -> Result<Self, Outcome> {
         let caller = id.peer().filter(|caller| caller.ip() == order.endpoints.peer.ip());
-        let Some((caller, (peer, _))) = caller.zip(order.introduction_in(greeting)) else { return Ok(self) };
+        let Some((caller, peer)) = caller.zip(order.introduction_in(greeting)) else { return Ok(self) };
         let Stage::Listening(port, listener) = self.stage else { return Err(Outcome::Retry) };
         order.choose_class(&id)?;
-        let (mut own, _, hello) = order.prepare(id)?;
+        let (mut own, hello) = order.prepare(id)?;
         own.device_mut().activate_iwarp(number(self.terms.lane_port, caller.port()), port.socket);
         own.device().arm();
         let since = Instant::now();
