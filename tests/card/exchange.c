@@ -38,7 +38,7 @@ static bool is_stale(uint32_t pair) {
 
 static void place_call(int socket, struct note note) {
   struct end caller = {socket, note.name, note.pair, false};
-  uint16_t port = ntohs(note.to.v4.sin_port);
+  uint32_t port = note.space * PORTS + ntohs(note.to.v4.sin_port);
   note.listener = fabric->ports[port].listener;
   struct end callee = {socket_of_channel(fabric->ports[port].owner), ++fabric->last_name, 0, false};
   if (fabric->is_cut) return tell_end(caller, (struct note){0}, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);

@@ -22,6 +22,8 @@ enum {
 };
 
 enum { CONTEXTS = 4096, KEYS = 1 << 16, PAIRS = 1 << 15, BELLS = 1 << 15, PORTS = 1 << 16, LONGEST_GREETING = 196 };
+// RDMA_PS_TCP, and then RDMA_PS_IB.
+enum { SPACES = 2 };
 
 struct profile {
   char name[16];
@@ -94,7 +96,7 @@ struct fabric {
   struct bell bells[BELLS];
   struct {
     atomic_uint owner, listener;
-  } ports[PORTS];
+  } ports[SPACES * PORTS];
 };
 
 // A wire's first word. Requests get through while it has this bit, and the bits below count them.
@@ -112,7 +114,7 @@ struct note {
   uint32_t name, listener;
   int event, status;
   uint32_t pair, sequence;
-  uint8_t retries, greeting_size;
+  uint8_t retries, greeting_size, space;
   uint64_t time;
   union address from, to;
   char greeting[LONGEST_GREETING];

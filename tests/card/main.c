@@ -75,7 +75,7 @@ static void free_context(uint32_t context) {
 static void free_socket(int socket) {
   if (owners[socket].context) free_context(owners[socket].context);
   end_calls_of(socket);
-  for (size_t i = 0; owners[socket].channel && i < PORTS; i++)
+  for (size_t i = 0; owners[socket].channel && i < SPACES * PORTS; i++)
     if (fabric->ports[i].owner == owners[socket].channel) fabric->ports[i].owner = fabric->ports[i].listener = 0;
   owners[socket].context = owners[socket].channel = 0;
   close(socket);

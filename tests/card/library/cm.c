@@ -7,7 +7,7 @@
 
 #include "card.h"
 
-enum { DEFAULT_ACK_TIMEOUT = 19, FIRST_FREE_PORT = 40000 };
+enum { DEFAULT_ACK_TIMEOUT = 19, FIRST_FREE_PORT = 40000, PEER_LID = 7 };
 
 struct event_channel {
   struct rdma_event_channel cm;
@@ -21,7 +21,8 @@ struct id {
   struct rdma_cm_id cm;
   struct id *next;
   uint32_t name, own_pair, peer_pair, peer_sequence;
-  uint16_t port;
+  uint32_t port;  // Its place in the fabric's table.
+  struct ibv_sa_path_rec path;
   uint8_t ack_timeout, retries;
   bool knows_peer;
 };
@@ -97,8 +98,10 @@ static struct id *new_id(struct rdma_event_channel *cm, uint32_t name, void *con
 
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
                    enum rdma_port_space space) {
-  if (!channel || space != RDMA_PS_TCP) return FAIL(EOPNOTSUPP, -1);
-  return (*id = (struct rdma_cm_id *)new_id(channel, ++fabric->last_name, context)) ? 0 : -1;
+  if (!channel || (space != RDMA_PS_TCP && space != RDMA_PS_IB)) return FAIL(EOPNOTSUPP, -1);
+  if (!(*id = (struct rdma_cm_id *)new_id(channel, ++fabric->last_name, context))) return -1;
+  (*id)->ps = space;
+  return 0;
 }
 
 int rdma_destroy_id(struct rdma_cm_id *cm) {
@@ -119,7 +122,22 @@ int rdma_destroy_id(struct rdma_cm_id *cm) {
   return 0;
 }
 
+static int give_path(struct rdma_cm_id *id) {
+  id->route.path_rec = &((struct id *)id)->path;
+  *id->route.path_rec = (struct ibv_sa_path_rec){.dlid = htons(PEER_LID), .reversible = 1, .mtu = IBV_MTU_4096};
+  id->route.num_paths = 1;
+  return raise_event(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+}
+
+static int set_path(struct rdma_cm_id *id, const struct ibv_path_data *data, size_t size) {
+  bool is_whole = size == sizeof *data && data->flags == (IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL);
+  if (is_whole && data->path.dlid == htons(PEER_LID) && (data->path.mtu & 0x3f) == IBV_MTU_4096) return give_path(id);
+  fault(NULL, "a path that no query has given");
+  return FAIL(EINVAL, -1);
+}
+
 int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, size_t size) {
+  if (level == RDMA_OPTION_IB && name == RDMA_OPTION_IB_PATH) return set_path(id, value, size);
   if (level != RDMA_OPTION_ID || size != 1) return FAIL(EINVAL, -1);
   if (name == RDMA_OPTION_ID_ACK_TIMEOUT) ((struct id *)id)->ack_timeout = *(uint8_t *)value;
   return 0;
@@ -132,9 +150,11 @@ static size_t size_of(const struct sockaddr *address) {
 }
 
 static bool take_port(struct id *id, uint16_t port) {
-  if (!atomic_compare_exchange_strong(&fabric->ports[port].owner, &(uint32_t){0}, channel_of(&id->cm)->name))
+  uint32_t place = (id->cm.ps == RDMA_PS_IB) * PORTS + port;
+  if (!atomic_compare_exchange_strong(&fabric->ports[place].owner, &(uint32_t){0}, channel_of(&id->cm)->name))
     return false;
-  source_of(&id->cm)->v4.sin_port = htons(id->port = port);
+  id->port = place;
+  source_of(&id->cm)->v4.sin_port = htons(port);
   return true;
 }
 
@@ -172,7 +192,7 @@ int rdma_resolve_route(struct rdma_cm_id *id, int milliseconds) {
     count(NULL, COUNT_path_queries, 1);
     usleep(PATH_QUERY_TIME / 1000);
   }
-  return raise_event(id, fails ? RDMA_CM_EVENT_ROUTE_ERROR : RDMA_CM_EVENT_ROUTE_RESOLVED, fails ? -ETIMEDOUT : 0);
+  return fails ? raise_event(id, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT) : give_path(id);
 }
 
 // An identifier's name serves as its first packet's number.
@@ -231,8 +251,9 @@ static int greet(struct rdma_cm_id *id, struct note note, const struct rdma_conn
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
   count(NULL, COUNT_connects, 1);
   uint8_t retries = ((struct id *)id)->retries = terms->retry_count;
-  return greet(id, (struct note){.kind = CONNECT, .retries = retries, .from = *source_of(id), .to = *peer_of(id)},
-               terms, 56);
+  struct note note = {
+      .kind = CONNECT, .retries = retries, .space = id->ps == RDMA_PS_IB, .from = *source_of(id), .to = *peer_of(id)};
+  return greet(id, note, terms, 56);
 }
 
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
