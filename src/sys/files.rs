@@ -13,9 +13,12 @@ use super::fd::{Fd, TransientFd};
 use super::private::PrivateFd;
 use super::transient::are_turns_taken;
 
-/// `work` may take long, so the file gives its number back first, if it has anywhere to go.
 fn with_file<T>(path: &Path, flags: OFlags, work: impl FnOnce(Fd) -> Result<T>) -> Result<T> {
-    let file = TransientFd::open(|| fs::openat(fs::CWD, path, flags | OFlags::CLOEXEC, Mode::empty()))?;
+    with_descriptor(TransientFd::open(|| fs::openat(fs::CWD, path, flags | OFlags::CLOEXEC, Mode::empty()))?, work)
+}
+
+/// `work` may take long, so the file gives its number back first, if it has anywhere to go.
+pub(super) fn with_descriptor<T>(file: TransientFd, work: impl FnOnce(Fd) -> Result<T>) -> Result<T> {
     match are_turns_taken().then(|| PrivateFd::duplicate(file.get())) {
         Some(Ok(private)) => {
             drop(file);

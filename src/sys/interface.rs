@@ -1,55 +1,80 @@
-//! The network interface behind a local address.
-
-#![allow(unsafe_code, reason = "asks libc for the interfaces, and the kernel for their drivers")]
+//! Network interfaces, and what they are made of.
 
 use std::net::IpAddr;
 
-use rustix::net::SocketType;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::address::Address;
-use super::transient::TransientNumbers;
-use super::{net, syscall};
+use super::netlink::{Attributes, Netlink, Request};
+use super::{Errno, Result, files, route};
 
-/// Whether the interface that has `ip` is one end of a virtual cable, as a container's is.
+/// `struct ifinfomsg`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Head {
+    family: u16,
+    hardware: u16,
+    index: u32,
+    flags: [u32; 2],
+}
+
+/// From linux/rtnetlink.h. A driver may ask its firmware for the statistics.
+const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
+
+pub struct Interface {
+    pub index: u32,
+    pub name: String,
+    /// As `ip link add` names it. A physical one has none.
+    pub kind: String,
+    /// One of the `ARPHRD_*` values.
+    pub hardware: u16,
+    pub address: Vec<u8>,
+    pub mtu: u32,
+    /// The bond, bridge or VRF that it belongs to.
+    pub master: Option<u32>,
+    /// The interface that it is stacked on, if that is in this network namespace.
+    pub parent: Option<u32>,
+}
+
+impl Interface {
+    fn ask(kernel: Netlink, flags: i32, index: u32, master: u32) -> Result<Vec<Self>> {
+        let request = Request::new(libc::RTM_GETLINK, flags, Head { index, ..Head::new_zeroed() }.as_bytes())
+            .with(libc::IFLA_EXT_MASK, RTEXT_FILTER_SKIP_STATS.as_bytes())
+            .with(libc::IFLA_MASTER, master.as_bytes());
+        kernel.ask(request, |head: Head, found: Attributes| Self {
+            index: head.index,
+            name: found.text(libc::IFLA_IFNAME),
+            kind: found.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND),
+            hardware: head.hardware,
+            address: found.get(libc::IFLA_ADDRESS).unwrap_or_default().into(),
+            mtu: found.number(libc::IFLA_MTU).unwrap_or(0),
+            master: found.number(libc::IFLA_MASTER),
+            parent: found.number(libc::IFLA_LINK).filter(|_| found.get(libc::IFLA_LINK_NETNSID).is_none()),
+        })
+    }
+
+    pub fn get(kernel: Netlink, index: u32) -> Result<Self> {
+        Self::ask(kernel, 0, index, 0)?.pop().ok_or(Errno(libc::ENODEV))
+    }
+
+    /// Those that have this one as their master.
+    pub fn members(&self, kernel: Netlink) -> Result<Vec<Self>> {
+        Self::ask(kernel, libc::NLM_F_DUMP, 0, self.index)
+    }
+
+    /// Whether it is one end of a virtual cable, as a container's is.
+    pub fn is_cable(&self) -> bool {
+        matches!(&*self.kind, "veth" | "netkit")
+    }
+}
+
+/// Whether the interface that has `ip` is a container's.
 pub fn is_containers(ip: IpAddr) -> bool {
-    name_of(ip)
-        .and_then(driver_of)
-        .is_some_and(|driver| driver.starts_with(b"veth\0") || driver.starts_with(b"netkit\0"))
+    let owner = |kernel| Interface::get(kernel, route::owner_of(kernel, ip, 0).ok_or(Errno(libc::ENODEV))?);
+    Netlink::with(owner).is_ok_and(|interface| interface.is_cable())
 }
 
-fn name_of(ip: IpAddr) -> Option<[libc::c_char; libc::IFNAMSIZ]> {
-    let (_numbers, mut first, mut name) = (TransientNumbers::begin(), std::ptr::null_mut(), [0; libc::IFNAMSIZ]);
-    let (family, len) = match ip {
-        IpAddr::V4(_) => (libc::AF_INET, size_of::<libc::sockaddr_in>()),
-        IpAddr::V6(_) => (libc::AF_INET6, size_of::<libc::sockaddr_in6>()),
-    };
-    // SAFETY: the list lives until it is freed. An address is as long as its family asks, and a name ends in a NUL.
-    unsafe {
-        (libc::getifaddrs(&mut first) == 0).then_some(())?;
-        let has_ip = |entry: &&libc::ifaddrs| {
-            entry.ifa_addr.as_ref().is_some_and(|address| i32::from(address.sa_family) == family)
-                && Address::read(entry.ifa_addr, len as _).to_ip().is_some_and(|address| address.ip() == ip)
-        };
-        let found = std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()).find(has_ip);
-        let found = found.map(|entry| libc::strncpy(name.as_mut_ptr(), entry.ifa_name, name.len() - 1));
-        libc::freeifaddrs(first);
-        found.map(|_| name)
-    }
-}
-
-fn driver_of(name: [libc::c_char; libc::IFNAMSIZ]) -> Option<[u8; 32]> {
-    const ETHTOOL_GDRVINFO: u32 = 3;
-    /// `struct ethtool_drvinfo`.
-    #[repr(C)]
-    struct DriverInfo {
-        command: u32,
-        driver: [u8; 32],
-        _rest: [u8; 160],
-    }
-    let mut info = DriverInfo { command: ETHTOOL_GDRVINFO, driver: [0; 32], _rest: [0; 160] };
-    let mut request =
-        libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: (&raw mut info).cast() } };
-    let socket = net::socket(libc::AF_INET, SocketType::DGRAM).ok()?;
-    // SAFETY: the request, and the structure that it points to, are writable.
-    unsafe { syscall!(SYS_ioctl, socket.get().0, libc::SIOCETHTOOL, &raw mut request) }.ok().map(|_| info.driver)
+/// What an interface gives IPv6 packets whose route sets none.
+pub fn ipv6_hop_limit(kernel: Netlink, index: u32) -> Option<i32> {
+    let name = rustix::net::netdevice::index_to_name(kernel.socket(), index).ok()?;
+    files::text(format!("/proc/sys/net/ipv6/conf/{name}/hop_limit")).trim().parse().ok()
 }

@@ -35,6 +35,8 @@ unsafe impl Plain for libc::timeval {}
 // SAFETY: as above.
 unsafe impl Plain for libc::ucred {}
 // SAFETY: as above.
+unsafe impl Plain for libc::tcp_info {}
+// SAFETY: as above.
 unsafe impl<const N: usize> Plain for [u8; N] {}
 
 /// Reads any option, also one that rustix has no function for. What the kernel does not fill stays zero.
@@ -61,6 +63,31 @@ pub fn counts_sent_bytes() -> bool {
 pub fn set_option<T: Plain>(socket: Fd, level: i32, name: i32, value: T) -> Result<()> {
     // SAFETY: `value` is readable.
     unsafe { syscall!(SYS_setsockopt, socket.0, level, name, &raw const value, size_of::<T>()) }.map(drop)
+}
+
+/// The socket's IP_TOS or IPV6_TCLASS, without the bits that belong to congestion control.
+pub fn type_of_service(socket: Fd, peer: SocketAddr) -> u8 {
+    let (level, name) = match peer {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+    };
+    option::<i32>(socket, level, name).unwrap_or(0) as u8 & !3
+}
+
+/// The interface by which an accepted socket's handshake came in. Linux keeps it in the place of the one for multicast.
+pub fn handshake_interface(socket: Fd, peer: SocketAddr) -> Option<u32> {
+    use libc::{IP_PKTINFO, IP_PKTOPTIONS, IPPROTO_IP};
+    let index = if peer.is_ipv6() {
+        option::<i32>(socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF).ok()?
+    } else {
+        // It comes as the first control message, which starts with the index.
+        let before: i32 = option(socket, IPPROTO_IP, IP_PKTINFO).ok()?;
+        set_option(socket, IPPROTO_IP, IP_PKTINFO, 1).ok()?;
+        let message = option::<[u8; size_of::<libc::cmsghdr>() + 16]>(socket, IPPROTO_IP, IP_PKTOPTIONS);
+        let _ = set_option(socket, IPPROTO_IP, IP_PKTINFO, before);
+        i32::from_ne_bytes(*message.ok()?[size_of::<libc::cmsghdr>()..].first_chunk()?)
+    };
+    (index != 0).then_some(index as u32)
 }
 
 pub fn local_address(socket: Fd) -> Option<SocketAddr> {
@@ -118,6 +145,12 @@ pub fn source_address(peer: SocketAddr) -> Option<SocketAddr> {
 pub fn is_local(address: SocketAddr) -> bool {
     let ip = address.ip();
     ip.is_loopback() || ip.is_unspecified() || source_address(address).is_some_and(|source| source.ip() == ip)
+}
+
+pub fn bound_to(address: SocketAddr, kind: SocketType) -> Result<PrivateFd> {
+    let socket = PrivateFd::duplicate(socket_for(address, kind)?.get())?;
+    net::bind(socket.get(), &address)?;
+    Ok(socket)
 }
 
 /// A unix socket under an abstract name.

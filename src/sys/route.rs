@@ -1,0 +1,139 @@
+//! The route that the kernel gives a flow, after all policy rules.
+
+use std::net::{IpAddr, SocketAddr};
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::fd::Fd;
+use super::netlink::{Attributes, Netlink, Request};
+use super::{Errno, Result, net};
+
+// From linux/rtnetlink.h; libc lacks them.
+const RTA_IP_PROTO: u16 = 27;
+const RTA_SPORT: u16 = 28;
+const RTA_DPORT: u16 = 29;
+const RTAX_HOPLIMIT: u16 = 10;
+
+/// `struct rtmsg`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Head {
+    family: u8,
+    prefix_lens: [u8; 2],
+    type_of_service: u8,
+    table_protocol_and_scope: [u8; 3],
+    kind: u8,
+    flags: u32,
+}
+
+/// All that a policy rule can select by. A zero stands for none.
+#[derive(Clone, Copy)]
+pub struct Flow {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    /// The interface that it is bound to.
+    pub interface: u32,
+    protocol: u8,
+    mark: u32,
+    user: u32,
+    type_of_service: u8,
+}
+
+pub struct Route {
+    /// Whether it ends in this network namespace.
+    pub is_local: bool,
+    pub interface: u32,
+    pub table: Option<u32>,
+    pub gateway: Option<Vec<u8>>,
+    /// Whether the route itself wraps packets, as for SRv6 or MPLS.
+    pub has_encapsulation: bool,
+    pub has_hop_limit: bool,
+    /// The address that a flow with none would get.
+    source: Option<IpAddr>,
+}
+
+fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
+}
+
+fn ip_of(octets: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(octets).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+}
+
+impl Flow {
+    /// As rdma_cm asks for a route: by nothing but the addresses and the interface.
+    pub fn bare(source: IpAddr, destination: IpAddr, interface: u32) -> Self {
+        let (source, destination) = ((source, 0).into(), (destination, 0).into());
+        Self { source, destination, interface, protocol: 0, mark: 0, user: 0, type_of_service: 0 }
+    }
+
+    /// That of a TCP connection from `socket`, which may be yet to connect.
+    pub fn of(socket: Fd, peer: SocketAddr) -> Result<Self> {
+        let name: [u8; libc::IFNAMSIZ] = net::option(socket, libc::SOL_SOCKET, libc::SO_BINDTODEVICE)?;
+        let interface = match (std::str::from_utf8(&name).or(Err(Errno::INVAL))?.trim_end_matches('\0'), peer) {
+            ("", SocketAddr::V6(peer)) => peer.scope_id(),
+            ("", _) => 0,
+            (name, _) => rustix::net::netdevice::name_to_index(socket, name)?,
+        };
+        Ok(Self {
+            source: net::local_address(socket).ok_or(Errno::INVAL)?,
+            destination: peer,
+            interface,
+            protocol: libc::IPPROTO_TCP as u8,
+            mark: net::option::<i32>(socket, libc::SOL_SOCKET, libc::SO_MARK)? as u32,
+            user: rustix::fs::fstat(socket)?.st_uid,
+            type_of_service: net::type_of_service(socket, peer),
+        })
+    }
+
+    pub fn has_mark(&self) -> bool {
+        self.mark != 0
+    }
+
+    /// As connect does, it asks again once the first route has given the flow its source.
+    pub fn route(self, kernel: Netlink) -> Result<Route> {
+        let route = self.look_up(kernel, libc::RTM_F_LOOKUP_TABLE)?;
+        match route.source.filter(|ip| self.source.ip().is_unspecified() && !ip.is_unspecified()) {
+            Some(ip) => Self { source: (ip, self.source.port()).into(), ..self }.route(kernel),
+            None => Ok(route),
+        }
+    }
+
+    fn look_up(self, kernel: Netlink, flags: u32) -> Result<Route> {
+        let Self { source, destination, interface, protocol, mark, user, type_of_service } = self;
+        let family = if destination.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+        let head = Head { family, type_of_service, flags, ..Head::new_zeroed() };
+        let mut request = Request::new(libc::RTM_GETROUTE, 0, head.as_bytes())
+            .with(libc::RTA_DST, &octets(destination.ip()))
+            .with(RTA_SPORT, &source.port().to_be_bytes())
+            .with(RTA_DPORT, &destination.port().to_be_bytes())
+            .with(libc::RTA_OIF, interface.as_bytes())
+            .with(libc::RTA_MARK, mark.as_bytes())
+            .with(libc::RTA_UID, user.as_bytes());
+        if !source.ip().is_unspecified() {
+            request = request.with(libc::RTA_SRC, &octets(source.ip()));
+        }
+        if protocol != 0 {
+            request = request.with(RTA_IP_PROTO, &[protocol]);
+        }
+        let parse = |head: Head, found: Attributes| Route {
+            is_local: head.kind == libc::RTN_LOCAL,
+            interface: found.number(libc::RTA_OIF).unwrap_or(0),
+            table: found.number(libc::RTA_TABLE),
+            gateway: found.get(libc::RTA_GATEWAY).or_else(|| found.get(libc::RTA_VIA)).map(Vec::from),
+            has_encapsulation: found.get(libc::RTA_ENCAP_TYPE).is_some(),
+            has_hop_limit: found.nested(libc::RTA_METRICS).get(RTAX_HOPLIMIT).is_some(),
+            source: found.get(libc::RTA_PREFSRC).and_then(ip_of),
+        };
+        kernel.ask(request, parse)?.pop().ok_or(Errno(libc::ENETUNREACH))
+    }
+}
+
+/// The interface that has the local address `ip`. Several may, and then `preferred` counts unless it is zero.
+pub fn owner_of(kernel: Netlink, ip: IpAddr, preferred: u32) -> Option<u32> {
+    let flow = Flow::bare(std::net::Ipv4Addr::UNSPECIFIED.into(), ip, preferred);
+    flow.look_up(kernel, libc::RTM_F_FIB_MATCH).ok().filter(|route| route.is_local).map(|route| route.interface)
+}
