@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use crate::device::verbs::PathRecord;
 use crate::sys::clock::Instant;
+use crate::sys::lock::Lock;
 
 const UNKNOWN: u64 = u64::MAX;
 /// Until a round trip has been timed this often, the figure says more of the set-up than of the network.
 const ENOUGH_SAMPLES: u32 = 8;
-/// A dial often comes a moment before its listener, so this many refusals in a row mean nothing.
-const USUAL_REFUSALS: u32 = 4;
-/// This many are more than one whole search meets.
+/// A dial often comes before its listener. This many refusals are more than one whole search meets.
 const LASTING_REFUSALS: u32 = 40;
 /// After its nth failure a path rests for n² - 1 times this. Each lane that dies stalls its connection.
 const REST_UNIT: Duration = Duration::from_millis(30);
@@ -29,7 +29,8 @@ pub struct Link {
     round_trip_nanoseconds: AtomicU64,
     round_trip_samples: AtomicU32,
     nanoseconds_per_kib: AtomicU64,
-    has_answered: AtomicBool,
+    /// The path for dials with this type of service. Only the thread that dials takes the lock.
+    path: Lock<Option<(u8, Arc<PathRecord>)>>,
     /// The dials that have found nobody, since the last that found someone.
     refusals: AtomicU32,
     /// How many lanes have failed one after another, and when the last did.
@@ -43,7 +44,7 @@ impl Default for Link {
             round_trip_nanoseconds: UNKNOWN.into(),
             round_trip_samples: 0.into(),
             nanoseconds_per_kib: UNKNOWN.into(),
-            has_answered: false.into(),
+            path: Lock::default(),
             refusals: 0.into(),
             failures: 0.into(),
             last_failure: 0.into(),
@@ -105,8 +106,15 @@ impl Link {
         Instant(self.last_failure.load(Relaxed)) + (REST_UNIT * units).min(LONGEST_REST)
     }
 
+    pub fn path(&self, type_of_service: u8) -> Option<Arc<PathRecord>> {
+        self.path.lock().as_ref().filter(|kept| kept.0 == type_of_service).map(|kept| kept.1.clone())
+    }
+
+    pub fn set_path(&self, path: Option<(u8, PathRecord)>) {
+        *self.path.lock() = path.map(|(type_of_service, path)| (type_of_service, Arc::new(path)));
+    }
+
     pub fn note_answer(&self) {
-        self.has_answered.store(true, Relaxed);
         self.refusals.store(0, Relaxed);
     }
 
@@ -114,12 +122,7 @@ impl Link {
         self.refusals.store((self.refusals.load(Relaxed) + 1).min(LASTING_REFUSALS), Relaxed);
     }
 
-    /// Whether the next dial is likely to find Sidelane.
-    pub fn is_answering(&self) -> bool {
-        self.has_answered.load(Relaxed) && self.refusals.load(Relaxed) < USUAL_REFUSALS
-    }
-
-    /// Whether it is likely not to.
+    /// Whether the next dial is likely to find nobody.
     pub fn is_refusing(&self) -> bool {
         self.refusals.load(Relaxed) == LASTING_REFUSALS
     }
@@ -193,11 +196,11 @@ mod tests {
     #[test]
     fn one_answer_outweighs_any_run_of_refusals() {
         let link = Link::default();
-        assert!(!link.is_answering() && !link.is_refusing());
+        assert!(!link.is_refusing());
         (0..100).for_each(|_| link.note_refusal());
         assert!(link.is_refusing());
         link.note_answer();
         link.note_refusal();
-        assert!(link.is_answering() && !link.is_refusing());
+        assert!(!link.is_refusing());
     }
 }

@@ -83,7 +83,7 @@ static void move_to(struct lane *lane, enum ibv_qp_state state) {
 static struct ibv_cq *new_queue(struct lane *lane) { return ibv_create_cq(lane->id->verbs, RECEIVES, NULL, NULL, 0); }
 
 static bool dial_lane(struct lane *lane, struct sockaddr *client) {
-  ZERO(rdma_create_id(rdma_create_event_channel(), &lane->id, NULL, RDMA_PS_TCP));
+  ZERO(rdma_create_id(rdma_create_event_channel(), &lane->id, NULL, RDMA_PS_IB));
   ZERO(rdma_resolve_addr(lane->id, NULL, client, 10000));
   EXPECT(next_event_is(lane, RDMA_CM_EVENT_ADDR_RESOLVED));
   ZERO(rdma_resolve_route(lane->id, 10000));

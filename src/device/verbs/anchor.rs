@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use rdma_sys::ibv_context;
 
-use super::cm::{CmEvent, CmId, EventChannel};
+use super::cm::{CmEvent, CmId, EventChannel, PortSpace};
 use super::library::{self, make_private};
 use crate::sys::fd::{self, Fd};
 use crate::sys::lock::Lock;
@@ -78,7 +78,8 @@ pub(super) fn ensure(id: &CmId, mut address: SocketAddr) {
         return;
     }
     address.set_port(0);
-    let mut channel = EventChannel::new().and_then(|channel| CmId::new(&channel)?.bind_for_good(address)).ok();
+    let mut channel =
+        EventChannel::new().and_then(|channel| CmId::new(&channel, PortSpace::Tcp)?.bind_for_good(address)).ok();
     let mut anchors = ANCHORS.lock();
     if let Some(anchor) = anchors.iter_mut().find(|anchor| anchor.context == context) {
         std::mem::swap(&mut anchor.channel, &mut channel);

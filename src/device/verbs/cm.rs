@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rdma_sys::{
-    ibv_context, ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_cm_event_type, rdma_cm_id, rdma_conn_param,
-    rdma_event_channel, rdma_port_space,
+    ibv_context, ibv_path_data, ibv_path_record, ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_cm_event_type,
+    rdma_cm_id, rdma_conn_param, rdma_event_channel, rdma_port_space,
 };
 
 use super::context::{Context, Port};
@@ -24,6 +24,10 @@ use crate::sys::{Errno, Result, fd};
 // From rdma_cma.h; rdma-sys lacks them.
 const RDMA_OPTION_ID: i32 = 0;
 const RDMA_OPTION_ID_TOS: i32 = 0;
+const RDMA_OPTION_IB: i32 = 1;
+const RDMA_OPTION_IB_PATH: i32 = 1;
+/// From sa.h: the primary path, in both directions, also for connection management.
+const WHOLE_PATH: u32 = 0x2b;
 // The reasons for a rejection, from InfiniBand's specification.
 const NO_LISTENER: i32 = 8;
 const STALE_CONNECTION: i32 = 10;
@@ -33,6 +37,17 @@ const RETRIES: u8 = 6;
 /// How many reads may be under way on iWARP, where they confirm arrivals. cxgb4 allows no more.
 const IWARP_READS: u8 = 32;
 const RESOLVE_MILLISECONDS: i32 = 2000;
+
+/// Each has port numbers of its own.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum PortSpace {
+    Tcp = rdma_port_space::RDMA_PS_TCP,
+    Ib = rdma_port_space::RDMA_PS_IB,
+}
+
+/// A subnet manager's answer to a path query.
+pub struct PathRecord(ibv_path_data);
 
 /// What the other side said while connecting.
 pub struct Greeting {
@@ -151,13 +166,11 @@ pub struct CmId {
 unsafe impl Send for CmId {}
 
 impl CmId {
-    pub fn new(channel: &Arc<EventChannel>) -> Result<Self> {
+    pub fn new(channel: &Arc<EventChannel>, space: PortSpace) -> Result<Self> {
         let _library = LIBRARY.lock();
         let mut id = null_mut();
         // SAFETY: the channel is live.
-        succeeded(unsafe {
-            (functions().rdma_create_id)(channel.channel, &mut id, null_mut(), rdma_port_space::RDMA_PS_TCP)
-        })?;
+        succeeded(unsafe { (functions().rdma_create_id)(channel.channel, &mut id, null_mut(), space as u32) })?;
         Ok(Self { id, channel: channel.clone() })
     }
 
@@ -228,6 +241,47 @@ impl CmId {
         let result = self.call(|cm, id| unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MILLISECONDS) });
         Thread::current().refuses_sockets.set(false);
         result
+    }
+
+    /// The path that it has resolved.
+    pub fn path(&self) -> Option<PathRecord> {
+        /// The top bits of a field that says "exactly this value".
+        const EXACTLY: u8 = 2 << 6;
+        // SAFETY: the identifier is live, and owns the record if it has one.
+        unsafe { (*self.id).route.path_rec.as_ref() }.map(|path| {
+            let path = ibv_path_record {
+                service_id: 0,
+                dgid: path.dgid,
+                sgid: path.sgid,
+                dlid: path.dlid,
+                slid: path.slid,
+                flowlabel_hoplimit: (u32::from_be(path.flow_label) << 8 | u32::from(path.hop_limit)).to_be(),
+                tclass: path.traffic_class,
+                reversible_numpath: u8::from(path.reversible != 0) << 7 | 1,
+                pkey: path.pkey,
+                qosclass_sl: u16::from(path.sl).to_be(),
+                mtu: EXACTLY | path.mtu,
+                rate: EXACTLY | path.rate,
+                packetlifetime: EXACTLY | path.packet_life_time,
+                preference: 0,
+                reserved: [0; 6],
+            };
+            PathRecord(ibv_path_data { flags: WHOLE_PATH, reserved: 0, path })
+        })
+    }
+
+    /// Stands in for [`CmId::resolve_route`], with the same event.
+    pub fn set_path(&self, path: &PathRecord) -> Result<()> {
+        // SAFETY: the option takes an array of these.
+        self.call(|cm, id| unsafe {
+            (cm.rdma_set_option)(
+                id,
+                RDMA_OPTION_IB,
+                RDMA_OPTION_IB_PATH,
+                (&raw const path.0).cast(),
+                size_of_val(&path.0),
+            )
+        })
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {

@@ -23,7 +23,7 @@ use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, fd, files};
 
-const SYSFS: &str = "/sys";
+pub(super) const SYSFS: &str = "/sys";
 
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
 pub(crate) static LIBRARY: Lock<()> = Lock::new(());
@@ -126,6 +126,11 @@ static MAY_BE_SHARED: AtomicBool = AtomicBool::new(false);
 /// Whether the process has changed its root. It guards no other memory.
 static HAS_NEW_ROOT: AtomicBool = AtomicBool::new(false);
 
+/// Whether [`load`] has nothing more to do.
+pub fn is_load_settled() -> bool {
+    FUNCTIONS.get().is_some()
+}
+
 /// Loads the libraries and the devices' providers, once. No handle can be made before this has returned true.
 pub fn load() -> bool {
     const NAME: &CStr = c"librdmacm.so.1";
@@ -197,7 +202,7 @@ pub fn sysfs() -> &'static Path {
     if load() { sysfs_of(functions()) } else { Path::new(SYSFS) }
 }
 
-fn lists_devices(sysfs: &Path) -> bool {
+pub(super) fn lists_devices(sysfs: &Path) -> bool {
     let entries = files::entries(sysfs.join("class/infiniband_verbs"), usize::MAX);
     entries.iter().filter_map(|path| path.file_name()).any(|name| name.as_bytes().starts_with(b"uverbs"))
 }

@@ -15,19 +15,19 @@ use std::sync::Arc;
 
 pub(crate) use anchor::ANCHORS;
 pub use anchor::{note_removals, removal_alarms, share_with_program};
-pub use cm::{CmEvent, CmId, EventChannel, Greeting};
+pub use cm::{CmEvent, CmId, EventChannel, Greeting, PathRecord, PortSpace};
 pub use context::{Context, Port, fears_fork};
 pub use lane_device::Verbs;
 pub(crate) use library::LIBRARY;
-pub use library::{before_new_root, has_devices, has_new_root, load, provided_devices, sysfs};
+pub use library::{before_new_root, has_devices, has_new_root, is_load_settled, load, provided_devices, sysfs};
 
 use crate::sys::Result;
 
 /// A new identifier with a local address. `None` if no device that can carry a lane has that.
-pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr) -> Result<Option<CmId>> {
+pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr, space: PortSpace) -> Result<Option<CmId>> {
     // librdmacm opens a device for its first identifier, and the anchor hides that.
     let _numbers = library::turn_to_open();
-    let id = CmId::new(channel)?;
+    let id = CmId::new(channel, space)?;
     let is_usable = id.bind(address)?;
     if !id.shared_context().is_null() {
         anchor::ensure(&id, address);

@@ -1,14 +1,11 @@
 //! One try at an rdma lane, step by step.
-//!
-//! Most clients have no Sidelane, and a queue pair is dear. So unless the peer has lately answered, the server first
-//! knocks: it dials with no queue pair, and reads from the rejection whether anyone listens.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::iwarp::Negotiation;
-use crate::device::Device;
-use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, Verbs};
+use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, PortSpace, Verbs};
+use crate::device::{Device, Fabric};
 use crate::lane::rdma::{Introduction, Proof, Unconnected};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
@@ -16,15 +13,11 @@ use crate::sys::fd::Fd;
 use crate::transport::{Endpoints, Order, Outcome, Rendezvous};
 use crate::wire::Reason;
 
-/// The number that multicast uses, and so no connected queue pair.
-const NO_QUEUE_PAIR: u32 = 0xff_ffff;
-
 enum Stage {
     New,
     Listening(CmId),
     Accepted { own: Unconnected<Verbs>, peer: Introduction, since: Instant },
-    Resolving { id: CmId, knocks: bool },
-    Knocking { _id: CmId },
+    Resolving(CmId),
     Dialled { own: Unconnected<Verbs>, since: Instant },
     Iwarp(Box<Negotiation>),
     Proving(Box<Proof<Verbs>>),
@@ -34,6 +27,17 @@ pub(super) struct Meeting {
     order: Order,
     stage: Stage,
     channel: Option<Arc<EventChannel>>,
+    /// Whether it has set out to dial, and has heard nothing from the peer's host.
+    is_unanswered: bool,
+}
+
+impl Drop for Meeting {
+    /// The path that is kept may have gone stale.
+    fn drop(&mut self) {
+        if self.is_unanswered {
+            self.order.link.set_path(None);
+        }
+    }
 }
 
 /// The next stage, or the end of the meeting, one way or the other.
@@ -41,10 +45,10 @@ type Step = Result<Stage, Outcome>;
 
 impl Meeting {
     pub fn new(order: Order) -> Self {
-        Self { order, stage: Stage::New, channel: None }
+        Self { order, stage: Stage::New, channel: None, is_unanswered: false }
     }
 
-    fn begin(&mut self, knocks: bool) -> Step {
+    fn begin(&mut self) -> Step {
         let Endpoints { role, mut local, peer } = self.order.endpoints;
         if Instant::now() < self.order.link.rests_until() && !self.order.is_required {
             return Err(Outcome::Failed(Reason::LinkDown));
@@ -52,23 +56,21 @@ impl Meeting {
         if role == Role::Server {
             local.set_port(0);
         }
-        let channel = self.channel.take().map_or_else(EventChannel::new, Ok)?;
-        let id = verbs::bind(self.channel.insert(channel), local)?.ok_or(Outcome::Failed(Reason::NoRdmaRoute))?;
+        let id = verbs::bind(self.channel.insert(EventChannel::new()?), local, PortSpace::Ib)?
+            .ok_or(Outcome::Failed(Reason::NoRdmaRoute))?;
         if id.is_iwarp() {
             let channel = id.channel().clone();
             drop(id);
             return Ok(Stage::Iwarp(Box::new(Negotiation::begin(&self.order, channel)?)));
         } else if role == Role::Client {
             return Ok(id.listen().map(|()| Stage::Listening(id))?);
-        } else if !knocks {
-            self.order.choose_class(&id)?;
         }
-        Ok(id.resolve_address(peer).map(|()| Stage::Resolving { id, knocks })?)
+        self.order.choose_class(&id)?;
+        Ok(id.resolve_address(peer).map(|()| Stage::Resolving(id))?)
     }
 
     fn answer(&self, listener: CmId, id: CmId, greeting: &Greeting) -> Step {
         let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.order.server().ip());
-        // A knock is rejected here too.
         let Some(peer) = self.order.introduction_in(greeting).filter(|_| is_from_peer) else {
             return Ok(Stage::Listening(listener));
         };
@@ -81,31 +83,35 @@ impl Meeting {
     }
 
     fn handle(&mut self, stage: Stage, event: CmEvent) -> Step {
+        let Order { link, type_of_service, .. } = &self.order;
+        self.is_unanswered =
+            matches!((&stage, &event), (Stage::Resolving(_), _) | (Stage::Dialled { .. }, CmEvent::Ended));
         match (stage, event) {
             (Stage::Listening(listener), CmEvent::Request(id, greeting)) => self.answer(listener, id, &greeting),
             (Stage::Accepted { own, peer, since }, CmEvent::Established(_)) => {
                 Ok(Stage::Proving(self.order.prove(own, peer, since)))
             }
-            (Stage::Resolving { id, knocks }, CmEvent::AddressResolved) => {
-                Ok(id.resolve_route().map(|()| Stage::Resolving { id, knocks })?)
+            (Stage::Resolving(id), CmEvent::AddressResolved) => {
+                match link.path(*type_of_service) {
+                    Some(path) => id.set_path(&path)?,
+                    None => id.resolve_route()?,
+                }
+                Ok(Stage::Resolving(id))
             }
-            (Stage::Resolving { id, knocks: true }, CmEvent::RouteResolved) => {
-                Ok(id.connect(NO_QUEUE_PAIR, &[0]).map(|()| Stage::Knocking { _id: id })?)
-            }
-            (Stage::Resolving { id, knocks: false }, CmEvent::RouteResolved) => {
+            (Stage::Resolving(id), CmEvent::RouteResolved) => {
                 let (own, hello) = self.order.prepare(id)?;
+                // On Ethernet a path costs no query.
+                if own.device().grant().fabric == Fabric::InfiniBand {
+                    link.set_path(own.device().id()?.path().map(|path| (*type_of_service, path)));
+                }
                 let since = Instant::now();
                 own.device().id()?.connect(own.device().queue_pair(), &hello)?;
                 Ok(Stage::Dialled { own, since })
             }
-            (Stage::Resolving { .. }, CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
-            (Stage::Knocking { .. } | Stage::Dialled { .. }, CmEvent::NoListener) => {
-                self.order.link.note_refusal();
+            (Stage::Resolving(_), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
+            (Stage::Dialled { .. }, CmEvent::NoListener) => {
+                link.note_refusal();
                 Err(Outcome::Retry)
-            }
-            (knocking @ Stage::Knocking { .. }, CmEvent::Rejected | CmEvent::Stale) => {
-                drop(knocking);
-                self.begin(false)
             }
             (Stage::Dialled { own, since }, CmEvent::Response(greeting)) => {
                 let peer = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
@@ -123,7 +129,7 @@ impl Meeting {
 
     fn run(&mut self) -> Step {
         let mut stage = match std::mem::replace(&mut self.stage, Stage::New) {
-            Stage::New => self.begin(!self.order.link.is_answering())?,
+            Stage::New => self.begin()?,
             stage => stage,
         };
         if let Stage::Iwarp(negotiation) = stage {
@@ -138,7 +144,10 @@ impl Meeting {
                 match proof.step() {
                     Ok(true) => return Err(Outcome::Found(proof.into_lane())),
                     Ok(false) => stage = Stage::Proving(proof),
-                    Err(flaw) => return Err(self.order.refuse(Reason::LinkDown, format!("a new lane's test: {flaw}"))),
+                    Err(flaw) => {
+                        let detail = format!("a new lane's test: {flaw}");
+                        return Err(self.order.refuse(Reason::LinkDown, detail));
+                    }
                 }
             }
             let Some(event) = self.channel.as_ref().and_then(EventChannel::next) else { return Ok(stage) };

@@ -36,7 +36,7 @@ impl Transport for Rdma {
         check_host()?;
         let mut source = net::source_address(peer).ok_or(Reason::NoRdmaRoute)?;
         source.set_port(0);
-        let id = EventChannel::new().and_then(|channel| verbs::bind(&channel, source));
+        let id = EventChannel::new().and_then(|channel| verbs::bind(&channel, source, verbs::PortSpace::Ib));
         id.ok().flatten().map(drop).ok_or(Reason::NoRdmaRoute)
     }
 

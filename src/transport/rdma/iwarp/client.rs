@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{PATIENCE, Reservation, Step, Voice, bound, number, with_port};
+use super::{PATIENCE, Reservation, Step, Voice, number, with_port};
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
-use crate::sys::random;
+use crate::sys::{net, random};
 use crate::transport::{Order, Outcome};
 use crate::wire::Reason;
 use crate::wire::iwarp::{Datagram, Terms, Word};
@@ -49,7 +49,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(order: &Order, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
-        Ok(Self { call: None, voice: Voice(bound(order.endpoints.local, SocketType::DGRAM)?), channel })
+        Ok(Self { call: None, voice: Voice(net::bound_to(order.endpoints.local, SocketType::DGRAM)?), channel })
     }
 
     pub fn fds(&self) -> [Fd; 2] {
@@ -96,7 +96,7 @@ impl Client {
         match (word, call) {
             (Word::Probe, None) => {
                 self.call = None;
-                let socket = bound(with_port(order.endpoints.local, 0), SocketType::STREAM)?;
+                let socket = net::bound_to(with_port(order.endpoints.local, 0), SocketType::STREAM)?;
                 // Even within one host, a refusal shows only afterwards, as the socket's error.
                 let begun = raw::connect(socket.get(), &with_port(order.server(), terms.lane_port));
                 (begun == Err(rustix::io::Errno::INPROGRESS)).then_some(()).ok_or(Outcome::Retry)?;

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
 
-use crate::device::verbs::{self, CmId, EventChannel, Verbs};
+use crate::device::verbs::{self, CmId, EventChannel, PortSpace, Verbs};
 use crate::lane::rdma::Proof;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
@@ -76,12 +76,6 @@ fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
     address
 }
 
-fn bound(address: SocketAddr, kind: SocketType) -> Result<PrivateFd, Errno> {
-    let socket = PrivateFd::duplicate(net::socket_for(address, kind)?.get())?;
-    raw::bind(socket.get(), &address)?;
-    Ok(socket)
-}
-
 /// No peer's queue pair number is reported, so an end is known by both ports of the iWARP connection.
 fn number(own_port: u16, peers_port: u16) -> u32 {
     u32::from(own_port) << 16 | u32::from(peers_port)
@@ -96,7 +90,7 @@ struct Reservation {
 impl Reservation {
     fn new(order: &Order) -> Result<Self, Outcome> {
         let local = order.endpoints.local;
-        let socket = bound(with_port(local, 0), SocketType::STREAM)?;
+        let socket = net::bound_to(with_port(local, 0), SocketType::STREAM)?;
         let port = net::local_address(socket.get()).ok_or(Outcome::Retry)?.port();
         Ok(Self { socket, address: with_port(local, port) })
     }
@@ -104,7 +98,9 @@ impl Reservation {
     /// An identifier on this port. A software device binds a TCP socket of its own there.
     fn identifier(&self, channel: &Arc<EventChannel>) -> Result<CmId, Outcome> {
         net::set_option(self.socket.get(), libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
-        verbs::bind(channel, self.address)?.filter(CmId::is_iwarp).ok_or(Outcome::Failed(Reason::NoRdmaRoute))
+        verbs::bind(channel, self.address, PortSpace::Tcp)?
+            .filter(CmId::is_iwarp)
+            .ok_or(Outcome::Failed(Reason::NoRdmaRoute))
     }
 }
 

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{PATIENCE, Reservation, Step, Voice, bound, number, with_port};
+use super::{PATIENCE, Reservation, Step, Voice, number, with_port};
 use crate::device::Device;
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Greeting, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, random};
+use crate::sys::{Errno, net, random};
 use crate::transport::{Order, Outcome};
 use crate::wire::iwarp::{Datagram, Terms, Word};
 
-/// A plain client's host refuses only the first few probes, and then stays silent. So the pauses grow fourfold.
+/// Before the client listens, its host refuses only the first few probes, and then stays silent. So the pauses grow fourfold.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
 enum Stage {
@@ -39,7 +39,7 @@ pub struct Server {
 impl Server {
     pub fn new(order: &Order, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
         let (port, now) = (Reservation::new(order)?, Instant::now());
-        let voice = Voice(bound(with_port(port.address, 0), SocketType::DGRAM)?);
+        let voice = Voice(net::bound_to(with_port(port.address, 0), SocketType::DGRAM)?);
         // Only a connected socket hears of a refusal.
         raw::connect(voice.0.get(), &order.endpoints.peer).map_err(Errno::from)?;
         let (server_port, lane_port) = (order.server().port(), port.address.port());
