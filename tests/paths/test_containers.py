@@ -113,7 +113,7 @@ def test_source_nat_stays_on_tcp_and_both_ends_say_so(bed):
 
 @on_bridge
 def test_a_firewall_that_drops_the_callback_is_named(bed):
-    chain = "chain input { type filter hook input priority 0; tcp flags == syn drop; }"
+    chain = "chain input { type filter hook input priority 0; meta l4proto udp drop; }"
     bed.client.shell(f"nft 'table ip filter {{ {chain}; }}'", privileged=True)
     assert_stays_on_tcp(bed, "no-callback", "no-callback")
 
@@ -154,6 +154,26 @@ def test_dead_entries_are_cleared_and_other_files_are_left(bed):
     bed.client.shell(f"cd {bed.network.shared_dir}; touch lane-notes")
     bed.client.run(f"talk connect {target} probe 2", Mode.LAZY)
     assert entries(bed) == ["lane-notes"]
+
+
+@pytest.mark.lanes("rdma")
+def test_connections_to_different_servers_still_share_their_local_ports(bed):
+    """It needs the lab's kernel, where one bind keeps a port from being shared for as long as it is in use."""
+    ports, count, inside = 20, 15, "ip netns exec inner"
+    bed.alter(
+        bed.server,
+        f"""ip netns add inner; ip link add outer up type veth peer name inner netns inner
+        ip address add 203.0.113.1/24 dev outer
+        {inside} sh -ec 'ip address add 203.0.113.2/24 dev inner; ip link set inner up
+          echo 40000 {40000 + ports - 1} >/proc/sys/net/ipv4/ip_local_port_range'""",
+        "ip link delete outer; ip netns delete inner",
+    )
+    env = {"SIDELANE_SHARED_DIR": bed.server.folder, "SIDELANE_LANE": "shm", "SIDELANE_SWITCH_BYTES": "1"}
+    for port in (bed.port, bed.port + 1):
+        bed.server.start(f"talk listen 203.0.113.1 {port} serve", port=port, env=env, privileged=True)
+    script = "".join(f"connect 203.0.113.1 {port} {PROBE} " * count for port in (bed.port, bed.port + 1))
+    bed.server.run(f"{inside} talk {script}", env=env, privileged=True)
+    bed.assert_probed_lane(bed.server, times=2 * count)
 
 
 @contextlib.contextmanager
@@ -202,7 +222,7 @@ def start_stranger(bed, place, role, address):
 @on_bridge
 @pytest.mark.parametrize(
     ("role", "plain"),
-    [("server", "server"), ("client", "client"), ("client-with-port", "client"), ("relay", ""), ("swapper", "")],
+    [("server", "server"), ("client", "client"), ("relay", ""), ("swapper", "")],
 )
 def test_a_stranger_in_the_folder_gets_no_payload_and_causes_no_foreign_byte(bed, role, plain):
     """It runs beside the client, as the same user, and knows the connection's addresses."""
@@ -219,11 +239,11 @@ def test_a_stranger_in_the_folder_gets_no_payload_and_causes_no_foreign_byte(bed
 
 @pytest.mark.lanes("bridge", "masquerade")
 def test_a_stranger_that_can_answer_the_callback_causes_no_byte_to_a_plain_client(bed, request):
-    """It is beside a client that lets others have its port, or on a gateway that does source NAT."""
+    """It is beside the client, or on a gateway that does source NAT."""
     is_beside = request.node.callspec.params["bed"] == "bridge"
     place, address = (bed.client, CLIENT) if is_beside else (bed.network.keeper, GATEWAY)
     stranger = start_stranger(bed, place, "client-with-port", address)
-    talk(bed, f"answer recv {MIB} eof", f"probe 3 send {MIB}", (Mode.LAZY, Mode.PLAIN), prelude="reuse-address")
+    talk(bed, f"answer recv {MIB} eof", f"probe 3 send {MIB}", (Mode.LAZY, Mode.PLAIN))
     assert set(stranger.stop().stdout.split()[1:]) == {"port", "met"}
     assert bed.client.read("probes").split() == ["tcp"]
     assert bed.server.reasons() == {"unstamped"}

@@ -85,21 +85,14 @@ def client(listener, port=None):
     fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     socket.send_fds(box, [b"\0"], [file, bell.fileno()])
     if port and select.select([port], [], [], 0.2)[0]:
-        port.accept()[0].send(struct.pack("<QQ", mark(box), mark(bell)))
+        port.sendto(struct.pack("<QQ", mark(box), mark(bell)), port.recvfrom(1)[1])
     claim_all(file, own, 1)
 
 
 def client_with_port(listener):
-    """It also tries to listen where the callback goes."""
-    with socket.socket() as port:
-        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-            port.setsockopt(socket.SOL_SOCKET, option, 1)
-        select.select([listener], [], [])
-        try:
-            port.bind(CLIENT)
-            port.listen()
-        except OSError:
-            return client(listener)
+    """It also takes the port to which the callback goes."""
+    with socket.socket(type=socket.SOCK_DGRAM) as port:
+        port.bind(CLIENT)
         say("port")
         return client(listener, port)
 

@@ -1,16 +1,13 @@
 //! Between network namespaces, the ends meet in a folder that both can reach.
 //!
 //! An entry there only suggests a peer. The server knocks at each that has its client's port, gets a lane, and then makes
-//! a [`callback`]. It takes the lane only if the handshake had a [`stamp`], and the voucher that comes by the callback is for
+//! a [`callback`]. It takes the lane only if the handshake had a stamp, and the voucher that comes by the callback is for
 //! this very lane. The client cannot call back, since DNAT hides its server. So it is sure only once the server's seal has
 //! come, and seals second.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
@@ -21,6 +18,7 @@ use crate::config::{LaneChoice, Settings};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
+use crate::sys::memo::Memo;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
 use crate::transport::{Endpoints, Holder, Order, Outcome, Rendezvous, Transport};
@@ -37,15 +35,8 @@ impl Folder {
 
     /// Whether there was one within the last second. It is cheap enough to ask at each connect.
     pub fn is_likely(settings: &Settings) -> bool {
-        /// Storing it (`Release`) pairs with the `Acquire` below, which makes the answer visible.
-        static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
-        static WAS_FOUND: AtomicBool = AtomicBool::new(false);
-        let now = Instant::now();
-        if now.0 >= NEXT_LOOK.load(Acquire) {
-            WAS_FOUND.store(Self::find(settings).is_some(), Relaxed);
-            NEXT_LOOK.store((now + Duration::from_secs(1)).0, Release);
-        }
-        WAS_FOUND.load(Relaxed)
+        static WAS_FOUND: Memo = Memo::new();
+        WAS_FOUND.get(0, || Self::find(settings).is_some())
     }
 
     /// Whether the client of this server's connection may be waiting in the folder.
@@ -117,7 +108,7 @@ struct Server {
 
 enum Call {
     Knocked { line: PrivateFd, collector: Collector },
-    CalledBack { delivery: Delivery, callback: PrivateFd },
+    CalledBack { delivery: Delivery, callback: PrivateFd, until: Instant },
 }
 
 impl Server {
@@ -142,12 +133,12 @@ impl Server {
             let Ok(callback) = callback::call(self.place.endpoints.local, self.place.endpoints.peer) else {
                 return self.place.refuse(delivery.lane.bell(), Reason::NoCallback);
             };
-            self.call = Some(Call::CalledBack { delivery, callback });
+            self.call = Some(Call::CalledBack { delivery, callback, until: Instant::now() + callback::PATIENCE });
         }
         let mut voucher = Voucher::default();
-        let Some(Call::CalledBack { delivery, callback }) = &self.call else { return Err(REFUSED) };
+        let Some(Call::CalledBack { delivery, callback, until }) = &self.call else { return Err(REFUSED) };
         match net::receive(callback.get(), voucher.as_mut_bytes()) {
-            Err(Errno::AGAIN) => return Err(Errno::AGAIN),
+            Err(Errno::AGAIN) if Instant::now() < *until => return Err(Errno::AGAIN),
             Ok(_) if voucher == voucher_for(delivery) => net::send(delivery.lane.bell(), &[VOUCHER_TAKEN])?,
             // The entry is that of another client with the same address, or of nobody's.
             Ok(_) | Err(REFUSED) => return Err(REFUSED),
@@ -187,6 +178,10 @@ impl Rendezvous for Server {
         [awaited, None]
     }
 
+    fn deadline(&self) -> Option<Instant> {
+        if let Some(Call::CalledBack { until, .. }) = self.call { Some(until) } else { None }
+    }
+
     fn trouble(&self) -> Option<Reason> {
         self.place.trouble
     }
@@ -201,29 +196,21 @@ struct Client {
 /// A server that has come to the entry.
 enum Visit {
     Accepted(PrivateFd),
-    /// The last callback stays open until the server has reset it, or the port would be left in TIME_WAIT.
-    Served {
-        delivery: Delivery,
-        port: PrivateFd,
-        callback: Option<PrivateFd>,
-    },
+    Served { delivery: Delivery, port: PrivateFd },
 }
 
 impl Client {
     fn serve(&mut self, line: Fd) -> Result<Visit> {
         let (mut knock, local) = (Knock::default(), self.place.endpoints.local);
         let [passed] = rights::receive(line, knock.as_mut_bytes())?.ok_or(REFUSED)?;
-        // The program's calls wait while it has its first number, and the connection's lock may take long.
-        let drop_box = PrivateFd::duplicate(passed.get())?;
-        drop(passed);
         if knock.client != local.into() {
             return self.place.refuse(line, Reason::Nat);
         }
-        let Some(Ok(port)) = self.place.with_socket(|socket| callback::open_port(socket, local)) else {
+        let Ok(port) = callback::open_port(local) else {
             return self.place.refuse(line, Reason::NoCallback);
         };
-        let delivery = drop_box::deliver(drop_box.get(), knock.ring_size.get() as usize, self.place.budget, true)?;
-        Ok(Visit::Served { delivery, port, callback: None })
+        let delivery = drop_box::deliver(passed.get(), knock.ring_size.get() as usize, self.place.budget, true)?;
+        Ok(Visit::Served { delivery, port })
     }
 
     /// Gives EAGAIN while the visit goes on, or none has begun.
@@ -234,15 +221,8 @@ impl Client {
         if let Some(Visit::Accepted(line)) = &self.visit {
             self.visit = Some(self.serve(line.get())?);
         }
-        let Some(Visit::Served { delivery, port, callback }) = &mut self.visit else { return Err(REFUSED) };
-        match net::accept(port.get()) {
-            Ok(caller) => {
-                let _ = net::reset_on_close(caller.get());
-                let _ = net::send(callback.insert(caller).get(), voucher_for(delivery).as_bytes());
-            }
-            Err(Errno::AGAIN | Errno(libc::ECONNABORTED)) => {}
-            Err(error) => return Err(error),
-        }
+        let Some(Visit::Served { delivery, port }) = &self.visit else { return Err(REFUSED) };
+        let _ = callback::answer(port.get(), voucher_for(delivery).as_bytes());
         let mut byte = [0];
         net::receive(delivery.lane.bell(), &mut byte)?;
         match self.visit.take() {
@@ -279,7 +259,7 @@ impl Rendezvous for Client {
         match &self.visit {
             None => [self.entry.as_ref().map(Entry::fd), None],
             Some(Visit::Accepted(line)) => [Some(line.get()), None],
-            Some(Visit::Served { delivery, port, .. }) => [Some(delivery.lane.bell()), Some(port.get())],
+            Some(Visit::Served { delivery, port }) => [Some(delivery.lane.bell()), Some(port.get())],
         }
     }
 
