@@ -48,7 +48,7 @@ impl Connection {
                     .then(|| format!("only {} ms into the search, so the peer may have it", time.as_millis()))
             }
             _ if self.stream.has_peers_reason() => text("at the other end"),
-            SocketOption => text(self.options.kernel_only()?),
+            SocketOption | ProtectedPath => text(self.options.kernel_only()?),
             NoResources => text(self.journal.shortage?.describe()),
             IoUring if setup::vetoed() == Some(IoUring) => text("a ring whose requests cannot be seen"),
             IoUring => text("the socket was given to a ring"),

@@ -40,7 +40,7 @@ pub mod waker;
 pub use blocking::Direction;
 pub use descriptors::Closure;
 pub use idle::EVICTION_AGE;
-pub use options::{LARGEST_LOW_WATER, Options, kernel_only_option};
+pub use options::{LARGEST_LOW_WATER, Options, is_routing_option, kernel_only_option};
 pub use pool::{Handle, Locked, all, count, each_held, find, hold_all, is_unused, release_all, update_all};
 pub use sleeping::Sources;
 pub use tcp::census_of;

@@ -1,16 +1,15 @@
 //! What the program has asked of a socket, where the library must know. An accepted socket starts with its listener's.
 
-use std::net::SocketAddr;
-
 use super::Connection;
 use super::blocking::Blocking;
 use crate::lane::Caller;
+use crate::rules::Role;
 use crate::setup;
 use crate::stream::{Ends, SendTerms};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, fd, net};
-use crate::transport::Stamp;
+use crate::transport::{Endpoints, Stamp, TcpPath};
 use crate::wire::Reason;
 
 /// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
@@ -29,13 +28,38 @@ const KERNEL_ONLY: [(i32, i32, i32, &str); 9] = [
     (libc::IPPROTO_TCP, libc::TCP_REPAIR, 0, "TCP_REPAIR"),
 ];
 
-/// The option's name, if setting it takes a connection off its lane. `value` is `None` if it is no integer.
-pub fn kernel_only_option(level: i32, name: i32, value: Option<i32>) -> Option<&'static str> {
-    match (level, name) {
-        (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER) => Some("SO_ATTACH_FILTER"),
-        (libc::SOL_SOCKET, libc::SO_RCVLOWAT) if value? as u32 as usize > LARGEST_LOW_WATER => Some("SO_RCVLOWAT"),
-        _ => KERNEL_ONLY.iter().find(|it| (it.0, it.1) == (level, name) && value != Some(it.2)).map(|it| it.3),
+/// The options that give a socket a signature or an IPsec policy, each with its name.
+const PROTECTIONS: [(i32, i32, &str); 7] = [
+    (libc::IPPROTO_TCP, libc::TCP_MD5SIG, "TCP_MD5SIG"),
+    (libc::IPPROTO_TCP, libc::TCP_MD5SIG_EXT, "TCP_MD5SIG_EXT"),
+    (libc::IPPROTO_TCP, 38, "TCP_AO_ADD_KEY"),
+    (libc::IPPROTO_IP, libc::IP_XFRM_POLICY, "IP_XFRM_POLICY"),
+    (libc::IPPROTO_IP, libc::IP_IPSEC_POLICY, "IP_IPSEC_POLICY"),
+    (libc::IPPROTO_IPV6, libc::IPV6_XFRM_POLICY, "IPV6_XFRM_POLICY"),
+    (libc::IPPROTO_IPV6, libc::IPV6_IPSEC_POLICY, "IPV6_IPSEC_POLICY"),
+];
+
+/// The reason and the option's name, if setting it takes a connection off its lane. `value` is `None` if it is no integer.
+pub fn kernel_only_option(level: i32, name: i32, value: Option<i32>) -> Option<(Reason, &'static str)> {
+    if let Some(protection) = PROTECTIONS.iter().find(|it| (it.0, it.1) == (level, name)) {
+        return Some((Reason::ProtectedPath, protection.2));
     }
+    let name = match (level, name) {
+        (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER) => "SO_ATTACH_FILTER",
+        (libc::SOL_SOCKET, libc::SO_RCVLOWAT) if value? as u32 as usize > LARGEST_LOW_WATER => "SO_RCVLOWAT",
+        _ => KERNEL_ONLY.iter().find(|it| (it.0, it.1) == (level, name) && value != Some(it.2))?.3,
+    };
+    Some((Reason::SocketOption, name))
+}
+
+/// Whether a new value of this option can give a connection another route.
+pub fn is_routing_option(level: i32, name: i32) -> bool {
+    matches!(
+        (level, name),
+        (libc::SOL_SOCKET, libc::SO_MARK | libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX)
+            | (libc::IPPROTO_IP, libc::IP_TOS | libc::IP_OPTIONS)
+            | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS | libc::IPV6_RTHDR)
+    )
 }
 
 #[derive(Clone, Copy)]
@@ -63,6 +87,10 @@ pub struct Options {
     hidden_deferral: Option<usize>,
     /// The option that the library has changed for the handshake, until the program asks about it.
     stamp: Option<Stamp>,
+    /// Whether this process has connected it with no stamp.
+    is_unstamped: bool,
+    /// Whether the program has left its route alone since a search last read it.
+    is_path_judged: bool,
     pub(super) blocking: Blocking,
 }
 
@@ -81,6 +109,8 @@ impl Options {
             may_fast_open: false,
             hidden_deferral: None,
             stamp: None,
+            is_unstamped: false,
+            is_path_judged: false,
             blocking: Blocking::new(is_nonblocking),
         }
     }
@@ -116,6 +146,14 @@ impl Options {
         self.hidden_deferral
     }
 
+    pub(super) fn is_path_judged(&self) -> bool {
+        self.is_path_judged
+    }
+
+    pub fn has_stamp(&self) -> bool {
+        self.stamp.is_some()
+    }
+
     pub(super) fn may_linger(&self) -> bool {
         self.may_linger
     }
@@ -135,7 +173,7 @@ impl Options {
 
     /// Who else holds a listener's descriptor is nothing to the connections that it accepts.
     pub(super) fn forget_other_holders(&mut self) {
-        self.veto.take_if(|reason| *reason != Reason::SocketOption);
+        self.veto.take_if(|reason| !matches!(reason, Reason::SocketOption | Reason::ProtectedPath));
     }
 }
 
@@ -157,15 +195,48 @@ impl Connection {
         self.options.kernel_only.get_or_insert(feature);
     }
 
-    /// Lets a server in the shared folder see that this client has the library.
-    pub fn stamp(&mut self, peer: SocketAddr) {
-        self.options.stamp = Stamp::put(self.tcp.fd(), peer).or(self.options.stamp);
+    pub fn put_stamp(&mut self, stamp: Stamp) {
+        self.options.stamp = stamp.put(self.tcp.fd());
+    }
+
+    /// This process has begun the handshake.
+    pub fn note_connecting(&mut self) {
+        self.options.is_unstamped = self.options.stamp.is_none();
+    }
+
+    pub fn remove_stamp(&mut self) {
+        if let Some(stamp) = self.options.stamp.take() {
+            stamp.remove(self.tcp.fd());
+        }
     }
 
     /// The program is about to read or set this option, and must find its own value there.
-    pub fn remove_stamp(&mut self, level: i32, name: i32) {
-        if let Some(stamp) = self.options.stamp.take_if(|stamp| *stamp == Stamp(level, name)) {
-            stamp.remove(self.tcp.fd());
+    pub fn restore_option(&mut self, level: i32, name: i32) {
+        if self.options.stamp == Some(Stamp(level, name)) {
+            self.remove_stamp();
+        }
+    }
+
+    /// Whether the handshake had the stamp. A client that has inherited its socket cannot tell, and leaves that to the server.
+    pub fn is_stamped(&self) -> bool {
+        self.endpoints().is_some_and(|Endpoints { role, peer, .. }| match role {
+            Role::Server => Stamp::has_come(self.tcp.fd(), peer),
+            Role::Client => !self.options.is_unstamped,
+        })
+    }
+
+    /// See [`crate::transport::Holder::path`].
+    pub fn read_path(&mut self) -> Result<TcpPath, Errno> {
+        self.options.is_path_judged = true;
+        let endpoints = self.endpoints().ok_or(Errno(libc::ENOTCONN))?;
+        TcpPath::of(self.tcp.fd(), endpoints.peer, endpoints.role)
+    }
+
+    /// The program has changed an option that its route depends on. The next lane across a network is judged anew.
+    pub fn note_rerouting(&mut self) {
+        self.options.is_path_judged = false;
+        if self.stream.lane_number().and(self.stream.latest_lane()).is_some_and(|kind| !kind.is_immediate) {
+            self.hand_back(Reason::Quiesced);
         }
     }
 

@@ -160,7 +160,10 @@ impl Connection {
 
     /// Keeps a socket that is not connected yet on TCP, and so a listener's connections if the cause is an option.
     pub fn veto(&mut self, reason: Reason) {
-        if matches!((self.state, reason), (State::Fresh, _) | (State::Listening, Reason::SocketOption)) {
+        if matches!(
+            (self.state, reason),
+            (State::Fresh, _) | (State::Listening, Reason::SocketOption | Reason::ProtectedPath)
+        ) {
             self.options.add_veto(reason);
         }
     }
@@ -211,6 +214,7 @@ impl Connection {
             && self.requests.is_none()
         {
             self.state = State::Direct(origin);
+            self.remove_stamp();
         }
     }
 

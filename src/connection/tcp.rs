@@ -77,6 +77,22 @@ impl Tcp {
         net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()
     }
 
+    /// The name of the signature that its segments carry, though the key may have been set past the hooks.
+    pub fn signature(&self) -> Option<&'static str> {
+        const TCP_AO_INFO: i32 = 40;
+        const OPTIONS: usize = 5;
+        const HAS_TIMESTAMPS: u8 = 1;
+        // Keys are charged to the socket's option memory. So are BPF's data, but only MD5 leaves no room for time stamps.
+        let memory: [u8; 36] = net::option(self.fd, SOL_SOCKET, libc::SO_MEMINFO).ok()?;
+        if memory[4 * libc::SK_MEMINFO_OPTMEM as usize..][..4] == [0; 4] {
+            None
+        } else if net::option::<[u8; 48]>(self.fd, IPPROTO_TCP, TCP_AO_INFO).is_ok() {
+            Some("TCP-AO")
+        } else {
+            (self.info()?[OPTIONS] & HAS_TIMESTAMPS == 0).then_some("TCP-MD5")
+        }
+    }
+
     /// `None` if the connection is not established, or its counts will not stand still.
     pub fn census(&self) -> Option<Census> {
         const TRIES: usize = 8;

@@ -1,7 +1,5 @@
 //! What the background thread does to a connection. Each method passes over a stream that another process has.
 
-use std::net::SocketAddr;
-
 use super::agenda::{AGENDA, Topic};
 use super::peers::Peer;
 use super::subscription::Subscription;
@@ -9,8 +7,8 @@ use super::{Connection, LARGEST_LOW_WATER};
 use crate::lane::Lane;
 use crate::setup;
 use crate::sys::clock::Instant;
+use crate::sys::poll;
 use crate::sys::poll::Events;
-use crate::sys::{net, poll};
 use crate::transport::Endpoints;
 use crate::wire::Reason;
 
@@ -76,15 +74,6 @@ impl Connection {
         self.endpoints().filter(|_| self.subscription.is_seeking())
     }
 
-    /// The program's own IP_TOS or IPV6_TCLASS, without the bits that belong to congestion control.
-    pub fn type_of_service(&self, peer: SocketAddr) -> u8 {
-        let (level, name) = match peer {
-            SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
-            SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
-        };
-        net::option::<i32>(self.tcp.fd(), level, name).unwrap_or(0) as u8 & !3
-    }
-
     /// The search goes on. If it times out, this says more than that nobody has answered.
     pub fn note_search_trouble(&mut self, reason: Reason) {
         self.stream.note_search_trouble(reason);
@@ -103,6 +92,8 @@ impl Connection {
             return self.stream.drain(&mut self.tcp);
         }
         match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
+            // The stream is still seeking, so a new search judges the new path.
+            Ok(lane) if !lane.traits().kind.is_immediate && !self.options.is_path_judged() => {}
             Ok(lane) => {
                 self.eager_peer().into_iter().for_each(Peer::note_answer);
                 self.journal.explanation = None;
@@ -119,6 +110,9 @@ impl Connection {
         if self.options.low_water() > LARGEST_LOW_WATER {
             self.note_kernel_only("SO_RCVLOWAT");
             Err(Reason::SocketOption)
+        } else if let Some(signature) = self.tcp.signature() {
+            self.note_kernel_only(signature);
+            Err(Reason::ProtectedPath)
         } else if AGENDA.lock().is_refusing_lanes() && !self.stream.lacks_required_lane() {
             Err(Reason::Quiesced)
         } else if self.is_awaited_elsewhere() {
@@ -149,8 +143,9 @@ impl Connection {
 
     /// Starts the thread for a stream that has no need of it, so that `stat` and `resume` find someone to call.
     pub(super) fn stay_reachable(&self) {
-        use Reason::{Drained, Forked, IoUring, OtherLibc, SocketOption, Stdio, UntrackedIo};
-        if let Some(Drained | Forked | IoUring | OtherLibc | SocketOption | Stdio | UntrackedIo) = self.stream.reason()
+        use Reason::{Drained, Forked, IoUring, OtherLibc, ProtectedPath, SocketOption, Stdio, UntrackedIo};
+        if let Some(Drained | Forked | IoUring | OtherLibc | ProtectedPath | SocketOption | Stdio | UntrackedIo) =
+            self.stream.reason()
         {
             let _ = AGENDA.lock().start();
         }

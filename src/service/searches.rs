@@ -15,8 +15,8 @@ use crate::link::Links;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::sys::{allocator, holders, interface, private, uring};
-use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, Transport};
+use crate::sys::{Errno, allocator, holders, interface, net, private, uring};
+use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, TcpPath, Transport};
 use crate::wire::Reason;
 
 /// Within one network namespace the folder serves only behind NAT, so the abstract name is tried for this long first.
@@ -48,7 +48,7 @@ impl Wish {
     pub fn of(handle: Handle) -> Option<Self> {
         let (locked, settings) = (handle.lock()?, &setup::get().settings);
         let endpoints = locked.sought_endpoints()?;
-        let type_of_service = settings.tos.unwrap_or_else(|| locked.type_of_service(endpoints.peer));
+        let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.socket(), endpoints.peer));
         let is_required = locked.stream().lacks_required_lane();
         drop(locked);
         let (transport, has_folder) =
@@ -68,8 +68,12 @@ impl Wish {
 }
 
 impl Holder for Handle {
-    fn lend(&self, work: &mut dyn FnMut(Fd)) {
-        self.lock().into_iter().for_each(|locked| work(locked.socket()));
+    fn is_stamped(&self) -> bool {
+        self.lock().is_some_and(|locked| locked.is_stamped())
+    }
+
+    fn path(&self) -> Result<TcpPath, Errno> {
+        self.update(Connection::read_path).unwrap_or(Err(Errno(libc::ENOTCONN)))
     }
 
     fn explain(&self, reason: Reason, detail: String) {
@@ -82,6 +86,7 @@ struct Seeker {
     handle: Handle,
     wish: Wish,
     order: Order,
+    is_admitted: bool,
     attempt: Option<Box<dyn Rendezvous>>,
     watched: [Option<Fd>; 2],
     /// The attempt's own deadline, which is among the retries.
@@ -123,7 +128,7 @@ fn has_unseen_ring() -> bool {
 }
 
 impl Seeker {
-    fn begin(&self) -> Result<Box<dyn Rendezvous>, Reason> {
+    fn begin(&mut self) -> Result<Box<dyn Rendezvous>, Reason> {
         if allocator::is_starved() {
             return Err(Reason::NoResources);
         } else if has_unseen_ring() {
@@ -131,7 +136,12 @@ impl Seeker {
         } else if !(private::has_room_for_lane() || (self.order.stock.free_spares() && private::has_room_for_lane())) {
             return Err(Reason::NoResources);
         }
-        self.wish.transport?.start(&self.order)
+        let transport = self.wish.transport?;
+        if !self.is_admitted {
+            transport.admit(&self.order)?;
+            self.is_admitted = true;
+        }
+        transport.start(&self.order)
     }
 
     /// Whether shared memory may yet serve, and so must be given its turn.
@@ -216,6 +226,7 @@ impl Searches {
                     handle,
                     wish,
                     order,
+                    is_admitted: false,
                     attempt: None,
                     watched,
                     deadline: None,

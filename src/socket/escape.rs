@@ -32,9 +32,14 @@ pub fn pin(fd: Fd, reason: Reason) {
 /// As [`pin`], for a feature that only the kernel has.
 #[cold]
 pub fn pin_for(fd: Fd, feature: &'static str) {
+    pin_with_detail(fd, Reason::SocketOption, feature);
+}
+
+#[cold]
+pub fn pin_with_detail(fd: Fd, reason: Reason, feature: &'static str) {
     if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
         handle.update(|connection| connection.note_kernel_only(feature));
-        release(handle, Reason::SocketOption, Connection::pin);
+        release(handle, reason, Connection::pin);
     }
 }
 

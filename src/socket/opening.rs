@@ -98,9 +98,7 @@ fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
 /// lock and waits for its first bytes to go, and the background thread could then neither load them nor give up.
 fn load_libraries(peer: SocketAddr) {
     let _section = Section::enter();
-    if let Ok(transport) = transport::choose(setup::get().settings.lane, peer) {
-        thread::without_cancellation(|| transport.load());
-    }
+    thread::without_cancellation(|| transport::load(setup::get().settings.lane, peer));
 }
 
 /// Prepares for a connection whose first bytes wait for a lane. Refuses one that requires a lane and can have none.
@@ -139,8 +137,14 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
     log::trace!("connect({fd}, {peer})");
     let verdict = setup::get().judge(Role::Client, peer, options.is_sdp_family());
     prepare_start(verdict, options.veto(), peer)?;
-    if verdict.is_ok() && options.veto().or_else(setup::vetoed).is_none() && Folder::is_likely(&setup::get().settings) {
-        handle.update(|connection| connection.stamp(peer));
+    if options.has_stamp() {
+        // An earlier connect has failed.
+        handle.update(Connection::remove_stamp);
+    }
+    let may_seek = verdict.is_ok() && options.veto().or_else(setup::vetoed).is_none() && !setup::is_drained();
+    let stamp = may_seek.then(|| transport::stamp_for(fd, peer, &setup::get().settings)).flatten();
+    if let Some(stamp) = stamp {
+        handle.update(|connection| connection.put_stamp(stamp));
     }
     let result = real();
     if let Ok(_) | Err(Errno(libc::EINPROGRESS | libc::EINTR)) = result
@@ -149,6 +153,7 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
         // The kernel takes "any address" to mean this host.
         let peer = if peer.ip().is_unspecified() { net::peer_address(fd, local).unwrap_or(peer) } else { peer };
         handle.update(|connection| {
+            connection.note_connecting();
             if result.is_ok() {
                 connection.note_established();
             }

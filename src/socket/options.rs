@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use libc::{IPPROTO_TCP, SO_LINGER, SO_RCVLOWAT, SOL_SOCKET, socklen_t};
 
 use super::{Real, escape};
-use crate::connection::{Connection, Direction, Locked, kernel_only_option, table};
+use crate::connection::{Connection, Direction, Locked, is_routing_option, kernel_only_option, table};
 use crate::lane::Caller;
 use crate::setup;
 use crate::sys::fd::Fd;
@@ -42,8 +42,8 @@ pub unsafe fn set_option(
 ) -> Result<usize> {
     // SAFETY: the caller's promise.
     let integer = || unsafe { read_integer(value, len) };
-    if let Some(option) = kernel_only_option(level, name, integer().ok()) {
-        escape::pin_for(fd, option);
+    if let Some((reason, option)) = kernel_only_option(level, name, integer().ok()) {
+        escape::pin_with_detail(fd, reason, option);
     }
     // The process that has the stream keeps values of its own in these two, and would put its old ones back.
     let needs_stream = level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER);
@@ -55,8 +55,13 @@ pub unsafe fn set_option(
             });
             return Ok(0);
         }
-        connection.remove_stamp(level, name);
+        connection.restore_option(level, name);
+        let routing = || net::option::<[u8; 64]>(fd, level, name);
+        let before = (is_routing_option(level, name) && connection.is_managed()).then(routing);
         real()?;
+        if before.is_some_and(|before| before != routing()) {
+            connection.note_rerouting();
+        }
         let granted = || net::option::<i32>(fd, level, name).map(|bytes| bytes as usize);
         match (level, name, Direction::of_timeout(name)) {
             (SOL_SOCKET, SO_RCVLOWAT, _) => connection.note_low_water(granted()?),
@@ -122,7 +127,9 @@ pub unsafe fn get_option(
     if (level, name) == (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) {
         escape::pin_for(fd, "TCP_ZEROCOPY_RECEIVE");
     } else if matches!(level, libc::IPPROTO_IP | libc::IPPROTO_IPV6) {
-        table::lock(fd).into_iter().for_each(|locked| locked.update(|connection| connection.remove_stamp(level, name)));
+        table::lock(fd)
+            .into_iter()
+            .for_each(|locked| locked.update(|connection| connection.restore_option(level, name)));
     }
     // SAFETY: the caller's promise.
     let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());

@@ -3,17 +3,23 @@
 
 mod rdma;
 mod shm;
+mod stamp;
+mod stamping;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use rdma::{Rdma, Stock};
-pub use shm::{Folder, Shm, Stamp, await_removal, forget_in_child};
+pub use rdma::{Rdma, Refusal, Stock, TcpPath};
+pub use shm::{Folder, Shm, await_removal, forget_in_child};
+pub use stamp::Stamp;
+pub use stamping::stamp_for;
 
 use crate::config::{LaneChoice, Settings};
+use crate::device::verbs;
 use crate::lane::Lane;
 use crate::link::Link;
 use crate::rules::Role;
+use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::wire::Reason;
@@ -63,19 +69,21 @@ impl Order {
         }
     }
 
-    /// Ends the search, and leaves the connection a detail for the reason.
-    fn refuse(&self, reason: Reason, detail: String) -> Outcome {
+    /// Leaves the connection a detail for the reason.
+    fn explained(&self, reason: Reason, detail: String) -> Reason {
         if let Some(holder) = &self.holder {
             holder.explain(reason, detail);
         }
-        Outcome::Failed(reason)
+        reason
     }
 }
 
 /// Whoever has the connection's TCP socket.
 pub trait Holder: Send + Sync {
-    /// Calls `work` with the socket, unless it is gone. The program cannot close it meanwhile.
-    fn lend(&self, work: &mut dyn FnMut(Fd));
+    /// Whether the client has given the handshake its [`Stamp`].
+    fn is_stamped(&self) -> bool;
+    /// Reads the socket's path. A lane that comes of it is taken only if the program has not changed that since.
+    fn path(&self) -> Result<TcpPath, Errno>;
     /// Gives the detail for a reason that the search is about to end with.
     fn explain(&self, reason: Reason, detail: String);
 }
@@ -96,6 +104,10 @@ pub trait Transport: Sync {
     /// Whether a step of its rendezvous can take milliseconds.
     fn is_slow(&self) -> bool {
         false
+    }
+    /// Whether this connection may have one of its lanes. It is asked once in a search, before anything is sent.
+    fn admit(&self, _order: &Order) -> Result<(), Reason> {
+        Ok(())
     }
     fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason>;
     /// Lets go of what only its lanes needed, if they are all gone. It may wait, so no connection may be locked.
@@ -145,6 +157,15 @@ pub fn choose(choice: LaneChoice, peer: SocketAddr) -> Result<&'static dyn Trans
         }
     }
     Err(refusal)
+}
+
+/// [`Transport::load`], for the one that is for this peer.
+pub fn load(choice: LaneChoice, peer: SocketAddr) {
+    if !verbs::is_load_settled()
+        && let Ok(transport) = choose(choice, peer)
+    {
+        transport.load();
+    }
 }
 
 pub fn is_quick(choice: LaneChoice, endpoints: &Endpoints) -> bool {

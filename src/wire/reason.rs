@@ -81,7 +81,7 @@ reasons! {
     UrgentData = 25, "urgent-data", true;
     /// The program asked for something that only the kernel can do.
     SocketOption = 26, "socket-option", true;
-    /// The process changed its credentials or namespaces, or tried an exec.
+    /// The process changed its credentials or namespaces, tried an exec, or changed an option that the route depends on.
     Quiesced = 27, "quiesced", false;
     /// The process restricted its system calls.
     Seccomp = 28, "seccomp", true;
@@ -97,7 +97,7 @@ reasons! {
     Nat = 33, "nat", true;
     /// The shared folder cannot be used.
     SharedDir = 34, "shared-dir", true;
-    /// The server could not reach the client's port, to make sure of it.
+    /// The server could not reach the client's port number by UDP, to make sure of it.
     NoCallback = 35, "no-callback", true;
     /// The process has been told to make no lanes.
     Drained = 36, "drained", false;
@@ -109,12 +109,17 @@ reasons! {
     Unused = 39, "unused", false;
     /// The handshake did not show the server that its client has the library.
     Unstamped = 40, "unstamped", true;
+    /// A lane might skip an encryption, a signature or a route that the TCP connection has.
+    ProtectedPath = 41, "protected-path", true;
 }
 
 impl Reason {
     /// Whether it speaks only of the transport that was chosen by the peer's address.
     pub fn rules_out_transport(self) -> bool {
-        matches!(self, Self::NoRdmaLibrary | Self::NoRdmaDevice | Self::NoRdmaRoute | Self::RemotePeer)
+        matches!(
+            self,
+            Self::NoRdmaLibrary | Self::NoRdmaDevice | Self::NoRdmaRoute | Self::RemotePeer | Self::ProtectedPath
+        )
     }
 
     pub fn from_code(code: u8) -> Option<Self> {

@@ -1,7 +1,8 @@
 //! The path to another host, and the proof of a lane on it.
 
 use std::env;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -9,8 +10,9 @@ use anyhow::Result;
 use serde::Deserialize;
 use sidelane_core::config::{Config, LaneChoice};
 use sidelane_core::rules::{Role, Verdict};
+use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::net;
-use sidelane_core::transport::{Rdma, Transport};
+use sidelane_core::transport::{Rdma, Refusal, TcpPath, Transport};
 use sidelane_core::wire::Reason;
 
 use super::{Args, Findings, devices, host};
@@ -24,6 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 struct Trial {
     lane: String,
     reason: Option<String>,
+    detail: Option<String>,
     sent: Bytes,
     kernel_tcp: Option<KernelCount>,
 }
@@ -66,21 +69,36 @@ fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> boo
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let interface = interfaces.iter().find(|interface| interface.ip() == source).map_or("?", |found| &found.name);
     let lane = match (config.verdict(Role::Client, peer), config.settings.lane) {
-        (None, _) => Err(Reason::NoRule),
-        (Some(Verdict::Tcp), _) => Err(Reason::Rule),
-        _ if host::is_drained(&config.settings) => Err(Reason::Drained),
+        (None, _) => Err(Reason::NoRule.into()),
+        (Some(Verdict::Tcp), _) => Err(Reason::Rule.into()),
+        _ if host::is_drained(&config.settings) => Err(Reason::Drained.into()),
         (_, LaneChoice::Auto | LaneChoice::Shm) if net::is_local(peer) => Ok("shm".to_owned()),
-        (_, LaneChoice::Shm) => Err(Reason::RemotePeer),
-        _ => Rdma.could_reach(peer).map(|()| {
+        (_, LaneChoice::Shm) => Err(Reason::RemotePeer.into()),
+        _ => check_rdma(peer).map(|()| {
             format!("rdma by {}", devices::transport(interface, &devices::ports()).as_deref().unwrap_or("rdma_cm"))
         }),
     };
     let path = format!("{source} on {interface} to {}", peer.ip());
     match &lane {
         Ok(lane) => findings.ok("path", format_args!("{path}: {lane}")),
-        Err(reason) => findings.fault_by_reason("path", format_args!("{path}: tcp"), reason.name()),
+        Err(Refusal { reason, detail }) => {
+            findings.fault_by_reason("path", format_args!("{path}: tcp{}", because(detail)), reason.name())
+        }
     }
     lane.is_ok()
+}
+
+fn because(detail: &Option<String>) -> String {
+    detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default()
+}
+
+/// A datagram socket gets its route without a packet. An IPsec policy for TCP alone shows only in the trial.
+fn check_rdma(peer: SocketAddr) -> Result<(), Refusal> {
+    let any = if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+    let probe =
+        UdpSocket::bind(any).and_then(|probe| probe.connect(peer).map(|()| probe)).or(Err(Reason::NoRdmaRoute))?;
+    Rdma::check_path(&TcpPath::of(Fd(probe.as_raw_fd()), peer, Role::Client).or(Err(Reason::NoRdmaRoute))?)?;
+    Ok(Rdma.could_reach(peer)?)
 }
 
 fn prove(findings: &mut Findings, args: &Args, host: &str) -> Result<()> {
@@ -94,15 +112,19 @@ fn prove(findings: &mut Findings, args: &Args, host: &str) -> Result<()> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     let complaint = complaint.lines().last().unwrap_or_default();
     match serde_json::from_slice::<Trial>(&output.stdout) {
-        Ok(Trial { lane, reason: None, sent, kernel_tcp }) if lane != "tcp" => {
+        Ok(Trial { lane, reason: None, sent, kernel_tcp, .. }) if lane != "tcp" => {
             let witness = kernel_tcp.map(|kernel| format!("; the kernel counts {} on TCP", kernel.sent));
             let carried = sent.bcopy + sent.zcopy;
             findings
                 .ok("lane", format_args!("{lane} carried {carried} bytes to {host}{}", witness.unwrap_or_default()));
         }
-        Ok(Trial { reason, .. }) => {
+        Ok(Trial { reason, detail, .. }) => {
             let reason = reason.as_deref().unwrap_or(reasons::UNTRACKED);
-            findings.fault_by_reason("lane", format_args!("the bytes went to {host} by TCP"), reason);
+            findings.fault_by_reason(
+                "lane",
+                format_args!("the bytes went to {host} by TCP{}", because(&detail)),
+                reason,
+            );
         }
         Err(_) if complaint.contains("Connection refused") => {
             findings.note(

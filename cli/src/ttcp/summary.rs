@@ -108,6 +108,7 @@ fn without_library(args: &Args, bytes: u64) -> Report {
     Report {
         lane: "tcp".into(),
         reason: Some(reason.into()),
+        detail: None,
         sent: by_tcp(args.transmit),
         received: by_tcp(args.receive),
         cache: Cache::default(),

@@ -17,6 +17,7 @@ const SIDELANE_REPORT: libc::c_int = 1;
 pub struct Report {
     pub lane: String,
     pub reason: Option<String>,
+    pub detail: Option<String>,
     pub sent: Bytes,
     pub received: Bytes,
     #[serde(default)]

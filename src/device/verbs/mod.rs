@@ -8,6 +8,7 @@ mod library;
 mod maps;
 pub mod monitor;
 mod objects;
+mod ports;
 mod queue_pair;
 
 use std::net::SocketAddr;
@@ -20,6 +21,7 @@ pub use context::{Context, Port, fears_fork};
 pub use lane_device::Verbs;
 pub(crate) use library::LIBRARY;
 pub use library::{before_new_root, has_devices, has_new_root, is_load_settled, load, provided_devices, sysfs};
+pub use ports::{has_port_on, host_has_devices};
 
 use crate::sys::Result;
 

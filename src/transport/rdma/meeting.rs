@@ -146,7 +146,7 @@ impl Meeting {
                     Ok(false) => stage = Stage::Proving(proof),
                     Err(flaw) => {
                         let detail = format!("a new lane's test: {flaw}");
-                        return Err(self.order.refuse(Reason::LinkDown, detail));
+                        return Err(Outcome::Failed(self.order.explained(Reason::LinkDown, detail)));
                     }
                 }
             }

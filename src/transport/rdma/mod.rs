@@ -1,19 +1,27 @@
-//! The client listens with rdma_cm on its TCP socket's own address and port, and the server dials that. iWARP shares its
-//! ports with TCP, and has a rendezvous of its own.
+//! The client listens with rdma_cm on its TCP socket's own address and port, and the server dials that. Both use
+//! the port space `RDMA_PS_IB`, where other services have `RDMA_PS_TCP`. iWARP shares its ports with TCP, and has a
+//! rendezvous of its own.
 
 mod iwarp;
 mod meeting;
 mod outfit;
+mod path;
 mod stock;
 
 use std::net::SocketAddr;
 
 use meeting::Meeting;
+use path::Doubt;
+pub use path::TcpPath;
+pub(super) use path::may_carry_lane;
 pub use stock::Stock;
 
 use super::{Order, Rendezvous, Transport};
-use crate::device::verbs::{self, EventChannel};
-use crate::sys::net;
+use crate::device::verbs::{self, EventChannel, PortSpace};
+use crate::rules::Role;
+use crate::sys::netlink::Netlink;
+use crate::sys::shortage::Shortage;
+use crate::sys::{Errno, net};
 use crate::wire::Reason;
 
 pub struct Rdma;
@@ -26,6 +34,46 @@ fn check_host() -> Result<(), Reason> {
     }
 }
 
+/// Whether an RDMA device has this local address.
+fn check_address(mut address: SocketAddr) -> Result<(), Reason> {
+    address.set_port(0);
+    let id = EventChannel::new().and_then(|channel| verbs::bind(&channel, address, PortSpace::Ib));
+    id.ok().flatten().map(drop).ok_or(Reason::NoRdmaRoute)
+}
+
+/// Why a connection may have no rdma lane.
+pub struct Refusal {
+    pub reason: Reason,
+    pub detail: Option<String>,
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        Self { reason, detail: None }
+    }
+}
+
+impl Rdma {
+    /// Whether a lane would take the same way as TCP, and skip nothing there. It sends nothing.
+    pub fn check_path(path: &TcpPath) -> Result<(), Refusal> {
+        check_host()?;
+        let detail = match Netlink::with(|kernel| path.doubt(kernel)) {
+            Ok(None) => return Ok(()),
+            Ok(Some(Doubt::Tunnel(detail))) => detail,
+            Err(Errno(libc::EMFILE | libc::ENFILE)) => {
+                Shortage::Descriptors.note();
+                return Err(Reason::NoResources.into());
+            }
+            Ok(Some(Doubt::Other(detail))) => check_address(path.flow.source).map(|()| detail)?,
+            Err(Errno(error)) => {
+                check_address(path.flow.source)?;
+                format!("netlink does not give the route: {}", std::io::Error::from_raw_os_error(error).kind())
+            }
+        };
+        Err(Refusal { reason: Reason::ProtectedPath, detail: Some(detail) })
+    }
+}
+
 impl Transport for Rdma {
     fn is_for(&self, _: SocketAddr) -> Result<(), Reason> {
         Ok(())
@@ -34,10 +82,28 @@ impl Transport for Rdma {
     /// Whether the route to `peer` starts at an address that an RDMA device has.
     fn could_reach(&self, peer: SocketAddr) -> Result<(), Reason> {
         check_host()?;
-        let mut source = net::source_address(peer).ok_or(Reason::NoRdmaRoute)?;
-        source.set_port(0);
-        let id = EventChannel::new().and_then(|channel| verbs::bind(&channel, source, verbs::PortSpace::Ib));
-        id.ok().flatten().map(drop).ok_or(Reason::NoRdmaRoute)
+        check_address(net::source_address(peer).ok_or(Reason::NoRdmaRoute)?)
+    }
+
+    fn admit(&self, order: &Order) -> Result<(), Reason> {
+        let Some(holder) = &order.holder else { return check_host() };
+        let path = holder.path().or(Err(Reason::NoRdmaRoute))?;
+        Self::check_path(&path).map_err(|Refusal { reason, detail }| match detail {
+            Some(detail) => order.explained(reason, detail),
+            None => reason,
+        })?;
+        // Only the stamp shows that no proxy is in between. Without it nothing is sent, so a plain client's host hears nothing.
+        if holder.is_stamped() {
+            return Ok(());
+        }
+        check_address(order.endpoints.local)?;
+        Err(match order.endpoints.role {
+            Role::Client => Reason::Unstamped,
+            Role::Server => {
+                let detail = "the handshake had no stamp, as from a plain client or through a proxy";
+                order.explained(Reason::NoAnswer, detail.to_owned())
+            }
+        })
     }
 
     fn load(&self) {
@@ -49,7 +115,7 @@ impl Transport for Rdma {
     }
 
     fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason> {
-        check_host().map(|()| Box::new(Meeting::new(order.clone())) as _)
+        verbs::load().then(|| Box::new(Meeting::new(order.clone())) as _).ok_or(Reason::NoRdmaLibrary)
     }
 
     fn tidy(&self) {

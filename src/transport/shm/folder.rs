@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::callback;
 use super::drop_box::{self, Collector, Delivery, REFUSED, is_peers_doing, try_step};
 use super::entries::{self, Entry};
-use super::{callback, stamp};
 use crate::config::{LaneChoice, Settings};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
@@ -71,13 +71,6 @@ struct Place {
 }
 
 impl Place {
-    /// Gives `work` the connection's TCP socket, unless that is gone.
-    fn with_socket<T>(&self, work: impl Fn(Fd) -> T) -> Option<T> {
-        let mut result = None;
-        self.holder.as_ref()?.lend(&mut |socket| result = Some(work(socket)));
-        result
-    }
-
     /// Tells the other end too, as a byte that no voucher and no lane has.
     fn refuse<T>(&mut self, line: Fd, reason: Reason) -> Result<T> {
         let _ = net::send(line, &[reason as u8]);
@@ -127,7 +120,9 @@ impl Server {
                 let _ = net::receive(line.get(), &mut byte);
                 return self.place.note_refusal(byte[0]);
             };
-            if self.place.with_socket(|socket| stamp::has_come(socket, self.place.endpoints.peer)) != Some(true) {
+            // Whoever can answer on loopback is in this namespace, and could take the abstract name as well.
+            let peer = self.place.endpoints.peer;
+            if !peer.ip().is_loopback() && !self.place.holder.as_ref().is_some_and(|holder| holder.is_stamped()) {
                 return self.place.refuse(delivery.lane.bell(), Reason::Unstamped);
             }
             let Ok(callback) = callback::call(self.place.endpoints.local, self.place.endpoints.peer) else {

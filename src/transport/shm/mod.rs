@@ -5,9 +5,7 @@ mod drop_box;
 mod entries;
 mod folder;
 mod nearby;
-mod stamp;
 
 pub use entries::{await_removal, forget_in_child};
 pub use folder::Folder;
 pub use nearby::Shm;
-pub use stamp::Stamp;
