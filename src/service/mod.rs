@@ -151,7 +151,7 @@ impl Service<'_> {
             self.open_workshop();
         }
         match &self.workshop {
-            Some(workshop) if is_slow || wish.is_none() => workshop.note_seeker(handle),
+            Some(workshop) if is_slow || wish.is_none() => workshop.note_seeker(handle, wish),
             None if is_slow => {
                 _ = handle.update(|connection| connection.handle_search_result(Err(Reason::NoResources)))
             }

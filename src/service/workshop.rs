@@ -25,7 +25,7 @@ struct Shared {
     epoll: PrivateFd,
     wake: Arc<EventFd>,
     /// Connections that have begun or ended a search.
-    inbox: Lock<Vec<Handle>>,
+    inbox: Lock<Vec<(Handle, Option<Wish>)>>,
     /// The wake that follows makes it seen.
     is_closing: AtomicBool,
 }
@@ -55,8 +55,8 @@ impl Workshop {
     }
 
     /// The connection has begun or ended a search.
-    pub fn note_seeker(&self, handle: Handle) {
-        self.shared.inbox.lock().push(handle);
+    pub fn note_seeker(&self, handle: Handle, wish: Option<Wish>) {
+        self.shared.inbox.lock().push((handle, wish));
         self.shared.wake.set();
     }
 
@@ -92,8 +92,9 @@ fn work(shared: &Shared) {
             }
         }
         let inbox = std::mem::take(&mut *shared.inbox.lock());
-        for handle in inbox.into_iter().take_while(|_| is_open()) {
-            searches.update(shared, handle, Wish::of(handle).filter(Wish::is_slow));
+        for (handle, wish) in inbox.into_iter().take_while(|_| is_open()) {
+            let still_seeks = handle.lock().is_some_and(|locked| locked.sought_endpoints().is_some());
+            searches.update(shared, handle, wish.filter(|_| still_seeks));
         }
         if is_open() {
             searches.retry_due(shared);
