@@ -15,7 +15,7 @@ TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer diff
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
 TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)
-TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libplanted.so)
+TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libas-infiniband.so libplanted.so)
 RUNTIMES := target/runtimes/python $(if $(shell command -v micromamba),target/runtimes/node)
 BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
 

@@ -1,10 +1,11 @@
 """What a card takes milliseconds to make is made seldom, and within the usual 8 MiB of locked memory."""
 
 import signal
+import time
 
 import pytest
 
-from harness import KIB, MIB, Mode, eventually
+from harness import KIB, LIBRARY, MIB, Mode, eventually
 from harness.servers import start_redis
 from harness.workloads import PROBE, talk
 
@@ -24,28 +25,63 @@ def live_queue_pairs(bed):
     return sum(end.shell("rdma resource show qp").count("type RC") for end in (bed.server, bed.client))
 
 
-def test_plain_clients_cost_a_server_no_queue_pair_and_few_path_queries(bed):
+def test_plain_clients_cost_a_server_no_request_and_no_queue_pair(bed):
     count = 101
-    _, target = start_echo(bed, Mode.LAZY, env={"SIDELANE_HANDSHAKE_TIMEOUT": "1s"})
-    client = bed.client.start(f"talk crowd {target} {count} {KIB} await go crowd-echo {KIB} crowd-close", Mode.PLAIN)
-    assert eventually(lambda: bed.card_counts()["rejections"] >= 4 * count, bed.client.seconds)
-    bed.client.write("go", "")
-    client.wait()
+    _, target = start_echo(bed)
+    bed.client.run(f"talk crowd {target} {count} {KIB} crowd-echo {128 * KIB} crowd-close", Mode.PLAIN)
     assert eventually(lambda: len(bed.server.report()) == count, bed.server.seconds)
     counts = bed.card_counts()
-    assert (bed.server.reasons(), counts["queue_pairs"], counts["opens"]) == ({"no-answer"}, 0, 1)
-    assert counts["path_queries"] < 12 * count
+    assert bed.server.reasons() == {"no-answer"}
+    assert [counts[name] for name in ("path_queries", "connects", "queue_pairs", "opens")] == [0, 0, 0, 1]
+
+
+def test_one_path_query_serves_every_dial_to_a_peer(bed):
+    """The client seeks late, so the server is refused many times."""
+    count = 20
+    _, target = start_echo(bed, Mode.LAZY)
+    script = f"connect {target} {PROBE} " * count
+    bed.client.run(f"talk {script}", Mode.LAZY, env={"SIDELANE_SWITCH_AGE": "100ms", "SIDELANE_SWITCH_CALLS": "9999"})
+    bed.assert_probed_lane(bed.client, times=count)
+    counts = bed.card_counts()
+    assert (counts["path_queries"], counts["rejections"] > count) == (1, True)
+
+
+def test_a_path_that_brings_no_answer_is_asked_for_again(bed):
+    _, target = start_echo(bed, Mode.LAZY)
+    bed.client.run(f"talk connect {target} {PROBE}", Mode.LAZY)
+    bed.alter(bed.server, "card-cut", "card-heal")
+    bed.client.run(f"talk connect {target} probe 2", Mode.LAZY)
+    assert bed.client.read("probes").split() == ["lane", "tcp"]
+    assert bed.card_counts()["path_queries"] > 1
+
+
+@pytest.mark.lanes("rdma")
+def test_a_kept_path_serves_on_real_verbs(bed):
+    """Each of rdma_cm's commands is a write that starts with its number."""
+    resolve_route, set_option = (rf'"\x{number:02x}\x00\x00\x00"' for number in (4, 14))
+    stage, target = bed.server.stage, f"{bed.address} {bed.port}"
+    preload = f"-E 'LD_PRELOAD={stage / LIBRARY.name} {stage}/libas-infiniband.so' -E SIDELANE_EAGER=1"
+    script = f"listen {target} {'accept answer ' * 3}"
+    command = f"strace -f --seccomp-bpf -e trace=write -xx -s 4 -o calls {preload} talk {script}"
+    server = bed.server.start(command, Mode.PLAIN, port=bed.port)
+    bed.client.run(f"talk {f'connect {target} {PROBE} ' * 3}")
+    bed.assert_probed_lane(bed.client, times=3)
+    calls = server.wait().end.read("calls")
+    assert (calls.count(resolve_route), calls.count(set_option) >= 2) == (1, True)
 
 
 @pytest.mark.lanes("mlx5", "rdma")
 def test_a_host_that_has_kept_refusing_still_gets_a_lane_for_a_client_with_the_library(bed):
     _, target = start_echo(bed, Mode.LAZY)
-    plain = bed.client.start(f"talk crowd {target} 8 {KIB} post up await never", Mode.PLAIN)
+    # It sends the stamp, and does not listen.
+    env = {"SIDELANE_SWITCH_AGE": "60s", "SIDELANE_SWITCH_CALLS": "9999"}
+    deaf = bed.client.start(f"talk crowd {target} 8 {KIB} post up await never", Mode.LAZY, env=env)
     bed.client.posted("up")
-    assert not eventually(lambda: live_queue_pairs(bed), 2)
+    time.sleep(2)
+    assert bed.card_counts()["rejections"] > 40 if bed.card else bed.traffic().rdma_packets > 80
     bed.client.run(f"talk connect {target} {PROBE}", Mode.LAZY)
     bed.assert_probed_lane(bed.client)
-    assert plain.status() is None
+    assert deaf.status() is None
 
 
 @pytest.mark.lanes("mlx5", "hfi1")

@@ -31,6 +31,31 @@ def test_a_program_uses_rdma_cm_itself_beside_a_lane(bed, loading):
     bed.assert_probed_lane(bed.client, times=2)
 
 
+@pytest.mark.parametrize("client", [Mode.PLAIN, Mode.LAZY])
+def test_an_rdma_service_on_the_number_of_a_clients_port_hears_nothing(bed, client):
+    own_port = bed.port + 1
+    service = bed.client.start(f"rping -s -p {own_port} -C 1 -d", Mode.PLAIN)
+    assert eventually(lambda: "LISTEN" in bed.client.shell("rdma resource show cm_id"), bed.client.seconds)
+    server = bed.server.start(f"talk listen {bed.address} {bed.port} accept answer eof", Mode.LAZY, port=bed.port)
+    probe, path = ("probe 2", "tcp") if client is Mode.PLAIN else (PROBE, "lane")
+    bed.client.run(f"talk with port {own_port} connect {bed.address} {bed.port} {probe}", client)
+    server.wait()
+    assert (bed.client.read("probes").split(), service.status()) == ([path], None)
+    assert (bed.traffic().rdma_packets == 0) == (client is Mode.PLAIN)
+    # It has waited all along for its one client.
+    bed.server.run(f"rping -c -a 198.51.100.2 -p {own_port} -C 1", Mode.PLAIN)
+
+
+@pytest.mark.lanes("rdma_siw")
+def test_a_udp_service_on_the_number_of_a_plain_clients_port_hears_nothing(bed):
+    own_port = bed.port + 1
+    bed.client.start(f"socat -u UDP-RECV:{own_port} CREATE:heard", Mode.PLAIN)
+    assert eventually(lambda: str(own_port) in bed.client.shell("ss -Huln"), bed.client.seconds)
+    server = bed.server.start(f"talk listen {bed.address} {bed.port} accept answer eof", Mode.LAZY, port=bed.port)
+    bed.client.run(f"talk with port {own_port} connect {bed.address} {bed.port} probe 2", Mode.PLAIN)
+    assert (server.wait().end.reasons(), bed.client.read("heard")) == ({"no-answer"}, "")
+
+
 @pytest.mark.parametrize("later", ["", "libc-handle", "fork answer"], ids=["alone", "after_a_dlopen", "after_a_fork"])
 def test_an_idle_process_that_has_had_a_lane_lets_its_device_be_removed(bed, later):
     target = f"{bed.address} {bed.port}"

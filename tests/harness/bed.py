@@ -205,11 +205,17 @@ class Bed:
             return "An agent stopped answering, so the commands' output is lost."
         return "\n".join(map(str, parts))
 
-    def close(self) -> None:
-        for end, repair in reversed(self._repairs):
+    def repair(self) -> None:
+        """Undoes each `alter`."""
+        while self._repairs:
+            end, repair = self._repairs.pop()
             if end.host.alive:
-                end.host.call("kill_all")
                 end.shell(repair, privileged=True)
+
+    def close(self) -> None:
+        for host in {end.host for end, _ in self._repairs if end.host.alive}:
+            host.call("kill_all")
+        self.repair()
         for host in self._hosts:
             if host.alive:
                 host.call("clean_up")

@@ -33,6 +33,7 @@ ELSEWHERE = {
     "processes/test_io_uring.py": ["io-uring"],
     "paths/test_containers.py": ["nat", "shared-dir", "no-callback", "unstamped"],
     "paths/test_true_reasons.py": ["no-shared-dir", "peer-left", "unused"],
+    "paths/test_protected_paths.py": ["protected-path"],
     "commands/test_drain.py": ["drained"],
     "paths/test_pairings.py": ["no-answer"],
     "configuration/test_settings.py": ["remote-peer", "no-resources"],

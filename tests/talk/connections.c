@@ -9,7 +9,7 @@
 
 struct stream current = {.fd = -1}, previous;
 int listener = -1;
-static int buffer_size, type_of_service, deferral, time_to_live, reuses_address;
+static int buffer_size, type_of_service, deferral, time_to_live;
 
 struct addrinfo *next_address(void) {
   struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
@@ -29,8 +29,8 @@ static int new_socket(const struct addrinfo *address) {
   set_unless_zero(fd, SOL_SOCKET, SO_RCVBUF, buffer_size);
   set_unless_zero(fd, IPPROTO_IP, IP_TOS, type_of_service);
   set_unless_zero(fd, IPPROTO_IP, IP_TTL, time_to_live);
-  set_unless_zero(fd, SOL_SOCKET, SO_REUSEADDR, reuses_address);
   set_unless_zero(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, deferral);
+  apply_path_option(fd);
   return fd;
 }
 
@@ -61,9 +61,6 @@ STEP(has_ttl) {
   getsockopt(current.fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, &v6, &(socklen_t){sizeof v6});
   if (v4 != wanted || v6 != wanted) errx(1, "the time to live reads %d and %d", v4, v6);
 }
-
-// The sockets made from here on have SO_REUSEADDR.
-STEP(reuse_address) { reuses_address = 1; }
 
 // ADDRESS PORT
 STEP(listen) {

@@ -58,6 +58,10 @@ struct addrinfo *next_address(void);
 // Gives -1 when no descriptor is left.
 int dial(const struct addrinfo *address);
 
+// paths.c
+
+void apply_path_option(int fd);
+
 // transfers.c
 
 // How `send` and `recv` reach the current socket. An escape may replace them.
