@@ -20,10 +20,12 @@ use crate::wire::rdma::{Immediate, Remote};
 
 /// A link is dead if the peer's device has answered no read for this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
+/// The most requests that go with one doorbell, unless it is for a landing.
+pub(super) const BATCH: usize = 4;
 /// The id of a request whose completion says nothing of its arrival.
 pub(super) const UNCONFIRMED: u64 = 0;
 
-/// Posts up to [`super::post::BATCH`] of the lane's requests, on any device. `peers` is the peer's ring.
+/// Posts up to [`BATCH`] of the lane's requests, on any device. `peers` is the peer's ring.
 ///
 /// # Safety
 /// As for [`Device::post`].
@@ -37,7 +39,7 @@ pub(super) unsafe fn post<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[
 /// # Safety
 /// As for [`Device::post`].
 unsafe fn post_plainly<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
-    let mut envelopes = <[Envelope; super::post::BATCH]>::new_zeroed();
+    let mut envelopes = <[Envelope; BATCH]>::new_zeroed();
     let (mut chain, mut count) = ([WorkRequest::default(); LONGEST_CHAIN], 0);
     let mut add = |request| {
         chain[count] = request;

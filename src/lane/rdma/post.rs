@@ -7,6 +7,7 @@
 
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
+use super::plain::BATCH;
 use super::zcopy::Landing;
 use super::{PAYLOAD_RESERVE, Rdma, SHORT, plain};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
@@ -18,8 +19,6 @@ use crate::wire::rdma::{Immediate, Message};
 const MESSAGE_RESERVE: u32 = 2;
 /// One request in this many asks for a completion, which frees its place in the queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;
-/// The most requests that go with one doorbell, unless it is for a landing.
-pub(super) const BATCH: usize = 4;
 const KEPT_FOR_WINDOWS: u64 = 28;
 /// This many writes with no payload from the peer in between make a burst.
 const BURST: u32 = 4;

@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::kit::Parts;
+use super::kit::{Kit, Parts};
+use super::plain;
 use super::receives::suits_landings;
-use super::setup::{Introduction, Unconnected};
-use super::{plain, post};
+use super::setup::{Introduction, Options, Unconnected};
 use crate::device::{Completion, Device, Grant, WorkRequest};
 use crate::lane::Lane;
 use crate::lane::ring::Ring;
@@ -69,8 +69,15 @@ fn arrivals(grant: Grant) -> u32 {
     PROOF_RECEIVES - u32::from(!suits_landings(grant))
 }
 
-/// The kit's receive queue must be empty.
-pub(super) fn post_receives<D: Device>(Parts { device, memory }: &Parts<D>) -> sys::Result<()> {
+impl<D: Device> Unconnected<D> {
+    /// For a lane that a [`Proof`] makes. The kit's receive queue must be empty.
+    pub fn for_proof(kit: Kit<D>, options: Options) -> sys::Result<Self> {
+        post_receives(&kit)?;
+        Self::new(kit, options)
+    }
+}
+
+fn post_receives<D: Device>(Parts { device, memory }: &Parts<D>) -> sys::Result<()> {
     // SAFETY: the ring is gone before the memory.
     let (outgoing, _) = unsafe { memory.rings(memory.ring_size()) };
     outgoing.put_slice(0, &PATTERN);
@@ -198,7 +205,7 @@ impl<D: Device> Proof<D> {
     }
 
     fn post<const N: usize>(&self, requests: [WorkRequest; N]) -> Result<(), Flaw> {
-        const { assert!(N <= post::BATCH) };
+        const { assert!(N <= plain::BATCH) };
         // SAFETY: all lie in the outgoing ring, which is registered and is not changed before they complete.
         unsafe { plain::post(&self.own.kit, self.peer.ring, &requests) }.or(Err("the device refused a request"))
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::kit::Kit;
 use super::receives::{Receives, suits_landings};
 use super::zcopy::{self, Transfers};
-use super::{Rdma, kind, post, proof};
+use super::{Rdma, kind, post};
 use crate::device::{Device, LONGEST_CHAIN};
 use crate::lane::{Lane, Traits};
 use crate::link::Link;
@@ -49,12 +49,6 @@ pub struct Unconnected<D: Device> {
 }
 
 impl<D: Device> Unconnected<D> {
-    /// For a lane that a [`super::Proof`] makes. The kit's receive queue must be empty.
-    pub fn for_proof(kit: Kit<D>, options: Options) -> Result<Self> {
-        proof::post_receives(&kit)?;
-        Self::new(kit, options)
-    }
-
     /// For a lane that [`Unconnected::connect`] makes. The kit's receive queue must be empty.
     pub fn new(kit: Kit<D>, options: Options) -> Result<Self> {
         let receives = kit.device.grant().receives;
