@@ -87,6 +87,8 @@ pub struct Options {
     hidden_deferral: Option<usize>,
     /// The option that the library has changed for the handshake, until the program asks about it.
     stamp: Option<Stamp>,
+    /// Whether the program has set a hop limit for IPv4, and for IPv6. It may be the usual one.
+    has_hop_limit: [bool; 2],
     /// Whether this process has connected it with no stamp.
     is_unstamped: bool,
     /// Whether the program has left its route alone since a search last read it.
@@ -109,6 +111,7 @@ impl Options {
             may_fast_open: false,
             hidden_deferral: None,
             stamp: None,
+            has_hop_limit: [false; 2],
             is_unstamped: false,
             is_path_judged: false,
             blocking: Blocking::new(is_nonblocking),
@@ -148,6 +151,10 @@ impl Options {
 
     pub(super) fn is_path_judged(&self) -> bool {
         self.is_path_judged
+    }
+
+    pub fn has_hop_limit(&self, is_ipv6: bool) -> bool {
+        self.has_hop_limit[usize::from(is_ipv6)]
     }
 
     pub fn has_stamp(&self) -> bool {
@@ -193,6 +200,10 @@ impl Connection {
 
     pub fn note_kernel_only(&mut self, feature: &'static str) {
         self.options.kernel_only.get_or_insert(feature);
+    }
+
+    pub fn note_hop_limit(&mut self, is_ipv6: bool, is_set: bool) {
+        self.options.has_hop_limit[usize::from(is_ipv6)] = is_set;
     }
 
     pub fn put_stamp(&mut self, stamp: Stamp) {

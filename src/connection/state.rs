@@ -188,6 +188,7 @@ impl Connection {
             Err(reason) => {
                 self.stream.pin(reason);
                 self.enter(State::Direct(origin));
+                self.remove_stamp();
             }
         }
         if setup::is_drained() {

@@ -142,7 +142,9 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
         handle.update(Connection::remove_stamp);
     }
     let may_seek = verdict.is_ok() && options.veto().or_else(setup::vetoed).is_none() && !setup::is_drained();
-    let stamp = may_seek.then(|| transport::stamp_for(fd, peer, &setup::get().settings)).flatten();
+    let stamp = (may_seek && !options.has_hop_limit(peer.is_ipv6()))
+        .then(|| transport::stamp_for(fd, peer, &setup::get().settings))
+        .flatten();
     if let Some(stamp) = stamp {
         handle.update(|connection| connection.put_stamp(stamp));
     }

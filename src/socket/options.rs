@@ -45,8 +45,10 @@ pub unsafe fn set_option(
     if let Some((reason, option)) = kernel_only_option(level, name, integer().ok()) {
         escape::pin_with_detail(fd, reason, option);
     }
-    // The process that has the stream keeps values of its own in these two, and would put its old ones back.
-    let needs_stream = level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER);
+    // The process that has the stream keeps values of its own in these two, and would put its old ones back. Nor may
+    // its lane outlast the route.
+    let needs_stream =
+        (level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER)) || is_routing_option(level, name);
     let mut set = |connection: &mut Connection| {
         if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
             connection.set_zcopy_threshold(match integer()? {
@@ -70,6 +72,9 @@ pub unsafe fn set_option(
             (IPPROTO_TCP, libc::TCP_INQ, _) => connection.set_tells_unread(granted()? != 0),
             (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT, _) => connection.note_fast_open(),
             (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, _) => connection.hide_deferral(),
+            (libc::IPPROTO_IP, libc::IP_TTL, _) | (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, _) => {
+                connection.note_hop_limit(level == libc::IPPROTO_IPV6, integer() != Ok(-1))
+            }
             (SOL_SOCKET, _, Some(direction)) => {
                 // SAFETY: the kernel has just read a time from there, which starts with its seconds.
                 connection.note_timeout(direction, unsafe { value.cast::<i64>().read_unaligned() } < 0)

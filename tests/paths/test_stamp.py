@@ -11,11 +11,11 @@ STAMP, USUAL = 176, 64
 LAZY = (Mode.LAZY, Mode.LAZY)
 
 
-def arriving_ttl(bed, address, env=None, client=None):
+def arriving_ttl(bed, address, env=None, client=None, prelude=""):
     """A plain server's word."""
     script = f"listen {address} {bed.port} accept handshake-ttl post seen"
     bed.server.start(f"talk {script}", Mode.PLAIN, port=bed.port)
-    (client or bed.client).run(f"talk connect {address} {bed.port} eof", Mode.LAZY, env=env)
+    (client or bed.client).run(f"talk {prelude} connect {address} {bed.port} eof", Mode.LAZY, env=env)
     return bed.server.posted("seen")["count"]
 
 
@@ -42,6 +42,18 @@ def test_a_client_that_may_get_a_lane_sends_it(bed, family):
 def test_a_hop_limit_that_is_set_stands(bed, change, address, limit):
     bed.client.shell(change, privileged=True)
     assert arriving_ttl(bed, address) == limit
+
+
+@pytest.mark.lanes("bridge")
+@pytest.mark.parametrize("limit", [9, USUAL])
+def test_the_programs_own_hop_limit_stands(bed, limit):
+    assert arriving_ttl(bed, SERVER, prelude=f"ttl {limit}") == limit
+
+
+@pytest.mark.lanes("bridge")
+@pytest.mark.parametrize("steps", ["exec has-ttl 64", "unload exec has-ttl 64", "spawn has-ttl,64 reap 0"])
+def test_another_program_that_gets_the_socket_never_reads_it(bed, steps):
+    talk(bed, "eof", f"kernel-ttl {STAMP} {steps}", (Mode.PLAIN, Mode.LAZY))
 
 
 @pytest.mark.lanes("bridge")
@@ -95,7 +107,7 @@ def test_the_folder_is_no_cause_to_send_it_to_another_host(bed):
 @pytest.mark.lanes("rdma")
 def test_a_client_that_cannot_send_it_gets_no_rdma_lane_and_says_so(bed):
     bed.alter(bed.client, f"ip route add {bed.address} dev eth0 hoplimit 1", f"ip route delete {bed.address}")
-    talk(bed, f"answer recv {KIB} eof", f"probe 2 send {KIB}", LAZY)
+    talk(bed, f"answer recv {KIB} eof", f"probe 2 await-reason unstamped send {KIB}", LAZY)
     assert (bed.client.reasons(), bed.server.reasons(), bed.traffic().rdma_packets) == ({"unstamped"}, {"no-answer"}, 0)
 
 

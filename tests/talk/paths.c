@@ -73,6 +73,22 @@ STEP(set) {
   kind = NULL;
 }
 
+// KIND ARGUMENT: a child does that and ends, and the parent goes on.
+STEP(child_sets) {
+  step_with();
+  if (CHECK(fork()) == 0) apply_path_option(current.fd), exit(0);
+  kind = NULL;
+  if (child_status()) errx(1, "the child could not set the option");
+}
+
+// WORD: waits until the library has that in the connection's reason or detail.
+STEP(await_reason) {
+  enum { SOL_SIDELANE = 0x534c, SIDELANE_REPORT = 1 };
+  char line[1024] = "";
+  for (char *reason = next_word(); !strstr(line, reason); usleep(20000))
+    CHECK(getsockopt(current.fd, SOL_SIDELANE, SIDELANE_REPORT, line, &(socklen_t){sizeof line - 1}));
+}
+
 // `post` gives the time to live that was left in an accepted connection's handshake.
 STEP(handshake_ttl) {
   int family, left;

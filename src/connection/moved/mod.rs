@@ -142,6 +142,7 @@ impl Connection {
     /// Ends a release, for another program that is about to get the socket. Returns whether that has a ticket.
     /// Otherwise the socket has escaped.
     pub fn give(&mut self, handover: Handover, by: Way) -> bool {
+        self.remove_stamp();
         let (notes, is_new, way) = (self.notes(), self.moved.is_none(), by.reason());
         let is_in_sight = by == Way::Pass || (!self.descriptors.may_hide_one() && !self.registrations.survive_exec());
         let has_ticket = handover.is_only_counts()
