@@ -26,6 +26,7 @@ pub mod maps;
 pub mod memo;
 pub mod memory;
 pub mod memory_file;
+pub mod modules;
 pub mod net;
 pub mod netlink;
 pub mod next;

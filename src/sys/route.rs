@@ -13,8 +13,11 @@ const RTA_IP_PROTO: u16 = 27;
 const RTA_SPORT: u16 = 28;
 const RTA_DPORT: u16 = 29;
 const RTAX_HOPLIMIT: u16 = 10;
+// From linux/fib_rules.h.
+const FRA_FWMARK: u16 = 10;
+const FRA_FWMASK: u16 = 16;
 
-/// `struct rtmsg`.
+/// `struct rtmsg`. A rule's head has the same size, and starts alike.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Head {
@@ -43,13 +46,14 @@ pub struct Route {
     /// Whether it ends in this network namespace.
     pub is_local: bool,
     pub interface: u32,
-    pub table: Option<u32>,
     pub gateway: Option<Vec<u8>>,
     /// Whether the route itself wraps packets, as for SRv6 or MPLS.
     pub has_encapsulation: bool,
     pub has_hop_limit: bool,
     /// The address that a flow with none would get.
     source: Option<IpAddr>,
+    /// The list of next hops, if the table's own entry was asked for and has several.
+    next_hops: Vec<u8>,
 }
 
 fn octets(ip: IpAddr) -> Vec<u8> {
@@ -93,6 +97,27 @@ impl Flow {
         self.mark != 0
     }
 
+    /// This flow with each mark that a policy rule selects, and with one that it does not.
+    pub fn with_other_marks(self, kernel: Netlink) -> Result<impl Iterator<Item = Self>> {
+        let head = Head { family: self.family(), ..Head::new_zeroed() };
+        let parse = |_: Head, found: Attributes| {
+            let mark = found.number(FRA_FWMARK).unwrap_or(0);
+            found.number(FRA_FWMASK).map(|mask| [mark, mark ^ mask])
+        };
+        let rules = kernel.ask(Request::new(libc::RTM_GETRULE, libc::NLM_F_DUMP, head.as_bytes()), parse)?;
+        Ok(rules.into_iter().flatten().flatten().map(move |mark| Self { mark, ..self }))
+    }
+
+    /// Whether its route has several gateways that are as good as each other, and this is one.
+    pub fn may_take(self, kernel: Netlink, gateway: &[u8]) -> bool {
+        let entry = self.look_up(kernel, libc::RTM_F_FIB_MATCH);
+        entry.is_ok_and(|entry| entry.next_hops.windows(gateway.len().max(1)).any(|bytes| bytes == gateway))
+    }
+
+    fn family(&self) -> u8 {
+        (if self.destination.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
+    }
+
     /// As connect does, it asks again once the first route has given the flow its source.
     pub fn route(self, kernel: Netlink) -> Result<Route> {
         let route = self.look_up(kernel, libc::RTM_F_LOOKUP_TABLE)?;
@@ -104,8 +129,7 @@ impl Flow {
 
     fn look_up(self, kernel: Netlink, flags: u32) -> Result<Route> {
         let Self { source, destination, interface, protocol, mark, user, type_of_service } = self;
-        let family = if destination.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
-        let head = Head { family, type_of_service, flags, ..Head::new_zeroed() };
+        let head = Head { family: self.family(), type_of_service, flags, ..Head::new_zeroed() };
         let mut request = Request::new(libc::RTM_GETROUTE, 0, head.as_bytes())
             .with(libc::RTA_DST, &octets(destination.ip()))
             .with(RTA_SPORT, &source.port().to_be_bytes())
@@ -122,11 +146,11 @@ impl Flow {
         let parse = |head: Head, found: Attributes| Route {
             is_local: head.kind == libc::RTN_LOCAL,
             interface: found.number(libc::RTA_OIF).unwrap_or(0),
-            table: found.number(libc::RTA_TABLE),
             gateway: found.get(libc::RTA_GATEWAY).or_else(|| found.get(libc::RTA_VIA)).map(Vec::from),
             has_encapsulation: found.get(libc::RTA_ENCAP_TYPE).is_some(),
             has_hop_limit: found.nested(libc::RTA_METRICS).get(RTAX_HOPLIMIT).is_some(),
             source: found.get(libc::RTA_PREFSRC).and_then(ip_of),
+            next_hops: found.get(libc::RTA_MULTIPATH).unwrap_or_default().into(),
         };
         kernel.ask(request, parse)?.pop().ok_or(Errno(libc::ENETUNREACH))
     }

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.lanes("rdma")
 
 SIZE = 64 * KIB
 LAZY = (Mode.LAZY, Mode.LAZY)
+# A slow guest may not have judged the path when the probe ends.
+VERDICT = "await-reason protected-path"
 V6 = "2001:db8::"
 BY_PORT = ("proto tcp sport $port", "proto tcp dport $port")
 HOST_IPSEC = esp_states() + esp_policies()
@@ -23,6 +25,13 @@ SECOND_NETWORK = Setting("ip address add 203.0.113.$me/24 dev eth0", "ip address
 VLAN = Setting(
     "ip link add vlan5 link eth0 up type vlan id 5; ip address add 192.0.2.$me/24 dev vlan5", "ip link delete vlan5"
 )
+FIREWALL_MARKS = Setting(
+    "nft 'table ip steer { chain out { type route hook output priority 0; meta l4proto tcp mark set 7; }; }'",
+    "nft delete table ip steer",
+)
+IPSEC_BY_MARK = esp_states() + Setting("ip xfrm policy add dst 198.51.100.$peer dir out mark 7 tmpl proto esp")
+# A socket that knows nothing of ESP makes segments that are too long for it.
+ROOM_FOR_ESP = Setting("ip route add 198.51.100.$peer dev eth0 advmss 8000", "ip route delete 198.51.100.$peer")
 MACSEC = Setting(
     """key=00112233445566778899aabbccddeeff
     ip link add macsec0 link eth0 up type macsec encrypt on
@@ -36,13 +45,14 @@ MACSEC = Setting(
 @dataclass(frozen=True)
 class Case:
     setting: Setting
-    # What one end or both give as the detail.
+    # What the judge gives as the detail.
     detail: str
     # The steps that each end takes before it makes its socket.
     server: str = ""
     client: str = ""
     address: str = "198.51.100.1"
     is_encrypted: bool = True
+    judge: str = "client"
 
 
 CASES = {
@@ -64,15 +74,12 @@ CASES = {
     "wireguard_by_user": Case(wireguard(9000) + rule("uidrange 65534-65534"), "wg0"),
     "wireguard_by_mark": Case(wireguard(9000) + rule("fwmark 7"), "wg0", "with mark 7", "with mark 7"),
     "wireguard_by_bound_device": Case(wireguard(9000), "wg0", "with device wg0", "with device wg0"),
-    # Neither socket knows of the mark. Only the way in shows the tunnel.
+    # Neither socket knows of these marks.
     "wireguard_by_the_firewalls_mark": Case(
-        wireguard(9000)
-        + rule("fwmark 7")
-        + Setting(
-            "nft 'table ip steer { chain out { type route hook output priority 0; meta l4proto tcp mark set 7; }; }'",
-            "nft delete table ip steer",
-        ),
-        "TCP comes in by wg0",
+        wireguard(9000) + rule("fwmark 7") + FIREWALL_MARKS, "TCP comes in by wg0", judge="server"
+    ),
+    "ipsec_by_the_firewalls_mark": Case(
+        IPSEC_BY_MARK + FIREWALL_MARKS + ROOM_FOR_ESP, "a firewall's mark may select that"
     ),
     "wireguard_in_a_vrf": Case(
         wireguard(9000)
@@ -100,6 +107,15 @@ CASES = {
         "another gateway",
         is_encrypted=False,
     ),
+    "another_gateway_for_the_class": Case(
+        SECOND_NETWORK
+        + Setting(
+            "ip route add 198.51.100.$peer tos 0x10 via 203.0.113.$peer", "ip route delete 198.51.100.$peer tos 0x10"
+        ),
+        "another gateway",
+        client="with tos 16",
+        is_encrypted=False,
+    ),
     "md5": Case(Setting(), "TCP_MD5SIG", "with md5 198.51.100.2", "with md5 198.51.100.1", is_encrypted=False),
     "md5_past_the_hooks": Case(
         Setting(), "TCP-MD5", "with unseen-md5 198.51.100.2", "with unseen-md5 198.51.100.1", is_encrypted=False
@@ -108,12 +124,14 @@ CASES = {
 }
 
 
-def converse(bed, port, address, probe, server="", client="", **options):
+def converse(bed, port, address, probe, server="", client="", judge=None, **options):
     """Gives what the wire has shown meanwhile."""
     wiretap = Wiretap(bed)
-    script = f"{server} listen {address} {port} accept answer recv {SIZE} send {SIZE} eof"
+    servers, clients = (VERDICT if judge == end else "" for end in ("server", "client"))
+    script = f"{server} listen {address} {port} accept answer {servers} recv {SIZE} send {SIZE} eof"
     listener = bed.server.start(f"talk {script}", Mode.LAZY, port=port, **options)
-    bed.client.run(f"talk {client} connect {address} {port} {probe} send {SIZE} recv {SIZE}", Mode.LAZY, **options)
+    script = f"{client} connect {address} {port} {probe} {clients} send {SIZE} recv {SIZE}"
+    bed.client.run(f"talk {script}", Mode.LAZY, **options)
     listener.wait()
     return wiretap.finish()
 
@@ -130,7 +148,9 @@ def test_payload_never_passes_the_protection_by(bed, name):
     case.setting.apply(bed)
     # Only the program's own options need a privilege.
     privileged = any(word in case.server for word in ("esp", "mark"))
-    frames = converse(bed, bed.port, case.address, "probe 2", case.server, case.client, privileged=privileged)
+    frames = converse(
+        bed, bed.port, case.address, "probe 2", case.server, case.client, case.judge, privileged=privileged
+    )
     assert frames.all > 10
     assert (frames.clear_by_roce, frames.clear_otherwise == 0) == (0, case.is_encrypted)
     assert_protected(bed, case.detail)
@@ -149,6 +169,7 @@ def test_payload_never_passes_the_protection_by(bed, name):
         (wireguard(1420) + rule("fwmark 7"), "198.51.100.1", "with mark 8"),
         (Setting(), "198.51.100.1", "with device eth0"),
         (VLAN, "192.0.2.1", ""),
+        (wireguard(1420) + FIREWALL_MARKS, "198.51.100.1", ""),
         # As on hosts with several cards in one subnet.
         (
             Setting("ip route add 198.51.100.0/24 dev eth0 table 7", "ip route flush table 7")
@@ -157,12 +178,43 @@ def test_payload_never_passes_the_protection_by(bed, name):
             "",
         ),
     ],
-    ids=["ipsec_on_another_port", "another_mark", "bound_to_the_card", "vlan", "a_table_for_the_address"],
+    ids=[
+        "ipsec_on_another_port",
+        "another_mark",
+        "bound_to_the_card",
+        "vlan",
+        "a_mark_that_no_rule_selects",
+        "a_table_for_the_address",
+    ],
 )
 def test_a_connection_that_nothing_protects_keeps_its_lane(bed, setting, address, option):
     setting.apply(bed)
     assert converse(bed, bed.port + 1, address, PROBE, option, option, privileged="mark" in option).clear_by_roce
     bed.assert_probed_lane(bed.client)
+
+
+def test_a_route_with_several_gateways_keeps_its_lanes(bed):
+    """The ports choose the gateway, and rdma_cm has none."""
+    gateways = "nexthop via 198.51.100.$peer nexthop via 203.0.113.$peer"
+    policy = "/proc/sys/net/ipv4/fib_multipath_hash_policy"
+    routes = Setting(
+        f"""echo 1 >{policy}; ip address add 192.0.2.$me/32 dev eth0
+        ip route add 192.0.2.$peer src 192.0.2.$me {gateways}""",
+        f"echo 0 >{policy}; ip route delete 192.0.2.$peer; ip address delete 192.0.2.$me/32 dev eth0",
+    )
+    (SECOND_NETWORK + routes).apply(bed)
+    bed.server.start(f"talk listen 192.0.2.1 {bed.port} serve", Mode.LAZY, port=bed.port)
+    bed.client.run("talk " + f"connect 192.0.2.1 {bed.port} {PROBE} " * 6, Mode.LAZY)
+    bed.assert_probed_lane(bed.client, times=6)
+
+
+@pytest.mark.parametrize("selector", ["fwmark 7", "not fwmark 0/0xff"])
+def test_a_firewall_that_steers_only_the_servers_packets_is_enough(bed, selector):
+    """A client cannot ask by which interface its packets come in."""
+    on_server = Setting(*(f"[ $me = 2 ] || {line}" for line in (FIREWALL_MARKS.change, FIREWALL_MARKS.repair)))
+    (wireguard(9000) + rule(selector) + on_server).apply(bed)
+    assert converse(bed, bed.port, bed.address, "probe 2", judge="server").clear_by_roce == 0
+    assert_protected(bed, "with a firewall's mark, TCP goes through wg0")
 
 
 @pytest.mark.lanes("rdma", "rdma_siw")
@@ -173,7 +225,13 @@ def test_one_ends_doubt_is_enough_and_no_first_byte_takes_a_lane(bed, side):
     ports[1 - side] = "proto sctp"
     (esp_states() + esp_policies(ports=tuple(ports))).apply(bed)
     env = {"SIDELANE_EAGER_WAIT": "100ms"}
-    talk(bed, f"recv {SIZE} send {SIZE} answer eof", f"send {SIZE} recv {SIZE} probe 2", env=env)
+    server, client = (VERDICT if side == end else "" for end in (0, 1))
+    talk(
+        bed,
+        f"recv {SIZE} send {SIZE} answer {server} send 1 eof",
+        f"send {SIZE} recv {SIZE} probe 2 {client} recv 1",
+        env=env,
+    )
     assert_protected(bed, "as under IPsec")
     assert [bed.server, bed.client][side].reasons() == {"protected-path"}
 
@@ -183,24 +241,22 @@ def test_one_ends_doubt_is_enough_and_no_first_byte_takes_a_lane(bed, side):
     [
         (wireguard(9000) + rule("fwmark 7"), "set mark 7", "wg0"),
         (wireguard(9000) + rule("tos 0x10"), "set tos 16", "wg0"),
-        (
-            esp_states() + Setting("ip xfrm policy add dst 198.51.100.$peer dir out mark 7 tmpl proto esp"),
-            "set mark 7",
-            "as under IPsec",
-        ),
+        (IPSEC_BY_MARK, "set mark 7", "as under IPsec"),
+        (wireguard(9000) + rule("fwmark 7"), "child-sets mark 7", "wg0"),
+        (wireguard(9000) + rule("fwmark 7"), "spawn set,mark,7 reap 0", "wg0"),
     ],
-    ids=["mark_into_a_tunnel", "class_into_a_tunnel", "mark_into_ipsec"],
+    ids=["mark_into_a_tunnel", "class_into_a_tunnel", "mark_into_ipsec", "a_childs_mark", "an_heirs_mark"],
 )
 def test_a_lane_is_left_when_the_program_steers_its_socket_elsewhere(bed, setting, step, detail):
     setting.apply(bed)
     wiretap, target = Wiretap(bed), f"{bed.address} {bed.port}"
     script = f"listen {target} accept answer answer recv {SIZE} eof"
     server = bed.server.start(f"talk {script}", Mode.LAZY, port=bed.port)
-    bed.client.run(f"talk connect {target} {PROBE} {step} probe 2 send {SIZE}", Mode.LAZY, privileged=True)
+    bed.client.run(f"talk connect {target} {PROBE} {step} probe 2 {VERDICT} send {SIZE}", Mode.LAZY, privileged=True)
     server.wait()
     frames = wiretap.finish()
     assert (bed.client.read("probes").split(), frames.clear_by_roce, frames.clear_otherwise) == (["lane", "tcp"], 0, 0)
-    [line] = bed.client.report()
+    line = bed.client.report()[-1]
     assert (line["reason"], detail in line["detail"]) == ("protected-path", True)
 
 
@@ -221,7 +277,7 @@ def test_a_signed_connection_gets_no_shared_memory_either(bed, key):
 def test_a_child_that_takes_the_socket_over_sees_the_protection_too(bed):
     PORT_IPSEC.apply(bed)
     wiretap = Wiretap(bed)
-    talk(bed, f"fork answer recv {SIZE} eof", f"exec probe 2 send {SIZE}", LAZY)
+    talk(bed, f"fork answer recv {SIZE} eof", f"exec probe 2 {VERDICT} send {SIZE}", LAZY)
     frames = wiretap.finish()
     assert (frames.clear_by_roce, frames.clear_otherwise, bed.traffic().rdma_packets) == (0, 0, 0)
     assert_protected(bed, "as under IPsec")
@@ -286,7 +342,7 @@ def test_a_transparent_proxy_that_keeps_the_address_and_the_port_sees_every_byte
     own_port, rounds, size = bed.port + 1, 100, 528
     bed.alter(bed.client, BUMP, NO_BUMP)
     turns = f"recv {size} send {size} " * rounds, f"send {size} recv {size} " * rounds
-    script = f"listen {bed.address} {bed.port} accept answer {turns[0]} eof"
+    script = f"listen {bed.address} {bed.port} accept answer await-reason proxy {turns[0]} eof"
     server = bed.server.start(f"talk {script}", Mode.LAZY, port=bed.port)
     onwards = f"TCP:{bed.address}:{bed.port},sourceport={own_port},nodelay"
     bed.client.start(f"ip netns exec b socat UNIX-LISTEN:joint {onwards}", proxy, privileged=True)

@@ -57,6 +57,10 @@ impl Rdma {
     /// Whether a lane would take the same way as TCP, and skip nothing there. It sends nothing.
     pub fn check_path(path: &TcpPath) -> Result<(), Refusal> {
         check_host()?;
+        Self::judge(path)
+    }
+
+    fn judge(path: &TcpPath) -> Result<(), Refusal> {
         let detail = match Netlink::with(|kernel| path.doubt(kernel)) {
             Ok(None) => return Ok(()),
             Ok(Some(Doubt::Tunnel(detail))) => detail,
@@ -86,9 +90,12 @@ impl Transport for Rdma {
     }
 
     fn admit(&self, order: &Order) -> Result<(), Reason> {
-        let Some(holder) = &order.holder else { return check_host() };
+        if !order.stock.has_open_device() {
+            check_host()?;
+        }
+        let Some(holder) = &order.holder else { return Ok(()) };
         let path = holder.path().or(Err(Reason::NoRdmaRoute))?;
-        Self::check_path(&path).map_err(|Refusal { reason, detail }| match detail {
+        Self::judge(&path).map_err(|Refusal { reason, detail }| match detail {
             Some(detail) => order.explained(reason, detail),
             None => reason,
         })?;

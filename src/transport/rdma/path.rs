@@ -11,7 +11,7 @@ use crate::sys::fd::Fd;
 use crate::sys::interface::Interface;
 use crate::sys::netlink::Netlink;
 use crate::sys::route::{self, Flow};
-use crate::sys::{Result, net};
+use crate::sys::{Result, modules, net};
 
 /// The least that the IP and TCP headers take.
 const HEADERS: u32 = 40;
@@ -69,7 +69,8 @@ impl TcpPath {
         let is_rdmas_route = || {
             let bare = Flow::bare(local, peer, *index).route(kernel);
             bare.is_ok_and(|bare| {
-                !bare.has_encapsulation && (bare.table == route.table || bare.gateway == route.gateway)
+                let is_as_good = || bare.gateway.as_ref().is_some_and(|gateway| flow.may_take(kernel, gateway));
+                !bare.has_encapsulation && (bare.gateway == route.gateway || is_as_good())
             })
         };
         let detail = if route.has_encapsulation || self.has_source_route {
@@ -81,14 +82,36 @@ impl TcpPath {
         } else if let Some(other) = self.ingress.filter(|ingress| ingress != index && Some(*ingress) != *master) {
             format!("TCP comes in by {}, and not by {name}", Interface::get(kernel, other)?.name)
         } else if self.mtu != Some(*mtu) || self.advertised_mss + HEADERS > *mtu {
-            match self.mtu.filter(|own| own != mtu) {
-                Some(own) => format!("TCP's MTU is {own} and {name}'s is {mtu}, as under IPsec"),
-                None => format!("TCP's packets are not sized for {name}, as under IPsec"),
+            match self.mtu {
+                Some(own) if own != *mtu => format!("TCP's MTU is {own} and {name}'s is {mtu}, as under IPsec"),
+                Some(_) => format!("TCP's packets are not sized for {name}, as under IPsec"),
+                None => "the socket has sent nothing with its mark yet, which may select IPsec".to_owned(),
             }
         } else {
-            return Ok(None);
+            return Ok(self.doubt_of_firewall(kernel, *index)?.map(Doubt::Other));
         };
         Ok(Some(Doubt::Other(detail)))
+    }
+
+    /// A firewall can mark packets once they have left the socket, and the kernel then routes them anew. Its rules cannot
+    /// be read, so any mark is taken to be possible.
+    fn doubt_of_firewall(&self, kernel: Netlink, interface: u32) -> Result<Option<String>> {
+        if !modules::firewall_may_mark() {
+            return Ok(None);
+        } else if modules::has_ipsec_associations() {
+            return Ok(Some("the host uses IPsec, and a firewall's mark may select that".to_owned()));
+        }
+        let routes = self.flow.with_other_marks(kernel)?.filter_map(|flow| flow.route(kernel).ok());
+        for route in routes.filter(|route| !route.is_local) {
+            if route.has_encapsulation {
+                return Ok(Some("a firewall's mark may select a route that encapsulates packets".to_owned()));
+            } else if route.interface != interface
+                && let Err(tunnel) = stack(kernel, route.interface)?
+            {
+                return Ok(Some(format!("with a firewall's mark, {tunnel}")));
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -109,7 +132,13 @@ fn stack(kernel: Netlink, index: u32) -> Result<Result<Vec<Interface>, String>> 
                     "{name} is stacked on an interface of another namespace, which cannot be seen"
                 )));
             }
-            _ => return Ok(Err(format!("TCP goes through {name}, of the kind '{kind}'"))),
+            _ if next == 0 => return Ok(Err(format!("TCP goes through {name}, of the kind '{kind}'"))),
+            _ => {
+                return Ok(Err(format!(
+                    "TCP goes through {}, and below that is {name}, of the kind '{kind}'",
+                    stack[0].name
+                )));
+            }
         };
         stack.extend(lower);
         next += 1;
@@ -119,5 +148,10 @@ fn stack(kernel: Netlink, index: u32) -> Result<Result<Vec<Interface>, String>> 
 
 /// Whether a connection that leaves by this interface could have an rdma lane. It loads no library.
 pub(in crate::transport) fn may_carry_lane(kernel: Netlink, index: u32) -> bool {
-    matches!(stack(kernel, index), Ok(Ok(stack)) if stack.iter().any(verbs::has_port_on))
+    // A virtual machine's interface can have a card's function as its member, and still look physical.
+    let has_port_below = |interface: &Interface| {
+        interface.kind.is_empty()
+            && interface.members(kernel).is_ok_and(|members| members.iter().any(verbs::has_port_on))
+    };
+    matches!(stack(kernel, index), Ok(Ok(stack)) if stack.iter().any(|it| verbs::has_port_on(it) || has_port_below(it)))
 }

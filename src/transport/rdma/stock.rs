@@ -44,6 +44,10 @@ impl Stock {
         }
     }
 
+    pub(super) fn has_open_device(&self) -> bool {
+        !self.devices.lock().is_empty()
+    }
+
     /// Gives the oldest of the largest, since the peer is likeliest to be done with that.
     pub(super) fn take(&self, link: &Arc<Link>, device: &Arc<Context>) -> Option<Parts<Verbs>> {
         let mut spares = self.spares.lock();
