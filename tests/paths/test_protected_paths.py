@@ -98,6 +98,7 @@ CASES = {
     "another_interface": Case(
         VLAN + Setting("ip route add default dev vlan5 table 7") + TCP_BY_TABLE,
         "TCP leaves by vlan5",
+        judge="server",
         is_encrypted=False,
     ),
     "another_gateway": Case(
