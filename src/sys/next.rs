@@ -10,6 +10,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
+use super::thread::Section;
 use super::{Errno, syscall};
 
 /// Made by [`crate::symbol`].
@@ -66,9 +67,12 @@ impl Symbol {
     #[cold]
     fn look_up(&self) -> *mut c_void {
         let errno = Errno::last();
-        // SAFETY: the name ends in a NUL.
-        let load =
-            |home: &CStr| Some(unsafe { libc::dlopen(home.as_ptr(), libc::RTLD_NOW) }).filter(|it| !it.is_null());
+        let load = |home: &CStr| {
+            // The hook must not take it for the program's, which could bring rdma-core into its reach.
+            let _section = Section::enter();
+            // SAFETY: the name ends in a NUL.
+            Some(unsafe { libc::dlopen(home.as_ptr(), libc::RTLD_NOW) }).filter(|it| !it.is_null())
+        };
         let found = self.find_in(libc::RTLD_NEXT).or_else(|| self.find_in(load(self.home?)?));
         let address = found.unwrap_or_else(|| stand_in(self.name));
         self.address.store(address, Relaxed);
