@@ -117,8 +117,17 @@ static enum ibv_wc_status transmit(struct pair *pair, const struct ibv_send_wr *
   return status;
 }
 
+// A card goes on with a chain when the posting thread loses its core, often to the very peer that it has woken. So a
+// read is judged before the request ahead of it can reach that peer's program.
+static bool is_answered_read(struct pair *pair, const struct ibv_send_wr *request) {
+  if (!request || request->opcode != IBV_WR_RDMA_READ || request->num_sge != 1 || !is_reachable(pair)) return false;
+  struct arrival arrival = {
+      .address = request->wr.rdma.remote_addr, .key = request->wr.rdma.rkey, .size = request->sg_list->length};
+  return judge(pair, request, &arrival) == IBV_WC_SUCCESS;
+}
+
 static void carry_out(struct pair *pair, const struct ibv_send_wr *request, struct ibv_sge piece, struct request *done,
-                      uint64_t time) {
+                      uint64_t time, bool is_answered) {
   struct life *life = &pair->life;
   bool is_inline = request->send_flags & IBV_SEND_INLINE && !fabric->profile.ignores_inline;
   done->time = time;
@@ -142,7 +151,7 @@ static void carry_out(struct pair *pair, const struct ibv_send_wr *request, stru
     uint64_t arrival = occupy_link(pair, time, piece.length) + ONE_WAY;
     done->opcode =
         request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM ? IBV_WC_SEND : IBV_WC_RDMA_WRITE;
-    done->status = transmit(pair, request, piece, arrival);
+    done->status = is_answered ? IBV_WC_SUCCESS : transmit(pair, request, piece, arrival);
     done->time = arrival + (done->status == IBV_WC_RETRY_EXC_ERR ? life->give_up_time : ONE_WAY);
   }
   life->is_doomed |= done->status != IBV_WC_SUCCESS;
@@ -169,13 +178,16 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
   uint64_t time = now(), first_completion = ARMED, requests = 0;
   struct ibv_sge piece = {0};
   int error = 0;
+  bool is_answered = false;
   pthread_mutex_lock(&verbs->mutex);
   for (; request && !(error = check(pair, request)); request = request->next, requests++) {
     struct request *done = &pair->requests[pair->life.posted++ % pair->grant.max_send_wr];
     *done = (struct request){.id = request->wr_id,
                              .is_signalled = pair->signals_all || request->send_flags & IBV_SEND_SIGNALED};
     piece = request->num_sge ? *request->sg_list : fabric->fault == FAULT_chain ? piece : (struct ibv_sge){0};
-    carry_out(pair, request, piece, done, time);
+    bool is_next_answered = is_answered_read(pair, request->next);
+    carry_out(pair, request, piece, done, time, is_answered);
+    is_answered = is_next_answered;
     if (done->is_signalled || done->status) first_completion = MIN(first_completion, done->time);
   }
   pthread_mutex_unlock(&verbs->mutex);
