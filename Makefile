@@ -14,6 +14,7 @@ TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_
 TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
 TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
+TEST_PROGRAMS += $(addprefix target/tests/,libraw.so libraw-bare.so libraw-large.so libraw-harmless.so)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)
 TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libas-infiniband.so libplanted.so)
 RUNTIMES := target/runtimes/python $(if $(shell command -v micromamba),target/runtimes/node)
@@ -138,6 +139,13 @@ target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
 $(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
+
+target/tests/libraw.so: tests/programs/raw.h
+target/tests/libraw-bare.so: VARIANT := -nostartfiles -fno-asynchronous-unwind-tables
+target/tests/libraw-large.so: VARIANT := -DPADDED
+target/tests/libraw-harmless.so: VARIANT := -DPADDED -DHARMLESS
+target/tests/libraw-%.so: tests/programs/raw.c tests/programs/raw.h | target/tests
+	$(CC) $(TEST_CFLAGS) $(VARIANT) -shared -fPIC $< -o $@
 
 target/tests/card-fabric: $(wildcard tests/card/*.[ch]) | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@

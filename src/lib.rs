@@ -10,6 +10,7 @@
 //! | [`service`] | The background thread. |
 //! | [`connection`] | One socket's state, and the operations on it. None of them waits. |
 //! | [`setup`] | What is the same for all of a process's connections. |
+//! | [`raw_calls`] | The scan for code that makes system calls past the hooks. |
 //! | [`stream`] | The protocol: switch, hand-back and close. It has no descriptor and no clock. |
 //! | [`transport`] | How two ends find each other and make a lane: shm, then rdma. |
 //! | [`lane`] | One stream's rings. |
@@ -29,6 +30,7 @@ pub mod lane;
 pub mod link;
 pub mod observe;
 pub mod process;
+pub mod raw_calls;
 pub mod readiness;
 pub mod rules;
 pub mod service;

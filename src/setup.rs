@@ -15,7 +15,6 @@ use crate::observe::logger;
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
 use crate::stream::{Patience, Policy, Start};
-use crate::symbol;
 use crate::sys::fd::Fd;
 use crate::sys::loader::Object;
 use crate::sys::thread::Section;
@@ -23,6 +22,7 @@ use crate::sys::{allocator, drain_mark, fd, memory_file, private, process};
 use crate::transport::{self, Endpoints};
 use crate::wire::Reason;
 use crate::wire::inspect::VETO_PREFIX;
+use crate::{raw_calls, symbol};
 
 /// The program's name and our variables, from before `main` could clear or overwrite them.
 struct Launch {
@@ -33,6 +33,7 @@ struct Launch {
 pub struct Setup {
     config: Result<Config, config::Error>,
     interposer: Option<&'static CStr>,
+    second_copy: Option<Object>,
     pub settings: Settings,
     pub report: Option<CString>,
 }
@@ -121,12 +122,29 @@ fn interposer() -> Option<&'static CStr> {
     macro_rules! definitions {
         ($($name:ident)*) => { [$(symbol!($name)),*] };
     }
-    let second_copy = Object::at(symbol!(sidelane_instance));
+    let second_copy = second_copy();
     definitions!(read readv recv recvfrom recvmsg write writev send sendto sendmsg poll select epoll_wait)
         .into_iter()
         .map(|next| Object::at(next))
         .find(|home| !home.is_some_and(|home| home.is_libc() || Some(home) == second_copy))
         .map(|home| home.map_or(c"", |home| home.name()))
+}
+
+/// This library as it is loaded from another path, or this one if there is none.
+fn second_copy() -> Option<Object> {
+    Object::at(symbol!(sidelane_instance))
+}
+
+/// Whether code in the process can reach a socket past the hooks. If so, all later connections are vetoed.
+///
+/// The first call takes milliseconds, and so may one after a dlopen. The caller must hold none of the library's locks.
+pub fn has_raw_calls() -> bool {
+    let setup = get();
+    let has_some = !setup.settings.trusts_raw_calls && raw_calls::scan(setup.second_copy).is_some();
+    if has_some {
+        let _ = VETO.compare_exchange(0, Reason::RawCalls as u8, Relaxed, Relaxed);
+    }
+    has_some
 }
 
 /// Keeps all later connections on TCP.
@@ -206,7 +224,8 @@ fn load() -> Box<Setup> {
         let _ = drain_mark::set(drain_mark::OWN, true);
     }
     reread_drain_mark();
-    Box::new(Setup { config, interposer, settings, report: report.and_then(|path| CString::new(path.as_bytes()).ok()) })
+    let report = report.and_then(|path| CString::new(path.as_bytes()).ok());
+    Box::new(Setup { config, interposer, second_copy: second_copy(), settings, report })
 }
 
 impl Setup {
@@ -239,8 +258,15 @@ impl Setup {
                 config.place_of(config.decide(endpoints.role, endpoints.in_order().1))
             }
             (Reason::Interposed, _) => self.interposer.map(|name| name.to_string_lossy().into_owned()),
+            (Reason::RawCalls, _) => raw_calls::culprit().map(|file| file.to_string_lossy().into_owned()),
             _ => None,
         }
+    }
+
+    /// Whether the rules want lanes for connections that are accepted at this address.
+    pub fn wants_lanes_at(&self, address: std::net::SocketAddr) -> bool {
+        let verdict = self.config.as_ref().ok().and_then(|config| config.verdict(Role::Server, address));
+        verdict.is_some_and(|verdict| verdict != Verdict::Tcp)
     }
 
     /// See [`Config::may_wait_on`].

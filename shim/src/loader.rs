@@ -22,6 +22,13 @@ unsafe extern "C" fn before_dlmopen(namespace: libc::Lmid_t, file: *const c_char
 detour!(dlopen => before_dlopen);
 detour!(dlmopen => before_dlmopen);
 
+/// The `_init` of each object calls this name, if anything defines it. That is after the object and all that it needs
+/// have been mapped, and before its constructors.
+#[unsafe(no_mangle)]
+pub extern "C" fn __gmon_start__() {
+    plugins::before_constructors();
+}
+
 /// AddressSanitizer refuses to start unless it is the first library, for fear that another hides its `malloc`.
 #[unsafe(no_mangle)]
 pub extern "C" fn __asan_default_options() -> *const c_char {

@@ -90,6 +90,8 @@ pub struct Settings {
     pub shared_dir: SharedDir,
     /// Whether to take the user's word that no socket is given to an io_uring whose requests cannot be seen.
     pub trusts_io_uring: bool,
+    /// Whether to take the user's word that no system call instruction outside libc is used on a socket.
+    pub trusts_raw_calls: bool,
     /// The RDMA type of service. `None` follows the socket's IP_TOS.
     pub tos: Option<u8>,
 }
@@ -112,6 +114,7 @@ impl Default for Settings {
             shared_memory: 64 << 20,
             shared_dir: SharedDir::Auto,
             trusts_io_uring: false,
+            trusts_raw_calls: false,
             tos: None,
         }
     }
@@ -141,6 +144,7 @@ impl Display for Settings {
         writeln!(out, "set shared-memory {}", Size(self.shared_memory as u64))?;
         writeln!(out, "set shared-dir {}", self.shared_dir)?;
         writeln!(out, "set trust-io-uring {}", on_or_off(self.trusts_io_uring))?;
+        writeln!(out, "set trust-raw-calls {}", on_or_off(self.trusts_raw_calls))?;
         write!(out, "set tos {}", or_auto(self.tos.map(|tos| tos.to_string())))
     }
 }
@@ -171,6 +175,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("shared-memory", |to, text| size(text, 0, 1024 * GIB).map(|value| to.shared_memory = value)),
     ("shared-dir", |to, text| shared_dir(text).map(|value| to.shared_dir = value)),
     ("trust-io-uring", |to, text| switch(text).map(|value| to.trusts_io_uring = value)),
+    ("trust-raw-calls", |to, text| switch(text).map(|value| to.trusts_raw_calls = value)),
     ("tos", |to, text| or_auto(text, |text| number(text, u8::MAX)).map(|value| to.tos = value)),
 ];
 

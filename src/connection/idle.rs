@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::Connection;
-use super::unseen::UnreadCheck;
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
@@ -22,7 +21,6 @@ pub(super) struct Idleness {
     last: Option<u64>,
     /// What it had carried when an eviction first found it so.
     quiet_since: Option<(u64, Instant)>,
-    pub unread: UnreadCheck,
 }
 
 fn next_check() -> Instant {
@@ -59,10 +57,9 @@ impl Connection {
             self.idleness = None;
         } else if self.idleness.is_none() {
             let first = if self.stream.lane_number() == Some(1) { 0 } else { self.carried() };
-            let unread = UnreadCheck::new(Instant::now());
-            self.idleness = Some(Idleness { next: next_check(), first, last: None, quiet_since: None, unread });
+            self.idleness = Some(Idleness { next: next_check(), first, last: None, quiet_since: None });
         }
-        self.idleness.as_ref().map(|idleness| idleness.next.min(idleness.unread.next))
+        self.idleness.as_ref().map(|idleness| idleness.next)
     }
 
     /// `is_tight` says whether a descriptor is worth more than an idle lane.
@@ -70,9 +67,7 @@ impl Connection {
         let carried = self.carried();
         let Some(idleness) = self.idleness.as_mut().filter(|idleness| now >= idleness.next) else { return };
         idleness.next = next_check();
-        // A wait past the hooks that /proc does not show would never hear of unread bytes.
-        let is_dear = idleness.unread.has_found_bytes()
-            || self.stream.best_lane().is_some_and(|kind| kind.pins_memory)
+        let is_dear = self.stream.best_lane().is_some_and(|kind| kind.pins_memory)
             || carried.saturating_sub(idleness.first) > SMALL;
         if idleness.last.replace(carried) == Some(carried) && (is_dear || is_tight()) {
             self.stream.hand_back(&mut self.tcp, Reason::Idle);

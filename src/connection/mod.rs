@@ -33,7 +33,6 @@ pub mod table;
 mod tapped;
 mod tcp;
 mod tending;
-mod unseen;
 pub mod vforked;
 pub mod waker;
 

@@ -47,10 +47,9 @@ impl Connection {
         }
     }
 
-    /// Returns whether bytes lie unread, so that [`Connection::serve_unseen`] is due.
-    pub fn handle_timer(&mut self, time: Instant, means: &mut dyn Means) -> bool {
+    pub fn handle_timer(&mut self, time: Instant, means: &mut dyn Means) {
         if !(self.subscription.take_timer(time) && self.begin_tending()) {
-            return false;
+            return;
         }
         // A holder in another network namespace cannot reach the mailbox.
         self.answer_holder();
@@ -66,7 +65,6 @@ impl Connection {
             }
         }
         self.check_idleness(now, &mut || means.are_descriptors_tight());
-        self.check_unread(now)
     }
 
     /// The connection that a lane is wanted for, if one is.
@@ -143,9 +141,10 @@ impl Connection {
 
     /// Starts the thread for a stream that has no need of it, so that `stat` and `resume` find someone to call.
     pub(super) fn stay_reachable(&self) {
-        use Reason::{Drained, Forked, IoUring, OtherLibc, ProtectedPath, SocketOption, Stdio, UntrackedIo};
-        if let Some(Drained | Forked | IoUring | OtherLibc | ProtectedPath | SocketOption | Stdio | UntrackedIo) =
-            self.stream.reason()
+        use Reason::*;
+        if let Some(
+            Drained | Forked | IoUring | OtherLibc | ProtectedPath | RawCalls | SocketOption | Stdio | UntrackedIo,
+        ) = self.stream.reason()
         {
             let _ = AGENDA.lock().start();
         }

@@ -46,6 +46,7 @@ pub extern "C" fn prepare() {
     TURN.set(Some(ManuallyDrop::new(BRIEF_CALLS.take_turn())));
     std::mem::forget(Section::enter());
     HOLDS.set(true);
+    crate::raw_calls::PROGRESS.hold();
     connection::hold_all();
     let mut count = 0;
     // SAFETY: the locks are held until `in_parent` or `in_child`.
@@ -84,6 +85,7 @@ pub extern "C" fn in_parent() {
             ));
             Set::release_all(false);
             connection::release_all();
+            drop(crate::raw_calls::PROGRESS.resume());
         }
         drop(section);
         if HAS_PAUSED.get() {
@@ -118,6 +120,7 @@ pub extern "C" fn in_child() {
         let now = Instant::now();
         connection::each_held(|connection| connection.reset_in_child(now));
         connection::release_all();
+        drop(crate::raw_calls::PROGRESS.resume());
     }
 }
 

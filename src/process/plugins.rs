@@ -1,19 +1,20 @@
-//! Code that asks the loader for libc's own functions: plugins with RTLD_DEEPBIND, and `dlsym` on libc's handle.
+//! Code that is loaded later, and could pass the hooks by: with raw calls, with RTLD_DEEPBIND, or by `dlsym` on libc's handle.
 //!
-//! A preload hides nothing from those. So when the program first shows such a wish, libc's own symbol table is made to
+//! A preload hides nothing from the last two. So when the program first shows such a wish, libc's own symbol table is made to
 //! name the hooks. Other programs pay nothing.
 
 use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::fork::has_managed_connections;
 use crate::device::verbs;
-use crate::setup;
 use crate::socket::escape::escape_all;
-use crate::sys::thread::Thread;
+use crate::sys::thread::{Thread, without_cancellation};
 use crate::sys::transient::BRIEF_CALLS;
 use crate::sys::{loader, next};
 use crate::wire::Reason;
+use crate::{raw_calls, setup};
 
 /// Hooks that never call the function that they hide.
 const SELF_SUFFICIENT: [&CStr; 4] = [c"execl", c"execle", c"execlp", c"_Exit"];
@@ -29,6 +30,15 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
     // The library may be loading rdma-core in its turn. A constructor that waited for that would hold the loader up.
     drop(BRIEF_CALLS.take_turn());
     verbs::share_with_program();
+    // An object without start files does not call `before_constructors`.
+    if raw_calls::note_load()
+        && flags & libc::RTLD_NOLOAD == 0
+        && let Some(file) = file.filter(|file| file.to_bytes().contains(&b'/'))
+        && has_managed_connections()
+        && raw_calls::scan_file(file).is_some()
+    {
+        escape_all(Reason::RawCalls);
+    }
     if !reaches_libc || DONE.load(Acquire) {
         return;
     }
@@ -39,6 +49,19 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
         escape_all(Reason::OtherLibc);
     }
     DONE.store(true, Release);
+}
+
+/// An object has been loaded, and none of its code has run yet.
+pub fn before_constructors() {
+    if raw_calls::note_load()
+        && !setup::stands_aside()
+        && !Thread::current().is_inside()
+        && has_managed_connections()
+        && setup::has_raw_calls()
+    {
+        // A cancellation would leave the loader's lock held.
+        without_cancellation(|| escape_all(Reason::RawCalls));
+    }
 }
 
 /// dlmopen is about to be called. A new namespace gets a libc of its own.

@@ -25,15 +25,12 @@ use crate::sys::clock::{self, Instant};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
-use crate::sys::{own_thread, private, process, waiters};
+use crate::sys::{own_thread, private, process};
 use crate::wire::Reason;
 use crate::{setup, transport};
 
 /// How often the thread looks whether it is the last, once the main thread is gone.
 const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
-
-/// A look at /proc that takes longer has been interrupted.
-const LONGEST_LOOK: Duration = Duration::from_millis(20);
 
 /// Set while the program waits for the workshop to be opened. It guards no other memory.
 static IS_WORKSHOP_WANTED: AtomicBool = AtomicBool::new(false);
@@ -72,8 +69,6 @@ struct Service<'a> {
     /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
     /// connections find it about to wake anyway.
     latest_ended: Option<Instant>,
-    /// Reading /proc takes at most a hundredth of the time.
-    next_look_at_waiters: Instant,
     /// `sidelane drain` cannot always call, as from another network namespace.
     next_look_at_mark: Instant,
 }
@@ -96,7 +91,6 @@ fn serve(poller: &Arc<Poller>) {
         inspectors: Inspectors::default(),
         thrift: Thrift::default(),
         latest_ended: None,
-        next_look_at_waiters: Instant::default(),
         next_look_at_mark: Instant::default(),
     };
     let mut events = [EpollEvent::UNUSED; 64];
@@ -192,18 +186,12 @@ impl Service<'_> {
         Some(Turn { due, seekers, limit: next.map(|next| next.since(now)), main_has_exited })
     }
 
-    fn handle_timers(&mut self, mut due: Vec<Timer>) {
+    fn handle_timers(&mut self, due: Vec<Timer>) {
         self.thrift.is_tight = None;
         self.thrift.connections = connection::count();
-        due.retain(|timer| {
-            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut self.thrift)) == Some(true)
-        });
-        if due.is_empty() || Instant::now() < self.next_look_at_waiters {
-            return;
+        for timer in due {
+            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut self.thrift));
         }
-        let (start, waiters) = (Instant::now(), waiters::blocked());
-        self.next_look_at_waiters = start + Instant::now().since(start).min(LONGEST_LOOK) * 100;
-        due.into_iter().for_each(|timer| _ = timer.handle.update(|connection| connection.serve_unseen(&waiters)));
     }
 
     fn handle_event(&mut self, event: EpollEvent) {

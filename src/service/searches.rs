@@ -127,10 +127,21 @@ fn has_unseen_ring() -> bool {
     setup::vetoed() == Some(Reason::IoUring)
 }
 
+/// If the loader has brought such code in unannounced, other connections may have lanes already.
+fn has_raw_calls() -> bool {
+    let (was_known, has_some) = (setup::vetoed() == Some(Reason::RawCalls), setup::has_raw_calls());
+    if has_some && !was_known {
+        connection::update_all(|connection| connection.hand_back(Reason::RawCalls));
+    }
+    has_some
+}
+
 impl Seeker {
     fn begin(&mut self) -> Result<Box<dyn Rendezvous>, Reason> {
         if allocator::is_starved() {
             return Err(Reason::NoResources);
+        } else if has_raw_calls() {
+            return Err(Reason::RawCalls);
         } else if has_unseen_ring() {
             return Err(Reason::IoUring);
         } else if !(private::has_room_for_lane() || (self.order.stock.free_spares() && private::has_room_for_lane())) {

@@ -75,6 +75,14 @@ pub unsafe fn bind(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl 
 
 pub fn listen(fd: Fd, mut real: impl Real) -> Result<usize> {
     real()?;
+    // Workers that are forked later inherit the verdict.
+    if table::lock(fd).is_some_and(|locked| locked.is_fresh() && locked.options().veto().is_none())
+        && net::local_address(fd).is_some_and(|address| setup::get().wants_lanes_at(address))
+        && setup::vetoed().is_none()
+        && !setup::is_drained()
+    {
+        setup::has_raw_calls();
+    }
     if table::lock(fd).is_some_and(|locked| locked.update(Connection::listen))
         && log::log_enabled!(Level::Info)
         && let Some(address) = net::local_address(fd)
@@ -103,7 +111,9 @@ fn load_libraries(peer: SocketAddr) {
 
 /// Prepares for a connection whose first bytes wait for a lane. Refuses one that requires a lane and can have none.
 fn prepare_start(verdict: Result<Start, Reason>, veto: Option<Reason>, peer: SocketAddr) -> Result<()> {
+    let holds_bytes = verdict.is_ok_and(Start::holds_first_bytes);
     let veto = veto.or_else(setup::vetoed);
+    let veto = veto.or_else(|| (holds_bytes && setup::has_raw_calls()).then_some(Reason::RawCalls));
     if verdict == Ok(Start::Eager) && veto.is_none() {
         load_libraries(peer);
     }

@@ -33,21 +33,6 @@ impl Stream {
         self.advance(kernel);
     }
 
-    /// Someone waits on the kernel socket past the hooks, so the stream leaves its lane for good.
-    pub fn leave_to_unseen(&mut self, kernel: &mut dyn Kernel, is_reader: bool) {
-        if !self.is_live() {
-            return;
-        } else if is_reader && !self.gives_notice() && self.part(true) == Parting::Marked {
-            // It would take the peer's marker for payload.
-            self.abort(kernel, Reason::UntrackedIo);
-        } else {
-            self.exchange.iter_mut().for_each(|exchange| exchange.has_unseen_reader = is_reader);
-            self.give_up(kernel, Reason::UntrackedIo);
-            self.end_search();
-        }
-        self.advance(kernel);
-    }
-
     fn engage_if_required(&mut self, kernel: &mut dyn Kernel) {
         if self.lacks_required_lane() && matches!(self.ending, Ending::None) {
             self.engage(kernel);

@@ -95,7 +95,7 @@ pub enum Start {
 }
 
 impl Start {
-    fn holds_first_bytes(self) -> bool {
+    pub fn holds_first_bytes(self) -> bool {
         matches!(self, Self::Eager | Self::Required)
     }
 }
@@ -153,8 +153,6 @@ struct Exchange {
     quiet_from: Option<u64>,
     /// Whether the peer has had our announcement of the seal.
     is_announced: bool,
-    /// Whether a read past the hooks would take a marker for payload.
-    has_unseen_reader: bool,
 }
 
 pub struct Stream {

@@ -110,9 +110,6 @@ impl Stream {
     fn end_parting(&mut self, kernel: &mut dyn Kernel, is_final: bool) {
         self.spool.owes_room |= self.has_own_room();
         let Some(exchange) = &mut self.exchange else { return };
-        if exchange.has_unseen_reader && !is_final {
-            return self.abort(kernel, Reason::UntrackedIo);
-        }
         exchange.ours.flags |= Flags::LEFT;
         let (consumed, reason) = (exchange.received - self.leftover.len() as u64, exchange.ours.reason);
         self.add_marker(reason.unwrap_or(Reason::LinkDown), consumed, is_final);

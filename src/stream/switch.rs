@@ -88,7 +88,6 @@ impl Stream {
             record,
             quiet_from: None,
             is_announced: false,
-            has_unseen_reader: false,
         };
         self.exchange = Some(Box::new(exchange));
         self.lane = Some(lane);

@@ -13,7 +13,7 @@ use super::fd::{Fd, TransientFd};
 use super::private::PrivateFd;
 use super::transient::are_turns_taken;
 
-fn with_file<T>(path: &Path, flags: OFlags, work: impl FnOnce(Fd) -> Result<T>) -> Result<T> {
+pub fn with_file<T>(path: &Path, flags: OFlags, work: impl FnOnce(Fd) -> Result<T>) -> Result<T> {
     with_descriptor(TransientFd::open(|| fs::openat(fs::CWD, path, flags | OFlags::CLOEXEC, Mode::empty()))?, work)
 }
 

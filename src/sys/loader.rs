@@ -42,28 +42,77 @@ pub fn names_libc(file: &CStr) -> bool {
     name.starts_with(b"libc.so") || name.starts_with(b"libpthread.so")
 }
 
-impl Object {
-    /// Unlike dladdr, this does not wait for a constructor that another thread is running.
-    pub fn at(address: *const c_void) -> Option<Self> {
-        unsafe extern "C" fn visit(info: *mut dl_phdr_info, _: usize, search: *mut c_void) -> i32 {
-            // SAFETY: the loader describes a loaded object, and `at` has passed its search.
-            let (object, (address, found)) = unsafe {
-                let dl_phdr_info { dlpi_addr: base, dlpi_name, dlpi_phdr, dlpi_phnum, .. } = *info;
-                let segments = std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
-                (
-                    Object { base, name: CStr::from_ptr(dlpi_name), segments },
-                    &mut *search.cast::<(u64, Option<Object>)>(),
-                )
-            };
-            *found = object.segment_at(*address).map(|_| object);
-            found.is_some().into()
+/// Gives `visit` each object, and how many have ever been loaded, until it returns true. None is unloaded meanwhile.
+///
+/// Unlike dladdr, this does not wait for a constructor that another thread is running.
+fn walk(mut visit: &mut dyn FnMut(Object, u64) -> bool) {
+    unsafe extern "C" fn step(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> i32 {
+        // SAFETY: the loader describes a loaded object, and `walk` has passed its closure.
+        unsafe {
+            let dl_phdr_info { dlpi_addr: base, dlpi_name, dlpi_phdr, dlpi_phnum, dlpi_adds, .. } = *info;
+            let segments = std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
+            let object = Object { base, name: CStr::from_ptr(dlpi_name), segments };
+            (*visit.cast::<&mut dyn FnMut(Object, u64) -> bool>())(object, dlpi_adds).into()
         }
-        let mut search = (address as u64, None::<Self>);
-        // SAFETY: the search outlives the call.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
+    }
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut visit).cast()) };
+}
+
+/// Visits at least the objects that have come since `earlier` had been loaded in all. Gives that count as it is now.
+pub fn each_since(earlier: u64, mut visit: impl FnMut(Object)) -> u64 {
+    let mut now = earlier;
+    // The outer walk only holds the loader's lock, which is recursive. New objects join the end of the list.
+    walk(&mut |_, loads| {
+        now = loads;
+        if now != earlier {
+            let mut objects = Vec::new();
+            walk(&mut |object, _| {
+                objects.push(object);
+                false
+            });
+            let old = objects.len().saturating_sub((now - earlier) as usize);
+            objects.into_iter().skip(old).for_each(&mut visit);
+        }
+        true
+    });
+    now
+}
+
+impl Object {
+    pub fn at(address: *const c_void) -> Option<Self> {
+        let mut found = None;
+        walk(&mut |object, _| {
+            found = object.segment_at(address as u64).map(|_| object);
+            found.is_some()
+        });
+        found
     }
 
+    pub fn is_this_library(&self) -> bool {
+        self.segment_at((&raw const PATCHING).addr() as u64).is_some()
+    }
+
+    pub fn segments(&self) -> &'static [Elf64_Phdr] {
+        self.segments
+    }
+
+    /// Where one of the file's own addresses is mapped.
+    pub fn address_of(&self, own: u64) -> usize {
+        self.base.wrapping_add(own) as usize
+    }
+
+    /// Copies from one of the file's own addresses. `None` if that may not be read.
+    pub fn read(&self, own: u64, into: &mut [u8]) -> Option<()> {
+        let start = self.address_of(own);
+        let segment = self.segment_at(start as u64).filter(|segment| segment.p_flags & libc::PF_R != 0)?;
+        (into.len() as u64 <= segment.p_vaddr + segment.p_memsz - own).then(|| {
+            // SAFETY: the bytes lie in a readable segment of a loaded object.
+            unsafe { std::ptr::copy_nonoverlapping(start as *const u8, into.as_mut_ptr(), into.len()) }
+        })
+    }
+
+    /// It is empty for the program.
     pub fn name(&self) -> &'static CStr {
         self.name
     }

@@ -43,7 +43,6 @@ pub mod signal;
 pub mod thread;
 pub mod transient;
 pub mod uring;
-pub mod waiters;
 
 pub use errno::{Errno, Result};
 

@@ -111,6 +111,8 @@ reasons! {
     Unstamped = 40, "unstamped", true;
     /// A lane might skip an encryption, a signature or a route that the TCP connection has.
     ProtectedPath = 41, "protected-path", true;
+    /// Code in the process can reach a socket by system call instructions of its own.
+    RawCalls = 42, "raw-calls", true;
 }
 
 impl Reason {

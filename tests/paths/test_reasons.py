@@ -23,6 +23,7 @@ DEEDS = {
 ELSEWHERE = {
     "paths/test_bad_peers.py": ["bad-peer"],
     "processes/test_bypasses.py": ["interposed", "other-libc"],
+    "processes/test_raw_calls.py": ["raw-calls"],
     "processes/test_escape_routes.py": ["passed", "splice"],
     "processes/test_escapes.py": ["exec", "forked", "stdio"],
     "paths/test_fallback.py": [

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness import KIB, LIBRARY, MIB, Variant
+from harness import KIB, LIBRARY, MIB
 from harness.workloads import PROBE, start_talk, talk
 
 CLONE_FILES = 0x400
@@ -48,38 +48,6 @@ def test_a_child_of_clone_takes_the_stream_over_and_earns_a_lane(bed):
 @pytest.mark.parametrize("steps", ["clone 0 exec", f"clone {CLONE_FILES}"])
 def test_the_stream_is_whole_after(bed, steps):
     talk(bed, f"answer send {KIB} {ANSWER} eof", f"{PROBE} recv 1 {steps} recv {KIB - 1} {EXCHANGE}")
-    bed.assert_probed_lane(bed.client)
-
-
-@pytest.mark.parametrize("wait", ["raw-poll", "raw-select", "raw-epoll"])
-@pytest.mark.variants("shm-default", "shm-churn")
-def test_a_raw_wait_ends_on_tcp(bed, wait):
-    talk(bed, f"answer {wait} {'recv 100 send 100 ' * 20} eof", f"{PROBE} {'send 100 recv 100 ' * 20}")
-    bed.assert_probed_lane(bed.client)
-    assert bed.variant.has_churn or bed.server.reasons() == {"untracked-io"}
-
-
-@pytest.mark.variants("shm-default", "shm-churn")
-def test_a_rust_program_on_async_io_ends_on_tcp(bed):
-    server = bed.server.start(f"async-echo {bed.port}", port=bed.port)
-    turns = f"send {KIB} recv {KIB} " * 300
-    bed.client.run(f"talk connect {bed.address} {bed.port} {turns} shutdown eof")
-    server.wait()
-    if bed.variant is Variant.AS_WRITTEN:
-        bed.assert_on_tcp(KIB)
-        assert bed.server.reasons() == {"untracked-io"}
-
-
-def test_a_raw_read_gets_the_stream(bed):
-    talk(bed, "answer raw-read recv 100 send 1 eof", f"{PROBE} send 100 recv 1")
-    bed.assert_probed_lane(bed.client)
-    assert bed.server.reasons() == {"untracked-io"}
-
-
-@pytest.mark.slow
-@pytest.mark.lanes("shm")
-def test_a_raw_wait_that_never_blocks_ends_on_tcp(bed):
-    talk(bed, "answer raw-busy-poll recv 100 send 1 eof", f"{PROBE} send 100 recv 1")
     bed.assert_probed_lane(bed.client)
 
 

@@ -13,7 +13,7 @@
 static inline struct tcp_info kernel_tcp_info(int fd) {
   struct tcp_info info = {0};
   socklen_t size = sizeof info;
-  long result = raw_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, (long)&info, (long)&size);
+  long result = visible_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, (long)&info, (long)&size);
   if (result < 0) errx(1, "TCP_INFO of descriptor %d: %s", fd, strerror(-result));
   return info;
 }

@@ -78,17 +78,25 @@ STEP(blank_tasks) {
   }
 }
 
+static long (*call_past_libc)(long, long, long, long, long, long) = raw_call;
+
+// FILE: a build of raw.c, which makes the raw calls from here on. Without this step the scan cannot see them.
+STEP(raw_plugin) {
+  void *library = dlopen(next_word(), RTLD_LAZY);
+  if (!library || !(call_past_libc = dlsym(library, "plugin_call"))) errx(1, "%s", dlerror());
+}
+
 // After each of the steps below, a receive first waits by a raw system call.
 
 static int epoll;
 
 static ssize_t receive_after_poll(void *bytes, size_t size) {
-  raw_call(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, 0, 0, 0);
+  call_past_libc(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, 0, 0, 0);
   return read(current.fd, bytes, size);
 }
 
 static ssize_t receive_after_busy_poll(void *bytes, size_t size) {
-  while (!raw_call(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, (long)&(struct timespec){0}, 0, 0))
+  while (!call_past_libc(SYS_ppoll, (long)&(struct pollfd){current.fd, POLLIN, 0}, 1, (long)&(struct timespec){0}, 0, 0))
     usleep(1000);
   return read(current.fd, bytes, size);
 }
@@ -97,17 +105,17 @@ static ssize_t receive_after_select(void *bytes, size_t size) {
   fd_set readable;
   FD_ZERO(&readable);
   FD_SET(current.fd, &readable);
-  raw_call(SYS_select, current.fd + 1, (long)&readable, 0, 0, 0);
+  call_past_libc(SYS_select, current.fd + 1, (long)&readable, 0, 0, 0);
   return read(current.fd, bytes, size);
 }
 
 static ssize_t receive_after_epoll(void *bytes, size_t size) {
-  raw_call(SYS_epoll_pwait, epoll, (long)&(struct epoll_event){0}, 1, -1, 0);
+  call_past_libc(SYS_epoll_pwait, epoll, (long)&(struct epoll_event){0}, 1, -1, 0);
   return read(current.fd, bytes, size);
 }
 
 static ssize_t receive_raw(void *bytes, size_t size) {
-  long count = raw_call(SYS_read, current.fd, (long)bytes, size, 0, 0);
+  long count = call_past_libc(SYS_read, current.fd, (long)bytes, size, 0, 0);
   return count < 0 ? errno = -count, -1 : count;
 }
 
@@ -118,8 +126,8 @@ STEP(raw_busy_poll) { receive_some = receive_after_busy_poll; }
 STEP(raw_select) { receive_some = receive_after_select; }
 
 STEP(raw_epoll) {
-  epoll = CHECK(raw_call(SYS_epoll_create1, 0, 0, 0, 0, 0));
-  CHECK(raw_call(SYS_epoll_ctl, epoll, EPOLL_CTL_ADD, current.fd, (long)&(struct epoll_event){.events = EPOLLIN}, 0));
+  epoll = CHECK(call_past_libc(SYS_epoll_create1, 0, 0, 0, 0, 0));
+  CHECK(call_past_libc(SYS_epoll_ctl, epoll, EPOLL_CTL_ADD, current.fd, (long)&(struct epoll_event){.events = EPOLLIN}, 0));
   receive_some = receive_after_epoll;
 }
 

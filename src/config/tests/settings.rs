@@ -11,7 +11,7 @@ fn every_setting_reaches_its_field_and_prints_back() {
     let file = "set lane RDMA\nset eager on\nset eager-wait 1s\nset zcopy-threshold 0\nset ring_size 2M\nset spin 0\n\
                 set switch-bytes 1G\nset switch-calls 3\nset switch-age 250us\nset handshake-timeout 1.5 s\n\
                 SET Locked-Memory 64 MiB\nset shared-memory 8m\nset stall-time 3s\nset tos 0x68\n\
-                set shared-dir \"/mnt/our lanes\"\nset trust-io-uring on";
+                set shared-dir \"/mnt/our lanes\"\nset trust-io-uring on\nset trust-raw-calls on";
     let expected = Settings {
         lane: LaneChoice::Rdma,
         eager: true,
@@ -28,6 +28,7 @@ fn every_setting_reaches_its_field_and_prints_back() {
         shared_memory: 8 << 20,
         shared_dir: SharedDir::At(Path::new("/mnt/our lanes").into()),
         trusts_io_uring: true,
+        trusts_raw_calls: true,
         tos: Some(0x68),
     };
     assert_eq!(load(file).settings, expected);

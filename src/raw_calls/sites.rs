@@ -1,0 +1,86 @@
+//! Finds the system call instructions in an image. Their bytes also occur inside other instructions, and in data.
+
+use memchr::memmem::Finder;
+
+use super::flow::{self, Instruction, Kind, Machine, Value};
+use super::image::Image;
+use super::unwind;
+
+/// It fits the processor's cache, so each byte is fetched from memory once.
+pub const CHUNK: usize = 128 << 10;
+/// How much code before a candidate is decoded to see whether it could be an instruction.
+const RUN_UP: usize = 96;
+/// A longer function is not decoded whole.
+const LONGEST_FUNCTION: u64 = 512 << 10;
+/// All of Linux's numbers are lower.
+const NUMBERS: u32 = 1024;
+
+/// The calls that one place can make. `None` is one whose number is not known.
+type Calls = Vec<Option<u32>>;
+
+/// Whether the image can make a call that `matters`. `None` if it cannot be read.
+pub fn any<M: Machine>(image: &Image, mut matters: impl FnMut(Option<u32>) -> bool) -> Option<bool> {
+    let (finder, mut buffer) = (Finder::new(M::ENTRY), Vec::new());
+    for segment in image.code() {
+        let end = segment.p_vaddr.checked_add(segment.p_filesz)?;
+        for start in (segment.p_vaddr..end).step_by(CHUNK) {
+            let overlap = if start == segment.p_vaddr { 0 } else { RUN_UP };
+            buffer.resize(overlap + ((end - start) as usize).min(CHUNK + M::ENTRY.len() - 1), 0);
+            image.read(start - overlap as u64, &mut buffer)?;
+            for offset in finder.find_iter(&buffer[overlap..]).filter(|offset| offset % M::ALIGNMENT == 0) {
+                let code = &buffer[(overlap + offset).saturating_sub(RUN_UP)..overlap + offset + M::ENTRY.len()];
+                let Some(run_up) = run_up::<M>(code) else { continue };
+                let calls = in_function::<M>(image, start + offset as u64).unwrap_or_else(|| guess::<M>(run_up));
+                if calls.into_iter().any(&mut matters) {
+                    return Some(true);
+                }
+            }
+        }
+    }
+    Some(false)
+}
+
+/// The longest tail of `code` that decodes as instructions with a system call last. `None` if no instructions can lead
+/// there from the start, which rules most candidates out with no look at their function.
+fn run_up<M: Machine>(code: &[u8]) -> Option<&[u8]> {
+    // A bit for each offset that leads there.
+    let (mut leading, mut first) = (0u128, code.len());
+    for offset in (0..=code.len() - M::ENTRY.len()).rev().step_by(M::ALIGNMENT) {
+        if first - offset > M::LONGEST {
+            return None;
+        }
+        let Some(Instruction { len, kind, .. }) = M::decode(&code[offset..]) else { continue };
+        let next = offset + usize::from(len);
+        if leading >> next & 1 != 0 || (next == code.len() && kind == Kind::SystemCall) {
+            leading |= 1 << offset;
+            first = offset;
+        }
+    }
+    Some(&code[first..])
+}
+
+/// `None` if no function is known to hold the address, or it cannot be decoded so far.
+fn in_function<M: Machine>(image: &Image, address: u64) -> Option<Calls> {
+    let range = unwind::function_at(image, address).filter(|range| range.end - range.start <= LONGEST_FUNCTION)?;
+    let mut code = vec![0; (range.end - range.start) as usize];
+    image.read(range.start, &mut code)?;
+    let end = (address - range.start) as usize + M::ENTRY.len();
+    let mut instructions = flow::decode::<M>(&code).enumerate();
+    let (site, (_, found)) = instructions.find(|(_, (offset, it))| offset + usize::from(it.len) >= end)?;
+    if found.kind != Kind::SystemCall {
+        return Some(Calls::new());
+    }
+    let function: Vec<_> = flow::decode::<M>(&code).collect();
+    Some(flow::numbers::<M>(&function, site).map_or(vec![None], |numbers| numbers.into_iter().map(Some).collect()))
+}
+
+/// This may be data, so it counts only if it comes straight after moves, one of which gives it a likely number.
+fn guess<M: Machine>(run_up: &[u8]) -> Calls {
+    let all: Vec<_> = flow::decode::<M>(run_up).collect();
+    let moves = all.iter().rev().skip(1).take_while(|(_, it)| matches!(it.kind, Kind::Move | Kind::Padding));
+    let tail = &all[all.len() - 1 - moves.clone().count()..];
+    match moves.map(|(_, it)| it).find(|it| it.changes(M::NUMBER)).and_then(|it| it.value) {
+        None | Some(Value::Constant(NUMBERS..)) => Calls::new(),
+        Some(_) => vec![flow::numbers::<M>(tail, tail.len() - 1).map(|numbers| numbers[0])],
+    }
+}
