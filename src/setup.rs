@@ -176,6 +176,7 @@ pub fn reread_drain_mark() -> bool {
 /// From here on the library follows no socket, and makes no system call that it can do without.
 pub fn note_confinement() {
     IS_CONFINED.store(true, Relaxed);
+    crate::sys::fault::retire();
     #[cfg(feature = "churn")]
     crate::sys::jitter::stop();
 }

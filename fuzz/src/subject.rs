@@ -1,6 +1,5 @@
 //! The stream under test, the steps that the fuzzer chooses from, and what must hold after any of them.
 
-use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
@@ -224,12 +223,13 @@ impl<P: Peer> Subject<P> {
                 let caller = if is_asynchronous && !peek { Caller::Asynchronous } else { Caller::Blocking };
                 let _ = self.receive(len.into(), if peek { libc::MSG_PEEK } else { 0 }, caller);
             }
-            Call::SendShort(len) => _ = stream.send_short(&OUR_BYTES[..len.into()]),
+            Call::SendShort(len) => {
+                _ = Source::new(&OUR_BYTES[..len.into()]).as_piece().map(|it| stream.send_short(it))
+            }
             Call::ReceiveShort(len) => {
-                let mut bytes = vec![MaybeUninit::new(0); len.into()];
-                let count = stream.receive_short(&mut bytes).count;
-                // SAFETY: every byte starts as zero.
-                assert!(bytes[..count].iter().all(|byte| unsafe { byte.assume_init() } == PAYLOAD));
+                let mut bytes = vec![0; len.into()];
+                let count = Sink::new(&mut bytes).as_piece().map_or(0, |room| stream.receive_short(room).count);
+                assert!(bytes[..count].iter().all(|&byte| byte == PAYLOAD));
             }
             Call::LimitSending(limit) => stream.limit_sending(limit.into()),
             Call::Poll => {

@@ -13,11 +13,15 @@ use sidelane_core::wire::Reason;
 type Text = *const c_char;
 type List = *const Text;
 
+fn is_of_concern() -> bool {
+    is_at_work() || sidelane_core::sys::fault::hides_ignored_signal()
+}
+
 hooks! {
-    fn execve | execvpe(path: Text, arguments: List, environment: List) -> i32, if is_at_work() => |real| exec(real);
-    fn execv | execvp(path: Text, arguments: List) -> i32, if is_at_work() => |real| exec(real);
-    fn fexecve(fd: Fd, arguments: List, environment: List) -> i32, if is_at_work() => |real| exec(real);
-    fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32, if is_at_work() => |real| exec(real);
+    fn execve | execvpe(path: Text, arguments: List, environment: List) -> i32, if is_of_concern() => |real| exec(real);
+    fn execv | execvp(path: Text, arguments: List) -> i32, if is_of_concern() => |real| exec(real);
+    fn fexecve(fd: Fd, arguments: List, environment: List) -> i32, if is_of_concern() => |real| exec(real);
+    fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32, if is_of_concern() => |real| exec(real);
 
     fn posix_spawn | posix_spawnp(
         child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,

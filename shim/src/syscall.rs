@@ -4,7 +4,7 @@ use std::slice;
 
 use libc::{c_long, timespec};
 use sidelane_core::process::{self, bare, clone, fork};
-use sidelane_core::readiness::{self as waiting, Patience, Sets};
+use sidelane_core::readiness::{self as waiting, Patience};
 use sidelane_core::socket::{self, aio, concerns, quiesce, uring};
 use sidelane_core::sys::aio::reveal;
 use sidelane_core::sys::fd::Fd;
@@ -119,7 +119,7 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
         libc::SYS_pselect6 => answer(|| {
             let mask = || (f as *const usize).as_ref().copied().unwrap_or(0);
             waiting::select(
-                Sets::new(a as i32, [b as _, c as _, d as _]),
+                readiness::sets(a as i32, [b as _, c as _, d as _])?,
                 |sets| timed(e, mask(), |patience| waiting::wait_for_sets(sets, patience)),
                 |count| raw(number, [count as usize, b, c, d, e, f]),
             )

@@ -4,12 +4,12 @@ use std::ffi::c_void;
 
 use libc::{SYS_read, SYS_write, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sidelane_core::socket::{self, Real, concerns, message_flags, on_private, vectored};
-use sidelane_core::sys::Result;
 use sidelane_core::sys::buffers::{Cursor, Sink};
 use sidelane_core::sys::fd::Fd;
+use sidelane_core::sys::{Result, fault};
 
 #[inline]
-unsafe fn bytes<'a, Access: Clone>(start: *const c_void, len: usize) -> Cursor<'a, Access> {
+unsafe fn bytes<'a, Access>(start: *const c_void, len: usize) -> Cursor<'a, Access> {
     Cursor::from_raw(start.cast_mut().cast(), len)
 }
 
@@ -28,8 +28,14 @@ unsafe fn receive_from(
     (address, address_len): (*mut sockaddr, *mut socklen_t),
     real: impl Real,
 ) -> Result<usize> {
-    let no_address = || address_len.as_mut().filter(|_| !address.is_null()).into_iter().for_each(|len| *len = 0);
+    let no_address = || if address.is_null() { Ok(()) } else { fault::write(address_len, 0) };
     socket::receive_from(fd, &mut into, flags, real, no_address)
+}
+
+/// On other descriptors only control data matters. The kernel refuses a header that cannot be read.
+#[inline]
+unsafe fn message_concerns(fd: Fd, message: *const msghdr) -> bool {
+    fault::check_readable(message, 1).is_ok() && (concerns(fd) || (*message).msg_controllen != 0)
 }
 
 hooks! {
@@ -54,14 +60,11 @@ hooks! {
         -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |into| socket::receive(fd, into, message_flags(flags), real));
     fn recvmsg(fd: Fd, message: *mut msghdr, flags: i32)
-        -> isize, if message.as_ref().is_some_and(|message| concerns(fd) || message.msg_controllen != 0)
+        -> isize, if message_concerns(fd, message)
         => |real| socket::receive_message(fd, message, flags, real);
     fn recvmmsg(fd: Fd, messages: *mut mmsghdr, count: u32, flags: i32, timeout: *mut timespec)
         -> i32, if concerns(fd) && !messages.is_null()
-        => |real| {
-            let messages = std::slice::from_raw_parts_mut(messages, count as usize);
-            socket::receive_messages(fd, messages, flags, timeout.as_mut(), real)
-        };
+        => |real| socket::receive_messages(fd, (messages, count), flags, timeout, real);
 
     fn write | __write(fd: Fd, start: *const c_void, len: usize) -> isize, if concerns(fd)
         => |real| on_private(SYS_write, [fd.index(), start as usize, len])
@@ -69,7 +72,7 @@ hooks! {
     fn send | __send(fd: Fd, start: *const c_void, len: usize, flags: i32) -> isize, if concerns(fd)
         => |real| socket::send(fd, &bytes(start, len), flags, real);
     fn sendto(fd: Fd, start: *const c_void, len: usize, flags: i32, to: *const sockaddr, to_len: socklen_t)
-        -> isize, if concerns(fd)
+        -> isize, if concerns(fd) && socket::check_name(to, to_len).is_ok()
         => |real| socket::send(fd, &bytes(start, len), flags, real);
     fn writev(fd: Fd, parts: *const iovec, count: i32) -> isize, if concerns(fd)
         => |real| vectored(parts, count, |from| socket::send(fd, from, 0, real));
@@ -77,10 +80,10 @@ hooks! {
         -> isize, if concerns(fd) && offset == -1 && socket::serves_flags(flags)
         => |real| vectored(parts, count, |from| socket::send(fd, from, message_flags(flags), real));
     fn sendmsg(fd: Fd, message: *const msghdr, flags: i32)
-        -> isize, if message.as_ref().is_some_and(|message| concerns(fd) || message.msg_controllen != 0)
+        -> isize, if message_concerns(fd, message)
         => |real| socket::send_message(fd, &*message, flags, real);
     fn sendmmsg | __sendmmsg(fd: Fd, messages: *mut mmsghdr, count: u32, flags: i32) -> i32, if !messages.is_null()
-        => |real| socket::send_messages(fd, std::slice::from_raw_parts_mut(messages, count as usize), flags, real);
+        => |real| socket::send_messages(fd, (messages, count), flags, real);
     fn sendfile | sendfile64(to: Fd, from: Fd, offset: *mut off_t, count: usize)
         -> isize, if concerns(to) || concerns(from)
         => |real| socket::sendfile(to, from, offset, count, real);

@@ -37,7 +37,7 @@ impl Connection {
     /// Sends all of a short message in the fewest steps, or does nothing. A stream with a lane is this process's.
     #[inline]
     pub(super) fn send_short(&mut self, from: &Source) -> ShortWrite {
-        let message = from.as_slice().filter(|_| self.is_simple());
+        let message = from.as_piece().filter(|_| self.is_simple());
         message.map_or(ShortWrite::NotTried, |message| self.stream.send_short(message))
     }
 
@@ -50,7 +50,7 @@ impl Connection {
     /// Receives a few bytes in the fewest steps, or none. It leaves the cursor where it is.
     #[inline]
     pub fn receive_short(&mut self, into: &mut Sink) -> ShortRead {
-        into.as_slice().filter(|_| self.is_simple()).map(|room| self.stream.receive_short(room)).unwrap_or_default()
+        into.as_piece().filter(|_| self.is_simple()).map(|room| self.stream.receive_short(room)).unwrap_or_default()
     }
 
     /// Whether a receive would surely have to wait, and could then take the short cut.

@@ -11,7 +11,7 @@ use crate::sys::aio::Receipt;
 use crate::sys::buffers::{Cursor, Readable, Writable};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fault};
 
 pub struct Request<Access> {
     receipt: Receipt,
@@ -24,7 +24,7 @@ pub struct Request<Access> {
 // SAFETY: the program lends the buffers until the request completes, whichever thread does the work.
 unsafe impl<Access> Send for Request<Access> {}
 
-impl<Access: Clone> Request<Access> {
+impl<Access> Request<Access> {
     /// # Safety
     /// The program lends the buffers until the request completes.
     pub unsafe fn new(receipt: Receipt, parts: &[libc::iovec]) -> Result<Self> {
@@ -160,6 +160,8 @@ impl Connection {
     /// Does all that the requests can do now, and returns what to watch for them.
     pub(super) fn serve_requests(&mut self) -> Needs {
         let Some(mut requests) = self.requests.take() else { return Needs::default() };
+        // The background thread blocks all signals.
+        let _faults = fault::Unblocked::begin();
         let before = requests.events();
         let waits = loop {
             // The bell must be armed before the last try, on the lane that there is after it.

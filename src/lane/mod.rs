@@ -6,11 +6,9 @@ pub mod rdma;
 mod ring;
 pub mod shm;
 
-use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use crate::sys::Result;
-use crate::sys::buffers::{Sink, Source};
+use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::wire::{Flags, Parting, Status};
@@ -88,12 +86,12 @@ pub trait Lane: Send {
     /// Shows the peer a status, after all payload so far and with the exact count of consumed bytes.
     fn publish(&mut self, status: Status);
 
-    /// Copies as much as fits into the peer's ring.
+    /// Copies as much as fits into the peer's ring. It stops short of a bad address, which `from` then tells of.
     fn write(&mut self, from: &mut Source) -> usize;
     /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
     /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only if that does not back it up
     /// anew, and only after a `write` that no `confirm` has followed.
-    fn write_short(&mut self, _message: &[u8], _unwelcome: Flags) -> ShortWrite {
+    fn write_short(&mut self, _message: Piece<Readable>, _unwelcome: Flags) -> ShortWrite {
         ShortWrite::NotTried
     }
     /// From here on, holds no more unconsumed bytes than about `limit`.
@@ -109,10 +107,11 @@ pub trait Lane: Send {
     /// Appends the held bytes to `to`, those of a withdrawn offer included, and returns their stream offset.
     fn recall(&mut self, to: &mut Vec<u8>) -> u64;
 
-    /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them.
+    /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them. A bad address stops it as
+    /// it does a write.
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize;
     /// As [`Lane::write_short`], for a read that finds a few bytes.
-    fn read_short(&mut self, _into: &mut [MaybeUninit<u8>], _unwelcome: Flags) -> ShortRead {
+    fn read_short(&mut self, _into: Piece<Writable>, _unwelcome: Flags) -> ShortRead {
         ShortRead::default()
     }
     /// Whether there is surely no byte to read, and none of the `unwelcome` flags. A lane may always say no.
@@ -221,7 +220,7 @@ pub trait Zcopy {
     ///
     /// # Safety
     /// The piece stays readable until `take_sent` has counted it, or until the device has let go after `withdraw`.
-    unsafe fn offer(&mut self, from: &Source, terms: Terms) -> Result<usize>;
+    unsafe fn offer(&mut self, from: &Source, terms: Terms) -> usize;
     /// How long the offers are worth waiting for, or `None` once they are taken or declined.
     fn offer_expiry(&mut self) -> Option<Instant>;
     /// How many more offered bytes the peer has.

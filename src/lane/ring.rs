@@ -1,10 +1,11 @@
 //! Copies into and out of a ring. The lanes keep the offsets.
+//!
+//! A copy with the program's memory returns false at a bad address, and none of its bytes count then.
 
 #![allow(unsafe_code, reason = "a ring is raw memory that the peer writes to")]
 
-use std::mem::MaybeUninit;
-
-use crate::sys::buffers::{Sink, Source};
+use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
+use crate::sys::fault;
 use crate::sys::memory::{self, Mapping};
 
 /// Part of a mapping, addressed by stream offset. No offset or count can reach outside it.
@@ -21,6 +22,7 @@ impl Ring {
     /// The mapping outlives the ring.
     pub unsafe fn new(mapping: &Mapping, offset: usize, size: usize) -> Self {
         assert!(size.is_power_of_two());
+        fault::arm();
         Self { start: mapping.at(offset + size).wrapping_sub(size), size }
     }
 
@@ -41,45 +43,61 @@ impl Ring {
         self.start.wrapping_add(index)
     }
 
-    #[inline]
-    fn each_span(&self, offset: u64, count: usize, mut copy: impl FnMut(*mut u8, usize) -> usize) {
+    /// Gives `copy` each span with its length and its distance from `offset`, for as long as it succeeds.
+    #[inline(always)]
+    fn each_span(&self, offset: u64, count: usize, mut copy: impl FnMut(*mut u8, usize, usize) -> bool) -> bool {
         let (index, first) = self.span(offset, count);
-        copy(self.at(index), first);
-        if first < count {
-            copy(self.start, (count - first).min(index));
+        if first == count {
+            return copy(self.at(index), count, 0);
         }
+        copy(self.at(index), first, 0) && copy(self.start, (count - first).min(index), first)
     }
 
     #[inline]
-    pub fn put(&self, offset: u64, from: &mut Source, count: usize) {
+    #[must_use]
+    pub fn put(&self, offset: u64, from: &mut Source, count: usize) -> bool {
         // SAFETY: each span lies inside the ring.
-        self.each_span(offset, count, |span, len| unsafe { from.drain_to(span, len) });
+        self.each_span(offset, count, |span, len, _| unsafe { from.drain_to(span, len) } == len)
     }
 
     /// As `put`, by stores that leave the bytes in no cache.
-    pub fn put_past_cache(&self, offset: u64, from: &mut Source, count: usize) {
-        self.each_span(offset, count, |span, len| {
-            // SAFETY: each span lies inside the ring, and each piece is readable.
-            from.walk(len, |piece, len, at| unsafe { memory::stream(piece, span.add(at), len) })
-        });
+    #[must_use]
+    pub fn put_past_cache(&self, offset: u64, from: &mut Source, count: usize) -> bool {
+        // SAFETY: each span lies inside the ring.
+        self.each_span(offset, count, |span, len, _| unsafe { from.stream_to(span, len) } == len)
     }
 
     #[inline]
-    pub fn get(&self, offset: u64, into: &mut Sink, count: usize) {
+    #[must_use]
+    pub fn get(&self, offset: u64, into: &mut Sink, count: usize) -> bool {
         // SAFETY: each span lies inside the ring. A peer that writes to it meanwhile only spoils its own payload.
-        self.each_span(offset, count, |span, len| unsafe { into.fill_from(span, len) });
+        self.each_span(offset, count, |span, len, _| unsafe { into.fill_from(span, len) } == len)
     }
 
     #[inline]
+    #[must_use]
+    pub fn put_piece(&self, offset: u64, from: Piece<Readable>) -> bool {
+        // SAFETY: each span lies inside the ring, and `new` has armed the handler.
+        let put = |span, len, at| unsafe { fault::copy(from.start().wrapping_add(at), span, len) };
+        self.each_span(offset, from.size(), put)
+    }
+
+    /// Fills the first `count` bytes of `into`.
+    #[inline]
+    #[must_use]
+    pub fn get_piece(&self, offset: u64, into: Piece<Writable>, count: usize) -> bool {
+        // SAFETY: each span lies inside the ring and inside the piece, and `new` has armed the handler.
+        let get = |span: *mut u8, len, at| unsafe { fault::copy(span, into.start().wrapping_add(at), len) };
+        self.each_span(offset, count.min(into.size()), get)
+    }
+
+    /// Copies bytes of the library's own.
     pub fn put_slice(&self, offset: u64, from: &[u8]) {
-        let (index, first) = self.span(offset, from.len());
-        // SAFETY: each span lies inside the ring, and inside the slice.
-        unsafe {
-            std::ptr::copy_nonoverlapping(from.as_ptr(), self.at(index), first);
-            if first < from.len() {
-                std::ptr::copy_nonoverlapping(from.as_ptr().add(first), self.start, (from.len() - first).min(index));
-            }
-        }
+        self.each_span(offset, from.len(), |span, len, at| {
+            // SAFETY: the span lies inside the ring, and is no longer than the rest of the slice.
+            unsafe { span.copy_from_nonoverlapping(from[at..].as_ptr(), len) };
+            true
+        });
     }
 
     #[inline]
@@ -87,21 +105,13 @@ impl Ring {
         memory::prepare_write(self.at(self.span(offset, 0).0));
     }
 
-    #[inline]
-    pub fn get_slice(&self, offset: u64, into: &mut [MaybeUninit<u8>]) {
-        let ((index, first), to) = (self.span(offset, into.len()), into.as_mut_ptr().cast::<u8>());
-        // SAFETY: each span lies inside the ring, and inside the slice.
-        unsafe {
-            std::ptr::copy_nonoverlapping(self.at(index), to, first);
-            if first < into.len() {
-                std::ptr::copy_nonoverlapping(self.start, to.add(first), (into.len() - first).min(index));
-            }
-        }
-    }
-
     pub fn append_to(&self, offset: u64, to: &mut Vec<u8>, count: usize) {
         let start = to.len();
         to.resize(start + count, 0);
-        self.get(offset, &mut Sink::new(&mut to[start..]), count);
+        self.each_span(offset, count, |span, len, at| {
+            // SAFETY: the span lies inside the ring, and is no longer than the rest of the vector.
+            unsafe { span.copy_to_nonoverlapping(to[start + at..].as_mut_ptr(), len) };
+            true
+        });
     }
 }

@@ -48,15 +48,21 @@ impl Ring {
     fn push(&mut self, packet: &Packet, payload: &mut Source) {
         let (header, len) = (self.header(), usize::from(packet.len));
         let room = (self.size as u64).saturating_sub(self.position.wrapping_sub(header.consumed.load(Acquire)));
+        let start = self.position;
         // A receive with MSG_TRUNC leaves no bytes to copy.
         if room < (Packet::LEN + len) as u64 || payload.piece().is_empty() {
-            header.dropped_packets.fetch_add(1, Relaxed);
-            header.dropped_bytes.fetch_add(len as u64, Relaxed);
-            return payload.advance(len);
+            payload.advance(len);
+        } else {
+            self.write(&mut Source::new(&packet.encode()), Packet::LEN);
+            self.write(payload, len);
+            // The program's memory can have gone since the transfer.
+            if !payload.has_faulted() {
+                return self.header().written.store(self.position, Release);
+            }
         }
-        self.write(&mut Source::new(&packet.encode()), Packet::LEN);
-        self.write(payload, len);
-        self.header().written.store(self.position, Release);
+        self.position = start;
+        self.header().dropped_packets.fetch_add(1, Relaxed);
+        self.header().dropped_bytes.fetch_add(len as u64, Relaxed);
     }
 
     fn write(&mut self, from: &mut Source, len: usize) {

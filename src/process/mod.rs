@@ -19,7 +19,7 @@ use crate::observe::report_file;
 use crate::socket::gifts::Gifts;
 use crate::socket::quiesce;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Result, next, process, thread};
+use crate::sys::{Result, fault, next, process, thread};
 use crate::{service, setup, socket};
 
 /// pthread_exit is about to end the calling thread.
@@ -101,11 +101,11 @@ pub fn control<T>(option: i32, mode: usize, filter: usize, call: impl FnOnce() -
 /// Makes a call that starts another program, which inherits what is not closed on exec.
 pub fn spawn<T>(call: impl FnOnce() -> T) -> T {
     Gifts::of_inherited(Way::Spawn);
-    call()
+    fault::with_ignored_signals(call)
 }
 
 /// As [`spawn`], for a call that gives an error number if no program has started.
 pub fn spawn_or_fail(call: impl FnOnce() -> Result<usize>) -> Result<usize> {
     let mut gifts = Gifts::of_inherited(Way::Spawn);
-    call().inspect(|&error| _ = (error != 0).then(|| gifts.take_back()))
+    fault::with_ignored_signals(call).inspect(|&error| _ = (error != 0).then(|| gifts.take_back()))
 }

@@ -67,6 +67,7 @@ fn register() {
     // SAFETY: the block is freed once.
     unsafe { libc::free(std::hint::black_box(libc::malloc(1))) };
     setup::remember_launch();
+    crate::sys::action::look_up();
     if is_second_copy() {
         return setup::note_confinement();
     }

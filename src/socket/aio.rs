@@ -15,19 +15,19 @@ use crate::readiness::{self, wait_until};
 use crate::sys::aio::{PREAD, PREADV, PWRITE, PWRITEV, Receipt};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, Result, syscall};
+use crate::sys::{Errno, Result, fault, syscall};
 use crate::wire::Reason;
 
 /// io_submit.
 ///
 /// # Safety
-/// Each request is null, or valid as the kernel would need it to be.
+/// The requests' buffers are lent until they complete. Any address may be bad.
 pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Real) -> Result<usize> {
     let is_ours = |request: &*const iocb| {
-        // SAFETY: the caller's promise.
-        unsafe { request.as_ref() }.is_some_and(|request| readiness::concerns(Fd(request.aio_fildes as i32)))
+        // SAFETY: a request is all integers.
+        unsafe { fault::read(*request) }.is_ok_and(|request| readiness::concerns(Fd(request.aio_fildes as i32)))
     };
-    if !requests.iter().any(is_ours) {
+    if fault::check_readable(requests.as_ptr(), requests.len()).is_err() || !requests.iter().any(is_ours) {
         return real();
     }
     for (done, request) in requests.iter().enumerate() {
@@ -51,7 +51,7 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
     let parts = match opcode {
         PREAD | PWRITE => &single,
         PREADV | PWRITEV if len > libc::UIO_MAXIOV as usize => return Some(Err(Errno::INVAL)),
-        PREADV | PWRITEV if start.is_null() => return None,
+        PREADV | PWRITEV if start.is_null() || fault::check_readable(start, len).is_err() => return None,
         // SAFETY: the caller's promise.
         PREADV | PWRITEV => unsafe { std::slice::from_raw_parts(start, len) },
         _ => {
@@ -61,7 +61,7 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
     };
     let direction = if matches!(opcode, PWRITE | PWRITEV) { Direction::Send } else { Direction::Receive };
     // SAFETY: the program lends the buffers until the request completes.
-    let (from, mut into) = unsafe { (Source::from_parts(parts).ok()?, Sink::from_parts(parts).ok()?) };
+    let (from, into) = unsafe { (Source::from_parts(parts).ok()?, Sink::from_parts(parts).ok()?) };
     // The kernel answers these without touching the stream.
     if request.aio_offset != 0 || (direction == Direction::Receive && into.remaining() == 0) {
         return None;
@@ -87,7 +87,12 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         receipt.deliver(table::lock(fd).ok_or(Errno::BADF).and_then(|locked| match direction {
             Direction::Send => send_locked(locked, fd, &from, flags, &mut || from.clone().send_on(fd, 0)),
-            Direction::Receive => receive_locked(locked, fd, &mut into.clone(), flags, &mut || into.receive_on(fd, 0)),
+            Direction::Receive => {
+                // SAFETY: this thread alone writes through either of the two.
+                let mut by_kernel = || unsafe { into.alias() }.receive_on(fd, 0);
+                // SAFETY: as for its twin above.
+                receive_locked(locked, fd, &mut unsafe { into.alias() }, flags, &mut by_kernel)
+            }
         }));
     }
     Some(unqueued.map(drop))

@@ -11,7 +11,7 @@ use crate::stream::{Progress, Receiver};
 use crate::sys::epoll::EpollEvent;
 use crate::sys::fd::Fd;
 use crate::sys::private::is_hidden;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fault};
 use crate::wire::Reason;
 
 fn change_mode(fd: Fd, mut real: impl Real) -> Result<usize> {
@@ -38,7 +38,7 @@ pub fn fcntl(fd: Fd, command: i32, argument: usize, mut real: impl Real) -> Resu
 }
 
 /// # Safety
-/// `argument` is what the request takes, or null.
+/// `argument` is what the request takes, or a bad address.
 pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real: impl Real) -> Result<usize> {
     // The kernel reads only the low half, and some callers extend its sign.
     let request = libc::c_ulong::from(request as u32);
@@ -49,7 +49,7 @@ pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real
         libc::FIONBIO => change_mode(fd, real),
         libc::FIOASYNC => {
             // SAFETY: the request takes an int.
-            if unsafe { argument.read_unaligned() } != 0 {
+            if unsafe { fault::read(argument) }? != 0 {
                 escape::pin_for(fd, "FIOASYNC");
             }
             real()
@@ -72,9 +72,8 @@ pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real
                 Break(in_kernel.map(|count| count.saturating_add(backlog.in_library as i32)))
             };
             let count = Waiter::new(locked.handle(), None).run(locked, answer).unwrap_or(Err(Errno::BADF))?;
-            // SAFETY: as above.
-            unsafe { argument.write_unaligned(count) };
-            Ok(0)
+            // SAFETY: the program has given that int for the answer.
+            unsafe { fault::write(argument, count) }.map(|()| 0)
         }
         _ => real(),
     }

@@ -14,20 +14,20 @@ use crate::setup;
 use crate::sys::buffers::{Cursor, Source};
 use crate::sys::clock::{self, Instant};
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, Result, net};
+use crate::sys::{Errno, Result, fault, net};
 use crate::wire::Reason;
 
 const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
 
 /// # Safety
-/// `parts` is null, or lists `count` buffers that stay valid for the call.
-unsafe fn buffers<'a, Access: Clone>(parts: *const iovec, count: usize, too_many: i32) -> Result<Cursor<'a, Access>> {
+/// The list of `count` buffers, and the buffers, are lent for the call. Any address may be bad.
+unsafe fn buffers<'a, Access>(parts: *const iovec, count: usize, too_many: i32) -> Result<Cursor<'a, Access>> {
     match count {
         // SAFETY: there is no part.
         0 => unsafe { Cursor::from_parts(&[]) },
         _ if count > MOST_PARTS => Err(Errno(too_many)),
-        _ if parts.is_null() => Err(Errno::FAULT),
-        // SAFETY: the caller's promise.
+        _ if fault::check_readable(parts, count).is_err() => Err(Errno::FAULT),
+        // SAFETY: the list has just been found readable.
         _ => unsafe { Cursor::from_parts(std::slice::from_raw_parts(parts, count)) },
     }
 }
@@ -35,9 +35,9 @@ unsafe fn buffers<'a, Access: Clone>(parts: *const iovec, count: usize, too_many
 /// readv or writev, as `transfer` says.
 ///
 /// # Safety
-/// `parts` is null, or lists `count` buffers that stay valid for the call.
+/// The list of `count` buffers, and the buffers, are lent for the call. Any address may be bad.
 #[inline]
-pub unsafe fn vectored<Access: Clone>(
+pub unsafe fn vectored<Access>(
     parts: *const iovec,
     count: i32,
     transfer: impl FnOnce(&mut Cursor<Access>) -> Result<usize>,
@@ -47,22 +47,29 @@ pub unsafe fn vectored<Access: Clone>(
     if buffers.remaining() == 0 { Ok(0) } else { transfer(&mut buffers) }
 }
 
+/// A connected socket ignores the address in a send, but the kernel reads it all the same.
+#[inline]
+pub fn check_name(name: *const libc::sockaddr, len: libc::socklen_t) -> Result<()> {
+    let len = (len as usize).min(size_of::<libc::sockaddr_storage>());
+    if name.is_null() { Ok(()) } else { fault::check_readable(name.cast::<u8>(), len) }
+}
+
 /// Lets the sockets in a message's SCM_RIGHTS escape.
 ///
 /// # Safety
-/// The message's control data is readable.
+/// Nothing changes the message's control data meanwhile.
 pub(super) unsafe fn let_descriptors_escape(message: &msghdr) {
     // SAFETY: the caller's promise.
     unsafe { each_descriptor(message, |fd| escape::escape(fd, Reason::Passed)) }
 }
 
 /// # Safety
-/// The message's control data is readable.
+/// Nothing changes the message's control data meanwhile.
 unsafe fn each_descriptor(message: &msghdr, mut visit: impl FnMut(Fd)) {
-    if message.msg_control.is_null() {
+    if fault::check_readable(message.msg_control.cast::<u8>(), message.msg_controllen).is_err() {
         return;
     }
-    // SAFETY: the caller's promise. The kernel refuses a header whose length passes the end, and so does this.
+    // SAFETY: the data is readable. The kernel refuses a header whose length passes the end, and so does this.
     unsafe {
         let end = message.msg_control as usize + message.msg_controllen;
         let mut header = libc::CMSG_FIRSTHDR(message);
@@ -79,14 +86,16 @@ unsafe fn each_descriptor(message: &msghdr, mut visit: impl FnMut(Fd)) {
 }
 
 /// # Safety
-/// All that the message points to is readable.
+/// All that the message points to is lent for the call. Any address may be bad.
 pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
     if !table::is_tracked(fd) {
         let mut gifts = Gifts::new(Way::Pass);
         // SAFETY: the caller's promise.
         unsafe { each_descriptor(message, |fd| gifts.add_descriptor(fd)) };
         return real().inspect_err(|_| gifts.take_back());
-    } else if message.msg_controllen != 0 {
+    }
+    check_name(message.msg_name.cast(), message.msg_namelen)?;
+    if message.msg_controllen != 0 {
         escape::pin_for(fd, "a control message in sendmsg");
     }
     // SAFETY: the caller's promise.
@@ -94,7 +103,7 @@ pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl 
 }
 
 /// # Safety
-/// The message, and all that it points to, is writable.
+/// The message is readable. It, and all that it points to, is given for the call to write to.
 pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
     if !super::concerns(fd) {
         // SAFETY: the kernel has just filled the message in.
@@ -104,8 +113,8 @@ pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real
     // SAFETY: the caller's promise.
     let mut into = unsafe { buffers((*message).msg_iov, (*message).msg_iovlen, libc::EMSGSIZE) }?;
     receive_from(fd, &mut into, flags, real, || {
-        // SAFETY: the caller's promise.
-        let message = unsafe { &mut *message };
+        // SAFETY: it is the call's own, and is used only once it has been found writable.
+        let message = unsafe { fault::check_writable(message, 1).map(|()| &mut *message) }?;
         let room = std::mem::take(&mut message.msg_controllen);
         message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
         if let Some(unread) = table::lock(fd).and_then(|locked| locked.update(Connection::unread_to_tell)) {
@@ -115,13 +124,14 @@ pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real
         if !message.msg_name.is_null() {
             message.msg_namelen = 0;
         }
+        Ok(())
     })
 }
 
 /// Adds the control message of TCP_INQ, and cuts it short as the kernel would.
 ///
 /// # Safety
-/// The control buffer is null, or has `room` bytes.
+/// The control buffer is null, or has `room` bytes for the call to write to.
 unsafe fn tell_unread(message: &mut msghdr, room: usize, unread: i32) {
     #[repr(C)]
     struct Control(libc::cmsghdr, i32);
@@ -129,9 +139,11 @@ unsafe fn tell_unread(message: &mut msghdr, room: usize, unread: i32) {
     let room = if message.msg_control.is_null() || room < size_of::<libc::cmsghdr>() { 0 } else { room };
     let header = libc::cmsghdr { cmsg_len: LEN.min(room), cmsg_level: libc::SOL_TCP, cmsg_type: libc::TCP_CM_INQ };
     message.msg_flags |= if room < LEN { libc::MSG_CTRUNC } else { 0 };
-    message.msg_controllen = size_of::<Control>().min(room);
-    if room != 0 {
-        // SAFETY: the caller's promise.
+    // As in the kernel, a bad buffer only goes without the message.
+    // SAFETY: the bytes are within the room.
+    if room != 0 && unsafe { fault::check_writable(message.msg_control.cast::<u8>(), LEN.min(room)) }.is_ok() {
+        message.msg_controllen = size_of::<Control>().min(room);
+        // SAFETY: they have just been found writable.
         unsafe { message.msg_control.copy_from(std::ptr::from_ref(&Control(header, unread)).cast(), LEN.min(room)) };
     }
 }
@@ -143,27 +155,36 @@ fn conclude(done: usize, error: Errno) -> Result<usize> {
 
 /// # Safety
 /// As for [`send_message`], for each message.
-pub unsafe fn send_messages(fd: Fd, messages: &mut [mmsghdr], flags: i32, mut real: impl Real) -> Result<usize> {
+pub unsafe fn send_messages(
+    fd: Fd,
+    (messages, count): (*mut mmsghdr, u32),
+    flags: i32,
+    mut real: impl Real,
+) -> Result<usize> {
+    let count = MOST_PARTS.min(count as usize);
+    // SAFETY: a header is all integers and raw pointers.
+    let header = |index| unsafe { fault::read(messages.wrapping_add(index).cast::<msghdr>()) };
     if !readiness::concerns(fd) {
-        // SAFETY: the caller's promise.
-        messages.iter().for_each(|message| unsafe { let_descriptors_escape(&message.msg_hdr) });
+        // SAFETY: the control data is lent for the call.
+        (0..count)
+            .map_while(|index| header(index).ok())
+            .for_each(|message| unsafe { let_descriptors_escape(&message) });
         return real();
     }
-    for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().take(MOST_PARTS).enumerate() {
-        // SAFETY: the caller's promise.
-        let (sent, whole) = unsafe {
-            let sent = send_message(fd, message, flags, || net::send_message(fd, message, flags));
-            (sent, buffers(message.msg_iov, message.msg_iovlen, 0).map(|from: Source| from.remaining()))
-        };
-        match sent {
-            Ok(count) => *msg_len = count as u32,
+    for done in 0..count {
+        // SAFETY: the buffers are lent for the call, and `msg_len` is given for the result.
+        let is_whole = header(done).and_then(|message| unsafe {
+            let sent = send_message(fd, &message, flags, || net::send_message(fd, &message, flags))?;
+            fault::write(&raw mut (*messages.add(done)).msg_len, sent as u32)?;
+            Ok(buffers(message.msg_iov, message.msg_iovlen, 0).is_ok_and(|from: Source| from.remaining() == sent))
+        });
+        match is_whole {
+            Ok(true) => {}
+            Ok(false) => return Ok(done + 1),
             Err(error) => return conclude(done, error),
         }
-        if sent != whole {
-            return Ok(done + 1);
-        }
     }
-    Ok(messages.len().min(MOST_PARTS))
+    Ok(count)
 }
 
 /// As in the kernel, the time-out is looked at only after each message.
@@ -172,37 +193,42 @@ pub unsafe fn send_messages(fd: Fd, messages: &mut [mmsghdr], flags: i32, mut re
 /// As for [`receive_message`], for each message.
 pub unsafe fn receive_messages(
     fd: Fd,
-    messages: &mut [mmsghdr],
+    (messages, count): (*mut mmsghdr, u32),
     flags: i32,
-    mut timeout: Option<&mut libc::timespec>,
+    timeout: *mut libc::timespec,
     mut real: impl Real,
 ) -> Result<usize> {
     if !readiness::concerns(fd) {
         return real();
     }
-    let deadline = Limit::from_timespec(timeout.as_deref())?.0.map(|limit| Instant::now() + limit);
-    for (done, entry) in messages.iter_mut().enumerate() {
+    // SAFETY: a time is two integers.
+    let limit = (!timeout.is_null()).then(|| unsafe { fault::read(timeout) }).transpose()?;
+    let deadline = Limit::from_timespec(limit.as_ref())?.0.map(|limit| Instant::now() + limit);
+    for done in 0..count as usize {
         let hurried = done != 0 && flags & libc::MSG_WAITFORONE != 0;
         let flags = flags & !libc::MSG_WAITFORONE | if hurried { libc::MSG_DONTWAIT } else { 0 };
-        let message = &raw mut entry.msg_hdr;
-        // SAFETY: the caller's promise.
-        match unsafe { receive_message(fd, message, flags, || net::receive_message(fd, message, flags)) } {
-            Ok(count) => entry.msg_len = count as u32,
-            Err(error) => {
-                if done != 0 {
-                    keep_error(fd, error);
-                }
-                return conclude(done, error);
+        let entry = messages.wrapping_add(done);
+        // SAFETY: the entry is readable, and it and its buffers are given for the call to write to.
+        let received = fault::check_readable(entry, 1).and_then(|()| unsafe {
+            let message = &raw mut (*entry).msg_hdr;
+            let len = receive_message(fd, message, flags, || net::receive_message(fd, message, flags))?;
+            fault::write(&raw mut (*entry).msg_len, len as u32)
+        });
+        if let Err(error) = received {
+            if done != 0 {
+                keep_error(fd, error);
             }
+            return conclude(done, error);
         }
-        if let (Some(timeout), Some(left)) = (&mut timeout, deadline.map(Instant::remaining)) {
-            **timeout = clock::timespec(left);
+        if let Some(left) = deadline.map(Instant::remaining) {
+            // SAFETY: the call leaves the time that is left there.
+            unsafe { fault::write(timeout, clock::timespec(left)) }?;
             if left.is_zero() {
                 return Ok(done + 1);
             }
         }
     }
-    Ok(messages.len())
+    Ok(count as usize)
 }
 
 /// Whether the library serves a preadv2 or pwritev2 with these flags. Otherwise the kernel refuses it.

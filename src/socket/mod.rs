@@ -31,7 +31,7 @@ pub use descriptors::{concerns_dup, dup, dup_onto, evict, note_unhooked, open, o
 pub use exit::close_at_exit;
 pub use inheritance::inherit;
 pub use messages::{
-    message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
+    check_name, message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
 };
 pub use opening::{accept, bind, connect, epoll_create, listen, socket};
 pub use options::{get_option, peer_name, set_option};

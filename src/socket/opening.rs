@@ -65,7 +65,7 @@ impl<F: FnOnce(*const sockaddr, socklen_t) -> Result<usize>> WithAddress for F {
 /// # Safety
 /// `address` is null, or readable for `len` bytes.
 pub unsafe fn bind(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
-    if address.is_null() || !table::lock(fd).is_some_and(|locked| locked.options().is_sdp_family()) {
+    if !table::lock(fd).is_some_and(|locked| locked.options().is_sdp_family()) || !Address::is_readable(address, len) {
         return real(address, len);
     }
     // SAFETY: the caller's promise.
@@ -130,7 +130,7 @@ fn prepare_start(verdict: Result<Start, Reason>, veto: Option<Reason>, peer: Soc
 /// `address` is null, or readable for `len` bytes.
 pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
     let known = table::lock(fd)
-        .filter(|_| !address.is_null())
+        .filter(|_| Address::is_readable(address, len))
         .map(|locked| (locked.handle(), locked.is_fresh(), *locked.options()));
     let Some((handle, is_fresh, options)) = known else {
         return real(address, len);

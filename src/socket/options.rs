@@ -11,7 +11,7 @@ use crate::connection::{Connection, Direction, Locked, is_routing_option, kernel
 use crate::lane::Caller;
 use crate::setup;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, Result, net};
+use crate::sys::{Errno, Result, fault, net};
 
 /// At level SOL_TCP: the smallest write that goes by zcopy. Zero turns zcopy off, and -1 is the default.
 const SDP_ZCOPY_THRESH: i32 = 80;
@@ -21,18 +21,16 @@ const SIDELANE_REPORT: i32 = 1;
 /// Reads payload, though it looks like an option.
 const TCP_ZEROCOPY_RECEIVE: i32 = 35;
 
-/// # Safety
-/// `value` is null, or readable for `len` bytes.
-unsafe fn read_integer(value: *const c_void, len: socklen_t) -> Result<i32> {
+fn read_integer(value: *const c_void, len: socklen_t) -> Result<i32> {
     if (len as usize) < size_of::<i32>() {
         return Err(Errno::INVAL);
     }
-    // SAFETY: the caller's promise.
-    if value.is_null() { Err(Errno::FAULT) } else { Ok(unsafe { value.cast::<i32>().read_unaligned() }) }
+    // SAFETY: any bytes make an integer.
+    unsafe { fault::read(value.cast()) }
 }
 
 /// # Safety
-/// `value` is null, or readable for `len` bytes.
+/// `real` makes the program's call with this value.
 pub unsafe fn set_option(
     fd: Fd,
     (level, name): (i32, i32),
@@ -40,8 +38,7 @@ pub unsafe fn set_option(
     len: socklen_t,
     mut real: impl Real,
 ) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    let integer = || unsafe { read_integer(value, len) };
+    let integer = || read_integer(value, len);
     if let Some((reason, option)) = kernel_only_option(level, name, integer().ok()) {
         escape::pin_with_detail(fd, reason, option);
     }
@@ -121,7 +118,7 @@ fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
 }
 
 /// # Safety
-/// `len` is null or writable, and `value` is null or writable for that length.
+/// The program has given `len`, and that many bytes at `value`, for the call to write to.
 pub unsafe fn get_option(
     fd: Fd,
     (level, name): (i32, i32),
@@ -136,8 +133,8 @@ pub unsafe fn get_option(
             .into_iter()
             .for_each(|locked| locked.update(|connection| connection.restore_option(level, name)));
     }
-    // SAFETY: the caller's promise.
-    let room = unsafe { len.as_ref() }.map(|&room| room as i32).filter(|&room| room >= 0 && !value.is_null());
+    // SAFETY: any bytes make a length.
+    let room = unsafe { fault::read(len) }.ok().map(|room| room as i32).filter(|&room| room >= 0 && !value.is_null());
     let Some((room, bytes)) = room.and_then(|room| Some((room, own_value(table::lock(fd)?, level, name)?))) else {
         real()?;
         if (level, name) == (IPPROTO_TCP, libc::TCP_INFO)
@@ -150,10 +147,11 @@ pub unsafe fn get_option(
         return Ok(0);
     };
     let count = bytes.len().min(room as usize);
-    // SAFETY: the caller's promise.
+    // SAFETY: the program has given both, and the value is written only once it has been found writable.
     unsafe {
+        fault::check_writable(value.cast::<u8>(), count)?;
         std::ptr::copy_nonoverlapping(bytes.as_ptr(), value.cast(), count);
-        len.write(count as socklen_t);
+        fault::write(len, count as socklen_t)?;
     }
     Ok(0)
 }

@@ -11,7 +11,7 @@ use crate::readiness::wait_until;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{clock, private};
+use crate::sys::{clock, fault, private};
 use crate::wire::Reason;
 use crate::{connection, setup, transport};
 
@@ -135,6 +135,7 @@ pub(super) fn shed_descriptors() -> bool {
 
 /// Makes an exec, which closes or passes on every socket. If it fails, what can be undone is.
 pub fn exec<T>(call: impl FnOnce() -> T) -> T {
+    let call = || fault::with_ignored_signals(call);
     if !is_at_work() {
         return call();
     }

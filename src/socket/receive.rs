@@ -121,7 +121,7 @@ pub fn receive(fd: Fd, into: &mut Sink, flags: i32, mut real: impl Real) -> Resu
     let Some(mut locked) = locked else { return real() };
     let read = if flags & SPECIAL == 0 { locked.receive_short(into) } else { ShortRead::default() };
     if read.count == 0 {
-        return receive_locked(locked, fd, &mut into.clone(), flags, &mut real);
+        return receive_locked(locked, fd, &mut into.reborrow(), flags, &mut real);
     }
     drop(locked);
     spin_until(read.pause_until);
@@ -143,7 +143,7 @@ pub(super) fn receive_locked(
         });
     }
     let mut call = ReceiveCall {
-        into: if flags & MSG_TRUNC != 0 { Sink::discard(into.remaining()) } else { into.clone() },
+        into: if flags & MSG_TRUNC != 0 { Sink::discard(into.remaining()) } else { into.reborrow() },
         flags,
         receiver: Receiver::default(),
         received: 0,
@@ -157,14 +157,20 @@ pub(super) fn receive_locked(
 
 /// As [`receive`]. If the library has served the call, it lets `fill_in` say that TCP gives no address.
 #[inline]
-pub fn receive_from(fd: Fd, into: &mut Sink, flags: i32, mut real: impl Real, fill_in: impl FnOnce()) -> Result<usize> {
+pub fn receive_from(
+    fd: Fd,
+    into: &mut Sink,
+    flags: i32,
+    mut real: impl Real,
+    fill_in: impl FnOnce() -> Result<()>,
+) -> Result<usize> {
     let mut is_by_kernel = false;
     let count = receive(fd, into, flags, || {
         is_by_kernel = true;
         real()
     })?;
     if !is_by_kernel {
-        fill_in();
+        fill_in()?;
     }
     Ok(count)
 }

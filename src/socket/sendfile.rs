@@ -10,7 +10,7 @@ use crate::connection::{Locked, table};
 use crate::readiness::concerns;
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, Result, fd};
+use crate::sys::{Errno, Result, fault, fd};
 use crate::wire::Reason;
 
 const CHUNK: usize = 128 << 10;
@@ -19,12 +19,14 @@ const ZCOPY_CHUNK: usize = bounce::LARGEST;
 const MOST: usize = 0x7fff_f000;
 
 /// # Safety
-/// `offset` is null or writable.
+/// `offset` is null, or given for the call to write to.
 pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut real: impl Real) -> Result<usize> {
     escape::escape(file, Reason::Splice);
     if concerns(socket) && count != 0 {
-        // SAFETY: the caller's promise.
-        let offset = unsafe { offset.as_mut() };
+        // SAFETY: the offset is the call's own, and is used only once it has been found writable.
+        let offset = unsafe {
+            if offset.is_null() { None } else { fault::check_writable(offset, 1).map(|()| offset.as_mut())? }
+        };
         let start = match &offset {
             Some(offset) => u64::try_from(**offset).map_err(|_| Errno::INVAL),
             None => rustix::fs::tell(file).map_err(Errno::from),

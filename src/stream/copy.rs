@@ -1,11 +1,9 @@
 //! Sends and receives that copy. None blocks: each gives EAGAIN instead.
 
-use std::mem::MaybeUninit;
-
 use super::loans::Offer;
 use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
 use crate::lane::{ShortRead, ShortWrite};
-use crate::sys::buffers::{Sink, Source};
+use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
 use crate::wire::{Flags, Parting, Reason};
@@ -32,16 +30,16 @@ impl Stream {
     /// Sends all of a short message in the fewest steps, or does nothing. If it was the lane's last, call
     /// [`Stream::advance`] before the program hears of it.
     #[inline]
-    pub fn send_short(&mut self, message: &[u8]) -> ShortWrite {
+    pub fn send_short(&mut self, message: Piece<Readable>) -> ShortWrite {
         let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane && self.fin == Fin::Open);
         let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE | Flags::DEAF));
-        self.totals.sent.bcopy += if write == ShortWrite::NotTried { 0 } else { message.len() as u64 };
+        self.totals.sent.bcopy += if write == ShortWrite::NotTried { 0 } else { message.size() as u64 };
         write
     }
 
     /// Receives a few bytes in the fewest steps, or none.
     #[inline]
-    pub fn receive_short(&mut self, into: &mut [MaybeUninit<u8>]) -> ShortRead {
+    pub fn receive_short(&mut self, into: Piece<Writable>) -> ShortRead {
         let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane);
         let read = lane.map(|lane| lane.read_short(into, TROUBLE)).unwrap_or_default();
         self.totals.received.bcopy += read.count as u64;
@@ -80,9 +78,6 @@ impl Stream {
         let (Some(lane), Some(exchange), Offer::None) = (&mut self.lane, &self.exchange, self.loans.offer) else {
             return self.refuse(0, from);
         };
-        if from.is_null() {
-            return Err(Errno::FAULT);
-        }
         let count = lane.write(from);
         self.totals.sent.bcopy += count as u64;
         if !exchange.traits.kind.is_immediate {
@@ -92,7 +87,7 @@ impl Stream {
             // A peer that has left may have taken its last look at the ring before these bytes were there.
             self.advance(kernel);
         }
-        if from.remaining() != 0 && self.is_live() {
+        if from.remaining() != 0 && !from.has_faulted() && self.is_live() {
             self.note_full_ring(kernel);
         }
         self.refuse(count, from)
@@ -101,7 +96,9 @@ impl Stream {
     /// The result of a send that took `count` bytes, and left the rest of `from`.
     #[inline]
     fn refuse(&mut self, count: usize, from: &Source) -> Result<usize> {
-        if from.remaining() == 0 {
+        if from.has_faulted() && count == 0 {
+            return Err(Errno::FAULT);
+        } else if from.has_faulted() || from.remaining() == 0 {
             return Ok(count);
         }
         self.note_refusal();
@@ -116,8 +113,8 @@ impl Stream {
         {
             self.abort(kernel, Reason::HalfClosed);
         }
-        let has_payload = from.remaining() != 0 && !from.is_null() && self.fin == Fin::Open;
-        let draws_reset = has_payload && self.is_live() && self.peer_flags().contains(Flags::DEAF);
+        let draws_reset =
+            self.fin == Fin::Open && self.is_live() && self.peer_flags().contains(Flags::DEAF) && from.can_begin();
         if draws_reset && self.part(false) != Parting::Marked {
             self.follow_peer(kernel);
             self.advance(kernel);
@@ -130,12 +127,12 @@ impl Stream {
             _ if self.is_too_early() => 0,
             Sending::Lane if draws_reset => self.send_to_deaf(kernel, from),
             Sending::Lane => return self.send_on_lane(kernel, from),
-            Sending::Tcp if self.errors.hides_reset => self.send_to_closed(kernel, from),
+            Sending::Tcp if self.errors.hides_reset => self.send_to_closed(kernel, from)?,
             Sending::Tcp if self.spool.is_empty() => match self.send_by_tcp(kernel, from, flags) {
-                Err(Errno::AGAIN) if self.spool.owes_room => self.send_to_spool(from)?,
+                Err(Errno::AGAIN) if self.spool.owes_room => self.send_to_spool(from),
                 sent => return sent,
             },
-            Sending::Tcp | Sending::Holding | Sending::Sealed | Sending::Parting(_) => self.send_to_spool(from)?,
+            Sending::Tcp | Sending::Holding | Sending::Sealed | Sending::Parting(_) => self.send_to_spool(from),
         };
         self.totals.sent.tcp += count as u64;
         self.guard(kernel);
@@ -162,17 +159,14 @@ impl Stream {
         Ok(count)
     }
 
-    fn send_to_spool(&mut self, from: &mut Source) -> Result<usize> {
+    fn send_to_spool(&mut self, from: &mut Source) -> usize {
         let held = if self.is_holding() { self.spool.room() } else { self.room_while_parting() };
         let room = if self.spool.owes_room { held.max(self.promised_room()) } else { held };
-        if from.is_null() && room != 0 {
-            return Err(Errno::FAULT);
-        }
         let count = self.spool.bytes.push(from, room);
         if count != 0 {
             self.owe_no_room();
         }
-        Ok(count)
+        count
     }
 
     pub(super) fn owe_no_room(&mut self) {
@@ -182,15 +176,16 @@ impl Stream {
     }
 
     /// As on plain TCP, the first send to a closed socket succeeds, and draws the reset.
-    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> usize {
+    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> Result<usize> {
         let count = from.remaining();
         if count != 0 {
+            from.can_begin().then_some(()).ok_or(Errno::FAULT)?;
             from.advance(count);
             kernel.reset();
             self.errors.hides_reset = false;
             self.revise();
         }
-        count
+        Ok(count)
     }
 
     /// Gives what has arrived, or 0 at the end of the stream. Of `flags`, only MSG_PEEK counts.
@@ -208,13 +203,15 @@ impl Stream {
     #[inline]
     fn receive_from_lane(&mut self, into: &mut Sink, peek: bool, peer: Flags) -> Result<usize> {
         if let Some(lane) = &mut self.lane {
-            if into.remaining() == 0 || into.is_null() {
+            if into.remaining() == 0 {
                 if lane.unread().1 != 0 {
-                    return if into.is_null() { Err(Errno::FAULT) } else { Ok(0) };
+                    return Ok(0);
                 }
             } else if let count @ 1.. = lane.read(into, peek) {
                 self.totals.received.bcopy += if peek { 0 } else { count as u64 };
                 return Ok(count);
+            } else if into.has_faulted() {
+                return Err(Errno::FAULT);
             } else if lane.zcopy().is_some_and(|zcopy| zcopy.is_offered()) {
                 return Err(Errno::AGAIN);
             }
@@ -225,11 +222,10 @@ impl Stream {
     fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, peek: bool) -> Result<usize> {
         self.catch_up(kernel);
         if self.has_leftover() {
-            if into.is_null() {
-                return Err(Errno::FAULT);
-            }
             let count = into.fill(self.leftover.as_slice());
-            if !peek {
+            if into.has_faulted() {
+                return Err(Errno::FAULT);
+            } else if !peek {
                 self.consume_leftover(kernel, count);
             }
             return Ok(count);

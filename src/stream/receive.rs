@@ -9,7 +9,7 @@ use crate::lane::{Caller, TRANSFER_LIMIT, Zcopy};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fault};
 
 /// What one call, or one asynchronous read, keeps between its tries.
 #[derive(Debug, Default)]
@@ -47,7 +47,7 @@ impl Stream {
     /// Gives what has arrived, or what to wait for. No bytes and no wait is the end of the stream.
     ///
     /// # Safety
-    /// While [`Receiver::has_begun`], the buffers stay writable, and the next try gets the same.
+    /// While [`Receiver::has_begun`], the buffers stay lent, and the next try gets the same. No other thread uses them.
     #[inline]
     pub unsafe fn try_receive(
         &mut self,
@@ -70,14 +70,10 @@ impl Stream {
             {
                 continue;
             }
-            if into.piece().len() >= LARGE
-                && self.is_live()
-                && self.unread(kernel).in_library >= LARGE
-                && !into.is_mapped()
-            {
-                return Err(Errno::FAULT);
-            }
-            match self.receive(kernel, &mut into.clone(), flags) {
+            let is_long = into.piece().len() >= LARGE && !self.is_plain() && self.unread(kernel).in_library >= LARGE;
+            let _faults = is_long.then(fault::Unblocked::begin);
+            // SAFETY: the buffers are lent to this try.
+            match self.receive(kernel, &mut unsafe { into.alias() }, flags) {
                 Err(Errno::AGAIN) => {}
                 received => return received.map(Progress::moved),
             }

@@ -8,10 +8,10 @@ use crate::lane::{Caller, TRANSFER_LIMIT, Terms, Zcopy};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fault};
 use crate::wire::Flags;
 
-/// From this size up a buffer goes by zero copy by default, and a bad address is worth a system call to find.
+/// From this size up a buffer goes by zero copy by default, and a copy is long enough to bear a system call.
 pub const LARGE: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -108,7 +108,7 @@ impl Stream {
                 return Ok(Progress::waiting(Wait::Ready(Events::OUT)));
             }
             // SAFETY: the caller's promise.
-            match unsafe { self.offer(kernel, &first, terms) }? {
+            match unsafe { self.offer(kernel, &first, terms) } {
                 0 => return self.copy(kernel, sender, first, terms),
                 len => {
                     *sender = Sender { phase: Phase::Offering { len, refused_at: None }, has_offered: true, ..*sender }
@@ -156,12 +156,10 @@ impl Stream {
             from
         };
         sender.phase = Phase::NewPiece;
-        if next.piece().len() >= LARGE && self.would_copy() && !next.is_mapped() {
-            return Err(Errno::FAULT);
-        }
+        let _faults = (next.piece().len() >= LARGE && self.would_copy()).then(fault::Unblocked::begin);
         let room = Wait::Ready(Events::OUT);
         match self.send(kernel, &mut next, terms.flags) {
-            Ok(count) => Ok(Progress { count, wait: (next.remaining() != 0).then_some(room) }),
+            Ok(count) => Ok(Progress { count, wait: (next.remaining() != 0 && !next.has_faulted()).then_some(room) }),
             Err(Errno::AGAIN) => {
                 // A call may spin, and must not try to register its buffer at every turn.
                 if terms.caller != Caller::Asynchronous {
@@ -177,20 +175,20 @@ impl Stream {
     fn would_copy(&mut self) -> bool {
         match self.sending {
             Sending::Lane => self.lane.as_mut().is_some_and(|lane| lane.unconsumed().1 < lane.traits().capacity),
-            sending => sending != Sending::Tcp,
+            _ => !self.is_plain(),
         }
     }
 
     /// Offers the next piece of `from`, and returns its length or zero.
-    unsafe fn offer(&mut self, kernel: &mut dyn Kernel, from: &Source, terms: SendTerms) -> Result<usize> {
-        let Some(zcopy) = self.sending_zcopy(Offer::None) else { return Ok(0) };
+    unsafe fn offer(&mut self, kernel: &mut dyn Kernel, from: &Source, terms: SendTerms) -> usize {
+        let Some(zcopy) = self.sending_zcopy(Offer::None) else { return 0 };
         // SAFETY: the promise of `try_send`'s caller.
-        let len = unsafe { zcopy.offer(from, terms.for_lane()) }?;
+        let len = unsafe { zcopy.offer(from, terms.for_lane()) };
         if len != 0 {
             self.loans.offer = Offer::Open;
             self.start_link_check(kernel);
         }
-        Ok(len)
+        len
     }
 
     fn offer_expiry(&mut self) -> Option<Instant> {
@@ -214,8 +212,8 @@ impl Stream {
             && refused_at.is_none_or(|then| self.offer_expiry() != Some(then))
         {
             // SAFETY: the promise of `try_send`'s caller.
-            let offer = |zcopy: &mut dyn Zcopy| unsafe { zcopy.offer(&next, terms.for_lane()) }.ok();
-            let Some(more @ 1..) = self.sending_zcopy(Offer::Open).and_then(offer) else {
+            let offer = |zcopy: &mut dyn Zcopy| unsafe { zcopy.offer(&next, terms.for_lane()) };
+            let Some(more @ 1..) = self.sending_zcopy(Offer::Open).map(offer) else {
                 *refused_at = self.offer_expiry();
                 break;
             };

@@ -27,10 +27,14 @@ impl Queue {
         &self.bytes[self.start..]
     }
 
-    /// Takes nothing if there is no memory for it.
+    /// Takes nothing if there is no memory for it, or at a bad address.
     pub fn push(&mut self, from: &mut Source, most: usize) -> usize {
         let count = most.min(from.remaining());
-        if make_room(&mut self.bytes, count) { from.append_to(&mut self.bytes, count) } else { 0 }
+        let count = if make_room(&mut self.bytes, count) { from.append_to(&mut self.bytes, count) } else { 0 };
+        if self.is_empty() {
+            self.clear();
+        }
+        count
     }
 
     /// Puts the `count` bytes that `fill` appends in front, and leaves room for a marker before those. Returns false if

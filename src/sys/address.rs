@@ -39,6 +39,12 @@ impl Address {
         copy
     }
 
+    /// Whether [`Address::read`] may be given these.
+    pub fn is_readable(address: *const sockaddr, len: socklen_t) -> bool {
+        !address.is_null()
+            && super::fault::check_readable(address.cast::<u8>(), Self::empty().len.min(len) as usize).is_ok()
+    }
+
     pub fn family(&self) -> i32 {
         self.storage.ss_family.into()
     }

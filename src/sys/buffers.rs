@@ -1,14 +1,15 @@
 //! Cursors over the buffers of one call: a [`Source`] is only read, and a [`Sink`] is only written.
+//!
+//! The memory is the program's, and any address may be bad. So no reference to it is made, and every copy can fail.
 
 #![allow(unsafe_code, reason = "the program's buffers are raw memory")]
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU8;
 
 use libc::iovec;
 
-use super::{Errno, Result, memory, net};
+use super::{Errno, Result, fault, net};
 use crate::sys::fd::Fd;
 
 /// The kernel moves at most this much in one call.
@@ -22,9 +23,9 @@ pub type Source<'a> = Cursor<'a, Readable>;
 /// The room that a receive has yet to fill.
 pub type Sink<'a> = Cursor<'a, Writable>;
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub enum Readable {}
-#[derive(Clone)]
+/// It is not `Clone`, so neither is a sink.
 pub enum Writable {}
 
 #[derive(Clone)]
@@ -36,19 +37,41 @@ pub struct Cursor<'a, Access> {
     remaining: usize,
     /// MSG_TRUNC: received bytes are counted, and not stored.
     discards: bool,
+    /// Whether a copy has met a bad address. The position then means nothing.
+    has_faulted: bool,
     borrow: PhantomData<(&'a mut [u8], Access)>,
 }
 
 // SAFETY: the memory is lent for `'a`, whichever thread does the work.
 unsafe impl<Access> Send for Cursor<'_, Access> {}
 
-impl<'a, Access: Clone> Cursor<'a, Access> {
+/// One contiguous buffer. It is two words, so that it stays in registers on the data path.
+#[derive(Clone, Copy)]
+pub struct Piece<'a, Access> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<(&'a mut [u8], Access)>,
+}
+
+impl<Access> Piece<'_, Access> {
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl<'a, Access> Cursor<'a, Access> {
     /// # Safety
-    /// The memory stays readable for a source, or writable for a sink, during `'a`.
+    /// The memory is lent for `'a`: to be read for a source, or written for a sink. Addresses may be bad.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
         let len = len.min(MOST);
-        Self { start, len, later: &[], remaining: len, discards: false, borrow: PhantomData }
+        Self { start, len, later: &[], remaining: len, discards: false, has_faulted: false, borrow: PhantomData }
     }
 
     /// # Safety
@@ -60,7 +83,8 @@ impl<'a, Access: Clone> Cursor<'a, Access> {
             remaining = (remaining + part.iov_len).min(MOST);
         }
         let start = std::ptr::dangling_mut();
-        let mut cursor = Self { start, len: 0, later: parts, remaining, discards: false, borrow: PhantomData };
+        let mut cursor =
+            Self { start, len: 0, later: parts, remaining, discards: false, has_faulted: false, borrow: PhantomData };
         cursor.next_part();
         Ok(cursor)
     }
@@ -77,35 +101,21 @@ impl<'a, Access: Clone> Cursor<'a, Access> {
     }
 
     #[inline]
-    fn is_one_piece(&self) -> bool {
-        self.len == self.remaining && !self.start.is_null()
+    fn only_piece(&self) -> Option<Piece<'_, Access>> {
+        let is_one = self.len == self.remaining && !self.start.is_null() && !self.discards;
+        is_one.then_some(Piece { start: self.start, len: self.len, borrow: PhantomData })
     }
 
-    /// Whether a copy would go through a null pointer, for which the kernel gives EFAULT.
+    /// Whether a copy has met a bad address. Only the counts that copies have given say how far they got.
     #[inline]
-    pub fn is_null(&self) -> bool {
-        let in_later_part = || self.later.iter().any(|part| part.iov_base.is_null() && part.iov_len != 0);
-        (self.start.is_null() && self.len != 0 && !self.discards) || in_later_part()
+    pub fn has_faulted(&self) -> bool {
+        self.has_faulted
     }
 
-    /// Whether the next piece is mapped memory. It takes a system call, so it is for large pieces.
-    pub fn is_mapped(&self) -> bool {
-        memory::is_mapped(self.piece())
-    }
-
-    /// The bytes before the next piece of `large` bytes or more, not counting the present one.
-    pub fn before_large_piece(&self, large: usize) -> Self {
-        let count = self.later.iter().take_while(|part| part.iov_len < large).count();
-        let later = &self.later[..count];
-        let remaining = self.remaining.min(self.len + later.iter().map(|part| part.iov_len).sum::<usize>());
-        Self { later, remaining, ..self.clone() }
-    }
-
-    /// What follows the next `count` bytes.
-    pub fn after(&self, count: usize) -> Self {
-        let mut rest = self.clone();
-        rest.advance(count);
-        rest
+    #[inline]
+    fn duplicate<'b, Other>(&'b self) -> Cursor<'b, Other> {
+        let Self { start, len, later, remaining, discards, has_faulted, .. } = *self;
+        Cursor { start, len, later, remaining, discards, has_faulted, borrow: PhantomData }
     }
 
     fn next_part(&mut self) {
@@ -118,7 +128,7 @@ impl<'a, Access: Clone> Cursor<'a, Access> {
 
     /// Passes over up to `count` bytes, and gives `visit` each piece with its length and its offset.
     #[inline]
-    pub fn walk(&mut self, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
+    fn walk(&mut self, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
         let count = count.min(self.remaining);
         let mut done = 0;
         while done < count {
@@ -131,6 +141,17 @@ impl<'a, Access: Clone> Cursor<'a, Access> {
             self.next_part();
         }
         count
+    }
+
+    /// As `walk`, with a `copy` that can fail. It gives zero if that happens.
+    #[inline]
+    fn copy_pieces(&mut self, count: usize, mut copy: impl FnMut(*mut u8, usize, usize) -> bool) -> usize {
+        fault::arm();
+        let mut is_good = !self.has_faulted;
+        // Null is the commonest bad address, and this also finds it for a thread that blocks SIGSEGV.
+        let count = self.walk(count, |piece, len, at| is_good = is_good && !piece.is_null() && copy(piece, len, at));
+        self.has_faulted = !is_good;
+        if is_good { count } else { 0 }
     }
 
     pub fn advance(&mut self, count: usize) {
@@ -162,27 +183,61 @@ impl<'a> Source<'a> {
         unsafe { Self::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) }
     }
 
-    /// All that remains, if it is one piece of real memory.
+    /// All that remains, if it is one piece.
     #[inline]
-    pub fn as_slice(&self) -> Option<&[u8]> {
-        // SAFETY: the constructor's promise.
-        self.is_one_piece().then(|| unsafe { std::slice::from_raw_parts(self.start, self.len) })
+    pub fn as_piece(&self) -> Option<Piece<'_, Readable>> {
+        self.only_piece()
     }
 
-    /// Copies up to `count` bytes out of the buffers.
+    /// The bytes before the next piece of `large` bytes or more, not counting the present one.
+    pub fn before_large_piece(&self, large: usize) -> Self {
+        let count = self.later.iter().take_while(|part| part.iov_len < large).count();
+        let later = &self.later[..count];
+        let remaining = self.remaining.min(self.len + later.iter().map(|part| part.iov_len).sum::<usize>());
+        Self { later, remaining, ..self.clone() }
+    }
+
+    /// What follows the next `count` bytes.
+    pub fn after(&self, count: usize) -> Self {
+        let mut rest = self.clone();
+        rest.advance(count);
+        rest
+    }
+
+    /// Whether there is a next byte, and it can be read.
+    pub fn can_begin(&self) -> bool {
+        self.remaining != 0 && fault::check_readable(self.start, 1).is_ok()
+    }
+
+    /// Copies up to `count` bytes out of the buffers. It gives zero at a bad address.
     ///
     /// # Safety
     /// `to` is writable for `count` bytes.
     #[inline]
     pub unsafe fn drain_to(&mut self, to: *mut u8, count: usize) -> usize {
-        // SAFETY: the promises of the caller and of the constructor.
-        self.walk(count, |piece, len, at| unsafe { std::ptr::copy_nonoverlapping(piece, to.add(at), len) })
+        // SAFETY: `at + len` is at most `count`.
+        self.copy_pieces(count, |piece, len, at| unsafe { fault::copy(piece, to.add(at), len) })
     }
 
-    /// Appends up to `count` bytes to `to`.
+    /// As [`Source::drain_to`], by stores that leave the bytes in no cache.
+    ///
+    /// # Safety
+    /// `to` is writable for `count` bytes.
+    pub unsafe fn stream_to(&mut self, to: *mut u8, count: usize) -> usize {
+        // SAFETY: `at + len` is at most `count`.
+        self.copy_pieces(count, |piece, len, at| unsafe { fault::stream(piece, to.add(at), len) })
+    }
+
+    /// Appends up to `count` bytes to `to`, and none at a bad address.
     pub fn append_to(&mut self, to: &mut Vec<u8>, count: usize) -> usize {
-        // SAFETY: the constructor's promise.
-        self.walk(count, |piece, len, _| to.extend_from_slice(unsafe { std::slice::from_raw_parts(piece, len) }))
+        let count = count.min(self.remaining);
+        to.reserve(count);
+        // SAFETY: the vector has room, and grows only by the bytes that have been written.
+        unsafe {
+            let count = self.drain_to(to.spare_capacity_mut().as_mut_ptr().cast(), count);
+            to.set_len(to.len() + count);
+            count
+        }
     }
 
     pub fn send_on(&mut self, socket: Fd, flags: i32) -> Result<usize> {
@@ -204,30 +259,41 @@ impl<'a> Sink<'a> {
 
     /// All that remains, if it is one piece of real memory.
     #[inline]
-    pub fn as_slice(&mut self) -> Option<&mut [MaybeUninit<u8>]> {
-        // SAFETY: the constructor's promise.
-        self.is_one_piece().then(|| unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) })
+    pub fn as_piece(&mut self) -> Option<Piece<'_, Writable>> {
+        self.only_piece()
+    }
+
+    /// A sink over the same room, which leaves this one where it is.
+    #[inline]
+    pub fn reborrow(&mut self) -> Sink<'_> {
+        self.duplicate()
+    }
+
+    /// As [`Sink::reborrow`], for one who has only a shared reference.
+    ///
+    /// # Safety
+    /// No other thread uses the memory while the result is written to.
+    #[inline]
+    pub unsafe fn alias(&self) -> Sink<'_> {
+        self.duplicate()
     }
 
     /// The same memory, to read back what has been received into it. A discarding sink gives an empty source.
-    pub fn as_source(&self) -> Source<'a> {
-        let Self { start, len, later, remaining, discards, .. } = *self;
-        if discards { Source::new(&[]) } else { Source { start, len, later, remaining, discards, borrow: PhantomData } }
+    pub fn as_source(&self) -> Source<'_> {
+        if self.discards { Source::new(&[]) } else { self.duplicate() }
     }
 
-    /// Copies up to `count` bytes into the buffers.
+    /// Copies up to `count` bytes into the buffers. It gives zero at a bad address.
     ///
     /// # Safety
     /// `from` is readable for `count` bytes.
     #[inline]
     pub unsafe fn fill_from(&mut self, from: *const u8, count: usize) -> usize {
-        let stores = !self.discards;
-        self.walk(count, |piece, len, at| {
-            if stores {
-                // SAFETY: the promises of the caller and of the constructor.
-                unsafe { std::ptr::copy_nonoverlapping(from.add(at), piece, len) }
-            }
-        })
+        if self.discards {
+            return self.walk(count, |_, _, _| ());
+        }
+        // SAFETY: `at + len` is at most `count`, and the piece is lent to be written.
+        self.copy_pieces(count, |piece, len, at| unsafe { fault::copy(from.add(at), piece, len) })
     }
 
     pub fn fill(&mut self, bytes: &[u8]) -> usize {
@@ -240,7 +306,7 @@ impl<'a> Sink<'a> {
         static NOWHERE: [AtomicU8; SMALL_DISCARD] = [const { AtomicU8::new(0) }; SMALL_DISCARD];
         let flags = if self.discards { flags | libc::MSG_TRUNC } else { flags };
         if self.discards && self.len <= SMALL_DISCARD {
-            let mut nowhere = Self { start: NOWHERE.as_ptr().cast_mut().cast(), discards: false, ..self.clone() };
+            let mut nowhere = Sink { start: NOWHERE.as_ptr().cast_mut().cast(), discards: false, ..self.reborrow() };
             return nowhere.receive_on(socket, flags).inspect(|&count| self.advance(count));
         }
         self.transfer(socket, [libc::SYS_recvfrom, libc::SYS_recvmsg], flags)

@@ -1,4 +1,4 @@
-//! Mappings, and ways to test and to copy memory.
+//! Mappings, and hints about memory.
 
 #![allow(unsafe_code, reason = "maps memory")]
 
@@ -8,7 +8,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 pub use super::allocator::page_size;
 use super::shortage::Shortage;
-use super::{Errno, Result, allocator, syscall};
+use super::{Errno, Result, allocator};
 use crate::sys::fd::Fd;
 
 /// An owned, readable and writable mapping, zeroed at first.
@@ -91,57 +91,6 @@ pub fn keep_pages_small(range: std::ops::Range<usize>) {
     let start = range.start - range.start % page_size();
     // SAFETY: the advice changes no contents. A kernel without huge pages refuses it.
     let _ = unsafe { mm::madvise(start as _, range.end - start, mm::Advice::LinuxNoHugepage) };
-}
-
-/// Whether all of the range is mapped.
-pub fn is_mapped(range: std::ops::Range<usize>) -> bool {
-    let start = range.start - range.start % page_size();
-    // SAFETY: MS_ASYNC does nothing but look the range up.
-    let synced = unsafe { mm::msync(start as _, range.end - start, mm::MsyncFlags::ASYNC) };
-    synced != Err(rustix::io::Errno::NOMEM)
-}
-
-/// Whether the word that holds `address` can be written.
-pub fn is_writable(address: *mut u8) -> bool {
-    let page = address.map_addr(|address| address - address % page_size());
-    // SAFETY: it only faults the page in.
-    if unsafe { mm::madvise(page.cast(), 1, mm::Advice::LinuxPopulateWrite) }.is_ok() {
-        return true;
-    }
-    // Before Linux 5.14 that always fails. This has the kernel add zero to the word, which memcheck takes for a read.
-    let word = address as usize & !3;
-    let operation = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
-    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
-    // SAFETY: the word keeps its value, and a futex's waiters must bear with needless wake-ups.
-    (unsafe { syscall!(SYS_futex, word, operation, 0, 0, word, add_zero) }) != Err(Errno::FAULT)
-}
-
-/// Whether [`stream`] differs from an ordinary copy on this processor.
-pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
-
-/// Copies by stores that pass the caches by. Any later store is ordered after them.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    const LINE: usize = 64;
-    let head = to.align_offset(LINE).min(len);
-    let tail = if CAN_STREAM { len - (len - head) % LINE } else { head };
-    // SAFETY: the caller's promise. The streaming stores are aligned, and fenced before anything else touches them.
-    unsafe {
-        std::ptr::copy_nonoverlapping(from, to, head);
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            for line in (head..tail).step_by(LINE) {
-                for at in [line, line + 16, line + 32, line + 48] {
-                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-                }
-            }
-            _mm_sfence();
-        }
-        std::ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
-    }
 }
 
 /// Hints that this core is about to write to the cache line at `address`.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here goes through a libc function that the shim hooks, and nothing sets `errno`.
 
+pub mod action;
 pub mod address;
 pub mod aio;
 pub mod allocator;
@@ -12,6 +13,7 @@ pub mod epoll;
 mod errno;
 pub mod eventfd;
 pub mod extent;
+pub mod fault;
 pub mod fd;
 pub mod file_lock;
 pub mod files;

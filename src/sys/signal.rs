@@ -41,6 +41,13 @@ impl Drop for BlockedSignals {
     }
 }
 
+/// Sends `signal` to the calling thread once more, with the information that it came with.
+pub fn queue(signal: i32, info: &libc::siginfo_t) {
+    let (process, thread) = (getpid().as_raw_pid(), gettid().as_raw_pid());
+    // SAFETY: the information is whole.
+    let _ = unsafe { syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info)) };
+}
+
 /// Sends `signal` to the calling thread.
 pub fn raise(signal: i32) {
     // SAFETY: no pointers.

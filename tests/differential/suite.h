@@ -106,6 +106,17 @@ int epoll_watching(int fd, unsigned events, uint64_t data);
 int epoll_set(int epoll, int operation, int fd, unsigned events, uint64_t data);
 void make_pattern(unsigned char *bytes, size_t size, size_t offset);
 
+// memory.c
+
+void *new_memory(size_t size);
+void *protected_memory(size_t size, int rights);
+// Touching the first gives SIGSEGV, and the second SIGBUS.
+void *bad_memory(size_t size);
+void *truncated_file(size_t size);
+// The bad bytes start on a page.
+void *memory_ending_after(size_t good, size_t bad);
+void *read_only_copy(const void *bytes, size_t size);
+
 // witness.c
 
 // Exchanges bytes until they no longer go by TCP. From then on, any byte that does fails the case.

@@ -72,6 +72,7 @@ impl<'a> End<'a> {
                 // SAFETY: loom checks that nothing races with this.
                 ring[at % RING_SIZE].with_mut(|byte| unsafe { *byte = byte_value });
             }
+            true
         })
     }
 
@@ -84,6 +85,7 @@ impl<'a> End<'a> {
                 // SAFETY: loom checks that nothing races with this.
                 assert_eq!(ring[at % RING_SIZE].with(|byte| unsafe { *byte }), byte_value);
             }
+            true
         });
         assert_eq!(self.protocol.offsets().1 - before, if peek { 0 } else { count as u64 });
         count

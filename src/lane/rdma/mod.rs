@@ -15,7 +15,6 @@ mod shape;
 mod zcopy;
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 use std::time::Duration;
 
 pub use kit::{Kit, Parts};
@@ -29,7 +28,7 @@ use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor, Zcopy};
 use crate::device::{BATCH, Completion, Device, Fabric};
 use crate::lane::{ShortRead, ShortWrite};
-use crate::sys::buffers::{Sink, Source};
+use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::wire::rdma::{Message, Turn};
@@ -139,9 +138,11 @@ impl<D: Device> Rdma<D> {
         if count > step && self.is_quick() { step } else { count }
     }
 
-    fn append(&mut self, message: &[u8]) {
-        self.outgoing.put_slice(self.written, message);
-        self.written += message.len() as u64;
+    #[must_use]
+    fn append(&mut self, message: Piece<Readable>) -> bool {
+        let is_put = self.outgoing.put_piece(self.written, message);
+        self.written += if is_put { message.size() as u64 } else { 0 };
+        is_put
     }
 
     fn held(&self) -> usize {
@@ -285,7 +286,10 @@ impl<D: Device> Lane for Rdma<D> {
         let mut left = count;
         loop {
             let step = self.step(left);
-            self.zcopy.costs.time_copy(step, || self.kit.device.now(), || self.outgoing.put(self.written, from, step));
+            let put = || self.outgoing.put(self.written, from, step);
+            if !self.zcopy.costs.time_copy(step, || self.kit.device.now(), put) {
+                return count - left;
+            }
             self.written += step as u64;
             self.transmit(false);
             left -= step;
@@ -295,33 +299,36 @@ impl<D: Device> Lane for Rdma<D> {
         }
     }
 
-    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
-        if message.len() > self.room() || (self.peer_status.flags | self.fault).intersects(unwelcome) {
+    fn write_short(&mut self, message: Piece<Readable>, unwelcome: Flags) -> ShortWrite {
+        if message.size() > self.room() || (self.peer_status.flags | self.fault).intersects(unwelcome) {
             return ShortWrite::NotTried;
-        } else if self.is_checked && self.is_prompt_answer(message.len()) {
+        } else if self.is_checked && self.is_prompt_answer(message.size()) {
+            if !self.append(message) {
+                return ShortWrite::NotTried;
+            }
             // The look for news comes second, while the message is on the wire.
-            self.append(message);
             self.transmit(false);
             return if self.refresh().intersects(unwelcome) { ShortWrite::Last } else { ShortWrite::Done };
         }
         // Now and then the long way is taken, to see whether what is gathered can go.
         self.short_writes = self.short_writes.wrapping_add(1);
-        if !self.is_gathering(message.len()) || self.short_writes.is_multiple_of(16) {
+        if !self.is_gathering(message.size()) || self.short_writes.is_multiple_of(16) || !self.append(message) {
             return ShortWrite::NotTried;
         }
-        self.append(message);
         ShortWrite::Done
     }
 
-    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
-        if self.available() < into.len() {
+    fn read_short(&mut self, into: Piece<Writable>, unwelcome: Flags) -> ShortRead {
+        if self.available() < into.size() {
             self.poll_completions();
         }
-        let count = into.len().min(self.available());
-        if !(1..=SHORT).contains(&count) || (self.peer_status.flags | self.fault).intersects(unwelcome) {
+        let count = into.size().min(self.available());
+        if !(1..=SHORT).contains(&count)
+            || (self.peer_status.flags | self.fault).intersects(unwelcome)
+            || !self.incoming.get_piece(self.consumed, into, count)
+        {
             return ShortRead::default();
         }
-        self.incoming.get_slice(self.consumed, &mut into[..count]);
         self.consumed += count as u64;
         self.transmit(false);
         ShortRead { count, ..ShortRead::default() }
@@ -363,14 +370,17 @@ impl<D: Device> Lane for Rdma<D> {
         let mut left = count;
         while left != 0 {
             let step = if peek { left } else { self.step(left) };
-            self.zcopy.costs.time_copy(step, || self.kit.device.now(), || self.incoming.get(self.consumed, into, step));
+            let get = || self.incoming.get(self.consumed, into, step);
+            if !self.zcopy.costs.time_copy(step, || self.kit.device.now(), get) {
+                break;
+            }
             left -= step;
             if !peek {
                 self.consumed += step as u64;
                 self.transmit(false);
             }
         }
-        count
+        count - left
     }
 
     fn unread(&mut self) -> (u64, usize) {

@@ -5,8 +5,6 @@ mod pace;
 mod protocol;
 mod stores;
 
-use std::mem::MaybeUninit;
-
 pub use footprint::has_room_for_lane;
 use footprint::{Footprint, Way};
 use protocol::{Bell, Protocol};
@@ -14,7 +12,7 @@ use protocol::{Bell, Protocol};
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor};
 use crate::lane::{ShortRead, ShortWrite};
-use crate::sys::buffers::{Sink, Source};
+use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::private::PrivateFd;
@@ -110,14 +108,15 @@ impl Lane for Shm {
         })
     }
 
-    fn write_short(&mut self, message: &[u8], unwelcome: Flags) -> ShortWrite {
+    fn write_short(&mut self, message: Piece<Readable>, unwelcome: Flags) -> ShortWrite {
         let is_easy =
-            message.len() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.len());
+            message.size() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.size());
         let put = |place: u64, _| {
-            self.outgoing.put_slice(place, message);
+            let is_put = self.outgoing.put_piece(place, message);
             self.outgoing.prepare_write(place.wrapping_add(WRITE_AHEAD));
+            is_put
         };
-        if !is_easy || self.protocol.write(message.len(), put) == 0 {
+        if !is_easy || self.protocol.write(message.size(), put) == 0 {
             ShortWrite::NotTried
         } else if !self.footprint.extend(Way::Out, self.protocol.place(self.protocol.offsets().0))
             || self.protocol.peer_flags().contains(Flags::LEFT)
@@ -128,13 +127,15 @@ impl Lane for Shm {
         }
     }
 
-    fn read_short(&mut self, into: &mut [MaybeUninit<u8>], unwelcome: Flags) -> ShortRead {
-        let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.len()) };
+    fn read_short(&mut self, into: Piece<Writable>, unwelcome: Flags) -> ShortRead {
+        let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.size()) };
         let place = self.protocol.unread_place();
-        if !(1..STEP).contains(&count) || !self.footprint.covers(Way::In, place.wrapping_add(count as u64)) {
+        if !(1..STEP).contains(&count)
+            || !self.footprint.covers(Way::In, place.wrapping_add(count as u64))
+            || !self.incoming.get_piece(place, into, count)
+        {
             return ShortRead::default();
         }
-        self.incoming.get_slice(place, &mut into[..count]);
         self.protocol.consume(count);
         if count == self.pace.found {
             return ShortRead { count, ..ShortRead::default() };

@@ -157,9 +157,9 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         self.rewind_at = self.written + FRONT as u64;
     }
 
-    /// Writes up to `len` bytes. `put` copies a count of them to a place in the ring.
+    /// Writes up to `len` bytes. `put` copies a count of them to a place in the ring, or fails and so ends the write.
     #[inline]
-    pub fn write(&mut self, len: usize, mut put: impl FnMut(u64, usize)) -> usize {
+    pub fn write(&mut self, len: usize, mut put: impl FnMut(u64, usize) -> bool) -> usize {
         if self.written + len as u64 > self.rewind_at && len < STEP {
             self.rewind();
         }
@@ -170,7 +170,9 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
                 self.load_peer_consumed();
             }
             let step = wanted.min(self.room());
-            put(self.place(self.written), step);
+            if !put(self.place(self.written), step) {
+                break;
+            }
             self.written += step as u64;
             left -= step;
             if step < STEP || left == 0 {
@@ -193,22 +195,19 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         len - left
     }
 
-    /// Reads up to `len` bytes. `get` copies a count of them from a place in the ring.
+    /// Reads up to `len` bytes. `get` copies a count of them from a place in the ring, or fails and so ends the read.
     #[inline]
-    pub fn read(&mut self, len: usize, peek: bool, mut get: impl FnMut(u64, usize)) -> usize {
+    pub fn read(&mut self, len: usize, peek: bool, mut get: impl FnMut(u64, usize) -> bool) -> usize {
         let count = self.readable(len);
         if peek {
-            get(self.unread_place(), count);
-            return count;
+            return if get(self.unread_place(), count) { count } else { 0 };
         }
         let mut left = count;
-        while left > 0 {
-            let step = left.min(STEP);
-            get(self.unread_place(), step);
-            self.consume(step);
-            left -= step;
+        while left > 0 && get(self.unread_place(), left.min(STEP)) {
+            self.consume(left.min(STEP));
+            left -= left.min(STEP);
         }
-        count
+        count - left
     }
 
     /// Gives the peer back `count` readable bytes, which have been copied out.

@@ -8,7 +8,7 @@ use crate::lane::rate::Rate;
 use crate::lane::ring::Ring;
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
-use crate::sys::memory;
+use crate::sys::fault;
 
 /// A shorter copy is not worth a look at the clock.
 const SHORTEST: usize = 16 << 10;
@@ -23,23 +23,23 @@ pub(super) struct Stores {
 }
 
 impl Stores {
+    /// As [`Ring::put`].
     #[inline]
-    pub fn put(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) {
-        if count < SHORTEST || !memory::CAN_STREAM {
-            ring.put(offset, from, count);
+    pub fn put(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) -> bool {
+        if count < SHORTEST || !fault::CAN_STREAM {
+            ring.put(offset, from, count)
         } else {
-            self.put_long(ring, offset, from, count);
+            self.put_long(ring, offset, from, count)
         }
     }
 
-    fn put_long(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) {
+    fn put_long(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) -> bool {
         let (streams, start) = (self.streams_next(), Instant::now());
-        if streams {
-            ring.put_past_cache(offset, from, count)
-        } else {
-            ring.put(offset, from, count)
+        let is_put = if streams { ring.put_past_cache(offset, from, count) } else { ring.put(offset, from, count) };
+        if is_put {
+            self.note(streams, Rate::of(count, Instant::now().since(start)));
         }
-        self.note(streams, Rate::of(count, Instant::now().since(start)));
+        is_put
     }
 
     fn streams_next(&mut self) -> bool {
@@ -90,7 +90,7 @@ mod tests {
         for (offset, count) in (3900..4100).flat_map(|offset| [0, 1, 63, 64, 65, 191, 999].map(|count| (offset, count)))
         {
             ring.put_slice(0, &[0; SIZE]);
-            ring.put_past_cache(offset, &mut Source::new(&bytes[1..]), count);
+            assert!(ring.put_past_cache(offset, &mut Source::new(&bytes[1..]), count));
             let mut found = Vec::new();
             ring.append_to(offset, &mut found, SIZE);
             assert_eq!(found, [&bytes[1..=count], &vec![0; SIZE - count]].concat());

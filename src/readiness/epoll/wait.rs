@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code, reason = "calls libc's own epoll waits")]
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use crate::sys::epoll::EpollEvent;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::thread::{self};
-use crate::sys::{Errno, Result, clock, epoll, memory, poll};
+use crate::sys::{Errno, Result, clock, epoll, poll};
 
 /// One call gives at most this many of the kernel's events.
 const LARGEST_INBOX: usize = 16 << 10;
@@ -228,23 +227,10 @@ fn cancellable_wait(
     Errno::check(count as isize)
 }
 
-/// Whether the library can write to the array. A thread's array is looked at when it first comes.
-fn is_writable(events: &mut [EpollEvent]) -> bool {
-    thread_local! {
-        static LAST_GOOD: Cell<*mut EpollEvent> = const { Cell::new(std::ptr::null_mut()) };
-    }
-    let start = events.as_mut_ptr();
-    let is_good = LAST_GOOD.get() == start || memory::is_writable(start.cast());
-    if is_good {
-        LAST_GOOD.set(start);
-    }
-    is_good
-}
-
-/// Gives `None` for an instance that the library does not follow, and for an array that the kernel will refuse.
+/// Gives `None` for an instance that the library does not follow.
 pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
     thread::cancellation_point();
-    let set = Set::find(epoll).filter(|_| is_writable(events))?;
+    let set = Set::find(epoll)?;
     let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = set.with_state(|state| {
         state.waits += 1;
         let inbox = state.inboxes.pop();

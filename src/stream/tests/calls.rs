@@ -47,7 +47,9 @@ impl Host {
             }
             _ => self.call(|stream, kernel| {
                 let is_short = !was_lending && bytes.len() < terms.smallest_offer();
-                let write = if is_short { stream.send_short(bytes) } else { ShortWrite::NotTried };
+                let source = Source::new(bytes);
+                let message = source.as_piece().filter(|_| is_short);
+                let write = message.map_or(ShortWrite::NotTried, |message| stream.send_short(message));
                 if write == ShortWrite::Last {
                     stream.advance(kernel);
                 }
@@ -88,16 +90,18 @@ impl Host {
         into: &Sink,
         terms: (i32, Caller),
     ) -> Result<Progress> {
+        // SAFETY: the simulator has one thread.
+        let mut room = unsafe { into.alias() };
         let is_peek = terms.0 & libc::MSG_PEEK != 0;
         if let Stage::Direct(_) = self.stage {
             self.call(|stream, kernel| stream.collect_targets(kernel, receiver));
         }
         let result = match &mut self.stage {
             Stage::Direct(handover) if !receiver.has_begun() => {
-                let result = match into.clone().fill(&handover.leftover) {
+                let result = match room.reborrow().fill(&handover.leftover) {
                     // The stand-in socket gives a reset to a reader, and EPIPE only to a writer.
                     0 if handover.ended => handover.error.take_if(|error| *error != Errno::PIPE).map_or(Ok(0), Err),
-                    0 => match self.socket.receive(&mut into.clone(), terms.0) {
+                    0 => match self.socket.receive(&mut room, terms.0) {
                         Ok(0) => handover.error.take().map_or(Ok(0), Err),
                         other => other,
                     },
@@ -110,8 +114,7 @@ impl Host {
                 )
             }
             _ => self.call(|stream, kernel| {
-                let mut short = into.clone();
-                let room = short.as_slice().filter(|_| !is_peek && !receiver.has_begun());
+                let room = room.as_piece().filter(|_| !is_peek && !receiver.has_begun());
                 match room.map_or(0, |room| stream.receive_short(room).count) {
                     // SAFETY: the caller's promise.
                     0 => unsafe { stream.try_receive(kernel, receiver, into, terms) },

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::costs::Costs;
 use crate::device::{Access, Device, Monitored};
 use crate::lane::budget::{Charge, PINNED};
-use crate::sys::{Errno, Result, memory};
+use crate::sys::{Errno, Result, fault, memory};
 
 const MOST_ENTRIES: usize = 32;
 /// After this many misses in a row, buffers are taken not to come again.
@@ -101,6 +101,13 @@ impl<D: Device> Cache<D> {
         is_forced: bool,
     ) -> Result<Arc<Buffer<D>>> {
         if let Some(entry) = (purpose != Purpose::Open).then(|| self.find(&range)).flatten() {
+            // A registration outlasts mprotect, and the device would not mind the new rights.
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(range.start);
+            match purpose {
+                Purpose::Source => fault::check_readable(start, range.len())?,
+                // SAFETY: a target is the program's buffer for a receive.
+                Purpose::Closed | Purpose::Open => unsafe { fault::check_writable(start, range.len()) }?,
+            }
             self.hits += 1;
             self.run = 0;
             return Ok(entry);

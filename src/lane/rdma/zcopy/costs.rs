@@ -77,14 +77,15 @@ impl Costs {
         self.registration.average(Rate::of(len, time));
     }
 
-    /// Makes a copy of `len` bytes, and times it if it is long.
+    /// Makes a copy of `len` bytes, and times it if it is long. Returns whether it has succeeded.
     #[inline]
-    pub fn time_copy(&mut self, len: usize, now: impl Fn() -> Instant, copy: impl FnOnce()) {
+    pub fn time_copy(&mut self, len: usize, now: impl Fn() -> Instant, copy: impl FnOnce() -> bool) -> bool {
         let start = (len >= SHORTEST_SAMPLE).then(&now);
-        copy();
-        if let Some(start) = start {
+        let is_copied = copy();
+        if let Some(start) = start.filter(|_| is_copied) {
             self.copy.average(Rate::of(len, now().since(start)));
         }
+        is_copied
     }
 
     /// Whether registering a buffer for one use beats copying it. Until a copy has been timed, it does not.

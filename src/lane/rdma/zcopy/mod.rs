@@ -24,7 +24,6 @@ use super::Rdma;
 use crate::device::Device;
 use crate::lane::{PeerOffers, Terms, Zcopy};
 use crate::link::Link;
-use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 
@@ -54,7 +53,7 @@ impl<D: Device> Zcopy for Rdma<D> {
         self.may_offer(len, terms)
     }
 
-    unsafe fn offer(&mut self, from: &Source, terms: Terms) -> Result<usize> {
+    unsafe fn offer(&mut self, from: &Source, terms: Terms) -> usize {
         // SAFETY: the caller's promise.
         unsafe { self.add_offer(from, terms) }
     }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "opens the program's buffers to the peer")]
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -133,13 +134,16 @@ impl<D: Device> Rdma<D> {
     /// As for [`Self::add_target`].
     pub(super) unsafe fn add_targets(&mut self, into: &Sink) -> bool {
         let Some(mut left) = self.zcopy.incoming.offers.front().map(|&left| left as usize) else { return false };
-        let pieces = std::iter::successors(Some(into.clone()), |previous| {
-            let (mut rest, len) = (previous.clone(), previous.piece().len());
-            rest.advance(len);
-            (len <= self.options.largest_piece.min(self.options.smallest_target)).then_some(rest)
-        });
-        let pieces: SmallVec<[Sink; OFFERS]> = pieces.take(OFFERS).collect();
-        let last = pieces.iter().map(|piece| piece.piece().len()).position(|room| {
+        // SAFETY: the library only looks at the addresses of these, and writes to none.
+        let mut rest = unsafe { into.alias() };
+        let mut pieces = SmallVec::<[Range<usize>; OFFERS]>::new();
+        let is_short =
+            |piece: &Range<usize>| piece.len() <= self.options.largest_piece.min(self.options.smallest_target);
+        while pieces.len() < OFFERS && pieces.last().is_none_or(is_short) {
+            pieces.push(rest.piece());
+            rest.advance(rest.piece().len());
+        }
+        let last = pieces.iter().map(Range::len).position(|room| {
             let is_worth = self.is_worth_a_target(room, left, false);
             left = left.saturating_sub(room);
             is_worth
@@ -155,16 +159,16 @@ impl<D: Device> Rdma<D> {
     pub(super) unsafe fn add_overlapping_target(&mut self, into: &Sink) -> bool {
         let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
         // SAFETY: the caller's promise.
-        self.is_worth_a_target(into.piece().len(), left as usize, true) && unsafe { self.add_target(into) }
+        self.is_worth_a_target(into.piece().len(), left as usize, true) && unsafe { self.add_target(&into.piece()) }
     }
 
-    /// Opens the next piece of `into` to the peer.
+    /// Opens a piece of the program's memory to the peer.
     ///
     /// # Safety
     /// The memory stays writable until the target is collected, or the lane has stopped.
-    unsafe fn add_target(&mut self, into: &Sink) -> bool {
+    unsafe fn add_target(&mut self, piece: &Range<usize>) -> bool {
         let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
-        let (start, room) = (into.piece().start, into.piece().len().min(self.options.largest_piece));
+        let (start, room) = (piece.start, piece.len().min(self.options.largest_piece));
         let (len, is_landing) = (room.min(left as usize), self.opens_landings());
         if is_landing && !self.can_post_landing() {
             return false;

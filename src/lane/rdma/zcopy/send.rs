@@ -12,7 +12,6 @@ use crate::lane::rdma::{PAYLOAD_RESERVE, Rdma, Violation};
 use crate::lane::{Caller, TRANSFER_LIMIT, Terms};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
-use crate::sys::{Errno, Result};
 use crate::wire::rdma::{Capabilities, Message, OFFERS, Remote};
 
 /// No honest peer has this many targets waiting.
@@ -130,16 +129,16 @@ impl<D: Device> Rdma<D> {
 
     /// # Safety
     /// The memory stays readable until the peer is known to have its bytes, or the offers have ended and no fill is left.
-    pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> Result<usize> {
+    pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> usize {
         self.confirm_fills();
         let (start, len) = (from.piece().start, from.piece().len().min(self.options.largest_piece));
         if len == 0 || !self.may_offer(len, terms) {
-            return Ok(0);
+            return 0;
         }
         let (backlog, overflows) = (self.held(), from.remaining() > self.traits.capacity);
         let transfers = &mut self.zcopy;
         // SAFETY: the caller's promise; the pieces are kept until every write is done.
-        let registration = match unsafe {
+        let registered = unsafe {
             transfers.cache.register(
                 &mut self.kit.device,
                 &mut transfers.costs,
@@ -147,11 +146,9 @@ impl<D: Device> Rdma<D> {
                 Purpose::Source,
                 terms.is_forced,
             )
-        } {
-            Ok(registration) => registration,
-            Err(Errno::FAULT) if !from.is_mapped() => return Err(Errno::FAULT),
-            Err(_) => return Ok(0),
         };
+        // If the cause is a bad address, the copy finds that.
+        let Ok(registration) = registered else { return 0 };
         let outgoing = &mut transfers.outgoing;
         if !std::mem::replace(&mut outgoing.is_open, true) {
             outgoing.id = outgoing.id.wrapping_add(1);
@@ -163,7 +160,7 @@ impl<D: Device> Rdma<D> {
         outgoing.pieces.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
         let id = outgoing.id;
         self.send_message(Message::Offer { id, len: len as u32 });
-        Ok(len)
+        len
     }
 
     pub(in crate::lane::rdma) fn handle_target(&mut self, id: u32, to: Destination) -> Result<(), Violation> {
