@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::device::verbs::PathRecord;
 use crate::sys::clock::Instant;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 
 const UNKNOWN: u64 = u64::MAX;
 /// Until a round trip has been timed this often, the figure says more of the set-up than of the network.
@@ -44,7 +44,7 @@ impl Default for Link {
             round_trip_nanoseconds: UNKNOWN.into(),
             round_trip_samples: 0.into(),
             nanoseconds_per_kib: UNKNOWN.into(),
-            path: Lock::default(),
+            path: Lock::new(Rank::Path, None),
             refusals: 0.into(),
             failures: 0.into(),
             last_failure: 0.into(),

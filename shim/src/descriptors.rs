@@ -8,7 +8,7 @@ use sidelane_core::sys::transient::are_turns_taken;
 
 hooks! {
     fn close | __close(fd: Fd) -> i32, if concerns(fd) || are_turns_taken() || Thread::current().is_inside()
-        => |real| socket::close(fd, real);
+        => |_| socket::close(fd, || call_next!(close(fd.0 => i32) -> i32));
     fn close_range(first: u32, last: u32, flags: u32) -> i32 => |_| socket::close_range(first, last, flags);
     fn closefrom(first: i32) -> i32 => |_| socket::close_from(first.max(0) as u32);
     fn fclose(stream: *mut FILE) -> i32, if !stream.is_null() => |mut real| {
@@ -16,10 +16,10 @@ hooks! {
         real()
     };
     fn dup(fd: Fd) -> i32 => |real| socket::dup(fd, real);
-    fn dup2 | __dup2(fd: Fd, target: Fd) -> i32, if socket::concerns_dup(fd, target)
-        => |real| socket::dup_onto(fd, target, 0, real);
-    fn dup3(fd: Fd, target: Fd, flags: i32) -> i32, if socket::concerns_dup(fd, target)
-        => |real| socket::dup_onto(fd, target, flags, real);
+    fn dup2 | __dup2(fd: Fd, target: i32) -> i32, if socket::concerns_dup(fd, Fd(target))
+        => |real| socket::dup_onto(fd, Fd(target), 0, real);
+    fn dup3(fd: Fd, target: i32, flags: i32) -> i32, if socket::concerns_dup(fd, Fd(target))
+        => |real| socket::dup_onto(fd, Fd(target), flags, real);
     fn fcntl | fcntl64 | __fcntl(fd: Fd, command: i32, argument: usize)
         -> i32, if concerns(fd) || matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC)
         => |real| socket::fcntl(fd, command, argument, real);

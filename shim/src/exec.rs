@@ -3,12 +3,9 @@
 use std::ffi::{c_char, c_void};
 
 use libc::FILE;
-use sidelane_core::process::{spawn, spawn_or_fail};
-use sidelane_core::socket::concerns;
-use sidelane_core::socket::escape::after_escape;
+use sidelane_core::process::spawn::{FileActions, spawn, spawn_or_fail};
 use sidelane_core::socket::quiesce::{exec, is_at_work};
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::wire::Reason;
 
 type Text = *const c_char;
 type List = *const Text;
@@ -24,16 +21,22 @@ hooks! {
     fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32, if is_of_concern() => |real| exec(real);
 
     fn posix_spawn | posix_spawnp(
-        child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,
-    ) -> i32 => |real| spawn_or_fail(real);
+        child: *mut i32, path: Text, actions: *const FileActions, attributes: *const c_void, arguments: List, environment: List,
+    ) -> i32 => |real| spawn_or_fail(actions, real);
     // glibc has these from 2.39. Their failure is an error number.
     fn pidfd_spawn | pidfd_spawnp(
-        child: *mut i32, path: Text, actions: *const c_void, attributes: *const c_void, arguments: List, environment: List,
-    ) -> i32 => |real| spawn_or_fail(real).or(Ok(libc::ENOSYS as usize));
-    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: Fd, target: Fd) -> i32, if concerns(fd)
-        => |real| after_escape([fd], Reason::Exec, real);
+        child: *mut i32, path: Text, actions: *const FileActions, attributes: *const c_void, arguments: List, environment: List,
+    ) -> i32 => |real| spawn_or_fail(actions, real).or(Ok(libc::ENOSYS as usize));
     fn system(command: Text) -> i32, if !command.is_null() => |real| spawn(real);
     fn popen(command: Text, mode: Text) -> *mut FILE => |real| spawn(real);
+    fn wordexp(words: Text, result: *mut c_void, flags: i32) -> i32, if flags & WRDE_NOCMD == 0 && runs_command(words)
+        => |real| spawn(real);
+}
+
+const WRDE_NOCMD: i32 = 1 << 2;
+
+unsafe fn runs_command(words: Text) -> bool {
+    std::ffi::CStr::from_ptr(words).to_bytes().iter().any(|byte| b"`(".contains(byte))
 }
 
 unsafe extern "C" fn execl_with(path: Text, arguments: List) -> i32 {

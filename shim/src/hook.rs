@@ -1,7 +1,7 @@
 //! Defines hooks.
 
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::sys::{Errno, Result, known};
+use sidelane_core::sys::{Errno, Result, known, private};
 
 /// A C return type whose failure is -1 or null, with `errno` set.
 pub trait Returned: Copy {
@@ -42,12 +42,18 @@ impl<T> Returned for *mut T {
 }
 
 /// A C argument, as `syscall` gets it in a machine word.
-pub trait Argument {
+pub trait Argument: Sized {
     fn from_word(word: usize) -> Self;
 
     #[inline(always)]
     fn descriptor(&self) -> Fd {
         Fd::NONE
+    }
+
+    /// The argument, unless it is a number that the program must find closed. One that is never open stands in for that.
+    #[inline(always)]
+    fn vetted(self) -> Self {
+        self
     }
 }
 
@@ -71,6 +77,11 @@ impl Argument for Fd {
     fn descriptor(&self) -> Fd {
         *self
     }
+
+    #[inline]
+    fn vetted(self) -> Self {
+        if private::is_closed_to_program(self) { Self(i32::MAX) } else { self }
+    }
 }
 
 #[inline(always)]
@@ -92,8 +103,8 @@ pub fn answer<T: Returned>(work: impl FnOnce() -> Result<usize>) -> T {
 /// `fn NAMES(ARGUMENTS) -> TYPE, if CONDITION => |real| BODY;`
 ///
 /// Each name is exported. Unless the condition holds, the call goes straight to the next definition of that name.
-/// Otherwise the body gives a `Result`, and `real()` makes the program's call as it came. A call that names a closed
-/// descriptor is made in the program's turn, so that it cannot hit one of the library's.
+/// Otherwise the body gives a `Result`, and `real()` makes the program's call as it came. A number that the program
+/// does not have never reaches the kernel, where it could hit one of the library's descriptors.
 macro_rules! hooks {
     ($(fn $($name:ident)|+ ($($arguments:tt)*) -> $returned:ty $(, if $condition:expr)? => |$real:pat_param| $body:expr;)*) => {
         $(hooks!(@names [$($name)+] ($($arguments)*) $returned, [$($condition)?] $real, $body);)*
@@ -129,7 +140,7 @@ macro_rules! hooks {
             #[inline(never)]
             unsafe extern "C-unwind" fn ours($($argument: $type),*) -> $returned {
                 #[allow(unused_mut)]
-                let $real = || $crate::hook::Returned::to_result(next($($argument),*));
+                let $real = || $crate::hook::Returned::to_result(vetted($($argument),*));
                 $crate::hook::answer(|| $body)
             }
 
@@ -139,17 +150,15 @@ macro_rules! hooks {
                 sidelane_core::process::cancel::deferred(move || ours($($argument),*))
             }
 
-            // A number may be free, or become one of the library's while the call waits for its turn.
-            #[inline(never)]
-            unsafe extern "C-unwind" fn in_turn($($argument: $type),*) -> $returned {
-                let _turns = [$($crate::hook::Argument::descriptor(&$argument)),*].map(sidelane_core::sys::private::vacancy);
-                if true $(&& $condition)? { ours($($argument),*) } else { next($($argument),*) }
+            #[inline(always)]
+            unsafe fn vetted($($argument: $type),*) -> $returned {
+                next($($crate::hook::Argument::vetted($argument)),*)
             }
 
             #[cold]
             #[inline(never)]
             unsafe extern "C-unwind" fn in_doubt($($argument: $type),*) -> $returned {
-                sidelane_core::process::cancel::deferred(move || in_turn($($argument),*))
+                sidelane_core::process::cancel::deferred(move || vetted($($argument),*))
             }
 
             if sidelane_core::process::bare::is_caller() {
@@ -168,6 +177,6 @@ macro_rules! hooks {
 /// Calls the next definition of a function with other arguments than the program's.
 macro_rules! call_next {
     ($name:ident($($argument:expr => $type:ty),*) -> $returned:ty) => {
-        $crate::hook::Returned::to_result(sidelane_core::next!($name($($type),*) -> $returned)($($argument),*))
+        $crate::hook::Returned::to_result(sidelane_core::next!($name($($type),*) -> $returned)($($crate::hook::Argument::vetted($argument)),*))
     };
 }

@@ -3,7 +3,7 @@
 use libc::{_SC_OPEN_MAX, RLIMIT_NOFILE, RLIMIT_NPROC, rlimit};
 use sidelane_core::process::limit_threads;
 use sidelane_core::socket::quiesce::is_at_work;
-use sidelane_core::sys::private::with_true_limit;
+use sidelane_core::sys::private::{with_new_limit, with_true_limit};
 
 fn concerns(resource: u32) -> bool {
     matches!(resource, RLIMIT_NOFILE | RLIMIT_NPROC) && is_at_work()
@@ -13,7 +13,8 @@ fn concerns(resource: u32) -> bool {
 unsafe fn with_limit<T>(resource: u32, new: *const rlimit, real: impl FnOnce() -> T) -> T {
     match resource {
         RLIMIT_NPROC => limit_threads(new.as_ref().map(|new| new.rlim_cur), real),
-        _ => with_true_limit(real),
+        _ if new.is_null() => with_true_limit(real),
+        _ => with_new_limit(real),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::slice;
 
 use libc::{c_long, timespec};
-use sidelane_core::process::{self, bare, clone, fork};
+use sidelane_core::process::{self, bare, clone};
 use sidelane_core::readiness::{self as waiting, Patience};
 use sidelane_core::socket::{self, aio, concerns, quiesce, uring};
 use sidelane_core::sys::aio::reveal;
@@ -11,11 +11,13 @@ use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::{Result, clock, raw};
 
-use crate::hook::{Argument, Returned, answer};
+use crate::hook::{Argument, Returned, answer, is_doubtful};
 use crate::{credentials, descriptors, readiness, sockets, transfer};
 
 type Arguments = [usize; 6];
 
+/// The size of the first `struct clone_args`.
+const CLONE_ARGUMENTS: usize = 64;
 const SYS_IO_PGETEVENTS: c_long = if cfg!(target_arch = "x86_64") { 333 } else { 292 };
 
 #[unsafe(no_mangle)]
@@ -44,7 +46,7 @@ unsafe fn follow(number: c_long, arguments: Arguments, real: &dyn Fn() -> c_long
 
 /// Calls whose libc function takes the kernel's own arguments.
 unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_long> {
-    let on_ours = concerns(Fd(a as i32));
+    let on_ours = concerns(Fd(a as i32)) || is_doubtful(&Fd(a as i32));
     macro_rules! via {
         ($hook:path $(, $argument:ident)*) => { $hook($(Argument::from_word($argument)),*) as c_long };
     }
@@ -111,7 +113,7 @@ unsafe fn timed(timeout: usize, mask: usize, wait: impl FnOnce(&mut Patience) ->
 /// Calls that the library must act before or after.
 unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() -> c_long) -> Option<c_long> {
     let real = || call().to_result();
-    let forked = || fork::around(|| call() as isize) as c_long;
+    let cloned = |flags, has_stack| clone::by_system_call(flags, has_stack, || call() as isize) as c_long;
     Some(match number {
         libc::SYS_ppoll if readiness::any_concerns(a as _, b as _) => {
             answer(|| timed(c, d, |patience| readiness::poll_all(a as _, b as _, patience)))
@@ -149,9 +151,14 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
             socket::close_at_exit();
             call()
         }
-        libc::SYS_clone if clone::prepare(a as i32) && b == 0 => forked(),
+        libc::SYS_clone => cloned(a as i32, b != 0),
+        libc::SYS_clone3 if a != 0 && b >= CLONE_ARGUMENTS => {
+            // The start of `struct clone_args`.
+            let [flags, _pidfd, _child_id, _parent_id, _signal, stack] = (a as *const [u64; 6]).read_unaligned();
+            cloned(flags as i32, stack != 0)
+        }
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_fork => forked(),
+        libc::SYS_fork => cloned(0, false),
         libc::SYS_seccomp if (a, b) == (0, 0) || (a == libc::SECCOMP_SET_MODE_FILTER as usize && c != 0) => {
             answer(|| process::confined(real))
         }

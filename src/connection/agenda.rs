@@ -17,7 +17,7 @@ use crate::sys::clock::Instant;
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::own_thread::OwnThread;
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
@@ -144,15 +144,18 @@ pub struct Agenda {
     refusers: u32,
 }
 
-pub static AGENDA: Lock<Agenda> = Lock::new(Agenda {
-    running: None,
-    epoch: 0,
-    timers: BinaryHeap::new(),
-    seekers: Vec::new(),
-    asleep_until: None,
-    main_has_exited: false,
-    refusers: 0,
-});
+pub static AGENDA: Lock<Agenda> = Lock::new(
+    Rank::Agenda,
+    Agenda {
+        running: None,
+        epoch: 0,
+        timers: BinaryHeap::new(),
+        seekers: Vec::new(),
+        asleep_until: None,
+        main_has_exited: false,
+        refusers: 0,
+    },
+);
 
 /// For connections.
 impl Agenda {

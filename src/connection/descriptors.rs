@@ -120,6 +120,13 @@ impl Connection {
         true
     }
 
+    /// Gives up the number `fd`, if the library's own descriptor for the socket has it.
+    pub fn move_keeper(&mut self, fd: Fd) {
+        if self.descriptors.keeper.as_ref().is_some_and(|keeper| keeper.get() == fd) && self.keep_open() {
+            self.sleepers.wake();
+        }
+    }
+
     /// The program is closing `fd`.
     pub fn prepare_close(&mut self, fd: Fd) -> Closure {
         self.log(Level::Trace, format_args!("close({fd})"));

@@ -4,9 +4,7 @@
 //! A [`Handle`] names a connection, and locking it gives a view that can only be read. Every change is a method of
 //! [`Connection`], made inside [`Locked::update`] or [`Locked::claim`], which then pass the news on. No method waits.
 //!
-//! Locks are taken in this order, always inside a [`crate::sys::thread::Section`]: the pool, one connection, the list of
-//! epoll sets, one epoll set, the AIO outbox, the agenda, the tap, the RDMA libraries, the private descriptors,
-//! the heap.
+//! Locks are taken in the order of [`crate::sys::lock::Rank`], always inside a [`crate::sys::thread::Section`].
 
 pub mod agenda;
 mod blocking;
@@ -40,7 +38,8 @@ pub use blocking::Direction;
 pub use descriptors::Closure;
 pub use idle::EVICTION_AGE;
 pub use options::{LARGEST_LOW_WATER, Options, is_routing_option, kernel_only_option};
-pub use pool::{Handle, Locked, all, count, each_held, find, hold_all, is_unused, release_all, update_all};
+pub(crate) use pool::{EveryConnection, POOL};
+pub use pool::{Handle, Locked, all, count, find, is_unused, update_all};
 pub use sleeping::Sources;
 pub use tcp::census_of;
 pub use tending::Means;

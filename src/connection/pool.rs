@@ -11,7 +11,7 @@ use super::{Connection, Options};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::{self, Fd};
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Hold, Lock, Rank};
 use crate::sys::thread::Section;
 use crate::transport::Endpoints;
 
@@ -26,12 +26,12 @@ pub struct Slot {
     index: u32,
 }
 
-struct Pool {
+pub(crate) struct Pool {
     slots: Vec<&'static Slot>,
     free: Vec<&'static Slot>,
 }
 
-static POOL: Lock<Pool> = Lock::new(Pool { slots: Vec::new(), free: Vec::new() });
+pub(crate) static POOL: Lock<Pool> = Lock::new(Rank::Pool, Pool { slots: Vec::new(), free: Vec::new() });
 
 /// Whether a connection has ever been made. It guards no other memory.
 static IS_USED: AtomicBool = AtomicBool::new(false);
@@ -75,7 +75,7 @@ impl Handle {
             let mut pool = POOL.lock();
             pool.free.pop().unwrap_or_else(|| {
                 let slot = Slot {
-                    connection: Lock::new(None),
+                    connection: Lock::new(Rank::Connection, None),
                     generation: AtomicU32::new(0),
                     is_managed: AtomicBool::new(false),
                     ports: AtomicU32::new(0),
@@ -289,32 +289,33 @@ pub fn update_all(mut change: impl FnMut(&mut Connection)) {
     all().into_iter().for_each(|handle| _ = handle.update(&mut change));
 }
 
-/// Takes the pool's lock and every connection's, for a fork.
-pub fn hold_all() {
-    let pool = POOL.lock();
-    pool.slots.iter().for_each(|slot| slot.connection.hold());
-    std::mem::forget(pool);
-}
+/// Every connection's lock. A fork holds the pool's first.
+pub(crate) struct EveryConnection;
 
-/// Visits every connection.
-///
-/// # Safety
-/// Only between [`hold_all`] and [`release_all`].
-pub unsafe fn each_held(mut visit: impl FnMut(&mut Connection)) {
-    // SAFETY: the caller's promise. No guard is dropped, so every lock stays held.
-    let pool = std::mem::ManuallyDrop::new(unsafe { POOL.resume() });
-    for &slot in &pool.slots {
-        // SAFETY: as above.
-        let mut guard = std::mem::ManuallyDrop::new(unsafe { slot.connection.resume() });
-        if let Some(connection) = guard.as_mut() {
-            visit(connection);
-        }
+impl EveryConnection {
+    /// # Safety
+    /// The caller holds the pool's lock.
+    unsafe fn slots() -> impl Iterator<Item = &'static Slot> {
+        // SAFETY: nobody can change the list while its lock is held.
+        unsafe { &*POOL.value() }.slots.iter().copied()
+    }
+
+    /// # Safety
+    /// The caller holds them all.
+    pub(crate) unsafe fn visit(mut visit: impl FnMut(&mut Connection)) {
+        // SAFETY: each lock is held with no guard, so this is the only reference to its connection.
+        unsafe { Self::slots().filter_map(|slot| (*slot.connection.value()).as_mut()).for_each(&mut visit) }
     }
 }
 
-/// # Safety
-/// Once after each [`hold_all`], in the parent and in the child.
-pub unsafe fn release_all() {
-    // SAFETY: the caller's promise.
-    unsafe { POOL.resume().slots.iter().for_each(|slot| drop(slot.connection.resume())) };
+impl Hold for EveryConnection {
+    unsafe fn hold(&self) {
+        // SAFETY: the pool's rank is the one before.
+        unsafe { Self::slots() }.for_each(|slot| slot.connection.hold());
+    }
+
+    unsafe fn let_go(&self) {
+        // SAFETY: `hold` has taken each, and the pool's lock has kept the list as it was.
+        unsafe { Self::slots().for_each(|slot| slot.connection.let_go()) }
+    }
 }

@@ -73,8 +73,4 @@ impl Connection {
         }
         self.sleepers.wake();
     }
-
-    pub fn wake_sleepers(&mut self) {
-        self.sleepers.wake();
-    }
 }

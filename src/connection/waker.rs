@@ -6,20 +6,19 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::null;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence};
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
 use super::Handle;
-use crate::sys::eventfd::EventFd;
-use crate::sys::fd::Fd;
-use crate::sys::thread::{self, Section, Thread};
+use crate::sys::eventfd::Wake;
+use crate::sys::thread::{self, Section};
 
 struct Waker {
-    event: EventFd,
+    event: Wake,
     /// The index of the connection on which the thread's call is blocked, plus one. It guards no other memory.
     call: AtomicU32,
 }
@@ -39,8 +38,9 @@ extern "C-unwind" fn at_thread_exit(_: *mut c_void) {
 #[inline(never)]
 fn free_own() {
     let _section = Section::enter();
-    Thread::current().call.set(null());
     let event = OWN.replace(null());
+    // A signal handler must not find the pointer once it is freed.
+    compiler_fence(SeqCst);
     if !event.is_null() {
         // SAFETY: the pointer came from `Arc::into_raw`, and is taken back once.
         drop(unsafe { Arc::from_raw(event) });
@@ -58,7 +58,7 @@ fn make_own() -> Option<*const Waker> {
         Box::new((pthread_key_create(&mut key, at_thread_exit) == 0).then_some(key))
     }))?;
     free_own();
-    let event = Arc::into_raw(Arc::new(Waker { event: EventFd::new().ok()?, call: AtomicU32::new(0) }));
+    let event = Arc::into_raw(Arc::new(Waker { event: Wake::new().ok()?, call: AtomicU32::new(0) }));
     OWN.set(event);
     // SAFETY: the key exists.
     unsafe { libc::pthread_setspecific(key, event.cast()) };
@@ -68,27 +68,25 @@ fn make_own() -> Option<*const Waker> {
 /// The calling thread's event. Use it only inside a section.
 fn own() -> Option<ManuallyDrop<Arc<Waker>>> {
     // SAFETY: the pointer is null, or its count is held by this thread. A fork closes the descriptor.
-    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| !own.event.fd().is_none());
+    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| !own.event.is_gone());
     let event = if is_usable { OWN.get() } else { make_own()? };
     // SAFETY: as above, and the count is never given up through this copy.
     Some(ManuallyDrop::new(unsafe { Arc::from_raw(event) }))
 }
 
-/// The descriptor that wakes the calling thread, if there is one to spare.
-pub fn fd() -> Option<Fd> {
+/// What wakes the calling thread, if it has been given a wake by [`Sleepers::add_current`].
+pub fn wake() -> Option<Wake> {
     let _section = Section::enter();
-    own().map(|own| own.event.fd())
+    // SAFETY: the pointer is null, or its count is held by this thread.
+    unsafe { OWN.get().as_ref() }.map(|own| own.event.clone())
 }
 
-pub fn clear() {
-    let _section = Section::enter();
-    if let Some(own) = own() {
-        own.event.clear();
-    }
-}
-
+/// The thread's call is over, or a signal handler is about to take it out of that.
 pub fn leave_call() {
-    Thread::current().interrupt();
+    // SAFETY: the pointer is null, or its count is held by this thread.
+    if let Some(own) = unsafe { OWN.get().as_ref() } {
+        own.call.store(0, Relaxed);
+    }
 }
 
 type Threads = SmallVec<[Weak<Waker>; 2]>;
@@ -123,7 +121,6 @@ impl Sleepers {
     pub fn enter_call(&mut self, handle: Handle) {
         if let Some(own) = own() {
             own.call.store(handle.index() + 1, Relaxed);
-            Thread::current().call.set(&raw const own.call);
             add(&mut self.callers, &own);
         }
     }

@@ -7,31 +7,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use once_cell::race::OnceBox;
 
 use crate::sys::Result;
-use crate::sys::fd::{self, Fd};
-use crate::sys::private::PrivateFd;
+use crate::sys::fd;
+use crate::sys::private::LooseFd;
 
 /// The file as it was before the process gave up root.
-static KEPT: OnceBox<PrivateFd> = OnceBox::new();
+static KEPT: OnceBox<LooseFd> = OnceBox::new();
 /// Whether the path may lead elsewhere now. It guards no other memory.
 static HAS_NEW_ROOT: AtomicBool = AtomicBool::new(false);
 
 /// The process is about to change its credentials, or its root.
 pub fn keep_open(path: &CStr, changes_root: bool) {
-    let _ = KEPT.get_or_try_init(|| PrivateFd::duplicate(fd::open_to_append(path)?.get()).map(Box::new));
+    let _ = KEPT.get_or_try_init(|| LooseFd::heirloom(fd::open_to_append(path)?.get()).map(Box::new));
     HAS_NEW_ROOT.fetch_or(changes_root, Relaxed);
-}
-
-/// Forked children need this descriptor too.
-pub fn kept() -> Option<Fd> {
-    KEPT.get().map(PrivateFd::get).filter(|fd| !fd.is_none())
 }
 
 pub fn append(path: &CStr, line: &str) -> Result<usize> {
     let write = |file| fd::write(file, line.as_bytes());
     let by_path = || write(fd::open_to_append(path)?.get());
-    match kept() {
-        Some(file) if HAS_NEW_ROOT.load(Relaxed) => write(file),
-        Some(file) => by_path().or_else(|_| write(file)),
+    match KEPT.get().filter(|file| !file.is_gone()) {
+        Some(file) if HAS_NEW_ROOT.load(Relaxed) => file.with(write),
+        Some(file) => by_path().or_else(|_| file.with(write)),
         None => by_path(),
     }
 }

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::memory::Mapping;
 use crate::sys::memory_file;
 use crate::wire::inspect::{Packet, TAP_HEADER_LEN, TapHeader};
 
 /// Taken only under a connection's lock or the agenda's. A fork holds all of those, and so finds this one free.
-static RING: Lock<Option<Ring>> = Lock::new(None);
+pub(crate) static RING: Lock<Option<Ring>> = Lock::new(Rank::Tap, None);
 /// Whether there is a ring. It guards no other memory.
 static IS_ON: AtomicBool = AtomicBool::new(false);
 

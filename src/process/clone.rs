@@ -6,7 +6,7 @@ use std::ffi::c_void;
 
 use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
 
-use super::{bare, fork};
+use super::{bare, fork, spawn};
 use crate::socket::{escape, gifts, quiesce};
 use crate::sys::thread::Thread;
 use crate::sys::{next, own_thread, syscall};
@@ -19,7 +19,7 @@ pub type Start = unsafe extern "C" fn(*mut c_void) -> i32;
 ///
 /// Inlined, this could touch thread-local storage before the test for a caller that has none.
 #[inline(never)]
-pub fn prepare(flags: i32) -> bool {
+fn prepare(flags: i32) -> bool {
     if Thread::current().is_inside() {
         return false;
     }
@@ -37,6 +37,31 @@ pub fn prepare(flags: i32) -> bool {
     flags & (CLONE_VM | CLONE_FILES | CLONE_SETTLS) == 0
 }
 
+/// Makes a clone that is no fork. Inlined, this could touch thread-local storage too early, as [`prepare`] could.
+#[inline(never)]
+fn unfollowed<T>(clone: impl FnOnce() -> T) -> T {
+    let _limit = spawn::keep_limit();
+    clone()
+}
+
+/// The clone and clone3 system calls, by which the child returns too.
+pub fn by_system_call(flags: i32, has_stack: bool, clone: impl FnOnce() -> isize) -> isize {
+    match prepare(flags) {
+        true if !has_stack => fork::around(clone),
+        // Both would let go of the limit, in the same memory.
+        _ if flags & CLONE_VM != 0 => clone(),
+        _ => {
+            let limit = spawn::keep_limit();
+            let child = clone();
+            if child == 0 {
+                // The child has no claim to the library's locks.
+                std::mem::forget(limit);
+            }
+            child
+        }
+    }
+}
+
 /// libc's clone. `real` takes the function and the argument to use.
 ///
 /// # Safety
@@ -49,7 +74,7 @@ pub unsafe fn clone(
 ) -> i32 {
     let Some(start) = start.filter(|_| !bare::is_caller() && prepare(flags)) else {
         let is_bare = flags & (CLONE_VM | CLONE_SETTLS | CLONE_THREAD) == CLONE_VM | CLONE_SETTLS;
-        let call = || real(start, argument);
+        let call = || if bare::is_caller() { real(start, argument) } else { unfollowed(|| real(start, argument)) };
         return if is_bare { bare::start(flags & CLONE_VFORK != 0, call) } else { call() };
     };
     let mut work = (start, argument);

@@ -6,9 +6,9 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
 use crate::connection::agenda::AGENDA;
-use crate::connection::epoll::Set;
-use crate::connection::share::{self, NewShares};
-use crate::connection::{self, Handle};
+use crate::connection::epoll::{EverySet, SETS};
+use crate::connection::share::NewShares;
+use crate::connection::{self, EveryConnection, Handle, POOL};
 use crate::device::verbs::{self, ANCHORS, LIBRARY};
 use crate::lane::budget;
 use crate::observe::{tap, totals};
@@ -18,109 +18,134 @@ use crate::sys::allocator::HEAP;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::loader::PATCHING;
-use crate::sys::private::OPEN;
+use crate::sys::lock::{Hold, Rank};
+use crate::sys::private::{self, OPEN};
 use crate::sys::thread::{Section, Thread};
-use crate::sys::transient::{BRIEF_CALLS, Turn};
+use crate::sys::transient::Turn;
 use crate::sys::uring::RINGS;
 use crate::sys::{Errno, Result, fd, own_thread, transient, uring};
-use crate::{setup, socket, transport};
+use crate::{raw_calls, setup, socket, transport};
 
 thread_local! {
-    /// Whether this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
-    static HOLDS: Cell<bool> = const { Cell::new(false) };
-    /// Whether it has handed all lanes back, since they would not survive it.
-    static HAS_PAUSED: Cell<bool> = const { Cell::new(false) };
+    /// Set while this thread's fork holds the locks. A crash handler that forks from inside the library cannot.
     /// It has no destructor, which would be registered through malloc.
     static TURN: Cell<Option<ManuallyDrop<Turn>>> = const { Cell::new(None) };
+    /// Whether it has handed all lanes back, since they would not survive it.
+    static HAS_PAUSED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// What a fork holds of this rank.
+fn locks_of(rank: Rank) -> Option<&'static dyn Hold> {
+    Some(match rank {
+        Rank::Scan => &raw_calls::PROGRESS,
+        Rank::Pool => &POOL,
+        Rank::Connection => &EveryConnection,
+        Rank::Sets => &SETS,
+        Rank::Set => &EverySet,
+        Rank::Outbox => &OUTBOX,
+        Rank::Agenda => &AGENDA,
+        Rank::Tap => &tap::RING,
+        Rank::Library => &LIBRARY,
+        Rank::Anchors => &ANCHORS,
+        Rank::Patching => &PATCHING,
+        Rank::Rings => &RINGS,
+        Rank::Descriptors => &OPEN,
+        Rank::Heap => &HEAP,
+        // These are taken only under `Library`.
+        Rank::Contexts | Rank::Monitor => return None,
+        // These belong to the parent's threads and lanes, which the child forgets.
+        Rank::Inbox | Rank::Devices | Rank::Spares | Rank::Path | Rank::Changes => return None,
+    })
+}
+
+fn locks(is_meant: impl Fn(Rank) -> bool) -> impl DoubleEndedIterator<Item = &'static dyn Hold> {
+    Rank::ALL.iter().copied().filter(move |&rank| is_meant(rank)).filter_map(locks_of)
+}
+
+/// Takes every lock. The connections get ready for the fork on the way, since that needs later locks.
+fn hold_all() {
+    // SAFETY: the ranks come in order, and the connections are visited while all of them are held.
+    unsafe {
+        locks(|rank| rank <= Rank::Connection).for_each(|locks| locks.hold());
+        let mut count = 0;
+        EveryConnection::visit(|connection| count += usize::from(connection.needs_share()));
+        let mut shares = NewShares::new(count);
+        EveryConnection::visit(|connection| connection.prepare_fork(&mut shares));
+        drop(shares);
+        locks(|rank| rank > Rank::Connection).for_each(|locks| locks.hold());
+    }
+}
+
+/// # Safety
+/// [`hold_all`] has taken the locks of these ranks.
+unsafe fn let_go(is_meant: impl Fn(Rank) -> bool) {
+    // SAFETY: each is held, and the lists go last.
+    locks(is_meant).rev().for_each(|locks| unsafe { locks.let_go() });
 }
 
 pub extern "C" fn prepare() {
     if setup::stands_aside() || Thread::current().is_inside() {
-        return HOLDS.set(false);
+        return;
     }
     HAS_PAUSED.set(verbs::fears_fork());
     if HAS_PAUSED.get() {
         quiesce::pause();
     }
-    // The child must not inherit a descriptor that the library has just made.
-    TURN.set(Some(ManuallyDrop::new(BRIEF_CALLS.take_turn())));
     std::mem::forget(Section::enter());
-    HOLDS.set(true);
-    crate::raw_calls::PROGRESS.hold();
-    connection::hold_all();
-    let mut count = 0;
+    // The child must not inherit a descriptor that the library has just made. A thread that has one may need any lock.
+    let turn = loop {
+        hold_all();
+        if let Some(turn) = Turn::try_take() {
+            break turn;
+        }
+        // SAFETY: `hold_all` has just taken them.
+        unsafe { let_go(|_| true) };
+        drop(Turn::take());
+    };
+    TURN.set(Some(ManuallyDrop::new(turn)));
     // SAFETY: the locks are held until `in_parent` or `in_child`.
-    unsafe {
-        connection::each_held(|connection| count += usize::from(connection.needs_share()));
-
-        let mut shares = NewShares::new(count);
-        connection::each_held(|connection| connection.prepare_fork(&mut shares));
-    }
-    Set::hold_all();
-    OUTBOX.hold();
-    AGENDA.hold();
-    LIBRARY.hold();
-    ANCHORS.hold();
-    PATCHING.hold();
-    RINGS.hold();
-    OPEN.hold();
-    HEAP.hold();
+    unsafe { EveryConnection::visit(|connection| connection.count_child()) };
 }
 
 pub extern "C" fn in_parent() {
-    if HOLDS.take() {
-        let section = Section::resume();
-        drop(TURN.take().map(ManuallyDrop::into_inner));
-        // SAFETY: `prepare` holds them all.
-        unsafe {
-            drop((
-                HEAP.resume(),
-                OPEN.resume(),
-                RINGS.resume(),
-                PATCHING.resume(),
-                ANCHORS.resume(),
-                LIBRARY.resume(),
-                AGENDA.resume(),
-                OUTBOX.resume(),
-            ));
-            Set::release_all(false);
-            connection::release_all();
-            drop(crate::raw_calls::PROGRESS.resume());
-        }
-        drop(section);
-        if HAS_PAUSED.get() {
-            quiesce::resume();
-        }
+    let Some(turn) = TURN.take() else { return };
+    let section = Section::resume();
+    drop(ManuallyDrop::into_inner(turn));
+    // SAFETY: `prepare` holds them all.
+    unsafe { let_go(|_| true) };
+    drop(section);
+    if HAS_PAUSED.get() {
+        quiesce::resume();
     }
 }
 
 pub extern "C" fn in_child() {
-    if !HOLDS.take() {
-        return;
-    }
+    let Some(turn) = TURN.take() else { return };
     let _section = Section::resume();
+    drop(ManuallyDrop::into_inner(turn));
     setup::note_pid();
     super::bare::forget_in_child();
     own_thread::forget_all();
     transient::forget_all();
     // SAFETY: `prepare` holds them all.
+    unsafe { let_go(|rank| rank > Rank::Connection) };
+    uring::reset_in_child(&mut RINGS.lock());
+    socket::drop_spare_pipe();
+    private::reset_in_child();
+    verbs::forget_in_child();
+    budget::reset_in_child();
+    totals::reset_in_child();
+    transport::forget_in_child();
+    OUTBOX.lock().reset_in_child();
+    AGENDA.lock().reset_in_child();
+    // The ring is not mapped here.
+    std::mem::forget(tap::replace(None));
+    SETS.lock().reset_in_child();
+    let now = Instant::now();
+    // SAFETY: `prepare` holds the pool and the connections, which have not been let go yet.
     unsafe {
-        drop((HEAP.resume(), OPEN.resume(), PATCHING.resume(), ANCHORS.resume(), LIBRARY.resume()));
-        uring::reset_in_child(&mut RINGS.resume());
-        share::close_private_descriptors();
-        verbs::forget_in_child();
-        budget::reset_in_child();
-        totals::reset_in_child();
-        transport::forget_in_child();
-        OUTBOX.resume().reset_in_child();
-        AGENDA.resume().reset_in_child();
-        // The ring is not mapped here.
-        std::mem::forget(tap::replace(None));
-        Set::release_all(true);
-        let now = Instant::now();
-        connection::each_held(|connection| connection.reset_in_child(now));
-        connection::release_all();
-        drop(crate::raw_calls::PROGRESS.resume());
+        EveryConnection::visit(|connection| connection.reset_in_child(now));
+        let_go(|rank| rank <= Rank::Connection);
     }
 }
 

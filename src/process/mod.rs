@@ -6,6 +6,7 @@ pub mod clone;
 pub mod fork;
 pub mod plugins;
 pub mod signals;
+pub mod spawn;
 mod start;
 pub mod vfork;
 
@@ -13,13 +14,11 @@ use std::ffi::c_void;
 
 pub use start::{INSTANCE, init, register_exit_handlers};
 
-use crate::connection::moved::Way;
 use crate::device::verbs;
 use crate::observe::report_file;
-use crate::socket::gifts::Gifts;
 use crate::socket::quiesce;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Result, fault, next, process, thread};
+use crate::sys::{next, process, thread};
 use crate::{service, setup, socket};
 
 /// pthread_exit is about to end the calling thread.
@@ -96,16 +95,4 @@ pub fn control<T>(option: i32, mode: usize, filter: usize, call: impl FnOnce() -
         PR_SET_KEEPCAPS | PR_CAPBSET_DROP | PR_SET_SECUREBITS | PR_CAP_AMBIENT => quiesce::during(call),
         _ => call(),
     }
-}
-
-/// Makes a call that starts another program, which inherits what is not closed on exec.
-pub fn spawn<T>(call: impl FnOnce() -> T) -> T {
-    Gifts::of_inherited(Way::Spawn);
-    fault::with_ignored_signals(call)
-}
-
-/// As [`spawn`], for a call that gives an error number if no program has started.
-pub fn spawn_or_fail(call: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    let mut gifts = Gifts::of_inherited(Way::Spawn);
-    fault::with_ignored_signals(call).inspect(|&error| _ = (error != 0).then(|| gifts.take_back()))
 }

@@ -11,7 +11,7 @@ use super::fork::has_managed_connections;
 use crate::device::verbs;
 use crate::socket::escape::escape_all;
 use crate::sys::thread::{Thread, without_cancellation};
-use crate::sys::transient::BRIEF_CALLS;
+use crate::sys::transient::Turn;
 use crate::sys::{loader, next};
 use crate::wire::Reason;
 use crate::{raw_calls, setup};
@@ -28,7 +28,7 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
         return;
     }
     // The library may be loading rdma-core in its turn. A constructor that waited for that would hold the loader up.
-    drop(BRIEF_CALLS.take_turn());
+    drop(Turn::take());
     verbs::share_with_program();
     // An object without start files does not call `before_constructors`.
     if raw_calls::note_load()

@@ -10,8 +10,9 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, siginfo_t};
+use libc::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 
+use crate::connection::waker;
 use crate::setup;
 use crate::sys::action::{self, Handler};
 use crate::sys::thread::Thread;
@@ -57,7 +58,8 @@ fn put_off(thread: &Thread, signal: i32, info: &siginfo_t, context: &mut libc::u
 /// The handler that the kernel has. The program's may throw, or cancel its thread.
 unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *mut c_void) {
     let (thread, handler) = (Thread::current(), Handler(HANDLERS[signal as usize].load(Acquire)));
-    let sleep_event = thread.interrupt();
+    waker::leave_call();
+    eventfd::interrupt_sleep();
     // SAFETY: the kernel passes both, for SA_SIGINFO.
     if thread.is_inside() && can_wait(signal, unsafe { &*info }) {
         // SAFETY: as above.
@@ -70,11 +72,8 @@ unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *m
         thread.handlers.set(thread.handlers.get().wrapping_add(1));
         thread.interruptions.set(thread.interruptions.get().wrapping_add((handler.flags() & SA_RESTART == 0).into()));
         // SAFETY: the program gave this function for this signal.
-        unsafe { handler.call(signal, info, context) };
-    }
-    // This ends the sleep that the thread was about to begin.
-    if !sleep_event.is_none() {
-        eventfd::set(sleep_event);
+        let run = || unsafe { handler.call(signal, info, context) };
+        thread.run_handler(if handler.flags() & SA_NODEFER == 0 { signal::bit(signal) } else { 0 }, run);
     }
 }
 
@@ -127,7 +126,7 @@ pub unsafe fn set_handler(signal: i32, handler: usize, flavour: Flavour) -> Resu
             unsafe { libc::sigaddset(&mut action.sa_mask, signal) };
             action.sa_flags = if INTERRUPTING.load(Relaxed) & signal::bit(signal) == 0 { SA_RESTART } else { 0 };
         }
-        Flavour::SystemV => action.sa_flags = SA_RESETHAND | libc::SA_NODEFER,
+        Flavour::SystemV => action.sa_flags = SA_RESETHAND | SA_NODEFER,
     }
     // SAFETY: the caller vouches for the handler.
     unsafe { set_action(signal, Some(action)) }.map(|old| old.sa_sigaction)

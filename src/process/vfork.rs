@@ -1,6 +1,7 @@
 //! vfork. The calling thread stands still until the child has gone, so another serves the child meanwhile.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 
 use zerocopy::IntoBytes;
 
@@ -15,7 +16,7 @@ use crate::socket::{escape, quiesce};
 use crate::sys::fd::Fd;
 use crate::sys::own_thread::OwnThread;
 use crate::sys::poll::{Events, PollEntry};
-use crate::sys::private::PrivateFd;
+use crate::sys::private::{LimitKept, PrivateFd};
 use crate::sys::thread::{Section, Thread};
 use crate::sys::{Errno, Result, fd, net, poll, rights};
 use crate::wire::Reason;
@@ -30,8 +31,9 @@ struct Helper {
 thread_local! {
     /// Where the call returns to. The child overwrites the stack, so it cannot be kept there.
     static CALLER: Cell<usize> = const { Cell::new(0) };
-    /// It has no destructor, which would be registered through malloc.
-    static HELPER: Cell<Option<std::mem::ManuallyDrop<Helper>>> = const { Cell::new(None) };
+    // Neither has a destructor, which would be registered through malloc.
+    static LIMIT: Cell<Option<ManuallyDrop<LimitKept>>> = const { Cell::new(None) };
+    static HELPER: Cell<Option<ManuallyDrop<Helper>>> = const { Cell::new(None) };
 }
 
 impl Helper {
@@ -85,7 +87,8 @@ pub fn prepare(caller: usize) -> bool {
         None
     });
     Thread::current().vfork_line.set(Some(helper.as_ref().map_or(Fd::NONE, |helper| helper.line[0].get())));
-    HELPER.set(helper.map(std::mem::ManuallyDrop::new));
+    HELPER.set(helper.map(ManuallyDrop::new));
+    LIMIT.set(Some(ManuallyDrop::new(LimitKept::begin())));
     CALLER.set(caller);
     errno.set();
     true
@@ -97,7 +100,8 @@ pub fn finish(is_child: bool) -> usize {
     if !is_child {
         let helper = HELPER.take();
         Thread::current().vfork_line.set(None);
-        helper.map(std::mem::ManuallyDrop::into_inner).into_iter().for_each(Helper::stop);
+        helper.map(ManuallyDrop::into_inner).into_iter().for_each(Helper::stop);
+        drop(LIMIT.take().map(ManuallyDrop::into_inner));
         errno.set();
     }
     caller

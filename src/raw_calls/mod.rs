@@ -29,7 +29,7 @@ use once_cell::unsync::Lazy;
 use x86::X86 as Native;
 
 use crate::sys::loader::{self, Object};
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::maps::Area;
 use crate::sys::process;
 use crate::sys::thread::Section;
@@ -41,8 +41,8 @@ pub(crate) struct Progress {
     pid: i32,
 }
 
-/// It comes before all other locks. A fork holds it, since the child would inherit the loader's lock from a scan.
-pub(crate) static PROGRESS: Lock<Progress> = Lock::new(Progress { loads: 0, pid: 0 });
+/// A fork holds it, since the child would inherit the loader's lock from a scan.
+pub(crate) static PROGRESS: Lock<Progress> = Lock::new(Rank::Scan, Progress { loads: 0, pid: 0 });
 static CULPRIT: OnceBox<PathBuf> = OnceBox::new();
 // A scan stores these before it reads the loader's list, and a load uses them after it has changed that.
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);

@@ -13,23 +13,17 @@ use crate::connection::{Connection, Handle, table};
 use crate::setup;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{Events, PollEntry};
-use crate::sys::private::{is_hidden, vacancy};
+use crate::sys::private::is_closed_to_program;
 use crate::sys::{Errno, Result, poll as kernel, process, thread};
 
 /// Lists up to this long need no allocation.
 pub(super) const SHORT: usize = 16;
 
-/// Whether the program must find `fd` closed, whatever the library has there now or is about to.
-#[inline]
-fn is_closed(fd: Fd) -> bool {
-    vacancy(fd).is_some() || is_hidden(fd)
-}
-
 /// Whether the kernel alone cannot answer for `fd`.
 #[inline]
 pub fn concerns(fd: Fd) -> bool {
     if !table::is_tracked(fd) {
-        return is_closed(fd);
+        return is_closed_to_program(fd);
     }
     match table::entry(fd) {
         Some(Entry::Socket(handle)) => handle.is_managed(),
@@ -119,7 +113,7 @@ impl Pass {
             entry.found = Events::empty();
             match with_stream(entry.fd, |connection| self.look_at_stream(connection, index, entry, before_sleep)) {
                 Some(()) => {}
-                None if is_closed(entry.fd) => entry.found = Events::NVAL,
+                None if is_closed_to_program(entry.fd) => entry.found = Events::NVAL,
                 None => self.ask(*entry, Meaning::Entry(index)),
             }
             self.found.ready += usize::from(!entry.found.is_empty());

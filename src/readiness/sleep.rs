@@ -9,7 +9,7 @@ use libc::{sigset_t, timespec};
 use crate::connection::waker;
 use crate::next;
 use crate::sys::clock::{self, Instant};
-use crate::sys::fd::Fd;
+use crate::sys::eventfd::{Wake, sleep_on};
 use crate::sys::poll::{Events, PollEntry};
 use crate::sys::signal::BlockedSignals;
 use crate::sys::thread::Thread;
@@ -134,21 +134,17 @@ impl<'a> Patience<'a> {
         Some(blocked)
     }
 
-    /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets `sleep_event` instead.
-    pub(super) fn guard(&self, sleep_event: Fd, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    /// Runs `sleep` unless a handler has run. One that runs just too late to be seen here sets the wake instead.
+    pub(super) fn guard(&self, sleep: impl FnOnce() -> Result<usize>) -> Result<usize> {
         race_point();
-        self.thread.set_sleep_event(sleep_event);
-        let woken = if self.is_signalled() { Err(Errno::INTR) } else { sleep() };
-        self.thread.set_sleep_event(Fd::NONE);
-        race_point();
-        woken
+        if self.is_signalled() { Err(Errno::INTR) } else { sleep() }
     }
 
     /// Sleeps on `entries`, whose last is overwritten with the thread's waker.
     pub(super) fn sleep(&mut self, entries: &mut [PollEntry], until: Until) -> Result<()> {
         let limit = self.allowance();
-        sleep_with_waker(entries, until, limit, |entries, limit, waker| {
-            self.guard(waker, || cancellable_poll(entries, limit, self.mask))
+        sleep_with_waker(entries, until, limit, |entries, limit| {
+            self.guard(|| cancellable_poll(entries, limit, self.mask))
         })
     }
 }
@@ -156,9 +152,7 @@ impl<'a> Patience<'a> {
 /// As [`Patience::sleep`], for a wait that TCP does not have. Cancellation does not end it, nor does an earlier signal.
 pub(super) fn sleep_deaf(entries: &mut [PollEntry], until: Until, deadline: Option<Instant>) {
     race_point();
-    let _ = sleep_with_waker(entries, until, deadline.map(Instant::remaining), |entries, limit, _| {
-        poll::wait(entries, limit)
-    });
+    let _ = sleep_with_waker(entries, until, deadline.map(Instant::remaining), poll::wait);
     race_point();
 }
 
@@ -166,18 +160,21 @@ fn sleep_with_waker(
     entries: &mut [PollEntry],
     until: Until,
     limit: Option<Duration>,
-    sleep: impl Fn(&mut [PollEntry], Option<Duration>, Fd) -> Result<usize>,
+    sleep: impl Fn(&mut [PollEntry], Option<Duration>) -> Result<usize>,
 ) -> Result<()> {
-    let (waker, last) = ((until != Until::Ready).then(waker::fd).flatten().unwrap_or(Fd::NONE), entries.len() - 1);
-    entries[last] = PollEntry::new(waker, Events::IN);
+    let last = entries.len() - 1;
     let shortened = |naps: bool| [limit, naps.then_some(NAP)].into_iter().flatten().min();
-    match sleep(entries, shortened(until == Until::Soon || (until == Until::Woken && waker.is_none())), waker) {
-        // The program's own list is as long as RLIMIT_NOFILE allows, and leaves no place for the waker.
-        Err(Errno::INVAL) => sleep(&mut entries[..last], shortened(until != Until::Ready), waker),
-        woken => woken,
-    }?;
+    sleep_on((until != Until::Ready).then(waker::wake).flatten(), |waker| {
+        entries[last] = PollEntry::new(waker, Events::IN);
+        match sleep(entries, shortened(until == Until::Soon || (until == Until::Woken && waker.is_none()))) {
+            // The program's own list is as long as RLIMIT_NOFILE allows, and leaves no place for the waker.
+            Err(Errno::INVAL) => sleep(&mut entries[..last], shortened(until != Until::Ready)),
+            woken => woken,
+        }
+    })?;
+    race_point();
     if !entries[last].found.is_empty() {
-        waker::clear();
+        waker::wake().iter().for_each(Wake::clear);
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::sys::clock::Instant;
 use crate::sys::epoll::{self, EpollEvent, EpollFlags};
 use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::own_thread::OwnThread;
 use crate::sys::private::PrivateFd;
 use crate::transport::{self, Stock};
@@ -49,7 +49,8 @@ impl Workshop {
     pub fn open() -> Result<Self> {
         let (epoll, wake) = (epoll::create()?, Arc::new(EventFd::new()?));
         epoll::add(epoll.get(), wake.fd(), EpollFlags::IN, WAKE)?;
-        let shared = Arc::new(Shared { epoll, wake, inbox: Lock::default(), is_closing: false.into() });
+        let shared =
+            Arc::new(Shared { epoll, wake, inbox: Lock::new(Rank::Inbox, Vec::new()), is_closing: false.into() });
         let own = shared.clone();
         Ok(Self { shared, thread: OwnThread::spawn(c"sidelane-setup", move || work(&own))? })
     }

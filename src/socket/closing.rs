@@ -8,8 +8,8 @@ use crate::connection::{self, Closure, Connection, table, vforked};
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::sys::private::{self, is_hidden};
-use crate::sys::thread::{Section, Thread};
+use crate::sys::private;
+use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, fd, known, next, process, transient};
 use crate::wire::Reason;
 
@@ -17,12 +17,12 @@ use crate::wire::Reason;
 type Closer<'a> = &'a mut dyn FnMut() -> Result<usize>;
 
 pub fn close(fd: Fd, mut real: impl Real) -> Result<usize> {
-    let (_turn, mut close) = (private::vacancy(fd), || fd::close(fd));
+    let mut close = || fd::close(fd);
     let mut real = || {
         known::forget(fd.index());
         real()
     };
-    if is_hidden(fd) {
+    if private::is_closed_to_program(fd) {
         Err(Errno::BADF)
     } else if Thread::current().is_inside() {
         close()
@@ -135,11 +135,8 @@ pub fn withdraw() {
             setup::show_veto(Reason::Seccomp);
         }
         table::within(Fd(0), Fd(i32::MAX)).for_each(forget);
-        if !connection::is_unused() {
-            quiesce::let_sleepers_wake();
-        }
-        let _section = Section::enter();
-        private::OPEN.lock().close_all_but(&[]);
+        quiesce::drop_spares();
+        private::close_loose(true);
         transient::set_turn_taking(false);
         setup::note_confinement();
     });

@@ -6,18 +6,30 @@ use crate::connection::table;
 use crate::connection::table::Entry;
 use crate::setup;
 use crate::sys::fd::Fd;
-use crate::sys::private::{self, is_hidden};
+use crate::sys::private;
 use crate::sys::thread::Thread;
 use crate::sys::transient::{BRIEF_CALLS, Calls};
 use crate::sys::{Errno, Result, extent, fd, known};
 use crate::wire::Reason;
 
-/// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen.
+/// The kernel has given out the number `fd`. If the table still has it, its old descriptor was closed unseen. If it is
+/// one of the program's last, the library's own make way.
 #[inline]
 pub fn evict(fd: Fd) {
     known::note(fd.index());
     if table::is_tracked(fd) && !setup::stands_aside() {
         closing::forget(fd);
+    }
+    if private::is_near_limit(fd) {
+        quiesce::shed_descriptors();
+    }
+}
+
+/// A call may be about to bring the program `count` descriptors, and would drop those that find no number.
+#[inline]
+pub(super) fn make_room(count: usize) {
+    if private::leaves_no_room_for(count) {
+        quiesce::shed_descriptors();
     }
 }
 
@@ -36,7 +48,7 @@ pub fn with_room(real: impl Real) -> Result<usize> {
 #[inline]
 pub(super) fn with_room_among(calls: &'static Calls, mut real: impl Real) -> Result<usize> {
     let result = match calls.in_turn(&mut real) {
-        Err(Errno::MFILE) if quiesce::is_at_work() && quiesce::shed_descriptors() => calls.in_turn(real),
+        Err(Errno::MFILE) if quiesce::shed_descriptors() => calls.in_turn(real),
         result => result,
     };
     // Calls that give an address or nothing give no number that a table could hold.
@@ -71,7 +83,7 @@ fn share(fd: Fd, copy: Fd) {
 
 /// dup and F_DUPFD.
 pub fn dup(fd: Fd, real: impl Real) -> Result<usize> {
-    if is_hidden(fd) {
+    if private::is_closed_to_program(fd) {
         return Err(Errno::BADF);
     }
     if table::is_tracked(fd) {
@@ -85,13 +97,15 @@ pub fn dup(fd: Fd, real: impl Real) -> Result<usize> {
 /// Whether [`dup_onto`] has anything to do or to note.
 #[inline]
 pub fn concerns_dup(fd: Fd, target: Fd) -> bool {
-    super::concerns(fd) || super::concerns(target) || (target.0 >= extent::known() && !setup::is_confined())
+    super::concerns(fd)
+        || super::concerns(target)
+        || known::is_doubtful(target.index())
+        || (target.0 >= extent::known() && !setup::is_confined())
 }
 
 /// dup2 and dup3.
 pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<usize> {
-    let turns = [fd, target].map(private::vacancy);
-    if is_hidden(fd) {
+    if private::is_closed_to_program(fd) {
         return Err(Errno::BADF);
     }
     // A call that the kernel refuses must leave the target as it is.
@@ -103,13 +117,20 @@ pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<u
     {
         return real();
     }
-    let replace = || closing::close_with(target, &mut || fd::dup3(fd, target, flags), real);
-    if private::is_private(target) && private::is_below_limit(target) {
-        quiesce::vacate(target, replace)
-    } else {
-        replace()
+    let mut replace = || match private::turn_if_vacant(target) {
+        // The kernel says so too, of a number that another thread's call is about to fill.
+        Some(_turn) if private::is_private(target) => Err(Errno(libc::EBUSY)),
+        Some(_turn) if !table::is_tracked(target) => real(),
+        turn => {
+            drop(turn);
+            closing::close_with(target, &mut || fd::dup3(fd, target, flags), &mut real)
+        }
+    };
+    match replace() {
+        Err(Errno(libc::EBUSY)) if !private::is_below_limit(target) => Err(Errno::BADF),
+        Err(Errno(libc::EBUSY)) => quiesce::vacate(target, replace),
+        outcome => outcome,
     }?;
-    drop(turns);
     extent::note(target.index());
     share(fd, target);
     Ok(target.index())

@@ -5,6 +5,7 @@
 use libc::{iovec, mmsghdr, msghdr};
 
 use super::blocking::keep_error;
+use super::descriptors::make_room;
 use super::gifts::Gifts;
 use super::{Real, escape, inheritance, receive_from, send};
 use crate::connection::moved::Way;
@@ -106,6 +107,8 @@ pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl 
 /// The message is readable. It, and all that it points to, is given for the call to write to.
 pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
     if !super::concerns(fd) {
+        // SAFETY: the caller has checked the header.
+        make_room(unsafe { (*message).msg_controllen } / size_of::<Fd>());
         // SAFETY: the kernel has just filled the message in.
         return real()
             .inspect(|_| unsafe { each_descriptor(&*message, |passed| inheritance::receive(fd, passed, flags)) });

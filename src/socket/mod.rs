@@ -18,6 +18,7 @@ mod inheritance;
 mod messages;
 mod opening;
 mod options;
+mod own_pipe;
 pub mod quiesce;
 mod receive;
 mod send;
@@ -35,6 +36,7 @@ pub use messages::{
 };
 pub use opening::{accept, bind, connect, epoll_create, listen, socket};
 pub use options::{get_option, peer_name, set_option};
+pub use own_pipe::drop_spare_pipe;
 pub use receive::{receive, receive_from};
 pub use send::{send, shutdown};
 pub use sendfile::sendfile;

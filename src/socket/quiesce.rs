@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use super::gifts::Gifts;
+use super::own_pipe::drop_spare_pipe;
 use super::{backlog, escape};
+use crate::connection::Connection;
 use crate::connection::agenda::{self, AGENDA};
 use crate::connection::moved::Way;
-use crate::connection::{Connection, share};
+use crate::device::verbs;
 use crate::readiness::wait_until;
 use crate::sys::clock::Instant;
+use crate::sys::fault;
 use crate::sys::fd::Fd;
+use crate::sys::private::{self, LimitKept};
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{clock, fault, private};
+use crate::sys::{Errno, Result};
 use crate::wire::Reason;
 use crate::{connection, setup, transport};
 
@@ -102,33 +106,38 @@ fn stop_work(rest: Rest) {
     transport::tidy();
 }
 
-/// A thread in poll looks at its waker by number, so it must be awake before that number changes its meaning.
-pub(super) fn let_sleepers_wake() {
-    const GRACE: Duration = Duration::from_millis(10);
-    connection::update_all(Connection::wake_sleepers);
-    clock::sleep(GRACE);
+/// Closes the descriptors that are kept between lanes and calls. The library's threads must be gone.
+pub(super) fn drop_spares() {
+    drop_spare_pipe();
+    verbs::drop_alarms();
 }
 
-/// Frees the number of one of the library's descriptors, and keeps it free during `call`.
-pub(super) fn vacate<T>(fd: Fd, call: impl FnOnce() -> T) -> T {
+/// Frees the number of one of the library's descriptors, and then makes `call`, which gives EBUSY if it is taken again.
+/// That stays the answer for a number that another thread's call is using.
+pub(super) fn vacate(fd: Fd, mut call: impl FnMut() -> Result<usize>) -> Result<usize> {
     during(|| {
-        let section = Section::enter();
-        private::vacate(fd, let_sleepers_wake);
-        drop(section);
-        call()
+        loop {
+            drop_spares();
+            connection::update_all(|connection| connection.move_keeper(fd));
+            let was_freed = private::move_loose(fd) || !private::is_private(fd);
+            match call() {
+                Err(Errno(libc::EBUSY)) if was_freed && private::is_private(fd) => {}
+                outcome => return outcome,
+            }
+        }
     })
 }
 
-/// The program has run out of descriptors. Gives up ours, and returns whether that has made room.
+/// The program is running out of descriptors. Gives up ours, and returns whether that has made room.
 #[cold]
 pub(super) fn shed_descriptors() -> bool {
-    if !share::crowds_program() {
+    if !is_at_work() || private::count_below_limit() == 0 {
         return false;
     }
     private::note_crowding();
     quiesced(Rest::Pinned(Reason::NoResources), || {
-        let_sleepers_wake();
-        share::close_private_descriptors();
+        drop_spares();
+        private::close_loose(false);
     });
     true
 }
@@ -139,7 +148,7 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
     if !is_at_work() {
         return call();
     }
-    let mut gifts = Gifts::of_inherited(Way::Exec);
+    let (mut gifts, _limit) = (Gifts::of_inherited(Way::Exec), LimitKept::begin());
     finally(|| {
         let mut handles = connection::all();
         handles.retain(|handle| {

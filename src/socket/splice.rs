@@ -7,73 +7,20 @@
 #![allow(unsafe_code, reason = "receives into uninitialised memory")]
 
 use std::mem::MaybeUninit;
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::AcqRel;
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC};
 use rustix::fs::{FileType, OFlags};
-use rustix::pipe::{self, PipeFlags, SpliceFlags};
+use rustix::pipe::{self, SpliceFlags};
 
 use super::blocking::{self, keep_error};
+use super::own_pipe::{Lease, OwnPipe};
 use super::{Real, bounce, escape, receive, send};
 use crate::connection::table;
 use crate::sys::buffers::{Sink, Source};
-use crate::sys::fd::{Fd, TransientFd};
-use crate::sys::private::{PrivateFd, is_hidden};
-use crate::sys::thread::Section;
-use crate::sys::transient::TransientNumbers;
+use crate::sys::fd::Fd;
+use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result, fd, net};
 use crate::wire::Reason;
-
-/// It blocks, and is empty between two steps.
-struct OwnPipe {
-    ends: [PrivateFd; 2],
-    capacity: usize,
-}
-
-/// Putting one there (`Release`) pairs with taking it.
-static SPARE: AtomicPtr<OwnPipe> = AtomicPtr::new(null_mut());
-
-impl OwnPipe {
-    fn swap_spare(pipe: Option<Box<Self>>) -> Option<Box<Self>> {
-        let spare = SPARE.swap(pipe.map_or(null_mut(), Box::into_raw), AcqRel);
-        // SAFETY: the pointer is null or from `Box::into_raw`, and nobody else has it.
-        (!spare.is_null()).then(|| unsafe { Box::from_raw(spare) })
-    }
-
-    fn make() -> Result<Box<Self>> {
-        let _numbers = TransientNumbers::begin();
-        let ends = <[_; 2]>::from(pipe::pipe_with(PipeFlags::CLOEXEC)?);
-        let [reader, writer] = ends.map(|end| TransientFd::new(end, TransientNumbers::begin()));
-        let ends = [PrivateFd::duplicate(reader.get())?, PrivateFd::duplicate(writer.get())?];
-        Ok(Box::new(Self { ends, capacity: pipe::fcntl_getpipe_size(reader.get())? }))
-    }
-
-    /// Takes out the `count` bytes that it holds.
-    fn empty<'a>(&self, buffer: &'a mut [MaybeUninit<u8>], count: usize) -> Result<&'a [u8]> {
-        if count == 0 { Ok(&[]) } else { fd::read_fresh(self.ends[0].get(), &mut buffer[..count]) }
-    }
-}
-
-/// Has a pipe for one call, and leaves it to the next. That of a call which has jumped away is never used again.
-struct Lease(Option<Box<OwnPipe>>);
-
-impl Lease {
-    fn take() -> Result<Self> {
-        let _section = Section::enter();
-        // A fork, or a shortage of descriptors, closes the spare.
-        let spare = OwnPipe::swap_spare(None).filter(|pipe| !pipe.ends[0].get().is_none());
-        Ok(Self(Some(spare.map_or_else(OwnPipe::make, Ok)?)))
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let (_section, pipe) = (Section::enter(), self.0.take());
-        drop(OwnPipe::swap_spare(pipe.filter(|pipe| rustix::io::ioctl_fionread(pipe.ends[0].get()) == Ok(0))));
-    }
-}
 
 /// Whether `fd` is a pipe that is not open only the `wrong` way.
 fn is_pipe(fd: Fd, wrong: OFlags) -> bool {
@@ -112,8 +59,6 @@ pub fn splice(from: Fd, to: Fd, len: usize, flags: u32, mut real: impl Real) -> 
             match if is_sending { step.send() } else { step.receive() } {
                 Ok((count, is_whole)) if is_whole && count != 0 && moved + count < len => moved += count,
                 Ok((count, _)) => return Ok(moved + count),
-                // The library has given its descriptors up meanwhile, and its lanes with them.
-                Err(_) if moved == 0 && own.ends[0].get().is_none() => return real(),
                 Err(error) if moved == 0 => return Err(error),
                 Err(_) => return Ok(moved),
             }

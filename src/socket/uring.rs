@@ -202,7 +202,8 @@ unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool) {
     let outcome =
         super::epoll_control(set, operation, fd, wanted, || epoll::control_as_given(set, operation, fd, wanted));
     // The set's wake is always in it.
-    let member = || Set::find(set)?.with_state(|state| state.prepare_wake().ok().map(|()| state.wake_fd()));
+    let member =
+        || Set::find(set)?.with_state(|state| Some(state.prepare_wake().ok().and(state.wake())?.with(|fd| fd)));
     match outcome {
         Ok(_) => *request = request.replacement(NOP),
         Err(Errno(libc::EEXIST)) => request.offset = member().unwrap_or(fd).0 as u64,

@@ -4,22 +4,22 @@
 
 use std::ffi::c_void;
 
-use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, sigaction, siginfo_t};
+use libc::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_SIGINFO, sigaction, siginfo_t};
 
 use super::{Errno, Result};
 use crate::next;
 
-/// A handler in the low bits, and its flags in the top three, so that one load gives a matching pair.
+/// A handler in the low bits, and its flags in the top four, so that one load gives a matching pair.
 #[derive(Clone, Copy)]
 pub struct Handler(pub usize);
 
 impl Handler {
-    const FLAGS: [i32; 3] = [SA_SIGINFO, SA_RESTART, SA_RESETHAND];
-    const FIRST_BIT: usize = 61;
+    const FLAGS: [i32; 4] = [SA_SIGINFO, SA_RESTART, SA_RESETHAND, SA_NODEFER];
+    const FIRST_BIT: usize = 60;
 
     pub fn of(action: &sigaction) -> Self {
         let bit = |index: usize| usize::from(action.sa_flags & Self::FLAGS[index] != 0) << (Self::FIRST_BIT + index);
-        Self(action.sa_sigaction | bit(0) | bit(1) | bit(2))
+        Self(action.sa_sigaction | bit(0) | bit(1) | bit(2) | bit(3))
     }
 
     pub fn address(self) -> usize {
@@ -27,7 +27,7 @@ impl Handler {
     }
 
     pub fn flags(self) -> i32 {
-        (0..3)
+        (0..4)
             .filter(|index| self.0 >> (Self::FIRST_BIT + index) & 1 != 0)
             .fold(0, |all, index| all | Self::FLAGS[index])
     }

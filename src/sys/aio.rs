@@ -10,10 +10,10 @@ use std::collections::VecDeque;
 
 use libc::iocb;
 
-use super::lock::Lock;
+use super::lock::{Lock, Rank};
 use super::thread::Section;
 use super::{Errno, Result, syscall};
-use crate::sys::eventfd::EventFd;
+use crate::sys::eventfd::Wake;
 use crate::sys::fd::Fd;
 
 // From linux/aio_abi.h.
@@ -45,12 +45,12 @@ pub struct Receipt {
 
 pub(crate) struct Outbox {
     /// Always writable, so polling it completes at once.
-    ready: Option<EventFd>,
+    ready: Option<Wake>,
     /// Completions that have found their context's ring full.
     waiting: VecDeque<(Receipt, i64)>,
 }
 
-pub(crate) static OUTBOX: Lock<Outbox> = Lock::new(Outbox { ready: None, waiting: VecDeque::new() });
+pub(crate) static OUTBOX: Lock<Outbox> = Lock::new(Rank::Outbox, Outbox { ready: None, waiting: VecDeque::new() });
 
 /// Our one request. The kernel copies it at submission, and its address marks our events.
 struct StandIn(UnsafeCell<iocb>);
@@ -60,19 +60,17 @@ unsafe impl Sync for StandIn {}
 static STAND_IN: StandIn = StandIn(UnsafeCell::new(unsafe { std::mem::zeroed() }));
 
 impl Outbox {
-    fn ready_fd(&mut self) -> Result<Fd> {
-        if self.ready.as_ref().is_none_or(|ready| ready.fd().is_none()) {
-            self.ready = Some(EventFd::new()?);
-        }
-        Ok(self.ready.as_ref().map_or(Fd::NONE, EventFd::fd))
+    fn ready(&mut self) -> Result<Wake> {
+        let ready = self.ready.take().filter(|ready| !ready.is_gone()).map_or_else(Wake::new, Ok)?;
+        Ok(self.ready.insert(ready).clone())
     }
 
     fn post(&mut self, receipt: &Receipt, result: i64) -> Result<usize> {
-        let fd = self.ready_fd()?;
+        let ready = self.ready()?;
         let truth =
             Box::into_raw(Box::new(Completion { data: receipt.data, request: receipt.request, result, result2: 0 }));
         // SAFETY: the outbox's lock is held, and the kernel is done with the request when the call returns.
-        let posted = unsafe {
+        let posted = ready.with(|fd| unsafe {
             let request = &mut *STAND_IN.0.get();
             request.aio_data = truth as u64;
             request.aio_lio_opcode = POLL;
@@ -81,7 +79,7 @@ impl Outbox {
             request.aio_flags = if receipt.eventfd.is_some() { FLAG_RESFD } else { 0 };
             request.aio_resfd = receipt.eventfd.map_or(0, |fd| fd.0 as u32);
             syscall!(SYS_io_submit, receipt.context, 1, [STAND_IN.0.get()].as_ptr())
-        };
+        });
         if posted.is_err() {
             // SAFETY: no event has it.
             drop(unsafe { Box::from_raw(truth) });
@@ -119,7 +117,7 @@ impl Receipt {
         let _section = Section::enter();
         // SAFETY: no request is read.
         unsafe { syscall!(SYS_io_submit, context, 0, 0) }?;
-        OUTBOX.lock().ready_fd()?;
+        OUTBOX.lock().ready()?;
         let eventfd = (request.aio_flags & FLAG_RESFD != 0).then_some(Fd(request.aio_resfd as i32));
         eventfd.map(rustix::io::fcntl_getfd).transpose()?;
         Ok(Self { context, request: std::ptr::from_ref(request) as u64, data: request.aio_data, eventfd })

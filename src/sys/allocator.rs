@@ -20,7 +20,7 @@ use dlmalloc::Dlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::clock::Instant;
-use super::lock::Lock;
+use super::lock::{Lock, Rank};
 use super::shortage::Shortage;
 use super::thread::Section;
 
@@ -44,11 +44,14 @@ struct Bequest {
     next: usize,
 }
 
-pub(crate) static HEAP: Lock<Heap> = Lock::new(Heap {
-    usual: Dlmalloc::new(),
-    reserve: Dlmalloc::new_with_allocator(Reserve { is_given: Cell::new(false) }),
-    bequests: 0,
-});
+pub(crate) static HEAP: Lock<Heap> = Lock::new(
+    Rank::Heap,
+    Heap {
+        usual: Dlmalloc::new(),
+        reserve: Dlmalloc::new_with_allocator(Reserve { is_given: Cell::new(false) }),
+        bequests: 0,
+    },
+);
 
 // These change under the heap's lock. Whoever frees a block has learnt of it after the reserve was mapped.
 static RESERVE_START: AtomicPtr<u8> = AtomicPtr::new(null_mut());

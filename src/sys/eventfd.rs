@@ -1,16 +1,36 @@
-//! A descriptor that any thread can make readable.
+//! Descriptors that any thread can make readable.
+
+#![allow(unsafe_code, reason = "a signal handler takes over a sleeping thread's hold")]
+
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Result;
-use super::fd::{self, Fd};
-use super::private::PrivateFd;
+use super::fd::{self, Fd, TransientFd};
+use super::private::{Held, LooseFd, PrivateFd};
+use super::thread::Section;
 
+fn open() -> Result<TransientFd> {
+    TransientFd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
+}
+
+fn set(eventfd: Fd) {
+    let _ = fd::write(eventfd, &1u64.to_ne_bytes());
+}
+
+fn clear(eventfd: Fd) {
+    let _ = fd::read(eventfd, &mut [0; 8]);
+}
+
+/// Wakes one of the library's threads.
 pub struct EventFd(PrivateFd);
 
 impl EventFd {
     pub fn new() -> Result<Self> {
-        PrivateFd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
+        PrivateFd::duplicate(open()?.get()).map(Self)
     }
 
     pub fn fd(&self) -> Fd {
@@ -22,11 +42,70 @@ impl EventFd {
     }
 
     pub fn clear(&self) {
-        let _ = fd::read(self.fd(), &mut [0; 8]);
+        clear(self.fd());
     }
 }
 
-/// [`EventFd::set`], for a signal handler that has only the number.
-pub fn set(eventfd: Fd) {
-    let _ = fd::write(eventfd, &1u64.to_ne_bytes());
+/// Wakes the program's threads. Whoever takes its number away wakes them first.
+#[derive(Clone)]
+pub struct Wake(LooseFd);
+
+thread_local! {
+    /// From [`Held::into_raw`], while the thread sleeps on a wake or is about to. Only its own signal handlers race for it.
+    static SLEEP: AtomicPtr<()> = const { AtomicPtr::new(null_mut()) };
+}
+
+fn swap_sleep(held: Option<Held>) -> Option<Held> {
+    let old = SLEEP.with(|sleep| sleep.swap(held.map_or(null_mut(), Held::into_raw), SeqCst));
+    // SAFETY: the swap has taken the pointer out, so nobody else gets it.
+    (!old.is_null()).then(|| unsafe { Held::from_raw(old) })
+}
+
+impl Wake {
+    pub fn new() -> Result<Self> {
+        LooseFd::event(open()?.get()).map(Self)
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.0.is_gone()
+    }
+
+    pub fn with<T>(&self, call: impl FnOnce(Fd) -> T) -> T {
+        self.0.with(call)
+    }
+
+    pub fn set(&self) {
+        self.with(set);
+    }
+
+    pub fn clear(&self) {
+        self.with(clear);
+    }
+}
+
+/// Makes a call that sleeps until `wake` is set, at the latest. [`interrupt_sleep`] sets it too.
+///
+/// The call may poll the number that it is given, and must do nothing else with it.
+pub fn sleep_on<T>(wake: Option<Wake>, sleep: impl FnOnce(Fd) -> T) -> T {
+    /// It lets go also if the thread is cancelled.
+    struct Sleep;
+    impl Drop for Sleep {
+        fn drop(&mut self) {
+            let _section = Section::enter();
+            swap_sleep(None);
+        }
+    }
+    let Some(wake) = wake else { return sleep(Fd::NONE) };
+    let (section, held) = (Section::enter(), wake.0.hold());
+    let (fd, _sleep) = (held.get(), Sleep);
+    // A handler that jumps out of the sleep must leave no reference behind.
+    drop((swap_sleep(Some(held)), wake, section));
+    sleep(fd)
+}
+
+/// A signal handler is about to run, and may never return. This ends the sleep that the thread was about to begin.
+pub fn interrupt_sleep() {
+    if let Some(held) = swap_sleep(None) {
+        set(held.get());
+    }
 }

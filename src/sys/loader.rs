@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use rustix::mm::{self, MprotectFlags};
 
-use super::lock::Lock;
+use super::lock::{Lock, Rank};
 use super::memory::page_size;
 use super::thread::Section;
 
@@ -20,7 +20,7 @@ const DT_SYMTAB: u64 = 6;
 const STT_FUNC: u8 = 2;
 
 /// Held while libc's table is writable.
-pub(crate) static PATCHING: Lock<()> = Lock::new(());
+pub(crate) static PATCHING: Lock<()> = Lock::new(Rank::Patching, ());
 
 /// A program or a library that stays loaded.
 #[derive(Clone, Copy)]

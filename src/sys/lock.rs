@@ -5,12 +5,16 @@
 
 #![allow(unsafe_code, reason = "a lock guards an UnsafeCell")]
 
+mod order;
+
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+pub use order::Rank;
 use rustix::thread::{futex, sched_yield};
 
 use super::clock::Instant;
@@ -25,8 +29,9 @@ const OVERDUE: u32 = 3;
 const PATIENCE: Duration = Duration::from_micros(250);
 
 /// Taking the lock (`Acquire`) pairs with the `Release` in [`Lock::release`].
-#[derive(Default)]
 pub struct Lock<T> {
+    #[cfg(feature = "churn")]
+    rank: Rank,
     state: AtomicU32,
     /// Counts the overdue waiters that have got the lock. It guards no other memory.
     turns: AtomicU32,
@@ -37,16 +42,25 @@ pub struct Lock<T> {
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
-    pub const fn new(value: T) -> Self {
-        Self { state: AtomicU32::new(FREE), turns: AtomicU32::new(0), value: UnsafeCell::new(value) }
+    #[cfg_attr(not(feature = "churn"), expect(unused_variables, reason = "only the build with churn checks it"))]
+    pub const fn new(rank: Rank, value: T) -> Self {
+        Self {
+            #[cfg(feature = "churn")]
+            rank,
+            state: AtomicU32::new(FREE),
+            turns: AtomicU32::new(0),
+            value: UnsafeCell::new(value),
+        }
     }
 
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
+        #[cfg(feature = "churn")]
+        self.rank.note_locking();
         if self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
             self.lock_contended();
         }
-        Guard(self)
+        Guard(self, PhantomData)
     }
 
     #[cold]
@@ -70,6 +84,8 @@ impl<T> Lock<T> {
 
     #[inline]
     fn release(&self) {
+        #[cfg(feature = "churn")]
+        self.rank.note_release();
         if let state @ CONTENDED.. = self.state.swap(FREE, Release) {
             self.pass_on(state);
         }
@@ -106,11 +122,34 @@ impl<T> Lock<T> {
     /// This thread, or the one that it was forked from, holds the lock through `hold`.
     #[inline]
     pub unsafe fn resume(&self) -> Guard<'_, T> {
-        Guard(self)
+        Guard(self, PhantomData)
     }
 }
 
-pub struct Guard<'a, T>(&'a Lock<T>);
+/// One lock, or all of one rank, as a fork holds them.
+pub trait Hold {
+    /// # Safety
+    /// The caller holds the locks of every earlier rank, until after [`Hold::let_go`].
+    unsafe fn hold(&self);
+
+    /// # Safety
+    /// This thread, or the one that it was forked from, has called [`Hold::hold`].
+    unsafe fn let_go(&self);
+}
+
+impl<T> Hold for Lock<T> {
+    unsafe fn hold(&self) {
+        Self::hold(self);
+    }
+
+    unsafe fn let_go(&self) {
+        // SAFETY: the caller has held it, and `hold` has left no guard.
+        drop(unsafe { self.resume() });
+    }
+}
+
+/// The marker lets threads share a guard only where they could share the value.
+pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
 
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
@@ -139,9 +178,14 @@ impl<T> Drop for Guard<'_, T> {
 
 /// Sleeps while `word` holds `expected`. It may return early, and works across processes.
 pub fn wait(word: &AtomicU32, expected: u32, limit: Option<Duration>) {
+    times_out(word, expected, limit);
+}
+
+/// As [`wait`]. Returns whether the whole of `limit` has passed.
+pub fn times_out(word: &AtomicU32, expected: u32, limit: Option<Duration>) -> bool {
     race_point();
     let limit = limit.and_then(|limit| futex::Timespec::try_from(limit).ok());
-    let _ = futex::wait(word, futex::Flags::empty(), expected, limit.as_ref());
+    futex::wait(word, futex::Flags::empty(), expected, limit.as_ref()) == Err(rustix::io::Errno::TIMEDOUT)
 }
 
 /// Wakes up to `count` threads in [`wait`].
@@ -158,7 +202,7 @@ mod tests {
 
     #[test]
     fn a_waiter_gets_in_between_the_turns_of_a_thread_that_always_wants_the_lock() {
-        let (lock, turns, is_done) = (Lock::new(()), AtomicU32::new(0), AtomicBool::new(false));
+        let (lock, turns, is_done) = (Lock::new(Rank::Pool, ()), AtomicU32::new(0), AtomicBool::new(false));
         let take_turn = || {
             let (_guard, until) = (lock.lock(), Instant::now() + PATIENCE);
             turns.fetch_add(1, Relaxed);

@@ -1,78 +1,143 @@
 //! Descriptors that the library owns and the program knows nothing of.
 //!
-//! They sit far above the numbers that programs use, so `open` still returns the lowest free number that the program
-//! expects, and the hooks hide them from `close` and its relatives. Where the hard limit allows, they sit above the
-//! soft limit, and so take nothing from the program.
+//! They sit far above the numbers that programs use, and the hooks hide them from `close` and its relatives. A
+//! [`PrivateFd`] keeps its number until its owner drops it. A [`LooseFd`] can be taken from its owner when the program
+//! needs the number, and so is only ever used through a guard.
 
-use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
+mod loose;
+mod room;
+
+use std::collections::BTreeMap;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
+use std::sync::{Arc, Weak};
 
-use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+pub use loose::{Held, LooseFd, close_loose, move_loose};
+pub use room::{
+    LimitKept, count_below_limit, has_room_for_lane, is_below_limit, is_crowded, is_near_limit, leaves_no_room_for,
+    note_crowding, with_new_limit, with_true_limit,
+};
 
-use super::clock::Instant;
 use super::extent::FD_LIMIT;
-use super::lock::Lock;
-use super::shortage::Shortage;
+use super::lock::{Lock, Rank};
 use super::thread::{Section, Thread};
-use super::transient::{BRIEF_CALLS, TransientNumbers, Turn};
-use super::{Errno, Result, extent, fd, known};
+use super::transient::{self, TransientNumbers, Turn};
+use super::{Result, extent, fd, known};
 use crate::sys::fd::{Fd, TransientFd};
 
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
 static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT / 64];
 
-/// A higher start would make the kernel's table for this process, and so every fork, much larger.
-const HIGHEST_START: u64 = 1 << 16;
-/// Until this instant, the program's own range is left alone. It guards no other memory.
-static CROWDED_UNTIL: AtomicU64 = AtomicU64::new(0);
+pub(crate) static OPEN: Lock<Registry> =
+    Lock::new(Rank::Descriptors, Registry { open: BTreeMap::new(), limit_keepers: 0 });
 
-pub(crate) static OPEN: Lock<Registry> = Lock::new(Registry(std::collections::BTreeMap::new()));
+pub(crate) struct Registry {
+    open: BTreeMap<RawFd, Weak<Shared>>,
+    /// How many [`LimitKept`] exist.
+    limit_keepers: u32,
+}
 
-pub(crate) struct Registry(std::collections::BTreeMap<RawFd, Arc<AtomicI32>>);
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Fixed,
+    /// It is loose, and its owner can open another.
+    Replaceable,
+    /// As `Replaceable`. It is an eventfd, and a write to it ends the sleep of those who hold it.
+    Event,
+    /// It is loose, and cannot be opened again. It is only ever moved, and forked children keep it.
+    Heirloom,
+}
+
+/// The descriptor is closed with the last reference to this.
+struct Shared {
+    /// It changes under `OPEN`, to -1 once the descriptor is gone.
+    number: AtomicI32,
+    kind: Kind,
+    /// How many [`Held`] exist, and whether the number is about to change.
+    users: AtomicU32,
+}
+
+impl Shared {
+    fn duplicate(Fd(fd): Fd, kind: Kind) -> Result<Arc<Self>> {
+        transient::set_turn_taking(true);
+        let _numbers = TransientNumbers::begin();
+        extent::prepare_stretch();
+        let mut registry = OPEN.lock();
+        let copy = registry.copy_up(fd)?;
+        let shared = Arc::new(Self { number: AtomicI32::new(-1), kind, users: AtomicU32::new(0) });
+        registry.insert(copy, &shared);
+        Ok(shared)
+    }
+
+    #[inline]
+    fn get(&self) -> Fd {
+        Fd(self.number.load(Relaxed))
+    }
+
+    fn disown(&self) -> Fd {
+        let mut registry = OPEN.lock();
+        let fd = self.number.swap(-1, Relaxed);
+        registry.forget(fd);
+        Fd(fd)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // Closing under the lock keeps a forked child from inheriting a descriptor that is not on the list.
+        let (_section, mut registry) = (Section::enter(), OPEN.lock());
+        registry.close(self);
+    }
+}
 
 impl Registry {
-    fn insert(&mut self, fd: RawFd, cell: Arc<AtomicI32>) {
-        cell.store(fd, Relaxed);
-        self.0.insert(fd, cell);
+    fn insert(&mut self, fd: RawFd, shared: &Arc<Shared>) {
+        shared.number.store(fd, Relaxed);
+        self.open.insert(fd, Arc::downgrade(shared));
         BITS[fd as usize / 64].fetch_or(1 << (fd % 64), Relaxed);
+        // The program may have closed this number past the hooks.
+        known::forget(fd as usize);
     }
 
-    fn remove(&mut self, fd: RawFd) -> Option<Arc<AtomicI32>> {
-        let cell = self.0.remove(&fd)?;
-        BITS[fd as usize / 64].fetch_and(!(1 << (fd % 64)), Relaxed);
-        cell.store(-1, Relaxed);
-        Some(cell)
-    }
-
-    /// Closes the private descriptors. Their owners find -1 from then on.
-    pub(crate) fn close_all_but(&mut self, kept: &[Fd]) {
-        while let Some(&fd) = self.0.keys().find(|&&fd| !kept.contains(&Fd(fd))) {
-            self.remove(fd);
-            close(fd);
+    fn forget(&mut self, fd: RawFd) {
+        if self.open.remove(&fd).is_some() {
+            BITS[fd as usize / 64].fetch_and(!(1 << (fd % 64)), Relaxed);
         }
     }
 
-    fn copy_up(&self, fd: RawFd) -> Result<RawFd> {
-        let limit = getrlimit(Resource::Nofile);
-        let copy = copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, capped(limit.current) as i32));
-        copy.inspect_err(|_| Shortage::Descriptors.note())
+    /// The number is hidden until it is closed.
+    fn close(&mut self, shared: &Shared) {
+        if let fd @ 0.. = shared.number.swap(-1, Relaxed) {
+            let _ = fd::close(Fd(fd));
+            self.forget(fd);
+        }
     }
+}
 
-    /// Copies `fd` into the upper part of the program's range, and never takes more than half of that.
-    fn copy_within(&self, fd: RawFd, limit: RawFd) -> Result<RawFd> {
-        let (base, budget) = range_within(limit);
-        if is_crowded() || self.0.len() >= budget as usize {
-            return Err(Errno::MFILE);
+/// Call this with no lock held, since each may be the last reference.
+fn all() -> Vec<Arc<Shared>> {
+    OPEN.lock().open.values().filter_map(Weak::upgrade).collect()
+}
+
+/// Closes a forked child's copies. Their owners find -1 from then on.
+pub(crate) fn reset_in_child() {
+    let (mut registry, mut alive) = (OPEN.lock(), Vec::new());
+    registry.limit_keepers = 0;
+    for (fd, shared) in registry.open.clone() {
+        let shared = shared.upgrade().inspect(|shared| shared.users.store(0, Relaxed));
+        match &shared {
+            Some(shared) if shared.kind == Kind::Heirloom => {}
+            Some(shared) => registry.close(shared),
+            // Another thread was about to close it.
+            None => {
+                let _ = fd::close(Fd(fd));
+                registry.forget(fd);
+            }
         }
-        let copy = copy_from(fd, base)?;
-        if copy >= limit {
-            close(copy);
-            return Err(Errno::MFILE);
-        }
-        Ok(copy)
+        alive.extend(shared);
     }
+    drop(registry);
 }
 
 #[inline]
@@ -86,104 +151,35 @@ pub fn is_hidden(fd: Fd) -> bool {
     is_private(fd) && !Thread::current().is_inside()
 }
 
-/// If the program does not have `fd`, gives a turn in which the library will not take that number either.
+/// Whether the program must find `fd` closed, whatever the library has there now or is about to.
 #[inline]
-pub fn vacancy(fd: Fd) -> Option<Turn> {
-    #[cold]
-    fn ask_kernel(fd: Fd) -> Option<Turn> {
-        let turn = (!Thread::current().is_inside()).then(|| BRIEF_CALLS.take_turn())?;
-        if is_private(fd) || !fd::is_open(fd) {
-            return Some(turn);
-        }
-        known::note(fd.index());
-        None
-    }
-    if known::is_doubtful(fd.index()) { ask_kernel(fd) } else { None }
+pub fn is_closed_to_program(fd: Fd) -> bool {
+    known::is_doubtful(fd.index()) && turn_if_vacant(fd).is_some()
 }
 
-fn close(number: RawFd) {
-    let _ = fd::close(Fd(number));
-}
-
-/// Copies a descriptor to the first free number from `lowest` on.
-fn copy_from(number: RawFd, lowest: RawFd) -> Result<RawFd> {
-    Ok(rustix::io::fcntl_dupfd_cloexec(Fd(number), lowest)?.into_raw_fd())
-}
-
-fn capped(limit: Option<u64>) -> u64 {
-    limit.unwrap_or(u64::MAX).min(FD_LIMIT as u64)
-}
-
-/// Copies `fd` above the soft limit, which is raised for that one call.
-fn copy_beyond(fd: RawFd, limit: Rlimit) -> Result<RawFd> {
-    let (soft, hard) = (capped(limit.current), capped(limit.maximum));
-    if soft > HIGHEST_START || hard <= soft {
-        return Err(Errno::MFILE);
-    }
-    let before = prlimit(None, Resource::Nofile, Rlimit { current: Some(hard), ..limit })?;
-    let copy = copy_from(fd, soft as RawFd);
-    // Another thread may have set a limit meanwhile, and that one must stand.
-    match prlimit(None, Resource::Nofile, before) {
-        Ok(found) if found.current != Some(hard) => drop(prlimit(None, Resource::Nofile, found)),
-        _ => {}
-    }
-    copy
-}
-
-/// Makes a call that reads or sets a limit, at a moment when the library has not raised that on descriptors.
-pub fn with_true_limit<T>(call: impl FnOnce() -> T) -> T {
-    let (_section, _open) = (Section::enter(), OPEN.lock());
-    call()
-}
-
-/// Whether a lane's descriptors would leave enough for the library's other needs, and for the program to grow.
-pub fn has_room_for_lane() -> bool {
-    /// More than one rendezvous and a few waiting threads take.
-    const RESERVE: u64 = 16;
-    let limit = with_true_limit(|| getrlimit(Resource::Nofile));
-    let (soft, count) = (capped(limit.current), OPEN.lock().0.len() as u64 + RESERVE);
-    let (base, budget) = range_within(soft as RawFd);
-    // Numbers are given out from the bottom, so the lowest free one tells how full the table is.
-    let is_roomy = || {
-        let (_numbers, open) = (TransientNumbers::begin(), OPEN.lock());
-        let lowest_free = open.0.keys().next().and_then(|&any| copy_from(any, base).ok());
-        lowest_free.inspect(|&probe| close(probe)).is_some_and(|free| free < base + (soft as RawFd - base) * 3 / 4)
+/// If the program does not have `fd`, gives a turn in which the library will not take that number either.
+#[cold]
+pub fn turn_if_vacant(fd: Fd) -> Option<Turn> {
+    let turn = (known::is_doubtful(fd.index()) && !Thread::current().is_inside()).then(Turn::take)?;
+    let is_open = {
+        let _registry = OPEN.lock();
+        !is_private(fd) && fd::is_open(fd)
     };
-    let fits_beyond = soft <= HIGHEST_START && soft + count <= capped(limit.maximum);
-    !Shortage::Descriptors.note_if(!(fits_beyond || (count < budget as u64 && is_roomy())))
-}
-
-/// Where in the program's own range the library's descriptors start, and how many there may be.
-fn range_within(limit: RawFd) -> (RawFd, RawFd) {
-    if limit >= 2048 { (1024, limit / 2) } else { (limit - limit / 4, limit / 4) }
-}
-
-pub fn is_below_limit(fd: Fd) -> bool {
-    (fd.0 as u64) < capped(getrlimit(Resource::Nofile).current)
-}
-
-/// How many private descriptors the program could have had for itself.
-pub fn count_below_limit() -> usize {
-    let (_section, limit) = (Section::enter(), capped(getrlimit(Resource::Nofile).current));
-    OPEN.lock().0.range(..limit as RawFd).count()
-}
-
-/// The program has run out of descriptors, and is likely to again.
-pub fn note_crowding() {
-    Shortage::Descriptors.note();
-    CROWDED_UNTIL.store((Instant::now() + std::time::Duration::from_secs(10)).0, Relaxed);
-}
-
-pub fn is_crowded() -> bool {
-    Shortage::Descriptors.note_if(matches!(CROWDED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until))
+    if is_open {
+        // The turn's section would keep the note from being made.
+        drop(turn);
+        known::note(fd.index());
+        return None;
+    }
+    Some(turn)
 }
 
 /// Gives `visit` each range from `first` to `last` that has no private descriptor.
 pub fn between(mut first: u32, last: u32, visit: &mut dyn FnMut(u32, u32) -> Result<usize>) -> Result<usize> {
-    let (_turn, _section) = (BRIEF_CALLS.take_turn(), Section::enter());
+    let _turn = Turn::take();
     known::forget_range(first as usize, last as usize);
-    let open = OPEN.lock();
-    for fd in open.0.keys().map(|&fd| fd as u32).filter(|&fd| fd <= last) {
+    let registry = OPEN.lock();
+    for fd in registry.open.keys().map(|&fd| fd as u32).filter(|&fd| fd <= last) {
         if fd > first {
             visit(first, fd - 1)?;
         }
@@ -192,57 +188,27 @@ pub fn between(mut first: u32, last: u32, visit: &mut dyn FnMut(u32, u32) -> Res
     if first <= last { visit(first, last) } else { Ok(0) }
 }
 
-/// Frees the number `fd` for the program, by moving the descriptor elsewhere. It has both numbers during `meanwhile`.
-pub fn vacate(Fd(fd): Fd, meanwhile: impl FnOnce()) {
-    let mut open = OPEN.lock();
-    let Some(cell) = open.remove(fd) else { return };
-    if let Ok(copy) = open.copy_up(fd) {
-        open.insert(copy, cell);
-    }
-    drop(open);
-    meanwhile();
-    close(fd);
-}
-
-/// An owned private descriptor. Ask for its number at each use: [`vacate`] can change it.
-pub struct PrivateFd(Arc<AtomicI32>);
+/// A private descriptor whose number stays the same for as long as it lives. In a forked child that is -1.
+pub struct PrivateFd(Arc<Shared>);
 
 impl PrivateFd {
     pub fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> Result<Self> {
         Self::duplicate(TransientFd::open(open)?.get())
     }
 
-    pub fn duplicate(Fd(fd): Fd) -> Result<Self> {
-        let _numbers = TransientNumbers::begin();
-        extent::prepare_stretch();
-        let mut open = OPEN.lock();
-        let copy = open.copy_up(fd)?;
-        let cell = Arc::new(AtomicI32::new(copy));
-        open.insert(copy, cell.clone());
-        Ok(Self(cell))
+    pub fn duplicate(fd: Fd) -> Result<Self> {
+        Shared::duplicate(fd, Kind::Fixed).map(Self)
     }
 
     #[inline]
     pub fn get(&self) -> Fd {
-        Fd(self.0.load(Relaxed))
+        self.0.get()
     }
 
-    /// Gives the descriptor up to a C library that is about to close it.
-    pub fn disown(&self) -> RawFd {
-        let mut open = OPEN.lock();
-        let Fd(fd) = self.get();
-        open.remove(fd);
-        fd
-    }
-}
-
-impl Drop for PrivateFd {
-    fn drop(&mut self) {
-        // Closing under the lock keeps a forked child from inheriting a descriptor that is not on the list.
-        let mut open = OPEN.lock();
-        let Fd(fd) = self.get();
-        if open.remove(fd).is_some() {
-            close(fd);
-        }
+    /// Gives the descriptors up to a C library, which must close them within the moment that this begins.
+    pub fn disown(all: &[Self]) -> TransientNumbers {
+        let numbers = TransientNumbers::begin();
+        all.iter().for_each(|each| _ = each.0.disown());
+        numbers
     }
 }

@@ -4,8 +4,8 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, compiler_fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 
 use super::number::Fd;
 use super::signal;
@@ -19,18 +19,22 @@ pub struct Thread {
     pub handlers: Cell<u32>,
     /// How many of those lacked `SA_RESTART`.
     pub interruptions: Cell<u32>,
-    /// An eventfd for a handler to set, while the thread is on its way to sleep on it.
-    sleep_event: Cell<Fd>,
-    /// Null, or a word that tells other threads which call this one is blocked in. A handler takes it out of the call.
-    pub call: Cell<*const AtomicU32>,
+    /// The handler that runs, or that has been left by a jump.
+    handler: Cell<Option<Handler>>,
     /// Set during a vfork, whose child runs on this storage. It is the child's line to its parent, if it has one.
     pub vfork_line: Cell<Option<Fd>>,
     /// Set while a dependency must not get a socket.
     pub refuses_sockets: Cell<bool>,
     /// How many `TransientNumbers` it has.
     pub(super) transients: Cell<u32>,
-    /// Whether it is in a call that has the program's turn.
-    pub(super) has_turn: Cell<bool>,
+}
+
+#[derive(Clone, Copy)]
+struct Handler {
+    /// The signal, if it is blocked while its handler runs.
+    blocked: u64,
+    /// An address on the stack, above the handler's frames.
+    frame: usize,
 }
 
 thread_local! {
@@ -40,12 +44,10 @@ thread_local! {
             deferred: Cell::new(0),
             handlers: Cell::new(0),
             interruptions: Cell::new(0),
-            sleep_event: Cell::new(Fd::NONE),
-            call: Cell::new(std::ptr::null()),
+            handler: Cell::new(None),
             vfork_line: Cell::new(None),
             refuses_sockets: Cell::new(false),
             transients: Cell::new(0),
-            has_turn: Cell::new(false),
         }
     };
 }
@@ -68,19 +70,23 @@ impl Thread {
         self.deferred.set(self.deferred.get() | signal::bit(signal));
     }
 
-    #[inline]
-    pub fn set_sleep_event(&self, eventfd: Fd) {
-        self.sleep_event.set(eventfd);
-        compiler_fence(SeqCst);
+    /// Runs one of the program's signal handlers. `blocked` is its signal's bit, unless it has SA_NODEFER.
+    pub fn run_handler(&self, blocked: u64, handler: impl FnOnce()) {
+        let outer = self.handler.replace(Some(Handler { blocked, frame: (&raw const blocked).addr() }));
+        handler();
+        self.handler.set(outer);
     }
 
-    /// A handler is about to run, and may never return. Gives the eventfd that ends the thread's next sleep, if any.
-    pub fn interrupt(&self) -> Fd {
-        // SAFETY: whoever sets the pointer clears it before the word is freed.
-        if let Some(call) = unsafe { self.call.get().as_ref() } {
-            call.store(0, Relaxed);
-        }
-        self.sleep_event.replace(Fd::NONE)
+    /// Whether the thread may have been interrupted inside `malloc`. A handler that has jumped away is over once its
+    /// frames are gone, or its signal is unblocked.
+    pub fn is_in_handler(&self) -> bool {
+        const DEEPEST_HANDLER: usize = 1 << 20;
+        let runs = |Handler { blocked, frame }| {
+            frame.wrapping_sub((&raw const blocked).addr()) < DEEPEST_HANDLER
+                && signal::change_mask(libc::SIG_BLOCK, 0) & blocked == blocked
+        };
+        self.handler.set(self.handler.get().filter(|&handler| runs(handler)));
+        self.handler.get().is_some()
     }
 
     #[inline]

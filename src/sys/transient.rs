@@ -1,35 +1,34 @@
 //! The moments in which the library holds numbers from the program's own range.
 //!
 //! The kernel gives each new descriptor the lowest free number, and only then can the library move it away. Meanwhile the
-//! program's `open` would get another number or none, and its `close` or `dup2` could hit ours. So the library and the
-//! program take turns. Neither waits long, since the other may be blocked, or have jumped out of its call.
+//! program's `close` or `dup2` could hit ours, and its `open` would get another number. So the library has its moments
+//! between the program's calls. It is the one that waits, and it holds nobody up while it does.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use super::clock::{self, Instant};
-use super::lock;
 use super::thread::{Section, Thread};
+use super::{clock, lock};
 
-/// Whether the library has had a thread, and may still make calls. It guards no other memory.
+/// Whether the library has had a thread or a descriptor, and may still make calls. It guards no other memory.
 static ARE_TURNS_TAKEN: AtomicBool = AtomicBool::new(false);
 
-// Each side counts itself, and then reads the other's count. `SeqCst` ensures that at least one sees the other.
-/// How many threads have [`TransientNumbers`].
+// The low half counts the threads with `TransientNumbers`, and the high half those with a `Turn`.
+// A call that opens counts itself and then reads this, and the library does the reverse. By `SeqCst` one sees the other.
 static HOLDERS: AtomicU32 = AtomicU32::new(0);
-/// When the program stops waiting for them.
-static HELD_UNTIL: AtomicU64 = AtomicU64::new(0);
-/// The program's calls that wait for their turn. They come before the library's next.
-static QUEUED: Calls = Calls::new();
+const LOW_HALF: u32 = 0xffff;
+const ONE_TURN: u32 = LOW_HALF + 1;
+/// The program's calls that sleep until a moment is over.
+static SLEEPERS: AtomicU32 = AtomicU32::new(0);
 
+/// Calls that open a descriptor, and seldom block.
 pub static BRIEF_CALLS: Calls = Calls::new();
 /// Those that are expected to block.
 pub static BLOCKING_CALLS: Calls = Calls::new();
 
-// How long the library waits for each kind. The kernel takes or looks up a number as a call begins, so one that is
-// blocked has done so.
-const QUEUE_PATIENCE: Duration = Duration::from_millis(2);
+// How long the library lets each kind go first. The kernel takes a number as a call begins, so one that is blocked has
+// done so. One that has only been kept off the processor for longer may get a higher number than the lowest.
 const BRIEF_PATIENCE: Duration = Duration::from_millis(20);
 const BLOCKING_PATIENCE: Duration = Duration::from_micros(50);
 
@@ -42,7 +41,7 @@ pub fn set_turn_taking(is_on: bool) {
     ARE_TURNS_TAKEN.store(is_on, Relaxed);
 }
 
-/// The library's turn. While one exists, its thread may hold numbers that the program could have had.
+/// While one exists, its thread may hold numbers that the program could have had.
 pub struct TransientNumbers {
     _section: Section,
 }
@@ -52,113 +51,148 @@ impl TransientNumbers {
         Self::begin_after(BRIEF_PATIENCE)
     }
 
-    /// For a turn of milliseconds. A call that has been kept off the processor is likely to come back within it.
+    /// For a moment of milliseconds. A call that has been kept off the processor is likely to come back within it.
     pub fn begin_long() -> Self {
         Self::begin_after(10 * BRIEF_PATIENCE)
     }
 
     fn begin_after(patience: Duration) -> Self {
-        /// Loading the RDMA libraries takes a fraction of this, unless it needs a lock that the program holds.
-        const LONGEST_TURN: Duration = Duration::from_secs(3);
-        let (section, thread) = (Section::enter(), Thread::current());
-        if thread.transients.replace(thread.transients.get() + 1) == 0 {
-            QUEUED.outwait(QUEUE_PATIENCE);
-            HELD_UNTIL.store((Instant::now() + LONGEST_TURN).0, SeqCst);
-            HOLDERS.fetch_add(1, SeqCst);
-            // A thread in a fork or a signal handler would wait for itself.
-            if !thread.has_turn.get() {
-                BRIEF_CALLS.outwait(patience);
-                BLOCKING_CALLS.outwait(BLOCKING_PATIENCE);
+        const FIRST_PAUSE: Duration = Duration::from_micros(10);
+        const LONGEST_PAUSE: Duration = Duration::from_micros(200);
+        let (section, depth) = (Section::enter(), &Thread::current().transients);
+        if depth.replace(depth.get() + 1) == 0 {
+            // Only sleep counts. In other time that has passed, the whole machine may have stood still.
+            let mut slept = Duration::ZERO;
+            while !try_begin(slept >= BLOCKING_PATIENCE, slept >= patience) {
+                let pause = (slept / 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                clock::sleep(pause);
+                slept += pause;
             }
         }
         Self { _section: section }
     }
 }
 
+fn try_begin(is_done_with_blocking: bool, is_done_with_brief: bool) -> bool {
+    let is_gap = || {
+        let has_no_sleeper = is_done_with_brief || SLEEPERS.load(SeqCst) == 0;
+        has_no_sleeper && !BLOCKING_CALLS.go_first(is_done_with_blocking) && !BRIEF_CALLS.go_first(is_done_with_brief)
+    };
+    // Another thread's moment is joined at once, since that thread may be waiting for a lock of this one's.
+    let enter = |holders: u32| (holders & LOW_HALF != 0 || (holders == 0 && is_gap())).then_some(holders + 1);
+    match HOLDERS.fetch_update(SeqCst, SeqCst, enter) {
+        Ok(0) if !is_gap() => {
+            end_moment();
+            false
+        }
+        entered => entered.is_ok(),
+    }
+}
+
+fn end_moment() {
+    if HOLDERS.fetch_sub(1, SeqCst) & LOW_HALF == 1 && SLEEPERS.load(SeqCst) != 0 {
+        lock::wake(&HOLDERS, i32::MAX);
+    }
+}
+
 impl Drop for TransientNumbers {
     fn drop(&mut self) {
         let depth = &Thread::current().transients;
-        if depth.replace(depth.get() - 1) == 1 && HOLDERS.fetch_sub(1, SeqCst) == 1 && QUEUED.exist() {
-            lock::wake(&HOLDERS, i32::MAX);
+        if depth.replace(depth.get() - 1) == 1 {
+            end_moment();
         }
     }
 }
 
-/// The program's calls of one kind that are under way.
+/// Sleeps until `is_through`, which is asked again whenever the library's moments are over.
+#[cold]
+fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
+    /// rdma-core may be waiting for the loader's lock or the allocator's, which the caller has.
+    const NAPS_TO_DEADLOCK: u32 = 30;
+    const NAP: Duration = Duration::from_millis(100);
+    let (_section, mut naps) = (Section::enter(), 0);
+    SLEEPERS.fetch_add(1, SeqCst);
+    while naps < NAPS_TO_DEADLOCK && !is_through() {
+        let holders = HOLDERS.load(SeqCst);
+        naps += u32::from(holders & LOW_HALF != 0 && lock::times_out(&HOLDERS, holders, Some(NAP)));
+    }
+    SLEEPERS.fetch_sub(1, SeqCst);
+    naps < NAPS_TO_DEADLOCK
+}
+
+/// While one exists, the library holds no number of the program's and takes none. Its holder must not block, nor make
+/// the library open anything.
+pub struct Turn {
+    _section: Section,
+}
+
+impl Turn {
+    fn try_count() -> bool {
+        HOLDERS.fetch_update(SeqCst, SeqCst, |holders| (holders & LOW_HALF == 0).then_some(holders + ONE_TURN)).is_ok()
+    }
+
+    pub fn try_take() -> Option<Self> {
+        let section = Section::enter();
+        Self::try_count().then(|| Self { _section: section })
+    }
+
+    pub fn take() -> Self {
+        let section = Section::enter();
+        if !Self::try_count() && !outwait_moments(Self::try_count) {
+            HOLDERS.fetch_add(ONE_TURN, SeqCst);
+        }
+        Self { _section: section }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        HOLDERS.fetch_sub(ONE_TURN, SeqCst);
+    }
+}
+
+/// The program's calls of one kind that are under way, and may not have their number yet.
 pub struct Calls {
     /// The low half counts them. The high half is the round, which ends when the library gives up on those that it has counted.
     state: AtomicU32,
 }
-
-const COUNT: u32 = 0xffff;
 
 impl Calls {
     const fn new() -> Self {
         Self { state: AtomicU32::new(0) }
     }
 
-    fn join(&'static self) -> Place {
-        Place { calls: self, round: self.state.fetch_add(1, SeqCst) & !COUNT }
-    }
-
-    fn exist(&self) -> bool {
-        self.state.load(SeqCst) & COUNT != 0
-    }
-
-    fn outwait(&self, patience: Duration) {
-        const USUAL_CALL: Duration = Duration::from_micros(10);
-        if !self.exist() {
-            return;
+    /// Whether the library should wait. Calls that overlap race for their numbers anyway.
+    fn go_first(&self, is_overdue: bool) -> bool {
+        let count = self.state.load(SeqCst) & LOW_HALF;
+        if count != 0 && is_overdue {
+            self.give_up();
         }
-        let until = Instant::now() + USUAL_CALL;
-        while self.exist() && Instant::now() < until {}
-        // Only sleep counts. In other time that has passed, the whole machine may have stood still.
-        let mut slept = Duration::ZERO;
-        while self.exist() {
-            if slept >= patience {
-                return self.give_up();
-            }
-            let pause = USUAL_CALL.max(slept / 2);
-            clock::sleep(pause);
-            slept += pause;
-        }
+        count == 1 && !is_overdue
     }
 
     fn give_up(&self) {
-        let _ = self.state.fetch_update(SeqCst, SeqCst, |state| Some((state | COUNT).wrapping_add(1)));
+        let _ = self.state.fetch_update(SeqCst, SeqCst, |state| Some((state | LOW_HALF).wrapping_add(1)));
     }
 
-    /// Waits until the library holds no number of the program's.
-    #[inline]
-    pub fn take_turn(&'static self) -> Turn {
-        if !are_turns_taken() || Thread::current().is_inside() {
-            return Turn(None);
-        }
-        let place = self.join();
-        let place = if HOLDERS.load(SeqCst) == 0 { place } else { self.queue(place) };
-        Thread::current().has_turn.set(true);
-        Turn(Some(place))
-    }
-
+    /// Makes the call outside the library's moments.
     #[inline]
     pub fn in_turn<T>(&'static self, call: impl FnOnce() -> T) -> T {
-        let _turn = self.take_turn();
+        let _place = (are_turns_taken() && !Thread::current().is_inside()).then(|| self.join());
         call()
     }
 
-    #[cold]
-    fn queue(&'static self, mut place: Place) -> Place {
-        let _section = Section::enter();
-        while let holders @ 1.. = HOLDERS.load(SeqCst)
-            && Instant::now().0 < HELD_UNTIL.load(SeqCst)
-        {
-            let _queued = QUEUED.join();
-            drop(place);
-            // Once the library has given up on the queue, it wakes nobody.
-            lock::wait(&HOLDERS, holders, Some(QUEUE_PATIENCE));
-            place = self.join();
+    #[inline]
+    fn join(&'static self) -> Place {
+        loop {
+            let place = Place { calls: self, round: self.state.fetch_add(1, SeqCst) & !LOW_HALF };
+            let is_gap = || HOLDERS.load(SeqCst) & LOW_HALF == 0;
+            // If the library has given up on this call while it slept, it must be counted again.
+            if is_gap() || !outwait_moments(is_gap) || (self.state.load(SeqCst) & !LOW_HALF == place.round && is_gap())
+            {
+                return place;
+            }
         }
-        place
     }
 }
 
@@ -171,26 +205,39 @@ struct Place {
 impl Drop for Place {
     #[inline]
     fn drop(&mut self) {
-        let _ =
-            self.calls.state.fetch_update(SeqCst, SeqCst, |state| (state & !COUNT == self.round).then(|| state - 1));
-    }
-}
-
-/// The program's turn.
-pub struct Turn(Option<Place>);
-
-impl Drop for Turn {
-    #[inline]
-    fn drop(&mut self) {
-        if self.0.is_some() {
-            Thread::current().has_turn.set(false);
-        }
+        let less = |state: u32| (state & !LOW_HALF == self.round).then(|| state - 1);
+        let _ = self.calls.state.fetch_update(SeqCst, SeqCst, less);
     }
 }
 
 /// A forked child has none of the other threads.
 pub fn forget_all() {
-    Thread::current().has_turn.set(false);
     HOLDERS.store(0, SeqCst);
-    [&QUEUED, &BRIEF_CALLS, &BLOCKING_CALLS].into_iter().for_each(Calls::give_up);
+    SLEEPERS.store(0, SeqCst);
+    BRIEF_CALLS.give_up();
+    BLOCKING_CALLS.give_up();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_open_goes_ahead_while_the_library_waits_for_its_moment() {
+        set_turn_taking(true);
+        let (turn, has_begun) = (Turn::take(), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let _numbers = TransientNumbers::begin();
+                has_begun.store(true, SeqCst);
+            });
+            // It is well past any patience, and must still neither begin nor keep a call waiting.
+            std::thread::sleep(4 * BRIEF_PATIENCE);
+            let open =
+                scope.spawn(|| BRIEF_CALLS.in_turn(|| (HOLDERS.load(SeqCst) & LOW_HALF, has_begun.load(SeqCst))));
+            assert_eq!(open.join().unwrap(), (0, false));
+            drop(turn);
+        });
+        assert!(has_begun.load(SeqCst));
+    }
 }

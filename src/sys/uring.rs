@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Acquire;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::fd::{self, Fd};
-use super::lock::Lock;
+use super::lock::{Lock, Rank};
 use super::maps::{Area, Backing};
 use super::thread::Section;
 
@@ -162,7 +162,7 @@ pub(crate) struct Rings {
     set_ups: (u32, u32),
 }
 
-pub(crate) static RINGS: Lock<Rings> = Lock::new(Rings { by_inode: BTreeMap::new(), set_ups: (0, 0) });
+pub(crate) static RINGS: Lock<Rings> = Lock::new(Rank::Rings, Rings { by_inode: BTreeMap::new(), set_ups: (0, 0) });
 
 fn with_rings<T>(work: impl FnOnce(&mut Rings) -> T) -> T {
     let _section = Section::enter();

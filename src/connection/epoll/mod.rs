@@ -19,6 +19,7 @@ use std::sync::Arc;
 pub use cookie::Cookie;
 pub use events::Look;
 use registration::{Change, Registration};
+pub(crate) use set::{EverySet, SETS};
 pub use set::{Member, Set, SetState};
 
 use super::Connection;

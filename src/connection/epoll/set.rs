@@ -12,9 +12,9 @@ use smallvec::SmallVec;
 use super::Cookie;
 use crate::connection::{Handle, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
-use crate::sys::eventfd::EventFd;
+use crate::sys::eventfd::Wake;
 use crate::sys::fd::Fd;
-use crate::sys::lock::{Guard, Lock};
+use crate::sys::lock::{Guard, Hold, Lock, Rank};
 use crate::sys::poll::Events;
 use crate::sys::thread::Section;
 use crate::sys::{Result, epoll, fd, poll};
@@ -48,42 +48,88 @@ pub struct SetState {
     pub children: Vec<Weak<Set>>,
     /// Whether the kernel's events filled the last wait's array, so that the hot members have the next turn.
     pub lanes_first: bool,
-    wake: Option<EventFd>,
+    wake: Option<Wake>,
     is_awake: bool,
 }
 
-static SETS: Lock<BTreeMap<Fd, Arc<Set>>> = Lock::new(BTreeMap::new());
+pub(crate) struct Sets {
+    by_descriptor: BTreeMap<Fd, Arc<Set>>,
+    /// Those that are closed, while a wait or a registration still has them and may take their lock.
+    closed: Vec<Arc<Set>>,
+}
+
+pub(crate) static SETS: Lock<Sets> = Lock::new(Rank::Sets, Sets { by_descriptor: BTreeMap::new(), closed: Vec::new() });
+
+impl Sets {
+    fn each(&self) -> impl Iterator<Item = &Set> {
+        let mut distinct: Vec<_> = self.by_descriptor.values().chain(&self.closed).collect();
+        distinct.sort_by_key(|set| Arc::as_ptr(set));
+        distinct.dedup_by_key(|set| Arc::as_ptr(set));
+        distinct.into_iter().map(|set| &**set)
+    }
+
+    /// A forked child has none of the threads that were waiting, and no wake.
+    pub(crate) fn reset_in_child(&self) {
+        for mut state in self.each().map(Set::lock) {
+            state.sleepers = 0;
+            state.ready = 0;
+            state.wake = None;
+            state.is_awake = false;
+            state.hot.clear();
+        }
+    }
+}
+
+/// Every set's lock. A fork holds the list's first.
+pub(crate) struct EverySet;
+
+impl Hold for EverySet {
+    unsafe fn hold(&self) {
+        // SAFETY: the list's rank is the one before.
+        unsafe { &*SETS.value() }.each().for_each(|set| set.state.hold());
+    }
+
+    unsafe fn let_go(&self) {
+        // SAFETY: `hold` has taken each, and the list's lock has kept the list as it was.
+        unsafe { (*SETS.value()).each().for_each(|set| set.state.let_go()) }
+    }
+}
 
 impl Set {
     /// Starts to track a new epoll instance.
     pub fn create(fd: Fd) {
-        Arc::new(Self { state: Lock::new(SetState::default()), is_nested: AtomicBool::new(false) }).add_descriptor(fd);
+        let state = Lock::new(Rank::Set, SetState::default());
+        Arc::new(Self { state, is_nested: AtomicBool::new(false) }).add_descriptor(fd);
     }
 
     pub fn add_descriptor(self: Arc<Self>, fd: Fd) {
         let _section = Section::enter();
         if table::can_track(fd) {
+            let mut sets = SETS.lock();
             self.lock().fds.push(fd);
-            SETS.lock().insert(fd, self);
+            sets.by_descriptor.insert(fd, self);
             table::set_epoll(fd);
         }
     }
 
     /// Call this before `fd` is closed.
     pub fn remove_descriptor(fd: Fd) {
-        let _section = Section::enter();
+        let (_section, mut sets) = (Section::enter(), SETS.lock());
         table::clear_epoll(fd);
-        let Some(set) = SETS.lock().remove(&fd) else { return };
+        let Some(set) = sets.by_descriptor.remove(&fd) else { return };
         let mut state = set.lock();
         state.fds.retain(|known| *known != fd);
         if state.fds.is_empty() {
             *state = SetState { sleepers: state.sleepers, ..SetState::default() };
+            drop(state);
+            sets.closed.push(set);
+            sets.closed.retain_mut(|set| Arc::get_mut(set).is_none());
         }
     }
 
     pub fn find(fd: Fd) -> Option<Arc<Self>> {
         let _section = Section::enter();
-        SETS.lock().get(&fd).cloned()
+        SETS.lock().by_descriptor.get(&fd).cloned()
     }
 
     pub fn with_state<T>(&self, work: impl FnOnce(&mut SetState) -> T) -> T {
@@ -116,39 +162,6 @@ impl Set {
     pub fn survives_exec(&self) -> bool {
         self.lock().fds.iter().any(|&fd| fd::survives_exec(fd))
     }
-
-    fn each_held(mut visit: impl FnMut(&Self)) {
-        // SAFETY: only the fork handlers come here, with the list's lock held. It stays held.
-        let sets = std::mem::ManuallyDrop::new(unsafe { SETS.resume() });
-        let mut distinct: Vec<_> = sets.values().collect();
-        distinct.sort_by_key(|set| Arc::as_ptr(set));
-        distinct.dedup_by_key(|set| Arc::as_ptr(set));
-        distinct.into_iter().for_each(|set| visit(set));
-    }
-
-    /// Takes every set's lock, for a fork.
-    pub fn hold_all() {
-        SETS.hold();
-        Self::each_held(|set| set.state.hold());
-    }
-
-    /// # Safety
-    /// Once after each [`Set::hold_all`], in the parent and in the child.
-    pub unsafe fn release_all(in_child: bool) {
-        Self::each_held(|set| {
-            // SAFETY: the caller's promise.
-            let mut state = unsafe { set.state.resume() };
-            if in_child {
-                state.sleepers = 0;
-                state.ready = 0;
-                state.wake = None;
-                state.is_awake = false;
-                state.hot.clear();
-            }
-        });
-        // SAFETY: the caller's promise.
-        drop(unsafe { SETS.resume() });
-    }
 }
 
 impl SetState {
@@ -167,9 +180,9 @@ impl SetState {
 
     /// Makes sure that the set can be woken.
     pub fn prepare_wake(&mut self) -> Result<()> {
-        if self.wake_fd().is_none() {
-            let wake = EventFd::new()?;
-            epoll::add(self.fd(), wake.fd(), EpollFlags::IN, Cookie::Wake.encode())?;
+        if self.wake.as_ref().is_none_or(Wake::is_gone) {
+            let wake = Wake::new()?;
+            wake.with(|wake| epoll::add(self.fd(), wake, EpollFlags::IN, Cookie::Wake.encode()))?;
             self.wake = Some(wake);
             self.is_awake = false;
             self.set_awake(self.ready != 0);
@@ -187,8 +200,8 @@ impl SetState {
         self.is_awake = awake;
     }
 
-    pub fn wake_fd(&self) -> Fd {
-        self.wake.as_ref().map_or(Fd::NONE, EventFd::fd)
+    pub fn wake(&self) -> Option<Wake> {
+        self.wake.clone()
     }
 
     /// The kernel has reported the wake, which a signal handler can also set. It stays set for members that are ready.

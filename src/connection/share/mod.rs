@@ -12,7 +12,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ownership::{Mark, Place, SharedOwnership};
-pub use spill::{close_private_descriptors, crowds_program};
 
 use super::mailbox::Mailbox;
 use super::moved::Moved;
@@ -113,7 +112,7 @@ impl Connection {
         self.is_managed() && !self.descriptors.is_empty() && self.share.is_none()
     }
 
-    /// Counts the child that is about to be forked as a holder.
+    /// Gets ready for a fork. It can be called again.
     pub fn prepare_fork(&mut self, shares: &mut NewShares) {
         self.registrations.drop_parked();
         // This thread may still be listed from its last sleep, and its relatives would then get no lane.
@@ -131,6 +130,10 @@ impl Connection {
             self.update_registrations();
             self.offer_share();
         }
+    }
+
+    /// Counts the child that is about to be forked as a holder.
+    pub fn count_child(&self) {
         if let Some(share) = self.share.as_ref().filter(|_| self.is_connected() && !self.descriptors.is_empty()) {
             share.ownership.add_holder();
         }

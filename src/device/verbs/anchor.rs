@@ -12,15 +12,15 @@ use std::sync::Arc;
 use rdma_sys::ibv_context;
 
 use super::cm::{CmEvent, CmId, EventChannel, PortSpace};
-use super::library::{self, make_private};
+use super::library;
 use crate::sys::fd::{self, Fd};
-use crate::sys::lock::Lock;
-use crate::sys::private::PrivateFd;
+use crate::sys::lock::{Lock, Rank};
+use crate::sys::private::LooseFd;
 use crate::sys::thread::Section;
 
 enum Descriptors {
     /// The context has -1 in their place.
-    Hidden([PrivateFd; 2]),
+    Hidden([LooseFd; 2]),
     /// They were hidden, and the context has them back. The first had this inode.
     Returned(Option<u64>),
     /// They are the program's, or closed.
@@ -36,7 +36,7 @@ pub(crate) struct Anchor {
 }
 
 /// Nothing that may wait for the loader is done under this lock. A forked child keeps the list.
-pub(crate) static ANCHORS: Lock<Vec<Anchor>> = Lock::new(Vec::new());
+pub(crate) static ANCHORS: Lock<Vec<Anchor>> = Lock::new(Rank::Anchors, Vec::new());
 
 impl Anchor {
     fn alarm(&self) -> Option<Fd> {
@@ -50,14 +50,16 @@ impl Anchor {
     }
 
     fn hide(&mut self) {
-        match self.fields().map(make_private) {
-            [Ok(commands), Ok(events)] => self.descriptors = Descriptors::Hidden([commands, events]),
-            // With no number to spare, the program has more use for these two.
-            moved => {
-                std::iter::zip(moved, self.fields()).filter(|it| it.0.is_err()).for_each(|it| _ = fd::close(Fd(*it.1)))
-            }
+        let take = |field: &mut i32| {
+            let fd = Fd(std::mem::replace(field, -1));
+            let hidden = LooseFd::replaceable(fd);
+            let _ = fd::close(fd);
+            hidden
+        };
+        // With no number to spare, the program has more use for these two.
+        if let [Ok(commands), Ok(events)] = self.fields().map(take) {
+            self.descriptors = Descriptors::Hidden([commands, events]);
         }
-        self.fields().into_iter().for_each(|field| *field = -1);
     }
 
     fn close(&mut self) {
@@ -98,7 +100,7 @@ pub fn share_with_program() {
     let _section = Section::enter();
     for anchor in ANCHORS.lock().iter_mut() {
         if let Descriptors::Hidden(hidden) = &anchor.descriptors {
-            let numbers = hidden.each_ref().map(PrivateFd::disown);
+            let numbers = hidden.each_ref().map(|hidden| hidden.disown().0);
             std::iter::zip(anchor.fields(), numbers).for_each(|(field, number)| *field = number);
             anchor.descriptors = Descriptors::Returned(fd::inode(Fd(numbers[0])));
         }
@@ -108,6 +110,13 @@ pub fn share_with_program() {
 /// Call [`note_removals`] when one of these is readable.
 pub fn removal_alarms() -> Vec<Fd> {
     ANCHORS.lock().iter().filter_map(Anchor::alarm).collect()
+}
+
+/// Closes them. The next lane on a device opens a new one.
+pub fn drop_alarms() {
+    let _section = Section::enter();
+    let channels: Vec<_> = ANCHORS.lock().iter_mut().filter_map(|anchor| anchor.channel.take()).collect();
+    drop(channels);
 }
 
 /// Lets go of each device that is being removed. Returns whether there was one.

@@ -148,8 +148,9 @@ impl Drop for EventChannel {
     fn drop(&mut self) {
         // SAFETY: every identifier holds its channel, so none is left.
         unsafe {
-            if let Some(fd) = &self.fd {
-                (*self.channel).fd = fd.disown();
+            if self.fd.is_some() {
+                // The descriptor stays hidden until its owner closes it.
+                (*self.channel).fd = -1;
             }
             (functions().rdma_destroy_event_channel)(self.channel);
         }

@@ -14,7 +14,7 @@ use super::library::{LIBRARY, created, functions, lock_to_open, make_private, ma
 use super::maps;
 use crate::device::Fabric;
 use crate::sys::Result;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::private::PrivateFd;
 
 const MELLANOX: u32 = 0x02c9;
@@ -57,7 +57,7 @@ pub struct Port {
 }
 
 /// The open devices, by the address of their `ibv_device`. Taken only under `LIBRARY`.
-static CONTEXTS: Lock<Vec<(usize, Weak<Context>)>> = Lock::new(Vec::new());
+static CONTEXTS: Lock<Vec<(usize, Weak<Context>)>> = Lock::new(Rank::Contexts, Vec::new());
 /// How many of them would not survive a fork. It guards no other memory.
 static FEARING_FORK: AtomicU32 = AtomicU32::new(0);
 
@@ -170,9 +170,7 @@ impl Drop for Context {
             // SAFETY: the queue is live, and has no queue pair.
             unsafe { (functions().ibv_destroy_cq)(self.spacer) };
         }
-        for descriptor in &self.descriptors {
-            descriptor.disown();
-        }
+        let _numbers = PrivateFd::disown(&self.descriptors);
         // SAFETY: every object of the context holds the device, so none is left.
         unsafe { (functions().ibv_close_device)(self.context) };
         FEARING_FORK.fetch_sub(self.fears_fork.into(), Relaxed);

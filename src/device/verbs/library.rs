@@ -18,7 +18,7 @@ use rdma_sys::{
 };
 
 use crate::sys::fd::Fd;
-use crate::sys::lock::{Guard, Lock};
+use crate::sys::lock::{Guard, Lock, Rank};
 use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, fd, files};
@@ -26,7 +26,7 @@ use crate::sys::{Errno, Result, fd, files};
 pub(super) const SYSFS: &str = "/sys";
 
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
-pub(crate) static LIBRARY: Lock<()> = Lock::new(());
+pub(crate) static LIBRARY: Lock<()> = Lock::new(Rank::Library, ());
 
 /// The turn for calls that may open descriptors, as any does that may meet a new device.
 pub(super) fn turn_to_open() -> TransientNumbers {

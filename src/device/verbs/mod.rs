@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub(crate) use anchor::ANCHORS;
-pub use anchor::{note_removals, removal_alarms, share_with_program};
+pub use anchor::{drop_alarms, note_removals, removal_alarms, share_with_program};
 pub use cm::{CmEvent, CmId, EventChannel, Greeting, PathRecord, PortSpace};
 pub use context::{Context, Port, fears_fork};
 pub use lane_device::Verbs;

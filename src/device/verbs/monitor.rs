@@ -18,7 +18,7 @@ use super::maps::whole_mappings;
 use crate::device::Monitored;
 use crate::sys::clock::Instant;
 use crate::sys::eventfd::EventFd;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::memory;
 use crate::sys::own_thread::OwnThread;
 use crate::sys::poll::{Events, PollEntry};
@@ -98,7 +98,7 @@ enum Current {
 }
 
 /// Taken only under `LIBRARY`.
-static CURRENT: Lock<Current> = Lock::new(Current::None);
+static CURRENT: Lock<Current> = Lock::new(Rank::Monitor, Current::None);
 /// Whether `CURRENT` may have a monitor. It only saves work.
 static MAY_RUN: AtomicBool = AtomicBool::new(false);
 /// How many values of [`KeepReader`] exist. It grows only under `LIBRARY`.
@@ -201,7 +201,7 @@ impl Monitor {
         let (faults, page) = (open()?, memory::page_size());
         let changes =
             Changes { places: [const { Place::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
-        let shared = Arc::new(Shared { changes: Lock::new(changes), faults, stop: EventFd::new()? });
+        let shared = Arc::new(Shared { changes: Lock::new(Rank::Changes, changes), faults, stop: EventFd::new()? });
         let reader = shared.clone();
         Ok(Self { thread: OwnThread::spawn(c"sidelane-unmap", move || read_events(&reader))?, shared, page })
     }

@@ -315,8 +315,9 @@ impl Drop for QueuePair {
             if !self.cq.is_null() {
                 (verbs.ibv_destroy_cq)(self.cq);
             }
-            if let Some(bell) = &self.bell {
-                (*self.channel).fd = bell.disown();
+            if self.bell.is_some() {
+                // The descriptor stays hidden until its owner closes it.
+                (*self.channel).fd = -1;
             }
             if !self.channel.is_null() {
                 (verbs.ibv_destroy_comp_channel)(self.channel);

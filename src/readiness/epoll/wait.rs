@@ -14,10 +14,11 @@ use crate::next;
 use crate::readiness::spin::{Spinner, Step};
 use crate::readiness::{Patience, pace};
 use crate::sys::epoll::EpollEvent;
+use crate::sys::eventfd::sleep_on;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::thread::{self};
-use crate::sys::{Errno, Result, clock, epoll, poll};
+use crate::sys::{Errno, Result, clock, epoll, poll, race_point};
 
 /// One call gives at most this many of the kernel's events.
 const LARGEST_INBOX: usize = 16 << 10;
@@ -143,13 +144,15 @@ impl Wait<'_> {
         let lie_down = |state: &mut SetState| {
             (state.hot.is_empty() || set.is_nested()).then(|| {
                 state.sleepers += 1;
-                (state.wake_fd(), Sleeper(&set))
+                (state.wake(), Sleeper(&set))
             })
         };
-        let Some((sleep_event, sleeper)) = set.with_state(lie_down) else { return Ok(0) };
+        let Some((wake, sleeper)) = set.with_state(lie_down) else { return Ok(0) };
         let limit = patience.allowance();
-        let count = patience
-            .guard(sleep_event, || cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))?;
+        let count = sleep_on(wake, |_| {
+            patience.guard(|| cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))
+        })?;
+        race_point();
         drop(sleeper);
         let from_kernel = self.translate(count);
         pace::note(from_kernel, 0);

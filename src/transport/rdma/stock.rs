@@ -10,7 +10,7 @@ use crate::link::Link;
 use crate::sys::clock::Instant;
 use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Rank};
 
 /// How long a spare is kept. It holds pinned memory and a descriptor.
 const SHELF_LIFE: Duration = Duration::from_secs(2);
@@ -23,13 +23,18 @@ struct Spare {
 }
 
 /// It belongs to the thread that makes lanes, and goes with it. Nothing is destroyed under its locks.
-#[derive(Default)]
 pub struct Stock {
     devices: Lock<Vec<Arc<Context>>>,
     /// The oldest is first.
     spares: Lock<Vec<Spare>>,
     /// Set when [`Stock::tend`] has something new to time.
     wake: Option<Arc<EventFd>>,
+}
+
+impl Default for Stock {
+    fn default() -> Self {
+        Self { devices: Lock::new(Rank::Devices, Vec::new()), spares: Lock::new(Rank::Spares, Vec::new()), wake: None }
+    }
 }
 
 impl Stock {
