@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "starts threads without the program's malloc")]
 
 use std::ffi::{CStr, c_void};
+use std::mem::MaybeUninit;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicU32;
@@ -11,8 +12,9 @@ use std::time::Duration;
 
 use super::clock::Instant;
 use super::shortage::Shortage;
-use super::thread::{Section, without_cancellation};
+use super::thread::{Section, Thread, without_cancellation};
 use super::{Errno, Result, memory, signal, transient};
+use crate::next;
 
 /// More than these threads touch of their stacks.
 const STACK_IN_USE: usize = 128 << 10;
@@ -35,12 +37,17 @@ impl OwnThread {
             work();
             null_mut()
         }
+        // pthread_create calls the program's allocator, which the signal may have interrupted.
+        if Shortage::Threads.note_if(Thread::current().is_in_handler()) {
+            return Err(Errno::AGAIN);
+        }
         transient::set_turn_taking(true);
         let (start, mut thread) = (Box::into_raw(Box::new((name, work))), 0);
         // The thread inherits the mask. glibc needs two signals, to cancel and to change every thread's credentials.
         let mask = signal::change_mask(libc::SIG_BLOCK, !(signal::bit(32) | signal::bit(33)));
         // SAFETY: `thread` is writable, and `main` takes the box over.
-        let error = unsafe { libc::pthread_create(&mut thread, null(), main::<F>, start.cast()) };
+        let error =
+            with_small_stack(|stack| unsafe { libc::pthread_create(&mut thread, stack, main::<F>, start.cast()) });
         signal::change_mask(libc::SIG_SETMASK, mask);
         if Shortage::Threads.note_if(error != 0) {
             // SAFETY: there is no thread to take it.
@@ -63,6 +70,24 @@ impl OwnThread {
         while was_alone && program_threads() > Some(1) && !patience.remaining().is_zero() {
             rustix::thread::sched_yield();
         }
+    }
+}
+
+/// The default stack has megabytes, which count against a program that locks or limits its memory.
+fn with_small_stack<T>(create: impl FnOnce(&libc::pthread_attr_t) -> T) -> T {
+    let mut attributes = MaybeUninit::uninit();
+    // SAFETY: the attributes are initialised before any other use, and the type is that of glibc's function.
+    unsafe {
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        let attributes = attributes.assume_init_mut();
+        // glibc takes the process's thread-local storage out of each stack.
+        let least = next!(__pthread_get_minstack(&libc::pthread_attr_t) -> isize)(attributes);
+        if least > 0 {
+            libc::pthread_attr_setstacksize(attributes, least as usize + 4 * STACK_IN_USE);
+        }
+        let created = create(attributes);
+        libc::pthread_attr_destroy(attributes);
+        created
     }
 }
 
