@@ -62,6 +62,26 @@ pub unsafe extern "C" fn clone(
     })
 }
 
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn __clone(
+    start: Option<cloning::Start>,
+    stack: Place,
+    flags: i32,
+    argument: Place,
+    parent_id: Place,
+    storage: Place,
+    child_id: Place,
+) -> i32 {
+    clone(start, stack, flags, argument, parent_id, storage, child_id)
+}
+
+extern "C" fn before_atfork(prepare: Place, in_parent: Place, in_child: Place) -> *mut c_void {
+    process::before_fork_handlers([prepare, in_parent, in_child]);
+    symbol!(__register_atfork)
+}
+
+detour!(__register_atfork => before_atfork);
+
 macro_rules! registrars {
     ($($name:ident by $first:ident),*) => {$(
         extern "C" fn $first() -> *mut c_void {

@@ -12,7 +12,7 @@ pub mod vfork;
 
 use std::ffi::c_void;
 
-pub use start::{INSTANCE, init, register_exit_handlers};
+pub use start::{INSTANCE, before_fork_handlers, init, register_exit_handlers};
 
 use crate::device::verbs;
 use crate::observe::report_file;

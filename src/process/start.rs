@@ -20,6 +20,38 @@ pub fn init() {
     }
 }
 
+/// It only saves work.
+static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
+
+/// The program is about to register these fork handlers, which may use sockets. Ours must come first, so that they hold
+/// the library's locks only inside the others. An allocator's are the exception.
+pub fn before_fork_handlers(handlers: [*mut c_void; 3]) {
+    let is_allocators = |handler: *mut c_void| home_of(handler) == home_of(libc::malloc as *const c_void);
+    if !HAS_FORK_HANDLERS.load(Relaxed) && !handlers.into_iter().any(is_allocators) {
+        register_fork_handlers();
+    }
+}
+
+/// Where the object with this address starts. A sanitizer that is still starting cannot take a call of dl_iterate_phdr.
+fn home_of(address: *const c_void) -> Option<*mut c_void> {
+    let mut found = std::mem::MaybeUninit::uninit();
+    // SAFETY: dladdr fills the structure in if it succeeds.
+    unsafe { (libc::dladdr(address, found.as_mut_ptr()) != 0).then(|| found.assume_init().dli_fbase) }
+}
+
+/// It needs nothing of libc's start-up.
+fn register_fork_handlers() {
+    if !HAS_FORK_HANDLERS.swap(true, Relaxed) {
+        // An allocator or a sanitizer starts at its first use, and registers its fork handlers then. Ours must come
+        // later, and so run earlier: they wait for threads that may be inside malloc.
+        // SAFETY: the block is freed once, and the handlers live as long as the process.
+        unsafe {
+            libc::free(std::hint::black_box(libc::malloc(1)));
+            libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child));
+        }
+    }
+}
+
 /// Only its address matters, which the shim exports as `sidelane_instance`.
 pub static INSTANCE: AtomicBool = AtomicBool::new(false);
 
@@ -62,16 +94,12 @@ pub fn register_exit_handlers() {
 
 #[cold]
 fn register() {
-    // An allocator or a sanitizer starts at its first use, and registers its fork handlers then. Ours must come later,
-    // and so run earlier: they wait for threads that may be inside malloc.
-    // SAFETY: the block is freed once.
-    unsafe { libc::free(std::hint::black_box(libc::malloc(1))) };
+    // This also starts a sanitizer, which must come before any use of thread-local storage.
+    register_fork_handlers();
     setup::remember_launch();
     crate::sys::action::look_up();
     if is_second_copy() {
         return setup::note_confinement();
     }
-    // SAFETY: the handlers live as long as the process, since the library is never unloaded.
-    unsafe { libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child)) };
     register_exit_handlers();
 }
