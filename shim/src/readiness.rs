@@ -122,7 +122,7 @@ hooks! {
 
     fn epoll_create(size: i32) -> i32 => |real| socket::epoll_create(real);
     fn epoll_create1(flags: i32) -> i32 => |real| socket::epoll_create(real);
-    fn epoll_ctl(epoll: Fd, operation: i32, fd: Fd, event: *mut EpollEvent) -> i32, if concerns(fd) => |real| {
+    fn epoll_ctl(epoll: Fd, operation: i32, fd: Fd, event: *mut EpollEvent) -> i32, if concerns(epoll) || concerns(fd) => |real| {
         let wanted = (operation != libc::EPOLL_CTL_DEL && !event.is_null()).then(|| fault::read(event)).transpose()?;
         socket::epoll_control(epoll, operation, fd, wanted, real)
     };

@@ -48,6 +48,14 @@ impl Topic {
     }
 }
 
+/// What another process has to say.
+pub enum Mail {
+    /// It wants this connection.
+    Request(Handle),
+    /// It uses one of this process's epoll sets.
+    SharedSet,
+}
+
 /// The thread's own descriptors.
 pub struct Poller {
     epoll: PrivateFd,
@@ -91,11 +99,14 @@ impl Poller {
         self.wake.clear();
     }
 
-    /// The connection that another process has asked for. Anyone can write here, so the request may not be real.
-    pub fn take_mail(&self) -> Option<Handle> {
+    /// Anyone can write here, so the news may not be real.
+    pub fn take_mail(&self) -> Option<Mail> {
         let mut index = [0; 4];
         net::receive(self.mailbox.get(), &mut index).ok().filter(|&len| len == index.len())?;
-        Handle::at(u32::from_ne_bytes(index))
+        match u32::from_ne_bytes(index) {
+            Mailbox::SHARED_SET => Some(Mail::SharedSet),
+            index => Handle::at(index).map(Mail::Request),
+        }
     }
 
     /// The listener's events have the index 0. They come by edge, or a command for which there is no descriptor would

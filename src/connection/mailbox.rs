@@ -12,6 +12,8 @@ pub(super) struct Mailbox(pub u64);
 
 impl Mailbox {
     const ID_BITS: u32 = 22;
+    /// In place of a connection's index.
+    pub const SHARED_SET: u32 = u32::MAX;
 
     pub fn own() -> Self {
         Self::of_relative(setup::pid())
@@ -28,6 +30,11 @@ impl Mailbox {
 
     pub fn name(self) -> String {
         format!("sidelane/process/{:016x}", self.0)
+    }
+
+    /// Tells the process that another uses one of its epoll sets.
+    pub fn tell_of_shared_set(self) {
+        self.ask_for(Self::SHARED_SET);
     }
 
     /// Asks the process to let go of the connection that it has under `index`.

@@ -111,12 +111,15 @@ impl Connection {
         } else if let Some(signature) = self.tcp.signature() {
             self.note_kernel_only(signature);
             Err(Reason::ProtectedPath)
+        } else if let Some((reason, detail)) = self.obstacle_in_sets() {
+            self.note_kernel_only(detail);
+            Err(reason)
         } else if AGENDA.lock().is_refusing_lanes() && !self.stream.lacks_required_lane() {
             Err(Reason::Quiesced)
         } else if self.is_awaited_elsewhere() {
             Err(Reason::Forked)
         } else {
-            self.prepare_registrations_for_lane().or(Err(Reason::NoResources))?;
+            self.prepare_registrations_for_lane()?;
             self.become_owner()
         }
     }

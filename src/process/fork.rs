@@ -72,6 +72,7 @@ fn hold_all() {
         let mut shares = NewShares::new(count);
         EveryConnection::visit(|connection| connection.prepare_fork(&mut shares));
         drop(shares);
+        SETS.lock().prepare_fork();
         locks(|rank| rank > Rank::Connection).for_each(|locks| locks.hold());
     }
 }

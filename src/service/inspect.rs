@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use crate::connection::agenda::{AGENDA, Poller, Topic};
+use crate::connection::epoll::Set;
 use crate::connection::{self, Connection, Handle};
 use crate::lane::budget;
 use crate::observe::tap::{self, Ring};
@@ -190,5 +191,6 @@ pub(super) fn heed_drain_mark() {
     if setup::reread_drain_mark() {
         log::warn!("{}", if setup::is_drained() { "drained: all connections go by TCP" } else { "resumed" });
         connection::update_all(Connection::heed_drain);
+        Set::drop_unused_wakes();
     }
 }

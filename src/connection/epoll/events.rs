@@ -23,7 +23,7 @@ impl Connection {
     /// What the registration at `place` has to report now.
     #[inline]
     fn pending(&mut self, place: usize) -> Option<Report> {
-        let registration = &self.registrations.0[place];
+        let registration = &self.registrations.list[place];
         let counts_edges = registration.is_edge_triggered() || registration.is_exposed();
         let events = if registration.is_armed() { self.poll(registration.wanted()) } else { Events::empty() };
         if events.is_empty() {
@@ -32,11 +32,11 @@ impl Connection {
         let edges = if counts_edges { self.stream.edges(&mut self.tcp) } else { Edges::default() };
         // A call that is in the kernel by itself has yet to say whether it was refused.
         Some(Report { events, edges })
-            .filter(|&report| self.descriptors.has_direct_calls() || self.registrations.0[place].is_news(report))
+            .filter(|&report| self.descriptors.has_direct_calls() || self.registrations.list[place].is_news(report))
     }
 
     fn arm_for(&mut self, place: usize) {
-        let registration = &self.registrations.0[place];
+        let registration = &self.registrations.list[place];
         let wanted = registration.wanted();
         // Room that is there already is no news, and a send that finds none makes the member hot again.
         let has_room =
@@ -49,7 +49,7 @@ impl Connection {
     pub fn take_event(&mut self, set: &Set, fd: Fd, wait: u64, look: Look) -> Option<EpollEvent> {
         self.catch_up_registrations();
         let place = self.registrations.place(set, fd)?;
-        let registration = &mut self.registrations.0[place];
+        let registration = &mut self.registrations.list[place];
         if registration.was_passed_on_in(wait) {
             return None;
         } else if !registration.is_judged_by_stream() || set.is_nested() {
@@ -59,7 +59,7 @@ impl Connection {
         if arms {
             self.arm_for(place);
         }
-        let (report, registration) = (self.pending(place), &mut self.registrations.0[place]);
+        let (report, registration) = (self.pending(place), &mut self.registrations.list[place]);
         let event = report.map(|report| registration.fire(report));
         if !registration.is_armed() || (arms && (event.is_none() || registration.is_edge_triggered())) {
             registration.cool();
@@ -71,11 +71,11 @@ impl Connection {
     /// have asked the kernel before that.
     #[cold]
     fn take_event_otherwise(&mut self, place: usize) -> Option<EpollEvent> {
-        let registration = &self.registrations.0[place];
+        let registration = &self.registrations.list[place];
         // The kernel's copy of an event that was given here would leave a nested set readable.
         let is_left_to_kernel = !registration.is_judged_by_stream() && registration.set().is_nested();
         let report = if is_left_to_kernel { None } else { self.pending(place) };
-        let registration = &mut self.registrations.0[place];
+        let registration = &mut self.registrations.list[place];
         let event = report.map(|report| registration.fire(report));
         if registration.is_judged_by_stream() {
             self.show_readiness(place);
@@ -86,11 +86,20 @@ impl Connection {
         event
     }
 
+    /// The kernel has reported an event with the data that the program has given `fd`. Gives what is left of it.
+    pub fn take_labelled_event(&mut self, set: &Set, fd: Fd, wait: u64, event: EpollEvent) -> Option<EpollEvent> {
+        let registration = self.registrations.place(set, fd).map(|place| &self.registrations.list[place]);
+        match registration.is_some_and(|registration| registration.may_have_sent_data_to(wait)) {
+            true => self.take_kernel_event(set, fd, wait, Events::from_epoll(event.flags)),
+            false => Some(event),
+        }
+    }
+
     /// The kernel has reported `events` to the wait of this number. Gives the event for the program, if there is one.
     pub fn take_kernel_event(&mut self, set: &Set, fd: Fd, wait: u64, events: Events) -> Option<EpollEvent> {
         self.catch_up_registrations();
         let place = self.registrations.place(set, fd)?;
-        let report = match self.registrations.0[place].weigh_kernel_event(wait) {
+        let report = match self.registrations.list[place].weigh_kernel_event(wait) {
             Trust::Hint => {
                 self.heat_registrations();
                 return None;
@@ -99,15 +108,15 @@ impl Connection {
             Trust::Doubted => self.pending(place),
             Trust::Whole => {
                 // Only a stream that may yet become the judge needs to know what this event has covered.
-                let counts_edges = self.registrations.0[place].is_edge_triggered() && self.is_managed();
+                let counts_edges = self.registrations.list[place].is_edge_triggered() && self.is_managed();
                 let edges = if counts_edges { self.stream.edges(&mut self.tcp) } else { Edges::default() };
                 Some(Report { events, edges })
             }
         };
-        let event = self.registrations.0[place].pass_on(wait, report);
-        // Given back at another time, its cookie could already be on its way to a wait that would not know it.
-        if self.is_left_to_kernel() && self.registrations.0[place].can_change_silently() {
-            self.registrations.0.remove(place).give_back();
+        let event = self.registrations.list[place].pass_on(wait, report);
+        // Forgotten at another time, its cookie could still be on its way to a wait that would not know it.
+        if self.is_left_to_kernel() && self.registrations.list[place].can_change_silently() {
+            self.registrations.list.remove(place).give_back();
         }
         if event.is_none() {
             self.news.force();
@@ -118,7 +127,7 @@ impl Connection {
     /// The kernel has reported an entry of [`super::Cookie::Detached`].
     pub fn take_detached_hint(&mut self) {
         if !self.needs_stream() {
-            self.registrations.0.iter_mut().filter(|it| it.is_detached()).for_each(|it| it.forget_report());
+            self.registrations.list.iter_mut().filter(|it| it.is_detached()).for_each(|it| it.forget_report());
         }
         self.heat_registrations();
     }
@@ -126,7 +135,7 @@ impl Connection {
     /// Has every registration looked at again.
     pub(in crate::connection) fn heat_registrations(&mut self) {
         self.registrations.heat();
-        if self.registrations.0.iter().any(|registration| registration.is_exposed()) {
+        if self.registrations.list.iter().any(|registration| registration.is_exposed()) {
             self.news.force();
         }
     }
@@ -134,15 +143,15 @@ impl Connection {
     pub(super) fn show_readiness(&mut self, place: usize) {
         self.arm_for(place);
         let report = self.pending(place);
-        self.registrations.0[place].show(report);
+        self.registrations.list[place].show(report);
     }
 
     /// Makes a nested set's readiness true, as far as this member has a part in it.
     pub fn expose(&mut self, set: &Set, fd: Fd) {
         self.catch_up_registrations();
         match self.registrations.place(set, fd) {
-            Some(place) if self.registrations.0[place].is_judged_by_stream() => self.show_readiness(place),
-            Some(place) => self.registrations.0[place].cool(),
+            Some(place) if self.registrations.list[place].is_judged_by_stream() => self.show_readiness(place),
+            Some(place) => self.registrations.list[place].cool(),
             None => {}
         }
     }
@@ -150,7 +159,7 @@ impl Connection {
     /// Whether leaving a registration to the kernel now would make a nested set ready with nothing to give. Until that
     /// changes the background thread watches the socket for it, if there is one that can.
     pub(super) fn would_show_change(&mut self, place: usize) -> bool {
-        let registration = &self.registrations.0[place];
+        let registration = &self.registrations.list[place];
         let can_watch = !self.descriptors.has_escaped() && self.share.is_none() && !self.subscription.has_failed();
         can_watch
             && registration.is_exposed()

@@ -1,45 +1,53 @@
 //! A connection's registrations in the program's epoll sets.
 //!
-//! The kernel's set holds the TCP socket all along, under a cookie in place of the program's data. While the stream is
-//! plain, the kernel's events are passed on. Otherwise they are only hints, as is the lane's bell, which joins the set
-//! too; the stream then says what is ready. Once the kernel alone serves the socket, it gets the program's data back at
-//! the next event, unless it is edge-triggered or one-shot.
+//! The kernel's set holds the TCP socket all along. While the stream is plain, it has the program's own flags and data,
+//! and the library only notes the events that pass. Otherwise it has a cookie, and its events are only hints, as is the
+//! lane's bell, which joins the set too; the stream then says what is ready.
 //!
 //! A set that is itself waited on is *nested*, and a hint would make it look ready from outside. So there the background
 //! thread takes the hints, and the set's wake is readable exactly while a member has an event to give.
 
 mod cookie;
 mod events;
+mod labels;
 mod registration;
 mod report;
 mod set;
+mod sharing;
 
 use std::sync::Arc;
 
 pub use cookie::Cookie;
 pub use events::Look;
+pub use labels::Label;
 use registration::{Change, Registration};
 pub(crate) use set::{EverySet, SETS};
 pub use set::{Member, Set, SetState};
 
 use super::Connection;
+use crate::setup;
 use crate::stream::Needs;
 use crate::sys::epoll::EpollEvent;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
+use crate::wire::Reason;
 
 #[derive(Default)]
-pub(super) struct Registrations(Vec<Registration>);
+pub(super) struct Registrations {
+    list: Vec<Registration>,
+    /// Whether one has outlived its descriptor with the program's data, and so can never get a cookie.
+    has_lost_one: bool,
+}
 
 /// The program's calls.
 impl Connection {
     pub fn is_in_any_set(&self) -> bool {
-        !self.registrations.0.is_empty()
+        !self.registrations.list.is_empty()
     }
 
-    /// Whether the library serves the registration of `fd` in `set`. One can keep its cookie after the kernel has taken
-    /// the socket over.
+    /// Whether the library serves the registration of `fd` in `set`. It may still have to check an event after the kernel
+    /// has taken the socket over.
     pub fn serves_in(&self, set: &Set, fd: Fd) -> bool {
         !self.is_left_to_kernel() || self.registrations.place(set, fd).is_some()
     }
@@ -63,13 +71,13 @@ impl Connection {
     pub fn add_to_set(&mut self, set: Arc<Set>, fd: Fd, wanted: EpollEvent) -> Result<()> {
         self.prepare_registration(&set);
         let stream = self.is_managed().then_some(&self.stream);
-        match self.registrations.0.iter_mut().find(|registration| registration.is(&set, fd)) {
+        match self.registrations.list.iter_mut().find(|registration| registration.is(&set, fd)) {
             Some(parked) if parked.is_parked() => parked.modify(stream, wanted),
             Some(_) => return Err(Errno(libc::EEXIST)),
             None => {
                 let registration = Registration::add(self.handle, stream, set, fd, wanted)?;
                 self.registrations.forget_closed_sets();
-                self.registrations.0.push(registration);
+                self.registrations.list.push(registration);
             }
         }
         Ok(())
@@ -81,29 +89,36 @@ impl Connection {
         let stream = self.is_managed().then_some(&self.stream);
         let place = self.registrations.place(set, fd).ok_or(Errno(libc::ENOENT))?;
         let registration =
-            Some(&mut self.registrations.0[place]).filter(|it| !it.is_exclusive()).ok_or(Errno::INVAL)?;
+            Some(&mut self.registrations.list[place]).filter(|it| !it.is_exclusive()).ok_or(Errno::INVAL)?;
         registration.modify(stream, wanted);
         Ok(())
     }
 
     /// EPOLL_CTL_DEL. `None` leaves the kernel an entry for the program's own call to delete.
     pub fn remove_from_set(&mut self, set: &Set, fd: Fd) -> Option<Result<()>> {
-        let place = self.registrations.0.iter().position(|registration| registration.is(set, fd))?;
-        if self.registrations.0[place].is_parked() {
+        let place = self.registrations.list.iter().position(|registration| registration.is(set, fd))?;
+        if self.registrations.list[place].is_parked() {
             return Some(Err(Errno(libc::ENOENT)));
-        } else if self.stream.is_live() && self.registrations.0[place].park() {
+        } else if self.stream.is_live() && self.registrations.list[place].park() {
             return Some(Ok(()));
         }
-        self.registrations.0.remove(place).leave_mute_entry();
+        self.registrations.list.remove(place).leave_mute_entry();
         if set.is_nested() {
             self.news.force();
         }
         None
     }
 
+    /// Goes to TCP for good if it is in a set that another process uses too.
+    pub fn leave_shared_sets(&mut self) {
+        if self.registrations.list.iter().any(|registration| registration.set().lock().is_contested()) {
+            self.hand_back(Reason::Shared);
+        }
+    }
+
     /// `set` has just become nested.
     pub fn note_nesting(&mut self, set: &Set) {
-        if self.registrations.0.iter().any(|registration| std::ptr::eq(registration.set(), set)) {
+        if self.registrations.list.iter().any(|registration| std::ptr::eq(registration.set(), set)) {
             self.news.force();
         }
     }
@@ -113,7 +128,7 @@ impl Connection {
     pub fn leave_sets(&mut self, is_escaping: impl Fn(&Set) -> bool) {
         if self.is_left_to_kernel() {
             let is_meant = |it: &mut Registration| it.is_own() && !it.is_detached() && is_escaping(it.set());
-            self.registrations.0.extract_if(.., is_meant).for_each(|registration| registration.give_back());
+            self.registrations.list.extract_if(.., is_meant).for_each(|registration| registration.give_back());
         }
     }
 }
@@ -148,9 +163,9 @@ impl Connection {
             self.registrations.drop_parked();
         }
         let needs_stream = needs_stream && self.is_managed();
-        for place in 0..self.registrations.0.len() {
+        for place in 0..self.registrations.list.len() {
             let stays = !needs_stream && self.would_show_change(place);
-            let registration = &mut self.registrations.0[place];
+            let registration = &mut self.registrations.list[place];
             registration.set_judge(needs_stream || stays);
             if stays {
                 registration.cool();
@@ -160,20 +175,39 @@ impl Connection {
                 self.show_readiness(place);
             }
             let stream = self.is_managed().then_some(&self.stream);
-            if self.registrations.0[place].update_kernel(stream) == Change::SwallowedEdge {
+            if self.registrations.list[place].update_kernel(stream) == Change::SwallowedEdge {
                 self.show_readiness(place);
             }
         }
-        let exposed = self.registrations.0.iter().filter(|registration| registration.is_exposed());
+        if !needs_stream && (self.is_left_to_kernel() || setup::is_drained()) {
+            self.registrations.list.iter().for_each(|registration| registration.set().lock().drop_wake_if_unused());
+        }
+        let exposed = self.registrations.list.iter().filter(|registration| registration.is_exposed());
         let wanted: Events = exposed.map(|registration| registration.wanted() | Events::HUP).collect();
         Needs { tcp: wanted & (self.stream.delegated() | Events::HUP), bell: !wanted.is_empty(), ..Needs::default() }
     }
 
+    /// Why its registrations could not serve a lane, if they could not.
+    pub(super) fn obstacle_in_sets(&self) -> Option<(Reason, &'static str)> {
+        let Registrations { list, has_lost_one } = &self.registrations;
+        if *has_lost_one {
+            Some((Reason::SocketOption, "an epoll entry whose descriptor is closed"))
+        } else if list.iter().any(Registration::may_be_spent_unseen) {
+            Some((Reason::SocketOption, "EPOLLONESHOT with the same data as another entry"))
+        } else {
+            let is_contested = |registration: &Registration| registration.set().lock().is_contested();
+            list.iter().any(is_contested).then_some((Reason::Shared, "an epoll set that another process uses"))
+        }
+    }
+
     /// Makes the registrations ready for a lane, before the peer can answer it by a record on TCP.
-    pub(super) fn prepare_registrations_for_lane(&mut self) -> Result<()> {
+    pub(super) fn prepare_registrations_for_lane(&mut self) -> Result<(), Reason> {
         self.registrations.forget_closed_sets();
-        self.registrations.0.iter().try_for_each(|registration| registration.set().lock().prepare_wake())?;
-        if self.registrations.0.iter().any(|registration| registration.set().is_nested()) {
+        for mut set in self.registrations.list.iter().map(|registration| registration.set().lock()) {
+            set.enter().then_some(()).ok_or(Reason::Shared)?;
+            set.prepare_wake().or(Err(Reason::NoResources))?;
+        }
+        if self.registrations.list.iter().any(|registration| registration.set().is_nested()) {
             self.follow_stream(true);
         }
         Ok(())
@@ -183,40 +217,42 @@ impl Connection {
 impl Registrations {
     #[inline]
     fn place(&self, set: &Set, fd: Fd) -> Option<usize> {
-        self.0.iter().position(|registration| registration.is(set, fd) && !registration.is_parked())
+        self.list.iter().position(|registration| registration.is(set, fd) && !registration.is_parked())
     }
 
     /// Whether another program would inherit one of the sets.
     pub fn survive_exec(&self) -> bool {
-        self.0.iter().any(|registration| registration.set().survives_exec())
+        self.list.iter().any(|registration| registration.set().survives_exec())
     }
 
     fn forget_closed_sets(&mut self) {
-        self.0.retain(|registration| !registration.set().lock().is_closed());
+        self.list.retain(|registration| !registration.set().lock().is_closed());
     }
 
     /// Makes the kernel's sets forget what the program has deleted.
     pub fn drop_parked(&mut self) {
-        self.0.extract_if(.., |it| it.is_parked()).for_each(|registration| registration.remove_from_kernel());
+        self.list.extract_if(.., |it| it.is_parked()).for_each(|registration| registration.remove_from_kernel());
     }
 
     pub fn heat(&mut self) {
-        self.0.iter_mut().for_each(Registration::heat);
+        self.list.iter_mut().for_each(Registration::heat);
     }
 
     /// The socket has begun to connect, so what was reported of it before says nothing.
     pub fn forget_reports(&mut self) {
-        self.0.iter_mut().for_each(Registration::forget_report);
+        self.list.iter_mut().for_each(Registration::forget_report);
     }
 
     /// `fd` is about to be closed. The kernel keeps a registration for as long as anything holds the socket.
     pub fn close_descriptor(&mut self, fd: Fd, fate: Fate) {
         self.drop_parked();
         if fate == Fate::StaysWithProgram {
-            self.0.iter_mut().filter(|it| it.fd() == fd && it.is_own()).for_each(Registration::detach);
+            for registration in self.list.iter_mut().filter(|it| it.fd() == fd && it.is_own()) {
+                if registration.is_judged_by_stream() { registration.detach() } else { self.has_lost_one = true }
+            }
         }
         let is_gone = |registration: &mut Registration| registration.fd() == fd || fate != Fate::StaysWithProgram;
-        for registration in self.0.extract_if(.., is_gone).filter(Registration::is_own) {
+        for registration in self.list.extract_if(.., is_gone).filter(Registration::is_own) {
             match fate {
                 Fate::StaysWithRelative if registration.can_change_silently() => registration.give_back(),
                 Fate::Closes | Fate::StaysWithProgram | Fate::StaysWithRelative => {}
@@ -227,14 +263,14 @@ impl Registrations {
 
     /// Registers again after `replace` has put another socket behind the descriptors.
     pub fn across_replacement(&mut self, replace: impl FnOnce()) {
-        self.0.iter().for_each(Registration::remove_from_kernel);
+        self.list.iter().for_each(Registration::remove_from_kernel);
         replace();
-        self.0.iter_mut().for_each(Registration::add_again);
+        self.list.iter_mut().for_each(Registration::add_again);
     }
 
     /// Another process has had the socket, and may have changed a set that it shares with this one.
     pub fn forget_kernel_state(&mut self) {
-        for registration in &mut self.0 {
+        for registration in &mut self.list {
             registration.set_judge(true);
             registration.take_over();
         }
@@ -242,7 +278,7 @@ impl Registrations {
 
     /// A child that waits on an inherited set takes over its members. Until then it leaves the set alone.
     pub fn reset_in_child(&mut self, needs_stream: bool) {
-        self.0.iter_mut().for_each(|registration| registration.reset_in_child(needs_stream));
+        self.list.iter_mut().for_each(|registration| registration.reset_in_child(needs_stream));
     }
 }
 

@@ -10,6 +10,8 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use super::Cookie;
+use super::labels::Labels;
+use super::sharing::User;
 use crate::connection::{Handle, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::eventfd::Wake;
@@ -48,6 +50,11 @@ pub struct SetState {
     pub children: Vec<Weak<Set>>,
     /// Whether the kernel's events filled the last wait's array, so that the hot members have the next turn.
     pub lanes_first: bool,
+    pub labels: Labels,
+    /// The members for which a stream is the judge. Only those need the wake.
+    pub(super) served: u32,
+    /// Set from the first fork on.
+    user: Option<User>,
     wake: Option<Wake>,
     is_awake: bool,
 }
@@ -66,6 +73,13 @@ impl Sets {
         distinct.sort_by_key(|set| Arc::as_ptr(set));
         distinct.dedup_by_key(|set| Arc::as_ptr(set));
         distinct.into_iter().map(|set| &**set)
+    }
+
+    /// A fork is about to share the sets.
+    pub(crate) fn prepare_fork(&self) {
+        for mut state in self.by_descriptor.values().map(|set| set.lock()).filter(|state| state.user.is_none()) {
+            state.user = User::new();
+        }
     }
 
     /// A forked child has none of the threads that were waiting, and no wake.
@@ -132,6 +146,12 @@ impl Set {
         SETS.lock().by_descriptor.get(&fd).cloned()
     }
 
+    /// The process is to have no lanes for now.
+    pub fn drop_unused_wakes() {
+        let _section = Section::enter();
+        SETS.lock().each().for_each(|set| set.lock().drop_wake_if_unused());
+    }
+
     pub fn with_state<T>(&self, work: impl FnOnce(&mut SetState) -> T) -> T {
         let _section = Section::enter();
         work(&mut self.lock())
@@ -176,6 +196,24 @@ impl SetState {
 
     pub(super) fn is_readable(&self) -> bool {
         !poll::now(self.fd(), Events::IN).is_empty()
+    }
+
+    /// This process is about to wait on the set, or to put a lane in it. Returns whether no other uses it.
+    #[inline]
+    pub fn enter(&self) -> bool {
+        self.user.as_ref().inspect(|user| user.enter()).is_none_or(|user| !user.is_contested())
+    }
+
+    pub(super) fn is_contested(&self) -> bool {
+        self.user.as_ref().is_some_and(User::is_contested)
+    }
+
+    /// Leaves the kernel's set with the program's entries alone.
+    pub(super) fn drop_wake_if_unused(&mut self) {
+        // A thread that sleeps on it keeps it open.
+        if let Some(wake) = self.wake.take_if(|_| self.served == 0) {
+            wake.with(|wake| epoll::remove(self.fd(), wake));
+        }
     }
 
     /// Makes sure that the set can be woken.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
-use crate::connection::epoll::{Set, SetState};
+use crate::connection::epoll::{Label, Set, SetState};
 use crate::connection::table::Entry;
-use crate::connection::{Connection, table};
+use crate::connection::{Connection, Locked, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
@@ -21,7 +21,8 @@ const WITH_EXCLUSIVE: EpollFlags = EpollFlags::EXCLUSIVE
     .union(EpollFlags::WAKEUP)
     .union(EpollFlags::ET);
 
-/// Gives `None` for an instance that the library does not follow, and so cannot serve a lane in.
+/// Gives `None` for an instance that cannot serve a lane: one that the library does not follow, or that another process
+/// uses too.
 pub fn control(
     epoll: Fd,
     operation: i32,
@@ -29,21 +30,32 @@ pub fn control(
     wanted: Option<EpollEvent>,
     real: &mut impl FnMut() -> Result<usize>,
 ) -> Option<Result<usize>> {
-    let set = Set::find(epoll)?;
-    if let Some(Entry::Epoll) = table::entry(fd) {
-        return Some(real().inspect(|_| nest(&set, operation, fd)));
+    let set = table::entry(epoll).and_then(|_| Set::find(epoll))?;
+    let has_lane = |locked: Locked| locked.is_managed() && !locked.stream().is_off_lane();
+    if operation == EPOLL_CTL_ADD && table::lock(fd).is_some_and(has_lane) && !set.with_state(|state| state.enter()) {
+        return None;
     }
+    let handle = table::handle(fd);
     let outcome = table::lock(fd).and_then(|locked| match wanted {
         // Taking a socket out of a set is no use of it, and must not take it from another process.
         _ if operation == EPOLL_CTL_DEL => {
             Some(locked.update(|connection| connection.remove_from_set(&set, fd).unwrap_or_else(|| real().map(drop))))
         }
         Some(wanted) => locked.claim(|connection| {
-            connection.serves_in(&set, fd).then(|| register(connection, set, operation, fd, wanted))
+            connection.serves_in(&set, fd).then(|| register(connection, set.clone(), operation, fd, wanted))
         })?,
         None => None,
     });
-    Some(outcome.map_or_else(real, |outcome| outcome.map(|()| 0)))
+    // A registration has labelled itself.
+    let needs_label = outcome.is_none() || operation == EPOLL_CTL_DEL;
+    let outcome = outcome.map_or_else(real, |outcome| outcome.map(|()| 0));
+    if outcome.is_ok() && needs_label {
+        set.with_state(|state| state.labels.replace(fd, wanted.map(|wanted| Label::new(wanted.data, handle))));
+    }
+    if let (Ok(_), Some(Entry::Epoll)) = (outcome, table::entry(fd)) {
+        nest(&set, operation, fd);
+    }
+    Some(outcome)
 }
 
 fn register(connection: &mut Connection, set: Arc<Set>, operation: i32, fd: Fd, wanted: EpollEvent) -> Result<()> {

@@ -64,7 +64,7 @@ impl Wait<'_> {
         let mut kept = 0;
         for &event in &self.inbox[..count] {
             let event = match Cookie::decode(event.data) {
-                None => Some(event),
+                None => self.pass_on(event),
                 Some(cookie) => self.redeem(cookie, Events::from_epoll(event.flags)),
             };
             if let Some(event) = event {
@@ -73,6 +73,13 @@ impl Wait<'_> {
             }
         }
         kept
+    }
+
+    /// Lets a connection see an event that has the program's own data.
+    fn pass_on(&self, event: EpollEvent) -> Option<EpollEvent> {
+        let take =
+            |fd| table::lock(fd)?.claim(|connection| connection.take_labelled_event(&self.set, fd, self.number, event));
+        self.set.with_state(|state| state.labels.owner(event.data)).and_then(take).unwrap_or(Some(event))
     }
 
     fn redeem(&self, cookie: Cookie, events: Events) -> Option<EpollEvent> {
@@ -154,9 +161,13 @@ impl Wait<'_> {
         })?;
         race_point();
         drop(sleeper);
-        let from_kernel = self.translate(count);
+        let mut from_kernel = self.translate(count);
+        if from_kernel == 0 && count == self.inbox.len() && !set.is_nested() {
+            // More bells may have rung. Members that turned hot later would come after those that have had their turn.
+            from_kernel = self.ask_kernel()?;
+        }
         pace::note(from_kernel, 0);
-        // With no cookie among the events, nothing has turned hot that the next call would not find.
+        // If every event was passed on, nothing has turned hot that the next call would not find.
         Ok(if from_kernel == count { count } else { from_kernel + self.scan(from_kernel, Look::Spin) })
     }
 
@@ -236,6 +247,7 @@ pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock
     let set = Set::find(epoll)?;
     let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = set.with_state(|state| {
         state.waits += 1;
+        state.enter();
         let inbox = state.inboxes.pop();
         (state.waits, !state.hot.is_empty(), state.sleepers != 0, state.lanes_first, !state.children.is_empty(), inbox)
     });

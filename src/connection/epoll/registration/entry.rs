@@ -33,9 +33,13 @@ pub enum Change {
 }
 
 impl Registration {
-    /// The kernel never sees EPOLLEXCLUSIVE on a cookie, since that forbids MOD. It allows more than one waiter to wake.
     fn plain_flags(&self) -> EpollFlags {
-        if self.is_armed() { self.flags() - EpollFlags::EXCLUSIVE } else { MUTE }
+        if self.is_armed() { self.flags() } else { MUTE }
+    }
+
+    /// The kernel has the program's own data for as long as it is the judge.
+    fn kernel_data(&self) -> u64 {
+        if self.judge == Judge::Stream { Cookie::Socket(self.fd).encode() } else { self.wanted.data }
     }
 
     /// `None` is for no entry at all: even a mute one could make a nested set readable.
@@ -54,12 +58,16 @@ impl Registration {
     }
 
     pub(super) fn write_entry(&self, set: &SetState, flags: EpollFlags, data: u64) -> Result<()> {
-        let write = if self.is_absent() { epoll::add_or_modify } else { epoll::modify };
+        // The kernel allows no change to or from EPOLLEXCLUSIVE.
+        if self.is_exclusive() {
+            epoll::remove(set.fd(), self.fd);
+        }
+        let write = if self.is_absent() || self.is_exclusive() { epoll::add_or_modify } else { epoll::modify };
         write(set.fd(), self.fd, flags, data)
     }
 
     pub(super) fn add_to_kernel(&mut self, flags: EpollFlags) -> Result<()> {
-        epoll::add(self.set.lock().fd(), self.fd, flags, Cookie::Socket(self.fd).encode())?;
+        epoll::add(self.set.lock().fd(), self.fd, flags, self.kernel_data())?;
         self.entry =
             if self.is_own() { KernelEntry::Known(flags) } else { KernelEntry::Inherited { is_absent: false } };
         Ok(())
@@ -82,18 +90,30 @@ impl Registration {
         match (self.judge == Judge::Stream, needs_stream || self.is_detached()) {
             (false, true) => {
                 let _ = self.set.lock().prepare_wake();
-                self.judge = Judge::Stream;
+                self.change_judge(Judge::Stream);
                 self.heat();
             }
             (true, false) => {
                 // In a nested set the moment has been chosen so that any event has a cause.
                 let is_doubted = self.would_repeat() && !self.set.is_nested();
-                self.judge = if is_doubted { Judge::KernelAfterChange } else { Judge::Kernel };
-                self.changed_in = CHANGING;
-                self.forget_kernel_entry();
+                self.change_judge(if is_doubted { Judge::KernelAfterChange } else { Judge::Kernel });
             }
             _ => {}
         }
+    }
+
+    /// The judge passes between the kernel and the stream.
+    fn change_judge(&mut self, judge: Judge) {
+        self.count_as_served(judge == Judge::Stream);
+        self.judge = judge;
+        self.changed_in = CHANGING;
+        self.forget_kernel_entry();
+    }
+
+    pub(super) fn count_as_served(&self, is_served: bool) {
+        // Closing the set forgets the count.
+        let served = &mut self.set.lock().served;
+        *served = if is_served { *served + 1 } else { served.saturating_sub(1) };
     }
 
     pub fn update_kernel(&mut self, stream: Option<&Stream>) -> Change {
@@ -117,7 +137,7 @@ impl Registration {
 
     fn change_entry(&mut self, flags: EpollFlags) {
         let mut set = self.set.lock();
-        if self.write_entry(&set, flags, Cookie::Socket(self.fd).encode()).is_ok() {
+        if self.write_entry(&set, flags, self.kernel_data()).is_ok() {
             self.entry = KernelEntry::Known(flags);
         }
         if self.changed_in == CHANGING {
@@ -160,7 +180,9 @@ impl Registration {
 
     /// Leaves the registration to the kernel, with the program's own data.
     pub fn give_back(&self) {
-        let _ = self.write_entry(&self.set.lock(), self.plain_flags(), self.wanted.data);
+        if self.judge == Judge::Stream || !matches!(self.entry, KernelEntry::Known(_)) {
+            let _ = self.write_entry(&self.set.lock(), self.plain_flags(), self.wanted.data);
+        }
     }
 
     pub fn leave_mute_entry(mut self) {
@@ -184,8 +206,8 @@ impl Registration {
         self.heat = Heat::Cold;
         self.shown = None;
         self.entry = KernelEntry::Inherited { is_absent: self.is_absent() };
-        if needs_stream {
-            self.judge = Judge::Stream;
+        if needs_stream && self.judge != Judge::Stream {
+            self.change_judge(Judge::Stream);
         }
         self.heat();
     }

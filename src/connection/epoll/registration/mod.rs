@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(super) use entry::Change;
 use entry::KernelEntry;
 
+use super::labels::Label;
 use super::report::Report;
 use super::{Cookie, Set};
 use crate::connection::Handle;
@@ -74,7 +75,7 @@ pub(super) struct Registration {
     arming: Arming,
     heat: Heat,
     entry: KernelEntry,
-    /// The last wait that began before the kernel became the judge. What such a wait has fetched may be out of date.
+    /// The last wait that began before the judge changed. What such a wait has fetched may be out of date.
     changed_in: u64,
     /// The last wait that passed on an event of the kernel's. That wait must not add another.
     passed_on_in: u64,
@@ -169,6 +170,18 @@ impl Registration {
         self.is_armed() && !self.would_repeat()
     }
 
+    /// Whether an event with the program's data can be its own, in the wait of this number.
+    pub fn may_have_sent_data_to(&self, wait: u64) -> bool {
+        self.judge != Judge::Stream || wait <= self.changed_in || !self.is_own()
+    }
+
+    /// Whether the library cannot tell if it is a one-shot registration that has fired.
+    pub fn may_be_spent_unseen(&self) -> bool {
+        self.judge != Judge::Stream
+            && self.flags().contains(EpollFlags::ONESHOT)
+            && self.set.lock().labels.is_ambiguous(self.fd)
+    }
+
     #[inline]
     pub fn was_passed_on_in(&self, wait: u64) -> bool {
         self.passed_on_in == wait
@@ -194,16 +207,28 @@ impl Registration {
             shown: None,
             bell_of_lane: None,
         };
+        if registration.is_judged_by_stream() {
+            registration.count_as_served(true);
+        }
+        // Another thread's wait may get the first event at once.
+        let old_label = registration.label();
         // The kernel may refuse the registration, so it sees even one that is to have no entry.
-        registration.add_to_kernel(registration.kernel_flags(stream).unwrap_or(MUTE))?;
+        let added = registration.add_to_kernel(registration.kernel_flags(stream).unwrap_or(MUTE));
+        added.inspect_err(|_| _ = registration.set.lock().labels.replace(fd, old_label))?;
         registration.update_kernel(stream);
         registration.heat();
         Ok(registration)
     }
 
+    /// Gives the label that the descriptor had before.
+    fn label(&self) -> Option<Label> {
+        self.set.lock().labels.replace(self.fd, Some(Label::new(self.wanted.data, Some(self.handle))))
+    }
+
     /// EPOLL_CTL_MOD.
     pub fn modify(&mut self, stream: Option<&Stream>, wanted: EpollEvent) {
         self.wanted = wanted;
+        self.label();
         self.arming = Arming::Armed;
         self.reported = None;
         if self.judge != Judge::Stream || !self.is_own() {
@@ -224,7 +249,7 @@ impl Registration {
     }
 
     /// The descriptor is about to be closed, and the kernel's entry can never be changed again. So from here on that
-    /// entry only gives hints.
+    /// entry only gives hints. The stream must be the judge.
     pub fn detach(&mut self) {
         /// It only has to give different numbers.
         static LAST: AtomicI32 = AtomicI32::new(0);
@@ -232,7 +257,6 @@ impl Registration {
         let _ = self.write_entry(&self.set.lock(), flags, Cookie::Detached(self.handle.index()).encode());
         self.cool();
         self.fd = Fd(LAST.fetch_add(1, Relaxed) | i32::MIN);
-        self.judge = Judge::Stream;
         self.heat();
     }
 }
@@ -346,5 +370,8 @@ impl Drop for Registration {
     fn drop(&mut self) {
         self.cool();
         self.show(None);
+        if self.is_judged_by_stream() {
+            self.count_as_served(false);
+        }
     }
 }

@@ -1,0 +1,72 @@
+//! The data that the program has given each member of a set.
+//!
+//! Until a lane needs a cookie, the kernel's events carry that data. It is then all that tells whose they are.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::connection::Handle;
+use crate::sys::fd::{self, Fd};
+
+#[derive(Clone, Copy)]
+pub struct Label {
+    data: u64,
+    /// `None` for any descriptor but a connection's.
+    connection: Option<Handle>,
+    /// Whether another member has had the same data, so that an event may have passed with no known owner.
+    is_ambiguous: bool,
+}
+
+impl Label {
+    pub fn new(data: u64, connection: Option<Handle>) -> Self {
+        Self { data, connection, is_ambiguous: false }
+    }
+}
+
+#[derive(Default)]
+pub struct Labels {
+    by_member: BTreeMap<Fd, Label>,
+    by_data: BTreeSet<(u64, Fd)>,
+}
+
+impl Labels {
+    fn bearers(&self, data: u64) -> impl Iterator<Item = Fd> {
+        self.by_data.range((data, Fd(0))..=(data, Fd(i32::MAX))).map(|&(_, fd)| fd)
+    }
+
+    /// Gives the label that `fd` had before.
+    pub fn replace(&mut self, fd: Fd, label: Option<Label>) -> Option<Label> {
+        let old = self.by_member.remove(&fd).inspect(|old| _ = self.by_data.remove(&(old.data, fd)));
+        if let Some(mut label) = label {
+            label.is_ambiguous |= self.mark_bearer(label.data);
+            self.by_member.insert(fd, label);
+            self.by_data.insert((label.data, fd));
+        }
+        old
+    }
+
+    /// Returns whether a member has this data. Of several, all are marked already.
+    fn mark_bearer(&mut self, data: u64) -> bool {
+        // Closing a descriptor takes it out of the kernel's set with no word to this one.
+        while let Some(fd) = { self.bearers(data).next() }
+            && let Some(label) = self.by_member.get_mut(&fd)
+        {
+            if label.connection.map_or_else(|| fd::is_open(fd), Handle::is_current) {
+                label.is_ambiguous = true;
+                return true;
+            }
+            self.replace(fd, None);
+        }
+        false
+    }
+
+    /// The member that alone has this data.
+    #[inline]
+    pub fn owner(&self, data: u64) -> Option<Fd> {
+        let mut bearers = self.bearers(data);
+        bearers.next().filter(|_| bearers.next().is_none())
+    }
+
+    pub fn is_ambiguous(&self, fd: Fd) -> bool {
+        self.by_member.get(&fd).is_some_and(|label| label.is_ambiguous)
+    }
+}
