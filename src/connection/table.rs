@@ -6,15 +6,23 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 
+use once_cell::race::OnceBox;
+
 use super::pool::Slot;
 use super::{Handle, Locked, vforked};
 use crate::sys::extent::FD_LIMIT;
 use crate::sys::fd::Fd;
-use crate::sys::memory;
 use crate::sys::thread::Thread;
 
 /// Storing a slot (`Release`) pairs with the `Acquire` in [`raw_entry`], which makes the slot's lock visible.
-static TABLE: [AtomicPtr<Slot>; FD_LIMIT] = [const { AtomicPtr::new(null_mut()) }; FD_LIMIT];
+type Cell = AtomicPtr<Slot>;
+
+/// Higher numbers get their cells a block at a time, since mlockall and RLIMIT_AS count even untouched addresses.
+const LOW: usize = 16 << 10;
+const BLOCK: usize = 4 << 10;
+
+static LOW_CELLS: [Cell; LOW] = [const { AtomicPtr::new(null_mut()) }; LOW];
+static BLOCKS: [OnceBox<[Cell; BLOCK]>; FD_LIMIT / BLOCK] = [const { OnceBox::new() }; FD_LIMIT / BLOCK];
 /// No entry lies above this. It only bounds searches.
 static HIGHEST: AtomicI32 = AtomicI32::new(-1);
 
@@ -26,15 +34,29 @@ pub enum Entry {
     Epoll,
 }
 
+#[inline(always)]
+fn cell(fd: Fd) -> Option<&'static Cell> {
+    let index = fd.index();
+    LOW_CELLS.get(index).or_else(|| Some(&BLOCKS.get(index / BLOCK)?.get()?[index % BLOCK]))
+}
+
+#[cold]
+fn new_cell(fd: Fd) -> &'static Cell {
+    // An array would be made on the stack, which may be a small one.
+    let block =
+        || Vec::from_iter((0..BLOCK).map(|_| Cell::default())).try_into().expect("it has the length of a block");
+    &BLOCKS[fd.index() / BLOCK].get_or_init(block)[fd.index() % BLOCK]
+}
+
 /// The one test that calls on all other descriptors pay for.
 #[inline]
 pub fn is_tracked(fd: Fd) -> bool {
-    TABLE.get(fd.index()).is_some_and(|cell| !cell.load(Relaxed).is_null())
+    cell(fd).is_some_and(|cell| !cell.load(Relaxed).is_null())
 }
 
 #[inline]
 fn raw_entry(fd: Fd) -> Option<Entry> {
-    match TABLE.get(fd.index())?.load(Acquire) {
+    match cell(fd)?.load(Acquire) {
         slot if slot.is_null() || Thread::current().is_inside() => None,
         EPOLL => Some(Entry::Epoll),
         // SAFETY: slots are never freed.
@@ -65,7 +87,7 @@ pub fn lock(fd: Fd) -> Option<Locked> {
         let handle = handle(fd)?;
         let locked = handle.lock();
         // An entry is cleared under its connection's lock, so a match here lasts as long as the lock is held.
-        if std::ptr::eq(TABLE[fd.index()].load(Relaxed), handle.slot) && (locked.is_some() || handle.is_current()) {
+        if std::ptr::eq(cell(fd)?.load(Relaxed), handle.slot) && (locked.is_some() || handle.is_current()) {
             return locked;
         }
     }
@@ -89,18 +111,13 @@ pub fn can_track(fd: Fd) -> bool {
 }
 
 fn store(fd: Fd, value: *mut Slot) {
-    let is_first = HIGHEST.load(Relaxed) < 0;
-    if is_first {
-        let cells = TABLE.as_ptr_range();
-        memory::keep_pages_small(cells.start.addr()..cells.end.addr());
-    }
     HIGHEST.fetch_max(fd.0, Relaxed);
-    TABLE[fd.index()].store(value, Release);
+    cell(fd).unwrap_or_else(|| new_cell(fd)).store(value, Release);
 }
 
 /// Leaves the entry alone if the number has been given to something else already.
 fn clear(fd: Fd, value: *mut Slot) {
-    let _ = TABLE[fd.index()].compare_exchange(value, null_mut(), AcqRel, Relaxed);
+    let _ = cell(fd).map(|cell| cell.compare_exchange(value, null_mut(), AcqRel, Relaxed));
 }
 
 pub(super) fn set_socket(fd: Fd, handle: Handle) {

@@ -6,14 +6,15 @@
 //! before the first socket is followed. That takes no memory until the kernel refuses more. From then on it serves the
 //! connections that exist, and new ones stay on TCP. A lane that is given up meanwhile leaves its addresses to the heap,
 //! so each hand-back pays for the next. Payload is never sure of memory, and cannot take the last of the reserve.
+//!
+//! mlockall and RLIMIT_AS count the reserve in full. So it starts small, and grows with the connections and their lanes.
 
 #![allow(unsafe_code, reason = "an allocator hands out raw memory")]
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::cell::Cell;
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use dlmalloc::Dlmalloc;
@@ -24,15 +25,17 @@ use super::lock::{Lock, Rank};
 use super::shortage::Shortage;
 use super::thread::Section;
 
+/// The reserve of a process with a few sockets and no lane.
+const SMALLEST_RESERVE: usize = 512 << 10;
 /// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
-const RESERVE_SIZE: usize = 8 << 20;
-/// What payload leaves of it.
-const RESERVE_FLOOR: usize = 2 << 20;
+const LARGEST_RESERVE: usize = 8 << 20;
 /// How long a refusal by the kernel keeps new connections on TCP.
 const STARVATION: Duration = Duration::from_secs(10);
 
 pub(crate) struct Heap {
     usual: Dlmalloc,
+    /// The bytes in use in `usual`, and in the library's mappings. A shortage could ask for twice as much.
+    in_use: usize,
     reserve: Dlmalloc<Reserve>,
     /// The address of the first bequest, or zero.
     bequests: usize,
@@ -46,29 +49,26 @@ struct Bequest {
 
 pub(crate) static HEAP: Lock<Heap> = Lock::new(
     Rank::Heap,
-    Heap {
-        usual: Dlmalloc::new(),
-        reserve: Dlmalloc::new_with_allocator(Reserve { is_given: Cell::new(false) }),
-        bequests: 0,
-    },
+    Heap { usual: Dlmalloc::new(), in_use: 0, reserve: Dlmalloc::new_with_allocator(Reserve), bequests: 0 },
 );
 
-// These change under the heap's lock. Whoever frees a block has learnt of it after the reserve was mapped.
+// These change under the heap's lock. The reserve moves no more once it is in use, and whoever frees a block of it has
+// learnt of that block afterwards.
 static RESERVE_START: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+static RESERVE_SIZE: AtomicUsize = AtomicUsize::new(0);
+static IS_RESERVE_IN_USE: AtomicBool = AtomicBool::new(false);
 static RESERVE_USED: AtomicUsize = AtomicUsize::new(0);
 static STARVED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// Gives dlmalloc the whole reserve, once and for good.
-struct Reserve {
-    is_given: Cell<bool>,
-}
+struct Reserve;
 
-// SAFETY: the mapping is fresh and never unmapped, and nothing else uses it.
+// SAFETY: the mapping is fresh, it is never unmapped once it has been given, and nothing else uses it.
 unsafe impl dlmalloc::Allocator for Reserve {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        let start = RESERVE_START.load(Relaxed);
-        let has_none = start.is_null() || size > RESERVE_SIZE || self.is_given.replace(true);
-        if has_none { (null_mut(), 0, 0) } else { (start, RESERVE_SIZE, 0) }
+        let (start, whole) = (RESERVE_START.load(Relaxed), RESERVE_SIZE.load(Relaxed));
+        let has_none = start.is_null() || size > whole || IS_RESERVE_IN_USE.swap(true, Release);
+        if has_none { (null_mut(), 0, 0) } else { (start, whole, 0) }
     }
 
     fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
@@ -98,21 +98,22 @@ unsafe impl dlmalloc::Allocator for Reserve {
 
 /// Whether the reserve could see one more socket through a shortage.
 pub fn has_reserve() -> bool {
-    if RESERVE_START.load(Relaxed).is_null() {
-        with_heap(|_| RESERVE_START.load(Relaxed).is_null().then(map_reserve));
-    } else if STARVED_UNTIL.load(Relaxed) != 0 {
-        with_heap(|heap| (!is_starved()).then(|| heap.end_shortage()));
-    }
-    !RESERVE_START.load(Relaxed).is_null() && (RESERVE_USED.load(Relaxed) < RESERVE_SIZE / 4 || !is_starved())
+    with_heap(|heap| {
+        heap.grow_reserve();
+        if STARVED_UNTIL.load(Relaxed) != 0 && !is_starved() {
+            heap.end_shortage();
+        }
+    });
+    let size = RESERVE_SIZE.load(Relaxed);
+    size != 0 && (RESERVE_USED.load(Relaxed) < size / 4 || !is_starved())
 }
 
-fn map_reserve() {
-    let start = map(RESERVE_SIZE);
-    if !start.is_null() {
-        // SAFETY: the advice changes no contents. Without it, one touched byte could cost a huge page.
-        let _ = unsafe { mm::madvise(start.cast(), RESERVE_SIZE, mm::Advice::LinuxNoHugepage) };
-        RESERVE_START.store(start, Relaxed);
-    }
+/// The library has made a mapping of this length, whose contents a hand-back may bring to the heap.
+pub(super) fn note_mapping(len: usize) {
+    with_heap(|heap| {
+        heap.in_use += len;
+        heap.grow_reserve();
+    });
 }
 
 /// Whether the kernel has lately refused the heap memory.
@@ -121,8 +122,9 @@ pub fn is_starved() -> bool {
 }
 
 fn is_in_reserve(block: *mut u8) -> bool {
-    let start = RESERVE_START.load(Relaxed);
-    !start.is_null() && block.addr().wrapping_sub(start.addr()) < RESERVE_SIZE
+    // Pairs with the swap in `Reserve::alloc`, so that the start and the size are the last ones.
+    IS_RESERVE_IN_USE.load(Acquire)
+        && block.addr().wrapping_sub(RESERVE_START.load(Relaxed).addr()) < RESERVE_SIZE.load(Relaxed)
 }
 
 pub fn page_size() -> usize {
@@ -144,7 +146,8 @@ pub fn make_room(bytes: &mut Vec<u8>, more: usize) -> bool {
         return true;
     }
     let mut larger = Vec::new();
-    let takes_floor = |block| is_in_reserve(block) && RESERVE_USED.load(Relaxed) > RESERVE_SIZE - RESERVE_FLOOR;
+    // Payload leaves a quarter of the reserve.
+    let takes_floor = |block| is_in_reserve(block) && RESERVE_USED.load(Relaxed) > RESERVE_SIZE.load(Relaxed) / 4 * 3;
     if larger.try_reserve_exact(wanted.max(bytes.capacity() * 2)).is_err() || takes_floor(larger.as_mut_ptr()) {
         return false;
     }
@@ -156,9 +159,10 @@ pub fn make_room(bytes: &mut Vec<u8>, more: usize) -> bool {
 /// Frees a mapping. During a shortage the heap gets its addresses, before another thread could.
 ///
 /// # Safety
-/// The range is a whole mapping, and nothing uses it any more.
+/// The range is a whole mapping that [`note_mapping`] has counted, and nothing uses it any more.
 pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
     let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+    with_heap(|heap| heap.in_use -= len);
     // SAFETY: the caller's promise.
     unsafe {
         if len >= LARGE && is_starved() && mm::mmap_anonymous(start.cast(), len, access, flags).is_ok() {
@@ -173,6 +177,24 @@ pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
 }
 
 impl Heap {
+    /// If the kernel refuses, the reserve stays as it is.
+    fn grow_reserve(&mut self) {
+        let wanted = (SMALLEST_RESERVE / 2 + 2 * self.in_use).next_multiple_of(SMALLEST_RESERVE).min(LARGEST_RESERVE);
+        let (old, old_size) = (RESERVE_START.load(Relaxed), RESERVE_SIZE.load(Relaxed));
+        if wanted <= old_size || IS_RESERVE_IN_USE.load(Relaxed) {
+            return;
+        }
+        // SAFETY: nothing points into a reserve that has never been in use.
+        let enlarge = || unsafe { mm::mremap(old.cast(), old_size, wanted, mm::MremapFlags::MAYMOVE) };
+        let start = if old.is_null() { map(wanted) } else { enlarge().unwrap_or_default().cast() };
+        if !start.is_null() {
+            // SAFETY: the advice changes no contents. Without it, one touched byte could cost a huge page.
+            let _ = unsafe { mm::madvise(start.cast(), wanted, mm::Advice::LinuxNoHugepage) };
+            RESERVE_START.store(start, Relaxed);
+            RESERVE_SIZE.store(wanted, Relaxed);
+        }
+    }
+
     /// Cuts a large block from the end of a bequest, or gives null. It is freed as any other mapping.
     fn take_bequeathed(&mut self, size: usize) -> *mut u8 {
         let (size, mut address) = (size.next_multiple_of(page_size()), self.bequests);
@@ -236,8 +258,12 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let block = match is_large(layout) {
             true => map(layout.size()),
-            // SAFETY: see above.
-            false => with_heap(|heap| unsafe { heap.usual.malloc(layout.size(), layout.align()) }),
+            false => with_heap(|heap| {
+                // SAFETY: the layout is valid.
+                let block = unsafe { heap.usual.malloc(layout.size(), layout.align()) };
+                heap.in_use += if block.is_null() { 0 } else { layout.size() };
+                block
+            }),
         };
         if block.is_null() { take_from_reserve(layout) } else { block }
     }
@@ -251,7 +277,10 @@ unsafe impl GlobalAlloc for Allocator {
                     heap.reserve.free(block, layout.size(), layout.align());
                 }),
                 true => _ = mm::munmap(block.cast(), layout.size()),
-                false => with_heap(|heap| heap.usual.free(block, layout.size(), layout.align())),
+                false => with_heap(|heap| {
+                    heap.in_use -= layout.size();
+                    heap.usual.free(block, layout.size(), layout.align());
+                }),
             }
         }
     }

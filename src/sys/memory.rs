@@ -34,6 +34,7 @@ impl Mapping {
             }
         }
         .inspect_err(|_| Shortage::Memory.note())?;
+        allocator::note_mapping(len);
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 

@@ -107,3 +107,10 @@ STEP(cloexec_others) { CHECK(close_range(current.fd + 1, ~0U, CLOSE_RANGE_CLOEXE
 STEP(shutdown) { CHECK(shutdown(current.fd, SHUT_WR)); }
 
 STEP(close) { CHECK(close(current.fd)); }
+
+// NUMBER: the socket goes on under that number alone.
+STEP(renumber) {
+  int number = CHECK(dup2(current.fd, next_number()));
+  CHECK(close(current.fd));
+  current.fd = number;
+}
