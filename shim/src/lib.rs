@@ -25,6 +25,7 @@ mod syscall;
 mod transfer;
 mod unwinder;
 mod uring;
+mod verbs;
 
 use sidelane_core::sys::allocator::Allocator;
 use sidelane_core::sys::fd::Fd;

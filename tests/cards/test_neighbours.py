@@ -75,6 +75,12 @@ def test_a_child_has_the_buffers_that_its_parent_has_sent_under_libibverbs_guard
     bed.assert_left_tcp(payload, tcp_share=0.75)
 
 
+def test_a_program_asks_for_libibverbs_guard_after_it_has_had_a_lane(bed):
+    guard = f"run-plugin {bed.client.stage}/libfork-guard.so {bed.address} {bed.port}"
+    talk(bed, "answer answer eof", f"{PROBE} {guard} fork-idle {PROBE}")
+    bed.assert_probed_lane(bed.client, times=2)
+
+
 @pytest.mark.lanes("mlx5")
 @pytest.mark.card_settings(CARD_OLD_KERNEL="1")
 def test_a_fork_on_a_kernel_that_would_silence_the_card_costs_only_a_hand_back(bed):

@@ -3,8 +3,8 @@
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBool;
@@ -27,6 +27,7 @@ const SPACER_DEPTH: i32 = 32768;
 const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
 const LINK_LAYER_ETHERNET: u8 = 2;
 const FORK_DISABLED: i32 = 0;
+const FORK_UNNEEDED: i32 = 2;
 
 /// A context of our own. librdmacm's cached ones give EACCES after a fork or a change of credentials.
 pub struct Context {
@@ -61,6 +62,9 @@ static CONTEXTS: Lock<Vec<(usize, Weak<Context>)>> = Lock::new(Rank::Contexts, V
 /// How many of them would not survive a fork. It guards no other memory.
 static FEARING_FORK: AtomicU32 = AtomicU32::new(0);
 
+/// Whether a device has been opened, under a kernel that copies pinned pages at a fork. It guards no other memory.
+static NEEDS_NO_FORK_GUARD: AtomicBool = AtomicBool::new(false);
+
 /// Makes a forked child open its own contexts.
 pub(super) fn forget_in_child() {
     let inherited = std::mem::take(&mut *CONTEXTS.lock());
@@ -80,6 +84,18 @@ pub fn fears_fork() -> bool {
     FEARING_FORK.load(Relaxed) != 0
 }
 
+/// What the program's ibv_fork_init gives. libibverbs refuses once any memory has been registered, also a lane's. Where
+/// the kernel has made the call needless, newer releases let it succeed all the same, and so does this.
+pub fn outcome_of_fork_init(from_libibverbs: i32) -> i32 {
+    if from_libibverbs == libc::EINVAL && NEEDS_NO_FORK_GUARD.load(Relaxed) { 0 } else { from_libibverbs }
+}
+
+/// What libibverbs says of forks. Older releases cannot tell.
+fn fork_status() -> i32 {
+    // SAFETY: no arguments.
+    functions().ibv_is_fork_initialized.map_or(FORK_DISABLED, |ask| unsafe { ask() })
+}
+
 /// Before release 41, and 39.2, mlx5's provider can write a bind past the end of its send queue.
 fn binds_safely(vendor: u32, release: impl FnOnce() -> Option<(u32, u32)>) -> bool {
     vendor != MELLANOX || matches!(release(), Some((41.., _) | (39, 2..)))
@@ -95,6 +111,7 @@ impl Context {
         if let Some(open) = known {
             return Ok(open);
         }
+        NEEDS_NO_FORK_GUARD.store(fork_status() == FORK_UNNEEDED, Relaxed);
         // SAFETY: the caller's promise.
         let context = created(unsafe { (functions().ibv_open_device)(device) })?;
         // No call says whether the guard is on. It can only fail for the unmapped first page if it is.
@@ -141,8 +158,7 @@ impl Context {
         }
         self.may_have_windows =
             !self.is_iwarp && device.device_cap_flags & TYPE_2_WINDOWS != 0 && binds_safely(device.vendor_id, release);
-        // SAFETY: no arguments.
-        let kernel_copies = functions().ibv_is_fork_initialized.is_some_and(|ask| unsafe { ask() } != FORK_DISABLED);
+        let kernel_copies = fork_status() != FORK_DISABLED;
         // A software device's queues are shared mappings.
         self.fears_fork = !(kernel_copies || self.withholds_pages || self.is_software);
         FEARING_FORK.fetch_add(self.fears_fork.into(), Relaxed);

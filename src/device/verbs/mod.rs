@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub(crate) use anchor::ANCHORS;
 pub use anchor::{drop_alarms, note_removals, removal_alarms, share_with_program};
 pub use cm::{CmEvent, CmId, EventChannel, Greeting, PathRecord, PortSpace};
-pub use context::{Context, Port, fears_fork};
+pub use context::{Context, Port, fears_fork, outcome_of_fork_init};
 pub use lane_device::Verbs;
 pub(crate) use library::LIBRARY;
 pub use library::{before_new_root, has_devices, has_new_root, is_load_settled, load, provided_devices, sysfs};
