@@ -6,8 +6,10 @@
 //!
 //! Locks are taken in the order of [`crate::sys::lock::Rank`], always inside a [`crate::sys::thread::Section`].
 
+mod activity;
 pub mod agenda;
 mod blocking;
+mod busy;
 mod descriptors;
 mod diagnosis;
 pub mod epoll;
@@ -60,6 +62,8 @@ pub struct Connection {
     moved: Option<moved::Moved>,
     subscription: subscription::Subscription,
     idleness: Option<idle::Idleness>,
+    busy: busy::Busy,
+    activity: activity::Activity,
     journal: journal::Journal,
     news: news::News,
 }

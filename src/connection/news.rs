@@ -31,6 +31,7 @@ impl Connection {
 
     pub(super) fn spread_news(&mut self) {
         self.news.is_forced = false;
+        self.date_transfers();
         self.note_shortage();
         let is_at_work = self.needs_stream() && self.is_ours();
         let needs = if is_at_work { self.serve_requests() } else { Needs::default() };

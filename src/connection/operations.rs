@@ -182,6 +182,7 @@ impl Connection {
     /// The events among `wanted` that the program would see now, with an error or a hang-up.
     #[inline]
     pub fn poll(&mut self, wanted: Events) -> Events {
+        self.note_look();
         let is_simple = self.options.low_water() <= 1 && self.requests.is_none();
         if is_simple { self.stream.poll(&mut self.tcp, wanted) } else { self.poll_with_conditions(wanted) }
     }
@@ -197,6 +198,7 @@ impl Connection {
     /// One try at FIONREAD. That must not count an offer, which can be taken back, and programs take zero after poll for
     /// the end of the stream. So if an offer is all that there is, this asks for a copy of its first bytes.
     pub fn try_count_unread(&mut self, receiver: &mut Receiver) -> ControlFlow<Backlog, Wait> {
+        self.note_look();
         if self.stream.best_lane().is_some_and(|kind| kind.has_zcopy) {
             let is_readable = |this: &mut Self| !this.stream.poll(&mut this.tcp, Events::READABLE).is_empty();
             if is_readable(self) && !self.behind_requests().contains(Events::IN) {
@@ -212,10 +214,16 @@ impl Connection {
         Break(Backlog { in_library: unread.in_library - self.stream.offered(), ..unread })
     }
 
+    /// SIOCOUTQ. A program may wait for it to fall, so a full ring counts as one that the program has found so.
+    pub fn count_unsent(&mut self) -> Backlog {
+        self.poll(Events::OUT);
+        self.stream.send_queue()
+    }
+
     /// What SIOCINQ and SIOCOUTQ would tell the program.
     pub fn queues(&mut self) -> (usize, usize) {
         let (unread, unsent) = match self.is_managed() && self.is_ours() {
-            true => (self.stream.unread(&mut self.tcp), self.stream.unsent()),
+            true => (self.stream.unread(&mut self.tcp), self.stream.send_queue()),
             false => (Backlog::IN_KERNEL, Backlog::IN_KERNEL),
         };
         (unread.total(|| net::unread(self.tcp.fd())), unsent.total(|| net::unacknowledged(self.tcp.fd())))

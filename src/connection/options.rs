@@ -72,8 +72,9 @@ pub struct Options {
     kernel_only: Option<&'static str>,
     /// `None` follows measured costs.
     zcopy_threshold: Option<usize>,
-    /// The program's SO_SNDBUF, if it has set one.
-    send_limit: usize,
+    /// The program's SO_SNDBUF and TCP_NOTSENT_LOWAT, if it has set them.
+    send_buffer: usize,
+    unsent_limit: usize,
     /// The program's SO_RCVLOWAT, and the kernel's, which is 1 while a record may come.
     low_water: usize,
     kernel_low_water: usize,
@@ -103,7 +104,8 @@ impl Options {
             veto: fd.is_standard().then_some(Reason::Stdio),
             kernel_only: None,
             zcopy_threshold: setup::get().settings.zcopy_threshold,
-            send_limit: usize::MAX,
+            send_buffer: usize::MAX,
+            unsent_limit: usize::MAX,
             low_water: 1,
             kernel_low_water: 1,
             may_linger: false,
@@ -165,8 +167,9 @@ impl Options {
         self.may_linger
     }
 
+    /// How much a lane may hold. Half of a full one counts as unsent.
     pub(super) fn send_limit(&self) -> usize {
-        self.send_limit
+        self.send_buffer.min(self.unsent_limit.saturating_mul(2))
     }
 
     #[inline]
@@ -279,8 +282,14 @@ impl Connection {
 
     /// The kernel has granted the program a send buffer of this size.
     pub fn note_send_buffer(&mut self, size: usize) {
-        self.options.send_limit = size;
-        self.stream.limit_sending(size);
+        self.options.send_buffer = size;
+        self.stream.limit_sending(self.options.send_limit());
+    }
+
+    /// The kernel's TCP_NOTSENT_LOWAT has been set to `bytes`. Zero is no limit of the socket's own.
+    pub fn note_unsent_limit(&mut self, bytes: usize) {
+        self.options.unsent_limit = if bytes == 0 { usize::MAX } else { bytes };
+        self.stream.limit_sending(self.options.send_limit());
     }
 
     /// The kernel's SO_RCVLOWAT has been set to `bytes`.

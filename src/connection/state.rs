@@ -71,6 +71,8 @@ impl Connection {
             moved: None,
             subscription: Subscription::default(),
             idleness: None,
+            busy: Default::default(),
+            activity: Default::default(),
             journal: Journal::default(),
         }
     }

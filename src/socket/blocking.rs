@@ -77,6 +77,7 @@ fn run<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Result<(), Halt
             match transfer.attempt(connection, is_signalled) {
                 Ok(progress) => progress.map_or(Break(Ok(())), Continue),
                 Err(error) => {
+                    connection.note_look();
                     // A call that has moved bytes returns their count, and leaves the error for the next.
                     if transfer.moved() != 0 {
                         connection.keep_error(error);

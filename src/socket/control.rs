@@ -64,7 +64,7 @@ pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real
                         Break(backlog) => backlog,
                         Continue(wait) => return Continue(Progress::waiting(wait)),
                     },
-                    _ => connection.stream().unsent(),
+                    _ => connection.count_unsent(),
                 };
                 // SAFETY: each of these requests stores an int.
                 let stored = |_| unsafe { argument.read_unaligned() };

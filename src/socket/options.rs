@@ -66,6 +66,7 @@ pub unsafe fn set_option(
             (SOL_SOCKET, SO_RCVLOWAT, _) => connection.note_low_water(granted()?),
             (SOL_SOCKET, libc::SO_SNDBUF, _) => connection.note_send_buffer(granted()?),
             (SOL_SOCKET, SO_LINGER, _) => connection.note_linger(),
+            (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, _) => connection.note_unsent_limit(granted()?),
             (IPPROTO_TCP, libc::TCP_INQ, _) => connection.set_tells_unread(granted()? != 0),
             (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT, _) => connection.note_fast_open(),
             (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, _) => connection.hide_deferral(),
@@ -86,13 +87,14 @@ pub unsafe fn set_option(
 }
 
 /// A look at the state is no use of the socket, and must not take it from another process.
-fn tcp_state(fd: Fd) -> Option<u8> {
-    table::lock(fd).filter(|locked| locked.is_ours())?.update(Connection::tcp_state)
+fn lock_to_look(fd: Fd) -> Option<Locked> {
+    table::lock(fd).filter(|locked| locked.is_ours())
 }
 
 /// getpeername, which fails once both directions have ended.
 pub fn peer_name(fd: Fd, mut real: impl Real) -> Result<usize> {
-    if tcp_state(fd) == Some(net::tcp_state::CLOSE) { Err(Errno(libc::ENOTCONN)) } else { real() }
+    let state = lock_to_look(fd).and_then(|locked| locked.update(Connection::tcp_state));
+    if state == Some(net::tcp_state::CLOSE) { Err(Errno(libc::ENOTCONN)) } else { real() }
 }
 
 /// The library's own answer, if it has one.
@@ -139,10 +141,11 @@ pub unsafe fn get_option(
         real()?;
         if (level, name) == (IPPROTO_TCP, libc::TCP_INFO)
             && room.is_some_and(|room| room != 0)
-            && let Some(state) = tcp_state(fd)
+            && let Some(locked) = lock_to_look(fd)
         {
-            // SAFETY: the kernel has just stored its own state there.
-            unsafe { value.cast::<u8>().write(state) };
+            // SAFETY: the kernel has just stored the length, and that many bytes.
+            let info = unsafe { std::slice::from_raw_parts_mut(value.cast(), len.read_unaligned() as usize) };
+            locked.update(|connection| connection.correct_tcp_info(info));
         }
         return Ok(0);
     };

@@ -136,12 +136,30 @@ impl Stream {
         Backlog { in_library: on_lane + leftover, includes_kernel: self.receiving == Receiving::Tcp }
     }
 
-    /// What SIOCOUTQ counts. Bytes in the peer's ring count as acknowledged.
+    /// The accepted bytes that neither the peer nor its ring has.
     pub fn unsent(&self) -> Backlog {
         Backlog {
             in_library: self.spool.bytes.len(),
             includes_kernel: matches!(self.sending, Sending::Tcp | Sending::Holding),
         }
+    }
+
+    /// What SIOCOUTQ counts. Bytes in the peer's ring count as acknowledged while the socket is writable. Once it is not,
+    /// half of the ring stands for the peer's receive buffer, and the rest for the send queue.
+    pub fn send_queue(&mut self) -> Backlog {
+        let (unsent, limit) = (self.unsent(), self.spool.send_limit);
+        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane);
+        let queued = lane.map_or(0, |lane| match lane.is_writable() {
+            true => 0,
+            false => lane.unconsumed().1.saturating_sub(lane.traits().capacity.min(limit) / 2),
+        });
+        Backlog { in_library: unsent.in_library + queued, ..unsent }
+    }
+
+    /// How many bytes lanes have taken from this end, and brought to it.
+    pub fn lane_progress(&mut self) -> (u64, u64) {
+        let unread = self.lane.as_mut().map_or(0, |lane| lane.unread().1);
+        (self.totals.sent.on_lane(), self.totals.received.on_lane() + unread as u64)
     }
 
     /// Call this after [`Stream::poll`], which brings the stream up to date.

@@ -78,6 +78,23 @@ impl Stream {
         }
     }
 
+    /// Whether the program may be waiting for something that only a deadline will end.
+    pub fn is_held_up(&self) -> bool {
+        !self.is_plain() && (!self.is_live() || self.stall.full.is_some()) && self.needs().deadline.is_some()
+    }
+
+    /// Does all that [`Stream::needs`] and the alarm could have called for by `now`.
+    pub fn handle_overdue(&mut self, kernel: &mut dyn Kernel, now: Instant) {
+        if self.lane.as_mut().is_some_and(|lane| lane.has_failed()) {
+            self.handle_lane_down(kernel);
+        }
+        if self.needs().deadline.is_some_and(|deadline| deadline <= now) {
+            self.handle_timeout(kernel);
+        } else {
+            self.advance(kernel);
+        }
+    }
+
     pub(super) fn stall_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         if let Some((_, sent)) = self.stall.link.take_if(|link| now >= link.0)
             && self.is_link_in_doubt(sent)
