@@ -71,6 +71,12 @@ def test_both_ends_taps_hold_the_same_whole_stream(bed):
     assert_taps_hold_one_stream(bed, processes, MIB)
 
 
+@pytest.mark.lanes("shm", "mlx5")
+def test_bad_buffers_under_a_tap_leave_no_trace(bed):
+    steps = f"{PROBE} await go send 100 bad-buffers recv 1 send 100"
+    assert_taps_hold_one_stream(bed, start_talk(bed, "answer post ready recv 100 send 1 recv 100 eof", steps), 200)
+
+
 @pytest.mark.lanes("rdma")
 def test_taps_hold_asynchronous_zero_copy(bed):
     size = 256 * KIB
