@@ -184,6 +184,8 @@ pub trait Device: Send + 'static {
     fn is_alarmed(&self) -> bool {
         !poll::now(self.alarm(), Events::IN).is_empty()
     }
+    /// From here on the alarm also rings the bell, so that a waiter hears of it without the background thread.
+    fn ring_on_alarm(&self) {}
     /// Ends all access to local memory. Unfinished requests complete as failed.
     fn stop(&self);
 }

@@ -215,6 +215,11 @@ impl Device for Verbs {
         self.id().map_or(Fd::NONE, |id| id.channel().fd())
     }
 
+    fn ring_on_alarm(&self) {
+        // If the kernel refuses, the background thread still watches the alarm itself.
+        let _ = epoll::add(self.bell(), self.alarm(), EpollFlags::IN, 0);
+    }
+
     fn stop(&self) {
         if self.state.get() == State::Active {
             self.pair.stop();

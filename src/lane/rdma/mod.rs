@@ -407,7 +407,11 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn drain_bell(&mut self) {
-        self.is_armed &= !self.kit.device.drain_bell();
+        if self.kit.device.drain_bell() {
+            self.is_armed = false;
+        } else if self.kit.device.is_alarmed() {
+            self.fault |= Flags::DOWN;
+        }
     }
 
     fn confirm(&mut self) -> bool {

@@ -97,6 +97,7 @@ impl<D: Device> Unconnected<D> {
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
         let (identity, peer_identity) = (device.number().into(), peer.number.into());
         let kind = kind(device.grant().fabric);
+        device.ring_on_alarm();
         Rdma {
             since: device.now(),
             credits: device.grant().receives,
