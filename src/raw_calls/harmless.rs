@@ -40,7 +40,7 @@ const OLDER_CALLS: &[c_long] =
 const OLDER_CALLS: &[c_long] = &[];
 
 /// The hooks stand in front of glibc, liburing and this library. The others use no socket of the program's.
-const LIBRARIES: &str = "libc libpthread librt libanl libresolv libnsl libutil libnss_files libnss_dns libnss_compat \
+const LIBRARIES: &str = "libc libm libpthread librt libanl libresolv libnsl libutil libnss_files libnss_dns libnss_compat \
     ld-linux-x86-64 ld-linux-aarch64 linux-vdso liburing liburing-ffi libsidelane \
     libgomp libitm libasan libhwasan liblsan libtsan libubsan libclang_rt";
 

@@ -3,7 +3,7 @@
 //! It reads the file where it can, since code that is read through its mapping stays resident.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::{Elf64_Phdr, PF_X, PT_LOAD};
@@ -87,7 +87,7 @@ fn path_of(object: Object) -> &'static Path {
 }
 
 /// Memory serves for an object whose file has been deleted or replaced, or is out of reach.
-pub fn of_object<'a, T>(object: Object, areas: impl FnOnce() -> &'a Vec<Area>, work: impl Fn(&Image) -> T) -> T {
+pub fn of_object<'a, T>(object: Object, areas: impl FnOnce() -> &'a Vec<Area>, mut work: impl FnMut(&Image) -> T) -> T {
     let mapped = Image { segments: object.segments(), source: Source::Memory(object) };
     let is_same = |image: &Image| {
         let Source::File(file) = image.source else { return None };
@@ -103,10 +103,8 @@ pub fn of_object<'a, T>(object: Object, areas: impl FnOnce() -> &'a Vec<Area>, w
 
 /// The name by which a person knows it.
 pub fn shown_path(object: Object) -> PathBuf {
-    let program = || rustix::fs::readlinkat(rustix::fs::CWD, PROGRAM, Vec::new()).ok();
-    match object.name().is_empty().then(program) {
-        Some(Some(path)) => std::ffi::OsString::from_vec(path.into_bytes()).into(),
-        Some(None) => "the program itself".into(),
-        None => path_of(object).into(),
+    if object.name().is_empty() {
+        return std::fs::read_link(PROGRAM).unwrap_or_else(|_| "the program itself".into());
     }
+    path_of(object).into()
 }

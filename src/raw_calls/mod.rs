@@ -68,11 +68,12 @@ pub fn scan(twin: Option<Object>) -> Option<&'static Path> {
         if IS_CURRENT.swap(true, SeqCst) && progress.pid != process::id() {
             return culprit();
         }
-        let areas = Lazy::new(Area::all);
+        let (areas, mut buffer) = (Lazy::new(Area::all), Vec::new());
         progress.pid = process::id();
         progress.loads = loader::each_since(progress.loads, |object| {
             let is_exempt = object.is_this_library() || Some(object) == twin || harmless::is_library(object.name());
-            if culprit().is_none() && !is_exempt && image::of_object(object, || &areas, has_risky_site) {
+            let is_risky = |image: &Image| has_risky_site(image, &mut buffer);
+            if culprit().is_none() && !is_exempt && image::of_object(object, || &areas, is_risky) {
                 let _ = CULPRIT.set(Box::new(image::shown_path(object)));
             }
         });
@@ -83,7 +84,7 @@ pub fn scan(twin: Option<Object>) -> Option<&'static Path> {
 /// Scans a file that is about to be loaded, and gives the [`culprit`].
 pub fn scan_file(name: &CStr) -> Option<&'static Path> {
     let (_section, path) = (Section::enter(), Path::new(OsStr::from_bytes(name.to_bytes())));
-    let is_risky = |image: &Image| Some(has_risky_site(image));
+    let is_risky = |image: &Image| Some(has_risky_site(image, &mut Vec::new()));
     if culprit().is_none() && !harmless::is_library(name) && image::of_file(path, is_risky) == Some(true) {
         let _ = CULPRIT.set(Box::new(path.to_owned()));
     }
@@ -91,6 +92,6 @@ pub fn scan_file(name: &CStr) -> Option<&'static Path> {
 }
 
 /// Code that cannot be read may do anything.
-fn has_risky_site(image: &Image) -> bool {
-    sites::any::<Native>(image, |number| !number.is_some_and(harmless::is_call)).unwrap_or(true)
+fn has_risky_site(image: &Image, buffer: &mut Vec<u8>) -> bool {
+    sites::any::<Native>(image, buffer, |number| !number.is_some_and(harmless::is_call)).unwrap_or(true)
 }

@@ -7,7 +7,8 @@ use super::image::Image;
 use super::unwind;
 
 /// It fits the processor's cache, so each byte is fetched from memory once.
-pub const CHUNK: usize = 128 << 10;
+pub const CHUNK: usize = 64 << 10;
+const CACHE_LINE: usize = 64;
 /// How much code before a candidate is decoded to see whether it could be an instruction.
 const RUN_UP: usize = 96;
 /// A longer function is not decoded whole.
@@ -18,15 +19,22 @@ const NUMBERS: u32 = 1024;
 /// The calls that one place can make. `None` is one whose number is not known.
 type Calls = Vec<Option<u32>>;
 
-/// Whether the image can make a call that `matters`. `None` if it cannot be read.
-pub fn any<M: Machine>(image: &Image, mut matters: impl FnMut(Option<u32>) -> bool) -> Option<bool> {
-    let (finder, mut buffer) = (Finder::new(M::ENTRY), Vec::new());
+/// Whether the image can make a call that `matters`. `None` if it cannot be read. `space` is for reuse.
+pub fn any<M: Machine>(
+    image: &Image,
+    space: &mut Vec<u8>,
+    mut matters: impl FnMut(Option<u32>) -> bool,
+) -> Option<bool> {
+    let finder = Finder::new(M::ENTRY);
+    space.resize(CACHE_LINE + RUN_UP + CHUNK + M::ENTRY.len(), 0);
     for segment in image.code() {
         let end = segment.p_vaddr.checked_add(segment.p_filesz)?;
         for start in (segment.p_vaddr..end).step_by(CHUNK) {
             let overlap = if start == segment.p_vaddr { 0 } else { RUN_UP };
-            buffer.resize(overlap + ((end - start) as usize).min(CHUNK + M::ENTRY.len() - 1), 0);
-            image.read(start - overlap as u64, &mut buffer)?;
+            // The kernel copies fastest between equal places in a cache line.
+            let shift = (start as usize - overlap).wrapping_sub(space.as_ptr().addr()) % CACHE_LINE;
+            let buffer = &mut space[shift..][..overlap + ((end - start) as usize).min(CHUNK + M::ENTRY.len() - 1)];
+            image.read(start - overlap as u64, buffer)?;
             for offset in finder.find_iter(&buffer[overlap..]).filter(|offset| offset % M::ALIGNMENT == 0) {
                 let code = &buffer[(overlap + offset).saturating_sub(RUN_UP)..overlap + offset + M::ENTRY.len()];
                 let Some(run_up) = run_up::<M>(code) else { continue };

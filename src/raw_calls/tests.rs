@@ -17,7 +17,7 @@ fn calls(code: &str, is_recorded: bool) -> Vec<Option<u32>> {
         found.insert(number);
         false
     };
-    image::of_file(&library, |image| sites::any::<Native>(image, note)).unwrap();
+    image::of_file(&library, |image| sites::any::<Native>(image, &mut Vec::new(), note)).unwrap();
     found.into_iter().collect()
 }
 
