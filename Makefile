@@ -18,10 +18,16 @@ TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-addr
 TEST_PROGRAMS += $(addprefix target/tests/,libraw.so libraw-bare.so libraw-large.so libraw-harmless.so)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)
 TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libas-infiniband.so libplanted.so)
-RUNTIMES := target/runtimes/python $(if $(shell command -v micromamba),target/runtimes/node)
+TEST_PROGRAMS += $(addprefix target/tests/,tokio-echo versions libversions.so libold-uring.so libnew-uring.so)
+HAS_CONDA := $(shell command -v micromamba)
+RUNTIMES := target/runtimes/python $(if $(HAS_CONDA),target/runtimes/node)
+TEST_RUNTIMES := $(addprefix target/runtimes/,scikit-learn bun $(if $(HAS_CONDA),glibc-2.28 glibc-2.34))
+# What is linked with these runs on each of those.
+OLD_SYSROOT := $(abspath target/sysroots/2.28/x86_64-conda-linux-gnu/sysroot)
+OLD_FLAGS := $(if $(HAS_CONDA),--sysroot=$(OLD_SYSROOT) -B$(OLD_SYSROOT)/usr/lib64 -L$(OLD_SYSROOT)/usr/lib64)
 BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
 
-.PHONY: build build-churn test test-quick test-churn test-delivery test-programs card lint demo demo-rdma bench bench-hosts plots clean
+.PHONY: build build-churn build-old test test-quick test-churn test-delivery test-programs card lint demo demo-rdma bench bench-hosts plots clean
 # Package installs take turns, and cargo already uses every core.
 .NOTPARALLEL:
 
@@ -56,7 +62,14 @@ build-churn: packages-build
 	cargo build --profile churn --package sidelane-shim --features churn
 	install -D -m 644 target/churn/libsidelane.so target/tests/libsidelane-churn.so
 
-test-programs: build build-churn packages-lab packages-tools packages-demo packages-apps packages-test $(TEST_PROGRAMS) $(RUNTIMES)
+# The library for old releases of glibc. It shares all but the last step with the build above.
+build-old: packages-build target/runtimes/glibc-2.28
+	cargo rustc --profile churn --package sidelane-shim --features churn -- \
+	  -L $(OLD_SYSROOT)/usr/lib64 $(addprefix -Clink-arg=,$(OLD_FLAGS))
+	install -D -m 644 target/churn/libsidelane.so target/tests/libsidelane-old.so
+
+test-programs: build build-churn packages-lab packages-tools packages-demo packages-apps packages-test
+test-programs: $(RUNTIMES) $(TEST_RUNTIMES) $(TEST_PROGRAMS) $(if $(HAS_CONDA),build-old)
 
 card: packages-build $(CARD)
 
@@ -113,6 +126,8 @@ $(DENY_ROOT)/bin/cargo-deny:
 
 # Debian's uvloop and grpcio are too old to use io_uring and TCP_INQ as today's do.
 target/runtimes/python: scripts/runtimes.txt
+target/runtimes/scikit-learn: scripts/scikit-learn.txt
+target/runtimes/python target/runtimes/scikit-learn:
 	rm -rf $@
 	$(PYTHON) -m venv target/venv
 	$(LINTERS)/pip install --quiet --only-binary :all: --target $@ --requirement $<
@@ -120,6 +135,18 @@ target/runtimes/python: scripts/runtimes.txt
 # So is Debian 12's Node.js. Without micromamba, the tests use Debian's.
 target/runtimes/node:
 	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge nodejs=26
+
+target/runtimes/glibc-%:
+	micromamba create --quiet --yes --prefix $(abspath target/sysroots/$*) --override-channels --channel conda-forge sysroot_linux-64=$*
+	mkdir -p $@
+	cp -a target/sysroots/$*/x86_64-conda-linux-gnu/sysroot/lib64/*.so* $@
+
+# Its makers publish it on npm.
+target/runtimes/bun:
+	@command -v npm >/dev/null || $(INSTALL_PACKAGES) npm
+	mkdir -p $@.part
+	cd $@.part && tar -xzf "$$(npm pack --silent @oven/bun-linux-x64@1.5.0)" --strip-components 2 package/bin/bun && rm *.tgz
+	mv $@.part $@
 
 target/tests target/bench:
 	mkdir -p $@
@@ -148,6 +175,15 @@ target/tests/libraw-harmless.so: VARIANT := -DPADDED -DHARMLESS
 target/tests/libraw-%.so: tests/programs/raw.c tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) $(VARIANT) -shared -fPIC $< -o $@
 
+target/tests/libold-uring.so: VARIANT := -DFIRST_LAYOUT
+target/tests/lib%-uring.so: tests/programs/uring.c | target/tests
+	$(CC) $(TEST_CFLAGS) $(VARIANT) -shared -fPIC $< -o $@
+
+target/tests/versions target/tests/libversions.so: TEST_CFLAGS += $(OLD_FLAGS)
+target/tests/versions target/tests/libversions.so: $(if $(HAS_CONDA),target/runtimes/glibc-2.28)
+target/tests/versions: LDLIBS := -ldl
+target/tests/libversions.so: LDLIBS := -lrt -lutil
+
 target/tests/card-fabric: $(wildcard tests/card/*.[ch]) | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@
 
@@ -163,9 +199,9 @@ target/tests/verbs-check target/tests/libown-verbs.so target/bench/bare-verbs: L
 target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests
 	$(CC) $(TEST_CFLAGS) -fsanitize=$* $(filter-out %/hardships.c %/rings.c,$(filter %.c,$^)) -o $@
 
-target/tests/async-echo: $(wildcard tests/async-echo/*) | target/tests
+target/tests/async-echo target/tests/tokio-echo: $(wildcard tests/async-echo/*) | target/tests
 	cargo build --quiet --package async-echo
-	install --strip target/debug/async-echo $@
+	install --strip target/debug/$(@F) $@
 
 target/tests/libfork-guard.so: LDLIBS := -libverbs
 
