@@ -130,6 +130,9 @@ impl Connection {
     /// The program is closing `fd`.
     pub fn prepare_close(&mut self, fd: Fd) -> Closure {
         self.log(Level::Trace, format_args!("close({fd})"));
+        if self.is_managed() && (self.drop_if_lost(fd) || !self.check_socket()) {
+            return Closure::ByKernel;
+        }
         let other = self.remove_descriptor(fd);
         if other.is_none() && self.is_connected() && self.sleepers.has_call_in(self.handle) && self.keep_open() {
             // As in the kernel, a call that is blocked on the socket keeps it open. It must not sleep on the old number.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
 
+use super::Connection;
+use super::epoll::Fate;
 use crate::rules::Role;
 use crate::stream::{Kernel, TcpOffsets, TcpState};
 use crate::sys::buffers::{Sink, Source};
@@ -19,6 +21,8 @@ pub(super) struct Tcp {
     fd: Fd,
     /// The program's SO_LINGER, while the kernel has ours.
     saved_linger: Option<libc::linger>,
+    /// The kernel's own name for the socket. It is asked for once the stream may act on the socket by itself.
+    cookie: Option<[u8; 8]>,
 }
 
 /// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
@@ -48,9 +52,30 @@ pub fn census_of(fd: Fd) -> Option<Census> {
     Tcp::new(fd).census()
 }
 
+fn cookie_of(fd: Fd) -> Option<[u8; 8]> {
+    net::option(fd, SOL_SOCKET, libc::SO_COOKIE).ok()
+}
+
+impl Connection {
+    /// Forgets `fd` if it has been closed past the hooks, and so may stand for another file now. Returns whether it has.
+    pub fn drop_if_lost(&mut self, fd: Fd) -> bool {
+        let is_lost = !fd.is_none() && self.tcp.cookie.is_some() && cookie_of(fd) != self.tcp.cookie;
+        if is_lost {
+            self.drop_descriptor(fd, Fate::Closes);
+        }
+        is_lost
+    }
+
+    /// Makes sure of the number by which the library uses the socket. Returns whether the stream still needs it.
+    pub fn check_socket(&mut self) -> bool {
+        while self.drop_if_lost(self.tcp.fd()) {}
+        self.needs_stream()
+    }
+}
+
 impl Tcp {
     pub fn new(fd: Fd) -> Self {
-        Self { fd, saved_linger: None }
+        Self { fd, saved_linger: None, cookie: None }
     }
 
     #[inline]
@@ -158,6 +183,8 @@ impl Kernel for Tcp {
     }
 
     fn state(&mut self) -> TcpState {
+        // Each search begins with this question.
+        self.cookie = self.cookie.or_else(|| cookie_of(self.fd));
         match self.kernel_state() {
             ESTABLISHED => TcpState::Open,
             SYN_SENT | SYN_RECV => TcpState::Connecting,
@@ -171,6 +198,19 @@ impl Kernel for Tcp {
 
     fn written(&mut self) -> Option<u64> {
         written(&self.info()?)
+    }
+
+    fn has_written_beyond(&mut self, count: u64) -> bool {
+        const TRIES: usize = 8;
+        // A segment that this host has dropped is counted as sent each time, but takes its sequence numbers once.
+        let look = |_| {
+            let before = self.info()?;
+            let Some(written) = written(&before).filter(|&written| written > count) else { return Some(false) };
+            let (acknowledged, unacknowledged) = (counter(&before, BYTES_ACKED)?, net::unacknowledged(self.fd));
+            let is_steady = counter(&self.info()?, BYTES_ACKED)? == acknowledged;
+            is_steady.then_some(acknowledged + unacknowledged as u64 >= written)
+        };
+        (0..TRIES).find_map(look).unwrap_or(false)
     }
 
     fn unacknowledged(&mut self) -> usize {

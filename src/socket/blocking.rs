@@ -45,6 +45,11 @@ enum Halt {
 pub(super) fn complete<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Option<Result<usize>> {
     match (run(locked, fd, transfer), transfer.moved()) {
         (Err(Halt::Restart), 0) => None,
+        // The socket has been closed past the hooks, and a file has its number.
+        (Err(Halt::Failed(Errno(libc::ENOTSOCK))), 0) => {
+            super::closing::forget(fd);
+            None
+        }
         (Err(Halt::Failed(error)), 0) => Some(Err(error)),
         (Err(Halt::Closed), moved) => {
             exit::wait_for_exit();

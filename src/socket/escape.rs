@@ -4,7 +4,7 @@ use super::backlog;
 use crate::connection::{Connection, Handle, table};
 use crate::readiness::wait_until;
 use crate::stream::Handover;
-use crate::sys::fd::Fd;
+use crate::sys::fd::{self, Fd};
 use crate::wire::Reason;
 use crate::{connection, setup};
 
@@ -12,7 +12,7 @@ use crate::{connection, setup};
 pub fn release(handle: Handle, reason: Reason, mut finish: impl FnMut(&mut Connection, Handover, Reason)) {
     let Some(locked) = handle.lock().and_then(backlog::finish_writes) else { return };
     wait_until(locked, None, |connection| {
-        if connection.is_managed() {
+        if connection.check_socket() && connection.is_managed() {
             let handover = connection.try_release(reason)?;
             finish(connection, handover, reason);
         } else {
@@ -55,6 +55,13 @@ pub fn escape(fd: Fd, reason: Reason) {
 pub fn after_escape<T>(fds: impl IntoIterator<Item = Fd>, reason: Reason, call: impl FnOnce() -> T) -> T {
     fds.into_iter().for_each(|fd| escape(fd, reason));
     call()
+}
+
+/// `copy` has come from some process's descriptor `fd`. If that was this process, the hooks do not follow the copy.
+pub fn escape_if_copied(fd: Fd, copy: Fd) {
+    if table::is_tracked(fd) && fd::inode(fd) == fd::inode(copy) {
+        escape(fd, Reason::UntrackedIo);
+    }
 }
 
 /// Lets every connection escape, and keeps all later ones on TCP.

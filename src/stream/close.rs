@@ -124,6 +124,7 @@ impl Stream {
             }
             return self.end_search();
         }
+        self.reject_stray_bytes(kernel);
         self.advance(kernel);
         self.begin_ending(kernel, Ending::Closing);
         let first_bytes_wait =

@@ -33,6 +33,21 @@ impl Stream {
         self.advance(kernel);
     }
 
+    /// Resets the connection if bytes have passed the hooks by while ours went another way, since nothing can say where
+    /// they belong. Returns whether it has.
+    pub(super) fn reject_stray_bytes(&mut self, kernel: &mut dyn Kernel) -> bool {
+        let has_diverted = match self.sending {
+            Sending::Sealed | Sending::Lane => true,
+            Sending::Holding => self.lane.is_some() && !self.spool.is_empty(),
+            Sending::Tcp | Sending::Parting(_) => false,
+        };
+        let has_some = has_diverted && kernel.has_written_beyond(self.tcp.written);
+        if has_some {
+            self.abort(kernel, Reason::UntrackedIo);
+        }
+        has_some
+    }
+
     fn engage_if_required(&mut self, kernel: &mut dyn Kernel) {
         if self.lacks_required_lane() && matches!(self.ending, Ending::None) {
             self.engage(kernel);
@@ -61,7 +76,9 @@ impl Stream {
 
     /// Leaves the lane or the search for one, and sends by TCP from here on.
     pub(super) fn give_up(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        if self.sending == Sending::Sealed && reason != Reason::Unproven {
+        if self.reject_stray_bytes(kernel) {
+            return;
+        } else if self.sending == Sending::Sealed && reason != Reason::Unproven {
             // The peer may have used the lane already, so this is a hand-back, which even a required lane allows.
             self.policy.start = Start::Lazy;
         } else if self.lacks_required_lane() && !self.search.is_over() {

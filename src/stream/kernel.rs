@@ -34,6 +34,10 @@ pub trait Kernel {
     fn arrived(&mut self) -> u64;
     /// How many bytes have ever been written to the socket, by any route.
     fn written(&mut self) -> Option<u64>;
+    /// Whether it is sure that more than `count` have been.
+    fn has_written_beyond(&mut self, count: u64) -> bool {
+        self.written().is_some_and(|written| written > count)
+    }
     /// How many of them the peer's kernel has yet to acknowledge.
     fn unacknowledged(&mut self) -> usize;
     /// Sends what Nagle's algorithm or a cork holds back.

@@ -21,6 +21,7 @@ impl Stream {
             _ => return Err(Errno::INVAL),
         };
         if !self.is_off_lane() {
+            self.reject_stray_bytes(kernel);
             self.advance(kernel);
         }
         if self.is_off_lane() {

@@ -23,6 +23,7 @@ CURES = {
     "no-resources": (STEADY, "SIDELANE_SHARED_MEMORY=0", "SIDELANE_SHARED_MEMORY=1M"),
     "stalled": (UNREAD, "", "SIDELANE_RING_SIZE=2M SIDELANE_STALL_TIME=9s"),
     "interposed": (STEADY, "LD_PRELOAD={library}:{other}", "LD_PRELOAD={other}:{library}"),
+    "raw-calls": (STEADY, "LD_PRELOAD={library}:{raw}", "LD_PRELOAD={library}:{raw} SIDELANE_TRUST_RAW_CALLS=on"),
     "drained": (STEADY, "SIDELANE_LANE=off", "SIDELANE_LANE=auto"),
 }
 
@@ -32,7 +33,9 @@ def converse(bed, scripts, variables):
     end, target = bed.client, f"{bed.address} {bed.port}"
     for name, text in FILES.items():
         end.write(name, text)
-    talk = f"env {variables} talk".format(library=end.stage / "libsidelane.so", other=end.stage / "libcounter.so")
+    talk = f"env {variables} talk".format(
+        library=end.stage / "libsidelane.so", other=end.stage / "libcounter.so", raw=end.stage / "libraw.so"
+    )
     server = end.start(f"{talk} listen {target} accept {scripts[0]}", Mode.LAZY, port=bed.port)
     end.run(f"{talk} connect {target} {scripts[1]}", Mode.LAZY)
     server.wait()

@@ -1,12 +1,13 @@
-// A plugin with a system call instruction of its own. If RAW_GREETING names a socket, its constructor writes "R" there.
+// A plugin with a system call instruction of its own. If RAW_GREETING is a byte and a descriptor, its constructor
+// writes the one to the other.
 #include "raw.h"
 
 #include <stdlib.h>
 #include <sys/syscall.h>
 
 #ifdef PADDED
-// The scan reads a large library from its file.
-__asm__(".text; .fill 200000, 1, 0xcc");
+// The scan reads a large library from its file, and is busy with each of these harmless calls.
+__asm__(".text; .rept 20000; mov $39, %eax; syscall; .endr");
 #endif
 
 long plugin_call(long number, long a, long b, long c, long d, long e) {
@@ -19,6 +20,6 @@ long plugin_call(long number, long a, long b, long c, long d, long e) {
 }
 
 __attribute__((constructor)) static void greet(void) {
-  const char *socket = getenv("RAW_GREETING");
-  if (socket && plugin_call(SYS_write, atoi(socket), (long)"R", 1, 0, 0) != 1) errx(1, "no greeting");
+  const char *greeting = getenv("RAW_GREETING");
+  if (greeting && plugin_call(SYS_write, atoi(greeting + 1), (long)greeting, 1, 0, 0) != 1) errx(1, "no greeting");
 }

@@ -1,7 +1,10 @@
 // Steps that reach the socket by a route which a preload does not cover by itself.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
+#include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
@@ -78,12 +81,75 @@ STEP(blank_tasks) {
   }
 }
 
-static long (*call_past_libc)(long, long, long, long, long, long) = raw_call;
+long (*call_past_libc)(long, long, long, long, long, long) = raw_call;
 
 // FILE: a build of raw.c, which makes the raw calls from here on. Without this step the scan cannot see them.
 STEP(raw_plugin) {
   void *library = dlopen(next_word(), RTLD_LAZY);
   if (!library || !(call_past_libc = dlsym(library, "plugin_call"))) errx(1, "%s", dlerror());
+}
+
+static void send_by(ssize_t (*way)(const void *, size_t), size_t size) {
+  __auto_type usual = send_some;
+  send_some = way;
+  send_pattern(size);
+  send_some = usual;
+}
+
+static ssize_t send_raw(const void *bytes, size_t size) {
+  return call_past_libc(SYS_write, current.fd, (long)bytes, size, 0, 0);
+}
+
+// SIZE
+STEP(raw_send) { send_by(send_raw, next_number()); }
+
+static ssize_t send_by_constructor(const void *byte, size_t size) {
+  char greeting[16];
+  sprintf(greeting, "%c%d", *(char *)byte, current.fd);
+  CHECK(setenv("RAW_GREETING", greeting, true));
+  step_raw_plugin();
+  return size;
+}
+
+// FILE: as `raw-plugin`, and its constructor sends the next byte.
+STEP(raw_greeting) { send_by(send_by_constructor, 1); }
+
+static int decoy[2];
+
+// socket|pipe: one of that kind takes the number of this socket, which stays open where the hooks cannot see.
+STEP(raw_replace) {
+  CHECK(strcmp(next_word(), "pipe") ? socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, decoy) : pipe2(decoy, O_NONBLOCK));
+  CHECK(call_past_libc(SYS_dup, current.fd, 0, 0, 0, 0));
+  CHECK(call_past_libc(SYS_dup3, decoy[1], current.fd, 0, 0, 0));
+}
+
+// Nothing has been done to that replacement. If it still has the number, a write there reaches it.
+STEP(replacement_works) {
+  char bytes[2];
+  CHECK(write(fcntl(current.fd, F_GETFD) < 0 ? decoy[1] : current.fd, "!", 1));
+  if (CHECK(read(decoy[0], bytes, sizeof bytes)) != 1 || *bytes != '!') errx(1, "it has foreign bytes");
+}
+
+static _Atomic bool has_listened;
+
+static void *listen_anywhere(void *unused) {
+  CHECK(listen(CHECK(socket(AF_INET, SOCK_STREAM, 0)), 1));
+  has_listened = true;
+  return unused;
+}
+
+static int stop_at_once(struct dl_phdr_info *object, size_t size, void *unused) { return object || size || unused; }
+
+// Forks for as long as another thread is in its first `listen`. Each child needs the loader's lock, and listens too.
+STEP(fork_during_listen) {
+  if ((errno = pthread_create(&(pthread_t){0}, NULL, listen_anywhere, NULL))) err(1, "pthread_create");
+  while (!has_listened) {
+    if (CHECK(fork()) == 0) {
+      dl_iterate_phdr(stop_at_once, NULL);
+      _exit(listen_anywhere(NULL) != NULL);
+    }
+    if (child_status()) errx(1, "a child has failed");
+  }
 }
 
 // After each of the steps below, a receive first waits by a raw system call.

@@ -71,6 +71,11 @@ extern ssize_t (*receive_some)(void *bytes, size_t size);
 void send_pattern(size_t size);
 void receive_pattern(size_t size);
 
+// bypasses.c
+
+// Makes a system call that no hook sees. A failure is a negative errno.
+extern long (*call_past_libc)(long number, long a, long b, long c, long d, long e);
+
 // probes.c
 
 // Exchanges bytes with an echoing peer until they avoid TCP, and gives whether they did in time.
