@@ -28,7 +28,7 @@ macro_rules! ring_hooks {
 
 unsafe fn call(symbol: &Symbol, [a, b, c, d, e, f]: [usize; 6]) -> Result<usize> {
     type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> i32;
-    let address = symbol.address_among(&[c"liburing.so.2", c"liburing-ffi.so.2", c"liburing.so.1"]);
+    let address = symbol.address_anywhere();
     let result =
         std::mem::transmute::<*mut std::ffi::c_void, Function>(address.ok_or(Errno(libc::ENOSYS))?)(a, b, c, d, e, f);
     usize::try_from(result).or(Err(Errno(-result)))
@@ -38,6 +38,7 @@ ring_hooks! {
     fn io_uring_setup[_, parameters, ..] => |real| uring::set_up(parameters as _, real);
     fn io_uring_queue_init | io_uring_queue_init_params | io_uring_queue_init_mem[_, ring, ..]
         => |real| uring::set_up_in_library(ring as _, real);
+    fn io_uring_resize_rings[ring, ..] => |real| uring::set_up_in_library(ring as _, real);
     fn io_uring_enter | io_uring_enter2[ring, count, _, flags, ..] => |real| {
         uring::before_enter(Fd::returned(ring), count as u32, flags as u32);
         real()

@@ -55,16 +55,19 @@ pub unsafe fn set_up(parameters: *const Parameters, mut real: impl Real) -> Resu
     if setup::stands_aside() {
         return real();
     }
-    // SAFETY: the caller's promise.
-    let note = |fd| (fd, uring::note(Fd::returned(fd), Ring::Made(unsafe { parameters.read_unaligned() })));
-    let (fd, is_seen) = uring::during_set_up(|| super::open(real).map(note))?;
+    let note = |fd| {
+        // SAFETY: the call has succeeded, and so has filled them in.
+        let made = unsafe { parameters.read_unaligned() };
+        made.gives_descriptor().then(|| super::evict(fd)).is_some() && uring::note(fd, Ring::Made(made))
+    };
+    let (fd, is_seen) = uring::during_set_up(|| super::with_room(real).map(|fd| (fd, note(Fd::returned(fd)))))?;
     if !is_seen {
         lose_sight();
     }
     Ok(fd)
 }
 
-/// One of liburing's functions that set `ring` up.
+/// One of liburing's functions that set `ring` up, or move its memory.
 ///
 /// # Safety
 /// `real` does so, if it succeeds.
@@ -72,8 +75,9 @@ pub unsafe fn set_up_in_library(ring: *const LibraryRing, mut real: impl Real) -
     if setup::stands_aside() {
         return real();
     }
-    // SAFETY: the caller's promise.
-    let note = || unsafe { (*ring).queue().is_some_and(|queue| uring::note((*ring).fd, Ring::Mapped(queue))) };
+    // SAFETY: the call has succeeded, so the ring is set up. It is read only if it has this layout.
+    let note_queue = || unsafe { (*ring).queue().is_some_and(|queue| uring::note((*ring).fd, Ring::Mapped(queue))) };
+    let note = || LibraryRing::is_readable() && note_queue();
     let (outcome, is_seen) = uring::during_set_up(|| real().map(|outcome| (outcome, note())))?;
     if !is_seen {
         lose_sight();
@@ -101,9 +105,11 @@ pub unsafe fn before_enter(ring: Fd, count: u32, flags: u32) {
 /// # Safety
 /// The ring is set up, and what its requests point to is readable.
 pub unsafe fn before_submit(ring: *const LibraryRing) {
-    if is_watching() {
-        // SAFETY: the caller's promise.
-        unsafe { inspect((*ring).new_requests()) }
+    match is_watching().then(LibraryRing::is_readable) {
+        // SAFETY: the ring is set up, and has this layout.
+        Some(true) => unsafe { inspect((*ring).new_requests()) },
+        Some(false) => lose_sight(),
+        None => {}
     }
 }
 

@@ -36,10 +36,39 @@ impl PartialEq for Object {
     }
 }
 
-/// Before glibc 2.34, libpthread had some of the socket calls.
+/// Before glibc 2.34, some of the hooked functions were in the others.
 pub fn names_libc(file: &CStr) -> bool {
     let name = file.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    name.starts_with(b"libc.so") || name.starts_with(b"libpthread.so")
+    ["libc.so", "libpthread.so", "libdl.so", "librt.so", "libutil.so"]
+        .iter()
+        .any(|part| name.starts_with(part.as_bytes()))
+}
+
+/// Keeps an object loaded. Make one inside a section, so that the hook does not take its dlopen for the program's.
+pub struct Library(*mut c_void);
+
+impl Library {
+    pub fn if_loaded(name: &CStr) -> Option<Self> {
+        // SAFETY: the name ends in a NUL. A failure's message is taken, so that the program does not find it.
+        unsafe {
+            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            if handle.is_null() {
+                libc::dlerror();
+            }
+            (!handle.is_null()).then(|| Self(handle))
+        }
+    }
+
+    pub fn handle(&self) -> *mut c_void {
+        self.0
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        // SAFETY: the handle is this value's own.
+        unsafe { libc::dlclose(self.0) };
+    }
 }
 
 /// Gives `visit` each object, and how many have ever been loaded, until it returns true. None is unloaded meanwhile.
@@ -170,25 +199,31 @@ impl Object {
     }
 }
 
-/// Makes libc's table name this library's definitions of these functions, and gives those for which it now does.
+/// Makes glibc's tables name this library's definitions of these functions, and gives those for which they now do.
 ///
 /// A function that a later library defines too is left alone. That library may ask for libc's, and the two hooks would
 /// then call each other for ever.
 pub fn redirect(names: &BTreeSet<&CStr>) -> Vec<&'static CStr> {
-    let changes = || {
-        let (ours, libc) = (Object::at(redirect as _)?, Object::at(libc::gnu_get_libc_version as _)?);
-        // SAFETY: the names end in a NUL. The handle stays open, as the library stays loaded.
-        let handle = unsafe { libc::dlopen(ours.name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        let named = libc.functions()?.filter(|(name, _)| !handle.is_null() && names.contains(name));
-        let changes = named.filter_map(|(name, symbol)| {
-            // SAFETY: as above, and the symbol is in libc's table.
-            let ([hook, next], value) = unsafe {
-                ([handle, libc::RTLD_NEXT].map(|from| libc::dlsym(from, name.as_ptr()) as u64), (*symbol).st_value)
-            };
-            (ours.segment_at(hook).is_some() && next == libc.base.wrapping_add(value)).then_some((name, symbol, hook))
-        });
-        let changes: Vec<_> = changes.collect();
-        libc.patch(&changes).map(|()| changes)
+    let (_section, mut parts) = (Section::enter(), Vec::new());
+    each_since(0, |object| parts.extend(object.is_libc().then_some(object)));
+    let Some((ours, library)) = Object::at(redirect as _).and_then(|it| Some((it, Library::if_loaded(it.name)?)))
+    else {
+        return Vec::new();
     };
-    changes().unwrap_or_default().into_iter().map(|change| change.0).collect()
+    let hook_for = |name: &CStr| {
+        // SAFETY: the name ends in a NUL.
+        let [hook, next] = [library.0, libc::RTLD_NEXT].map(|from| unsafe { libc::dlsym(from, name.as_ptr()) } as u64);
+        let is_glibcs = next == 0 || parts.iter().any(|part| part.segment_at(next).is_some());
+        (ours.segment_at(hook).is_some() && is_glibcs).then_some(hook)
+    };
+    let changes_to = |part: &Object| {
+        let named = part.functions().into_iter().flatten().filter(|(name, _)| names.contains(name));
+        named.filter_map(|(name, symbol)| Some((name, symbol, hook_for(name)?))).collect::<Vec<_>>()
+    };
+    // After the first change, a look-up could find the hook itself.
+    let changes: Vec<_> = parts.iter().map(changes_to).collect();
+    // SAFETY: dlerror has no arguments. A failed look-up has left a message, which the program must not find.
+    unsafe { libc::dlerror() };
+    let is_done = parts.iter().zip(&changes).all(|(part, changes)| changes.is_empty() || part.patch(changes).is_some());
+    changes.iter().flatten().filter(|_| is_done).map(|change| change.0).collect()
 }

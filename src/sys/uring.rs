@@ -6,15 +6,19 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
 
+use once_cell::race::OnceBool;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::fd::{self, Fd};
+use super::loader::Object;
 use super::lock::{Lock, Rank};
 use super::maps::{Area, Backing};
+use super::next::Symbol;
 use super::thread::Section;
 
 const SETUP_SQPOLL: u32 = 1 << 1;
 const SETUP_SQE128: u32 = 1 << 10;
+const SETUP_REGISTERED_FD_ONLY: u32 = 1 << 15;
 const SETUP_NO_SQARRAY: u32 = 1 << 16;
 /// The later flags change how the queue is read.
 const KNOWN_SETUP: u32 = (1 << 19) - 1;
@@ -64,6 +68,13 @@ pub struct Parameters {
     array: u32,
 }
 
+impl Parameters {
+    /// Otherwise io_uring_setup gives an index into the thread's own table of rings.
+    pub fn gives_descriptor(&self) -> bool {
+        self.flags & SETUP_REGISTERED_FD_ONLY == 0
+    }
+}
+
 /// The start of liburing's `struct io_uring`, which is part of its ABI.
 #[repr(C)]
 pub struct LibraryRing {
@@ -84,6 +95,16 @@ pub struct LibraryRing {
 const _: () = assert!(std::mem::offset_of!(LibraryRing, flags) == 192);
 
 impl LibraryRing {
+    /// Whether the process's liburing has this layout. That of liburing.so.1 is shorter, and differs between releases.
+    pub fn is_readable() -> bool {
+        static IS_SO: OnceBool = OnceBool::new();
+        static SUBMIT: Symbol = Symbol::new("io_uring_submit\0", None);
+        /// It came with the layout, in liburing 2.0.
+        static WITNESS: Symbol = Symbol::new("__io_uring_sqring_wait\0", None);
+        let home = |symbol: &Symbol| Object::at(symbol.address_anywhere()?);
+        IS_SO.get_or_init(|| home(&WITNESS).is_some_and(|witness| Some(witness) == home(&SUBMIT)))
+    }
+
     /// # Safety
     /// The ring is set up.
     pub unsafe fn queue(&self) -> Option<Queue> {

@@ -1,16 +1,18 @@
 // Steps that give the process an io_uring.
+#include <dlfcn.h>
 #include <liburing.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include "../programs/raw.h"
 #include "talk.h"
 
 static struct io_uring ring;
 
+static int (*submit_and_wait)(struct io_uring *, unsigned) = io_uring_submit_and_wait;
+
 static ssize_t complete(void) {
   struct io_uring_cqe *completion;
-  if ((errno = -io_uring_submit_and_wait(&ring, 1)) > 0 || (errno = -io_uring_wait_cqe(&ring, &completion))) return -1;
+  if ((errno = -submit_and_wait(&ring, 1)) > 0 || (errno = -io_uring_wait_cqe(&ring, &completion))) return -1;
   int result = completion->res;
   io_uring_cqe_seen(&ring, completion);
   errno = -result;
@@ -60,9 +62,39 @@ STEP(by_fixed_file) {
 
 // Makes one past libc, as a static liburing does.
 STEP(hidden_ring) {
-  int fd = CHECK(raw_call(SYS_io_uring_setup, 4, (long)&(struct io_uring_params){0}, 0, 0, 0));
+  int fd = CHECK(call_past_libc(SYS_io_uring_setup, 4, (long)&(struct io_uring_params){0}, 0, 0, 0));
   if (mmap(NULL, 4096, PROT_READ, MAP_SHARED, fd, IORING_OFF_SQ_RING) == MAP_FAILED) err(1, "mmap");
 }
 
 // Makes one whose requests a kernel thread takes.
 STEP(polled_ring) { CHECK(syscall(SYS_io_uring_setup, 4, &(struct io_uring_params){.flags = IORING_SETUP_SQPOLL})); }
+
+static int enter_by_libc(struct io_uring *ring, unsigned count) {
+  io_uring_smp_store_release(ring->sq.ktail, ring->sq.sqe_head = ring->sq.sqe_tail);
+  return CHECK(syscall(SYS_io_uring_enter, ring->ring_fd, 1, count, IORING_ENTER_GETEVENTS, NULL, 0));
+}
+
+static int enter_past_libc(struct io_uring *ring, unsigned count) {
+  io_uring_smp_store_release(ring->sq.ktail, ring->sq.sqe_head = ring->sq.sqe_tail);
+  return call_past_libc(SYS_io_uring_enter, ring->ring_fd, 1, count, IORING_ENTER_GETEVENTS, 0);
+}
+
+// From here on, enters the ring by libc's `syscall`.
+STEP(enter_by_libc) { submit_and_wait = enter_by_libc; }
+
+// Makes the ring for `by-ring` past libc, and enters it so.
+STEP(raw_ring) {
+  struct io_uring_params parameters = {0};
+  int fd = CHECK(call_past_libc(SYS_io_uring_setup, 4, (long)&parameters, 0, 0, 0));
+  if ((errno = -io_uring_queue_mmap(fd, &parameters, &ring))) err(1, "io_uring_queue_mmap");
+  for (unsigned index = 0; index < parameters.sq_entries; index++) ring.sq.array[index] = index;
+  submit_and_wait = enter_past_libc;
+}
+
+// FILE NAME: calls that function of a build of uring.c.
+STEP(ring_plugin) {
+  void *library = dlopen(next_word(), RTLD_NOW);
+  int (*function)(struct io_uring *) = library ? dlsym(library, next_word()) : NULL;
+  if (!function) errx(1, "%s", dlerror());
+  if ((errno = -function(&ring))) err(1, "the plugin has failed");
+}
