@@ -3,17 +3,14 @@
 use std::ffi::c_void;
 
 use sidelane_core::device::verbs;
+use sidelane_core::sys::Errno;
 use sidelane_core::sys::next::Symbol;
-use sidelane_core::sys::{Errno, loader};
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_fork_init() -> i32 {
     static NEXT: Symbol = Symbol::new("ibv_fork_init\0", None);
     // It may have come with a plugin, and a Python wheel gives its copy another name.
-    let (mut names, errno) = (Vec::new(), Errno::last());
-    loader::each_since(0, |object| names.push(object.name()));
-    names.retain(|name| name.to_string_lossy().contains("libibverbs"));
-    let next = NEXT.address_among(&names);
+    let (errno, next) = (Errno::last(), NEXT.address_anywhere());
     errno.set();
     next.map_or(libc::ENOSYS, |next| {
         verbs::outcome_of_fork_init(std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> i32>(next)())
