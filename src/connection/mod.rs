@@ -7,6 +7,7 @@
 //! Locks are taken in the order of [`crate::sys::lock::Rank`], always inside a [`crate::sys::thread::Section`].
 
 mod activity;
+pub mod admission;
 pub mod agenda;
 mod blocking;
 mod busy;

@@ -10,6 +10,7 @@
 
 use log::Level;
 
+use super::admission::{Stage, admit};
 use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::news::News;
@@ -173,7 +174,7 @@ impl Connection {
     /// Starts the stream of a socket that is connected, or connecting.
     pub fn begin(&mut self, endpoints: Endpoints, verdict: Result<Start, Reason>) {
         let unseen = self.descriptors.has_direct_calls().then_some(Reason::UntrackedIo);
-        let veto = setup::vetoed().or(self.options.veto()).or(unseen);
+        let veto = admit(Stage::Start(&self.options)).err().filter(|&reason| reason != Reason::Drained).or(unseen);
         let verdict = verdict.and_then(|start| veto.map_or(Ok(start), Err));
         let (now, is_eager) = (Instant::now(), verdict == Ok(Start::Eager));
         let start = match (verdict, is_eager.then(|| Peer::of(&endpoints)).flatten()) {

@@ -1,9 +1,10 @@
 //! What the background thread does to a connection. Each method passes over a stream that another process has.
 
+use super::Connection;
+use super::admission::{Stage, admit};
 use super::agenda::{AGENDA, Topic};
 use super::peers::Peer;
 use super::subscription::Subscription;
-use super::{Connection, LARGEST_LOW_WATER};
 use crate::lane::Lane;
 use crate::setup;
 use crate::sys::clock::Instant;
@@ -89,7 +90,7 @@ impl Connection {
         } else if setup::is_drained() {
             return self.stream.drain(&mut self.tcp);
         }
-        match result.and_then(|lane| self.admit_lane().map(|()| lane)) {
+        match result.and_then(|lane| self.prepare_for_lane().map(|()| lane)) {
             // The stream is still seeking, so a new search judges the new path.
             Ok(lane) if !lane.traits().kind.is_immediate && !self.options.is_path_judged() => {}
             Ok(lane) => {
@@ -102,26 +103,10 @@ impl Connection {
         }
     }
 
-    /// Whether anything outside the stream speaks against a lane now.
-    fn admit_lane(&mut self) -> Result<(), Reason> {
-        self.reread_low_water();
-        if self.options.low_water() > LARGEST_LOW_WATER {
-            self.note_kernel_only("SO_RCVLOWAT");
-            Err(Reason::SocketOption)
-        } else if let Some(signature) = self.tcp.signature() {
-            self.note_kernel_only(signature);
-            Err(Reason::ProtectedPath)
-        } else if let Some((reason, detail)) = self.obstacle_in_sets() {
-            self.note_kernel_only(detail);
-            Err(reason)
-        } else if AGENDA.lock().is_refusing_lanes() && !self.stream.lacks_required_lane() {
-            Err(Reason::Quiesced)
-        } else if self.is_awaited_elsewhere() {
-            Err(Reason::Forked)
-        } else {
-            self.prepare_registrations_for_lane()?;
-            self.become_owner()
-        }
+    fn prepare_for_lane(&mut self) -> Result<(), Reason> {
+        admit(Stage::Lane(self))?;
+        self.prepare_registrations_for_lane()?;
+        self.become_owner()
     }
 
     /// The thread has been stopped. If the stream needs one, this update starts another.

@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::pace::{FIRST_PAUSE, Pace};
 use crate::config::LaneChoice;
+use crate::connection::admission::{Stage, admit};
 use crate::connection::moved::Holders;
 use crate::connection::{self, Connection, EVICTION_AGE, Handle};
 use crate::link::Links;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, allocator, holders, interface, net, private, uring};
+use crate::sys::{Errno, holders, interface, net};
 use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, TcpPath, Transport};
 use crate::wire::Reason;
 
@@ -112,41 +111,9 @@ pub(super) struct Searches {
     last_address: Option<(IpAddr, bool)>,
 }
 
-/// Whether the process has an io_uring whose requests cannot be seen. The answer keeps for a while.
-fn has_unseen_ring() -> bool {
-    /// When to look again. It only saves work.
-    static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
-    let now = Instant::now();
-    if now.0 >= NEXT_LOOK.load(Relaxed)
-        && !setup::get().settings.trusts_io_uring
-        && let Some(has_unknown) = uring::has_unknown_ring()
-    {
-        has_unknown.then(|| setup::veto(Reason::IoUring));
-        NEXT_LOOK.store((now + (Instant::now().since(now) * 100).max(Duration::from_secs(1))).0, Relaxed);
-    }
-    setup::vetoed() == Some(Reason::IoUring)
-}
-
-/// If the loader has brought such code in unannounced, other connections may have lanes already.
-fn has_raw_calls() -> bool {
-    let (was_known, has_some) = (setup::vetoed() == Some(Reason::RawCalls), setup::has_raw_calls());
-    if has_some && !was_known {
-        connection::update_all(|connection| connection.hand_back(Reason::RawCalls));
-    }
-    has_some
-}
-
 impl Seeker {
     fn begin(&mut self) -> Result<Box<dyn Rendezvous>, Reason> {
-        if allocator::is_starved() {
-            return Err(Reason::NoResources);
-        } else if has_raw_calls() {
-            return Err(Reason::RawCalls);
-        } else if has_unseen_ring() {
-            return Err(Reason::IoUring);
-        } else if !(private::has_room_for_lane() || (self.order.stock.free_spares() && private::has_room_for_lane())) {
-            return Err(Reason::NoResources);
-        }
+        admit(Stage::Search(&|| self.order.stock.free_spares()))?;
         let transport = self.wish.transport?;
         if !self.is_admitted {
             transport.admit(&self.order)?;

@@ -9,6 +9,7 @@ use log::Level;
 
 use super::descriptors::{evict, open, with_room, with_room_among};
 use super::{Real, escape, family};
+use crate::connection::admission::{Stage, admit};
 use crate::connection::epoll::Set;
 use crate::connection::{Connection, Handle, Locked, Options, table, vforked};
 use crate::rules::Role;
@@ -76,12 +77,11 @@ pub unsafe fn bind(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl 
 pub fn listen(fd: Fd, mut real: impl Real) -> Result<usize> {
     real()?;
     // Workers that are forked later inherit the verdict.
-    if table::lock(fd).is_some_and(|locked| locked.is_fresh() && locked.options().veto().is_none())
+    let fresh = table::lock(fd).filter(|locked| locked.is_fresh()).map(|locked| *locked.options());
+    if let Some(options) = fresh
         && net::local_address(fd).is_some_and(|address| setup::get().wants_lanes_at(address))
-        && setup::vetoed().is_none()
-        && !setup::is_drained()
     {
-        setup::has_raw_calls();
+        let _ = admit(Stage::Commitment(&options));
     }
     if table::lock(fd).is_some_and(|locked| locked.update(Connection::listen))
         && log::log_enabled!(Level::Info)
@@ -110,17 +110,18 @@ fn load_libraries(peer: SocketAddr) {
 }
 
 /// Prepares for a connection whose first bytes wait for a lane. Refuses one that requires a lane and can have none.
-fn prepare_start(verdict: Result<Start, Reason>, veto: Option<Reason>, peer: SocketAddr) -> Result<()> {
-    let holds_bytes = verdict.is_ok_and(Start::holds_first_bytes);
-    let veto = veto.or_else(setup::vetoed);
-    let veto = veto.or_else(|| (holds_bytes && setup::has_raw_calls()).then_some(Reason::RawCalls));
-    if verdict == Ok(Start::Eager) && veto.is_none() {
-        load_libraries(peer);
-    }
-    if verdict != Ok(Start::Required) {
+fn prepare_start(verdict: Result<Start, Reason>, options: &Options, peer: SocketAddr) -> Result<()> {
+    if !verdict.is_ok_and(Start::holds_first_bytes) {
         return Ok(());
     }
-    veto.map_or_else(|| could_reach(peer), Err).map_err(|reason| {
+    let admission = admit(Stage::Commitment(options));
+    if verdict == Ok(Start::Eager) && admission.is_ok() {
+        load_libraries(peer);
+    }
+    if verdict != Ok(Start::Required) || admission == Err(Reason::Drained) {
+        return Ok(());
+    }
+    admission.and_then(|()| could_reach(peer)).map_err(|reason| {
         log::error!("{peer}: refused, as sdp requires a lane: {}", reason.name());
         Errno(libc::ENETUNREACH)
     })
@@ -146,12 +147,12 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
     };
     log::trace!("connect({fd}, {peer})");
     let verdict = setup::get().judge(Role::Client, peer, options.is_sdp_family());
-    prepare_start(verdict, options.veto(), peer)?;
+    prepare_start(verdict, &options, peer)?;
     if options.has_stamp() {
         // An earlier connect has failed.
         handle.update(Connection::remove_stamp);
     }
-    let may_seek = verdict.is_ok() && options.veto().or_else(setup::vetoed).is_none() && !setup::is_drained();
+    let may_seek = verdict.is_ok() && admit(Stage::Start(&options)).is_ok();
     let stamp = (may_seek && !options.has_hop_limit(peer.is_ipv6()))
         .then(|| transport::stamp_for(fd, peer, &setup::get().settings))
         .flatten();
@@ -233,7 +234,7 @@ fn begin_accepted(listener: Fd, fd: Fd, flags: i32) -> Result<()> {
     };
     log::trace!("accept({listener}) = {fd}");
     let verdict = setup::get().judge(Role::Server, local, options.is_sdp_family());
-    prepare_start(verdict, options.veto(), peer)?;
+    prepare_start(verdict, &options, peer)?;
     if let Some(locked) = track(fd, || options) {
         locked.update(|connection| {
             connection.note_established();
