@@ -197,7 +197,8 @@ fn load() -> Box<Setup> {
     let _section = Section::enter();
     #[cfg(feature = "churn")]
     if let Some(seed) = variable("SIDELANE_CHURN") {
-        crate::sys::jitter::start(seed.to_string_lossy().parse().expect("SIDELANE_CHURN is a number"));
+        let seed = seed.to_string_lossy().parse().expect("SIDELANE_CHURN is a number");
+        crate::sys::jitter::start(seed, variable("SIDELANE_CHURN_FAULTS").is_some());
     }
     let interposer = is_interposed().then(interposer).flatten();
     if interposer.is_some() {

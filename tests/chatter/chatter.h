@@ -21,7 +21,7 @@ enum { STALL_SECONDS = 20 };
 // main.c
 
 extern struct settings {
-  bool is_server;
+  bool is_server, is_meddled_with;
   // How many conversations go on at once.
   size_t width;
   uint64_t seed;
@@ -71,3 +71,12 @@ _Noreturn void fail(const struct conversation *talk, const char *what);
 
 bool run_loop(const char *way);
 bool run_workers(const char *way);
+// The socket at this place of the loop, or -1.
+int member_socket(size_t place);
+
+// meddling.c
+
+void start_meddling(void);
+// A loop holds this lock except while it waits.
+void lock_members(void);
+void unlock_members(void);

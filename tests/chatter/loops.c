@@ -35,6 +35,10 @@ static const struct way {
   for (struct member *member = members; member < members + member_count; member++) \
     if (member->talk.fd >= 0)
 
+// A wait that a signal has ended gives no events.
+static bool was_interrupted;
+#define WAIT(call) ({ int count_ = (call); count_ < 0 && errno == EINTR ? (was_interrupted = true, 0) : CHECK(count_); })
+
 static void wait_in_select(int milliseconds) {
   fd_set readable, writable;
   FD_ZERO(&readable);
@@ -44,7 +48,8 @@ static void wait_in_select(int milliseconds) {
     if (member->wanted & POLLOUT) FD_SET(member->talk.fd, &writable);
   }
   struct timeval limit = {milliseconds / 1000, milliseconds % 1000 * 1000};
-  int count = CHECK(select(FD_SETSIZE, &readable, &writable, NULL, &limit));
+  int count = WAIT(select(FD_SETSIZE, &readable, &writable, NULL, &limit));
+  if (was_interrupted) return;
   EACH_OPEN(member) {
     int fd = member->talk.fd;
     member->reported = (FD_ISSET(fd, &readable) ? POLLIN : 0) | (FD_ISSET(fd, &writable) ? POLLOUT : 0);
@@ -56,7 +61,8 @@ static void wait_in_select(int milliseconds) {
 static void wait_in_poll(int milliseconds) {
   struct pollfd entries[member_count];
   for (size_t i = 0; i < member_count; i++) entries[i] = (struct pollfd){members[i].talk.fd, members[i].wanted, 0};
-  int count = CHECK(poll(entries, member_count, milliseconds));
+  int count = WAIT(poll(entries, member_count, milliseconds));
+  if (was_interrupted) return;
   for (size_t i = 0; i < member_count; i++) count -= (members[i].reported = entries[i].revents) != 0;
   if (count) errx(1, "poll's count is off by %d", count);
 }
@@ -80,7 +86,7 @@ static void update_registrations(void) {
 static int take_epoll_events(int milliseconds) {
   struct epoll_event events[16];
   memset(events, UNTOUCHED, sizeof events);
-  int count = CHECK(epoll_wait(epoll, events, COUNT(events), milliseconds));
+  int count = WAIT(epoll_wait(epoll, events, COUNT(events), milliseconds));
   for (unsigned char *byte = (void *)&events[count]; byte < (unsigned char *)&events[COUNT(events)]; byte++)
     if (*byte != UNTOUCHED) errx(1, "epoll_wait wrote past the %d events that it gave", count);
   for (int i = 0; i < count; i++) {
@@ -97,12 +103,12 @@ static int take_epoll_events(int milliseconds) {
 static void wait_in_epoll(int milliseconds) { take_epoll_events(milliseconds); }
 
 static void wait_in_outer_epoll(int milliseconds) {
-  if (CHECK(epoll_wait(outer_epoll, &(struct epoll_event){0}, 1, milliseconds)) && !take_epoll_events(0))
+  if (WAIT(epoll_wait(outer_epoll, &(struct epoll_event){0}, 1, milliseconds)) && !take_epoll_events(0) && !was_interrupted)
     errx(1, "an outer set fired, and the inner one had nothing");
 }
 
 static void wait_in_outer_poll(int milliseconds) {
-  if (CHECK(poll(&(struct pollfd){epoll, POLLIN, 0}, 1, milliseconds)) && !take_epoll_events(0))
+  if (WAIT(poll(&(struct pollfd){epoll, POLLIN, 0}, 1, milliseconds)) && !take_epoll_events(0) && !was_interrupted)
     errx(1, "poll found a set readable that had nothing");
 }
 
@@ -176,6 +182,14 @@ static int prepare_wait(void) {
 
 static void start_conversation(struct member *place) { *place = (struct member){.talk = begin(next_connection())}; }
 
+int member_socket(size_t place) { return members[place].talk.fd; }
+
+static void end_conversation(struct member *member) {
+  // While another thread's child holds the socket, closing it would leave its entry in the set.
+  if (settings.is_meddled_with && member->is_registered) CHECK(epoll_ctl(epoll, EPOLL_CTL_DEL, member->talk.fd, NULL));
+  finish(&member->talk);
+}
+
 bool run_loop(const char *name) {
   for (way = ways; strcmp(way->name, name);)
     if (++way == ways + COUNT(ways)) return false;
@@ -188,13 +202,18 @@ bool run_loop(const char *name) {
     outer_epoll = CHECK(epoll_create1(0));
     CHECK(epoll_ctl(outer_epoll, EPOLL_CTL_ADD, epoll, &(struct epoll_event){.events = EPOLLIN}));
   }
+  lock_members();
+  start_meddling();
   for (;;) {
     for (struct member *place; !settings.is_server && !is_time_up() && (place = free_place());) start_conversation(place);
     int limit = prepare_wait();
     if (limit < 0) return true;
     int64_t due = now_us() + limit * 1000;
+    was_interrupted = false;
+    unlock_members();
     way->wait(limit);
-    bool has_event = now_us() >= due;
+    lock_members();
+    bool has_event = was_interrupted || now_us() >= due;
     EACH_OPEN(member) {
       has_event |= member->reported != 0;
       check_events(&member->talk, member->reported);
@@ -203,7 +222,7 @@ bool run_loop(const char *name) {
         continue;
       }
       (way->trigger == EPOLLET ? serve_edge : serve_level)(member);
-      if (is_over(&member->talk)) finish(&member->talk);
+      if (is_over(&member->talk)) end_conversation(member);
     }
     if (!has_event) errx(1, "a wait ended early with nothing to give");
   }

@@ -60,6 +60,10 @@ fn copy_from(number: RawFd, lowest: RawFd) -> Result<RawFd> {
 
 impl Registry {
     pub(super) fn copy_up(&self, fd: RawFd) -> Result<RawFd> {
+        #[cfg(feature = "churn")]
+        if Shortage::Descriptors.note_if(crate::sys::jitter::refuses_descriptor()) {
+            return Err(Errno::MFILE);
+        }
         let limit = getrlimit(Resource::Nofile);
         let copy = self.copy_beyond(fd, limit).or_else(|_| self.copy_within(fd, Range::within(capped(limit.current))));
         copy.inspect_err(|_| Shortage::Descriptors.note())
