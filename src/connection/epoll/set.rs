@@ -211,8 +211,8 @@ impl SetState {
     /// Leaves the kernel's set with the program's entries alone.
     pub(super) fn drop_wake_if_unused(&mut self) {
         // A thread that sleeps on it keeps it open.
-        if let Some(wake) = self.wake.take_if(|_| self.served == 0) {
-            wake.with(|wake| epoll::remove(self.fd(), wake));
+        if let Some(wake) = self.wake.take_if(|_| self.served == 0).filter(|_| self.sleepers != 0) {
+            wake.set();
         }
     }
 
