@@ -26,7 +26,8 @@ use super::shortage::Shortage;
 use super::thread::Section;
 
 /// The reserve of a process with a few sockets and no lane.
-const SMALLEST_RESERVE: usize = 512 << 10;
+const SMALLEST_RESERVE: usize = 384 << 10;
+const RESERVE_STEP: usize = 128 << 10;
 /// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
 const LARGEST_RESERVE: usize = 8 << 20;
 /// How long a refusal by the kernel keeps new connections on TCP.
@@ -34,7 +35,7 @@ const STARVATION: Duration = Duration::from_secs(10);
 
 pub(crate) struct Heap {
     usual: Dlmalloc,
-    /// The bytes in use in `usual`, and in the library's mappings. A shortage could ask for twice as much.
+    /// The bytes in use in `usual`, and in the library's mappings. A shortage could ask for as much again.
     in_use: usize,
     reserve: Dlmalloc<Reserve>,
     /// The address of the first bequest, or zero.
@@ -179,7 +180,7 @@ pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
 impl Heap {
     /// If the kernel refuses, the reserve stays as it is.
     fn grow_reserve(&mut self) {
-        let wanted = (SMALLEST_RESERVE / 2 + 2 * self.in_use).next_multiple_of(SMALLEST_RESERVE).min(LARGEST_RESERVE);
+        let wanted = (SMALLEST_RESERVE + self.in_use / 4 * 5).next_multiple_of(RESERVE_STEP).min(LARGEST_RESERVE);
         let (old, old_size) = (RESERVE_START.load(Relaxed), RESERVE_SIZE.load(Relaxed));
         if wanted <= old_size || IS_RESERVE_IN_USE.load(Relaxed) {
             return;

@@ -15,6 +15,11 @@ def test_a_small_daemon_locks_its_memory_after_it_has_listened(bed):
     bed.server.run(f"talk listen {bed.address} {bed.port} mlockall {USUAL_LOCK_LIMIT}", Mode.LAZY)
 
 
+def test_a_small_program_locks_its_memory_and_keeps_its_lane(bed):
+    talk(bed, "answer answer eof", f"{PROBE} mlockall {USUAL_LOCK_LIMIT} {PROBE}", (Mode.LAZY, Mode.LAZY))
+    bed.assert_probed_lane(bed.client, times=2)
+
+
 @pytest.mark.parametrize(("peer", "handlers"), [(Mode.PLAIN, 0), (Mode.LAZY, 2)])
 def test_the_kernel_gets_handlers_for_faults_only_with_a_lane(bed, peer, handlers):
     probe = "probe 1" if peer is Mode.PLAIN else PROBE
