@@ -55,8 +55,8 @@ pub fn is_tracked(fd: Fd) -> bool {
 }
 
 #[inline]
-fn raw_entry(fd: Fd) -> Option<Entry> {
-    match cell(fd)?.load(Acquire) {
+fn raw_entry(cell: &Cell) -> Option<Entry> {
+    match cell.load(Acquire) {
         slot if slot.is_null() || Thread::current().is_inside() => None,
         EPOLL => Some(Entry::Epoll),
         // SAFETY: slots are never freed.
@@ -67,14 +67,19 @@ fn raw_entry(fd: Fd) -> Option<Entry> {
 /// Calls from the library's own dependencies find nothing, and nor does a child of vfork.
 #[inline]
 pub fn entry(fd: Fd) -> Option<Entry> {
-    raw_entry(fd).filter(|_| !escapes_in_vfork_child(fd))
+    entry_in(cell(fd)?, fd)
+}
+
+#[inline]
+fn entry_in(cell: &Cell, fd: Fd) -> Option<Entry> {
+    raw_entry(cell).filter(|_| !escapes_in_vfork_child(fd))
 }
 
 /// Returns whether the caller is such a child, and if so gets `fd` ready for use by the kernel alone.
 #[inline]
 pub fn escapes_in_vfork_child(fd: Fd) -> bool {
     let is_child = vforked::is_child();
-    if is_child && let Some(Entry::Socket(handle)) = raw_entry(fd) {
+    if is_child && let Some(Entry::Socket(handle)) = cell(fd).and_then(raw_entry) {
         vforked::request_escape(handle, fd);
     }
     is_child
@@ -83,11 +88,12 @@ pub fn escapes_in_vfork_child(fd: Fd) -> bool {
 /// Locks the connection behind `fd`, as [`Handle::lock`] does.
 #[inline(always)]
 pub fn lock(fd: Fd) -> Option<Locked> {
+    let cell = cell(fd)?;
     loop {
-        let handle = handle(fd)?;
+        let Entry::Socket(handle) = entry_in(cell, fd)? else { return None };
         let locked = handle.lock();
         // An entry is cleared under its connection's lock, so a match here lasts as long as the lock is held.
-        if std::ptr::eq(cell(fd)?.load(Relaxed), handle.slot) && (locked.is_some() || handle.is_current()) {
+        if std::ptr::eq(cell.load(Relaxed), handle.slot) && (locked.is_some() || handle.is_current()) {
             return locked;
         }
     }

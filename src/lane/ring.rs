@@ -46,8 +46,8 @@ impl Ring {
     /// Gives `copy` each span with its length and its distance from `offset`, for as long as it succeeds.
     #[inline(always)]
     fn each_span(&self, offset: u64, count: usize, mut copy: impl FnMut(*mut u8, usize, usize) -> bool) -> bool {
-        let (index, first) = self.span(offset, count);
-        if first == count {
+        let (index, first) = self.span(offset, self.size);
+        if count <= first {
             return copy(self.at(index), count, 0);
         }
         copy(self.at(index), first, 0) && copy(self.start, (count - first).min(index), first)

@@ -121,7 +121,8 @@ pub fn receive(fd: Fd, into: &mut Sink, flags: i32, mut real: impl Real) -> Resu
     let Some(mut locked) = locked else { return real() };
     let read = if flags & SPECIAL == 0 { locked.receive_short(into) } else { ShortRead::default() };
     if read.count == 0 {
-        return receive_locked(locked, fd, &mut into.reborrow(), flags, &mut real);
+        // Both are moved here, so that the short cut need not lay them out in memory.
+        return receive_locked(locked, fd, &mut into.reborrow(), flags, &mut { real });
     }
     drop(locked);
     spin_until(read.pause_until);

@@ -86,7 +86,8 @@ pub fn send(fd: Fd, from: &Source, flags: i32, mut real: impl Real) -> Result<us
     match locked.send_short(from) {
         ShortWrite::Done => {}
         ShortWrite::Last => leave_lane(locked),
-        ShortWrite::NotTried => return send_locked(locked, fd, &from.clone(), flags, &mut real),
+        // Both are moved here, so that the short cut need not lay them out in memory.
+        ShortWrite::NotTried => return send_locked(locked, fd, &from.clone(), flags, &mut { real }),
     }
     Ok(from.remaining())
 }

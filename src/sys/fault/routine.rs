@@ -28,10 +28,10 @@ macro_rules! routine {
 routine!(
     [
         "   mov eax, 1",
-        "   cmp rdx, 32",
-        "   jbe .Lup_to_32",
         "   cmp rdx, 64",
         "   ja .Labove_64",
+        "   cmp edx, 32",
+        "   jbe .Lup_to_32",
         "   movups xmm0, [rsi]; movups xmm1, [rsi + 16]; movups xmm2, [rsi + rdx - 32]; movups xmm3, [rsi + rdx - 16]",
         "   movups [rdi], xmm0; movups [rdi + 16], xmm1; movups [rdi + rdx - 32], xmm2; movups [rdi + rdx - 16], xmm3",
         "   ret",
