@@ -161,11 +161,7 @@ pub fn is_closed_to_program(fd: Fd) -> bool {
 #[cold]
 pub fn turn_if_vacant(fd: Fd) -> Option<Turn> {
     let turn = (known::is_doubtful(fd.index()) && !Thread::current().is_inside()).then(Turn::take)?;
-    let is_open = {
-        let _registry = OPEN.lock();
-        !is_private(fd) && fd::is_open(fd)
-    };
-    if is_open {
+    if !is_private(fd) && fd::is_open(fd) {
         // The turn's section would keep the note from being made.
         drop(turn);
         known::note(fd.index());

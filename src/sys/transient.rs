@@ -5,14 +5,18 @@
 //! between the program's calls. It is the one that waits, and it holds nobody up while it does.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::time::Duration;
+
+use rustix::process::getpid;
 
 use super::thread::{Section, Thread};
 use super::{clock, lock};
 
 /// Whether the library has had a thread or a descriptor, and may still make calls. It guards no other memory.
 static ARE_TURNS_TAKEN: AtomicBool = AtomicBool::new(false);
+/// The process in which they are taken. It guards no other memory.
+static HOME: AtomicI32 = AtomicI32::new(0);
 
 // The low half counts the threads with `TransientNumbers`, and the high half those with a `Turn`.
 // A call that opens counts itself and then reads this, and the library does the reverse. By `SeqCst` one sees the other.
@@ -37,7 +41,16 @@ pub fn are_turns_taken() -> bool {
     ARE_TURNS_TAKEN.load(Relaxed)
 }
 
+/// Whether the library's descriptors and moments are in the caller's table. A child that no fork handler ran for has a
+/// table of its own, and may have inherited any count and any lock.
+pub fn shares_table() -> bool {
+    are_turns_taken() && HOME.load(Relaxed) == getpid().as_raw_pid()
+}
+
 pub fn set_turn_taking(is_on: bool) {
+    if is_on && !are_turns_taken() {
+        HOME.store(getpid().as_raw_pid(), Relaxed);
+    }
     ARE_TURNS_TAKEN.store(is_on, Relaxed);
 }
 
@@ -104,12 +117,15 @@ impl Drop for TransientNumbers {
     }
 }
 
-/// Sleeps until `is_through`, which is asked again whenever the library's moments are over.
+/// Sleeps until `is_through`, which is asked again whenever the library's moments are over. Returns whether it is.
 #[cold]
 fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
     /// rdma-core may be waiting for the loader's lock or the allocator's, which the caller has.
     const NAPS_TO_DEADLOCK: u32 = 30;
     const NAP: Duration = Duration::from_millis(100);
+    if are_turns_taken() && !shares_table() {
+        return false;
+    }
     let (_section, mut naps) = (Section::enter(), 0);
     SLEEPERS.fetch_add(1, SeqCst);
     while naps < NAPS_TO_DEADLOCK && !is_through() {
@@ -212,6 +228,7 @@ impl Drop for Place {
 
 /// A forked child has none of the other threads.
 pub fn forget_all() {
+    HOME.store(getpid().as_raw_pid(), Relaxed);
     HOLDERS.store(0, SeqCst);
     SLEEPERS.store(0, SeqCst);
     BRIEF_CALLS.give_up();

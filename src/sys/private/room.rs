@@ -17,7 +17,7 @@ use crate::sys::extent::FD_LIMIT;
 use crate::sys::fd::{self, Fd};
 use crate::sys::shortage::Shortage;
 use crate::sys::thread::{Section, Thread};
-use crate::sys::transient::{TransientNumbers, are_turns_taken};
+use crate::sys::transient::{TransientNumbers, shares_table};
 use crate::sys::{Errno, Result, race_point};
 
 /// A higher start would make the kernel's table for this process, and so every fork, much larger.
@@ -161,9 +161,7 @@ pub fn leaves_no_room_for(count: usize) -> bool {
 /// Whether the library has numbers below the limit, and fewer than `needed` are free. It says so once.
 #[cold]
 fn is_in_the_way(needed: impl FnOnce(RawFd) -> usize) -> bool {
-    let thread = Thread::current();
-    // A child of vfork has a table of its own.
-    if !are_turns_taken() || thread.is_inside() || thread.vfork_line.get().is_some() {
+    if !shares_table() || Thread::current().is_inside() {
         return false;
     }
     let (limit, _numbers) = (true_limit() as RawFd, TransientNumbers::begin());
