@@ -78,6 +78,19 @@ def test_a_peer_that_is_killed_during_the_test_leaves_an_error_or_an_end(bed):
     assert eventually(lambda: bed.card_counts()["live_queue_pairs"] == 0, bed.client.seconds)
 
 
+@pytest.mark.lanes("mlx5")
+@pytest.mark.card_settings(CARD_FAULT="narrow")
+def test_a_peer_that_is_stopped_during_the_test_holds_no_send_up(bed):
+    scripts = "recv 5 send 5 recv 1000 eof", "send 5 recv 5 await go send 1000"
+    server, client = start_talk(bed, *scripts, (Mode.LAZY, Mode.LAZY))
+    assert eventually(lambda: bed.card_counts()["requests"], bed.client.seconds)
+    server.send_signal(signal.SIGSTOP)
+    bed.client.write("go", "")
+    client.wait()
+    server.send_signal(signal.SIGCONT)
+    server.wait()
+
+
 @pytest.mark.lanes("rdma")
 @pytest.mark.slow
 def test_a_path_whose_lanes_keep_dying_is_tried_less_and_less_often(bed):
