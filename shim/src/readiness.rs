@@ -1,13 +1,15 @@
 //! poll, select and epoll.
 
+use std::ptr::null;
+
 use libc::{fd_set, nfds_t, sigset_t, timespec, timeval};
 use sidelane_core::readiness::epoll::{self, Clock};
 use sidelane_core::readiness::{self, Limit, Patience, Sets};
 use sidelane_core::socket::{self, Real, concerns};
 use sidelane_core::sys::epoll::EpollEvent;
 use sidelane_core::sys::fd::Fd;
-use sidelane_core::sys::poll::PollEntry;
-use sidelane_core::sys::{Result, extent, fault};
+use sidelane_core::sys::poll::{Events, PollEntry};
+use sidelane_core::sys::{Errno, Result, extent, fault};
 
 #[inline]
 pub unsafe fn any_concerns(entries: *const PollEntry, count: nfds_t) -> bool {
@@ -75,15 +77,26 @@ unsafe fn room_for_events(events: *mut EpollEvent, count: usize) -> usize {
     }
 }
 
+/// As in the kernel, a bad array fails the call only once there is an event, and that event is kept.
+#[cold]
+unsafe fn refuse_array(epoll: Fd, (events, count): (*mut EpollEvent, i32), patience: &mut Patience) -> Result<usize> {
+    // The kernel judges the other arguments.
+    call_next!(epoll_pwait(epoll => Fd, events => *mut EpollEvent, count => i32, 0 => i32, null() => *const sigset_t) -> i32)?;
+    let ready = readiness::poll(&mut [PollEntry::new(epoll, Events::IN)], patience)?;
+    if ready == 0 { Ok(0) } else { Err(Errno::FAULT) }
+}
+
 #[inline]
 unsafe fn wait_for_events(
     epoll: Fd,
     (events, count): (*mut EpollEvent, i32),
     mut patience: Patience,
     clock: Clock,
-    mut real: impl Real,
+    real: impl Real,
 ) -> Result<usize> {
-    let count @ 1.. = room_for_events(events, count.max(0) as usize) else { return real() };
+    let count @ 1.. = room_for_events(events, count.max(0) as usize) else {
+        return refuse_array(epoll, (events, count), &mut patience);
+    };
     epoll::wait(epoll, std::slice::from_raw_parts_mut(events, count), &mut patience, clock).unwrap_or_else(real)
 }
 

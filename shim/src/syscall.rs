@@ -105,7 +105,7 @@ unsafe fn timed(timeout: usize, mask: usize, wait: impl FnOnce(&mut Patience) ->
     let mut patience = readiness::patience(timeout as _, mask as _)?;
     let count = wait(&mut patience);
     if let Some(left) = patience.remaining() {
-        (timeout as *mut timespec).write(clock::timespec(left));
+        let _ = sidelane_core::sys::fault::write(timeout as *mut timespec, clock::timespec(left));
     }
     count
 }

@@ -88,9 +88,9 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
         receipt.deliver(table::lock(fd).ok_or(Errno::BADF).and_then(|locked| match direction {
             Direction::Send => send_locked(locked, fd, &from, flags, &mut || from.clone().send_on(fd, 0)),
             Direction::Receive => {
-                // SAFETY: this thread alone writes through either of the two.
+                // SAFETY: the kernel writes only while this thread is in the call.
                 let mut by_kernel = || unsafe { into.alias() }.receive_on(fd, 0);
-                // SAFETY: as for its twin above.
+                // SAFETY: the request is in no queue, so no other thread has its buffers.
                 receive_locked(locked, fd, &mut unsafe { into.alias() }, flags, &mut by_kernel)
             }
         }));

@@ -273,6 +273,7 @@ static void show_bad_waits(struct pair p) {
   SHOW(select(p.b + 1, read_only_copy(&set, sizeof set), NULL, NULL, NULL));
   SHOW(epoll_ctl(epoll, EPOLL_CTL_MOD, p.b, bad));
   SHOW(epoll_pwait(epoll, one, 1, 0, bad));
+  SHOW(epoll_wait(epoll, bad, 8, PATIENCE_MS));
   SHOW(epoll_wait(epoll, one, 8, PATIENCE_MS));
   MUST(epoll_set(epoll, EPOLL_CTL_ADD, p.a, EPOLLOUT, 2));
   SHOW(epoll_wait(epoll, one, 8, PATIENCE_MS));
