@@ -4,7 +4,7 @@ import pytest
 
 from harness import KIB, MIB, Mode
 from harness.servers import node
-from harness.workloads import PROBE, start_talk, talk
+from harness.workloads import PROBE, talk
 
 pytestmark = pytest.mark.lanes("shm")
 
@@ -29,8 +29,7 @@ def test_the_kernel_gets_handlers_for_faults_only_with_a_lane(bed, peer, handler
 
 
 def test_a_descriptor_with_a_high_number_gets_a_lane(bed):
-    _, client = start_talk(bed, "answer answer eof", f"{PROBE} renumber 17000 {PROBE}", wrapper="prlimit --nofile=17500")
-    client.wait()
+    talk(bed, "answer answer eof", f"{PROBE} renumber 17000 {PROBE}", wrapper="prlimit --nofile=17500")
     bed.assert_probed_lane(bed.client, times=2)
 
 

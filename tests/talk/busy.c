@@ -34,7 +34,7 @@ static pid_t background_thread(pid_t process) {
   return found;
 }
 
-// A starved thread gets the core when the program waits for its lock. So this one is stopped in its sleep, with no lock.
+// A starved thread gets the core when the program waits for its lock. So this one is stopped while it has none.
 static void stop_asleep(pid_t thread) {
   CHECK(ptrace(PTRACE_SEIZE, thread, 0, 0));
   for (char call[64];; usleep(1000)) {
@@ -84,18 +84,21 @@ static bool by_poll(short event) { return CHECK(poll(&(struct pollfd){current.fd
 
 static bool by_epoll(short event) {
   static short watched = -1;
-  if (watched != event) CHECK(epoll_ctl(epoll_fd, EPOLL_CTL_MOD, current.fd, &(struct epoll_event){watched = event, {0}}));
+  if (watched != event)
+    CHECK(epoll_ctl(epoll_fd, EPOLL_CTL_MOD, current.fd, &(struct epoll_event){watched = event, {0}}));
   return CHECK(epoll_wait(epoll_fd, &(struct epoll_event){0}, 1, 0));
 }
 
 static ssize_t send_busily(const void *bytes, size_t size) {
   for (ssize_t count;;)
-    if (is_ready(POLLOUT) && ((count = send(current.fd, bytes, size, MSG_DONTWAIT)) >= 0 || errno != EAGAIN)) return count;
+    if (is_ready(POLLOUT) && ((count = send(current.fd, bytes, size, MSG_DONTWAIT)) >= 0 || errno != EAGAIN))
+      return count;
 }
 
 static ssize_t receive_busily(void *bytes, size_t size) {
   for (ssize_t count;;)
-    if (is_ready(POLLIN) && ((count = recv(current.fd, bytes, size, MSG_DONTWAIT)) >= 0 || errno != EAGAIN)) return count;
+    if (is_ready(POLLIN) && ((count = recv(current.fd, bytes, size, MSG_DONTWAIT)) >= 0 || errno != EAGAIN))
+      return count;
 }
 
 // calls|poll|epoll: from here on, `send` and `recv` repeat that until they can go on, and never sleep.
