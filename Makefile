@@ -13,7 +13,7 @@ SHELL_SCRIPTS += tests/card/run $(wildcard tests/lab/* tests/programs/*.sh)
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
 TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += target/tests/Faults.class target/tests/libfork-guard.so
-TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so no-io-uring plugin libplugin.so)
+TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so libslow-loader.so no-io-uring plugin libplugin.so)
 TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
 TEST_PROGRAMS += $(addprefix target/tests/,libraw.so libraw-bare.so libraw-large.so libraw-harmless.so)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)

@@ -6,6 +6,7 @@ pub mod action;
 pub mod address;
 pub mod aio;
 pub mod allocator;
+pub mod apart;
 pub mod buffers;
 pub mod clock;
 pub mod drain_mark;

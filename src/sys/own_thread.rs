@@ -28,6 +28,7 @@ impl OwnThread {
     pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, work: F) -> Result<Self> {
         extern "C" fn main<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
             let _section = Section::enter();
+            Thread::current().is_own.set(true);
             // SAFETY: `spawn` gave this thread the box.
             let (name, work) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
             let _ = rustix::thread::set_name(name);
@@ -62,10 +63,11 @@ impl OwnThread {
     /// unshare would mind.
     pub fn join(self, stop: impl FnOnce()) {
         let was_alone = program_threads() == Some(1);
+        // Counted for too long, it would hide one of the program's threads.
+        COUNT.fetch_sub(1, Relaxed);
         stop();
         // SAFETY: the thread is joinable, and only this value has its handle.
         without_cancellation(|| unsafe { libc::pthread_join(self.0, null_mut()) });
-        COUNT.fetch_sub(1, Relaxed);
         let patience = Instant::now() + Duration::from_millis(100);
         while was_alone && program_threads() > Some(1) && !patience.remaining().is_zero() {
             rustix::thread::sched_yield();

@@ -25,6 +25,8 @@ pub struct Thread {
     pub vfork_line: Cell<Option<Fd>>,
     /// Set while a dependency must not get a socket.
     pub refuses_sockets: Cell<bool>,
+    /// Whether the library has started it.
+    pub(super) is_own: Cell<bool>,
     /// How many `TransientNumbers` it has.
     pub(super) transients: Cell<u32>,
 }
@@ -47,6 +49,7 @@ thread_local! {
             handler: Cell::new(None),
             vfork_line: Cell::new(None),
             refuses_sockets: Cell::new(false),
+            is_own: Cell::new(false),
             transients: Cell::new(0),
         }
     };

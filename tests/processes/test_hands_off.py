@@ -1,10 +1,10 @@
-"""With no lane, the kernel's epoll set holds just what the program has put there."""
+"""With no lane, the program's epoll sets and descriptor numbers are as they would be without the library."""
 
 import re
 
 import pytest
 
-from harness import Mode, eventually
+from harness import LIBRARY, Mode, eventually
 from harness.workloads import PROBE, start_talk
 
 pytestmark = pytest.mark.lanes("shm", "mlx5")
@@ -43,3 +43,15 @@ def test_the_set_is_the_programs_own_again_once_the_lane_is_gone_for_good(bed, c
         bed.client.write("go", "")
         bed.client.posted("left")
     assert eventually(lambda: entries(client) == [PROGRAMS_ENTRY], bed.client.seconds), entries(client)
+
+
+@pytest.mark.lanes("mlx5")
+def test_opens_get_the_lowest_number_however_long_the_rdma_libraries_take_to_load(bed):
+    """An open that waited for the load would give up before its end, and then get another number."""
+    server = bed.server.start(f"talk listen {bed.address} {bed.port} accept answer eof", Mode.LAZY, port=bed.port)
+    stage = bed.client.stage
+    env = {"LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libslow-loader.so"}
+    bed.client.run(f"talk connect {bed.address} {bed.port} meddling-probe opening 60", Mode.LAZY, env=env)
+    server.wait()
+    bed.client.shell("test -e loaded")
+    bed.assert_probed_lane(bed.client)

@@ -9,7 +9,7 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use once_cell::race::OnceBox;
 use rdma_sys::{
@@ -21,7 +21,7 @@ use crate::sys::fd::Fd;
 use crate::sys::lock::{Guard, Lock, Rank};
 use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
-use crate::sys::{Errno, Result, fd, files};
+use crate::sys::{Errno, Result, apart, fd, files};
 
 pub(super) const SYSFS: &str = "/sys";
 
@@ -121,6 +121,8 @@ functions! {
 
 static FUNCTIONS: OnceBox<Option<Functions>> = OnceBox::new();
 
+/// Storing it pairs with the load, after which the providers are seen too.
+static IS_LOAD_SETTLED: AtomicBool = AtomicBool::new(false);
 /// Whether the program may use librdmacm itself. It guards no other memory.
 static MAY_BE_SHARED: AtomicBool = AtomicBool::new(false);
 /// Whether the process has changed its root. It guards no other memory.
@@ -128,34 +130,39 @@ static HAS_NEW_ROOT: AtomicBool = AtomicBool::new(false);
 
 /// Whether [`load`] has nothing more to do.
 pub fn is_load_settled() -> bool {
-    FUNCTIONS.get().is_some()
+    IS_LOAD_SETTLED.load(Acquire)
 }
 
 /// Loads the libraries and the devices' providers, once. No handle can be made before this has returned true.
 pub fn load() -> bool {
-    const NAME: &CStr = c"librdmacm.so.1";
-    if FUNCTIONS.get().is_none() {
-        // This waits for the loader's lock. Whoever has it may be a constructor that is about to open a file.
+    if !is_load_settled() {
+        // This waits for the loader's lock. Whoever has it may be a constructor that is about to need `LIBRARY`.
         // SAFETY: no name.
         unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
-    }
-    // A second thread must not take the first one's work for the program's.
-    let _library = FUNCTIONS.get().is_none().then(lock_to_open);
-    let loaded = FUNCTIONS.get_or_init(|| {
-        // SAFETY: the name ends in a NUL.
-        let open =
-            |flags| Some(unsafe { libc::dlopen(NAME.as_ptr(), libc::RTLD_NOW | flags) }).filter(|it| !it.is_null());
-        if HAS_NEW_ROOT.load(Relaxed) {
-            return Box::new(None);
+        // A second thread must not take the first one's work for the program's.
+        let _library = LIBRARY.lock();
+        if !is_load_settled() {
+            apart::run(|| _ = FUNCTIONS.get_or_init(|| Box::new(open_libraries())));
+            if FUNCTIONS.get().and_then(Option::as_ref).is_some_and(|verbs| lists_devices(sysfs_of(verbs))) {
+                apart::run(|| _ = load_providers(functions()));
+            }
+            IS_LOAD_SETTLED.store(true, Release);
         }
-        MAY_BE_SHARED.store(false, Relaxed);
-        let programs = open(libc::RTLD_NOLOAD).inspect(|_| MAY_BE_SHARED.store(true, Relaxed));
-        // SAFETY: it is librdmacm.
-        let functions = programs.or_else(|| open(0)).and_then(|library| unsafe { Functions::look_up(library) });
-        functions.as_ref().filter(|verbs| lists_devices(sysfs_of(verbs))).map(load_providers);
-        Box::new(functions)
-    });
-    loaded.is_some()
+    }
+    FUNCTIONS.get().is_some_and(Option::is_some)
+}
+
+fn open_libraries() -> Option<Functions> {
+    const NAME: &CStr = c"librdmacm.so.1";
+    // SAFETY: the name ends in a NUL.
+    let open = |flags| Some(unsafe { libc::dlopen(NAME.as_ptr(), libc::RTLD_NOW | flags) }).filter(|it| !it.is_null());
+    if HAS_NEW_ROOT.load(Relaxed) {
+        return None;
+    }
+    MAY_BE_SHARED.store(false, Relaxed);
+    let programs = open(libc::RTLD_NOLOAD).inspect(|_| MAY_BE_SHARED.store(true, Relaxed));
+    // SAFETY: it is librdmacm.
+    programs.or_else(|| open(0)).and_then(|library| unsafe { Functions::look_up(library) })
 }
 
 /// Gives the number of devices that have one.
