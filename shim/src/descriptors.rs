@@ -11,7 +11,7 @@ hooks! {
         => |_| socket::close(fd, || call_next!(close(fd.0 => i32) -> i32));
     fn close_range(first: u32, last: u32, flags: u32) -> i32 => |_| socket::close_range(first, last, flags);
     fn closefrom(first: i32) -> i32 => |_| socket::close_from(first.max(0) as u32);
-    fn fclose(stream: *mut FILE) -> i32, if !stream.is_null() => |mut real| {
+    fn fclose | _IO_fclose(stream: *mut FILE) -> i32, if !stream.is_null() => |mut real| {
         socket::close_stream(Fd(libc::fileno(stream)));
         real()
     };

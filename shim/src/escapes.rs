@@ -11,15 +11,18 @@ use sidelane_core::sys::fd::Fd;
 use sidelane_core::wire::Reason;
 
 hooks! {
-    fn fdopen(fd: Fd, mode: *const c_char) -> *mut FILE, if concerns(fd) => |real| after_escape([fd], Reason::Stdio, real);
+    fn fdopen | _IO_fdopen(fd: Fd, mode: *const c_char) -> *mut FILE, if concerns(fd) => |real| after_escape([fd], Reason::Stdio, real);
     fn vdprintf(fd: Fd, format: *const c_char, list: *mut c_void) -> i32, if concerns(fd)
         => |real| after_escape([fd], Reason::Stdio, real);
     fn __vdprintf_chk(fd: Fd, level: i32, format: *const c_char, list: *mut c_void) -> i32, if concerns(fd)
         => |real| after_escape([fd], Reason::Stdio, real);
     fn aio_read | aio_read64 | aio_write | aio_write64(request: *mut aiocb) -> i32, if !request.is_null()
         => |real| after_escape([Fd((*request).aio_fildes)], Reason::Aio, real);
-    fn lio_listio | lio_listio64(mode: i32, requests: *const *mut aiocb, count: i32, event: *mut c_void) -> i32 => |real| {
-        let requests = (0..count).filter_map(|index| requests.offset(index as isize).read().as_ref());
+}
+
+versioned_hooks! {
+    fn lio_listio | lio_listio64[_, requests, count, ..] => |real| {
+        let requests = (0..count as i32).filter_map(|index| (requests as *const *mut aiocb).add(index as usize).read().as_ref());
         after_escape(requests.map(|request| Fd(request.aio_fildes)), Reason::Aio, real)
     };
 }
@@ -36,3 +39,12 @@ macro_rules! printers {
     )*};
 }
 printers!(dprintf by before_dprintf, __dprintf_chk by before_fortified_dprintf);
+
+extern "C" fn before_backtrace(_frames: *const c_void, _count: i32, fd: Fd) -> *mut c_void {
+    let errno = Errno::last();
+    escape(fd, Reason::Stdio);
+    errno.set();
+    symbol!(backtrace_symbols_fd)
+}
+detour!(backtrace_symbols_fd => before_backtrace);
+detour!(__backtrace_symbols_fd => before_backtrace);

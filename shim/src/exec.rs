@@ -20,17 +20,20 @@ hooks! {
     fn fexecve(fd: Fd, arguments: List, environment: List) -> i32, if is_of_concern() => |real| exec(real);
     fn execveat(folder: i32, path: Text, arguments: List, environment: List, flags: i32) -> i32, if is_of_concern() => |real| exec(real);
 
-    fn posix_spawn | posix_spawnp(
-        child: *mut i32, path: Text, actions: *const FileActions, attributes: *const c_void, arguments: List, environment: List,
-    ) -> i32 => |real| spawn_or_fail(actions, real);
     // glibc has these from 2.39. Their failure is an error number.
     fn pidfd_spawn | pidfd_spawnp(
         child: *mut i32, path: Text, actions: *const FileActions, attributes: *const c_void, arguments: List, environment: List,
     ) -> i32 => |real| spawn_or_fail(actions, real).or(Ok(libc::ENOSYS as usize));
+    // Releases have exported it, so programs that are linked with the library may look for it here.
+    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: i32, target: i32) -> i32 => |mut real| real();
     fn system(command: Text) -> i32, if !command.is_null() => |real| spawn(real);
-    fn popen(command: Text, mode: Text) -> *mut FILE => |real| spawn(real);
+    fn popen | _IO_popen(command: Text, mode: Text) -> *mut FILE => |real| spawn(real);
     fn wordexp(words: Text, result: *mut c_void, flags: i32) -> i32, if flags & WRDE_NOCMD == 0 && runs_command(words)
         => |real| spawn(real);
+}
+
+versioned_hooks! {
+    fn posix_spawn | posix_spawnp[_, _, actions, ..] => |real| spawn_or_fail(actions as *const FileActions, real);
 }
 
 const WRDE_NOCMD: i32 = 1 << 2;

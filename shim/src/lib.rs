@@ -8,6 +8,8 @@
 mod hook;
 #[macro_use]
 mod variadic;
+#[macro_use]
+mod versions;
 
 mod credentials;
 mod descriptors;

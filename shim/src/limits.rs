@@ -26,5 +26,5 @@ hooks! {
     fn prlimit | prlimit64(process: i32, resource: u32, new: *const rlimit, old: *mut rlimit) -> i32, if concerns(resource)
         => |real| with_limit(resource, new, real);
     fn getdtablesize() -> i32, if is_at_work() => |real| with_true_limit(real);
-    fn sysconf(name: i32) -> i64, if name == _SC_OPEN_MAX && is_at_work() => |real| with_true_limit(real);
+    fn sysconf | __sysconf(name: i32) -> i64, if name == _SC_OPEN_MAX && is_at_work() => |real| with_true_limit(real);
 }

@@ -12,7 +12,7 @@ use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::{Result, clock, raw};
 
 use crate::hook::{Argument, Returned, answer, is_doubtful};
-use crate::{credentials, descriptors, readiness, sockets, transfer};
+use crate::{credentials, descriptors, files, readiness, sockets, transfer};
 
 type Arguments = [usize; 6];
 
@@ -126,6 +126,12 @@ unsafe fn around(number: c_long, [a, b, c, d, e, f]: Arguments, call: &dyn Fn() 
                 |count| raw(number, [count as usize, b, c, d, e, f]),
             )
         }),
+        libc::SYS_pidfd_getfd => answer(|| files::copy_from_process(Fd::returned(b), real)),
+        libc::SYS_pipe2 => answer(|| files::open_pair(a as _, real)),
+        libc::SYS_socketpair => answer(|| files::open_pair(d as _, real)),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_pipe => answer(|| files::open_pair(a as _, real)),
+        _ if files::gives_descriptor(number) => answer(|| socket::open(real)),
         libc::SYS_io_uring_setup => answer(|| uring::set_up(b as _, real)),
         libc::SYS_io_uring_enter => answer(|| {
             uring::before_enter(Fd::returned(a), b as u32, d as u32);

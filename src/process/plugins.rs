@@ -1,7 +1,7 @@
-//! Code that is loaded later, and could pass the hooks by: with raw calls, with RTLD_DEEPBIND, or by `dlsym` on libc's handle.
+//! Code that is loaded later, and could pass the hooks by: by raw calls, RTLD_DEEPBIND, or `dlsym` on libc's handle.
 //!
-//! A preload hides nothing from the last two. So when the program first shows such a wish, libc's own symbol table is made to
-//! name the hooks. Other programs pay nothing.
+//! A preload hides nothing from the last two. So when the program first shows such a wish, libc's own symbol table is
+//! made to name the hooks. Other programs pay nothing.
 
 use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
@@ -37,7 +37,7 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
         && has_managed_connections()
         && raw_calls::scan_file(file).is_some()
     {
-        escape_all(Reason::RawCalls);
+        leave_to_raw_calls();
     }
     if !reaches_libc || DONE.load(Acquire) {
         return;
@@ -59,9 +59,13 @@ pub fn before_constructors() {
         && has_managed_connections()
         && setup::has_raw_calls()
     {
-        // A cancellation would leave the loader's lock held.
-        without_cancellation(|| escape_all(Reason::RawCalls));
+        leave_to_raw_calls();
     }
+}
+
+/// dlopen is no cancellation point, and a thread that ended inside it would leave the loader's lock held.
+fn leave_to_raw_calls() {
+    without_cancellation(|| escape_all(Reason::RawCalls));
 }
 
 /// dlmopen is about to be called. A new namespace gets a libc of its own.

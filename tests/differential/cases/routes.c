@@ -1,10 +1,15 @@
 // Every name by which libc reaches a socket.
+#include <execinfo.h>
+#include <linux/openat2.h>
+#include <pty.h>
 #include <sys/mman.h>
+#include <sys/pidfd.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include "../../programs/raw.h"
 #include "../suite.h"
 
 // What _FORTIFY_SOURCE compiles calls to.
@@ -143,4 +148,70 @@ CASE(libc_syscall_reaches_the_socket) {
   SHOW(syscall(SYS_read, copy, bytes, 3));
   SHOW(syscall(SYS_shutdown, p.a, SHUT_WR));
   show_recv(p.b, 64, 0);
+}
+
+CASE(a_backtrace_keeps_its_place_in_the_stream) {
+  struct pair p = warm_pair();
+  put(p.a, "A");
+  allow_hand_back();
+  backtrace_symbols_fd(&(void *){(void *)1}, 1, p.a);
+  put(p.a, "B");
+  show_recv(p.b, strlen("A[0x1]\nB"), MSG_WAITALL);
+}
+
+FILE *_IO_fdopen(int, const char *);
+
+CASE(a_stream_on_a_socket_writes_in_order_and_is_reopened_on_a_file) {
+  struct pair p = warm_pair();
+  put(p.a, "A");
+  allow_hand_back();
+  FILE *stream = _IO_fdopen(p.a, "w");
+  SHOW(fputs("B", stream));
+  SHOW(fileno(freopen("/dev/zero", "r+", stream)) == p.a);
+  SHOW(write(p.a, "file", 4));
+  SHOW_READ(read(p.a, bytes, 1));
+  show_recv(p.b, 64, MSG_WAITALL);
+}
+
+CASE(a_copy_by_pidfd_getfd_has_the_unread_bytes) {
+  struct pair p = warm_pair();
+  deliver(p.a, p.b, "kept");
+  allow_hand_back();
+  show_recv(MUST(pidfd_getfd(MUST(pidfd_open(getpid(), 0)), p.b, 0)), 4, MSG_WAITALL);
+}
+
+static int open_terminal(void) { return posix_openpt(O_RDWR); }
+
+static int open_both_sides(void) {
+  int master, slave;
+  return openpty(&master, &slave, NULL, NULL, NULL) ?: master;
+}
+
+static int open_process(void) { return pidfd_open(getpid(), 0); }
+
+static int open_by_syscall(void) { return syscall(SYS_openat, AT_FDCWD, "/dev/null", O_RDWR); }
+
+static int open_how(void) {
+  return syscall(SYS_openat2, AT_FDCWD, "/dev/null", &(struct open_how){.flags = O_RDWR}, sizeof(struct open_how));
+}
+
+static int open_memory_by_syscall(void) { return syscall(SYS_memfd_create, "file", 0); }
+
+static int open_pair_by_syscall(void) {
+  int ends[2];
+  return syscall(SYS_socketpair, AF_UNIX, SOCK_STREAM, 0, ends) ?: ends[0];
+}
+
+CASE(a_number_that_was_closed_unseen_serves_the_rarer_ways_to_open) {
+  int (*openers[])(void) = {open_terminal,   getpt,    open_both_sides,        open_process,
+                            open_by_syscall, open_how, open_memory_by_syscall, open_pair_by_syscall};
+  for (size_t i = 0; i < COUNT(openers); i++) {
+    struct pair p = warm_pair();
+    allow_hand_back();
+    int lowest = MUST(open("/dev/null", O_RDONLY));
+    MUST(dup3(p.b, lowest, 0) | close(p.b));
+    MUST(raw_call(SYS_close, lowest, 0, 0, 0, 0));
+    SHOW(write(MUST(openers[i]()), "file bytes", 10));
+    printf("the peer got %s\n", read(p.a, bytes, sizeof bytes) > 0 ? "bytes" : "nothing");
+  }
 }
