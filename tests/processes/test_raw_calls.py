@@ -98,8 +98,13 @@ def test_a_server_is_scanned_once_for_all_its_workers_and_only_if_it_may_have_la
 
 
 @pytest.mark.lanes("shm")
-def test_a_fork_during_a_scan_leaves_the_child_no_lock(bed):
-    bed.server.run(f"talk raw-plugin {plugin(bed, '-harmless')} fork-during-listen")
+@pytest.mark.parametrize("change", ["true", "rm copy.so"], ids=["of_a_file", "of_memory"])
+def test_a_child_inherits_no_lock_from_a_scan(bed, change):
+    bed.server.shell(f"cp {plugin(bed, '-harmless')} copy.so")
+    process = bed.server.start("talk raw-plugin ./copy.so post loaded await go fork-during-listen")
+    bed.server.posted("loaded")
+    bed.server.shell(f"{change}; touch go")
+    process.wait()
 
 
 @pytest.mark.parametrize("step", ["stdio", "shutdown", "close", "exit"])
@@ -120,8 +125,9 @@ def test_a_write_that_the_scan_has_missed_ends_in_a_reset_and_no_wrong_byte(bed,
 
 @pytest.mark.parametrize("step", ["stdio", "close", "drain"])
 def test_the_library_does_nothing_to_a_socket_that_has_taken_the_number_unseen(bed, step):
-    steps = f"{PROBE} send 100 raw-replace socket post replaced await go {'' if step == 'drain' else step} replacement-works"
-    _, client = start_talk(bed, "answer await never", steps)
+    steps = f"{PROBE} recv 1 send 100 raw-replace socket post replaced await go"
+    steps += f" {'' if step == 'drain' else step} replacement-works"
+    _, client = start_talk(bed, "answer send 2 await never", steps)
     bed.client.posted("replaced")
     if step == "drain":
         bed.client.run(f"sidelane drain {client.pid}", Mode.PLAIN)

@@ -128,6 +128,9 @@ STEP(replacement_works) {
   char bytes[2];
   CHECK(write(fcntl(current.fd, F_GETFD) < 0 ? decoy[1] : current.fd, "!", 1));
   if (CHECK(read(decoy[0], bytes, sizeof bytes)) != 1 || *bytes != '!') errx(1, "it has foreign bytes");
+  struct linger linger = {0};
+  getsockopt(decoy[1], SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){sizeof linger});
+  if (linger.l_onoff) errx(1, "it has a foreign option");
 }
 
 static _Atomic bool has_listened;
@@ -140,16 +143,18 @@ static void *listen_anywhere(void *unused) {
 
 static int stop_at_once(struct dl_phdr_info *object, size_t size, void *unused) { return object || size || unused; }
 
-// Forks for as long as another thread is in its first `listen`. Each child needs the loader's lock, and listens too.
+// Forks again and again while another thread is in its first `listen`. Each child needs the loader's lock, and listens too.
 STEP(fork_during_listen) {
   if ((errno = pthread_create(&(pthread_t){0}, NULL, listen_anywhere, NULL))) err(1, "pthread_create");
-  while (!has_listened) {
+  size_t children = 0;
+  for (; !has_listened && children < 20; children++, usleep(5000)) {
     if (CHECK(fork()) == 0) {
       dl_iterate_phdr(stop_at_once, NULL);
       _exit(listen_anywhere(NULL) != NULL);
     }
-    if (child_status()) errx(1, "a child has failed");
   }
+  while (children--)
+    if (child_status()) errx(1, "a child has failed");
 }
 
 // After each of the steps below, a receive first waits by a raw system call.
