@@ -21,34 +21,32 @@ static void await_empty_queue(int fd) {
   SHOW(queued(fd, SIOCOUTQ) + queued(fd, SIOCOUTQNSD) + info_of(fd).tcpi_notsent_bytes);
 }
 
-// `fill` waits for the kernel's send buffer to be full, which TCP_NOTSENT_LOWAT prevents.
-static size_t fill_to_low_water(int fd) {
+// Late acknowledgements and a hand-back both make room. So the counts are those of a socket that, after a pause, still
+// refuses the send that follows them.
+static void show_full_queue(struct pair p, int least) {
   static const char block[16 * KIB];
-  size_t total = 0;
-  for (size_t before = 1; total != before; usleep(2 * BRIEF_MS * 1000)) {
-    before = total;
-    for (ssize_t count; (count = send(fd, block, sizeof block, MSG_DONTWAIT)) > 0;) total += count;
-  }
-  return total;
-}
-
-static void show_full_queue(struct pair p, int sent, int least) {
-  SHOW(queued(p.a, SIOCOUTQ) >= least && queued(p.a, SIOCOUTQ) <= sent);
-  SHOW(queued(p.a, SIOCOUTQNSD) >= least);
-  SHOW((int)info_of(p.a).tcpi_notsent_bytes >= least);
+  int sent = 0, before, unacknowledged, unsent, unsent_by_info;
+  do {
+    usleep(2 * BRIEF_MS * 1000);
+    before = sent;
+    unacknowledged = queued(p.a, SIOCOUTQ);
+    unsent = queued(p.a, SIOCOUTQNSD);
+    unsent_by_info = info_of(p.a).tcpi_notsent_bytes;
+    for (ssize_t count; (count = send(p.a, block, sizeof block, MSG_DONTWAIT)) > 0;) sent += count;
+  } while (sent != before || sent == 0);
+  SHOW(unacknowledged >= least && unacknowledged <= sent);
+  SHOW(unsent >= least);
+  SHOW(unsent_by_info >= least);
   drain(p.b, sent);
   await_empty_queue(p.a);
 }
 
-CASE(a_full_socket_has_bytes_in_its_send_queue) {
-  struct pair p = warm_pair();
-  show_full_queue(p, fill(p.a), 1);
-}
+CASE(a_full_socket_has_bytes_in_its_send_queue) { show_full_queue(warm_pair(), 1); }
 
 CASE(a_socket_is_full_once_it_has_notsent_lowat_bytes_unsent) {
   struct pair p = warm_pair();
   set_option(p.a, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 48 * KIB);
-  show_full_queue(p, fill_to_low_water(p.a), 16 * KIB);
+  show_full_queue(p, 16 * KIB);
   SHOW(get_option(p.a, IPPROTO_TCP, TCP_NOTSENT_LOWAT));
 }
 
