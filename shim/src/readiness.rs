@@ -135,9 +135,11 @@ hooks! {
 
     fn epoll_create(size: i32) -> i32 => |real| socket::epoll_create(real);
     fn epoll_create1(flags: i32) -> i32 => |real| socket::epoll_create(real);
-    fn epoll_ctl(epoll: Fd, operation: i32, fd: Fd, event: *mut EpollEvent) -> i32, if concerns(epoll) || concerns(fd) => |real| {
+    fn epoll_ctl(epoll: Fd, operation: i32, fd: Fd, event: *mut EpollEvent) -> i32, if concerns(epoll) || concerns(fd) => |mut real| {
+        // For any other descriptor the library only notes what the kernel has taken.
+        let done = (!concerns(fd)).then(&mut real).transpose()?;
         let wanted = (operation != libc::EPOLL_CTL_DEL && !event.is_null()).then(|| fault::read(event)).transpose()?;
-        socket::epoll_control(epoll, operation, fd, wanted, real)
+        socket::epoll_control(epoll, operation, fd, wanted, || done.map_or_else(&mut real, Ok))
     };
     fn epoll_wait(epoll: Fd, events: *mut EpollEvent, count: i32, milliseconds: i32) -> i32, if concerns(epoll) => |real| {
         let patience = Patience::new(Limit::from_milliseconds(milliseconds), None);

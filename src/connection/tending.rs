@@ -25,7 +25,7 @@ impl Connection {
     /// Returns whether the thread may drive the stream.
     fn begin_tending(&mut self) -> bool {
         self.news.force();
-        let may_work = self.needs_stream() && self.resume_share();
+        let may_work = self.needs_stream() && self.check_socket() && self.resume_share();
         if may_work {
             // A wait that does not block must not miss an event while the connection changes. Hot members make it wait
             // for the lock.

@@ -4,6 +4,8 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::{EverySet, SETS};
@@ -20,7 +22,7 @@ use crate::sys::fd::Fd;
 use crate::sys::loader::PATCHING;
 use crate::sys::lock::{Hold, Rank};
 use crate::sys::private::{self, OPEN};
-use crate::sys::thread::{Section, Thread};
+use crate::sys::thread::{Section, Thread, without_cancellation};
 use crate::sys::transient::Turn;
 use crate::sys::uring::RINGS;
 use crate::sys::{Errno, Result, fd, own_thread, transient, uring};
@@ -84,7 +86,32 @@ unsafe fn let_go(is_meant: impl Fn(Rank) -> bool) {
     locks(is_meant).rev().for_each(|locks| unsafe { locks.let_go() });
 }
 
-pub extern "C" fn prepare() {
+/// Whether the program has started a thread. It guards no other memory.
+static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn note_threads() {
+    HAS_THREADS.store(true, Relaxed);
+}
+
+/// libc's own fork is about to run. Another thread may hold the loader's lock on its list of objects, and glibc leaves
+/// that locked in the child. So all that the child would ask the loader is settled now.
+pub extern "C" fn prepare_in_libc() {
+    if HAS_THREADS.load(Relaxed) && !setup::stands_aside() && !Thread::current().is_inside() {
+        let errno = Errno::last();
+        without_cancellation(setup::has_raw_calls);
+        errno.set();
+    }
+    prepare();
+}
+
+pub extern "C" fn in_child_of_libc() {
+    in_child();
+    if HAS_THREADS.load(Relaxed) {
+        raw_calls::inherit_verdict();
+    }
+}
+
+fn prepare() {
     if setup::stands_aside() || Thread::current().is_inside() {
         return;
     }
@@ -120,7 +147,7 @@ pub extern "C" fn in_parent() {
     }
 }
 
-pub extern "C" fn in_child() {
+pub(super) fn in_child() {
     let Some(turn) = TURN.take() else { return };
     let _section = Section::resume();
     drop(ManuallyDrop::into_inner(turn));

@@ -32,6 +32,7 @@ pub fn note_thread_exit() {
 pub fn before_thread(create: *mut c_void) -> *mut c_void {
     if !Thread::current().is_inside() {
         next::look_up_all();
+        fork::note_threads();
     }
     create
 }

@@ -47,7 +47,7 @@ fn register_fork_handlers() {
         // SAFETY: the block is freed once, and the handlers live as long as the process.
         unsafe {
             libc::free(std::hint::black_box(libc::malloc(1)));
-            libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(fork::in_child));
+            libc::pthread_atfork(Some(fork::prepare_in_libc), Some(fork::in_parent), Some(fork::in_child_of_libc));
         }
     }
 }

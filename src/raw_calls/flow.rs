@@ -63,13 +63,18 @@ pub fn decode<M: Machine>(code: &[u8]) -> impl Iterator<Item = (usize, Instructi
     })
 }
 
-/// Every number that the instruction at index `site` can be given. `None` if any of them is not a constant.
-pub fn numbers<M: Machine>(function: &[(usize, Instruction)], site: usize) -> Option<Vec<u32>> {
-    let jumps = function.iter().enumerate().filter_map(|(index, &(offset, instruction))| match instruction.kind {
+/// Each jump's target, as an offset that wraps, with the jump's index.
+pub fn jumps(function: &[(usize, Instruction)]) -> impl Iterator<Item = (usize, usize)> {
+    function.iter().enumerate().filter_map(|(index, &(offset, instruction))| match instruction.kind {
         Kind::Branch(distance) | Kind::Jump(distance) => Some((offset.wrapping_add_signed(distance as isize), index)),
         _ => None,
-    });
-    let jumps: BTreeSet<_> = jumps.collect();
+    })
+}
+
+/// Every number that the instruction at index `site` can be given. `None` if any of them is not a constant.
+/// Code from elsewhere jumps to the offsets in `entries`.
+pub fn numbers<M: Machine>(function: &[(usize, Instruction)], site: usize, entries: &[usize]) -> Option<Vec<u32>> {
+    let jumps: BTreeSet<_> = jumps(function).collect();
     let jumps_to = |index: usize| jumps.range((function[index].0, 0)..=(function[index].0, usize::MAX));
     // Padding that nothing runs into leads nowhere.
     let is_run_into = |index: usize| {
@@ -83,8 +88,8 @@ pub fn numbers<M: Machine>(function: &[(usize, Instruction)], site: usize) -> Op
             continue;
         }
         let mut sources = jumps_to(index).map(|jump| jump.1).chain(is_run_into(index).then(|| index - 1)).peekable();
-        // It is reached from a caller, or through a table.
-        if index == 0 || sources.peek().is_none() {
+        // It is reached from a caller, from elsewhere, or through a table.
+        if index == 0 || entries.contains(&function[index].0) || sources.peek().is_none() {
             return None;
         }
         for source in sources {

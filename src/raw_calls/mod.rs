@@ -59,6 +59,11 @@ pub fn note_load() -> bool {
     HAS_BEGUN.load(SeqCst)
 }
 
+/// A forked child goes by its parent's last scan, until it loads code itself.
+pub fn inherit_verdict() {
+    IS_CURRENT.store(HAS_BEGUN.load(SeqCst), SeqCst);
+}
+
 /// Scans what has been loaded since the last call, and gives the [`culprit`]. `twin` is a second copy of this library.
 pub fn scan(twin: Option<Object>) -> Option<&'static Path> {
     if culprit().is_none() {

@@ -1,5 +1,7 @@
 //! Finds the system call instructions in an image. Their bytes also occur inside other instructions, and in data.
 
+use std::collections::BTreeMap;
+
 use memchr::memmem::Finder;
 
 use super::flow::{self, Instruction, Kind, Machine, Value};
@@ -67,19 +69,40 @@ fn run_up<M: Machine>(code: &[u8]) -> Option<&[u8]> {
     Some(&code[first..])
 }
 
-/// `None` if no function is known to hold the address, or it cannot be decoded so far.
-fn in_function<M: Machine>(image: &Image, address: u64) -> Option<Calls> {
+/// The start of the function that holds the address, and its code.
+fn code_around(image: &Image, address: u64) -> Option<(u64, Vec<u8>)> {
     let range = unwind::function_at(image, address).filter(|range| range.end - range.start <= LONGEST_FUNCTION)?;
     let mut code = vec![0; (range.end - range.start) as usize];
     image.read(range.start, &mut code)?;
-    let end = (address - range.start) as usize + M::ENTRY.len();
+    Some((range.start, code))
+}
+
+/// A compiler moves a function's rare paths into another. These are the offsets to which such parts jump back.
+fn entries<M: Machine>(image: &Image, start: u64, function: &[(usize, Instruction)]) -> Vec<usize> {
+    let last = function.last().map_or(0, |last| last.0);
+    let far = flow::jumps(function).filter(|jump| jump.0 > last).map(|jump| start.wrapping_add(jump.0 as u64));
+    let parts: BTreeMap<_, _> = far.filter_map(|address| code_around(image, address)).collect();
+    let jumps_of = |(part, code): (u64, Vec<u8>)| {
+        let shift = part.wrapping_sub(start) as usize;
+        flow::jumps(&flow::decode::<M>(&code).collect::<Vec<_>>())
+            .map(|jump| jump.0.wrapping_add(shift))
+            .collect::<Vec<_>>()
+    };
+    parts.into_iter().flat_map(jumps_of).collect()
+}
+
+/// `None` if no function is known to hold the address, or it cannot be decoded so far.
+fn in_function<M: Machine>(image: &Image, address: u64) -> Option<Calls> {
+    let (start, code) = code_around(image, address)?;
+    let end = (address - start) as usize + M::ENTRY.len();
     let mut instructions = flow::decode::<M>(&code).enumerate();
     let (site, (_, found)) = instructions.find(|(_, (offset, it))| offset + usize::from(it.len) >= end)?;
     if found.kind != Kind::SystemCall {
         return Some(Calls::new());
     }
     let function: Vec<_> = flow::decode::<M>(&code).collect();
-    Some(flow::numbers::<M>(&function, site).map_or(vec![None], |numbers| numbers.into_iter().map(Some).collect()))
+    let numbers = flow::numbers::<M>(&function, site, &entries::<M>(image, start, &function));
+    Some(numbers.map_or(vec![None], |numbers| numbers.into_iter().map(Some).collect()))
 }
 
 /// This may be data, so it counts only if it comes straight after moves, one of which gives it a likely number.
@@ -89,6 +112,6 @@ fn guess<M: Machine>(run_up: &[u8]) -> Calls {
     let tail = &all[all.len() - 1 - moves.clone().count()..];
     match moves.map(|(_, it)| it).find(|it| it.changes(M::NUMBER)).and_then(|it| it.value) {
         None | Some(Value::Constant(NUMBERS..)) => Calls::new(),
-        Some(_) => vec![flow::numbers::<M>(tail, tail.len() - 1).map(|numbers| numbers[0])],
+        Some(_) => vec![flow::numbers::<M>(tail, tail.len() - 1, &[]).map(|numbers| numbers[0])],
     }
 }

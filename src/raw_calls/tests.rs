@@ -38,6 +38,8 @@ fn a_number_is_followed_back_through_its_function() {
         ("mov eax, 39; cpuid; syscall", &[None]),
         ("mov eax, 39; cmovz eax, edi; syscall", &[None]),
         ("mov eax, 39; jmp rdi; syscall", &[None]),
+        ("jg 2f; mov eax, 39; 1: syscall; ret; .cfi_endproc; .cfi_startproc; 2: mov eax, 1; jmp 1b", &[None]),
+        ("jg 2f; 1: mov eax, 39; syscall; ret; .cfi_endproc; .cfi_startproc; 2: mov eax, 1; jmp 1b", &[Some(39)]),
     ] {
         assert_eq!(calls(code, true), expected, "{code}");
     }
@@ -96,7 +98,7 @@ fn a_number_is_followed_on_aarch64() {
         let code: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let function: Vec<_> = flow::decode::<AArch64>(&code).collect();
         let site = words.iter().position(|&word| word == SVC).unwrap();
-        assert_eq!(flow::numbers::<AArch64>(&function, site).map(BTreeSet::from_iter), expected, "{words:x?}");
+        assert_eq!(flow::numbers::<AArch64>(&function, site, &[]).map(BTreeSet::from_iter), expected, "{words:x?}");
     }
 }
 

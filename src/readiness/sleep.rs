@@ -9,7 +9,7 @@ use libc::{sigset_t, timespec};
 use crate::connection::waker;
 use crate::next;
 use crate::sys::clock::{self, Instant};
-use crate::sys::eventfd::{Wake, sleep_on};
+use crate::sys::eventfd::sleep_on;
 use crate::sys::poll::{Events, PollEntry};
 use crate::sys::signal::BlockedSignals;
 use crate::sys::thread::Thread;
@@ -174,7 +174,7 @@ fn sleep_with_waker(
     })?;
     race_point();
     if !entries[last].found.is_empty() {
-        waker::wake().iter().for_each(Wake::clear);
+        waker::wake().map(|wake| wake.clear());
     }
     Ok(())
 }

@@ -118,18 +118,17 @@ pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<u
         return real();
     }
     let mut replace = || match private::turn_if_vacant(target) {
-        // The kernel says so too, of a number that another thread's call is about to fill.
-        Some(_turn) if private::is_private(target) => Err(Errno(libc::EBUSY)),
-        Some(_turn) if !table::is_tracked(target) => real(),
+        Some(_turn) if private::is_private(target) => None,
+        Some(_turn) if !table::is_tracked(target) => Some(real()),
         turn => {
             drop(turn);
-            closing::close_with(target, &mut || fd::dup3(fd, target, flags), &mut real)
+            Some(closing::close_with(target, &mut || fd::dup3(fd, target, flags), &mut real))
         }
     };
     match replace() {
-        Err(Errno(libc::EBUSY)) if !private::is_below_limit(target) => Err(Errno::BADF),
-        Err(Errno(libc::EBUSY)) => quiesce::vacate(target, replace),
-        outcome => outcome,
+        Some(outcome) => outcome,
+        None if private::is_below_limit(target) => quiesce::vacate(target, replace),
+        None => Err(Errno::BADF),
     }?;
     extent::note(target.index());
     share(fd, target);

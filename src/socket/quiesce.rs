@@ -15,7 +15,7 @@ use crate::sys::fault;
 use crate::sys::fd::Fd;
 use crate::sys::private::{self, LimitKept};
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, clock};
 use crate::wire::Reason;
 use crate::{connection, setup, transport};
 
@@ -112,20 +112,19 @@ pub(super) fn drop_spares() {
     verbs::drop_alarms();
 }
 
-/// Frees the number of one of the library's descriptors, and then makes `call`, which gives EBUSY if it is taken again.
-/// That stays the answer for a number that another thread's call is using.
-pub(super) fn vacate(fd: Fd, mut call: impl FnMut() -> Result<usize>) -> Result<usize> {
-    during(|| {
-        loop {
-            drop_spares();
-            connection::update_all(|connection| connection.move_keeper(fd));
-            let was_freed = private::move_loose(fd) || !private::is_private(fd);
-            match call() {
-                Err(Errno(libc::EBUSY)) if was_freed && private::is_private(fd) => {}
-                outcome => return outcome,
-            }
-        }
-    })
+/// Frees the number of one of the library's descriptors, and then makes `call`, which gives `None` if it is taken still.
+pub(super) fn vacate(fd: Fd, mut call: impl FnMut() -> Option<Result<usize>>) -> Result<usize> {
+    /// Another thread's call may be using the number. Only a splice that is blocked does so for long.
+    const TRIES: usize = 1000;
+    let attempt = |tries| {
+        clock::sleep(Duration::from_micros(tries as u64));
+        drop_spares();
+        connection::update_all(|connection| connection.move_keeper(fd));
+        private::move_loose(fd);
+        call()
+    };
+    // The kernel says so too, of a number that another thread's call is about to fill.
+    during(|| (0..TRIES).find_map(attempt)).unwrap_or(Err(Errno(libc::EBUSY)))
 }
 
 /// The program is running out of descriptors. Gives up ours, and returns whether that has made room.

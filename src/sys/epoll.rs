@@ -1,11 +1,11 @@
 //! The library's own use of epoll.
 
-#![allow(unsafe_code, reason = "passes the kernel's layout to rustix")]
+#![allow(unsafe_code, reason = "makes two of the system calls itself")]
 
 use std::time::Duration;
 
+use rustix::event::epoll;
 pub use rustix::event::epoll::EventFlags as EpollFlags;
-use rustix::event::{Timespec, epoll};
 
 use super::Result;
 use super::fd::Fd;
@@ -49,10 +49,10 @@ pub fn remove(set: Fd, fd: Fd) {
 /// Waits for events. The limit is rounded up to milliseconds, and cut down to a day.
 pub fn wait(set: Fd, events: &mut [EpollEvent], limit: Option<Duration>) -> Result<usize> {
     const DAY: Duration = Duration::from_secs(86_400);
-    let limit = limit.and_then(|limit| Timespec::try_from(limit.min(DAY)).ok());
-    // SAFETY: both types have the kernel's layout, and any bytes are valid for both.
-    let events = unsafe { &mut *(std::ptr::from_mut(events) as *mut [epoll::Event]) };
-    Ok(epoll::wait(set, events, limit.as_ref())?)
+    let milliseconds = super::poll::milliseconds(limit.map(|limit| limit.min(DAY)));
+    // rustix leaves the last argument uninitialised, which memcheck reports.
+    // SAFETY: the events are writable, and have the kernel's layout.
+    unsafe { super::syscall!(SYS_epoll_pwait, set.0, events.as_mut_ptr(), events.len(), milliseconds, 0, 0) }
 }
 
 /// epoll_ctl on the program's behalf, with any operation.

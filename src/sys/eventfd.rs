@@ -17,12 +17,16 @@ fn open() -> Result<TransientFd> {
     TransientFd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
 }
 
-fn set(eventfd: Fd) {
-    let _ = fd::write(eventfd, &1u64.to_ne_bytes());
+/// What an interrupted sleep adds to the count. Any other cause adds one.
+const INTERRUPTION: u64 = 1 << 32;
+
+fn add(eventfd: Fd, count: u64) {
+    let _ = fd::write(eventfd, &count.to_ne_bytes());
 }
 
-fn clear(eventfd: Fd) {
-    let _ = fd::read(eventfd, &mut [0; 8]);
+fn take(eventfd: Fd) -> u64 {
+    let mut count = [0; 8];
+    fd::read(eventfd, &mut count).map_or(0, |_| u64::from_ne_bytes(count))
 }
 
 /// Wakes one of the library's threads.
@@ -38,11 +42,11 @@ impl EventFd {
     }
 
     pub fn set(&self) {
-        set(self.fd());
+        add(self.fd(), 1);
     }
 
     pub fn clear(&self) {
-        clear(self.fd());
+        take(self.fd());
     }
 }
 
@@ -75,11 +79,12 @@ impl Wake {
     }
 
     pub fn set(&self) {
-        self.with(set);
+        self.with(|fd| add(fd, 1));
     }
 
-    pub fn clear(&self) {
-        self.with(clear);
+    /// Gives the number of sleeps on it that signal handlers have interrupted.
+    pub fn clear(&self) -> u32 {
+        (self.with(take) / INTERRUPTION) as u32
     }
 }
 
@@ -106,6 +111,6 @@ pub fn sleep_on<T>(wake: Option<Wake>, sleep: impl FnOnce(Fd) -> T) -> T {
 /// A signal handler is about to run, and may never return. This ends the sleep that the thread was about to begin.
 pub fn interrupt_sleep() {
     if let Some(held) = swap_sleep(None) {
-        set(held.get());
+        add(held.get(), INTERRUPTION);
     }
 }

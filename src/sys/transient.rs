@@ -89,7 +89,9 @@ impl TransientNumbers {
 fn try_begin(is_done_with_blocking: bool, is_done_with_brief: bool) -> bool {
     let is_gap = || {
         let has_no_sleeper = is_done_with_brief || SLEEPERS.load(SeqCst) == 0;
-        has_no_sleeper && !BLOCKING_CALLS.go_first(is_done_with_blocking) && !BRIEF_CALLS.go_first(is_done_with_brief)
+        has_no_sleeper
+            && !BLOCKING_CALLS.keep_waiting(is_done_with_blocking)
+            && !BRIEF_CALLS.keep_waiting(is_done_with_brief)
     };
     // Another thread's moment is joined at once, since that thread may be waiting for a lock of this one's.
     let enter = |holders: u32| (holders & LOW_HALF != 0 || (holders == 0 && is_gap())).then_some(holders + 1);
@@ -136,8 +138,8 @@ fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
     naps < NAPS_TO_DEADLOCK
 }
 
-/// While one exists, the library holds no number of the program's and takes none. Its holder must not block, nor make
-/// the library open anything.
+/// While one exists, the library holds no number of the program's and takes none. Its holder must neither wait
+/// for another thread nor make the library open anything.
 pub struct Turn {
     _section: Section,
 }
@@ -178,8 +180,9 @@ impl Calls {
         Self { state: AtomicU32::new(0) }
     }
 
-    /// Whether the library should wait. Calls that overlap race for their numbers anyway.
-    fn go_first(&self, is_overdue: bool) -> bool {
+    /// Gives up on the calls if they are overdue. Otherwise it says whether to wait, which is worth it only for a lone
+    /// call: several race for their numbers anyway.
+    fn keep_waiting(&self, is_overdue: bool) -> bool {
         let count = self.state.load(SeqCst) & LOW_HALF;
         if count != 0 && is_overdue {
             self.give_up();

@@ -49,7 +49,10 @@ fn restart_if_needed(args: &Args) -> Result<()> {
         environment.unload();
         environment
     } else {
-        args.lane_options.environment()?
+        let mut environment = args.lane_options.environment()?;
+        // The command shares the library's code for system calls, and uses none of it on its connection.
+        environment.set("SIDELANE_TRUST_RAW_CALLS", "on");
+        environment
     };
     if environment.is_current() {
         return Ok(());

@@ -86,20 +86,27 @@ impl Connection {
         event
     }
 
-    /// The kernel has reported an event with the data that the program has given `fd`. Gives what is left of it.
-    pub fn take_labelled_event(&mut self, set: &Set, fd: Fd, wait: u64, event: EpollEvent) -> Option<EpollEvent> {
-        let registration = self.registrations.place(set, fd).map(|place| &self.registrations.list[place]);
-        match registration.is_some_and(|registration| registration.may_have_sent_data_to(wait)) {
-            true => self.take_kernel_event(set, fd, wait, Events::from_epoll(event.flags)),
-            false => Some(event),
-        }
+    /// Whether an event with the data that the program has given `fd` can be this connection's.
+    pub fn owns_labelled_event(&self, set: &Set, fd: Fd, wait: u64) -> bool {
+        self.registrations
+            .place(set, fd)
+            .is_some_and(|place| self.registrations.list[place].may_have_sent_data_to(wait))
+    }
+
+    /// The kernel has reported an event in a set that another process uses too. There it is always right.
+    pub fn note_labelled_event(&mut self, set: &Set, fd: Fd, wait: u64) {
+        self.registrations
+            .place(set, fd)
+            .into_iter()
+            .for_each(|place| self.registrations.list[place].note_passed_on(wait));
     }
 
     /// The kernel has reported `events` to the wait of this number. Gives the event for the program, if there is one.
     pub fn take_kernel_event(&mut self, set: &Set, fd: Fd, wait: u64, events: Events) -> Option<EpollEvent> {
         self.catch_up_registrations();
         let place = self.registrations.place(set, fd)?;
-        let report = match self.registrations.list[place].weigh_kernel_event(wait) {
+        let trust = self.registrations.list[place].weigh_kernel_event(wait);
+        let report = match trust {
             Trust::Hint => {
                 self.heat_registrations();
                 return None;
@@ -113,12 +120,12 @@ impl Connection {
                 Some(Report { events, edges })
             }
         };
-        let event = self.registrations.list[place].pass_on(wait, report);
+        let event = self.registrations.list[place].pass_on(wait, report, trust);
         // Forgotten at another time, its cookie could still be on its way to a wait that would not know it.
         if self.is_left_to_kernel() && self.registrations.list[place].can_change_silently() {
             self.registrations.list.remove(place).give_back();
         }
-        if event.is_none() {
+        if event.is_none() || trust == Trust::Doubted {
             self.news.force();
         }
         event

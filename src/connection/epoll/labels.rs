@@ -2,7 +2,7 @@
 //!
 //! Until a lane needs a cookie, the kernel's events carry that data. It is then all that tells whose they are.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::connection::Handle;
 use crate::sys::fd::{self, Fd};
@@ -26,6 +26,9 @@ impl Label {
 pub struct Labels {
     by_member: BTreeMap<Fd, Label>,
     by_data: BTreeSet<(u64, Fd)>,
+    /// The data of the latest one-shot entries that a stream has served and that are gone, each with the last
+    /// wait that began before.
+    retired: VecDeque<(u64, u64)>,
 }
 
 impl Labels {
@@ -64,6 +67,24 @@ impl Labels {
     pub fn owner(&self, data: u64) -> Option<Fd> {
         let mut bearers = self.bearers(data);
         bearers.next().filter(|_| bearers.next().is_none())
+    }
+
+    /// Such an entry goes. A wait up to `last_wait` may still bring the kernel's copy of an event that the stream has given.
+    pub fn retire(&mut self, data: u64, last_wait: u64) {
+        /// So many other members would have to go while that one thread stands still.
+        const REMEMBERED: usize = 1024;
+        self.retired.push_front((data, last_wait));
+        self.retired.truncate(REMEMBERED);
+    }
+
+    /// The last wait, from `wait` on, that may bring an old event with this data.
+    pub fn last_stale_wait(&self, data: u64, wait: u64) -> Option<u64> {
+        self.retired.iter().take_while(|old| old.1 >= wait).find(|old| old.0 == data).map(|old| old.1)
+    }
+
+    /// Whether an event with this data is that of an entry which the stream has served since, and which is gone.
+    pub fn is_stale(&self, data: u64, wait: u64) -> bool {
+        self.last_stale_wait(data, wait).is_some() && self.bearers(data).next().is_none()
     }
 
     pub fn is_ambiguous(&self, fd: Fd) -> bool {

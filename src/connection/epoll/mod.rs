@@ -102,6 +102,7 @@ impl Connection {
         } else if self.stream.is_live() && self.registrations.list[place].park() {
             return Some(Ok(()));
         }
+        self.registrations.list[place].remove_label();
         self.registrations.list.remove(place).leave_mute_entry();
         if set.is_nested() {
             self.news.force();
@@ -113,6 +114,13 @@ impl Connection {
     pub fn leave_shared_sets(&mut self) {
         if self.registrations.list.iter().any(|registration| registration.set().lock().is_contested()) {
             self.hand_back(Reason::Shared);
+        }
+    }
+
+    /// A wait on `set` may have dropped this connection's hints.
+    pub fn recover_hints(&mut self, set: &Set) {
+        if self.registrations.list.iter().any(|it| std::ptr::eq(it.set(), set) && it.is_judged_by_stream()) {
+            self.answer_bell();
         }
     }
 
@@ -192,8 +200,8 @@ impl Connection {
         let Registrations { list, has_lost_one } = &self.registrations;
         if *has_lost_one {
             Some((Reason::SocketOption, "an epoll entry whose descriptor is closed"))
-        } else if list.iter().any(Registration::may_be_spent_unseen) {
-            Some((Reason::SocketOption, "EPOLLONESHOT with the same data as another entry"))
+        } else if list.iter().any(Registration::may_have_fired_unseen) {
+            Some((Reason::SocketOption, "EPOLLET or EPOLLONESHOT with the same data as another entry"))
         } else {
             let is_contested = |registration: &Registration| registration.set().lock().is_contested();
             list.iter().any(is_contested).then_some((Reason::Shared, "an epoll set that another process uses"))
@@ -253,6 +261,7 @@ impl Registrations {
         }
         let is_gone = |registration: &mut Registration| registration.fd() == fd || fate != Fate::StaysWithProgram;
         for registration in self.list.extract_if(.., is_gone).filter(Registration::is_own) {
+            registration.remove_label();
             match fate {
                 Fate::StaysWithRelative if registration.can_change_silently() => registration.give_back(),
                 Fate::Closes | Fate::StaysWithProgram | Fate::StaysWithRelative => {}
@@ -270,10 +279,7 @@ impl Registrations {
 
     /// Another process has had the socket, and may have changed a set that it shares with this one.
     pub fn forget_kernel_state(&mut self) {
-        for registration in &mut self.list {
-            registration.set_judge(true);
-            registration.take_over();
-        }
+        self.list.iter_mut().for_each(Registration::follow_relative);
     }
 
     /// A child that waits on an inherited set takes over its members. Until then it leaves the set alone.

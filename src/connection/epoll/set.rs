@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::Cookie;
 use super::labels::Labels;
-use super::sharing::User;
+use super::sharing::Sharing;
 use crate::connection::{Handle, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::eventfd::Wake;
@@ -53,8 +53,9 @@ pub struct SetState {
     pub labels: Labels,
     /// The members for which a stream is the judge. Only those need the wake.
     pub(super) served: u32,
+    has_had_cookies: bool,
     /// Set from the first fork on.
-    user: Option<User>,
+    sharing: Option<Sharing>,
     wake: Option<Wake>,
     is_awake: bool,
 }
@@ -77,8 +78,11 @@ impl Sets {
 
     /// A fork is about to share the sets.
     pub(crate) fn prepare_fork(&self) {
-        for mut state in self.by_descriptor.values().map(|set| set.lock()).filter(|state| state.user.is_none()) {
-            state.user = User::new();
+        for mut state in self.by_descriptor.values().map(|set| set.lock()).filter(|state| state.sharing.is_none()) {
+            state.sharing = Sharing::new();
+            if state.has_had_cookies {
+                state.note_cookies();
+            }
         }
     }
 
@@ -201,11 +205,22 @@ impl SetState {
     /// This process is about to wait on the set, or to put a lane in it. Returns whether no other uses it.
     #[inline]
     pub fn enter(&self) -> bool {
-        self.user.as_ref().inspect(|user| user.enter()).is_none_or(|user| !user.is_contested())
+        self.sharing.as_ref().inspect(|it| it.enter()).is_none_or(|it| !it.is_contested())
     }
 
-    pub(super) fn is_contested(&self) -> bool {
-        self.user.as_ref().is_some_and(User::is_contested)
+    pub(super) fn note_cookies(&mut self) {
+        self.has_had_cookies = true;
+        self.sharing.iter().for_each(Sharing::note_cookies);
+    }
+
+    /// Whether this process or a relative may have put one in the set.
+    pub(super) fn has_had_cookies(&self) -> bool {
+        self.sharing.as_ref().is_none_or(Sharing::has_had_cookies)
+    }
+
+    /// Whether another process uses it too.
+    pub fn is_contested(&self) -> bool {
+        self.sharing.as_ref().is_some_and(Sharing::is_contested)
     }
 
     /// Leaves the kernel's set with the program's entries alone.
@@ -232,7 +247,7 @@ impl SetState {
     fn set_awake(&mut self, awake: bool) {
         match &self.wake {
             Some(wake) if awake && !self.is_awake => wake.set(),
-            Some(wake) if !awake && self.is_awake => wake.clear(),
+            Some(wake) if !awake && self.is_awake => _ = wake.clear(),
             _ => return,
         }
         self.is_awake = awake;
@@ -243,11 +258,11 @@ impl SetState {
     }
 
     /// The kernel has reported the wake, which a signal handler can also set. It stays set for members that are ready.
-    pub fn clear_wake(&mut self) {
-        if self.ready == 0 {
-            self.is_awake = true;
-            self.set_awake(false);
-        }
+    /// Gives the number of sleeps that handlers have interrupted.
+    pub fn clear_wake(&mut self) -> u32 {
+        let Some(wake) = self.wake.as_ref().filter(|_| self.ready == 0) else { return 0 };
+        self.is_awake = false;
+        wake.clear()
     }
 
     /// A member of a nested set has got a new event to give, or has none any more.

@@ -226,8 +226,7 @@ impl Connection {
 
     /// Becomes the owner if this process was the last one: timers must not take a socket from the process that uses it.
     pub(super) fn resume_share(&mut self) -> bool {
-        let is_usable = self.check_socket() && !self.is_dormant();
-        is_usable && (self.has_share() || self.take_share(Mark::own())) && self.is_ours()
+        !self.is_dormant() && (self.has_share() || self.take_share(Mark::own())) && self.is_ours()
     }
 
     /// Becomes the owner, or gives the process that must be asked. One that `is_overdue` may be dead.

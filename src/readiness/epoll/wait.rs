@@ -9,7 +9,7 @@ use libc::{sigset_t, timespec};
 
 use super::scan::{Found, scan, settle_children};
 use crate::connection::epoll::{Cookie, Look, Set, SetState};
-use crate::connection::{Connection, Handle, table};
+use crate::connection::{self, Connection, Handle, table};
 use crate::next;
 use crate::readiness::spin::{Spinner, Step};
 use crate::readiness::{Patience, pace};
@@ -77,14 +77,32 @@ impl Wait<'_> {
 
     /// Lets a connection see an event that has the program's own data.
     fn pass_on(&self, event: EpollEvent) -> Option<EpollEvent> {
-        let take =
-            |fd| table::lock(fd)?.claim(|connection| connection.take_labelled_event(&self.set, fd, self.number, event));
-        self.set.with_state(|state| state.labels.owner(event.data)).and_then(take).unwrap_or(Some(event))
+        let (set, wait, events) = (&*self.set, self.number, Events::from_epoll(event.flags));
+        let (owner, is_contested) = set.with_state(|state| (state.labels.owner(event.data), state.is_contested()));
+        let take = |fd| match table::lock(fd)? {
+            locked if is_contested => {
+                locked.update(|it| it.note_labelled_event(set, fd, wait));
+                None
+            }
+            locked => locked.claim(|it| {
+                it.owns_labelled_event(set, fd, wait).then(|| it.take_kernel_event(set, fd, wait, events))
+            })?,
+        };
+        let is_stale = || set.with_state(|state| state.labels.is_stale(event.data, wait));
+        owner.and_then(take).unwrap_or_else(|| (!is_stale()).then_some(event))
+    }
+
+    /// A handler that interrupts a sleep may never return to it, and the hints that the kernel has just given are then
+    /// lost. `returned` is how many of the interrupted sleeps are known to go on.
+    fn clear_wake(&self, returned: u32) {
+        if self.set.with_state(SetState::clear_wake) > returned {
+            connection::update_all(|connection| connection.recover_hints(&self.set));
+        }
     }
 
     fn redeem(&self, cookie: Cookie, events: Events) -> Option<EpollEvent> {
         match cookie {
-            Cookie::Wake => self.set.with_state(SetState::clear_wake),
+            Cookie::Wake => self.clear_wake(0),
             Cookie::Bell(index) => Handle::at(index)?.update(Connection::answer_bell)?,
             Cookie::Detached(index) => Handle::at(index)?.update(Connection::take_detached_hint)?,
             Cookie::Socket(fd) => {
@@ -97,14 +115,16 @@ impl Wait<'_> {
 
     /// Takes what the kernel has now. Cookies take up places, so one batch may not be all.
     fn ask_kernel(&mut self) -> Result<usize> {
+        let mut had_wake = self.set.is_nested();
         loop {
             let count = epoll::wait(self.epoll, &mut self.inbox, Some(Duration::ZERO))?;
-            // The wake of a nested set stays set, and would come again and again.
+            // The wake of a nested set stays set, and so may another process's. It would come again and again.
             let has_wake = self.inbox[..count].iter().any(|event| Cookie::decode(event.data) == Some(Cookie::Wake));
             let kept = self.translate(count);
-            if kept != 0 || count < self.inbox.len() || (has_wake && self.set.is_nested()) {
+            if kept != 0 || count < self.inbox.len() || (has_wake && had_wake) {
                 return Ok(kept);
             }
+            had_wake |= has_wake;
         }
     }
 
@@ -158,9 +178,13 @@ impl Wait<'_> {
         let limit = patience.allowance();
         let count = sleep_on(wake, |_| {
             patience.guard(|| cancellable_wait(self.epoll, &mut self.inbox, limit, patience.mask, clock))
-        })?;
+        });
         race_point();
         drop(sleeper);
+        if patience.is_signalled() {
+            self.clear_wake(1);
+        }
+        let count = count?;
         let mut from_kernel = self.translate(count);
         if from_kernel == 0 && count == self.inbox.len() && !set.is_nested() {
             // More bells may have rung. Members that turned hot later would come after those that have had their turn.

@@ -111,15 +111,14 @@ pub fn close_loose(even_heirlooms: bool) {
     }
 }
 
-/// Frees the number `fd`, if a loose descriptor has it, and returns whether one had. One that can be replaced is closed.
-pub fn move_loose(fd: Fd) -> bool {
+/// Frees the number `fd`, if a loose descriptor has it. One that can be replaced is closed.
+pub fn move_loose(fd: Fd) {
     let _section = Section::enter();
-    let Some(shared) = all().into_iter().find(|it| it.get() == fd && it.kind != Kind::Fixed) else { return false };
+    let Some(shared) = all().into_iter().find(|it| it.get() == fd && it.kind != Kind::Fixed) else { return };
     change(&shared, || {
         let (_numbers, mut registry) = (TransientNumbers::begin(), OPEN.lock());
         let copy = (shared.kind == Kind::Heirloom).then(|| registry.copy_up(shared.get().0).ok()).flatten();
         registry.close(&shared);
         copy.into_iter().for_each(|copy| registry.insert(copy, &shared));
     });
-    true
 }

@@ -1,4 +1,5 @@
 // A fork is safe at any moment and by every route, and its handlers may use sockets.
+#include <link.h>
 #include <linux/sched.h>
 #include <spawn.h>
 #include <sys/stat.h>
@@ -38,6 +39,35 @@ CASE(a_child_comes_out_of_fork_while_another_thread_closes_epoll_sets) {
   join(closer);
   SHOW(stuck);
   show_exchange(p);
+}
+
+static int visit_slowly(struct dl_phdr_info *object, size_t size, void *unused) {
+  (void)object, (void)size, (void)unused;
+  return sched_yield();
+}
+
+static long walk_objects(struct task *task) {
+  (void)task;
+  while (!is_done) dl_iterate_phdr(visit_slowly, NULL), usleep(1);
+  return 0;
+}
+
+// glibc leaves the child the lock on the loader's list as it was.
+CASE(a_child_gets_a_lane_though_another_thread_was_walking_the_loaders_list) {
+  // No child could load rdma-core under that lock.
+  if (strcmp(getenv("SIDELANE_LANE") ?: "", "rdma") == 0) warm_pair();
+  struct task *walker = start(walk_objects, -1);
+  for (int round = 0; round < 8; round++) {
+    pid_t child = MUST(fork());
+    if (child == 0) {
+      alarm(PATIENCE_MS / 1000);
+      warm_pair();
+      _exit(!every_proof_held());
+    }
+    show_status(child);
+  }
+  is_done = true;
+  join(walker);
 }
 
 static int handlers_socket = -1;

@@ -10,7 +10,7 @@ use crate::sys::epoll::EpollFlags;
 use crate::sys::{Result, epoll};
 
 /// In `changed_in`, until the kernel's entry has been changed.
-const CHANGING: u64 = u64::MAX;
+pub(super) const CHANGING: u64 = u64::MAX;
 
 /// What the kernel's set has for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,9 +37,14 @@ impl Registration {
         if self.is_armed() { self.flags() } else { MUTE }
     }
 
-    /// The kernel has the program's own data for as long as it is the judge.
+    /// The kernel has the program's own data for as long as it is the judge, unless the stream has spent a
+    /// one-shot entry. The kernel would still report a hang-up for that.
     fn kernel_data(&self) -> u64 {
-        if self.judge == Judge::Stream { Cookie::Socket(self.fd).encode() } else { self.wanted.data }
+        if self.judge == Judge::Stream || !self.is_armed() {
+            Cookie::Socket(self.fd).encode()
+        } else {
+            self.wanted.data
+        }
     }
 
     /// `None` is for no entry at all: even a mute one could make a nested set readable.
@@ -85,6 +90,25 @@ impl Registration {
         self.bell_of_lane = None;
     }
 
+    /// Another process has had the socket. It has changed the entry only as the program has, unless there were cookies.
+    pub fn follow_relative(&mut self) {
+        let set = self.set.lock();
+        // In a set that both use, only the kernel knows what is armed.
+        let is_the_kernels = set.is_contested() && self.is_own() && self.judge != Judge::Stream;
+        let may_be_changed = set.has_had_cookies() && !is_the_kernels;
+        drop(set);
+        if may_be_changed || self.is_absent() {
+            self.set_judge(true);
+            self.take_over();
+        } else if !self.is_own() {
+            self.set_judge(false);
+            self.cool();
+            self.judge = Judge::Kernel;
+            self.changed_in = 0;
+            self.entry = KernelEntry::Known(self.flags());
+        }
+    }
+
     /// Call [`Registration::update_kernel`] next. In this order no wait can find the member neither hot nor in the kernel.
     pub fn set_judge(&mut self, needs_stream: bool) {
         match (self.judge == Judge::Stream, needs_stream || self.is_detached()) {
@@ -120,6 +144,9 @@ impl Registration {
         if !self.is_own() {
             return Change::Unseen;
         }
+        if self.judge == Judge::Stream {
+            self.set.lock().note_cookies();
+        }
         let mut change = Change::Unseen;
         match self.kernel_flags(stream) {
             _ if self.is_detached() => {}
@@ -141,7 +168,7 @@ impl Registration {
             self.entry = KernelEntry::Known(flags);
         }
         if self.changed_in == CHANGING {
-            self.changed_in = set.waits;
+            self.changed_in = set.waits.max(1);
             set.returns += 1;
         }
     }
@@ -180,7 +207,7 @@ impl Registration {
 
     /// Leaves the registration to the kernel, with the program's own data.
     pub fn give_back(&self) {
-        if self.judge == Judge::Stream || !matches!(self.entry, KernelEntry::Known(_)) {
+        if self.judge == Judge::Stream || !matches!(self.entry, KernelEntry::Known(flags) if flags != MUTE) {
             let _ = self.write_entry(&self.set.lock(), self.plain_flags(), self.wanted.data);
         }
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) use entry::Change;
-use entry::KernelEntry;
+use entry::{CHANGING, KernelEntry};
 
 use super::labels::Label;
 use super::report::Report;
@@ -55,6 +55,7 @@ enum Heat {
 }
 
 /// What a kernel event is worth.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Trust {
     /// Only a reason to look at the stream.
     Hint,
@@ -75,7 +76,7 @@ pub(super) struct Registration {
     arming: Arming,
     heat: Heat,
     entry: KernelEntry,
-    /// The last wait that began before the judge changed. What such a wait has fetched may be out of date.
+    /// The last wait that began before the judge changed, or zero. What such a wait has fetched may be out of date.
     changed_in: u64,
     /// The last wait that passed on an event of the kernel's. That wait must not add another.
     passed_on_in: u64,
@@ -175,11 +176,9 @@ impl Registration {
         self.judge != Judge::Stream || wait <= self.changed_in || !self.is_own()
     }
 
-    /// Whether the library cannot tell if it is a one-shot registration that has fired.
-    pub fn may_be_spent_unseen(&self) -> bool {
-        self.judge != Judge::Stream
-            && self.flags().contains(EpollFlags::ONESHOT)
-            && self.set.lock().labels.is_ambiguous(self.fd)
+    /// Whether the library cannot tell what this one-shot or edge trigger has reported.
+    pub fn may_have_fired_unseen(&self) -> bool {
+        self.judge != Judge::Stream && self.flags().intersects(MUTE) && self.set.lock().labels.is_ambiguous(self.fd)
     }
 
     #[inline]
@@ -210,8 +209,10 @@ impl Registration {
         if registration.is_judged_by_stream() {
             registration.count_as_served(true);
         }
+        // The data may have been an earlier entry's.
+        registration.changed_in = registration.set.lock().labels.last_stale_wait(wanted.data, 0).unwrap_or(0);
         // Another thread's wait may get the first event at once.
-        let old_label = registration.label();
+        let old_label = registration.replace_label();
         // The kernel may refuse the registration, so it sees even one that is to have no entry.
         let added = registration.add_to_kernel(registration.kernel_flags(stream).unwrap_or(MUTE));
         added.inspect_err(|_| _ = registration.set.lock().labels.replace(fd, old_label))?;
@@ -221,18 +222,44 @@ impl Registration {
     }
 
     /// Gives the label that the descriptor had before.
-    fn label(&self) -> Option<Label> {
-        self.set.lock().labels.replace(self.fd, Some(Label::new(self.wanted.data, Some(self.handle))))
+    fn replace_label(&self) -> Option<Label> {
+        let mut set = self.set.lock();
+        if self.flags().contains(EpollFlags::ONESHOT) {
+            // No other process would know that the entry is armed.
+            set.enter();
+        }
+        set.labels.replace(self.fd, Some(Label::new(self.wanted.data, Some(self.handle))))
+    }
+
+    /// The kernel's entry is about to go.
+    pub fn remove_label(&self) {
+        self.retire_label();
+        self.set.lock().labels.replace(self.fd, None);
+    }
+
+    fn retire_label(&self) {
+        if self.changed_in != 0 && self.flags().contains(EpollFlags::ONESHOT) {
+            let mut set = self.set.lock();
+            let last_wait = set.waits;
+            set.labels.retire(self.wanted.data, last_wait);
+        }
     }
 
     /// EPOLL_CTL_MOD.
     pub fn modify(&mut self, stream: Option<&Stream>, wanted: EpollEvent) {
+        if { wanted.data } != { self.wanted.data } {
+            self.retire_label();
+        }
         self.wanted = wanted;
-        self.label();
+        self.replace_label();
         self.arming = Arming::Armed;
         self.reported = None;
         if self.judge != Judge::Stream || !self.is_own() {
             self.take_over();
+        }
+        if self.judge != Judge::Stream && self.changed_in != 0 && self.flags().contains(EpollFlags::ONESHOT) {
+            // The stream may have fired the last arming, while the kernel's event for it is still on its way.
+            self.changed_in = CHANGING;
         }
         self.set_judge(stream.is_some_and(|stream| !stream.is_plain()));
         self.update_kernel(stream);
@@ -297,6 +324,8 @@ impl Registration {
         }
         match self.judge {
             Judge::Stream => Trust::Hint,
+            // The library has never touched the entry. A relative may have armed it again.
+            Judge::Kernel if self.changed_in == 0 => Trust::Whole,
             _ if !self.is_armed() => Trust::None,
             _ if wait <= self.changed_in => Trust::Doubted,
             Judge::KernelAfterChange => {
@@ -308,15 +337,23 @@ impl Registration {
     }
 
     /// Gives what the kernel's event has come to.
-    pub fn pass_on(&mut self, wait: u64, report: Option<Report>) -> Option<EpollEvent> {
+    pub fn pass_on(&mut self, wait: u64, report: Option<Report>, trust: Trust) -> Option<EpollEvent> {
         self.cool();
         if report.is_some() {
             self.passed_on_in = wait;
-        } else if !self.would_repeat() {
-            // A one-shot entry has been disarmed for nothing.
+        }
+        let is_one_shot = self.flags().contains(EpollFlags::ONESHOT);
+        if (report.is_none() && !self.would_repeat()) || (trust == Trust::Doubted && is_one_shot) {
+            // A one-shot entry has been disarmed for nothing, or is still armed though an older event has spent it.
             self.forget_kernel_entry();
         }
         report.map(|report| self.fire(report))
+    }
+
+    /// The wait of this number has passed an event of the kernel's on unchecked.
+    pub fn note_passed_on(&mut self, wait: u64) {
+        self.cool();
+        self.passed_on_in = wait;
     }
 
     /// The last look at a member that the kernel has taken over is done.
