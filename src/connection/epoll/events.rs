@@ -122,7 +122,8 @@ impl Connection {
         };
         let event = self.registrations.list[place].pass_on(wait, report, trust);
         // Forgotten at another time, its cookie could still be on its way to a wait that would not know it.
-        if self.is_left_to_kernel() && self.registrations.list[place].can_change_silently() {
+        // So could a second event for a one-shot entry that is still armed.
+        if self.is_left_to_kernel() && event.is_some() && self.registrations.list[place].can_change_silently() {
             self.registrations.list.remove(place).give_back();
         }
         if event.is_none() || trust == Trust::Doubted {
