@@ -1,8 +1,8 @@
 //! Which events a connection has for its registrations. A change of path neither adds one nor loses one.
 
-use super::Set;
 use super::registration::Trust;
 use super::report::Report;
+use super::{Cookie, Set};
 use crate::connection::Connection;
 use crate::stream::Edges;
 use crate::sys::epoll::EpollEvent;
@@ -101,11 +101,12 @@ impl Connection {
             .for_each(|place| self.registrations.list[place].note_passed_on(wait));
     }
 
-    /// The kernel has reported `events` to the wait of this number. Gives the event for the program, if there is one.
-    pub fn take_kernel_event(&mut self, set: &Set, fd: Fd, wait: u64, events: Events) -> Option<EpollEvent> {
+    /// The kernel has reported `event` to the wait of this number. Gives the event for the program, if there is one.
+    pub fn take_kernel_event(&mut self, set: &Set, fd: Fd, wait: u64, event: EpollEvent) -> Option<EpollEvent> {
+        let (events, has_cookie) = (Events::from_epoll(event.flags), Cookie::decode(event.data).is_some());
         self.catch_up_registrations();
         let place = self.registrations.place(set, fd)?;
-        let trust = self.registrations.list[place].weigh_kernel_event(wait);
+        let trust = self.registrations.list[place].weigh_kernel_event(wait, has_cookie);
         let report = match trust {
             Trust::Hint => {
                 self.heat_registrations();
@@ -132,7 +133,7 @@ impl Connection {
         event
     }
 
-    /// The kernel has reported an entry of [`super::Cookie::Detached`].
+    /// The kernel has reported an entry of [`Cookie::Detached`].
     pub fn take_detached_hint(&mut self) {
         if !self.needs_stream() {
             self.registrations.list.iter_mut().filter(|it| it.is_detached()).for_each(|it| it.forget_report());

@@ -16,7 +16,6 @@ use crate::readiness::{Patience, pace};
 use crate::sys::epoll::EpollEvent;
 use crate::sys::eventfd::sleep_on;
 use crate::sys::fd::Fd;
-use crate::sys::poll::Events;
 use crate::sys::thread::{self};
 use crate::sys::{Errno, Result, clock, epoll, poll, race_point};
 
@@ -65,7 +64,7 @@ impl Wait<'_> {
         for &event in &self.inbox[..count] {
             let event = match Cookie::decode(event.data) {
                 None => self.pass_on(event),
-                Some(cookie) => self.redeem(cookie, Events::from_epoll(event.flags)),
+                Some(cookie) => self.redeem(cookie, event),
             };
             if let Some(event) = event {
                 self.events[kept] = event;
@@ -77,7 +76,7 @@ impl Wait<'_> {
 
     /// Lets a connection see an event that has the program's own data.
     fn pass_on(&self, event: EpollEvent) -> Option<EpollEvent> {
-        let (set, wait, events) = (&*self.set, self.number, Events::from_epoll(event.flags));
+        let (set, wait) = (&*self.set, self.number);
         let (owner, is_contested) = set.with_state(|state| (state.labels.owner(event.data), state.is_contested()));
         let take = |fd| match table::lock(fd)? {
             locked if is_contested => {
@@ -85,7 +84,7 @@ impl Wait<'_> {
                 None
             }
             locked => locked.claim(|it| {
-                it.owns_labelled_event(set, fd, wait).then(|| it.take_kernel_event(set, fd, wait, events))
+                it.owns_labelled_event(set, fd, wait).then(|| it.take_kernel_event(set, fd, wait, event))
             })?,
         };
         let is_stale = || set.with_state(|state| state.labels.is_stale(event.data, wait));
@@ -100,14 +99,14 @@ impl Wait<'_> {
         }
     }
 
-    fn redeem(&self, cookie: Cookie, events: Events) -> Option<EpollEvent> {
+    fn redeem(&self, cookie: Cookie, event: EpollEvent) -> Option<EpollEvent> {
         match cookie {
             Cookie::Wake => self.clear_wake(0),
             Cookie::Bell(index) => Handle::at(index)?.update(Connection::answer_bell)?,
             Cookie::Detached(index) => Handle::at(index)?.update(Connection::take_detached_hint)?,
             Cookie::Socket(fd) => {
                 return table::lock(fd)?
-                    .claim(|connection| connection.take_kernel_event(&self.set, fd, self.number, events))?;
+                    .claim(|connection| connection.take_kernel_event(&self.set, fd, self.number, event))?;
             }
         }
         None

@@ -317,7 +317,7 @@ impl Registration {
     }
 
     /// The kernel has given an event to the wait of this number.
-    pub fn weigh_kernel_event(&mut self, wait: u64) -> Trust {
+    pub fn weigh_kernel_event(&mut self, wait: u64, has_cookie: bool) -> Trust {
         if self.set.is_nested() {
             // Such a set has no hints, so this is an edge of TCP's own, and an outer wait may have promised it.
             self.reported = None;
@@ -325,9 +325,11 @@ impl Registration {
         match self.judge {
             Judge::Stream => Trust::Hint,
             // The library has never touched the entry. A relative may have armed it again.
-            Judge::Kernel if self.changed_in == 0 => Trust::Whole,
+            Judge::Kernel if self.changed_in == 0 && !has_cookie => Trust::Whole,
+            // A cookie may be that of an earlier socket with the same number.
+            Judge::Kernel if self.changed_in == 0 => Trust::None,
             _ if !self.is_armed() => Trust::None,
-            _ if wait <= self.changed_in => Trust::Doubted,
+            _ if wait <= self.changed_in || has_cookie => Trust::Doubted,
             Judge::KernelAfterChange => {
                 self.judge = Judge::Kernel;
                 Trust::Doubted
