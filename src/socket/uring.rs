@@ -4,9 +4,11 @@
 
 use std::slice;
 
+use smallvec::SmallVec;
+
 use super::escape::{self, escape, escape_all};
 use super::{Real, closing, messages};
-use crate::connection::epoll::Set;
+use crate::connection::epoll::{Set, SetState};
 use crate::connection::table::Entry;
 use crate::connection::{self, table};
 use crate::sys::epoll::EpollEvent;
@@ -164,9 +166,11 @@ fn give_to_ring(fd: Fd) {
 /// # Safety
 /// The requests are the caller's until it submits them, and what they point to is readable.
 unsafe fn inspect(requests: impl Iterator<Item = *mut Request>) {
-    let mut follows_link = false;
     // SAFETY: the caller's promise.
-    for request in requests.map(|request| unsafe { &mut *request }) {
+    let requests: SmallVec<[_; 16]> = requests.map(|request| unsafe { &mut *request }).collect();
+    let deletes = requests.iter().any(|it| (it.operation, it.len as i32) == (EPOLL_CTL, libc::EPOLL_CTL_DEL));
+    let mut follows_link = false;
+    for request in requests {
         let is_in_chain = follows_link || request.flags & (DRAIN | LINKS) != 0;
         follows_link = request.flags & LINKS != 0;
         let fd = if request.flags & FIXED_FILE == 0 { request.fd } else { Fd::NONE };
@@ -175,7 +179,7 @@ unsafe fn inspect(requests: impl Iterator<Item = *mut Request>) {
             match request.operation {
                 operation if HARMLESS.contains(&operation) => {}
                 FILES_UPDATE => before_registering_files(request.address as _, request.len),
-                EPOLL_CTL => control_epoll(request, fd, is_in_chain),
+                EPOLL_CTL => control_epoll(request, fd, is_in_chain, deletes),
                 // The kernel would give the program the library's cookies.
                 EPOLL_WAIT => escape_all(Reason::IoUring),
                 CLOSE => closing::close_elsewhere(fd, Reason::IoUring),
@@ -194,7 +198,7 @@ unsafe fn inspect(requests: impl Iterator<Item = *mut Request>) {
 ///
 /// # Safety
 /// The request's event is readable.
-unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool) {
+unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool, batch_deletes: bool) {
     let (fd, operation, event) = (Fd(request.offset as i32), request.len as i32, request.address as *const EpollEvent);
     let needs_event = operation != libc::EPOLL_CTL_DEL;
     if !table::is_tracked(fd) || (needs_event && event.is_null()) {
@@ -207,9 +211,8 @@ unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool) {
     let wanted = needs_event.then(|| unsafe { event.read_unaligned() });
     let outcome =
         super::epoll_control(set, operation, fd, wanted, || epoll::control_as_given(set, operation, fd, wanted));
-    // The set's wake is always in it.
-    let member =
-        || Set::find(set)?.with_state(|state| Some(state.prepare_wake().ok().and(state.wake())?.with(|fd| fd)));
+    // The kernel finds the entry too, unless a later request or a nested set's stream takes it out first.
+    let member = || Set::find(set).filter(|set| batch_deletes || set.is_nested())?.with_state(SetState::lasting_member);
     match outcome {
         Ok(_) => *request = request.replacement(NOP),
         Err(Errno(libc::EEXIST)) => request.offset = member().unwrap_or(fd).0 as u64,

@@ -57,6 +57,7 @@ pub struct SetState {
     /// Set from the first fork on.
     sharing: Option<Sharing>,
     wake: Option<Wake>,
+    keeps_wake: bool,
     is_awake: bool,
 }
 
@@ -226,9 +227,15 @@ impl SetState {
     /// Leaves the kernel's set with the program's entries alone.
     pub(super) fn drop_wake_if_unused(&mut self) {
         // A thread that sleeps on it keeps it open.
-        if let Some(wake) = self.wake.take_if(|_| self.served == 0).filter(|_| self.sleepers != 0) {
+        if let Some(wake) = self.wake.take_if(|_| self.served == 0 && !self.keeps_wake).filter(|_| self.sleepers != 0) {
             wake.set();
         }
+    }
+
+    /// A descriptor that is in the kernel's set, and stays there.
+    pub fn lasting_member(&mut self) -> Option<Fd> {
+        self.keeps_wake = true;
+        self.prepare_wake().ok().and(self.wake.as_ref()).map(|wake| wake.with(|fd| fd))
     }
 
     /// Makes sure that the set can be woken.
