@@ -3,6 +3,7 @@
 #include <netinet/tcp.h>
 #include <sys/syscall.h>
 
+#include "../../programs/raw.h"
 #include "../suite.h"
 
 CASE(close_delivers_the_last_bytes_and_then_the_end) {
@@ -105,7 +106,7 @@ CASE(a_write_to_a_peer_that_has_shut_both_ways_resets_the_connection) {
 // A copy that the library cannot see holds the kernel's close back, so that the lane's news comes first.
 CASE(after_a_fin_each_way_unread_bytes_reset_nothing) {
   struct pair p = warm_pair();
-  int copy = MUST(syscall(SYS_pidfd_getfd, MUST(syscall(SYS_pidfd_open, getpid(), 0)), p.b, 0));
+  int copy = MUST(raw_call(SYS_pidfd_getfd, MUST(syscall(SYS_pidfd_open, getpid(), 0)), p.b, 0, 0, 0));
   deliver(p.a, p.b, "never read");
   MUST(shutdown(p.a, SHUT_WR) | shutdown(p.b, SHUT_WR));
   await_events(p.a, POLLRDHUP);
