@@ -3,6 +3,7 @@
 from typing import Any
 
 from harness import LIBRARY, MIB, Bed, Mode, eventually
+from harness.copying import copy_routine
 from harness.workloads import Result, number_after
 
 from .speeds import MESSAGE, pair_result
@@ -40,6 +41,7 @@ def copying(bed: Bed, mode: Mode, threshold: str = "auto") -> Result:
     """The value is the microseconds that both ends spend in copies, for each write of 1 MiB."""
     stage = bed.client.stage
     env = {"LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libcopy-clock.so", "SIDELANE_ZCOPY_THRESHOLD": threshold}
+    env |= copy_routine()
     count = run_pair(bed, mode, "stream", MIB, env)["count"]
     nanoseconds = sum(number_after("copying:", end.processes[-1].stderr) for end in (bed.server, bed.client))
     return Result(nanoseconds / 1000 / count, count * MIB)

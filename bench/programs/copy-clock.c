@@ -1,8 +1,9 @@
 // A preload that times a process's long copies, and prints their sum in nanoseconds when it exits.
 #include <stdatomic.h>
 #include <stdio.h>
-#include <string.h>
 #include <time.h>
+
+#include "../../tests/programs/copy_routine.h"
 
 enum { LONG = 1024 };
 
@@ -14,14 +15,13 @@ static long now(void) {
   return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-void *memcpy(void *to, const void *from, size_t size) {
-  // The compiler must not turn this back into memcpy.
-  static void *(*volatile const move)(void *, const void *, size_t) = memmove;
-  if (size < LONG) return move(to, from, size);
-  long start = now();
-  move(to, from, size);
-  total += now() - start;
-  return to;
+static bool copy(void *to, const void *from, size_t size) {
+  long start = size < LONG ? 0 : now();
+  memmove(to, from, size);
+  if (start) total += now() - start;
+  return true;
 }
+
+__attribute__((constructor)) static void start(void) { replace_copy_routine(copy); }
 
 __attribute__((destructor)) static void report(void) { fprintf(stderr, "copying: %ld\n", total); }

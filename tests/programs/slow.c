@@ -1,9 +1,5 @@
 // A preload that makes one of the two ways to send a large buffer dear. SLOW is `copy` or `registration`.
-#include <dlfcn.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "copy_routine.h"
 
 enum { LONG = 32 * 1024, BYTES_PER_MICROSECOND = 8 };
 
@@ -11,11 +7,14 @@ static void dawdle(const char *way, size_t size) {
   if (size >= LONG && strcmp(getenv("SLOW"), way) == 0) usleep(size / BYTES_PER_MICROSECOND);
 }
 
-void *memcpy(void *to, const void *from, size_t size) {
-  // The compiler must not turn this back into memcpy.
-  static void *(*volatile const move)(void *, const void *, size_t) = memmove;
+static bool copy(void *to, const void *from, size_t size) {
   dawdle("copy", size);
-  return move(to, from, size);
+  memmove(to, from, size);
+  return true;
+}
+
+__attribute__((constructor)) static void start(void) {
+  if (strcmp(getenv("SLOW"), "copy") == 0) replace_copy_routine(copy);
 }
 
 // Soft-RoCE's provider asks libibverbs for each registration by this name.

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import KIB, LIBRARY, MIB
+from harness.copying import copy_routine
 from harness.lending import FORCED, zcopy_bytes
 from harness.workloads import ttcp
 
@@ -52,7 +53,8 @@ def iperf3_zcopy_writes(bed, count, env, senders_env=None):
 
 def slow(bed, way):
     stage = bed.client.stage
-    return {"SIDELANE_ZCOPY_THRESHOLD": "auto", "LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libslow.so", "SLOW": way}
+    preload = f"{stage / LIBRARY.name} {stage}/libslow.so"
+    return {"SIDELANE_ZCOPY_THRESHOLD": "auto", "LD_PRELOAD": preload, "SLOW": way} | copy_routine()
 
 
 @pytest.mark.parametrize(("threshold", "count"), [("auto", HOPEFUL_MISSES), ("64k", 24)])
