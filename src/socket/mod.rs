@@ -55,7 +55,7 @@ impl<F: FnMut() -> Result<usize>> Real for F {}
 /// Whether a call on `fd` needs the library at all.
 #[inline]
 pub fn concerns(fd: Fd) -> bool {
-    table::is_tracked(fd) || private::is_private(fd)
+    table::is_tracked(fd) || private::may_be_private(fd)
 }
 
 /// Answers a call on one of the library's own descriptors, which the program must find closed.

@@ -9,9 +9,10 @@ mod room;
 
 use std::collections::BTreeMap;
 use std::os::fd::{OwnedFd, RawFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 pub use loose::{Held, LooseFd, close_loose, move_loose};
 pub use room::{
@@ -23,11 +24,14 @@ use super::extent::FD_LIMIT;
 use super::lock::{Lock, Rank};
 use super::thread::{Section, Thread};
 use super::transient::{self, TransientNumbers, Turn};
-use super::{Result, extent, fd, known};
+use super::{Result, clock, extent, fd, known, race_point};
 use crate::sys::fd::{Fd, TransientFd};
 
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
 static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT / 64];
+
+/// The number that is being closed, or -1. Resetting it pairs with the load after which its bit is read again.
+static CLOSING: AtomicI32 = AtomicI32::new(-1);
 
 pub(crate) static OPEN: Lock<Registry> =
     Lock::new(Rank::Descriptors, Registry { open: BTreeMap::new(), limit_keepers: 0 });
@@ -106,11 +110,14 @@ impl Registry {
         }
     }
 
-    /// The number is hidden until it is closed.
+    /// The number is hidden until it is closed, and the kernel may give it to the program before it is forgotten.
     fn close(&mut self, shared: &Shared) {
         if let fd @ 0.. = shared.number.swap(-1, Relaxed) {
+            CLOSING.store(fd, SeqCst);
             let _ = fd::close(Fd(fd));
+            race_point();
             self.forget(fd);
+            CLOSING.store(-1, SeqCst);
         }
     }
 }
@@ -140,9 +147,22 @@ pub(crate) fn reset_in_child() {
     drop(registry);
 }
 
+/// Whether `fd` is private, or was until a moment ago.
+#[inline]
+pub fn may_be_private(fd: Fd) -> bool {
+    BITS.get(fd.index() / 64).is_some_and(|word| word.load(Relaxed) & (1 << (fd.index() % 64)) != 0)
+}
+
 #[inline]
 pub fn is_private(fd: Fd) -> bool {
-    BITS.get(fd.index() / 64).is_some_and(|word| word.load(Relaxed) & (1 << (fd.index() % 64)) != 0)
+    #[cold]
+    fn is_still_so(fd: Fd) -> bool {
+        while CLOSING.load(SeqCst) == fd.0 && transient::shares_table() {
+            clock::sleep(Duration::from_micros(20));
+        }
+        may_be_private(fd)
+    }
+    may_be_private(fd) && is_still_so(fd)
 }
 
 /// Whether `fd` is one that the caller must find closed. The verbs libraries, which run inside ours, do use them.

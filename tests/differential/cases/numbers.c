@@ -164,3 +164,22 @@ CASE(asking_for_a_high_number_costs_no_lane) {
   SHOW(fcntl(STDERR_FILENO, F_DUPFD, LIMIT - 1));
   show_exchange(p);
 }
+
+// Its numbers lie among the library's, so that it gets some which the library has only just closed.
+CASE(a_number_that_the_library_has_just_closed_serves_the_program) {
+  set_limits(LIMIT, LIMIT);
+  show_exchange(warm_pair());
+  while (MUST(open("/dev/null", O_RDONLY)) < LIMIT * 5 / 8) {}
+  int failures = 0;
+  for (int round = 0; round < 20; round++) {
+    struct pair p = cold_pair();
+    for (int step = 0; step < 300; step++) {
+      int file = MUST(open("/dev/zero", O_RDONLY));
+      failures += read(file, &(char){0}, 1) != 1;
+      failures += close(file) != 0;
+      if (step < 100) put(p.a, "x"), drain(p.b, 1);
+    }
+    MUST(close(p.a) | close(p.b));
+  }
+  SHOW(failures);
+}
