@@ -140,8 +140,8 @@ def test_memory_that_is_mostly_untouched_gets_no_huge_pages(bed):
     for process in (server, client):
         smaps = process.end.shell(f"cat /proc/{process.pid}/smaps")
         anonymous = re.findall(r"rw-p 0+ 00:00 0 *\n(.*?VmFlags:[^\n]*)", smaps, re.DOTALL)
-        large = [mapping for mapping in anonymous if number_after("Size:", mapping) >= 512]
-        assert large
+        large = [mapping for mapping in anonymous if number_after("Size:", mapping) * KIB >= 2 * MIB]
+        assert [mapping for mapping in anonymous if " nh" in mapping]
         assert [mapping for mapping in large if number_after("Rss:", mapping) and " nh" not in mapping] == []
     bed.client.write("go", "")
     client.wait()
