@@ -16,11 +16,22 @@ LAB_CASES = ["'BasicTCPTest*'", "NonBlockingTCPTests", "TCPCloserTest", "'Sendfi
 # Neither family has anything to do with TCP, and VSOCK would reach beyond the namespace.
 OPTIONS = "-u network -i '*VSOCK*' -i '*UDPLITE*' --timeout 400"
 
+# Debian 12's FTP server decodes each read of 1 KiB alone, and fails on TCP too if one happens to end inside a character.
+MEND_FTPLIB = """python3 -c '
+import pathlib, test
+original = pathlib.Path(test.__file__).with_name("test_ftplib.py")
+text = original.read_text().replace("self.recv(1024)", "self.recv(1 << 16)").replace("__file__", repr(str(original)))
+pathlib.Path("test_ftplib.py").write_text(text)
+'"""
+
 
 def run_suite(end, start, suite, only=()):
     """Gives the names of the tests that ran, and of those that failed."""
     results = f"results-{len(end.processes)}.xml"
     chosen = " ".join(f"--match {name}" for name in only)
+    if suite == "ftplib":
+        end.shell(MEND_FTPLIB)
+        chosen += " --testdir ."
     start(f"python3 -m test {OPTIONS} {chosen} --verbose3 --junit-xml {results} test_{suite}").wait(None, seconds=420)
     assert end.read(results), "the suite hung or crashed"
     cases = list(ElementTree.fromstring(end.read(results)).iter("testcase"))
