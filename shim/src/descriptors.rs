@@ -7,11 +7,24 @@ use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::transient::are_turns_taken;
 
 hooks! {
-    fn close | __close(fd: Fd) -> i32, if concerns(fd) || are_turns_taken() || Thread::current().is_inside()
-        => |_| socket::close(fd, || call_next!(close(fd.0 => i32) -> i32));
-    fn close_range(first: u32, last: u32, flags: u32) -> i32 => |_| socket::close_range(first, last, flags);
-    fn closefrom(first: i32) -> i32 => |_| socket::close_from(first.max(0) as u32);
+    fn close | __close(fd: Fd)
+        -> i32, if concerns(fd) || are_turns_taken() || socket::is_in_call(fd) || Thread::current().is_inside()
+        => |_| {
+            socket::keep_for_calls(fd);
+            socket::close(fd, || call_next!(close(fd.0 => i32) -> i32))
+        };
+    fn close_range(first: u32, last: u32, flags: u32) -> i32 => |_| {
+        if flags == 0 {
+            socket::keep_range_for_calls(first, last);
+        }
+        socket::close_range(first, last, flags)
+    };
+    fn closefrom(first: i32) -> i32 => |_| {
+        socket::keep_range_for_calls(first.max(0) as u32, u32::MAX);
+        socket::close_from(first.max(0) as u32)
+    };
     fn fclose | _IO_fclose(stream: *mut FILE) -> i32, if !stream.is_null() => |mut real| {
+        socket::keep_for_calls(Fd(libc::fileno(stream)));
         socket::close_stream(Fd(libc::fileno(stream)));
         real()
     };

@@ -23,6 +23,7 @@ unsafe fn open_folder(real: impl Real) -> Result<usize> {
 
 /// freopen closes the stream's descriptor even if it fails, so it cannot be made again.
 unsafe fn reopen_stream(stream: *mut FILE, mut real: impl Real) -> Result<usize> {
+    socket::keep_for_calls(Fd(libc::fileno(stream)));
     socket::close_stream(Fd(libc::fileno(stream)));
     real().inspect(|_| socket::note_unhooked(Fd(libc::fileno(stream))))
 }

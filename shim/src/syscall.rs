@@ -75,7 +75,7 @@ unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_lon
         libc::SYS_getpeername if on_ours => via!(sockets::getpeername, a, b, c),
         libc::SYS_setsockopt if on_ours => via!(sockets::setsockopt, a, b, c, d, e),
         libc::SYS_getsockopt if on_ours => via!(sockets::getsockopt, a, b, c, d, e),
-        libc::SYS_close if on_ours => via!(descriptors::close, a),
+        libc::SYS_close if on_ours || socket::is_in_call(Fd::returned(a)) => via!(descriptors::close, a),
         libc::SYS_close_range => via!(descriptors::close_range, a, b, c),
         libc::SYS_dup => via!(descriptors::dup, a),
         libc::SYS_dup3 => via!(descriptors::dup3, a, b, c),

@@ -3,10 +3,13 @@
 use std::ffi::c_void;
 
 use libc::{SYS_read, SYS_write, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+use sidelane_core::process::cancel;
 use sidelane_core::socket::{self, Real, concerns, message_flags, on_private, vectored};
 use sidelane_core::sys::buffers::{Cursor, Sink};
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::{Result, fault};
+
+use crate::hook::{Argument, Returned};
 
 #[inline]
 unsafe fn bytes<'a, Access>(start: *const c_void, len: usize) -> Cursor<'a, Access> {
@@ -36,6 +39,13 @@ unsafe fn receive_from(
 #[inline]
 unsafe fn message_concerns(fd: Fd, message: *const msghdr) -> bool {
     fault::check_readable(message, 1).is_ok() && (concerns(fd) || (*message).msg_controllen != 0)
+}
+
+/// libc's sendfile is no cancellation point, so only asynchronous cancellation can end it.
+unsafe fn cancellable_sendfile(to: Fd, from: Fd, offset: *mut off_t, count: usize) -> Result<usize> {
+    let sendfile = sidelane_core::next!(sendfile(Fd, Fd, *mut off_t, usize) -> isize);
+    let [to, from] = [to, from].map(Argument::vetted);
+    cancel::as_asked(move || sendfile(to, from, offset, count)).to_result()
 }
 
 hooks! {
@@ -86,7 +96,10 @@ hooks! {
         => |real| socket::send_messages(fd, (messages, count), flags, real);
     fn sendfile | sendfile64(to: Fd, from: Fd, offset: *mut off_t, count: usize)
         -> isize, if concerns(to) || concerns(from)
-        => |real| socket::sendfile(to, from, offset, count, real);
+        => |mut real| socket::sendfile(to, from, offset, count, || match cancel::may_be_asynchronous() {
+            true => cancellable_sendfile(to, from, offset, count),
+            false => real(),
+        });
     fn splice(from: Fd, from_offset: *mut i64, to: Fd, to_offset: *mut i64, len: usize, flags: u32)
         -> isize, if (concerns(from) || concerns(to)) && from_offset.is_null() && to_offset.is_null()
         => |real| socket::splice(from, to, len, flags, real);

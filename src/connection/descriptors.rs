@@ -134,7 +134,7 @@ impl Connection {
             return Closure::ByKernel;
         }
         let other = self.remove_descriptor(fd);
-        if other.is_none() && self.is_connected() && self.sleepers.has_call_in(self.handle) && self.keep_open() {
+        if other.is_none() && self.is_connected() && self.sleepers.has_calls() && self.keep_open() {
             // As in the kernel, a call that is blocked on the socket keeps it open. It must not sleep on the old number.
             self.sleepers.wake();
             return Closure::Now(Fate::StaysWithLibrary, None);
@@ -189,7 +189,7 @@ impl Connection {
 
     /// Closes a connection whose last descriptor went while calls were blocked on it, once the last of those has left.
     pub fn close_if_orphaned(&mut self) {
-        if self.descriptors.is_empty() && self.is_connected() && !self.sleepers.has_call_in(self.handle) {
+        if self.descriptors.is_empty() && self.is_connected() && !self.sleepers.has_calls() {
             self.tcp.stop_lingering();
             self.close();
         }

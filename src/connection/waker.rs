@@ -6,26 +6,21 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::null;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, compiler_fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
 use super::Handle;
+use super::calls::Calls;
 use crate::sys::eventfd::Wake;
 use crate::sys::thread::{self, Section};
 
-struct Waker {
-    event: Wake,
-    /// The index of the connection on which the thread's call is blocked, plus one. It guards no other memory.
-    call: AtomicU32,
-}
-
 thread_local! {
     /// From `Arc::into_raw`. A pthread key frees it: a Rust destructor would be registered through malloc.
-    static OWN: Cell<*const Waker> = const { Cell::new(null()) };
+    static OWN: Cell<*const Wake> = const { Cell::new(null()) };
 }
 
 /// A thread that has asked for asynchronous cancellation can still be cancelled while it exits. This frame has nothing
@@ -47,7 +42,7 @@ fn free_own() {
     }
 }
 
-fn make_own() -> Option<*const Waker> {
+fn make_own() -> Option<*const Wake> {
     unsafe extern "C" {
         safe fn pthread_key_create(key: &mut libc::pthread_key_t, destructor: extern "C-unwind" fn(*mut c_void))
         -> i32;
@@ -58,7 +53,7 @@ fn make_own() -> Option<*const Waker> {
         Box::new((pthread_key_create(&mut key, at_thread_exit) == 0).then_some(key))
     }))?;
     free_own();
-    let event = Arc::into_raw(Arc::new(Waker { event: Wake::new().ok()?, call: AtomicU32::new(0) }));
+    let event = Arc::into_raw(Arc::new(Wake::new().ok()?));
     OWN.set(event);
     // SAFETY: the key exists.
     unsafe { libc::pthread_setspecific(key, event.cast()) };
@@ -66,9 +61,9 @@ fn make_own() -> Option<*const Waker> {
 }
 
 /// The calling thread's event. Use it only inside a section.
-fn own() -> Option<ManuallyDrop<Arc<Waker>>> {
+fn own() -> Option<ManuallyDrop<Arc<Wake>>> {
     // SAFETY: the pointer is null, or its count is held by this thread. A fork closes the descriptor.
-    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| !own.event.is_gone());
+    let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| !own.is_gone());
     let event = if is_usable { OWN.get() } else { make_own()? };
     // SAFETY: as above, and the count is never given up through this copy.
     Some(ManuallyDrop::new(unsafe { Arc::from_raw(event) }))
@@ -78,33 +73,15 @@ fn own() -> Option<ManuallyDrop<Arc<Waker>>> {
 pub fn wake() -> Option<Wake> {
     let _section = Section::enter();
     // SAFETY: the pointer is null, or its count is held by this thread.
-    unsafe { OWN.get().as_ref() }.map(|own| own.event.clone())
-}
-
-/// The thread's call is over, or a signal handler is about to take it out of that.
-pub fn leave_call() {
-    // SAFETY: the pointer is null, or its count is held by this thread.
-    if let Some(own) = unsafe { OWN.get().as_ref() } {
-        own.call.store(0, Relaxed);
-    }
-}
-
-type Threads = SmallVec<[Weak<Waker>; 2]>;
-
-fn add(threads: &mut Threads, own: &Arc<Waker>) {
-    if !threads.iter().any(|known| known.as_ptr() == Arc::as_ptr(own)) {
-        threads.retain(|known| known.strong_count() != 0);
-        threads.push(Arc::downgrade(own));
-    }
+    unsafe { OWN.get().as_ref() }.cloned()
 }
 
 /// Threads to wake at a connection's next change. Nobody takes itself off the list, so a thread that is cancelled or
 /// jumps out of its sleep leaves nothing behind but one needless wake-up.
 #[derive(Default)]
 pub(super) struct Sleepers {
-    threads: Threads,
-    /// Threads that have slept in a call on the connection. One that is woken to look again is still in its call.
-    callers: Threads,
+    threads: SmallVec<[Weak<Wake>; 2]>,
+    pub calls: Calls,
     /// Whether the bell has woken one, and is still readable.
     owes_answer: bool,
 }
@@ -113,25 +90,25 @@ impl Sleepers {
     /// Returns whether the calling thread can be woken.
     pub fn add_current(&mut self) -> bool {
         let Some(own) = own() else { return false };
-        add(&mut self.threads, &own);
+        if !self.threads.iter().any(|known| known.as_ptr() == Arc::as_ptr(&own)) {
+            self.threads.retain(|known| known.strong_count() != 0);
+            self.threads.push(Arc::downgrade(&own));
+        }
         true
     }
 
-    /// The calling thread is about to sleep in a call on this connection, until [`leave_call`].
+    /// The calling thread is about to sleep in a call on this connection, until [`super::calls::leave`].
     pub fn enter_call(&mut self, handle: Handle) {
-        if let Some(own) = own() {
-            own.call.store(handle.index() + 1, Relaxed);
-            add(&mut self.callers, &own);
-        }
+        self.calls.enter(handle);
     }
 
     pub fn is_empty(&self) -> bool {
         self.threads.is_empty()
     }
 
-    /// Whether a thread's call is blocked on the connection.
-    pub fn has_call_in(&self, handle: Handle) -> bool {
-        self.callers.iter().filter_map(Weak::upgrade).any(|sleeper| sleeper.call.load(Relaxed) == handle.index() + 1)
+    /// Whether a thread's call keeps the connection open.
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
     }
 
     pub fn owe_answer(&mut self) {
@@ -151,11 +128,11 @@ impl Sleepers {
         self.wake_where(|sleeper| sleeper == OWN.get());
     }
 
-    fn wake_where(&mut self, is_meant: impl Fn(*const Waker) -> bool) {
+    fn wake_where(&mut self, is_meant: impl Fn(*const Wake) -> bool) {
         self.threads.retain(|sleeper| {
             let is_woken = is_meant(sleeper.as_ptr());
             if let Some(sleeper) = sleeper.upgrade().filter(|_| is_woken) {
-                sleeper.event.set();
+                sleeper.set();
             }
             !is_woken
         });

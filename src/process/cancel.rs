@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code, reason = "calls libc's own pthread_setcanceltype")]
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,6 +13,11 @@ const DEFERRED: i32 = 0;
 
 /// Whether any thread has asked for it. Only that thread's own view matters, so this guards no other memory.
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The type that the thread had when it entered the hook that is running.
+    static ASKED: Cell<i32> = const { Cell::new(DEFERRED) };
+}
 
 #[inline(always)]
 pub fn may_be_asynchronous() -> bool {
@@ -38,7 +44,22 @@ pub fn deferred<T: Copy>(work: impl Copy + FnOnce() -> T) -> T {
     let mut old = DEFERRED;
     // SAFETY: `old` is writable.
     unsafe { set_type(DEFERRED, &mut old) };
+    let outer = ASKED.replace(old);
     let result = work();
+    ASKED.set(outer);
+    // SAFETY: as above.
+    unsafe { set_type(old, &mut old) };
+    result
+}
+
+/// Inside [`deferred`], makes a libc call that may block and is no cancellation point, with the program's own type.
+/// As there, this frame must have no clean-up to do.
+#[inline(never)]
+pub fn as_asked<T: Copy>(call: impl Copy + FnOnce() -> T) -> T {
+    let mut old = DEFERRED;
+    // SAFETY: `old` is writable.
+    unsafe { set_type(ASKED.get(), &mut old) };
+    let result = call();
     // SAFETY: as above.
     unsafe { set_type(old, &mut old) };
     result

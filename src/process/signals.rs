@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use libc::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 
-use crate::connection::waker;
+use crate::connection::calls;
 use crate::setup;
 use crate::sys::action::{self, Handler};
 use crate::sys::thread::Thread;
@@ -58,13 +58,17 @@ fn put_off(thread: &Thread, signal: i32, info: &siginfo_t, context: &mut libc::u
 /// The handler that the kernel has. The program's may throw, or cancel its thread.
 unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *mut c_void) {
     let (thread, handler) = (Thread::current(), Handler(HANDLERS[signal as usize].load(Acquire)));
-    waker::leave_call();
     eventfd::interrupt_sleep();
     // SAFETY: the kernel passes both, for SA_SIGINFO.
     if thread.is_inside() && can_wait(signal, unsafe { &*info }) {
         // SAFETY: as above.
         unsafe { put_off(thread, signal, &*info, &mut *context.cast()) };
     } else {
+        if !thread.is_inside() {
+            let errno = Errno::last();
+            calls::leave();
+            errno.set();
+        }
         if handler.flags() & SA_RESETHAND != 0 {
             // SAFETY: the default action has no handler.
             let _ = unsafe { real(signal, Some(&action::default())) };

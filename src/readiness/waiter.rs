@@ -6,7 +6,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use super::sleep::{self, Until};
 use super::spin::{Spinner, Step};
 use super::{Limit, Patience};
-use crate::connection::{Connection, Direction, Handle, Locked, Sources, waker};
+use crate::connection::{Connection, Direction, Handle, Locked, Sources, calls};
 use crate::stream::{Progress, Wait};
 use crate::sys::clock::Instant;
 use crate::sys::poll::PollEntry;
@@ -42,12 +42,11 @@ pub struct Waiter {
 }
 
 /// As in the kernel, a call that has slept keeps its socket open. This releases it, also if the thread is cancelled.
-struct Hold(Handle);
+struct Hold;
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        waker::leave_call();
-        self.0.update(Connection::close_if_orphaned);
+        calls::leave();
     }
 }
 
@@ -62,6 +61,18 @@ impl Waiter {
     /// After [`Stop::Signalled`]: whether SA_RESTART lets the call go on.
     pub fn restart(&mut self) -> bool {
         self.patience.restart()
+    }
+
+    /// Starts the time-out again, for a call of many steps. `direction` is as for [`Waiter::new`].
+    pub fn renew(&mut self, direction: Option<Direction>) {
+        self.patience.correct(Limit(None));
+        self.unchecked = direction;
+    }
+
+    /// Sleeps on another descriptor than the connection's, until it is ready or the thread is woken.
+    pub fn sleep_on(&mut self, entry: PollEntry) -> Result<(), Stop> {
+        let _ = self.patience.sleep(&mut [entry, PollEntry::UNUSED], Until::Woken);
+        if self.patience.is_signalled() { Err(Stop::Signalled) } else { Ok(()) }
     }
 
     /// The short cut for a reader that has found its lane silent. It spends the busy part of its spin on the cheapest
@@ -166,7 +177,7 @@ impl Waiter {
                 return Pause::TimedOut;
             }
             connection.enter_call();
-            self.hold.get_or_insert_with(|| Hold(self.handle));
+            self.hold.get_or_insert_with(|| Hold);
         }
         let mut sources = connection.begin_sleep(wait.events());
         let until = match connection.needs_stream() {

@@ -32,7 +32,7 @@ pub(super) trait Transfer {
 }
 
 /// Why a call has ended before its time.
-enum Halt {
+pub(super) enum Halt {
     Failed(Errno),
     /// Another thread has closed the socket.
     Closed,
@@ -43,7 +43,14 @@ enum Halt {
 /// Makes the call on a managed connection. Gives `None` if it must start over.
 #[inline]
 pub(super) fn complete<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Option<Result<usize>> {
-    match (run(locked, fd, transfer), transfer.moved()) {
+    let outcome = run(locked, fd, transfer);
+    conclude(outcome, transfer.moved(), fd)
+}
+
+/// What a call on `fd` gives that has ended so, and has moved so many bytes. `None` if it must start over.
+#[inline]
+pub(super) fn conclude(outcome: Result<(), Halt>, moved: usize, fd: Fd) -> Option<Result<usize>> {
+    match (outcome, moved) {
         (Err(Halt::Restart), 0) => None,
         // The socket has been closed past the hooks, and a file has its number.
         (Err(Halt::Failed(Errno(libc::ENOTSOCK))), 0) => {
@@ -81,14 +88,7 @@ fn run<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Result<(), Halt
             has_tried = true;
             match transfer.attempt(connection, is_signalled) {
                 Ok(progress) => progress.map_or(Break(Ok(())), Continue),
-                Err(error) => {
-                    connection.note_look();
-                    // A call that has moved bytes returns their count, and leaves the error for the next.
-                    if transfer.moved() != 0 {
-                        connection.keep_error(error);
-                    }
-                    Break(Err(Halt::Failed(error)))
-                }
+                Err(error) => Break(Err(fail(connection, error, transfer.moved()))),
             }
         });
         match outcome {
@@ -103,6 +103,16 @@ fn run<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Result<(), Halt
             }
         }
     }
+}
+
+/// A call that has moved bytes returns their count, and leaves the error for the next.
+pub(super) fn fail(connection: &mut Connection, error: Errno, moved: usize) -> Halt {
+    connection.note_look();
+    // A splice gets EMFILE from the library itself.
+    if moved != 0 && error != Errno::MFILE {
+        connection.keep_error(error);
+    }
+    Halt::Failed(error)
 }
 
 /// Whether a call with these flags gives up where it would have to wait.

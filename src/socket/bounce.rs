@@ -1,51 +1,38 @@
-//! The buffer through which sendfile and splice copy.
+//! The buffer through which one step of sendfile or splice copies.
 
-#![allow(unsafe_code, reason = "keeps an uninitialised buffer between calls")]
+#![allow(unsafe_code, reason = "allocates an uninitialised buffer")]
 
-use std::alloc::{Layout, alloc, dealloc};
+use std::alloc::{Layout, alloc};
 use std::mem::MaybeUninit;
-use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::AcqRel;
 
+use super::spares::Spares;
 use crate::sys::allocator;
+use crate::sys::thread::Section;
 
 pub(super) const LARGEST: usize = 1 << 20;
 /// Up to this much needs no allocation.
 const SMALL: usize = 4 << 10;
 
-/// Lends `work` a buffer for `wanted` bytes. It may be shorter.
-pub(super) fn with_buffer<T>(wanted: usize, work: impl FnOnce(&mut [MaybeUninit<u8>]) -> T) -> T {
-    let (mut small, mut large) = ([MaybeUninit::uninit(); SMALL], (wanted > SMALL).then(Bounce::take).flatten());
-    work(large.as_mut().map_or(&mut small[..], Bounce::bytes))
-}
-
 type Block = [MaybeUninit<u8>; LARGEST];
 
-/// A buffer that is used again, so that its registration is too. Putting it there (`Release`) pairs with taking it.
-static SPARE: AtomicPtr<Block> = AtomicPtr::new(null_mut());
+/// A buffer that is used again keeps its registration.
+static SPARES: Spares<Block, 16> = Spares::new();
 
-struct Bounce(NonNull<Block>);
-
-impl Bounce {
-    /// `None` while memory is short.
-    fn take() -> Option<Self> {
-        // SAFETY: a block is not empty.
-        let fresh = || NonNull::new(unsafe { alloc(Layout::new::<Block>()) }.cast());
-        NonNull::new(SPARE.swap(null_mut(), AcqRel)).or_else(|| (!allocator::is_starved()).then(fresh)?).map(Self)
-    }
-
-    fn bytes(&mut self) -> &mut [MaybeUninit<u8>] {
-        // SAFETY: the block is this buffer's alone, and needs no initialising.
-        unsafe { self.0.as_mut() }
-    }
+/// Lends `work` a buffer of at most `wanted` bytes. Signal handlers wait meanwhile, so `work` must not wait as TCP does.
+pub(super) fn with_buffer<T>(wanted: usize, work: impl FnOnce(&mut [MaybeUninit<u8>]) -> T) -> T {
+    let _section = Section::enter();
+    let Some(mut block) = (wanted > SMALL).then(|| SPARES.take().or_else(new_block)).flatten() else {
+        return work(&mut [MaybeUninit::uninit(); SMALL][..wanted.min(SMALL)]);
+    };
+    let outcome = work(&mut block[..wanted.min(LARGEST)]);
+    SPARES.put(block);
+    outcome
 }
 
-impl Drop for Bounce {
-    fn drop(&mut self) {
-        if let Some(displaced) = NonNull::new(SPARE.swap(self.0.as_ptr(), AcqRel)) {
-            // SAFETY: it came from `take`, and nobody has it now.
-            unsafe { dealloc(displaced.as_ptr().cast(), Layout::new::<Block>()) };
-        }
-    }
+/// `None` while memory is short.
+fn new_block() -> Option<Box<Block>> {
+    // SAFETY: a block is not empty.
+    let block = (!allocator::is_starved()).then(|| unsafe { alloc(Layout::new::<Block>()) })?;
+    // SAFETY: the memory has a block's layout, and needs no initialising.
+    (!block.is_null()).then(|| unsafe { Box::from_raw(block.cast()) })
 }

@@ -99,6 +99,7 @@ pub fn dup(fd: Fd, real: impl Real) -> Result<usize> {
 pub fn concerns_dup(fd: Fd, target: Fd) -> bool {
     super::concerns(fd)
         || super::concerns(target)
+        || super::is_in_call(target)
         || known::is_doubtful(target.index())
         || (target.0 >= extent::known() && !setup::is_confined())
 }
@@ -117,6 +118,7 @@ pub fn dup_onto(fd: Fd, target: Fd, flags: i32, mut real: impl Real) -> Result<u
     {
         return real();
     }
+    super::keep_for_calls(target);
     let mut replace = || match private::turn_if_vacant(target) {
         Some(_turn) if private::is_private(target) => None,
         Some(_turn) if !table::is_tracked(target) => Some(real()),

@@ -13,6 +13,7 @@ mod descriptors;
 pub mod escape;
 mod exit;
 pub mod family;
+mod file_call;
 pub mod gifts;
 mod inheritance;
 mod messages;
@@ -23,6 +24,7 @@ pub mod quiesce;
 mod receive;
 mod send;
 mod sendfile;
+mod spares;
 mod splice;
 pub mod uring;
 
@@ -30,6 +32,7 @@ pub use closing::{close, close_from, close_range, close_stream, withdraw};
 pub use control::{epoll_control, fcntl, ioctl};
 pub use descriptors::{concerns_dup, dup, dup_onto, evict, note_unhooked, open, open_once, with_room};
 pub use exit::close_at_exit;
+pub use file_call::{is_in_call, keep_for_calls, keep_range_for_calls};
 pub use inheritance::inherit;
 pub use messages::{
     check_name, message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,

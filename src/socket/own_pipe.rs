@@ -1,69 +1,65 @@
-//! The pipe that stands in for a socket in `splice`.
-
-#![allow(unsafe_code, reason = "the spare pipe is kept with no lock")]
+//! The pipe through which one step of `splice` reaches the program's.
+//!
+//! Only a splice between two pipes can be told not to wait, whatever their mode and on every kernel.
 
 use std::mem::MaybeUninit;
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::AcqRel;
 
-use rustix::pipe::{self, PipeFlags};
+use rustix::pipe::{self, PipeFlags, SpliceFlags};
 
-use crate::sys::fd::TransientFd;
+use super::spares::Spares;
+use crate::sys::fd::{Fd, TransientFd};
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Result, fd};
 
-/// It blocks, and is empty between two steps.
+/// It is empty between two steps.
 pub(super) struct OwnPipe {
-    pub ends: [PrivateFd; 2],
-    pub capacity: usize,
+    reader: PrivateFd,
+    writer: PrivateFd,
 }
 
-/// Putting one there (`Release`) pairs with taking it.
-static SPARE: AtomicPtr<OwnPipe> = AtomicPtr::new(null_mut());
+/// What a pipe holds by default.
+pub(super) const CAPACITY: usize = 64 << 10;
+
+static SPARES: Spares<OwnPipe, 4> = Spares::new();
 
 impl OwnPipe {
-    fn swap_spare(pipe: Option<Box<Self>>) -> Option<Box<Self>> {
-        let spare = SPARE.swap(pipe.map_or(null_mut(), Box::into_raw), AcqRel);
-        // SAFETY: the pointer is null or from `Box::into_raw`, and nobody else has it.
-        (!spare.is_null()).then(|| unsafe { Box::from_raw(spare) })
+    /// Lends `step` a pipe, or gives `None` if there is no descriptor for one. Call it with a connection locked, so that
+    /// no fork comes in between.
+    pub fn with<T>(step: impl FnOnce(&Self) -> T) -> Option<T> {
+        let pipe = SPARES.take().or_else(|| Self::make().ok())?;
+        let outcome = step(&pipe);
+        SPARES.put(pipe);
+        Some(outcome)
     }
 
     fn make() -> Result<Box<Self>> {
         let _numbers = TransientNumbers::begin();
-        let ends = <[_; 2]>::from(pipe::pipe_with(PipeFlags::CLOEXEC)?);
+        let ends = <[_; 2]>::from(pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?);
         let [reader, writer] = ends.map(|end| TransientFd::new(end, TransientNumbers::begin()));
-        let ends = [PrivateFd::duplicate(reader.get())?, PrivateFd::duplicate(writer.get())?];
-        Ok(Box::new(Self { ends, capacity: pipe::fcntl_getpipe_size(reader.get())? }))
+        Ok(Box::new(Self { reader: PrivateFd::duplicate(reader.get())?, writer: PrivateFd::duplicate(writer.get())? }))
     }
 
-    /// Takes out the `count` bytes that it holds.
-    pub fn empty<'a>(&self, buffer: &'a mut [MaybeUninit<u8>], count: usize) -> Result<&'a [u8]> {
-        if count == 0 { Ok(&[]) } else { fd::read_fresh(self.ends[0].get(), &mut buffer[..count]) }
+    /// Reads from `source` without waiting.
+    pub fn read_from<'a>(&self, source: Fd, into: &'a mut [MaybeUninit<u8>]) -> Result<&'a [u8]> {
+        let count = pipe::splice(source, None, self.writer.get(), None, into.len(), SpliceFlags::NONBLOCK)?;
+        fd::fill_fresh(self.reader.get(), &mut into[..count])
+    }
+
+    /// Writes as much of `buffer` as `target` takes without waiting. It spoils the buffer.
+    pub fn write_to(&self, target: Fd, buffer: &mut [u8]) -> Result<usize> {
+        let held = fd::write(self.writer.get(), buffer)?;
+        let moved = pipe::splice(self.reader.get(), None, target, None, held, SpliceFlags::NONBLOCK);
+        if moved != Ok(held) {
+            fd::read(self.reader.get(), buffer)?;
+        }
+        Ok(moved?)
     }
 }
 
-/// Closes the pipe that waits for the next call, if there is one.
+/// Closes the pipes that wait for the next step.
 pub fn drop_spare_pipe() {
     let _section = Section::enter();
-    OwnPipe::swap_spare(None);
-}
-
-/// Has a pipe for one call, and leaves it to the next. That of a call which has jumped away is never used again.
-pub(super) struct Lease(pub Option<Box<OwnPipe>>);
-
-impl Lease {
-    pub fn take() -> Result<Self> {
-        let _section = Section::enter();
-        Ok(Self(Some(OwnPipe::swap_spare(None).map_or_else(OwnPipe::make, Ok)?)))
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let (_section, pipe) = (Section::enter(), self.0.take());
-        drop(OwnPipe::swap_spare(pipe.filter(|pipe| rustix::io::ioctl_fionread(pipe.ends[0].get()) == Ok(0))));
-    }
+    while SPARES.take().is_some() {}
 }

@@ -15,7 +15,7 @@ use crate::sys::poll::Events;
 use crate::sys::{Errno, Result, signal, thread};
 use crate::wire::Reason;
 
-struct SendCall<'a> {
+pub(super) struct SendCall<'a> {
     from: Source<'a>,
     flags: i32,
     sender: Sender,
@@ -26,7 +26,12 @@ struct SendCall<'a> {
     is_blocked: bool,
 }
 
-impl SendCall<'_> {
+impl<'a> SendCall<'a> {
+    #[inline]
+    pub fn new(from: Source<'a>, flags: i32) -> Self {
+        Self { from, flags, sender: Sender::default(), sent: 0, caller: None, is_blocked: false }
+    }
+
     fn caller(&mut self, connection: &mut Connection) -> Caller {
         *self.caller.get_or_insert_with(|| blocking::caller(connection, self.flags, Direction::Send))
     }
@@ -114,8 +119,7 @@ pub(super) fn send_locked(locked: Locked, fd: Fd, from: &Source, flags: i32, rea
             connection.count_direct_send(sent, from.remaining())
         });
     }
-    let mut call =
-        SendCall { from: from.clone(), flags, sender: Sender::default(), sent: 0, caller: None, is_blocked: false };
+    let mut call = SendCall::new(from.clone(), flags);
     let Some(result) = blocking::complete(locked, fd, &mut call) else { return send(fd, from, flags, real) };
     if result == Err(Errno::PIPE) && flags & libc::MSG_NOSIGNAL == 0 {
         signal::raise(libc::SIGPIPE);

@@ -1,90 +1,174 @@
 //! sendfile, through a buffer. A file's own pages cannot be lent: they do not register everywhere, and can vanish.
+//!
+//! Each step reads about as much as the socket has room for. What that refuses is read again, so a call that waits holds
+//! no buffer.
 
 #![allow(unsafe_code, reason = "reads and writes the program's offset")]
 
 use std::mem::MaybeUninit;
+use std::ops::ControlFlow::{self, Break, Continue};
 
-use super::blocking::keep_error;
-use super::{Real, bounce, escape, send};
-use crate::connection::{Locked, table};
-use crate::readiness::concerns;
+use rustix::fs::SeekFrom;
+
+use super::blocking::{self, Halt, Transfer};
+use super::file_call::FileCall;
+use super::send::SendCall;
+use super::{Real, bounce, escape};
+use crate::connection::{Connection, Direction, table};
+use crate::stream::{Progress, Wait};
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
+use crate::sys::private::is_hidden;
+use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, fault, fd};
 use crate::wire::Reason;
 
-const CHUNK: usize = 128 << 10;
-const ZCOPY_CHUNK: usize = bounce::LARGEST;
+/// What a step reads at least, and at most unless it goes by zero copy.
+const SMALLEST_CHUNK: usize = 16 << 10;
+const LARGEST_CHUNK: usize = 128 << 10;
 /// The kernel moves at most this much in one call.
 const MOST: usize = 0x7fff_f000;
 
 /// # Safety
 /// `offset` is null, or given for the call to write to.
 pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut real: impl Real) -> Result<usize> {
+    if is_hidden(file) {
+        return Err(Errno::BADF);
+    }
     escape::escape(file, Reason::Splice);
-    if concerns(socket) && count != 0 {
-        // SAFETY: the offset is the call's own, and is used only once it has been found writable.
-        let offset = unsafe {
-            if offset.is_null() { None } else { fault::check_writable(offset, 1).map(|()| offset.as_mut())? }
-        };
-        let start = match &offset {
-            Some(offset) => u64::try_from(**offset).map_err(|_| Errno::INVAL),
-            None => rustix::fs::tell(file).map_err(Errno::from),
-        };
-        let copy = |start| bounce::with_buffer(count, |buffer| copy(socket, file, start, count.min(MOST), buffer));
-        match start.map_err(Failure::File).and_then(|start| Ok((start, copy(start)?))) {
-            Ok((start, sent)) => {
-                let end = (start + sent as u64) as i64;
-                match offset {
-                    Some(offset) => *offset = end,
-                    None => drop(rustix::fs::seek(file, rustix::fs::SeekFrom::Start(end as u64))),
-                }
-                return Ok(sent);
-            }
-            Err(Failure::Socket(error) | Failure::File(error @ Errno::BADF)) => return Err(error),
+    while let Some(locked) = table::lock(socket).filter(|_| count != 0) {
+        if !locked.is_managed() {
+            return blocking::pass_to_kernel(locked, real, |connection, sent| {
+                connection.count_direct_send(sent, count)
+            });
+        }
+        let mut is_unreadable = false;
+        let result = FileCall::run(locked, [socket, file], Direction::Send, |call| {
+            // SAFETY: the offset is the call's own, and is used only once it has been found writable.
+            let offset = unsafe {
+                let is_good = if offset.is_null() { Ok(()) } else { fault::check_writable(offset, 1) };
+                is_good.map(|()| offset.as_mut()).map_err(Halt::Failed)?
+            };
+            is_unreadable = !copy(call, file, offset, count.min(MOST))?;
+            Ok(())
+        });
+        match result {
             // The kernel may manage what pread cannot, as with O_DIRECT.
-            Err(Failure::File(_)) => escape::pin(socket, Reason::Splice),
-        }
-    }
-    let sent = real();
-    if let Some(locked) = table::lock(socket).filter(|locked| !locked.needs_stream()) {
-        locked.update(|connection| connection.count_direct_send(sent, count));
-    }
-    sent
-}
-
-enum Failure {
-    File(Errno),
-    Socket(Errno),
-}
-
-fn copy(socket: Fd, file: Fd, start: u64, count: usize, buffer: &mut [MaybeUninit<u8>]) -> Result<usize, Failure> {
-    let mut sent = 0;
-    while sent < count {
-        let is_for_zcopy = |locked: Locked| locked.update(|connection| connection.would_offer(ZCOPY_CHUNK));
-        let chunk =
-            if count - sent > CHUNK && table::lock(socket).is_some_and(is_for_zcopy) { ZCOPY_CHUNK } else { CHUNK };
-        let wanted = chunk.min(count - sent).min(buffer.len());
-        let step = fd::read_fresh_at(file, &mut buffer[..wanted], start + sent as u64).map_err(Failure::File).and_then(
-            |bytes| {
-                let taken = send(socket, &Source::new(bytes), 0, || fd::write(socket, bytes));
-                Ok((taken.map_err(Failure::Socket)?, bytes.len()))
-            },
-        );
-        match step {
-            Ok((taken, read)) => {
-                sent += taken;
-                if taken < read || read == 0 {
-                    break;
+            Some(Ok(0)) if is_unreadable => {
+                escape::pin(socket, Reason::Splice);
+                let sent = real();
+                if let Some(locked) = table::lock(socket).filter(|locked| !locked.needs_stream()) {
+                    locked.update(|connection| connection.count_direct_send(sent, count));
                 }
+                return sent;
             }
-            Err(failure) if sent == 0 => return Err(failure),
-            Err(Failure::File(_)) => break,
-            Err(Failure::Socket(error)) => {
-                keep_error(socket, error);
-                break;
+            Some(result) => return result,
+            None => {}
+        }
+    }
+    real()
+}
+
+/// Where the call reads next. The program's own offset follows at each step, since a signal handler may jump away.
+struct Position<'a> {
+    /// The file's number, when the connection was last locked.
+    file: Fd,
+    next: u64,
+    /// Without one, the file's position is meant.
+    offset: Option<&'a mut i64>,
+}
+
+impl Position<'_> {
+    fn advance(&mut self, count: usize) {
+        self.next += count as u64;
+        match &mut self.offset {
+            Some(offset) => **offset = self.next as i64,
+            None if count == 0 => {}
+            None => drop(rustix::fs::seek(self.file, SeekFrom::Start(self.next))),
+        }
+    }
+}
+
+/// How a step has ended.
+enum Step {
+    GoesOn,
+    Refused,
+    AtEnd,
+    Unreadable,
+}
+
+/// Returns whether the file could be read.
+fn copy(call: &mut FileCall, file: Fd, offset: Option<&mut i64>, count: usize) -> Result<bool, Halt> {
+    let start = offset.as_deref().map_or_else(|| rustix::fs::tell(file), |&offset| Ok(offset as u64));
+    let mut position = match start {
+        Ok(next) => Position { file, next, offset },
+        Err(rustix::io::Errno::BADF) => return Err(Halt::Failed(Errno::BADF)),
+        Err(_) => return Ok(false),
+    };
+    while call.moved() < count {
+        let len = match count - call.moved() {
+            left @ ..=SMALLEST_CHUNK => left,
+            left => call.step(|connection: &mut Connection, _| Ok(Break(chunk(connection, left))))?,
+        };
+        match bounce::with_buffer(len, |buffer| step(call, &mut position, buffer))? {
+            Step::GoesOn => {}
+            Step::Refused => call.await_room()?,
+            Step::AtEnd => break,
+            Step::Unreadable => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
+/// How many of the next `left` bytes to read.
+fn chunk(connection: &mut Connection, left: usize) -> usize {
+    let offer = left.min(bounce::LARGEST);
+    if connection.would_offer(offer) {
+        return offer;
+    }
+    connection.room_on_lane().unwrap_or(LARGEST_CHUNK).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).min(left)
+}
+
+fn step(call: &mut FileCall, position: &mut Position, buffer: &mut [MaybeUninit<u8>]) -> Result<Step, Halt> {
+    // A read may take long, so it is made with the connection unlocked. It counts if the file has kept its number.
+    let (read, start) = (fd::read_fresh_at(position.file, buffer, position.next), position.next);
+    let mut send = None;
+    let step = call.step(|connection: &mut Connection, file: Fd| {
+        let has_new_number = std::mem::replace(&mut position.file, file) != file;
+        let send = match (&mut send, read) {
+            (Some(send), _) => send,
+            _ if has_new_number => return Ok(Break(Step::GoesOn)),
+            (_, Ok([])) => return Ok(Break(Step::AtEnd)),
+            (_, Ok(bytes)) if connection.send_if_short(bytes) => {
+                position.advance(bytes.len());
+                return Ok(Break(Step::GoesOn));
+            }
+            (send, Ok(bytes)) => send.insert(SendCall::new(Source::new(bytes), 0)),
+            (_, Err(Errno::BADF)) => return Err(Errno::BADF),
+            (_, Err(_)) => return Ok(Break(Step::Unreadable)),
+        };
+        let before = send.moved();
+        let outcome = send_without_waiting(connection, send);
+        position.advance(send.moved() - before);
+        outcome
+    });
+    call.count((position.next - start) as usize);
+    step
+}
+
+/// Sends what fits. The only wait that it asks for is for a buffer that is lent to the lane.
+fn send_without_waiting(connection: &mut Connection, send: &mut SendCall) -> Result<ControlFlow<Step, Wait>> {
+    loop {
+        match send.attempt(connection, Thread::current().has_deferred_signals()) {
+            Ok(None) => return Ok(Break(Step::GoesOn)),
+            Ok(Some(Progress { wait: Some(wait), .. })) if wait.is_loan() => return Ok(Continue(wait)),
+            Ok(Some(Progress { wait: None, .. })) if connection.is_connected() => {}
+            Ok(Some(_)) => return Ok(Break(Step::Refused)),
+            Err(error) if send.moved() == 0 || error == Errno::AGAIN => return Err(error),
+            Err(error) => {
+                connection.keep_error(error);
+                return Ok(Break(Step::AtEnd));
             }
         }
     }
-    Ok(sent)
 }

@@ -1,127 +1,245 @@
 //! splice between a pipe and a connection, through a buffer.
 //!
-//! Neither side may lose a byte that the other then refuses. So each step looks at the source, gives the target what it
-//! takes, and only then consumes that much. A pipe of the library's own stands in for the socket towards the program's
-//! pipe, so the kernel still decides when that blocks, ends or raises SIGPIPE.
+//! Each step is made with the connection locked, and holds no byte afterwards. So each byte moves once, whoever else uses
+//! the socket or the pipe. A socket can be peeked at, so a step from one consumes what the pipe has taken. A pipe may have
+//! readers in any process, so a step from one takes only what the socket is sure to have room for.
 
 #![allow(unsafe_code, reason = "receives into uninitialised memory")]
 
 use std::mem::MaybeUninit;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC};
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::OFlags;
 use rustix::pipe::{self, SpliceFlags};
 
-use super::blocking::{self, keep_error};
-use super::own_pipe::{Lease, OwnPipe};
-use super::{Real, bounce, escape, receive, send};
-use crate::connection::table;
-use crate::sys::buffers::{Sink, Source};
+use super::blocking::{self, Halt};
+use super::file_call::FileCall;
+use super::own_pipe::{self, OwnPipe};
+use super::{Real, bounce, escape};
+use crate::connection::{Connection, Direction, table};
+use crate::lane::Caller;
+use crate::stream::{Progress, Receiver, Wait};
+use crate::sys::buffers::Sink;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
+use crate::sys::poll::{self, Events};
 use crate::sys::private::is_hidden;
-use crate::sys::{Errno, Result, fd, net};
+use crate::sys::{Errno, Result, signal, thread};
 use crate::wire::Reason;
-
-/// Whether `fd` is a pipe that is not open only the `wrong` way.
-fn is_pipe(fd: Fd, wrong: OFlags) -> bool {
-    rustix::fs::fstat(fd).is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo)
-        && rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::RWMODE != wrong)
-}
 
 /// splice with no offsets, which a socket and a pipe refuse.
 pub fn splice(from: Fd, to: Fd, len: usize, flags: u32, mut real: impl Real) -> Result<usize> {
-    if is_hidden(from) || is_hidden(to) {
-        return Err(Errno::BADF);
-    }
-    let is_sending = table::is_tracked(to);
-    let (socket, pipe) = if is_sending { (to, from) } else { (from, to) };
-    let Some(locked) = table::lock(socket) else { return real() };
-    if !locked.is_managed() {
-        return blocking::pass_to_kernel(locked, real, |connection, moved| match is_sending {
-            true => connection.count_direct_send(moved, len),
-            false => connection.count_direct_receive(moved.unwrap_or(0)),
+    loop {
+        thread::cancellation_point();
+        if is_hidden(from) || is_hidden(to) {
+            return Err(Errno::BADF);
+        }
+        let (direction, socket, pipe) =
+            if table::is_tracked(to) { (Direction::Send, to, from) } else { (Direction::Receive, from, to) };
+        let Some(locked) = table::lock(socket) else { return real() };
+        if !locked.is_managed() {
+            return blocking::pass_to_kernel(locked, real, |connection, moved| match direction {
+                Direction::Send => connection.count_direct_send(moved, len),
+                Direction::Receive => connection.count_direct_receive(moved.unwrap_or(0)),
+            });
+        }
+        let result = FileCall::run(locked, [socket, pipe], direction, |call| {
+            Splice::new(direction, pipe, len, flags).ok_or(Halt::Failed(Errno::INVAL))?.run(call, socket, pipe)
         });
+        match result {
+            // The kernel moves nothing either, and knows which error comes first.
+            Some(Err(Errno::INVAL)) => return real(),
+            Some(Err(Errno::MFILE)) => return escape::after_escape([socket], Reason::NoResources, real),
+            Some(result) => return result,
+            None => {}
+        }
     }
-    drop(locked);
-    // The kernel moves nothing in any other case.
-    let is_valid = len != 0 && is_pipe(pipe, if is_sending { OFlags::WRONLY } else { OFlags::RDONLY });
-    let Some(flags) = SpliceFlags::from_bits(flags).filter(|flags| is_valid && flags.bits() < 16) else {
-        return real();
-    };
-    let Ok(Lease(Some(own))) = &Lease::take() else {
-        return escape::after_escape([socket], Reason::NoResources, real);
-    };
-    bounce::with_buffer(len, |buffer| {
-        let (mut moved, most) = (0, buffer.len().min(own.capacity));
+}
+
+struct Splice {
+    direction: Direction,
+    len: usize,
+    waits_for_pipe: bool,
+    receiver: Receiver,
+    /// Bytes from the pipe that the socket has refused for lack of memory, and the count of the step that took them.
+    owed: Option<(Vec<u8>, usize)>,
+}
+
+/// How a step has ended.
+enum Step {
+    Moved(usize),
+    /// It has moved these, and the call is over.
+    Last(usize),
+    NeedsPipe,
+    NeedsSocket,
+    LeftToKernel,
+}
+
+impl Splice {
+    /// `None` if the kernel would refuse the call, or do nothing.
+    fn new(direction: Direction, pipe: Fd, len: usize, flags: u32) -> Option<Self> {
+        let flags = SpliceFlags::from_bits(flags).filter(|flags| len != 0 && flags.bits() < 16)?;
+        let wrong_way = if direction == Direction::Send { OFlags::WRONLY } else { OFlags::RDONLY };
+        let mode = rustix::fs::fcntl_getfl(pipe).ok().filter(|&mode| mode & OFlags::RWMODE != wrong_way)?;
+        let waits_for_pipe = !flags.contains(SpliceFlags::NONBLOCK) && !mode.contains(OFlags::NONBLOCK);
+        let splice = Self { direction, len, waits_for_pipe, receiver: Receiver::default(), owed: None };
+        pass_pipe_lock(pipe).then_some(splice)
+    }
+
+    fn run(&mut self, call: &mut FileCall, socket: Fd, given_pipe: Fd) -> Result<(), Halt> {
+        let mut pipe = given_pipe;
+        let is_sending = self.direction == Direction::Send;
         loop {
-            let mut step =
-                Step { socket, pipe, own, buffer: &mut buffer[..most.min(len - moved)], flags, is_first: moved == 0 };
-            match if is_sending { step.send() } else { step.receive() } {
-                Ok((count, is_whole)) if is_whole && count != 0 && moved + count < len => moved += count,
-                Ok((count, _)) => return Ok(moved + count),
-                Err(error) if moved == 0 => return Err(error),
-                Err(_) => return Ok(moved),
+            let (is_first, wanted) = (call.moved() == 0, (self.len - call.moved()).min(own_pipe::CAPACITY));
+            let step = call.step(|connection: &mut Connection, now: Fd| {
+                pipe = now;
+                if let Some((bytes, count)) = self.owed.take() {
+                    return Ok(self.deliver(connection, &bytes, count));
+                }
+                // The program's own call can take over only while its numbers mean what they did.
+                let can_start_over = pipe == given_pipe && connection.has_descriptor(socket);
+                let step = match self.direction {
+                    _ if pipe.is_none() => Err(Errno::BADF),
+                    // Other readers no longer take the connection's lock.
+                    Direction::Receive if can_start_over && !connection.is_managed() => Ok(Break(Step::LeftToKernel)),
+                    Direction::Send => self.send(connection, pipe, wanted),
+                    Direction::Receive => self.receive(connection, pipe, wanted, is_first).map(Break),
+                };
+                step.map_err(|error| if error == Errno::MFILE && !can_start_over { Errno::BADF } else { error })
+            })?;
+            match step {
+                Step::Moved(count) if call.moved() + count < self.len => call.count(count),
+                Step::Moved(count) | Step::Last(count) => {
+                    call.count(count);
+                    return Ok(());
+                }
+                Step::LeftToKernel => return Err(Halt::Restart),
+                Step::NeedsSocket if is_sending => call.await_room()?,
+                _ if !is_first => return Ok(()),
+                Step::NeedsSocket => call.step(|connection: &mut Connection, _| self.await_bytes(connection))?,
+                Step::NeedsPipe if !self.waits_for_pipe => return Err(Halt::Failed(Errno::AGAIN)),
+                Step::NeedsPipe => call.await_pipe(if is_sending { Events::IN } else { Events::OUT })?,
             }
-        }
-    })
-}
-
-struct Step<'a> {
-    socket: Fd,
-    pipe: Fd,
-    own: &'a OwnPipe,
-    buffer: &'a mut [MaybeUninit<u8>],
-    flags: SpliceFlags,
-    /// Only the first step waits for the source.
-    is_first: bool,
-}
-
-/// Each gives the count that it has moved, and whether the target has taken all that it was given.
-impl Step<'_> {
-    fn pipe_flags(&self) -> SpliceFlags {
-        if self.is_first { self.flags } else { self.flags | SpliceFlags::NONBLOCK }
-    }
-
-    fn keep(&self, error: &Errno) {
-        if !self.is_first {
-            keep_error(self.socket, *error);
+            pass_pipe_lock(pipe);
         }
     }
 
-    fn send(&mut self) -> Result<(usize, bool)> {
-        let count = pipe::tee(self.pipe, self.own.ends[1].get(), self.buffer.len(), self.pipe_flags())?;
-        if count == 0 {
-            return Ok((0, false));
-        }
-        let (socket, bytes) = (self.socket, self.own.empty(self.buffer, count)?);
-        let sent = send(socket, &Source::new(bytes), 0, || fd::write(socket, bytes));
-        let sent = sent.inspect_err(|error| self.keep(error))?;
-        let _ = fd::read_fresh(self.pipe, &mut self.buffer[..sent]);
-        Ok((sent, sent == count))
-    }
-
-    fn receive(&mut self) -> Result<(usize, bool)> {
-        let (socket, start) = (self.socket, self.buffer.as_mut_ptr().cast());
-        let take = |len, flags| {
-            // SAFETY: the buffer has room for `len` bytes.
-            unsafe {
-                receive(socket, &mut Sink::from_raw(start, len), flags, || {
-                    net::receive_as_asked(socket, start, len, flags)
-                })
-            }
+    fn send(&mut self, connection: &mut Connection, pipe: Fd, wanted: usize) -> Result<ControlFlow<Step, Wait>> {
+        // An empty send finds an error while the bytes are still in the pipe.
+        let room = match connection.send_into_room(&[]).map(|_| connection.sure_room()) {
+            Ok(room @ 1..) => room,
+            refusal => return refused(connection, pipe, refusal.err()).map(Break),
         };
-        let count = take(self.buffer.len(), MSG_PEEK | if self.is_first { 0 } else { MSG_DONTWAIT });
-        let count @ 1.. = count.inspect_err(|error| self.keep(error))? else { return Ok((0, false)) };
-        // SAFETY: the peek has filled that much.
-        let held = fd::write(self.own.ends[1].get(), unsafe { std::slice::from_raw_parts(start, count) })?;
-        let moved = pipe::splice(self.own.ends[0].get(), None, self.pipe, None, held, self.pipe_flags());
-        let mut left = moved.unwrap_or(0);
-        while left != 0
-            && let Ok(dropped @ 1..) = take(left, MSG_TRUNC | MSG_DONTWAIT)
-        {
-            left -= dropped;
-        }
-        let _ = self.own.empty(self.buffer, held - moved.unwrap_or(0));
-        Ok((moved?, moved == Ok(count)))
+        through_own_pipe(wanted.min(room), |own, buffer| match own.read_from(pipe, buffer) {
+            Ok([]) => Ok(Break(Step::Last(0))),
+            Ok(bytes) => Ok(self.deliver(connection, bytes, bytes.len())),
+            Err(Errno::AGAIN) => Ok(Break(Step::NeedsPipe)),
+            Err(error) => Err(error),
+        })
     }
+
+    /// Sends what is left of `count` bytes from the pipe. They cannot go back, so nothing may end the step before that.
+    fn deliver(&mut self, connection: &mut Connection, bytes: &[u8], count: usize) -> ControlFlow<Step, Wait> {
+        const PAUSE: Duration = Duration::from_millis(1);
+        match connection.send_into_room(bytes) {
+            Ok(sent) if sent < bytes.len() && connection.is_connected() => {
+                self.owed = Some((bytes[sent..].to_vec(), count));
+                Continue(Wait::Transfer(Some(Instant::now() + PAUSE)))
+            }
+            Ok(_) => Break(Step::Moved(count)),
+            // It counts as having come just after the bytes.
+            Err(error) => {
+                connection.keep_error(error);
+                Break(Step::Last(count))
+            }
+        }
+    }
+
+    fn receive(&mut self, connection: &mut Connection, pipe: Fd, wanted: usize, is_first: bool) -> Result<Step> {
+        // The kernel asks the pipe first.
+        match poll::now(pipe, Events::OUT) {
+            Events::OUT => {}
+            events if events.is_empty() || !is_first => return Ok(Step::NeedsPipe),
+            _ => {
+                signal::raise(libc::SIGPIPE);
+                return Err(Errno::PIPE);
+            }
+        }
+        through_own_pipe(wanted, |own, buffer| {
+            let Some(bytes) = self.peek(connection, buffer)? else { return Ok(Step::NeedsSocket) };
+            if bytes.is_empty() {
+                return Ok(Step::Last(0));
+            }
+            let moved = match own.write_to(pipe, bytes) {
+                Err(Errno::AGAIN) => return Ok(Step::NeedsPipe),
+                moved => moved?,
+            };
+            self.consume(connection, moved);
+            Ok(if moved == wanted { Step::Moved(moved) } else { Step::Last(moved) })
+        })
+    }
+
+    /// Gives `None` if there is nothing yet, and no bytes at the end of the stream.
+    fn peek<'a>(
+        &mut self,
+        connection: &mut Connection,
+        into: &'a mut [MaybeUninit<u8>],
+    ) -> Result<Option<&'a mut [u8]>> {
+        let start = into.as_mut_ptr().cast();
+        // SAFETY: a peek lends nothing, and fills as much of the buffer as it counts.
+        unsafe {
+            let sink = Sink::from_raw(start, into.len());
+            let peeked = connection.try_receive(&mut self.receiver, &sink, libc::MSG_PEEK, Caller::Blocking)?;
+            Ok(peeked.wait.is_none().then(|| std::slice::from_raw_parts_mut(start, peeked.count)))
+        }
+    }
+
+    /// Drops bytes that a peek has just found.
+    fn consume(&mut self, connection: &mut Connection, mut count: usize) {
+        while count != 0 {
+            // SAFETY: a discarding sink has no memory to lend.
+            match unsafe { connection.try_receive(&mut self.receiver, &Sink::discard(count), 0, Caller::Blocking) } {
+                Ok(Progress { count: dropped @ 1.., .. }) => count -= dropped,
+                Ok(_) => return,
+                Err(error) => return connection.keep_error(error),
+            }
+        }
+    }
+
+    /// Waits until a peek has something to say, if the socket's mode allows.
+    fn await_bytes(&mut self, connection: &mut Connection) -> Result<ControlFlow<(), Wait>> {
+        // poll heeds SO_RCVLOWAT, but also counts bytes that are only on offer.
+        if !connection.poll(Events::IN).is_empty() && self.peek(connection, &mut [MaybeUninit::uninit()])?.is_some() {
+            Ok(Break(()))
+        } else if blocking::caller(connection, 0, Direction::Receive) == Caller::NonBlocking {
+            connection.promised_wait(&self.receiver).map(Continue).ok_or(Errno::AGAIN)
+        } else {
+            Ok(Continue(Wait::Ready(Events::IN)))
+        }
+    }
+}
+
+/// Returns whether `fd` is a pipe. Another splice that is blocked in the kernel holds the pipe's lock, so this waits for
+/// that before a step would, with the connection locked.
+fn pass_pipe_lock(fd: Fd) -> bool {
+    !fd.is_none() && pipe::fcntl_getpipe_size(fd).is_ok()
+}
+
+/// Gives EMFILE if there is no descriptor for the library's pipe.
+fn through_own_pipe<T>(len: usize, step: impl FnOnce(&OwnPipe, &mut [MaybeUninit<u8>]) -> Result<T>) -> Result<T> {
+    OwnPipe::with(|own| bounce::with_buffer(len, |buffer| step(own, buffer))).unwrap_or(Err(Errno::MFILE))
+}
+
+/// The socket is full, or has failed. The kernel would find that out only with bytes in the pipe.
+fn refused(connection: &mut Connection, pipe: Fd, error: Option<Errno>) -> Result<Step> {
+    let events = poll::now(pipe, Events::IN);
+    if events.contains(Events::IN) {
+        connection.note_refusal();
+        return error.map_or(Ok(Step::NeedsSocket), Err);
+    }
+    if let Some(error) = error {
+        connection.keep_error(error);
+    }
+    Ok(if events.is_empty() { Step::NeedsPipe } else { Step::Last(0) })
 }

@@ -21,6 +21,7 @@ mod notice;
 mod readiness;
 mod receive;
 mod records;
+mod room;
 mod search;
 mod send;
 mod shutdown;

@@ -106,12 +106,19 @@ pub fn write(fd: Fd, from: &[u8]) -> Result<usize> {
     Ok(io::write(fd, from)?)
 }
 
-/// Reads into memory that need not be initialised, and gives the part that is.
-pub fn read_fresh(fd: Fd, into: &mut [MaybeUninit<u8>]) -> Result<&[u8]> {
-    Ok(io::read(fd, into)?.0)
+/// Fills memory that need not be initialised, from a pipe that holds enough. A read ends with each packet.
+pub fn fill_fresh(pipe: Fd, into: &mut [MaybeUninit<u8>]) -> Result<&[u8]> {
+    let mut filled = 0;
+    while filled < into.len()
+        && let count @ 1.. = io::read(pipe, &mut into[filled..])?.0.len()
+    {
+        filled += count;
+    }
+    // SAFETY: the reads have written that much.
+    Ok(unsafe { std::slice::from_raw_parts(into.as_ptr().cast(), filled) })
 }
 
-/// As [`read_fresh`].
+/// Reads into memory that need not be initialised, and gives the part that is.
 pub fn read_fresh_at(fd: Fd, into: &mut [MaybeUninit<u8>], offset: u64) -> Result<&[u8]> {
     Ok(io::pread(fd, into, offset)?.0)
 }

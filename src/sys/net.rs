@@ -241,15 +241,6 @@ pub unsafe fn receive_message(socket: Fd, message: *mut msghdr, flags: i32) -> R
     unsafe { syscall!(SYS_recvmsg, socket.0, message, flags) }
 }
 
-/// recv, with flags that may let it block.
-///
-/// # Safety
-/// `start` is writable for `len` bytes.
-pub unsafe fn receive_as_asked(socket: Fd, start: *mut u8, len: usize, flags: i32) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    unsafe { syscall!(SYS_recvfrom, socket.0, start, len, flags, 0, 0) }
-}
-
 pub fn receive(socket: Fd, into: &mut [u8]) -> Result<usize> {
     Ok(net::recv(socket, into, RecvFlags::DONTWAIT)?.0)
 }
