@@ -16,7 +16,7 @@ LAB_CASES = ["'BasicTCPTest*'", "NonBlockingTCPTests", "TCPCloserTest", "'Sendfi
 # Neither family has anything to do with TCP, and VSOCK would reach beyond the namespace.
 OPTIONS = "-u network -i '*VSOCK*' -i '*UDPLITE*' --timeout 400"
 
-# Debian 12's FTP server decodes each read of 1 KiB alone, and fails on TCP too if one happens to end inside a character.
+# Debian 12's FTP server decodes each read of 1 KiB alone, so it fails on TCP too if one ends inside a character.
 MEND_FTPLIB = """python3 -c '
 import pathlib, test
 original = pathlib.Path(test.__file__).with_name("test_ftplib.py")
