@@ -281,11 +281,12 @@ impl Setup {
         // A lane across a network takes several round trips, and loads libraries the first time.
         let is_quick = endpoints.is_some_and(|ends| transport::is_quick(settings.lane, &ends));
         let slowness = if is_quick { 1 } else { 10 };
-        let patience = |drain, stall| Patience {
+        let patience = |drain, stall, end| Patience {
             drain_wait: Duration::from_millis(drain),
             stall_time: settings.stall_time.unwrap_or(Duration::from_millis(stall)),
+            end_wait: settings.stall_time.map_or(Duration::from_micros(end), |time| time / 10),
         };
-        let patience_on_host = patience(25, 20);
+        let patience_on_host = patience(25, 20, 250);
         Policy {
             start,
             first_wait: if start == Start::Required {
@@ -293,7 +294,7 @@ impl Setup {
             } else {
                 settings.eager_wait * slowness
             },
-            patience: if is_quick { patience_on_host } else { patience(100, 1000) },
+            patience: if is_quick { patience_on_host } else { patience(100, 1000, 10_000) },
             patience_on_host,
             handshake_timeout: settings.handshake_timeout,
             ring_size: settings.ring_size,

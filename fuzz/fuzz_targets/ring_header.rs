@@ -87,7 +87,7 @@ impl Peer for Scribbler {
         let (shared, nonce) = (&dialled.header().sides[0].status.0, u128::from_le_bytes(status.nonce));
         shared.nonce[0].store(nonce as u64, Relaxed);
         shared.nonce[1].store((nonce >> 64) as u64, Relaxed);
-        shared.tcp_written.store(status.tcp_written, Relaxed);
+        shared.tcp_read.store(status.tcp_read, Relaxed);
         shared.reason.store(status.reason.map_or(0, |reason| reason as u32), Relaxed);
         shared.flags.store(status.flags.bits(), Relaxed);
     }

@@ -1,11 +1,14 @@
 //! A TCP socket in memory.
 
+use sidelane_core::lane::Leftover;
 use sidelane_core::stream::{Kernel, TcpState};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::poll::Events;
 use sidelane_core::sys::{Errno, Result};
 use sidelane_core::wire::Nonce;
+
+use crate::PAYLOAD;
 
 #[derive(Default)]
 pub struct Socket {
@@ -19,7 +22,7 @@ pub struct Socket {
     pub read_since_seal: usize,
     pub is_reset_by_us: bool,
     unread: Vec<u8>,
-    written: u64,
+    pub written: u64,
     error: Option<Errno>,
     is_reset: bool,
     is_shut: bool,
@@ -111,12 +114,32 @@ impl Kernel for Socket {
 
     fn push(&mut self) {}
 
-    fn enlarge(&mut self) {}
+    fn overfill(&mut self, from: &mut Source, _: bool) -> Result<usize> {
+        self.send(from, 0)
+    }
+
+    fn refill(&mut self, leftover: &Leftover, is_whole: bool) {
+        let mut bytes = vec![0; leftover.len()];
+        leftover.peek(&mut Sink::new(&mut bytes));
+        assert!(bytes.iter().all(|&byte| byte == PAYLOAD));
+        self.unread.splice(..0, bytes);
+        if !is_whole {
+            self.deliver_reset();
+        }
+    }
+
+    fn set_indispensable(&mut self, _: bool) {}
+
+    fn set_owed(&mut self, _: Option<u64>) {}
 
     fn set_abortive(&mut self, _: bool) {}
 
     fn program_aborts(&mut self) -> bool {
         false
+    }
+
+    fn clear_error(&mut self) {
+        self.error = None;
     }
 
     fn reset(&mut self) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use sidelane_core::lane::{Caller, Lane};
-use sidelane_core::stream::{Patience, Policy, Progress, Receiver, SendTerms, Sender, Start, Stream};
+use sidelane_core::stream::{Patience, Policy, Progress, Receiver, SendTerms, Sender, Start, Stream, Successor};
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::poll::Events;
 use sidelane_core::sys::{Errno, Result};
@@ -108,12 +108,11 @@ pub struct Subject<P> {
     /// It comes after the stream, and so outlives any loan.
     room: Vec<u8>,
     is_closed: bool,
-    is_released: bool,
 }
 
 impl<P: Peer> Subject<P> {
     pub fn run(input: Input<P::Move>) -> Self {
-        let patience = Patience { drain_wait: Duration::from_millis(20), stall_time: Duration::from_secs(1) };
+        let patience = Patience { drain_wait: Duration::from_millis(20), stall_time: Duration::from_secs(1), end_wait: Duration::from_millis(10) };
         let policy = Policy {
             start: [Start::Eager, Start::Lazy, Start::Required][usize::from(input.start % 3)],
             first_wait: Duration::from_millis(200),
@@ -139,7 +138,6 @@ impl<P: Peer> Subject<P> {
             receiver: Receiver::default(),
             room: Vec::new(),
             is_closed: false,
-            is_released: false,
         };
         for step in input.steps {
             if subject.is_closed && subject.stream.is_settled() {
@@ -163,7 +161,7 @@ impl<P: Peer> Subject<P> {
                 }
             }
             Step::Switch(variant) => {
-                let flags = (Flags::PAUSED | Flags::DRAINED | Flags::SEALED | Flags::LIVE).bits() as u16;
+                let flags = (Flags::SHOWN | Flags::DRAINED | Flags::SEALED | Flags::LIVE).bits() as u16;
                 self.step(Step::Connect(variant));
                 self.step(Step::Status { flags, nonce: true, count_error: 0, reason: 0 });
                 self.step(Step::Advance);
@@ -173,7 +171,8 @@ impl<P: Peer> Subject<P> {
             Step::Status { flags, nonce, count_error, reason } => peer.show(Status {
                 flags: Flags::from_peer(flags.into()),
                 nonce: [nonce.into(); 16],
-                tcp_written: socket.arrived.wrapping_add_signed(count_error.into()),
+                tcp_read: socket.written.wrapping_add_signed(count_error.into()),
+                tcp_written: socket.arrived,
                 reason: Reason::from_code(reason),
             }),
             Step::Seal { nonce, is_honest } => {
@@ -201,16 +200,9 @@ impl<P: Peer> Subject<P> {
             Step::Close | Step::Program(_) if self.is_closed => {}
             Step::Close => {
                 self.is_closed = true;
-                self.is_released = false;
                 stream.close(socket);
             }
             Step::Program(call) => self.call(call),
-        }
-        if self.is_released && self.stream.is_settled() {
-            self.is_released = false;
-            let handover = self.stream.pack(&mut self.socket);
-            assert!(handover.leftover.iter().all(|&byte| byte == PAYLOAD));
-            self.stream.unpack(handover);
         }
     }
 
@@ -241,8 +233,7 @@ impl<P: Peer> Subject<P> {
             Call::Shutdown(how) => drop(stream.shutdown(socket, i32::from(how % 3))),
             Call::HandBack { escapes } => stream.hand_back(socket, reason(escapes)),
             Call::Release { escapes } => {
-                self.is_released = true;
-                stream.release(socket, reason(escapes));
+                stream.release(socket, if escapes { Successor::Other } else { Successor::Itself }, reason(escapes))
             }
         }
     }
@@ -281,7 +272,7 @@ impl<P: Peer> Subject<P> {
     pub fn expect_reset_after(&mut self, spoil: impl FnOnce(&mut P, &mut Socket)) {
         let Self { stream, socket, peer, .. } = self;
         stream.advance(socket);
-        if !self.is_closed && stream.is_live() && socket.read_since_seal == 0 {
+        if !self.is_closed && stream.is_live() && stream.delegated().is_empty() && socket.read_since_seal == 0 {
             spoil(peer, socket);
             // A lane checks the peer's offset when it next needs it.
             stream.unread(socket);
@@ -310,7 +301,7 @@ impl<P: Peer> Subject<P> {
             }
             self.step(Step::Wait(5000));
         }
-        // Only the marker that follows a notice says where accepted bytes must be sent again from, if the lane cannot take them.
+        // Only the marker that follows a notice says where accepted bytes must be sent again from.
         assert!(self.stream.awaits_marker_to_resend(), "the close never ends");
     }
 }

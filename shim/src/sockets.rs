@@ -30,8 +30,6 @@ hooks! {
         socket::accept(fd, flags, real)
     };
     fn shutdown(fd: Fd, how: i32) -> i32, if concerns(fd) => |real| socket::shutdown(fd, how, real);
-    fn getpeername(fd: Fd, address: *mut sockaddr, len: *mut socklen_t) -> i32, if concerns(fd)
-        => |real| socket::peer_name(fd, real);
     fn setsockopt(fd: Fd, level: i32, name: i32, value: *const c_void, len: socklen_t) -> i32, if concerns(fd)
         => |real| socket::set_option(fd, (level, name), value, len, real);
     fn getsockopt(fd: Fd, level: i32, name: i32, value: *mut c_void, len: *mut socklen_t) -> i32, if concerns(fd)

@@ -72,7 +72,6 @@ unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_lon
         libc::SYS_accept => via!(sockets::accept, a, b, c),
         libc::SYS_accept4 => via!(sockets::accept4, a, b, c, d),
         libc::SYS_shutdown if on_ours => via!(sockets::shutdown, a, b),
-        libc::SYS_getpeername if on_ours => via!(sockets::getpeername, a, b, c),
         libc::SYS_setsockopt if on_ours => via!(sockets::setsockopt, a, b, c, d, e),
         libc::SYS_getsockopt if on_ours => via!(sockets::getsockopt, a, b, c, d, e),
         libc::SYS_close if on_ours || socket::is_in_call(Fd::returned(a)) => via!(descriptors::close, a),

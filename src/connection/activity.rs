@@ -49,9 +49,6 @@ impl Connection {
 
     /// Makes the kernel's answer to TCP_INFO what it would be on TCP. `info` may be cut short anywhere.
     pub fn correct_tcp_info(&mut self, info: &mut [u8]) {
-        if let (Some(state), Some(field)) = (self.tcp_state(), info.first_mut()) {
-            *field = state;
-        }
         self.date_transfers();
         let (sent, arrived, now) = (self.activity.sent.time, self.activity.arrived.time, Instant::now());
         for (offset, time) in [

@@ -54,7 +54,6 @@ pub fn admit(stage: Stage) -> Result<(), Reason> {
             None if AGENDA.lock().is_refusing_lanes() && !connection.stream.lacks_required_lane() => {
                 Err(Reason::Quiesced)
             }
-            None if connection.is_awaited_elsewhere() => Err(Reason::Forked),
             None => Ok(()),
         },
     }

@@ -29,9 +29,11 @@ use crate::wire::inspect::NAME_PREFIX;
 pub enum Topic {
     Wake,
     Mailbox,
-    /// The TCP socket, or a bell that has hung up.
+    /// The TCP socket.
     Stream,
     Bell,
+    /// A bell that has hung up.
+    HangUp,
     Alarm,
     Rendezvous,
     /// A rendezvous in the shared folder.
@@ -44,23 +46,18 @@ impl Topic {
     pub fn of(event: EpollEvent) -> (Self, u32) {
         use Topic::*;
         let data = event.data;
-        ([Wake, Mailbox, Stream, Bell, Alarm, Rendezvous, Folder, Inspection][(data >> 32) as usize], data as u32)
+        (
+            [Wake, Mailbox, Stream, Bell, HangUp, Alarm, Rendezvous, Folder, Inspection][(data >> 32) as usize],
+            data as u32,
+        )
     }
-}
-
-/// What another process has to say.
-pub enum Mail {
-    /// It wants this connection.
-    Request(Handle),
-    /// It uses one of this process's epoll sets.
-    SharedSet,
 }
 
 /// The thread's own descriptors.
 pub struct Poller {
     epoll: PrivateFd,
     wake: EventFd,
-    /// Where other processes ask for a socket that they share with this one.
+    /// Where another process says that it uses one of this one's epoll sets.
     mailbox: PrivateFd,
     /// Where `sidelane stat` and `sidelane tap` call. Lanes work without it.
     inspection: Option<PrivateFd>,
@@ -100,13 +97,8 @@ impl Poller {
     }
 
     /// Anyone can write here, so the news may not be real.
-    pub fn take_mail(&self) -> Option<Mail> {
-        let mut index = [0; 4];
-        net::receive(self.mailbox.get(), &mut index).ok().filter(|&len| len == index.len())?;
-        match u32::from_ne_bytes(index) {
-            Mailbox::SHARED_SET => Some(Mail::SharedSet),
-            index => Handle::at(index).map(Mail::Request),
-        }
+    pub fn take_mail(&self) -> bool {
+        net::receive(self.mailbox.get(), &mut [0]).is_ok()
     }
 
     /// The listener's events have the index 0. They come by edge, or a command for which there is no descriptor would

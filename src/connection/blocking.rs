@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::Connection;
+use super::ownership::Note;
 use crate::sys::{fd, net};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,13 @@ impl Direction {
         }
     }
 
+    fn negative_note(self) -> Note {
+        match self {
+            Self::Receive => Note::NegativeReceiveTimeout,
+            Self::Send => Note::NegativeSendTimeout,
+        }
+    }
+
     fn bit(self) -> u32 {
         1 << self as u32
     }
@@ -43,7 +51,7 @@ pub(super) struct Blocking {
     /// For each direction, how long the kernel last said that a call may wait. `None` is for ever.
     last_limits: [Option<Duration>; 2],
     /// A bit for each direction whose time-out is negative. That means "do not wait", and reads back as "for ever".
-    pub negative_timeouts: u32,
+    negative_timeouts: u32,
 }
 
 impl Blocking {
@@ -68,7 +76,7 @@ impl Connection {
     /// Whether [`Connection::wait_limit`] is zero, for one system call less.
     pub fn never_waits(&self, direction: Direction) -> bool {
         fd::is_nonblocking(self.tcp.fd())
-            || (self.negative_timeouts() & direction.bit() != 0 && self.timeout(direction) == Some(Duration::ZERO))
+            || (self.has_negative_timeout(direction) && self.timeout(direction) == Some(Duration::ZERO))
     }
 
     /// As [`Connection::wait_limit`], but a limit that allows waiting may be out of date.
@@ -93,13 +101,31 @@ impl Connection {
     fn timeout(&self, direction: Direction) -> Option<Duration> {
         let limit: libc::timeval = net::option(self.tcp.fd(), libc::SOL_SOCKET, direction.timeout_option()).ok()?;
         let limit = Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000);
-        (!limit.is_zero() || self.negative_timeouts() & direction.bit() != 0).then_some(limit)
+        (!limit.is_zero() || self.has_negative_timeout(direction)).then_some(limit)
+    }
+
+    fn has_negative_timeout(&self, direction: Direction) -> bool {
+        match self.is_shared() {
+            true => self.notes().has(direction.negative_note()),
+            false => self.options.blocking.negative_timeouts & direction.bit() != 0,
+        }
+    }
+
+    pub(super) fn share_negative_timeouts(&self) {
+        for direction in [Direction::Receive, Direction::Send] {
+            if self.options.blocking.negative_timeouts & direction.bit() != 0 {
+                let _ = self.notes().set(direction.negative_note(), true);
+            }
+        }
     }
 
     /// The kernel has taken a time-out from the program.
     pub fn note_timeout(&mut self, direction: Direction, is_negative: bool) {
-        let others = self.negative_timeouts() & !direction.bit();
-        self.set_negative_timeouts(others | if is_negative { direction.bit() } else { 0 });
+        let directions = &mut self.options.blocking.negative_timeouts;
+        *directions = *directions & !direction.bit() | if is_negative { direction.bit() } else { 0 };
+        if self.is_shared() {
+            let _ = self.notes().set(direction.negative_note(), is_negative);
+        }
         self.forget_wait_limits();
     }
 }

@@ -6,7 +6,7 @@ use log::Level;
 use smallvec::SmallVec;
 
 use super::epoll::Fate;
-use super::moved::INHERITED_NUMBERS;
+use super::ownership::INHERITED_NUMBERS;
 use super::{Connection, table};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
@@ -127,6 +127,11 @@ impl Connection {
         }
     }
 
+    /// Whether closing one descriptor would end this process's use of the stream.
+    pub fn ends_with_next_close(&self) -> bool {
+        self.is_managed() && self.descriptors.program.len() == 1 && !self.sleepers.has_calls()
+    }
+
     /// The program is closing `fd`.
     pub fn prepare_close(&mut self, fd: Fd) -> Closure {
         self.log(Level::Trace, format_args!("close({fd})"));
@@ -146,8 +151,13 @@ impl Connection {
             self.use_descriptor(other);
             return Closure::Now(Fate::StaysWithProgram, None);
         }
-        let is_last = self.close() && self.moved.is_none();
-        let fate = |if_last| if is_last { if_last } else { Fate::StaysWithRelative };
+        self.close();
+        let is_shared = self.is_shared();
+        if is_shared {
+            // The caller has waited for all that the other holders need.
+            self.stream.abandon();
+        }
+        let fate = |if_last| if is_shared { Fate::StaysWithRelative } else { if_last };
         if !self.is_unsettled() && self.options.may_linger() {
             // The kernel's close may sleep, so it must not come under the lock.
             let _ = self.close_descriptor(fd, fate(Fate::Closes), || Ok(0));

@@ -1,5 +1,5 @@
 //! One TCP socket of the program, under all its descriptors. It joins a [`Stream`] to the kernel socket, and to all
-//! who wait for it: threads, epoll sets, forked relatives and the background thread.
+//! who wait for it: threads, epoll sets, other holders and the background thread.
 //!
 //! A [`Handle`] names a connection, and locking it gives a view that can only be read. Every change is a method of
 //! [`Connection`], made inside [`Locked::update`] or [`Locked::claim`], which then pass the news on. No method waits.
@@ -19,16 +19,15 @@ mod escape;
 mod idle;
 mod journal;
 mod mailbox;
-pub mod moved;
 mod news;
 mod operations;
 mod options;
+pub mod ownership;
 mod peers;
 mod pool;
 pub mod requests;
 mod room;
 mod rush;
-pub mod share;
 mod sleeping;
 mod state;
 mod subscription;
@@ -61,8 +60,8 @@ pub struct Connection {
     requests: Option<Box<requests::Requests>>,
     registrations: epoll::Registrations,
     sleepers: waker::Sleepers,
-    share: Option<share::Share>,
-    moved: Option<moved::Moved>,
+    ownership: ownership::Ownership,
+    sharing: ownership::Sharing,
     subscription: subscription::Subscription,
     idleness: Option<idle::Idleness>,
     busy: busy::Busy,

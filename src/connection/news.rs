@@ -1,5 +1,5 @@
-//! Passes a connection's changes on: to its asynchronous requests, its epoll sets, the background thread, forked
-//! relatives and sleeping threads, in that order.
+//! Passes a connection's changes on: to its asynchronous requests, the socket's other holders, its epoll sets,
+//! the background thread and sleeping threads, in that order.
 
 use super::Connection;
 use crate::stream::Needs;
@@ -43,14 +43,13 @@ impl Connection {
         if is_at_work {
             self.follow_low_water();
             self.follow_holders();
+        }
+        if is_at_work && self.is_ours() {
             self.go_direct_if_possible();
             self.update_subscription(needs);
             self.log_changes();
-            self.offer_share();
         } else if !self.needs_stream() {
             self.update_subscription(needs);
-        } else if self.is_dormant() {
-            self.leave_share();
         }
         if std::mem::replace(&mut self.news.known_revision, self.stream.revision()) != self.stream.revision() {
             self.notify();
@@ -66,7 +65,11 @@ impl Connection {
     /// Brings the epoll sets and the background thread up to date. `needs` are those of the asynchronous requests.
     fn update_subscription(&mut self, needs: Needs) {
         let of_registrations = if self.is_closed() { Needs::default() } else { self.update_registrations() };
-        let needs = needs.and(of_registrations).and(Needs { deadline: self.next_idle_check(), ..Needs::default() });
+        let needs = needs.and(of_registrations).and(Needs {
+            deadline: self.next_idle_check(),
+            tcp: self.knock_events(),
+            ..Needs::default()
+        });
         if !self.needs_stream() && needs.tcp.is_empty() {
             self.subscription.cancel(self.handle);
         } else if self.subscription.update(self.handle, &self.stream, self.tcp.fd(), needs).is_err() {

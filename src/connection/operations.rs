@@ -151,6 +151,13 @@ impl Connection {
         self.stream.shutdown(&mut self.tcp, how)
     }
 
+    /// See [`Stream::await_reader`]. Across a network that wait is left to the background thread, unless other holders
+    /// must have the socket as soon as this process has let go of it.
+    pub fn await_reader(&mut self) -> Option<Wait> {
+        let is_callers_wait = self.is_shared() || (self.stream.is_live() && !self.stream.needs_markers());
+        is_callers_wait.then(|| self.stream.await_reader(&mut self.tcp))?
+    }
+
     /// Takes back an error that a call could not report, since it had moved bytes already.
     pub fn keep_error(&mut self, error: Errno) {
         self.stream.keep_error(error);

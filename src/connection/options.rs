@@ -5,7 +5,7 @@ use super::blocking::Blocking;
 use crate::lane::Caller;
 use crate::rules::Role;
 use crate::setup;
-use crate::stream::{Ends, SendTerms};
+use crate::stream::SendTerms;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, fd, net};
@@ -249,7 +249,7 @@ impl Connection {
     /// The program has changed an option that its route depends on. The next lane across a network is judged anew.
     pub fn note_rerouting(&mut self) {
         self.options.is_path_judged = false;
-        if self.stream.lane_number().and(self.stream.latest_lane()).is_some_and(|kind| !kind.is_immediate) {
+        if self.stream.lane_number().is_some() && self.stream.needs_markers() {
             self.hand_back(Reason::Quiesced);
         }
     }
@@ -342,23 +342,6 @@ impl Connection {
         self.tcp.note_program_linger();
     }
 
-    /// The state that the kernel would be in, had it seen the shutdowns on the lane. `None` where its own is right.
-    pub fn tcp_state(&mut self) -> Option<u8> {
-        use net::tcp_state::{CLOSE, CLOSE_WAIT, ESTABLISHED, FIN_WAIT1, FIN_WAIT2};
-        if !self.is_managed() || self.stream.is_plain() {
-            return None;
-        }
-        self.stream.advance(&mut self.tcp);
-        let Ends { sending, receiving } = self.stream.ends();
-        match (self.tcp.kernel_state(), sending, receiving) {
-            (ESTABLISHED | FIN_WAIT1 | FIN_WAIT2, true, true) | (CLOSE_WAIT, true, _) => Some(CLOSE),
-            (ESTABLISHED, true, false) => Some(FIN_WAIT2),
-            (ESTABLISHED, false, true) => Some(CLOSE_WAIT),
-            (CLOSE, false, true) if self.stream.hides_reset() => Some(CLOSE_WAIT),
-            _ => None,
-        }
-    }
-
     /// SO_ERROR, or `None` where the kernel's is right.
     pub fn take_socket_error(&mut self) -> Option<Errno> {
         if !self.stream.is_plain() {
@@ -366,11 +349,7 @@ impl Connection {
         }
         match self.stream.take_error() {
             // While the library reads the kernel socket, that socket's errors are for the library.
-            None if !self.stream.is_off_lane() || self.stream.hides_reset() => Some(Errno(0)),
-            None if self.stream.has_ended() => {
-                let error = net::option(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_ERROR).ok()?;
-                Some(self.stream.show_from_kernel(Errno(error)))
-            }
+            None if !self.stream.is_off_lane() && !self.stream.delegated().contains(Events::IN) => Some(Errno(0)),
             error => error,
         }
     }

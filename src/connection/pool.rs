@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use super::moved::Waking;
+use super::ownership::{Note, Waking};
 use super::{Connection, Options};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
@@ -137,7 +137,7 @@ impl Handle {
     }
 }
 
-/// A locked connection, which can be read. If forked processes share it, its stream may be out of date.
+/// A locked connection, which can be read. If other processes share it, its stream may be out of date.
 ///
 /// It is two words and no guard, so that it stays in registers on the data path.
 pub struct Locked {
@@ -187,27 +187,21 @@ impl Locked {
     #[inline(always)]
     pub fn claim<T>(mut self, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
         if !self.is_ours() {
-            self = self.take_from_owner()?;
+            self = self.wake(Note::Owner)?;
         }
         Some(self.update(change))
     }
 
+    /// Makes this process a user of the socket, once no other has `awaited`. The lock is given up meanwhile.
     #[cold]
-    fn take_from_owner(mut self) -> Option<Self> {
-        let (handle, mut is_overdue, mut waking) = (self.handle(), false, Waking::default());
-        loop {
-            if let Some(owner) = self.connection_mut().try_take_share(is_overdue) {
-                drop(self);
-                owner.ask_and_wait(handle);
-                is_overdue = true;
-            } else if self.connection_mut().try_wake(&mut waking) {
-                return Some(self);
-            } else {
-                drop(self);
-                waking.ask_and_wait();
-            }
+    pub fn wake(mut self, awaited: Note) -> Option<Self> {
+        let (handle, mut waking) = (self.handle(), Waking::default());
+        while !self.is_ours() && !self.connection_mut().try_wake(awaited) {
+            drop(self);
+            waking.pause();
             self = handle.lock()?;
         }
+        Some(self)
     }
 
     /// The short cut for a send. It changes nothing that others must hear of.
@@ -219,7 +213,12 @@ impl Locked {
     /// As [`Locked::send_short`], for a receive.
     #[inline]
     pub fn receive_short(&mut self, into: &mut Sink) -> ShortRead {
-        self.connection_mut().receive_short(into)
+        let read = self.connection_mut().receive_short(into);
+        if read.is_last {
+            self.connection_mut().advance();
+            self.connection_mut().spread_news();
+        }
+        read
     }
 
     /// The cheapest look of a reader that spins.

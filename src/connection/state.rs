@@ -14,13 +14,14 @@ use super::admission::{Stage, admit};
 use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::news::News;
+use super::ownership::Ownership;
 use super::peers::Peer;
 use super::subscription::Subscription;
 use super::tcp::Tcp;
 use super::waker::Sleepers;
 use super::{Connection, Handle, Options};
 use crate::setup;
-use crate::stream::{Kernel, Start, Stream, TcpState};
+use crate::stream::{Kernel, Policy, Start, Stream, TcpState};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::transport::Endpoints;
@@ -49,9 +50,12 @@ pub(super) struct Origin {
     is_eager: bool,
 }
 
+fn policy_for(origin: Option<Origin>) -> Policy {
+    setup::get().policy(origin.map_or(Start::Lazy, |origin| origin.start), origin.map(|origin| origin.endpoints))
+}
+
 fn new_stream(origin: Option<Origin>, now: Instant) -> Stream {
-    let start = origin.map_or(Start::Lazy, |origin| origin.start);
-    Stream::new(setup::get().policy(start, origin.map(|origin| origin.endpoints)), now)
+    Stream::new(policy_for(origin), now)
 }
 
 impl Connection {
@@ -68,8 +72,8 @@ impl Connection {
             requests: None,
             registrations: Default::default(),
             sleepers: Sleepers::default(),
-            share: None,
-            moved: None,
+            ownership: Ownership::Sole,
+            sharing: Default::default(),
             subscription: Subscription::default(),
             idleness: None,
             busy: Default::default(),
@@ -222,17 +226,14 @@ impl Connection {
         }
     }
 
-    /// This process is done with the socket. Returns whether it was the last to hold it.
-    pub fn close(&mut self) -> bool {
-        let is_last = self.drop_holder();
+    /// This process is done with the socket.
+    pub fn close(&mut self) {
         self.abandon_requests(|_| true);
-        if !is_last {
+        if !self.is_ours() {
             self.journal.leave_report_to_relative();
-            self.release_share();
-            self.follow_holders();
-        } else if self.moved.is_some() {
-            self.yield_to_holders();
-        } else if self.is_managed() && self.is_ours() {
+        } else if self.is_managed() && self.is_shared() {
+            self.release_for_holders(Reason::Closed);
+        } else if self.is_managed() {
             self.stream.close(&mut self.tcp);
             if self.traffic() < setup::get().settings.switch_bytes {
                 self.eager_peer().into_iter().for_each(|peer| peer.note_small_connection(self.is_unanswered_client()));
@@ -242,7 +243,6 @@ impl Connection {
             State::Managed(origin) | State::Closing(origin) => State::Closing(origin),
             _ => State::Closed(self.origin()),
         });
-        is_last
     }
 
     /// Whether it is closed, and still needs its socket.
@@ -256,7 +256,6 @@ impl Connection {
         self.follow_holders();
         self.subscription.cancel(self.handle);
         self.state = State::Closed(self.origin());
-        self.leave_share();
         self.report();
         self.sleepers.wake();
     }
@@ -269,7 +268,7 @@ impl Connection {
 
     /// This process is about to exit or exec, and the kernel will close the socket or pass it on.
     pub fn note_departure(&mut self) {
-        if !self.drop_holder() {
+        if !self.is_ours() {
             self.journal.leave_report_to_relative();
         }
         self.report();
@@ -278,14 +277,18 @@ impl Connection {
     /// Starts afresh in a forked child. The parent's lane is not mapped here, and must not be destroyed from here.
     pub fn reset_in_child(&mut self, now: Instant) {
         if self.is_closed() || self.descriptors.is_empty() {
-            self.share = None;
+            self.ownership = Ownership::Sole;
             self.descriptors.clear();
             self.state = State::Closed(None);
         }
-        let fresh = new_stream(self.origin(), Instant::default());
+        let fresh = self.stream.for_child(policy_for(self.origin()));
         let parents = std::mem::ManuallyDrop::new(std::mem::replace(&mut self.stream, fresh));
         if let Some(reason) = parents.reason().filter(|_| !self.needs_stream()) {
             self.stream.pin(reason);
+        }
+        if !parents.is_plain() {
+            // The parent's edges have counted bytes that only it has.
+            self.registrations.forget_reports();
         }
         self.stream.limit_sending(self.options.send_limit());
         self.news = News::after(self.stream.revision());
@@ -298,8 +301,7 @@ impl Connection {
         self.journal.leave_report_to_relative();
         self.journal.start(now);
         self.descriptors.reset_in_child();
-        self.share.iter_mut().for_each(|share| share.reset_in_child());
-        self.moved.iter_mut().for_each(|moved| moved.reset_in_child());
+        self.reset_ownership_in_child();
         self.registrations.reset_in_child(self.needs_stream());
     }
 }

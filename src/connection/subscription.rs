@@ -86,7 +86,7 @@ impl Subscription {
         match (std::mem::replace(&mut self.bell, wanted_bell), stream.bell()) {
             (old, _) if old == wanted_bell => {}
             (_, Some(bell)) if needs.bell => watch(bell, bell_events, Topic::Bell)?,
-            (_, Some(bell)) if wanted_bell.is_some() => watch(bell, bell_events, Topic::Stream)?,
+            (_, Some(bell)) if wanted_bell.is_some() => watch(bell, bell_events, Topic::HangUp)?,
             (Some((watched, _)), Some(bell)) if Some(watched) == lane => poller.unwatch(bell),
             _ => {}
         }

@@ -2,17 +2,21 @@
 
 use std::time::Duration;
 
-use libc::{IPPROTO_TCP, SO_LINGER, SOL_SOCKET};
+use libc::{IPPROTO_TCP, SO_LINGER, SO_SNDBUF, SOL_SOCKET, TCP_NOTSENT_LOWAT};
 
 use super::Connection;
 use super::epoll::Fate;
+use super::ownership::{Note, Notes};
+use crate::lane::Leftover;
 use crate::rules::Role;
 use crate::stream::{Kernel, TcpOffsets, TcpState};
+use crate::sys::allocator::make_room;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::net::tcp_state::{CLOSE, ESTABLISHED, SYN_RECV, SYN_SENT};
 use crate::sys::poll::Events;
+use crate::sys::refill::refill;
 use crate::sys::{Result, files, net, poll, random};
 use crate::wire::Nonce;
 
@@ -23,6 +27,9 @@ pub(super) struct Tcp {
     saved_linger: Option<libc::linger>,
     /// The kernel's own name for the socket. It is asked for once the stream may act on the socket by itself.
     cookie: Option<[u8; 8]>,
+    is_indispensable: bool,
+    owes: bool,
+    is_owner: bool,
 }
 
 /// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
@@ -75,7 +82,7 @@ impl Connection {
 
 impl Tcp {
     pub fn new(fd: Fd) -> Self {
-        Self { fd, saved_linger: None, cookie: None }
+        Self { fd, saved_linger: None, cookie: None, is_indispensable: false, owes: false, is_owner: false }
     }
 
     #[inline]
@@ -85,6 +92,13 @@ impl Tcp {
 
     pub fn use_descriptor(&mut self, fd: Fd) {
         self.fd = fd;
+    }
+
+    /// Only the owner of a shared socket says whether it is indispensable.
+    pub fn set_owner(&mut self, is_owner: bool) {
+        if !std::mem::replace(&mut self.is_owner, is_owner) && is_owner && self.is_indispensable {
+            let _ = Notes(self.fd).set(Note::Indispensable, true);
+        }
     }
 
     pub fn hidden_linger(&self) -> Option<libc::linger> {
@@ -226,12 +240,49 @@ impl Kernel for Tcp {
         }
     }
 
-    fn enlarge(&mut self) {
-        let _ = net::set_option(self.fd, IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX);
-        // The kernel cuts the request down to twice wmem_max, which can be less than it has granted by itself.
+    fn overfill(&mut self, from: &mut Source, keeps_size: bool) -> Result<usize> {
+        let read = |level, name| net::option::<i32>(self.fd, level, name);
+        let write =
+            |level, name, value: Result<i32>| value.and_then(|value| net::set_option(self.fd, level, name, value));
+        let (size, unsent_limit) = (read(SOL_SOCKET, SO_SNDBUF)? / 2, read(IPPROTO_TCP, TCP_NOTSENT_LOWAT));
+        let locks = read(SOL_SOCKET, libc::SO_BUF_LOCK);
+        // The kernel cuts the request down to wmem_max, which can be less than it has granted by itself.
         let most = files::text("/proc/sys/net/core/wmem_max").trim().parse().unwrap_or(212_992i32).min(4 << 20);
-        if net::option(self.fd, SOL_SOCKET, libc::SO_SNDBUF).is_ok_and(|granted: i32| granted / 2 < most) {
-            let _ = net::set_option(self.fd, SOL_SOCKET, libc::SO_SNDBUF, most);
+        let _ = write(IPPROTO_TCP, TCP_NOTSENT_LOWAT, Ok(i32::MAX));
+        let is_enlarged = size < most && write(SOL_SOCKET, SO_SNDBUF, Ok(most)).is_ok();
+        let sent = from.send_on(self.fd, 0);
+        let _ = write(IPPROTO_TCP, TCP_NOTSENT_LOWAT, unsent_limit);
+        // Setting a size ends the kernel's own tuning, and before Linux 5.14 nothing starts that again.
+        if is_enlarged && (keeps_size || locks.is_ok()) {
+            let _ = write(SOL_SOCKET, SO_SNDBUF, Ok(size)).and(write(SOL_SOCKET, libc::SO_BUF_LOCK, locks));
+        }
+        sent
+    }
+
+    fn refill(&mut self, leftover: &Leftover, mut is_whole: bool) {
+        // Another process may have gone on in the peer's place.
+        let (queued, mut bytes) = (net::unread(self.fd), Vec::new());
+        if !make_room(&mut bytes, leftover.len() + queued) {
+            return net::disconnect(self.fd);
+        }
+        bytes.resize(leftover.len() + queued, 0);
+        let (first, rest) = bytes.split_at_mut(leftover.len());
+        leftover.peek(&mut Sink::new(first));
+        is_whole &= rest.is_empty() || net::receive(self.fd, rest) == Ok(queued);
+        is_whole &= net::receive(self.fd, &mut [0]) == Ok(0);
+        let fill = |far| Self::new(far).overfill(&mut Source::new(&bytes), false) == Ok(bytes.len()) && is_whole;
+        let _ = refill(self.fd, fill);
+    }
+
+    fn set_indispensable(&mut self, is_so: bool) {
+        if std::mem::replace(&mut self.is_indispensable, is_so) != is_so && self.is_owner {
+            let _ = Notes(self.fd).set(Note::Indispensable, is_so);
+        }
+    }
+
+    fn set_owed(&mut self, written: Option<u64>) {
+        if self.is_owner && (std::mem::replace(&mut self.owes, written.is_some()) || self.owes) {
+            Notes(self.fd).set_owed(written);
         }
     }
 
@@ -246,10 +297,14 @@ impl Kernel for Tcp {
         matches!(self.linger(), libc::linger { l_onoff: 1.., l_linger: 0 })
     }
 
+    fn clear_error(&mut self) {
+        let _ = net::option::<i32>(self.fd, SOL_SOCKET, libc::SO_ERROR);
+    }
+
     fn reset(&mut self) {
         // The shutdown makes later calls end.
         net::disconnect(self.fd);
-        let _ = net::option::<i32>(self.fd, SOL_SOCKET, libc::SO_ERROR);
+        self.clear_error();
         let _ = net::shutdown(self.fd, libc::SHUT_RDWR);
     }
 }

@@ -25,7 +25,7 @@ impl Connection {
     /// Returns whether the thread may drive the stream.
     fn begin_tending(&mut self) -> bool {
         self.news.force();
-        let may_work = self.needs_stream() && self.check_socket() && self.resume_share();
+        let may_work = self.needs_stream() && self.check_socket() && self.is_ours();
         if may_work {
             // A wait that does not block must not miss an event while the connection changes. Hot members make it wait
             // for the lock.
@@ -41,7 +41,11 @@ impl Connection {
         }
         match topic {
             Topic::Bell => self.answer_bell(),
-            Topic::Stream => self.advance(),
+            Topic::Stream => {
+                self.advance();
+                self.answer_holders();
+            }
+            Topic::HangUp => self.stream.handle_hang_up(&mut self.tcp),
             // The event may be for an earlier lane's alarm.
             _ if self.stream.alarm().is_none_or(|alarm| poll::now(alarm, Events::IN).is_empty()) => {}
             _ => self.drop_lane(),
@@ -52,8 +56,10 @@ impl Connection {
         if !(self.subscription.take_timer(time) && self.begin_tending()) {
             return;
         }
-        // A holder in another network namespace cannot reach the mailbox.
-        self.answer_holder();
+        // A knock wakes nobody while the socket has no room.
+        if self.owns_shared_socket() {
+            self.answer_holders();
+        }
         let now = Instant::now();
         if self.stream.may_postpone_search(now) && !means.spend_on_search(now) {
             self.stream.postpone_search(now);
@@ -96,7 +102,6 @@ impl Connection {
             Ok(lane) => {
                 self.eager_peer().into_iter().for_each(Peer::note_answer);
                 self.journal.explanation = None;
-                self.engage_share();
                 self.stream.handle_lane(&mut self.tcp, lane);
             }
             Err(reason) => self.stream.handle_no_lane(&mut self.tcp, reason),
@@ -106,7 +111,7 @@ impl Connection {
     fn prepare_for_lane(&mut self) -> Result<(), Reason> {
         admit(Stage::Lane(self))?;
         self.prepare_registrations_for_lane()?;
-        self.become_owner()
+        self.take_socket_for_lane()
     }
 
     /// The thread has been stopped. If the stream needs one, this update starts another.

@@ -10,9 +10,9 @@ use crate::setup;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events, PollEntry};
 use crate::sys::thread::Thread;
-use crate::sys::{Errno, fd, net, rights};
+use crate::sys::{Errno, fd, net};
 
-/// The answer is one byte, with the socket that the connection then has if the child's was the same.
+/// The answer is one byte.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct EscapeRequest {
@@ -33,9 +33,6 @@ pub(super) fn request_escape(handle: Handle, fd: Fd) {
     let Some(inode) = fd::inode(fd) else { return };
     if net::send(line, EscapeRequest { index: handle.index().into(), inode }.as_bytes()).is_ok() {
         while poll::wait(&mut [PollEntry::new(line, Events::IN)], None) == Err(Errno::INTR) {}
-        // It is another one if the peer is gone, and has left bytes unread.
-        if let Ok(Some([socket])) = rights::receive(line, &mut [0]) {
-            let _ = fd::replace(socket.get(), fd);
-        }
+        let _ = net::receive(line, &mut [0]);
     }
 }

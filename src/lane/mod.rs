@@ -1,6 +1,7 @@
 //! The fast path of one connection.
 
 pub mod budget;
+mod leftover;
 mod rate;
 pub mod rdma;
 mod ring;
@@ -8,10 +9,12 @@ pub mod shm;
 
 use std::time::Duration;
 
+pub use leftover::Leftover;
+
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::wire::{Flags, Parting, Status};
+use crate::wire::{Flags, Status};
 
 /// What all lanes of one transport have in common.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,7 +25,7 @@ pub struct Kind {
     pub fabric: Option<&'static str>,
     /// Whether a dead link shows only in calls of [`Lane::confirm`].
     pub fails_silently: bool,
-    /// Whether a written byte reaches the peer even if this process dies at once.
+    /// Whether a written byte or status reaches the peer even if this process dies at once. Such a lane cannot fail, and needs no markers.
     pub is_immediate: bool,
     pub has_zcopy: bool,
     /// Whether all of its memory is in use from the start, however little it carries.
@@ -71,6 +74,8 @@ pub struct ShortRead {
     pub count: usize,
     /// Zero, or the time until which the reader had better spin, so that the writer gets ahead.
     pub pause_until: Instant,
+    /// Whether the peer has left meanwhile, and may send these bytes again.
+    pub is_last: bool,
 }
 
 /// Two rings, a status in each direction, and a bell.
@@ -105,6 +110,7 @@ pub trait Lane: Send {
         self.unconsumed().1
     }
     /// Appends the held bytes to `to`, those of a withdrawn offer included, and returns their stream offset.
+    /// On an immediate lane the peer must have been told that they come again.
     fn recall(&mut self, to: &mut Vec<u8>) -> u64;
 
     /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them. A bad address stops it as
@@ -141,14 +147,15 @@ pub trait Lane: Send {
         self.refresh().contains(Flags::DOWN)
     }
 
-    /// Whether either end may still part quietly, as far as this one knows.
-    fn is_parting_open(&self) -> bool {
-        false
+    /// Wakes the peer of an immediate lane that this end has left, whatever that waits for. Dropping the lane does so too.
+    fn hang_up(&mut self) {}
+    /// Only for an immediate lane: the offset from which the peer resends. This end must consume nothing more.
+    fn peer_resends_from(&mut self) -> u64 {
+        self.unread().0
     }
-    /// Settles how the lane is left, with no answer from the peer. The first end to ask decides for both. After a quiet
-    /// parting, this end must consume nothing more.
-    fn part(&mut self, _prefers_quiet: bool) -> Parting {
-        Parting::Marked
+    /// The bytes that have arrived and are unread, to outlast the lane. `None` if there is no memory for them.
+    fn take_unread(&mut self) -> Option<Leftover> {
+        Leftover::copied(self.unread().1, |room| self.read(room, true))
     }
 
     /// Whether all that was written and published has reached the peer. If not, the bell rings when it has.

@@ -9,6 +9,7 @@ use crate::sys::fault;
 use crate::sys::memory::{self, Mapping};
 
 /// Part of a mapping, addressed by stream offset. No offset or count can reach outside it.
+#[derive(Clone)]
 pub(super) struct Ring {
     start: *mut u8,
     size: usize,

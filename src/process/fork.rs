@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::{EverySet, SETS};
-use crate::connection::share::NewShares;
-use crate::connection::{self, EveryConnection, Handle, POOL};
+use crate::connection::{self, Connection, EveryConnection, Handle, POOL};
 use crate::device::verbs::{self, ANCHORS, LIBRARY};
 use crate::lane::budget;
 use crate::observe::{tap, totals};
@@ -69,11 +68,7 @@ fn hold_all() {
     // SAFETY: the ranks come in order, and the connections are visited while all of them are held.
     unsafe {
         locks(|rank| rank <= Rank::Connection).for_each(|locks| locks.hold());
-        let mut count = 0;
-        EveryConnection::visit(|connection| count += usize::from(connection.needs_share()));
-        let mut shares = NewShares::new(count);
-        EveryConnection::visit(|connection| connection.prepare_fork(&mut shares));
-        drop(shares);
+        EveryConnection::visit(Connection::prepare_fork);
         SETS.lock().prepare_fork();
         locks(|rank| rank > Rank::Connection).for_each(|locks| locks.hold());
     }
@@ -131,8 +126,6 @@ fn prepare() {
         drop(Turn::take());
     };
     TURN.set(Some(ManuallyDrop::new(turn)));
-    // SAFETY: the locks are held until `in_parent` or `in_child`.
-    unsafe { EveryConnection::visit(|connection| connection.count_child()) };
 }
 
 pub extern "C" fn in_parent() {

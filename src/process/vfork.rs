@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 use super::bare;
 use super::fork::has_managed_connections;
 use crate::connection::Handle;
-use crate::connection::moved::Way;
+use crate::connection::ownership::Way;
 use crate::connection::vforked::EscapeRequest;
 use crate::device::verbs::monitor::KeepReader;
 use crate::socket::gifts::Gifts;
@@ -18,7 +18,7 @@ use crate::sys::own_thread::OwnThread;
 use crate::sys::poll::{Events, PollEntry};
 use crate::sys::private::{LimitKept, PrivateFd};
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{Errno, Result, fd, net, poll, rights};
+use crate::sys::{Errno, Result, fd, net, poll};
 use crate::wire::Reason;
 
 struct Helper {
@@ -69,9 +69,7 @@ fn serve(line: Fd, mut gifts: Gifts) {
         let is_meant = |handle: &Handle| handle.lock().is_some_and(|it| fd::inode(it.socket()) == Some(request.inode));
         let handle = Handle::at(request.index as u32).filter(is_meant);
         handle.filter(|&handle| !gifts.has(handle)).inspect(|&handle| gifts.add(handle));
-        if handle.and_then(Handle::lock).is_none_or(|locked| rights::send(line, &[0], [locked.socket()]).is_err()) {
-            let _ = net::send(line, &[0]);
-        }
+        let _ = net::send(line, &[0]);
     }
 }
 

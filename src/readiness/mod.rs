@@ -12,4 +12,4 @@ pub use poll::{concerns, is_within_limit, poll};
 pub use select::{Sets, select, wait_for_sets, wait_for_sets_within};
 pub use sleep::{Limit, Patience};
 pub use spin::spin_until;
-pub use waiter::{Stop, Waiter, wait_until};
+pub use waiter::{Stop, Waiter, wait_until, watch};

@@ -39,6 +39,8 @@ pub struct Waiter {
     /// Held while the caller's buffer is lent: no signal handler may run then, and perhaps jump away.
     lending: Option<Section>,
     hold: Option<Hold>,
+    /// Whether the call takes the socket over from another process.
+    is_use: bool,
 }
 
 /// As in the kernel, a call that has slept keeps its socket open. This releases it, also if the thread is cancelled.
@@ -55,7 +57,7 @@ impl Waiter {
     #[inline]
     pub fn new(handle: Handle, direction: Option<Direction>) -> Self {
         let (patience, spinner) = (Patience::new(Limit(None), None), Spinner::default());
-        Self { handle, patience, spinner, unchecked: direction, lending: None, hold: None }
+        Self { handle, patience, spinner, unchecked: direction, lending: None, hold: None, is_use: true }
     }
 
     /// After [`Stop::Signalled`]: whether SA_RESTART lets the call go on.
@@ -106,6 +108,9 @@ impl Waiter {
     ) -> Result<T, Stop> {
         let mut has_bell_rung = false;
         loop {
+            if !locked.is_ours() && !self.is_use {
+                return Err(Stop::Gone);
+            }
             let turn = |connection: &mut Connection| {
                 if has_bell_rung {
                     connection.note_bell();
@@ -232,4 +237,11 @@ pub fn wait_until<T>(
         found => Break(found),
     };
     Waiter::new(locked.handle(), None).run(locked, attempt).ok().flatten()
+}
+
+/// Waits as `look` says, until it gives nothing. That is no use of the socket, so it ends if another process may have that.
+pub fn watch(locked: Locked, mut look: impl FnMut(&mut Connection) -> Option<Wait>) {
+    let attempt =
+        |connection: &mut Connection, _| look(connection).map_or(Break(()), |it| Continue(Progress::waiting(it)));
+    let _ = Waiter { is_use: false, ..Waiter::new(locked.handle(), None) }.run(locked, attempt);
 }

@@ -19,7 +19,7 @@ use searches::{Searches, Watcher, Wish};
 use workshop::Workshop;
 
 use crate::config::LaneChoice;
-use crate::connection::agenda::{self, AGENDA, Mail, Poller, Timer, Topic, Worker};
+use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
 use crate::connection::{self, Connection, Handle, Means};
 use crate::sys::clock::{self, Instant};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
@@ -197,17 +197,12 @@ impl Service<'_> {
     fn handle_event(&mut self, event: EpollEvent) {
         match Topic::of(event) {
             (Topic::Wake, _) => self.poller.clear_wake(),
-            (Topic::Mailbox, _) => match self.poller.take_mail() {
-                Some(Mail::Request(handle)) => {
-                    handle.update(|connection| (connection.answer_relative(), connection.answer_holder()));
-                }
-                Some(Mail::SharedSet) => connection::update_all(Connection::leave_shared_sets),
-                None => {}
-            },
+            (Topic::Mailbox, _) if self.poller.take_mail() => connection::update_all(Connection::leave_shared_sets),
+            (Topic::Mailbox, _) => {}
             (Topic::Inspection, index) => self.inspectors.step(self.poller, index),
             (topic @ Topic::Rendezvous, index) => self.searches.step(&(&**self.poller, topic), index),
             (topic @ Topic::Folder, index) => self.folder_searches.step(&(&**self.poller, topic), index),
-            (topic @ (Topic::Stream | Topic::Bell | Topic::Alarm), index) => {
+            (topic @ (Topic::Stream | Topic::Bell | Topic::HangUp | Topic::Alarm), index) => {
                 Handle::at(index).and_then(|handle| handle.update(|connection| connection.handle_event(topic)));
             }
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::pace::{FIRST_PAUSE, Pace};
 use crate::config::LaneChoice;
 use crate::connection::admission::{Stage, admit};
-use crate::connection::moved::Holders;
+use crate::connection::ownership::Holders;
 use crate::connection::{self, Connection, EVICTION_AGE, Handle};
 use crate::link::Links;
 use crate::setup;

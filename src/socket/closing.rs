@@ -1,10 +1,11 @@
 //! The end of a descriptor, and of the connection if it was the last.
 
-use super::backlog::settle;
+use super::backlog::{Departure, settle};
 use super::{Real, backlog, escape, quiesce};
 use crate::connection::epoll::{Fate, Set};
 use crate::connection::table::Entry;
-use crate::connection::{self, Closure, Connection, table, vforked};
+use crate::connection::{self, Closure, Connection, Locked, table, vforked};
+use crate::readiness::watch;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -87,7 +88,7 @@ pub(super) fn close_with(fd: Fd, closer: Closer, mut real: impl Real) -> Result<
     if let Some(Entry::Epoll) = table::entry(fd) {
         Set::remove_descriptor(fd);
     }
-    let Some(locked) = table::lock(fd).and_then(backlog::finish_writes) else { return real() };
+    let Some(locked) = table::lock(fd).and_then(backlog::finish_writes).and_then(leave_lane) else { return real() };
     let (handle, mut result) = (locked.handle(), None);
     let (closure, starts_rush) = locked.update(|connection| {
         let was_rush = connection.has_rushing_peer();
@@ -110,6 +111,25 @@ pub(super) fn close_with(fd: Fd, closer: Closer, mut real: impl Real) -> Result<
         }
     }
     result.unwrap_or_else(real)
+}
+
+/// Does what must come before a descriptor's close. That ends the locks by which an owner keeps other holders away.
+fn leave_lane(mut locked: Locked) -> Option<Locked> {
+    let (handle, is_last) = (locked.handle(), locked.ends_with_next_close());
+    if is_last && !locked.stream().is_off_lane() {
+        locked = backlog::await_reader(locked)?;
+    }
+    if locked.owns_shared_socket() {
+        let (departure, reason) = (Departure::begin(), if is_last { Reason::Closed } else { Reason::Forked });
+        while locked.owns_shared_socket() && (locked.stream().is_settled() || departure.wait(&locked).is_some()) {
+            watch(locked, |connection| {
+                connection.release_for_holders(reason);
+                departure.wait(connection)
+            });
+            locked = handle.lock()?;
+        }
+    }
+    Some(locked)
 }
 
 /// Takes `fd` out of the table, without touching what the number now stands for.

@@ -3,29 +3,28 @@
 use super::backlog;
 use crate::connection::{Connection, Handle, table};
 use crate::readiness::wait_until;
-use crate::stream::Handover;
+use crate::stream::Successor;
 use crate::sys::fd::{self, Fd};
 use crate::wire::Reason;
 use crate::{connection, setup};
 
-/// Hands back, waits until the kernel socket has all that the library owes it, and then gives `finish` the handover.
-pub fn release(handle: Handle, reason: Reason, mut finish: impl FnMut(&mut Connection, Handover, Reason)) {
+/// Hands back, waits until the kernel socket has all that the library owes it, and then calls `finish`.
+pub fn release(handle: Handle, successor: Successor, reason: Reason, mut finish: impl FnMut(&mut Connection, Reason)) {
     let Some(locked) = handle.lock().and_then(backlog::finish_writes) else { return };
     wait_until(locked, None, |connection| {
         if connection.check_socket() && connection.is_managed() {
-            let handover = connection.try_release(reason)?;
-            finish(connection, handover, reason);
+            connection.try_release(successor, reason).then(|| finish(connection, reason))
         } else {
             connection.veto(reason);
+            Some(())
         }
-        Some(())
     });
 }
 
 /// Keeps the connection on TCP for good. The program goes on using it through the hooks.
 pub fn pin(fd: Fd, reason: Reason) {
     if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
-        release(handle, reason, Connection::pin);
+        release(handle, Successor::Itself, reason, Connection::pin);
     }
 }
 
@@ -39,7 +38,7 @@ pub fn pin_for(fd: Fd, feature: &'static str) {
 pub fn pin_with_detail(fd: Fd, reason: Reason, feature: &'static str) {
     if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
         handle.update(|connection| connection.note_kernel_only(feature));
-        release(handle, reason, Connection::pin);
+        release(handle, Successor::Itself, reason, Connection::pin);
     }
 }
 
@@ -47,7 +46,7 @@ pub fn pin_with_detail(fd: Fd, reason: Reason, feature: &'static str) {
 #[inline]
 pub fn escape(fd: Fd, reason: Reason) {
     if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
-        release(handle, reason, Connection::escape);
+        release(handle, Successor::Other, reason, Connection::escape);
     }
 }
 
@@ -75,7 +74,7 @@ pub fn escape_all(reason: Reason) {
 /// Lets every connection that is open now escape.
 pub fn escape_open(reason: Reason) {
     for handle in connection::all() {
-        release(handle, reason, Connection::escape);
+        release(handle, Successor::Other, reason, Connection::escape);
         handle.update(|connection| connection.leave_sets(|_| true));
     }
 }

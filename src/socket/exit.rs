@@ -4,9 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use super::backlog::settle;
+use super::backlog::{Departure, settle};
 use super::{backlog, quiesce};
-use crate::connection::Handle;
+use crate::connection::{Connection, Handle};
+use crate::readiness::watch;
+use crate::stream::Wait;
 use crate::sys::clock::Instant;
 use crate::sys::{lock, thread};
 use crate::{connection, setup, transport};
@@ -29,7 +31,12 @@ pub fn close_at_exit() {
 fn close_all() {
     EXITING.store(thread::id(), Relaxed);
     let handles = connection::all();
-    for locked in handles.iter().copied().filter_map(Handle::lock).filter_map(backlog::finish_writes) {
+    let each = || handles.iter().copied().filter_map(Handle::lock);
+    // All start together, so that the waits overlap.
+    for locked in each().filter_map(backlog::finish_writes).filter(|locked| locked.is_managed() && locked.is_ours()) {
+        locked.update(Connection::await_reader);
+    }
+    for locked in each().filter_map(backlog::await_reader) {
         locked.update(|connection| {
             if connection.is_managed() {
                 connection.close();
@@ -39,9 +46,15 @@ fn close_all() {
         });
     }
     // Bytes that only this process has are worth any wait. Those in the kernel outlive it, if the peer is just slow.
-    let deadline = Instant::now() + EXIT_PATIENCE;
-    for handle in handles {
-        settle(handle, Some(deadline));
+    let (deadline, departure) = (Instant::now() + EXIT_PATIENCE, Departure::begin());
+    for &handle in &handles {
+        match handle.lock().filter(|locked| locked.is_unsettled() && locked.is_shared()) {
+            Some(locked) => watch(locked, |connection| {
+                let wait = departure.wait(connection).filter(|_| Instant::now() < deadline)?;
+                Some(Wait::Change(wait.deadline().or(Some(deadline))))
+            }),
+            None => settle(handle, Some(deadline)),
+        }
         if handle.lock().is_some_and(|locked| locked.stream().unsent().in_library != 0) {
             settle(handle, None);
         }

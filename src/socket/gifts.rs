@@ -1,10 +1,13 @@
 //! Sockets that go to another program: over an exec, or by SCM_RIGHTS.
 
+use super::backlog::{Departure, finish_writes};
 use super::escape;
 use crate::connection::epoll::Set;
-use crate::connection::moved::Way;
+use crate::connection::ownership::{Note, Way};
 use crate::connection::{self, Connection, Handle, table};
+use crate::readiness::watch;
 use crate::setup;
+use crate::stream::{Successor, Wait};
 use crate::sys::fd::Fd;
 use crate::wire::Reason;
 
@@ -30,12 +33,26 @@ impl Gifts {
         self.with_ticket.contains(&handle)
     }
 
+    /// Takes the socket off any lane. That is no use of it, and takes nothing from a holder that has bytes to read.
     pub fn add(&mut self, handle: Handle) {
-        escape::release(handle, self.way.reason(), |connection, handover, _| {
-            if connection.give(handover, self.way) {
-                self.with_ticket.push(handle);
-            }
-        });
+        // After an exec, nothing is left to keep the bytes of a peer that dies before it has resent them.
+        let (departure, stays) = (Departure::begin(), self.way != Way::Exec);
+        let mut is_done = false;
+        while !is_done && let Some(locked) = handle.lock().and_then(finish_writes).and_then(|it| it.wake(Note::Lane)) {
+            watch(locked, |connection| {
+                if !(connection.check_socket() && connection.is_managed()) {
+                    connection.veto(self.way.reason());
+                } else if !connection.try_release(Successor::Other, self.way.reason())
+                    && let Some(wait) = if stays { departure.wait(connection) } else { Some(Wait::Change(None)) }
+                {
+                    return Some(wait);
+                } else if connection.give(self.way) {
+                    self.with_ticket.push(handle);
+                }
+                is_done = true;
+                None
+            });
+        }
     }
 
     pub(super) fn add_descriptor(&mut self, fd: Fd) {
@@ -52,7 +69,7 @@ impl Gifts {
 
 /// Lets those connections escape that a child with this process's memory is about to inherit.
 pub fn escape_inherited() {
-    each_inherited(|handle| escape::release(handle, Reason::Exec, Connection::escape));
+    each_inherited(|handle| escape::release(handle, Successor::Other, Reason::Exec, Connection::escape));
 }
 
 fn each_inherited(mut release: impl FnMut(Handle)) {

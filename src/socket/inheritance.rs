@@ -4,7 +4,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET};
 
 use super::descriptors::evict;
 use super::opening::{may_follow, track};
-use crate::connection::moved::{Giver, INHERITED_NUMBERS, has_known_holders};
+use crate::connection::ownership::{Giver, INHERITED_NUMBERS, has_known_holders};
 use crate::connection::{self, Options, census_of, table};
 use crate::rules::Role;
 use crate::setup;

@@ -8,7 +8,7 @@ use super::blocking::keep_error;
 use super::descriptors::make_room;
 use super::gifts::Gifts;
 use super::{Real, escape, inheritance, receive_from, send};
-use crate::connection::moved::Way;
+use crate::connection::ownership::Way;
 use crate::connection::{Connection, table};
 use crate::readiness::{self, Limit};
 use crate::setup;

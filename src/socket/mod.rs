@@ -38,7 +38,7 @@ pub use messages::{
     check_name, message_flags, receive_message, receive_messages, send_message, send_messages, serves_flags, vectored,
 };
 pub use opening::{accept, bind, connect, epoll_create, listen, socket};
-pub use options::{get_option, peer_name, set_option};
+pub use options::{get_option, set_option};
 pub use own_pipe::drop_spare_pipe;
 pub use receive::{receive, receive_from};
 pub use send::{send, shutdown};

@@ -91,12 +91,6 @@ fn lock_to_look(fd: Fd) -> Option<Locked> {
     table::lock(fd).filter(|locked| locked.is_ours())
 }
 
-/// getpeername, which fails once both directions have ended.
-pub fn peer_name(fd: Fd, mut real: impl Real) -> Result<usize> {
-    let state = lock_to_look(fd).and_then(|locked| locked.update(Connection::tcp_state));
-    if state == Some(net::tcp_state::CLOSE) { Err(Errno(libc::ENOTCONN)) } else { real() }
-}
-
 /// The library's own answer, if it has one.
 fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
     let integer = |value: usize| Some((value.min(i32::MAX as usize) as i32).to_ne_bytes().to_vec());

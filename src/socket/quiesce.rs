@@ -7,9 +7,10 @@ use super::own_pipe::drop_spare_pipe;
 use super::{backlog, escape};
 use crate::connection::Connection;
 use crate::connection::agenda::{self, AGENDA};
-use crate::connection::moved::Way;
+use crate::connection::ownership::Way;
 use crate::device::verbs;
-use crate::readiness::wait_until;
+use crate::readiness::watch;
+use crate::stream::{Successor, Wait};
 use crate::sys::clock::Instant;
 use crate::sys::fault;
 use crate::sys::fd::Fd;
@@ -32,8 +33,10 @@ pub fn is_at_work() -> bool {
 /// How far the connections must have come before a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Rest {
-    /// None has a lane. The background thread finishes what is left afterwards, so no peer can hold the call up.
+    /// None uses a lane. The background thread finishes what is left afterwards, so no peer can hold the call up.
     NoLane,
+    /// As `NoLane`, and none keeps a bell to hear of a stopped peer's death.
+    NoBell,
     /// The kernel has all that the library owes it.
     Settled,
     /// As `Settled`, and they stay on TCP for good.
@@ -89,16 +92,18 @@ fn stop_work(rest: Rest) {
     for handle in connection::all() {
         let Some(locked) = handle.lock().filter(|locked| locked.needs_stream()) else { continue };
         let (is_ours, is_closing) = (locked.is_ours(), locked.is_closing());
-        if rest == Rest::NoLane && is_ours && !locked.stream().lacks_required_lane() {
-            wait_until(locked, Some(deadline), |connection| connection.stream().is_settled().then_some(()));
-            handle.update(Connection::drop_lane);
+        let successor = if locked.is_shared() { Successor::Other } else { Successor::Itself };
+        if matches!(rest, Rest::NoLane | Rest::NoBell) && is_ours && !locked.stream().lacks_required_lane() {
+            let is_due = |connection: &Connection| connection.stream().is_settled() || Instant::now() >= deadline;
+            watch(locked, |connection| (!is_due(connection)).then_some(Wait::Change(Some(deadline))));
+            handle.update(|it| (rest == Rest::NoBell || it.stream().needs_markers()).then(|| it.drop_lane()));
             continue;
         }
         drop(locked);
         match rest {
             _ if is_closing => backlog::settle(handle, None),
-            Rest::Pinned(_) => escape::release(handle, reason, Connection::pin),
-            _ if is_ours => escape::release(handle, reason, |connection, handover, _| connection.resume(handover)),
+            Rest::Pinned(_) => escape::release(handle, Successor::Itself, reason, Connection::pin),
+            _ if is_ours => escape::release(handle, successor, reason, |_, _| {}),
             _ => {}
         }
     }
@@ -124,7 +129,7 @@ pub(super) fn vacate(fd: Fd, mut call: impl FnMut() -> Option<Result<usize>>) ->
         call()
     };
     // The kernel says so too, of a number that another thread's call is about to fill.
-    during(|| (0..TRIES).find_map(attempt)).unwrap_or(Err(Errno(libc::EBUSY)))
+    quiesced(Rest::NoBell, || (0..TRIES).find_map(attempt)).unwrap_or(Err(Errno(libc::EBUSY)))
 }
 
 /// The program is running out of descriptors. Gives up ours, and returns whether that has made room.
@@ -149,16 +154,8 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
     }
     let (mut gifts, _limit) = (Gifts::of_inherited(Way::Exec), LimitKept::begin());
     finally(|| {
-        let mut handles = connection::all();
-        handles.retain(|handle| {
-            handle
-                .lock()
-                .filter(|locked| locked.is_connected())
-                .map(|locked| locked.update(Connection::note_departure))
-                .is_some()
-        });
+        connection::update_all(|connection| _ = connection.is_connected().then(|| connection.note_departure()));
         let outcome = call();
-        handles.into_iter().for_each(|handle| _ = handle.update(Connection::add_holder));
         gifts.take_back();
         outcome
     })

@@ -63,7 +63,7 @@ impl Transfer for ReceiveCall<'_> {
         if self.caller.is_some()
             && self.flags & SPECIAL == 0
             && !self.receiver.has_begun()
-            && let ShortRead { count: count @ 1.., pause_until } = connection.receive_short(&mut self.into)
+            && let ShortRead { count: count @ 1.., pause_until, .. } = connection.receive_short(&mut self.into)
         {
             self.received += count;
             self.pause_until = pause_until;
@@ -100,7 +100,7 @@ impl Transfer for ReceiveCall<'_> {
 
     #[inline]
     fn finish_short(&mut self, locked: &mut Locked) -> bool {
-        ShortRead { count: self.received, pause_until: self.pause_until } = locked.receive_short(&mut self.into);
+        ShortRead { count: self.received, pause_until: self.pause_until, .. } = locked.receive_short(&mut self.into);
         self.received != 0
     }
 

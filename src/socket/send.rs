@@ -134,5 +134,10 @@ pub fn shutdown(fd: Fd, how: i32, mut real: impl Real) -> Result<usize> {
     }
     locked.log(Level::Trace, format_args!("shutdown({fd}, {how})"));
     let shut = |connection: &mut Connection| connection.is_connected().then(|| connection.shutdown(how));
-    backlog::finish_writes(locked).and_then(|locked| locked.claim(shut)?).unwrap_or(Err(Errno::BADF)).map(|()| 0)
+    let handle = locked.handle();
+    backlog::finish_writes(locked).and_then(|locked| locked.claim(shut)?).unwrap_or(Err(Errno::BADF))?;
+    if let Some(locked) = handle.lock().filter(|locked| locked.stream().owes_fin()).and_then(backlog::await_reader) {
+        locked.update(|connection| connection.is_ours().then(|| connection.advance()));
+    }
+    Ok(0)
 }

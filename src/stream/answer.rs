@@ -6,9 +6,8 @@
 
 use std::time::Duration;
 
-use super::close::Ending;
 use super::stall::TICK;
-use super::{Fin, Kernel, Sending, Stream};
+use super::{Kernel, Sending, Stream};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::wire::Record;
@@ -34,8 +33,8 @@ impl Stream {
 
     /// Only an answer that has nothing behind it is held back.
     pub(super) fn withheld_answer(&self) -> Option<Withheld> {
-        let is_alone = self.spool.bytes.len() == Record::LEN && self.spool.owes_room && self.fin == Fin::Open;
-        self.spool.withheld.filter(|_| is_alone && self.sending == Sending::Tcp && matches!(self.ending, Ending::None))
+        let is_alone = self.spool.bytes.len() == Record::LEN && self.sending == Sending::Tcp;
+        self.spool.withheld.filter(|_| is_alone && self.is_at_leisure())
     }
 
     pub(super) fn answer_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {

@@ -1,107 +1,52 @@
-//! The end of this process's use of a stream: by the last close, or by giving the socket to someone else.
+//! The end of this process's use of a stream: by the last close, or by leaving the socket to someone else.
+//!
+//! A stream never ends on its lane. It waits a moment for its reader, and then hands back. So the kernel has what is
+//! unread, whoever reads it, and the FINs go in TCP's order.
+
+use std::time::Duration;
 
 use super::stall::TICK;
-use super::switch::SEAL_WAIT;
-use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets};
+use super::switch::Step;
+use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets, Wait};
 use crate::sys::Errno;
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Parting, Reason, Record};
+use crate::sys::poll::Events;
+use crate::wire::{Flags, Reason};
+
+/// How long the FIN of a peer that has died may take to follow the hang-up of its bell.
+const FIN_WAIT: Duration = Duration::from_millis(250);
+
+/// Who uses the socket after a release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Successor {
+    /// This stream, which keeps what the kernel lacks.
+    Itself,
+    /// Code that knows only what the kernel does.
+    Other,
+}
 
 pub(super) enum Ending {
     None,
-    /// Someone else is about to use the socket.
-    Releasing(Timer),
-    /// The peer is late, and the release goes on waiting for it with no timer.
-    ReleaseOverdue(Timer),
-    /// The socket is about to be closed for good.
-    Closing(Timer),
+    /// Someone else is about to use the socket. A release has no time limit, only a time to look again.
+    Releasing(Successor, Option<Instant>),
+    /// The socket is about to be closed for good. A peer that does not answer is waited for until then.
+    Closing(Instant),
     /// The close waits no longer, whatever is left to do.
     Abandoned,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Timer {
-    /// When the ending began, or last left a lane.
-    since: Instant,
-    /// When to stop waiting for a peer that does not answer.
-    until: Instant,
-    has_enlarged_buffer: bool,
-}
-
 impl Ending {
     pub fn deadline(&self) -> Option<Instant> {
-        match self {
-            Self::Releasing(timer) | Self::Closing(timer) => Some(timer.until),
-            Self::None | Self::ReleaseOverdue(_) | Self::Abandoned => None,
-        }
-    }
-
-    pub fn is_release(&self) -> bool {
-        matches!(self, Self::Releasing(_) | Self::ReleaseOverdue(_))
-    }
-
-    fn timer(&mut self) -> Option<&mut Timer> {
-        match self {
-            Self::Releasing(timer) | Self::ReleaseOverdue(timer) | Self::Closing(timer) => Some(timer),
+        match *self {
+            Self::Releasing(_, until) => until,
+            Self::Closing(until) => Some(until),
             Self::None | Self::Abandoned => None,
         }
     }
 
-    /// Whether the send buffer may now be raised, to be rid of the spool. It returns true only once in each ending.
-    pub fn may_enlarge_buffer(&mut self) -> bool {
-        self.timer().is_some_and(|timer| !std::mem::replace(&mut timer.has_enlarged_buffer, true))
-    }
-
-    fn stop_waiting(&mut self) {
-        match *self {
-            Self::Releasing(timer) => *self = Self::ReleaseOverdue(timer),
-            Self::Closing(_) => *self = Self::Abandoned,
-            _ => {}
-        }
-    }
-}
-
-/// What the next user of a socket must know, besides what the kernel does.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Handover {
-    pub tcp: TcpOffsets,
-    /// Set if the connection must stay on TCP.
-    pub pinned: Option<Reason>,
-    /// Whether the stream ends after the leftover, whatever the kernel socket holds.
-    pub ended: bool,
-    pub leftover: Vec<u8>,
-    pub error: Option<Errno>,
-    /// What all holders together have read, as [`super::Edges::arrivals`] counts it.
-    pub consumed: u64,
-    pub debts: Debts,
-}
-
-bitflags::bitflags! {
-    /// Where the kernel socket would answer a call otherwise than TCP alone would have.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Debts: u32 {
-        /// The next send must not be refused.
-        const ROOM = 1;
-        /// The peer has closed, and a reset from it may be the library's own doing.
-        const HIDDEN_RESET = 1 << 1;
-        /// The program has shut its sending down, which such a reset hides too.
-        const SHUTDOWN = 1 << 2;
-        /// poll has said readable for bytes that are still on their way.
-        const BYTES = 1 << 3;
-    }
-}
-
-impl Handover {
-    /// Bytes have been lost on the way, so the next user must get an error.
-    pub fn note_loss(&mut self) {
-        self.ended = true;
-        self.error = Some(Errno::CONNRESET);
-    }
-
-    /// Whether the kernel socket alone gives the next user the right bytes, and the right end.
-    pub fn is_only_counts(&self) -> bool {
-        !self.ended && self.error.is_none() && self.leftover.is_empty()
+    pub fn is_release(&self) -> bool {
+        matches!(self, Self::Releasing(..))
     }
 }
 
@@ -110,13 +55,34 @@ impl Stream {
         matches!(self.ending, Ending::Closing(_) | Ending::Abandoned)
     }
 
-    fn begin_ending(&mut self, kernel: &mut dyn Kernel, ending: fn(Timer) -> Ending) {
-        let since = kernel.now();
-        self.ending = ending(Timer { since, until: since + self.policy.handshake_timeout, has_enlarged_buffer: false });
+    fn set_ending(&mut self, ending: Ending) {
+        self.ending = ending;
         self.revise();
     }
 
-    /// The last descriptor of the last holder is being closed. Keep the socket open until [`Stream::is_settled`].
+    /// The program has sent its last byte. Gives what to wait for, so that its bytes need not go by TCP.
+    pub fn await_reader(&mut self, kernel: &mut dyn Kernel) -> Option<Wait> {
+        if self.is_holding() && self.policy.start.holds_first_bytes() && !self.has_had_lane_before() {
+            let is_needed = !self.spool.is_empty() || (self.fin == Fin::Owed && !self.is_closing());
+            return is_needed.then_some(Wait::Change(None));
+        }
+        self.refresh_live_lane()?;
+        (self.lane.as_mut()?.unconsumed().1 != 0).then_some(())?;
+        if self.stall.reader.is_none() {
+            self.stall.reader = Some(kernel.now() + self.policy.patience.end_wait);
+            self.revise();
+            if self.needs_markers() {
+                self.publish(Flags::ENDING);
+            }
+        }
+        self.stall.reader.filter(|&until| kernel.now() < until).map(Wait::Reader)
+    }
+
+    fn has_had_lane_before(&self) -> bool {
+        self.totals.switches > u64::from(self.step == Step::Live)
+    }
+
+    /// The last descriptor of the only holder is being closed. Keep the socket open until [`Stream::is_settled`].
     pub fn close(&mut self, kernel: &mut dyn Kernel) {
         if self.is_off_lane() {
             if !self.leftover.is_empty() {
@@ -125,104 +91,84 @@ impl Stream {
             return self.end_search();
         }
         self.reject_stray_bytes(kernel);
-        self.advance(kernel);
-        self.begin_ending(kernel, Ending::Closing);
-        let first_bytes_wait =
-            self.policy.start.holds_first_bytes() && self.totals.best.is_none() && !self.spool.is_empty();
-        // A program that asks for a reset gets it before close returns.
-        let aborts = !self.is_live() && !self.lacks_required_lane() && kernel.program_aborts();
-        let goes_on = self.is_live() || (self.is_holding() && first_bytes_wait && !aborts);
-        if !goes_on {
-            self.stop_seeking(kernel);
+        self.set_ending(Ending::Closing(kernel.now() + self.policy.handshake_timeout));
+        // A program that asks for a reset gets it before close returns, unless its bytes are still crossing a network.
+        let is_delivering = self.is_live() && self.needs_markers();
+        let aborts = !is_delivering && !self.lacks_required_lane() && kernel.program_aborts();
+        if aborts {
+            self.stop_for_close(kernel);
         }
         self.advance(kernel);
         if aborts {
-            self.ending.stop_waiting();
+            self.abandon();
         }
     }
 
     /// Gives up for a close, which is no cause to reset a connection that has nothing left to send.
-    fn stop_seeking(&mut self, kernel: &mut dyn Kernel) {
-        let reason = self.reason;
+    fn stop_for_close(&mut self, kernel: &mut dyn Kernel) {
+        let (reason, was_live) = (self.reason, self.is_live());
         self.policy.start = Start::Lazy;
-        self.give_up(kernel, Reason::ShortLived);
+        self.give_up(kernel, if was_live { Reason::Closed } else { Reason::ShortLived });
         self.end_search();
-        self.reason = reason;
+        self.reason = reason.or(self.reason);
     }
 
-    /// Someone else is about to use the socket, or may later. They can once [`Stream::is_settled`].
-    pub fn release(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        if let Ending::None = self.ending {
-            self.begin_ending(kernel, Ending::Releasing);
-        }
-        if self.spool.is_empty() && reason == Reason::Forked {
+    /// The socket is closed now, whatever is left to do.
+    pub fn abandon(&mut self) {
+        self.set_ending(Ending::Abandoned);
+    }
+
+    /// Someone else is about to use the socket, or may later. They can once [`Stream::is_clear`], and have all that
+    /// the peer has sent once [`Stream::is_settled`].
+    pub fn release(&mut self, kernel: &mut dyn Kernel, successor: Successor, reason: Reason) {
+        if self.spool.is_empty() && matches!(reason, Reason::Forked | Reason::Closed) {
             // Whoever comes next holds their own first bytes for the lane.
             self.policy.start = Start::Lazy;
         }
+        if self.lacks_required_lane() && reason != Reason::Quiesced {
+            self.engage(kernel);
+        }
+        match &mut self.ending {
+            Ending::None => self.set_ending(Ending::Releasing(successor, None)),
+            Ending::Releasing(earlier, _) => *earlier = successor.max(*earlier),
+            Ending::Closing(_) | Ending::Abandoned => {}
+        }
         self.hand_back(kernel, reason);
+        if self.receiving == Receiving::Lane && !self.needs_markers() {
+            self.handle_hang_up(kernel);
+        }
     }
 
     /// Whether a close or a release has done all that it can.
     pub fn is_settled(&self) -> bool {
-        (self.is_off_lane() && !self.search.is_seeking()) || matches!(self.ending, Ending::Abandoned)
-    }
-
-    /// Ends a release. What only this process knows moves into the handover.
-    pub fn pack(&mut self, kernel: &mut dyn Kernel) -> Handover {
-        self.ending = Ending::None;
-        self.shut_reading(kernel);
-        let mut debts = Debts::empty();
-        debts.set(Debts::ROOM, std::mem::take(&mut self.spool.owes_room));
-        debts.set(Debts::BYTES, self.loans.promised_after.take() == Some(self.totals.received.total()));
-        debts.set(Debts::HIDDEN_RESET, self.errors.hides_reset);
-        debts.set(Debts::SHUTDOWN, self.errors.hides_reset && self.fin == Fin::Sent);
-        Handover {
-            consumed: self.totals.edges.arrivals + self.totals.received.total(),
-            debts,
-            tcp: self.tcp,
-            pinned: self.reason.filter(|_| self.search.is_over()),
-            ended: std::mem::replace(&mut self.receiving, Receiving::Tcp) == Receiving::Ended,
-            leftover: self.leftover.take(),
-            error: self.errors.pending.take(),
+        match self.ending {
+            Ending::None | Ending::Closing(_) => self.is_off_lane() && !self.search.is_seeking(),
+            Ending::Releasing(..) => false,
+            Ending::Abandoned => true,
         }
     }
 
-    /// Forgets all but the totals and the loans, since another process has used the socket meanwhile.
-    pub fn restart(&mut self, policy: Policy, now: Instant) {
+    /// Whether anyone may use the kernel socket. The peer may have yet to resend what was unread.
+    pub fn is_clear(&self) -> bool {
+        let is_sending_by_tcp = self.step == Step::Off && self.sending == Sending::Tcp && self.fin != Fin::Owed;
+        is_sending_by_tcp && self.receiving != Receiving::Expecting && !self.is_indispensable()
+    }
+
+    /// Forgets all but the totals and the loans, since another process may have used the socket meanwhile. `tcp` is
+    /// what all holders together have written and read.
+    pub fn restart(&mut self, policy: Policy, tcp: TcpOffsets, now: Instant) {
+        self.recount(tcp);
         let (loans, send_limit) = (std::mem::take(&mut self.loans), self.spool.send_limit);
-        *self = Self { totals: self.totals, revision: self.revision, loans, ..Self::new(policy, now) };
+        *self = Self { totals: self.totals, revision: self.revision, tcp, loans, ..Self::new(policy, now) };
         self.limit_sending(send_limit);
-        self.revise();
     }
 
-    /// Takes up a stream that this or another process has packed.
-    pub fn unpack(&mut self, handover: Handover) {
-        self.tcp = handover.tcp;
-        self.leftover = handover.leftover.into();
-        self.errors.pending = handover.error;
-        self.totals.edges.arrivals = handover.consumed.saturating_sub(self.totals.received.total());
-        self.spool.owes_room = handover.debts.contains(Debts::ROOM);
-        self.loans.promised_after = handover.debts.contains(Debts::BYTES).then(|| self.totals.received.total());
-        self.errors.hides_reset = handover.debts.contains(Debts::HIDDEN_RESET);
-        if handover.debts.contains(Debts::SHUTDOWN) {
-            self.fin = Fin::Sent;
-        }
-        self.revise();
-        if handover.ended {
-            self.end_search();
-            self.set_receiving(Receiving::Ended);
-        }
-        if let Some(reason) = handover.pinned.filter(|_| !self.search.is_over()) {
-            self.pin(reason);
-        }
-    }
-
-    /// Other programs hold the socket too. `way` is how this process has just given it to one, if it has.
-    pub fn note_other_holders(&mut self, way: Option<Reason>) {
-        self.policy.has_other_holders = true;
-        if way.is_some() || (self.totals.best.is_none() && matches!(self.reason, Some(Reason::Exec | Reason::Passed))) {
-            self.reason = way.or(Some(Reason::ShortLived));
-        }
+    /// The stream of a forked child, with none of this one's counts.
+    pub fn for_child(&self, policy: Policy) -> Self {
+        let mut child = Self { tcp: self.tcp, ..Self::new(policy, Instant::default()) };
+        child.totals.edges = self.totals.edges;
+        child.totals.edges.arrivals += self.totals.received.total();
+        child
     }
 
     /// Takes the kernel's word for what all holders together have written and read.
@@ -231,9 +177,36 @@ impl Stream {
         self.tcp = tcp;
     }
 
+    pub fn tcp_offsets(&self) -> TcpOffsets {
+        self.tcp
+    }
+
+    /// Other processes hold the socket too.
+    pub fn note_other_holders(&mut self) {
+        if !std::mem::replace(&mut self.policy.has_other_holders, true) && self.step != Step::Off {
+            self.publish(Flags::SHARED);
+        }
+    }
+
+    /// Another holder has died with something that the kernel lacked.
+    pub fn note_loss(&mut self, kernel: &mut dyn Kernel) {
+        self.abort(kernel, Reason::Shared);
+        self.guard(kernel);
+    }
+
+    /// Says why a stream that is on TCP has had no lane so far.
+    pub fn set_reason(&mut self, reason: Reason) {
+        self.reason = Some(reason);
+    }
+
     /// Whether it has bytes or an error that the kernel socket would not give.
     pub fn has_news_for_program(&self) -> bool {
         !self.leftover.is_empty() || self.errors.pending.is_some()
+    }
+
+    /// Whether the peer has died, and the end of its stream is only here.
+    pub fn has_rest_of_dead_peer(&self, kernel: &mut dyn Kernel) -> bool {
+        self.is_off_lane() && !self.leftover.is_empty() && kernel.has(Events::RDHUP)
     }
 
     /// Whether it will seek no lane again.
@@ -241,105 +214,91 @@ impl Stream {
         self.search.is_over()
     }
 
-    /// Keeps a stream that is still clear on TCP for good.
+    /// Keeps a stream that is on TCP there for good. An earlier cause of that stands.
     pub fn pin(&mut self, reason: Reason) {
         self.policy.start = Start::Lazy;
-        self.reason = Some(reason);
+        self.reason = self.reason().filter(|_| self.search.is_over()).or(Some(reason));
         self.end_search();
     }
 
     pub(super) fn ending_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
-        let is_closing = self.is_closing();
-        let Some(timer) = self.ending.timer().filter(|timer| now >= timer.until) else { return };
-        if is_closing && matches!(self.sending, Sending::Parting(_)) && self.spool.is_empty() {
-            return self.ending.stop_waiting();
+        let Ending::Closing(until) = self.ending else { return };
+        if now < until {
+        } else if self.is_parting() && self.spool.is_empty() {
+            self.abandon();
         } else if self.sending != Sending::Tcp {
-            timer.since = now;
-            timer.until = now + self.policy.handshake_timeout;
-            return self.give_up(kernel, Reason::Stalled);
-        }
-        // A late answer would draw a reset from the closed socket, and with it would go all that is unacknowledged.
-        if is_closing && (!self.spool.is_empty() || kernel.unacknowledged() != 0) {
-            timer.until = now + TICK;
-            return;
-        }
-        if self.receiving == Receiving::Expecting && now < timer.since + SEAL_WAIT {
-            timer.until = timer.since + SEAL_WAIT;
-            return;
-        }
-        self.ending.stop_waiting();
-        self.reset_for_stray_bytes(kernel);
-        if self.receiving == Receiving::Expecting && !self.peer_flags().contains(Flags::SEALED) {
-            self.expect_no_seal();
-        }
-    }
-
-    /// What a closed end has read as the start of a marker may have been payload, for which TCP owes a reset.
-    fn reset_for_stray_bytes(&mut self, kernel: &mut dyn Kernel) {
-        let is_partial =
-            self.exchange.as_ref().is_some_and(|exchange| (1..Record::LEN).contains(&exchange.record.len()));
-        if is_partial && self.our_flags().contains(Flags::CLOSED) {
-            kernel.set_abortive(true);
+            self.ending = Ending::Closing(now + self.policy.handshake_timeout);
+            self.give_up(kernel, Reason::Stalled);
+        } else if !self.spool.is_empty() || kernel.unacknowledged() != 0 {
+            // A late answer would draw a reset from the closed socket, and with it would go all that is unacknowledged.
+            self.ending = Ending::Closing(now + TICK);
+        } else {
+            self.abandon();
         }
     }
 
     pub(super) fn step_ending(&mut self, kernel: &mut dyn Kernel) {
-        if !self.is_closing() {
-            return;
-        }
-        if self.is_live() && self.peer_flags().contains(Flags::SHARED) && !self.our_flags().contains(Flags::CLOSED) {
-            self.give_up(kernel, Reason::Forked);
-            self.reason = None;
-        }
-        if self.is_live() || self.return_spool_to_lane() {
-            return self.close_lane(kernel);
-        }
-        if self.sending == Sending::Tcp && !self.search.is_over() {
-            self.end_search();
-        }
-        // As in the kernel, payload that nobody will read resets the connection, and what is unsent goes with it.
-        let mut peek = || kernel.receive(&mut Sink::new(&mut [0]), libc::MSG_PEEK) == Ok(1);
-        if self.has_leftover() || (self.receiving == Receiving::Tcp && !self.is_off_lane() && peek()) {
-            self.abort(kernel, self.reason.unwrap_or(Reason::HalfClosed));
+        match self.ending {
+            Ending::Releasing(successor, fin_due) => self.step_release(kernel, successor, fin_due),
+            Ending::Closing(_) => self.step_close(kernel),
+            Ending::None | Ending::Abandoned => {}
         }
     }
 
-    fn close_lane(&mut self, kernel: &mut dyn Kernel) {
-        self.end_offer();
-        // A receive that is under way gets its bytes first.
-        self.gather_targets();
-        if self.loans.open_targets != 0 {
+    fn step_close(&mut self, kernel: &mut dyn Kernel) {
+        if self.step != Step::Off || !self.search.is_over() {
+            self.end_offer();
+            if self.await_reader(kernel).is_some() {
+                return;
+            }
+            self.stop_for_close(kernel);
+            self.flush(kernel);
+        }
+        // As in the kernel, payload that nobody will read resets the connection, and what is unsent goes with it.
+        let has_unread = match self.receiving {
+            Receiving::Lane if self.lane.is_some() => self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0),
+            Receiving::Tcp if self.leftover.is_empty() && !self.is_off_lane() => {
+                kernel.receive(&mut Sink::new(&mut [0]), libc::MSG_PEEK) == Ok(1)
+            }
+            _ => self.has_leftover(),
+        };
+        // A notice that is on its way shows that this end's bytes have arrived.
+        if has_unread && self.notice_deadline().is_none() {
+            kernel.reset();
+            self.abandon();
+        }
+    }
+
+    fn step_release(&mut self, kernel: &mut dyn Kernel, successor: Successor, fin_due: Option<Instant>) {
+        if !self.is_off_lane() || self.search.is_seeking() {
             return;
         }
-        // No system call lies between the parting and its news, so a signal can hardly stop this end there.
-        let aborts = kernel.program_aborts();
-        if self.part(false) != Parting::Marked {
-            return self.follow_peer(kernel);
-        } else if !self.our_flags().contains(Flags::CLOSED) {
-            let unread = self.lane.as_mut().is_some_and(|lane| lane.unread().1 != 0);
-            self.publish(Flags::CLOSED | if unread || aborts { Flags::RESET } else { Flags::ENDED });
-            if unread {
-                kernel.set_abortive(true);
+        if successor == Successor::Other && self.has_news_for_program() {
+            let has_ended = kernel.has(Events::RDHUP);
+            match fin_due {
+                None if !has_ended => {
+                    return self.set_ending(Ending::Releasing(successor, Some(kernel.now() + FIN_WAIT)));
+                }
+                Some(due) if !has_ended && kernel.now() < due => return,
+                _ => self.refill_kernel(kernel, has_ended),
             }
         }
-        // The lane's bytes count only with the seal, which a reset could still overtake.
-        let has_seal = self.peer_flags().contains(Flags::LIVE) || kernel.unacknowledged() == 0;
-        if !has_seal {
-            self.start_link_check(kernel);
-        } else if self.lane.as_mut().is_some_and(|lane| lane.confirm()) {
-            self.settle_zcopy();
-            self.discard_spool();
-            self.lane = None;
-            self.end_search();
-            self.sending = Sending::Tcp;
-            self.receiving = Receiving::Ended;
-            self.fin = Fin::Sent;
-            self.guard(kernel);
-            self.reset_for_stray_bytes(kernel);
-            if self.exchange.take().is_some_and(|exchange| exchange.ours.flags.contains(Flags::RESET)) {
-                kernel.set_abortive(true);
-            }
-            self.revise();
+        if successor == Successor::Other {
+            self.spool.owes_room = false;
         }
+        self.set_ending(Ending::None);
+    }
+
+    /// The peer has died, and cannot resend. If another process goes on in its place, nothing can get the leftover in
+    /// front of that one's bytes, and the connection must end in a reset.
+    fn refill_kernel(&mut self, kernel: &mut dyn Kernel, has_ended: bool) {
+        let is_whole = self.errors.pending.take().is_none_or(|error| error == Errno::PIPE) && has_ended;
+        let leftover = std::mem::take(&mut self.leftover);
+        kernel.refill(&leftover, is_whole);
+        if self.fin == Fin::Sent {
+            let _ = kernel.shutdown(libc::SHUT_WR);
+        }
+        self.tcp = TcpOffsets::default();
+        self.end_search();
     }
 }

@@ -1,12 +1,12 @@
 //! Sends and receives that copy. None blocks: each gives EAGAIN instead.
 
 use super::loans::Offer;
-use super::{Fin, Kernel, Receiving, Sending, Stream, TROUBLE};
+use super::{Fin, Kernel, RECEIVE_TROUBLE, Receiving, Sending, Stream, TROUBLE};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
-use crate::wire::{Flags, Parting, Reason};
+use crate::wire::{Flags, Reason};
 
 const SMALLEST_LIMIT: usize = 64 << 10;
 
@@ -32,16 +32,16 @@ impl Stream {
     #[inline]
     pub fn send_short(&mut self, message: Piece<Readable>) -> ShortWrite {
         let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane && self.fin == Fin::Open);
-        let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE | Flags::DEAF));
+        let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE));
         self.totals.sent.bcopy += if write == ShortWrite::NotTried { 0 } else { message.size() as u64 };
         write
     }
 
-    /// Receives a few bytes in the fewest steps, or none.
+    /// Receives a few bytes in the fewest steps, or none. If they were the lane's last, as for [`Stream::send_short`].
     #[inline]
     pub fn receive_short(&mut self, into: Piece<Writable>) -> ShortRead {
-        let lane = self.lane.as_mut().filter(|_| self.sending == Sending::Lane);
-        let read = lane.map(|lane| lane.read_short(into, TROUBLE)).unwrap_or_default();
+        let lane = self.lane.as_mut().filter(|_| self.receiving == Receiving::Lane);
+        let read = lane.map(|lane| lane.read_short(into, RECEIVE_TROUBLE)).unwrap_or_default();
         self.totals.received.bcopy += read.count as u64;
         read
     }
@@ -49,8 +49,8 @@ impl Stream {
     /// Whether a receive would surely have to wait for the lane.
     #[inline]
     pub fn is_silent(&mut self) -> bool {
-        let is_reading = self.sending == Sending::Lane && !self.is_read_shut();
-        self.lane.as_mut().is_some_and(|lane| is_reading && lane.is_silent(TROUBLE | Flags::ENDED))
+        let is_reading = self.receiving == Receiving::Lane && !self.is_read_shut();
+        self.lane.as_mut().is_some_and(|lane| is_reading && lane.is_silent(RECEIVE_TROUBLE))
     }
 
     /// The program has set its send buffer to `limit`, and wants to feel back-pressure that early.
@@ -66,7 +66,7 @@ impl Stream {
     /// Takes what there is room for. `flags` matter only to the kernel.
     #[inline]
     pub(super) fn send(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
-        if self.refresh_live_lane().is_some_and(|peer| !peer.contains(Flags::DEAF)) && self.fin == Fin::Open {
+        if self.refresh_live_lane().is_some() && self.fin == Fin::Open {
             self.send_on_lane(kernel, from)
         } else {
             self.send_otherwise(kernel, from, flags)
@@ -87,7 +87,7 @@ impl Stream {
             // A peer that has left may have taken its last look at the ring before these bytes were there.
             self.advance(kernel);
         }
-        if from.remaining() != 0 && !from.has_faulted() && self.is_live() {
+        if from.remaining() != 0 && !from.has_faulted() && self.sending == Sending::Lane {
             self.note_full_ring(kernel);
         }
         self.refuse(count, from)
@@ -112,11 +112,6 @@ impl Stream {
             && kernel.poll(Events::empty()).is_empty()
         {
             self.abort(kernel, Reason::HalfClosed);
-        }
-        let draws_reset =
-            self.fin == Fin::Open && self.is_live() && self.peer_flags().contains(Flags::DEAF) && from.can_begin();
-        if draws_reset && self.part(false) != Parting::Marked {
-            self.follow_peer(kernel);
             self.advance(kernel);
         }
         if let Some(error) = self.take_error() {
@@ -125,23 +120,32 @@ impl Stream {
         let count = match self.sending {
             _ if self.fin != Fin::Open => return Err(Errno::PIPE),
             _ if self.is_too_early() => 0,
-            Sending::Lane if draws_reset => self.send_to_deaf(kernel, from),
             Sending::Lane => return self.send_on_lane(kernel, from),
-            Sending::Tcp if self.errors.hides_reset => self.send_to_closed(kernel, from)?,
+            Sending::Paused => 0,
             Sending::Tcp if self.spool.is_empty() => match self.send_by_tcp(kernel, from, flags) {
-                Err(Errno::AGAIN) if self.spool.owes_room => self.send_to_spool(from),
-                sent => return sent,
+                Err(Errno::AGAIN) if self.spool.owes_room => {
+                    if self.step.is_switching() {
+                        self.give_up(kernel, Reason::NotDrained);
+                    }
+                    self.send_to_spool(from)
+                }
+                sent => {
+                    self.note_send_in_switch(from.remaining() != 0 && !from.has_faulted());
+                    return sent;
+                }
             },
-            Sending::Tcp | Sending::Holding | Sending::Sealed | Sending::Parting(_) => self.send_to_spool(from),
+            Sending::Tcp | Sending::Holding | Sending::Parting(_) => self.send_to_spool(from),
         };
         self.totals.sent.tcp += count as u64;
-        self.guard(kernel);
+        if count != 0 {
+            self.advance(kernel);
+        }
         self.refuse(count, from)
     }
 
     fn send_by_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize> {
         let sent = kernel.send(from, flags);
-        if sent == Err(Errno::CONNRESET) && self.receiving == Receiving::Lane {
+        if sent == Err(Errno::CONNRESET) && self.receiving == Receiving::Lane && self.needs_markers() {
             // Our own marker may have drawn it just now. That is settled where records are read.
             self.latch(Errno::CONNRESET);
             return self.send_otherwise(kernel, from, flags);
@@ -149,7 +153,7 @@ impl Stream {
         if from.remaining() != 0 {
             self.note_refusal();
         }
-        let count = sent.map_err(|error| self.show_from_kernel(error))?;
+        let count = sent.map_err(|error| self.show(error))?;
         self.tcp.written += count as u64;
         self.totals.sent.tcp += count as u64;
         if count != 0 {
@@ -175,33 +179,30 @@ impl Stream {
         }
     }
 
-    /// As on plain TCP, the first send to a closed socket succeeds, and draws the reset.
-    fn send_to_closed(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> Result<usize> {
-        let count = from.remaining();
-        if count != 0 {
-            from.can_begin().then_some(()).ok_or(Errno::FAULT)?;
-            from.advance(count);
-            kernel.reset();
-            self.errors.hides_reset = false;
-            self.revise();
-        }
-        Ok(count)
-    }
-
     /// Gives what has arrived, or 0 at the end of the stream. Of `flags`, only MSG_PEEK counts.
     #[inline]
     pub(super) fn receive(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, flags: i32) -> Result<usize> {
         let peek = flags & libc::MSG_PEEK != 0;
-        let Some(peer) = self.refresh_live_lane() else { return self.receive_otherwise(kernel, into, peek) };
-        let received = self.receive_from_lane(into, peek, peer);
-        if self.is_over_budget() {
+        if !self.is_reading_lane() {
+            return self.receive_otherwise(kernel, into, peek);
+        }
+        let received = self.receive_from_lane(into, peek);
+        if self.is_over_budget() || (received.is_ok() && !self.needs_markers() && !self.is_reading_lane()) {
+            // A peer that has left meanwhile may send these bytes again.
             self.advance(kernel);
         }
         received
     }
 
+    /// Takes in the peer's news. Returns whether its bytes come by the lane, and all is well with that.
     #[inline]
-    fn receive_from_lane(&mut self, into: &mut Sink, peek: bool, peer: Flags) -> Result<usize> {
+    pub(super) fn is_reading_lane(&mut self) -> bool {
+        let is_on = self.receiving == Receiving::Lane && self.is_live();
+        self.lane.as_mut().is_some_and(|lane| is_on && !lane.refresh().intersects(RECEIVE_TROUBLE))
+    }
+
+    #[inline]
+    fn receive_from_lane(&mut self, into: &mut Sink, peek: bool) -> Result<usize> {
         if let Some(lane) = &mut self.lane {
             if into.remaining() == 0 {
                 if lane.unread().1 != 0 {
@@ -216,13 +217,13 @@ impl Stream {
                 return Err(Errno::AGAIN);
             }
         }
-        if peer.contains(Flags::ENDED) || self.is_read_shut() { Ok(0) } else { Err(Errno::AGAIN) }
+        if self.is_read_shut() { Ok(0) } else { Err(Errno::AGAIN) }
     }
 
     fn receive_otherwise(&mut self, kernel: &mut dyn Kernel, into: &mut Sink, peek: bool) -> Result<usize> {
         self.catch_up(kernel);
         if self.has_leftover() {
-            let count = into.fill(self.leftover.as_slice());
+            let count = self.leftover.peek(into);
             if into.has_faulted() {
                 return Err(Errno::FAULT);
             } else if !peek {
@@ -231,12 +232,16 @@ impl Stream {
             return Ok(count);
         }
         match self.receiving {
-            Receiving::Lane => self.receive_from_lane(into, peek, self.peer_flags()),
-            Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() || self.awaits_only_repeats() => Ok(0),
+            Receiving::Lane => {
+                let received = self.receive_from_lane(into, peek);
+                if received.is_ok() {
+                    self.advance(kernel);
+                }
+                received
+            }
+            Receiving::Expecting | Receiving::Skipping(_) if self.is_read_shut() => Ok(0),
             Receiving::Expecting | Receiving::Skipping(_) => Err(Errno::AGAIN),
-            Receiving::Ended if self.errors.pending == Some(Errno::PIPE) => Ok(0),
-            Receiving::Ended => self.take_error().map_or(Ok(0), Err),
-            Receiving::Tcp => match kernel.receive(into, if peek { libc::MSG_PEEK } else { 0 }) {
+            Receiving::Tcp => match self.receive_by_tcp(kernel, into, if peek { libc::MSG_PEEK } else { 0 }) {
                 Ok(count @ 1..) if !peek => {
                     self.tcp.read += count as u64;
                     self.totals.received.tcp += count as u64;
@@ -260,15 +265,10 @@ impl Stream {
             *repeated += count as u64;
             // The sender counts them so.
             self.totals.received.tcp += count as u64;
-            self.advance(kernel);
         } else {
             self.totals.received.bcopy += count as u64;
         }
-    }
-
-    /// Whether the stream ended on the lane, so that a hand-back brings nothing new.
-    pub(super) fn awaits_only_repeats(&self) -> bool {
-        matches!(self.receiving, Receiving::Skipping(_)) && self.peer_flags().contains(Flags::ENDED)
+        self.advance(kernel);
     }
 
     /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them.

@@ -1,5 +1,6 @@
 //! What a stream asks of its TCP socket and its host.
 
+use crate::lane::Leftover;
 use crate::sys::Result;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
@@ -42,13 +43,21 @@ pub trait Kernel {
     fn unacknowledged(&mut self) -> usize;
     /// Sends what Nagle's algorithm or a cork holds back.
     fn push(&mut self);
-    /// Raises the send buffer as far as allowed.
-    fn enlarge(&mut self);
+    /// Sends past the limit of the send buffer, as far as the kernel allows. `keeps_size` puts that limit back afterwards.
+    fn overfill(&mut self, from: &mut Source, keeps_size: bool) -> Result<usize>;
+    /// Ends the connection, and makes the socket give `leftover` and what it holds already, to anyone who reads it.
+    /// Then comes a clean end if that `is_whole`, and otherwise a reset. The kernel's counts start again.
+    fn refill(&mut self, leftover: &Leftover, is_whole: bool);
 
     /// While set, closing the socket resets the connection. Clearing it restores the program's own SO_LINGER.
     fn set_abortive(&mut self, abortive: bool);
+    /// While set, another holder of the socket must not go on if this process dies.
+    fn set_indispensable(&mut self, is_so: bool);
+    /// As [`Kernel::set_indispensable`], for as long as fewer than `written` bytes have ever been written.
+    fn set_owed(&mut self, written: Option<u64>);
     /// Whether the program's own SO_LINGER asks for a reset on close.
     fn program_aborts(&mut self) -> bool;
+    fn clear_error(&mut self);
     /// Resets the connection now, and leaves no error pending.
     fn reset(&mut self);
 }

@@ -3,9 +3,8 @@
 //! The two directions move on their own:
 //!
 //! ```text
-//! sending    Tcp -> Holding -> Sealed -> Lane -> (hand-back, by way of Parting if with notice) Tcp
-//! receiving  Tcp -> Expecting -> Lane -> (hand-back) Skipping -> Tcp
-//!                                     -> (peer gone) Ended
+//! sending    Tcp -> (Paused or Holding) -> Lane -> (Parting, across a network) -> Tcp
+//! receiving  Tcp <-> Expecting -> Lane -> (Skipping, unless the peer has died) -> Tcp
 //! ```
 //!
 //! Whoever owns a stream calls it for the program, and between calls watches what [`Stream::needs`] names.
@@ -14,6 +13,7 @@ mod answer;
 mod close;
 mod copy;
 mod errors;
+mod flush;
 mod handback;
 mod kernel;
 mod loans;
@@ -35,7 +35,7 @@ mod wait;
 use std::time::Duration;
 
 use close::Ending;
-pub use close::{Debts, Handover};
+pub use close::Successor;
 use errors::Errors;
 pub use kernel::{Kernel, TcpState};
 use loans::Loans;
@@ -44,12 +44,12 @@ pub use readiness::{Backlog, Edges};
 pub use receive::Receiver;
 use search::Search;
 pub use send::{LARGE, SendTerms, Sender, Writes};
-pub use shutdown::Ends;
-use spool::{Queue, Spool};
+use spool::Spool;
 use stall::StallCheck;
+use switch::Step;
 pub use wait::{Progress, Wait};
 
-use crate::lane::{Kind, Lane, Traits, WakeFor};
+use crate::lane::{Kind, Lane, Leftover, Traits, WakeFor};
 use crate::observe::Counts;
 use crate::observe::totals::Tally;
 use crate::sys::clock::Instant;
@@ -71,16 +71,18 @@ pub struct Policy {
     pub switch_bytes: u64,
     pub switch_calls: u32,
     pub switch_age: Duration,
-    /// Whether other programs hold the socket too.
+    /// Whether other processes hold the socket too.
     pub has_other_holders: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
-    /// How long sends wait for both programs to read what went by TCP.
+    /// How long a switch waits for both programs to read what went by TCP.
     pub drain_wait: Duration,
     /// How long the peer may take to drain a full ring.
     pub stall_time: Duration,
+    /// How long a close or a shutdown waits for the reader, before the kernel gets what is unread.
+    pub end_wait: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,10 +107,10 @@ impl Start {
 enum Sending {
     /// To the kernel, after whatever the spool holds.
     Tcp,
+    /// Nowhere, until the peer has read what went by TCP or `hold_until`. The socket looks full.
+    Paused,
     /// Into the spool, until the lane is up or `hold_until`.
     Holding,
-    /// As `Holding`, but the seal is written, so only a marker can reopen TCP.
-    Sealed,
     Lane,
     /// Into the spool, until it is known whether a marker must go before it.
     Parting(Notice),
@@ -116,23 +118,22 @@ enum Sending {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Receiving {
+    /// From the kernel, after any leftover of a peer that has died.
     Tcp,
-    /// The next bytes on TCP are the peer's seal, or payload if it gave up.
+    /// The peer has been told that all has been read. Next comes its seal, more payload, or the lane.
     Expecting,
-    /// From the lane, or from what was left in it. TCP brings a marker or the end, unless the peer parts quietly.
+    /// From the lane, or from what was left in it. TCP brings a marker, bytes that are sent again, or the end.
     Lane,
     /// This many bytes on TCP repeat what the program has had. Those after them repeat the leftover, which serves the
     /// program until they have all arrived.
     Skipping(u64),
-    /// The peer closed while on the lane. Only the leftover remains.
-    Ended,
 }
 
 /// How far the shutdown of one direction has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fin {
     Open,
-    /// The program has asked for it. The kernel hears later, since no marker could pass after that.
+    /// The program has asked for it. The kernel hears later, since nothing can be resent after that.
     Owed,
     Sent,
 }
@@ -142,21 +143,26 @@ struct Exchange {
     traits: Traits,
     ours: Status,
     theirs: Status,
+    /// Whether the peer's seal has shown that the lane leads to it.
+    is_proven: bool,
+    /// The offset on TCP at which a sender pauses for the switch.
+    pause_at: u64,
     /// No seal is written after this, since the peer may have stopped expecting one.
     seal_by: Instant,
+    /// Until when a seal may come that was announced on a lane which is gone.
+    expects_until: Option<Instant>,
     /// The stream offset of the leftover's end, once the lane is gone.
     received: u64,
+    /// The lane offset from which the peer resends with no marker.
+    resends_from: Option<u64>,
     /// What the peer was not known to have read when this side left the lane.
     recalled: std::ops::Range<u64>,
     /// The part of a marker that has come so far.
     record: Vec<u8>,
-    /// Set once the ends have left the lane with no marker: the lane offset from which the peer resends.
-    quiet_from: Option<u64>,
-    /// Whether the peer has had our announcement of the seal.
-    is_announced: bool,
 }
 
 pub struct Stream {
+    step: Step,
     sending: Sending,
     receiving: Receiving,
     fin: Fin,
@@ -166,8 +172,7 @@ pub struct Stream {
     lane: Option<Box<dyn Lane>>,
     exchange: Option<Box<Exchange>>,
     spool: Spool,
-    /// Unread bytes from a lane that is gone.
-    leftover: Queue,
+    leftover: Leftover,
     loans: Loans,
     stall: StallCheck,
     errors: Errors,
@@ -177,6 +182,8 @@ pub struct Stream {
     reason: Option<Reason>,
     /// Why the peer has left the latest lane, if it was the first to.
     peers_reason: Option<Reason>,
+    /// The bytes that had gone by TCP when a direction first left the latest lane.
+    tcp_before_leaving: Option<u64>,
     revision: u32,
 }
 
@@ -208,7 +215,7 @@ struct Totals {
 pub struct Needs {
     /// Call [`Stream::advance`] on any of these poll events of the TCP socket.
     pub tcp: Events,
-    /// Call [`Stream::handle_bell`] when the bell rings. Otherwise call [`Stream::advance`] when it hangs up.
+    /// Call [`Stream::handle_bell`] when the bell rings. Otherwise call [`Stream::handle_hang_up`] when it hangs up.
     pub bell: bool,
     /// Look for a lane, for [`Stream::handle_lane`] or [`Stream::handle_no_lane`].
     pub seeking: bool,
@@ -228,11 +235,14 @@ impl Needs {
 }
 
 /// Any of these takes a call off the fast path.
-const TROUBLE: Flags = Flags::CLOSED.union(Flags::LEFT).union(Flags::PARTING).union(Flags::DOWN).union(Flags::BROKEN);
+const TROUBLE: Flags = Flags::LEFT.union(Flags::PARTING).union(Flags::DOWN).union(Flags::BROKEN);
+/// And any of these a receive.
+const RECEIVE_TROUBLE: Flags = TROUBLE.union(Flags::HALF_CLOSED);
 
 impl Stream {
     pub fn new(policy: Policy, now: Instant) -> Self {
         Self {
+            step: Step::Off,
             sending: Sending::Tcp,
             receiving: Receiving::Tcp,
             fin: Fin::Open,
@@ -242,7 +252,7 @@ impl Stream {
             lane: None,
             exchange: None,
             spool: Spool::new(policy.ring_size),
-            leftover: Queue::default(),
+            leftover: Leftover::default(),
             loans: Loans::default(),
             stall: StallCheck::default(),
             errors: Errors::default(),
@@ -251,6 +261,7 @@ impl Stream {
             policy,
             reason: Some(Reason::ShortLived),
             peers_reason: None,
+            tcp_before_leaving: None,
             revision: 1,
         }
     }
@@ -260,13 +271,15 @@ impl Stream {
         loop {
             let (revision, armed) = (self.revision, self.wants_bell());
             if let (true, Some(lane)) = (armed, &mut self.lane) {
-                lane.arm(WakeFor::default());
+                lane.arm(WakeFor { data: false, room: self.stall.reader.is_some() && self.sending == Sending::Lane });
             }
+            self.follow_unread_seal(kernel);
             self.read_records(kernel);
             self.heed_peer(kernel);
             self.step_switch(kernel);
-            self.call_seal_off();
+            self.stop_expecting(kernel);
             self.heed_budget(kernel);
+            self.step_shutdown(kernel);
             self.step_parting(kernel);
             self.flush(kernel);
             self.retire_lane();
@@ -279,6 +292,7 @@ impl Stream {
         if self.lane.as_ref().is_some_and(|lane| lane.awaits_answer()) {
             self.start_link_check(kernel);
         }
+        self.guard(kernel);
     }
 
     /// Call this when the bell's descriptor is readable, and then wake all others who wait for it.
@@ -293,8 +307,11 @@ impl Stream {
     pub fn handle_timeout(&mut self, kernel: &mut dyn Kernel) {
         self.advance(kernel);
         let now = kernel.now();
-        if self.is_holding() && now >= self.spool.hold_until {
+        if self.hold_deadline().is_some_and(|until| now >= until) {
             self.end_hold(kernel);
+        }
+        if self.seal_deadline().is_some_and(|until| now >= until) {
+            self.expect_payload();
         }
         self.search_timeout(kernel, now);
         self.stall_timeout(kernel, now);
@@ -309,17 +326,23 @@ impl Stream {
         let awaits_room =
             self.sending == Sending::Tcp && (!self.spool.is_empty() || self.spool.owes_room) && answer_check.is_none();
         let deadlines = [
-            self.is_holding().then_some(self.spool.hold_until),
+            self.hold_deadline(),
+            self.seal_deadline(),
             self.search.deadline(),
             self.stall.deadline(),
+            self.stall.reader.filter(|_| self.sending == Sending::Lane && (self.fin != Fin::Open || self.is_closing())),
             self.ending.deadline(),
             self.notice_deadline(),
             answer_check,
         ];
         Needs {
             tcp: Events::IN.when(self.reads_records() || self.is_closing())
-                | Events::RDHUP.when(self.sending == Sending::Holding)
-                | Events::OUT.when(awaits_room || self.is_seal_due()),
+                | Events::RDHUP.when(
+                    self.hold_deadline().is_some()
+                        || self.ending.deadline().is_some()
+                        || self.errors.unread_seal.is_some(),
+                )
+                | Events::OUT.when(awaits_room || self.step == Step::Due),
             bell: self.wants_bell(),
             seeking: self.search.is_seeking(),
             deadline: Instant::earliest(deadlines),
@@ -332,10 +355,10 @@ impl Stream {
         self.revision
     }
 
-    /// Whether payload goes by the lane in both directions.
+    /// Whether it is on the lane, in each direction that has not ended.
     #[inline]
     pub fn is_live(&self) -> bool {
-        self.sending == Sending::Lane
+        matches!(self.step, Step::Live | Step::HalfClosed)
     }
 
     /// As [`Lane::expected_wait`]. `None` too while there is no live lane.
@@ -351,6 +374,7 @@ impl Stream {
             && self.lane.is_none()
             && self.spool.is_empty()
             && self.fin != Fin::Owed
+            && self.errors.unread_seal.is_none()
     }
 
     /// Whether the kernel socket alone gives the program the right answers.
@@ -420,9 +444,23 @@ impl Stream {
         self.totals.latest
     }
 
-    /// Why it is on TCP, if it is.
+    /// Why it is on TCP, if it is. The end of a stream is no reason unless it has put bytes there.
     pub fn reason(&self) -> Option<Reason> {
-        self.reason
+        let is_whole = self.tcp_before_leaving.is_some_and(|before| self.payload_on_tcp() <= before);
+        self.reason.filter(|reason| !(is_whole && matches!(reason, Reason::Closed | Reason::HalfClosed)))
+    }
+
+    fn payload_on_tcp(&self) -> u64 {
+        self.totals.sent.tcp + self.totals.received.tcp
+    }
+
+    fn note_last_of_lane(&mut self) {
+        self.tcp_before_leaving = self.tcp_before_leaving.or(Some(self.payload_on_tcp()));
+    }
+
+    /// Whether the latest lane crosses a network, so that only a marker on TCP can say where a stream goes on.
+    pub fn needs_markers(&self) -> bool {
+        self.totals.latest.is_some_and(|kind| !kind.is_immediate)
     }
 
     pub fn stall_time(&self) -> Duration {
@@ -440,19 +478,30 @@ impl Stream {
     }
 
     fn reads_records(&self) -> bool {
-        !matches!(self.receiving, Receiving::Tcp | Receiving::Ended)
+        self.receiving != Receiving::Tcp
     }
 
     fn is_holding(&self) -> bool {
-        matches!(self.sending, Sending::Holding | Sending::Sealed)
+        self.sending == Sending::Holding
+    }
+
+    fn hold_deadline(&self) -> Option<Instant> {
+        (self.is_holding() || self.step.is_switching()).then_some(self.spool.hold_until)
     }
 
     fn wants_bell(&self) -> bool {
-        self.lane.is_some() && (!self.is_live() || self.stall.backed_up || self.is_closing())
+        let is_steady = self.sending == Sending::Lane && self.receiving == Receiving::Lane;
+        self.lane.is_some() && (!is_steady || self.stall.backed_up || self.fin != Fin::Open || self.is_closing())
     }
 
-    fn revise(&mut self) {
+    /// Makes all who wait look again.
+    pub fn revise(&mut self) {
         self.revision = self.revision.wrapping_add(1);
+    }
+
+    fn set_step(&mut self, step: Step) {
+        self.step = step;
+        self.revise();
     }
 
     fn set_sending(&mut self, sending: Sending) {

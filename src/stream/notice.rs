@@ -7,11 +7,11 @@
 //! So an end whose notice is acknowledged knows that the peer will see it in time. An end that sees a notice writes
 //! nothing until the peer's marker has come, unless its own notice is acknowledged too. Then both write plain markers.
 
+use super::close::Ending;
 use super::switch::{SEAL_WAIT, SEAL_WINDOW};
-use super::{Kernel, Sending, Stream};
-use crate::sys::buffers::Source;
+use super::{Fin, Kernel, Sending, Stream, TROUBLE};
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Reason};
+use crate::wire::{Flags, Reason, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Notice {
@@ -21,13 +21,12 @@ pub(super) enum Notice {
     Withheld,
     /// Both have given one, and ours got no acknowledgement. If no marker comes by then, nor did the peer's.
     Crossed(Instant),
+    /// The lane has failed with nothing on its way. A peer that has died would answer a marker with a reset, so its FIN
+    /// may come first until then.
+    Failed(Instant),
 }
 
 impl Stream {
-    pub(super) fn gives_notice(&self) -> bool {
-        self.is_live() && self.exchange.as_ref().is_some_and(|exchange| !exchange.traits.kind.is_immediate)
-    }
-
     pub(super) fn is_parting(&self) -> bool {
         matches!(self.sending, Sending::Parting(_))
     }
@@ -46,20 +45,26 @@ impl Stream {
 
     pub(super) fn notice_deadline(&self) -> Option<Instant> {
         match self.sending {
-            Sending::Parting(Notice::Given(until) | Notice::Crossed(until)) => Some(until),
+            Sending::Parting(Notice::Given(until) | Notice::Crossed(until) | Notice::Failed(until)) => Some(until),
             _ => None,
         }
     }
 
     /// Stops sending on the lane. What TCP brings first is settled later.
     pub(super) fn begin_parting(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        let is_sound = self.is_sound() && !self.our_flags().contains(Flags::CLOSED);
+        let flags = self.peer_flags() | self.lane.as_mut().map_or(Flags::DOWN, |lane| lane.refresh());
+        let is_sound = flags & (TROUBLE | Flags::LIVE) == Flags::LIVE;
+        let has_failed_idle = flags & TROUBLE == Flags::DOWN && !self.stall.is_link_in_doubt();
         self.recall();
         self.exchange.iter_mut().for_each(|exchange| exchange.ours.reason = Some(reason));
         if is_sound {
             self.publish(Flags::PARTING);
         }
-        let notice = if is_sound { Notice::Given(kernel.now() + SEAL_WINDOW) } else { Notice::Withheld };
+        let notice = match (is_sound, has_failed_idle) {
+            (true, _) => Notice::Given(kernel.now() + SEAL_WINDOW),
+            (false, true) => Notice::Failed(kernel.now() + self.policy.patience.stall_time / 4),
+            (false, false) => Notice::Withheld,
+        };
         self.set_sending(Sending::Parting(notice));
     }
 
@@ -73,13 +78,14 @@ impl Stream {
             // The peer's device may not have had the acknowledgement yet, so the lane stays.
             Notice::Withheld if self.peer_flags().contains(Flags::PARTING) => return,
             Notice::Crossed(until) if kernel.now() < until => return,
+            Notice::Failed(until) if kernel.now() < until && self.is_at_leisure() => return,
             _ => false,
         };
         self.drop_lane();
         let has_notice = self.peer_flags().contains(Flags::PARTING);
         match notice {
-            _ if self.peer_flags() & (Flags::CLOSED | Flags::LEFT) == Flags::CLOSED => {}
             Notice::Withheld if has_notice => {}
+            Notice::Failed(_) if has_notice => self.set_sending(Sending::Parting(Notice::Withheld)),
             Notice::Given(_) if has_notice && !is_acknowledged => {
                 self.set_sending(Sending::Parting(Notice::Crossed(kernel.now() + SEAL_WAIT)))
             }
@@ -87,23 +93,16 @@ impl Stream {
         }
     }
 
-    /// The peer has given notice, and may have stopped before its marker. Until it stops the lane, a close can still go
-    /// that way. Returns whether the lane has all that the spool holds.
-    pub(super) fn return_spool_to_lane(&mut self) -> bool {
-        let (Sending::Parting(Notice::Withheld), Some(lane), Some(exchange)) =
-            (self.sending, &mut self.lane, &mut self.exchange)
-        else {
-            return false;
-        };
-        if lane.zcopy().is_some_and(|zcopy| zcopy.is_reading_offers()) {
-            return false;
-        }
-        let (consumed, held) = lane.unconsumed();
-        let had = (consumed + held as u64 - exchange.recalled.start) as usize;
-        let rest = self.spool.bytes.as_slice().get(had..).unwrap_or_default();
-        let count = lane.write(&mut Source::new(rest));
-        exchange.recalled.end += count as u64;
-        count == rest.len()
+    /// Whether the program has asked for nothing since the lane was left.
+    pub(super) fn is_at_leisure(&self) -> bool {
+        self.spool.owes_room && self.fin == Fin::Open && matches!(self.ending, Ending::None)
+    }
+
+    /// Puts a marker in front of what has been recalled.
+    pub(super) fn add_marker(&mut self, reason: Reason, consumed: u64, is_final: bool) {
+        let Some(exchange) = &self.exchange else { return };
+        let marker = Record::Marker { offset: exchange.recalled.start, reason, consumed: consumed as u32, is_final };
+        self.errors.lacks_memory |= !self.spool.bytes.put_record_first(marker.encode(&exchange.ours.nonce));
     }
 
     /// Puts the marker in front of what was recalled.
@@ -115,7 +114,7 @@ impl Stream {
         self.add_marker(reason.unwrap_or(Reason::LinkDown), consumed, is_final);
         self.set_sending(Sending::Tcp);
         if is_final {
-            self.resume_at(kernel, consumed);
+            self.resume_after_marker(kernel, consumed);
         }
     }
 

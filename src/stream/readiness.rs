@@ -40,7 +40,7 @@ impl Stream {
     /// The events for which the kernel socket speaks for the stream.
     pub fn delegated(&self) -> Events {
         let input = self.receiving == Receiving::Tcp;
-        let output = self.sending == Sending::Tcp && self.spool.is_empty() && !self.errors.hides_reset;
+        let output = self.sending == Sending::Tcp && self.spool.is_empty();
         Events::INPUT.when(input) | Events::OUTPUT.when(output)
     }
 
@@ -48,16 +48,18 @@ impl Stream {
     #[inline]
     pub fn poll(&mut self, kernel: &mut dyn Kernel, wanted: Events) -> Events {
         let events = match self.refresh_live_lane() {
-            Some(peer) => self.poll_lane_input(wanted, peer) | self.poll_output(kernel, wanted),
-            None => self.poll_otherwise(kernel, wanted),
+            Some(peer) if self.receiving == Receiving::Lane && !peer.contains(Flags::HALF_CLOSED) => {
+                self.poll_lane_input(wanted) | self.poll_output(kernel, wanted)
+            }
+            _ => self.poll_otherwise(kernel, wanted),
         };
         let is_shut_both_ways = events.contains(Events::RDHUP) && self.fin != Fin::Open;
         (events | Events::HUP.when(is_shut_both_ways)) & (wanted | Events::UNASKED)
     }
 
     #[inline]
-    fn poll_lane_input(&mut self, wanted: Events, peer: Flags) -> Events {
-        if peer.contains(Flags::ENDED) || self.is_read_shut() {
+    fn poll_lane_input(&mut self, wanted: Events) -> Events {
+        if self.is_read_shut() {
             return AT_END;
         }
         if !wanted.intersects(Events::READABLE) {
@@ -77,9 +79,10 @@ impl Stream {
             Sending::Lane => {
                 self.loans.offer == Offer::None && self.lane.as_mut().is_some_and(|lane| lane.is_writable())
             }
-            Sending::Holding | Sending::Sealed => self.spool.owes_room || self.spool.room() >= self.promised_room(),
+            Sending::Paused => false,
+            Sending::Holding => self.spool.owes_room || self.spool.room() >= self.promised_room(),
             Sending::Parting(_) if self.room_while_parting() >= self.promised_room() => true,
-            Sending::Tcp | Sending::Parting(_) => self.spool.owes_room || self.errors.hides_reset,
+            Sending::Tcp | Sending::Parting(_) => self.spool.owes_room,
         }
     }
 
@@ -95,7 +98,7 @@ impl Stream {
         } else if self.fin != Fin::Open || self.has_own_room() {
             return Events::WRITABLE;
         }
-        if self.is_live() {
+        if self.sending == Sending::Lane {
             self.note_full_ring(kernel);
         }
         Events::empty()
@@ -108,10 +111,10 @@ impl Stream {
             if delegated.is_empty() { delegated } else { kernel.poll(delegated & (wanted | Events::RDHUP)) };
         // While a record may come, a reset says nothing until it has been read in its turn.
         let from_kernel = if self.reads_records() { from_kernel & delegated } else { from_kernel };
+        let from_kernel = from_kernel - Events::ERR.when(self.errors.unread_seal.is_some());
         let input = match self.receiving {
-            Receiving::Lane => self.poll_lane_input(wanted, self.peer_flags()),
-            Receiving::Ended => AT_END,
-            _ => AT_END.when(self.is_read_shut() || self.awaits_only_repeats()),
+            Receiving::Lane => self.poll_lane_input(wanted),
+            _ => AT_END.when(self.is_read_shut()),
         };
         let has_bytes = self.has_leftover() || self.has_promise();
         let own = Events::READABLE.when(has_bytes) | Events::ERR.when(self.errors.pending.is_some());
@@ -127,7 +130,7 @@ impl Stream {
 
     /// What has arrived and is not read yet, with the bytes that are only on offer.
     pub fn unread(&mut self, kernel: &mut dyn Kernel) -> Backlog {
-        if self.refresh_live_lane().is_none() {
+        if !self.is_reading_lane() {
             self.catch_up(kernel);
         }
         let on_lane =
@@ -140,7 +143,7 @@ impl Stream {
     pub fn unsent(&self) -> Backlog {
         Backlog {
             in_library: self.spool.bytes.len(),
-            includes_kernel: matches!(self.sending, Sending::Tcp | Sending::Holding),
+            includes_kernel: matches!(self.sending, Sending::Tcp | Sending::Paused | Sending::Holding),
         }
     }
 
@@ -169,14 +172,11 @@ impl Stream {
         let beyond = match (self.receiving, &mut self.lane) {
             // The difference holds even if reads have passed the hooks by.
             (Receiving::Tcp, _) => kernel.arrived().saturating_sub(self.tcp.read),
-            (Receiving::Expecting, _) => 0,
             (Receiving::Lane, Some(lane)) => {
-                let has_ended = lane.refresh().contains(Flags::ENDED);
                 let offers = lane.zcopy().map(|zcopy| zcopy.peer_offers()).unwrap_or_default();
-                (lane.unread().1 - offers.len) as u64 + offers.count + u64::from(has_ended)
+                (lane.unread().1 - offers.len) as u64 + offers.count
             }
-            (Receiving::Lane | Receiving::Skipping(_), _) => self.peer_flags().contains(Flags::ENDED).into(),
-            (Receiving::Ended, _) => 1,
+            _ => 0,
         };
         // Any send that has passed the hooks by may have been refused.
         let written = if self.is_kernel_only() { kernel.written() } else { None };

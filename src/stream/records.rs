@@ -1,11 +1,12 @@
 //! What TCP brings at the end of a lane, before it brings new payload: a marker, and bytes that the lane has had.
 
 use super::close::Ending;
-use super::{Kernel, Receiving, Stream};
+use super::switch::Step;
+use super::{Kernel, Receiving, Stream, TROUBLE};
 use crate::sys::Errno;
 use crate::sys::buffers::{SMALL_DISCARD, Sink};
 use crate::sys::poll::Events;
-use crate::wire::{Flags, Parting, Reason, Record};
+use crate::wire::{Flags, Reason, Record};
 
 impl Stream {
     /// Reads what TCP brings while it carries no payload for the program.
@@ -13,9 +14,18 @@ impl Stream {
         if self.receiving == Receiving::Expecting {
             self.read_seal(kernel);
         }
-        if self.receiving == Receiving::Lane {
-            self.read_marker(kernel);
+        match self.receiving {
+            Receiving::Lane if self.needs_markers() => self.read_marker(kernel),
+            Receiving::Lane => self.follow_sender(kernel),
+            _ => {}
         }
+        self.skip_repeats(kernel);
+        if self.receiving == Receiving::Skipping(0) {
+            self.leave_reading_to_kernel(kernel);
+        }
+    }
+
+    fn skip_repeats(&mut self, kernel: &mut dyn Kernel) {
         while let Receiving::Skipping(count @ 1..) = self.receiving {
             match kernel.receive(&mut Sink::discard(SMALL_DISCARD.min(count as usize)), 0) {
                 Ok(skipped @ 1..) => {
@@ -23,72 +33,87 @@ impl Stream {
                     self.set_receiving(Receiving::Skipping(count - skipped as u64));
                 }
                 Err(Errno::AGAIN) => break,
-                Ok(0) if self.has_parted_quietly() => return self.end_unrepeated(kernel),
+                // The peer has died before it could resend them all. Unless its kernel says otherwise, the leftover has the rest.
                 end => {
-                    self.latch(end.err().unwrap_or(Errno::CONNRESET));
+                    end.err().into_iter().for_each(|error| self.latch(error));
                     self.set_receiving(Receiving::Tcp);
                 }
             }
         }
-        if self.receiving == Receiving::Skipping(0) {
-            self.leave_reading_to_kernel(kernel);
-        }
     }
 
-    /// Drops the leftover once the kernel has its repeat, since an escape needs the bytes there. Dropping it sooner
+    /// Drops the leftover once the kernel has its repeat, since other holders need the bytes there. Dropping it sooner
     /// would take back what poll and FIONREAD have told the program.
     fn leave_reading_to_kernel(&mut self, kernel: &mut dyn Kernel) {
-        let is_cut_off = kernel.has(Events::RDHUP);
-        let (repeated, len) = (kernel.arrived().saturating_sub(self.tcp.read), self.leftover.len() as u64);
-        // A FIN counts as a byte, and may have come just now.
-        if (is_cut_off || repeated == 1) && self.has_parted_quietly() && len != 0 && !self.is_closing() {
-            match kernel.receive(&mut Sink::new(&mut [0]), libc::MSG_PEEK) {
-                Ok(0) => return self.end_unrepeated(kernel),
-                Ok(_) | Err(Errno::AGAIN) => {}
-                Err(error) => return self.end_with(kernel, Some(error)),
-            }
+        let len = self.leftover.len() as u64;
+        if len == 0 {
+            return self.set_receiving(Receiving::Tcp);
         }
-        let due = len + u64::from(self.awaits_only_repeats() && !is_cut_off);
+        let mut repeated = kernel.arrived().saturating_sub(self.tcp.read);
+        let is_cut_off = kernel.has(Events::RDHUP);
         let needed = match self.ending {
-            Ending::None => due,
-            Ending::Closing(_) | Ending::Abandoned => 0,
+            // A FIN counts as a byte.
+            _ if is_cut_off => len + 1,
             // The kernel may have no room for it all, and nobody reads meanwhile.
-            Ending::Releasing(_) | Ending::ReleaseOverdue(_) => due.min(1),
+            Ending::Releasing(..) => 1,
+            _ => len,
         };
+        if is_cut_off {
+            repeated = kernel.arrived().saturating_sub(self.tcp.read);
+        }
         if repeated >= needed {
-            self.leftover.clear();
-            self.set_receiving(Receiving::Tcp);
+            self.expect_payload();
         } else if is_cut_off {
             self.set_receiving(Receiving::Skipping(len));
-            self.read_records(kernel);
+            self.skip_repeats(kernel);
+            self.set_receiving(Receiving::Tcp);
         }
     }
 
-    pub(super) fn has_parted_quietly(&self) -> bool {
-        self.exchange.as_ref().is_some_and(|exchange| exchange.quiet_from.is_some())
-    }
-
-    /// The peer has died before it could resend. Each send that it had completed is in the leftover.
-    fn end_unrepeated(&mut self, kernel: &mut dyn Kernel) {
-        let error = self.errors.pending;
-        self.end_with(kernel, error);
+    /// Goes on by TCP once the peer's bytes no longer come by an immediate lane.
+    fn follow_sender(&mut self, kernel: &mut dyn Kernel) {
+        if let Some(lane) = &mut self.lane {
+            // The peer says that it leaves before it writes, so only this order tells its bytes from others'.
+            let input = kernel.poll(Events::IN | Events::RDHUP);
+            let is_cut_off = !input.is_empty() && (input != Events::IN || lane.has_failed());
+            let is_empty = lane.unread().1 == 0;
+            self.update_peer_status();
+            let Some(exchange) = &mut self.exchange else { return };
+            let flags = exchange.theirs.flags;
+            if flags.intersects(TROUBLE) {
+                return;
+            } else if flags.contains(Flags::HALF_CLOSED) {
+                self.note_last_of_lane();
+                self.reason.get_or_insert(Reason::HalfClosed);
+                self.keep_unread();
+            } else if is_cut_off {
+                exchange.theirs.flags |= Flags::DOWN;
+                return;
+            } else if input.is_empty() {
+                // A write that crosses this end's leaving is sent again before its call returns.
+                return if is_empty && self.step == Step::Off {
+                    self.set_receiving(Receiving::Tcp)
+                };
+            } else if flags.contains(Flags::SHARED) {
+                // Another holder may have noticed the peer's death before its bell has hung up.
+                return self.leave_once(kernel, Reason::UntrackedIo);
+            } else {
+                return self.abort(kernel, Reason::BadPeer);
+            }
+        }
+        match self.exchange.as_ref().and_then(|exchange| exchange.resends_from) {
+            Some(offset) => self.resume_at(kernel, offset),
+            None => self.set_receiving(Receiving::Tcp),
+        }
     }
 
     fn read_marker(&mut self, kernel: &mut dyn Kernel) {
-        if let Some(lane) = self.lane.as_mut().filter(|lane| lane.is_parting_open()) {
-            // A peer parts before it writes, so only this order tells its payload from a marker.
-            if !kernel.has(Events::IN) {
-                return;
-            } else if lane.part(false) != Parting::Marked {
-                return self.follow_peer(kernel);
-            }
-        }
         let mut bytes = [0; Record::LEN];
         while let Some(exchange) = &mut self.exchange {
             let count = match kernel.receive(&mut Sink::new(&mut bytes[exchange.record.len()..]), 0) {
                 Ok(count @ 1..) => count,
                 Err(Errno::AGAIN) => return,
-                end => return self.peer_gone(kernel, end.err()),
+                end => return self.end_without_marker(kernel, end.err()),
             };
             self.tcp.read += count as u64;
             exchange.record.extend_from_slice(&bytes[exchange.record.len()..][..count]);
@@ -99,18 +124,27 @@ impl Stream {
                     let repeated = self.repeated_up_to(consumed);
                     self.totals.sent.shift_to_lane(repeated.unwrap_or(0));
                     self.answer_marker(kernel, is_final, repeated);
-                    return self.resume_at(kernel, offset);
+                    return self.resume_after_marker(kernel, offset);
                 }
                 None if Record::may_start_with(&exchange.record, &exchange.theirs.nonce) => {}
-                // A peer that has heard of our close sends its payload without a marker. Having been read, that would
-                // draw no reset from the kernel.
-                _ if exchange.ours.flags.contains(Flags::CLOSED) => {
-                    self.peer_gone(kernel, None);
-                    return kernel.reset();
-                }
                 _ => return self.abort(kernel, Reason::BadPeer),
             }
         }
+    }
+
+    /// The peer has died, or has reset the connection. Its kernel gives a clean end only if all its bytes have arrived.
+    fn end_without_marker(&mut self, kernel: &mut dyn Kernel, error: Option<Errno>) {
+        if self.step != Step::Off {
+            self.spool.owes_room = false;
+            self.note_last_of_lane();
+        }
+        self.drop_lane();
+        if self.peer_flags().contains(Flags::LIVE) {
+            self.totals.best = self.totals.latest;
+            self.reason = self.reason.filter(|&reason| reason != Reason::LinkDown).or(Some(Reason::Closed));
+        }
+        let error = error.or(self.errors.pending.take()).filter(|&error| error != Errno::PIPE);
+        self.end_with(kernel, error);
     }
 
     /// How many of the recalled bytes the peer had read from the lane. There can be some, since credit lags.
@@ -120,12 +154,16 @@ impl Stream {
         (u64::from(repeated) <= recalled.end - recalled.start).then_some(repeated as usize)
     }
 
-    /// The peer's bytes go on by TCP from this lane offset.
-    pub(super) fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64) {
+    pub(super) fn resume_after_marker(&mut self, kernel: &mut dyn Kernel, offset: u64) {
         // Without our seal the peer has put nothing on the lane. It still needs that, to hear that no seal is coming.
         if self.our_flags() & (Flags::SEALED | Flags::LEFT) != Flags::LEFT {
             self.drop_lane();
         }
+        self.resume_at(kernel, offset);
+    }
+
+    /// The peer's bytes go on by TCP from this lane offset.
+    fn resume_at(&mut self, kernel: &mut dyn Kernel, offset: u64) {
         let Some(exchange) = self.exchange.as_ref().filter(|_| self.receiving == Receiving::Lane) else { return };
         let consumed = exchange.received - self.leftover.len() as u64;
         match consumed.checked_sub(offset) {

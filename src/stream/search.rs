@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets, TcpState};
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Reason};
+use crate::wire::Reason;
 
 /// A peer that has never answered is given up on after this many searches.
 const UNANSWERED_SEARCHES: u32 = 2;
@@ -111,7 +111,7 @@ impl Stream {
 
     /// Whether an eager stream holds its first bytes for a peer that has yet to answer.
     pub fn awaits_eager_answer(&self) -> bool {
-        self.policy.start == Start::Eager && self.sending == Sending::Holding && self.search.is_seeking()
+        self.policy.start == Start::Eager && self.is_holding() && self.search.is_seeking()
     }
 
     pub(super) fn note_traffic(&mut self, kernel: &mut dyn Kernel, bytes: usize) {
@@ -125,14 +125,10 @@ impl Stream {
         }
     }
 
-    /// Whether all business with an earlier lane is done. A seal that may never come is no reason to wait.
+    /// Whether all business with an earlier lane is done.
     pub(super) fn is_done_with_last_lane(&self) -> bool {
-        let awaits_record = match self.receiving {
-            Receiving::Tcp => false,
-            Receiving::Expecting => self.peer_flags().contains(Flags::SEALED),
-            _ => true,
-        };
-        self.lane.is_none() && !awaits_record && (self.spool.is_empty() || self.is_holding())
+        let has_all_from_tcp = self.receiving == Receiving::Tcp && self.leftover.is_empty();
+        self.lane.is_none() && has_all_from_tcp && (self.spool.is_empty() || self.is_holding())
     }
 
     fn seek(&mut self, kernel: &mut dyn Kernel) {
@@ -141,7 +137,8 @@ impl Stream {
         self.search.calls = 0;
         let state = kernel.state();
         if state == TcpState::Ending || (self.fin != Fin::Open && !self.is_holding()) {
-            return self.give_up(kernel, Reason::HalfClosed);
+            self.give_up(kernel, Reason::HalfClosed);
+            return self.advance(kernel);
         }
         let tidy = self.is_done_with_last_lane() && (!self.ending.is_release() || self.lacks_required_lane());
         if state == TcpState::Connecting || !tidy || now < self.search.not_before {
@@ -272,6 +269,7 @@ impl Stream {
         // An unanswered search, or the stream's end, says less than whatever went before it.
         let says_more = match reason {
             Reason::NoAnswer => false,
+            Reason::Closed => self.totals.best.is_none(),
             Reason::HalfClosed => self.reason == Some(Reason::ShortLived) || self.lacks_required_lane(),
             _ => true,
         };
@@ -292,7 +290,7 @@ impl Stream {
         // Where this end caused the trouble by waiting too little, the peer may be waiting with no traffic to show.
         let (pause, timed) = match reason {
             Reason::NoAnswer | Reason::Idle | Reason::Drained => (Duration::ZERO, false),
-            Reason::Forked | Reason::Quiesced | Reason::Exec | Reason::Passed => (backed_off(2), true),
+            Reason::Forked | Reason::Quiesced | Reason::Exec | Reason::Passed | Reason::Closed => (backed_off(2), true),
             Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.totals.best.is_none()),
             Reason::LinkDown => (backed_off(15), self.totals.best.is_none()),
             Reason::Stalled => (backed_off(self.policy.patience.stall_time.as_millis().min(250) as u64), false),

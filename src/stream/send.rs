@@ -9,7 +9,6 @@ use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result, fault};
-use crate::wire::Flags;
 
 /// From this size up a buffer goes by zero copy by default, and a copy is long enough to bear a system call.
 pub const LARGE: usize = 64 << 10;
@@ -136,8 +135,7 @@ impl Stream {
 
     /// Zero copy, if the lane has it and can carry payload from this end now.
     fn sending_zcopy(&mut self, offer: Offer) -> Option<&mut dyn Zcopy> {
-        let peer = self.refresh_live_lane()?;
-        (self.loans.offer == offer && self.fin == Fin::Open && !peer.contains(Flags::DEAF)).then_some(())?;
+        self.refresh_live_lane().filter(|_| self.loans.offer == offer && self.fin == Fin::Open)?;
         self.zcopy()
     }
 
@@ -175,6 +173,7 @@ impl Stream {
     fn would_copy(&mut self) -> bool {
         match self.sending {
             Sending::Lane => self.lane.as_mut().is_some_and(|lane| lane.unconsumed().1 < lane.traits().capacity),
+            Sending::Paused => false,
             _ => !self.is_plain(),
         }
     }

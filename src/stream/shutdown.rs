@@ -1,16 +1,10 @@
-//! Shutdown. On a lane the kernel hears of it late, so the stream gives the states and errors that the kernel would.
+//! Shutdown. Nothing can be written after a FIN, so the kernel hears of it once it has this end's unread bytes.
 
+use super::switch::Step;
 use super::{Fin, Kernel, Receiving, Stream};
-use crate::sys::buffers::Source;
+use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
 use crate::wire::{Flags, Reason};
-
-/// The directions that have ended on the lane, whether or not the kernel has heard.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ends {
-    pub sending: bool,
-    pub receiving: bool,
-}
 
 impl Stream {
     pub fn shutdown(&mut self, kernel: &mut dyn Kernel, how: i32) -> Result<()> {
@@ -24,72 +18,53 @@ impl Stream {
             self.reject_stray_bytes(kernel);
             self.advance(kernel);
         }
+        self.note_wake();
         if self.is_off_lane() {
-            kernel.shutdown(how).or_else(|error| if self.errors.hides_reset { Ok(()) } else { Err(error) })?;
+            kernel.shutdown(how)?;
             self.fin = if writing { Fin::Sent } else { self.fin };
             self.read_fin = if reading { Fin::Sent } else { self.read_fin };
             self.give_up(kernel, Reason::HalfClosed);
+            return Ok(());
+        }
+        let is_over = self.fin != Fin::Open && self.receiving == Receiving::Tcp && kernel.has(Events::RDHUP);
+        // The kernel must not know yet: it would report an end of stream where a record is still to come.
+        if reading && self.read_fin == Fin::Open {
+            self.read_fin = Fin::Owed;
+        }
+        if writing && self.fin == Fin::Open {
+            self.fin = Fin::Owed;
+        }
+        self.advance(kernel);
+        if is_over { Err(Errno(libc::ENOTCONN)) } else { Ok(()) }
+    }
+
+    /// Whether the program has shut its sending down, and the kernel has yet to hear.
+    pub fn owes_fin(&self) -> bool {
+        self.fin == Fin::Owed
+    }
+
+    pub(super) fn step_shutdown(&mut self, kernel: &mut dyn Kernel) {
+        let has_use_for_lane = !self.is_read_shut() && !self.peer_flags().contains(Flags::HALF_CLOSED);
+        if self.fin == Fin::Open || (self.step == Step::Off && !self.is_holding()) {
+        } else if self.step == Step::HalfClosed {
+            if !has_use_for_lane {
+                self.give_up(kernel, Reason::HalfClosed);
+            }
         } else {
-            let is_over = self.ends() == Ends { sending: true, receiving: true };
-            // The kernel must not know yet: it would report an end of stream where a record is still to come.
-            if reading && self.read_fin == Fin::Open {
-                self.read_fin = Fin::Owed;
-            }
-            if writing && self.fin == Fin::Open {
-                self.fin = Fin::Owed;
-            }
-            if self.is_live() && !self.our_flags().contains(self.shutdown_flags()) {
-                self.end_offer();
-                self.publish(self.shutdown_flags());
-                self.start_link_check(kernel);
-            }
-            self.advance(kernel);
-            if is_over {
-                self.note_wake();
-                return Err(Errno(libc::ENOTCONN));
+            self.end_offer();
+            match self.await_reader(kernel) {
+                Some(_) => {}
+                // Across a network, an end that can write no marker could never leave the lane.
+                None if self.step == Step::Live && has_use_for_lane && !self.needs_markers() => self.half_close(kernel),
+                None => self.give_up(kernel, Reason::HalfClosed),
             }
         }
-        self.note_wake();
-        Ok(())
-    }
-
-    /// What the peer must know of this end's shutdowns.
-    pub(super) fn shutdown_flags(&self) -> Flags {
-        match (self.fin, self.read_fin) {
-            (Fin::Open, _) => Flags::empty(),
-            (_, Fin::Open) => Flags::ENDED,
-            _ => Flags::ENDED | Flags::DEAF,
-        }
-    }
-
-    /// Call this on a stream that is up to date.
-    pub fn ends(&self) -> Ends {
-        let receiving = match self.receiving {
-            Receiving::Tcp | Receiving::Expecting => false,
-            Receiving::Lane | Receiving::Skipping(_) => self.peer_flags().contains(Flags::ENDED),
-            Receiving::Ended => true,
-        };
-        Ends { sending: self.fin != Fin::Open, receiving }
-    }
-
-    /// As on TCP, the first send to a peer that has shut both directions down succeeds, and resets the connection.
-    /// This end does the resetting, so that the peer need not be running.
-    pub(super) fn send_to_deaf(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> usize {
-        let count = from.remaining();
-        from.advance(count);
-        self.publish(Flags::CLOSED | Flags::RESET);
-        self.drop_lane();
-        self.end_with(kernel, Some(Errno::PIPE));
-        count
     }
 
     /// Tells the kernel of a SHUT_RD, once no record can come.
     pub(super) fn shut_reading(&mut self, kernel: &mut dyn Kernel) {
         if self.read_fin == Fin::Owed && self.is_off_lane() {
-            // A peer that has closed may still write a marker, which would reset a socket that is shut both ways.
-            if !self.has_ended() {
-                let _ = kernel.shutdown(libc::SHUT_RD);
-            }
+            let _ = kernel.shutdown(libc::SHUT_RD);
             self.read_fin = Fin::Sent;
             self.give_up(kernel, Reason::HalfClosed);
         }

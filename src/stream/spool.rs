@@ -63,12 +63,6 @@ impl Queue {
         true
     }
 
-    pub fn take(&mut self) -> Vec<u8> {
-        let Self { mut bytes, start } = std::mem::take(self);
-        bytes.drain(..start);
-        bytes
-    }
-
     pub fn pop(&mut self, count: usize) {
         self.start += count;
         if self.start == self.bytes.len() {
@@ -78,12 +72,6 @@ impl Queue {
 
     pub fn clear(&mut self) {
         *self = Self::default();
-    }
-}
-
-impl From<Vec<u8>> for Queue {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self { bytes, start: 0 }
     }
 }
 
@@ -104,6 +92,8 @@ pub(super) struct Spool {
     pub withheld: Option<Withheld>,
     /// Whether the process's death would reset the connection.
     pub is_guarded: bool,
+    /// Whether the kernel has been pressed to take these bytes.
+    pub has_overfilled: bool,
 }
 
 impl Spool {
@@ -118,6 +108,7 @@ impl Spool {
             owes_room: false,
             withheld: None,
             is_guarded: false,
+            has_overfilled: false,
         }
     }
 
@@ -130,13 +121,8 @@ impl Spool {
         self.limit.saturating_sub(self.bytes.len())
     }
 
-    /// Holds on, unless that delays bytes which TCP would have taken.
-    pub fn extend_hold(&mut self, until: Instant) -> bool {
-        let goes_on = self.extensions != 0 && if self.room() == 0 { self.is_back_pressure } else { self.is_empty() };
-        if goes_on {
-            self.extensions -= 1;
-            self.hold_until = until;
-        }
-        goes_on
+    /// Whether the program has set the size of its send buffer.
+    pub fn has_programs_limit(&self) -> bool {
+        self.send_limit != usize::MAX
     }
 }

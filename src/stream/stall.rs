@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Kernel, Stream};
+use super::{Kernel, Sending, Stream};
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
@@ -16,6 +16,8 @@ pub(super) struct StallCheck {
     link: Option<(Instant, u64)>,
     full: Option<FullRing>,
     pub backed_up: bool,
+    /// Until when the last bytes may wait for their reader.
+    pub reader: Option<Instant>,
 }
 
 /// A ring that the program has found full. TCP would have buffered more, so it must drain quickly.
@@ -34,6 +36,11 @@ impl StallCheck {
     pub fn deadline(&self) -> Option<Instant> {
         Instant::earliest([self.link.map(|link| link.0), self.full.map(|full| full.next_check)])
     }
+
+    /// Whether bytes have been sent that are not known to have arrived.
+    pub fn is_link_in_doubt(&self) -> bool {
+        self.link.is_some()
+    }
 }
 
 fn next_tick(now: Instant) -> Instant {
@@ -44,9 +51,15 @@ impl Stream {
     #[inline]
     pub(super) fn start_link_check(&mut self, kernel: &mut dyn Kernel) {
         if self.stall.link.is_none() {
-            self.stall.link = Some((next_tick(kernel.now()), self.totals.sent.on_lane()));
-            self.revise();
+            self.check_link_at(next_tick(kernel.now()), kernel);
         }
+    }
+
+    #[cold]
+    fn check_link_at(&mut self, time: Instant, kernel: &mut dyn Kernel) {
+        self.stall.link = Some((time, self.totals.sent.on_lane()));
+        self.guard(kernel);
+        self.revise();
     }
 
     /// The program has found the ring full.
@@ -86,7 +99,7 @@ impl Stream {
     /// Does all that [`Stream::needs`] and the alarm could have called for by `now`.
     pub fn handle_overdue(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         if self.lane.as_mut().is_some_and(|lane| lane.has_failed()) {
-            self.handle_lane_down(kernel);
+            if self.needs_markers() { self.handle_lane_down(kernel) } else { self.advance(kernel) }
         }
         if self.needs().deadline.is_some_and(|deadline| deadline <= now) {
             self.handle_timeout(kernel);
@@ -97,17 +110,21 @@ impl Stream {
 
     pub(super) fn stall_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
         if let Some((_, sent)) = self.stall.link.take_if(|link| now >= link.0)
-            && self.is_link_in_doubt(sent)
+            && self.look_at_link(sent)
         {
-            self.start_link_check(kernel);
+            // A sender that has fallen silent only waits for an acknowledgement.
+            let is_silent = sent == self.totals.sent.on_lane() && self.spool.is_guarded;
+            self.check_link_at(if is_silent { now + GRID } else { next_tick(now) }, kernel);
         }
-        if let Some(full) = self.stall.full.take_if(|full| now >= full.next_check).filter(|_| self.is_live()) {
+        if let Some(full) =
+            self.stall.full.take_if(|full| now >= full.next_check).filter(|_| self.sending == Sending::Lane)
+        {
             self.check_full_ring(kernel, full, now);
         }
     }
 
-    /// `sent` is what had been sent at the last look.
-    fn is_link_in_doubt(&mut self, sent: u64) -> bool {
+    /// Returns whether the link is still in doubt. `sent` is what had been sent at the last look.
+    fn look_at_link(&mut self, sent: u64) -> bool {
         let (is_live, is_busy) = (self.is_live(), self.is_live() && sent != self.totals.sent.on_lane());
         let Some(lane) = &mut self.lane else { return false };
         if lane.traits().kind.fails_silently {

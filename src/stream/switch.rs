@@ -1,8 +1,12 @@
-//! From TCP to a lane: pause, drain, seal.
+//! From TCP to a lane.
 //!
-//! Each end stops sending and says on the lane how much it has written. Once both programs have read that much, each
-//! end writes a seal on TCP. The seal starts with the nonce that the end showed on the lane, and names the end as the
-//! lane sees it. So it proves that the lane leads to the TCP peer, and to nobody in between.
+//! Each end shows a nonce on the lane, and how much it has read whenever it finds its socket empty. An end whose bytes
+//! have all been read writes a seal on TCP. The seal starts with that nonce, and names the end as the lane sees it. So
+//! it proves that the lane leads to the TCP peer, and to nobody in between. Nothing unread lies before it, so the peer
+//! can always take it out of the stream.
+//!
+//! An end sends by the lane once it has sealed, has read the peer's seal, and has had all its bytes read. Until then it
+//! goes on by TCP. Across a network it holds its bytes instead, since nothing but a marker may follow its seal there.
 //!
 //! An end announces its seal, and looks whether the peer has left once that has arrived. An end that leaves looks for the
 //! announcement once its own news has arrived. At least one sees the other's, so a stopped peer's seal is not waited for.
@@ -10,16 +14,41 @@
 use std::time::Duration;
 
 use super::{Exchange, Kernel, Receiving, Sending, Stream, TcpState};
-use crate::lane::Lane;
+use crate::lane::{Lane, WakeFor};
 use crate::sys::Errno;
 use crate::sys::buffers::{Sink, Source};
+use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::wire::{Flags, Parting, Reason, Record, Status};
+use crate::wire::{Flags, Nonce, Reason, Record, Status};
 
-/// An end seals within this time of its pause, or not at all. The peer relies on that, so no setting changes it.
+/// An end seals within this time of finding its lane, or not at all. The peer relies on that, so no setting changes it.
 pub(super) const SEAL_WINDOW: Duration = Duration::from_secs(2);
-/// How long an end expects a seal when the lane no longer says whether one is coming. The rest is for its journey.
+/// How long an end expects a seal that was announced on a lane which has failed since. The rest is for its journey.
 pub(super) const SEAL_WAIT: Duration = SEAL_WINDOW.saturating_add(Duration::from_secs(3));
+
+/// How far this end has come with the latest lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// It has left the lane, or has never had one.
+    Off,
+    /// It has shown its nonce, and waits for the peer to read what went by TCP.
+    Shown,
+    /// The announcement of its seal is on its way.
+    Announced,
+    /// The peer has the announcement, so the seal is written as soon as the kernel takes it.
+    Due,
+    /// The seal ends at this offset on TCP.
+    Sealed(u64),
+    Live,
+    /// Its own bytes have ended on TCP, and the peer's go on by the lane.
+    HalfClosed,
+}
+
+impl Step {
+    pub fn is_switching(self) -> bool {
+        matches!(self, Self::Shown | Self::Announced | Self::Due | Self::Sealed(_))
+    }
+}
 
 impl Stream {
     /// Takes a lane that claims to lead to the peer. Nothing goes on it until the peer has proved that.
@@ -27,16 +56,14 @@ impl Stream {
         if !self.search.is_seeking() {
             return;
         }
-        self.read_records(kernel);
-        match self.check_for_pause(kernel) {
-            Ok(nonce) if self.search.is_seeking() => self.pause(kernel, lane, nonce),
-            Ok(_) => {}
+        match self.check_for_switch(kernel) {
+            Ok(nonce) => self.begin_switch(kernel, lane, nonce),
             Err(reason) => self.give_up(kernel, reason),
         }
         self.advance(kernel);
     }
 
-    fn check_for_pause(&mut self, kernel: &mut dyn Kernel) -> Result<[u8; 16], Reason> {
+    fn check_for_switch(&mut self, kernel: &mut dyn Kernel) -> Result<Nonce, Reason> {
         if kernel.state() != TcpState::Open {
             Err(Reason::HalfClosed)
         } else if !self.is_done_with_last_lane() {
@@ -48,151 +75,140 @@ impl Stream {
         }
     }
 
-    fn pause(&mut self, kernel: &mut dyn Kernel, mut lane: Box<dyn Lane>, nonce: [u8; 16]) {
-        self.spool.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && kernel.has(Events::OUT));
-        let traits = lane.traits();
+    fn begin_switch(&mut self, kernel: &mut dyn Kernel, mut lane: Box<dyn Lane>, nonce: Nonce) {
+        let (traits, now) = (lane.traits(), kernel.now());
         if traits.kind.is_immediate {
             self.policy.patience = self.policy.patience_on_host;
         }
         // Another transport's trouble says nothing of this lane.
         self.reason = self.reason.map(|reason| if reason.is_lasting() { Reason::NoAnswer } else { reason });
         lane.limit(self.spool.send_limit);
-        let until = kernel.now() + self.policy.patience.drain_wait;
+        let (until, is_writable) = (now + self.policy.patience.drain_wait, kernel.has(Events::OUT));
         self.spool.extensions = (1 << self.search.failures.min(2)) - 1;
         // Across a network, a ring's worth takes about as long as the hold anyway.
-        self.spool.is_back_pressure = !traits.kind.is_immediate || !kernel.has(Events::OUT);
+        self.spool.is_back_pressure = !traits.kind.is_immediate || !is_writable;
         self.spool.hold_until = if self.is_holding() { self.spool.hold_until.max(until) } else { until };
-        // What is held must fit in the kernel if the switch fails, behind what is there already.
-        self.spool.limit = traits
-            .capacity
-            .min(self.policy.ring_size)
-            .min(self.spool.send_limit)
-            .saturating_sub(kernel.unacknowledged());
+        self.spool.limit = traits.capacity.min(self.policy.ring_size).min(self.spool.send_limit);
+        if self.is_holding() || !traits.kind.is_immediate {
+            self.spool.owes_room = self.has_own_room() || (self.sending == Sending::Tcp && is_writable);
+            // What is held must fit in the kernel if the switch fails, behind what is there already.
+            self.spool.limit = self.spool.limit.saturating_sub(kernel.unacknowledged());
+            self.set_sending(Sending::Holding);
+        }
         kernel.push();
-        // A seal from an earlier try may still be on its way, and only that try's nonce can tell.
-        let earlier = self.exchange.take().filter(|_| self.receiving == Receiving::Expecting);
-        // This lane's seal must not vouch for what came by an unproven one.
-        self.leftover.clear();
-        let theirs =
-            Status { nonce: earlier.map(|exchange| exchange.theirs.nonce).unwrap_or_default(), ..Status::default() };
-        let ours = Status { nonce, tcp_written: self.tcp.written, ..Status::default() };
-        let seal_by = kernel.now() + SEAL_WINDOW;
-        let (recalled, record) = (0..0, Vec::new());
-        let exchange = Exchange {
+        self.exchange = Some(Box::new(Exchange {
             traits,
-            ours,
-            theirs,
-            seal_by,
+            ours: Status {
+                nonce,
+                tcp_written: if self.is_holding() { u64::MAX } else { self.tcp.written },
+                ..Status::default()
+            },
+            theirs: Status::default(),
+            is_proven: false,
+            pause_at: self.tcp.written + self.spool.limit as u64,
+            seal_by: now + SEAL_WINDOW,
+            expects_until: None,
             received: 0,
-            recalled,
-            record,
-            quiet_from: None,
-            is_announced: false,
-        };
-        self.exchange = Some(Box::new(exchange));
+            resends_from: None,
+            recalled: 0..0,
+            record: Vec::new(),
+        }));
         self.lane = Some(lane);
         self.totals.latest = Some(traits.kind);
         self.peers_reason = None;
         self.totals.lanes = self.totals.lanes.wrapping_add(1);
         self.stall = Default::default();
         self.search.found();
-        self.set_sending(Sending::Holding);
-        self.publish(Flags::PAUSED);
+        self.set_step(Step::Shown);
+        self.publish(Flags::SHOWN | if self.policy.has_other_holders { Flags::SHARED } else { Flags::empty() });
     }
 
     /// Copies the peer's status from the lane.
     pub(super) fn update_peer_status(&mut self) {
         let (Some(lane), Some(exchange)) = (&mut self.lane, &mut self.exchange) else { return };
-        let flags = exchange.theirs.flags | lane.refresh();
+        let (known, flags) = (exchange.theirs, exchange.theirs.flags | lane.refresh());
         let status = lane.peer_status();
-        if flags.contains(Flags::PAUSED) && !exchange.theirs.flags.contains(Flags::PAUSED) {
-            // A count that matches ours shows that no earlier seal is on its way.
-            let doubtful = self.receiving == Receiving::Expecting && status.tcp_written != self.tcp.read;
-            exchange.theirs.tcp_written = if doubtful { u64::MAX } else { status.tcp_written };
-            exchange.theirs.nonce = if doubtful { exchange.theirs.nonce } else { status.nonce };
-        }
-        exchange.theirs.reason = status.reason;
-        let changed = std::mem::replace(&mut exchange.theirs.flags, flags) != flags;
-        if std::mem::replace(&mut self.stall.backed_up, lane.is_backed_up()) != self.stall.backed_up || changed {
+        let nonce = if known.flags.contains(Flags::SHOWN) { known.nonce } else { status.nonce };
+        exchange.theirs = Status { flags, nonce, ..status };
+        let is_backed_up = lane.is_backed_up();
+        if std::mem::replace(&mut self.stall.backed_up, is_backed_up) != is_backed_up || flags != known.flags {
             self.revise();
         }
-    }
-
-    pub(super) fn is_seal_due(&self) -> bool {
-        self.may_seal() && self.exchange.as_ref().is_some_and(|exchange| exchange.is_announced)
-    }
-
-    fn may_seal(&self) -> bool {
-        let may_be_first = self.exchange.as_ref().is_some_and(|exchange| !exchange.traits.seals_second);
-        let is_peer_ready =
-            (may_be_first && self.peer_flags().contains(Flags::DRAINED)) || self.receiving == Receiving::Lane;
-        self.sending == Sending::Holding
-            && self.lane.is_some()
-            && self.our_flags() - (Flags::SEALING | Flags::SHARED) == Flags::PAUSED | Flags::DRAINED
-            && is_peer_ready
     }
 
     pub(super) fn step_switch(&mut self, kernel: &mut dyn Kernel) {
-        if self.sending == Sending::Holding && kernel.has(Events::RDHUP) {
-            return self.give_up(kernel, Reason::HalfClosed);
+        if self.minds_fin() && kernel.has(Events::RDHUP) {
+            // The peer's news may have come since the last look.
+            self.heed_peer(kernel);
+            if self.minds_fin() {
+                self.give_up(kernel, Reason::HalfClosed);
+            }
         }
-        let Some(exchange) = self.exchange.as_deref().filter(|_| self.is_holding() && self.lane.is_some()) else {
+        self.show_drained(kernel);
+        let Some(exchange) = self.exchange.as_deref().filter(|_| self.step != Step::Off) else { return };
+        let (theirs, is_proven) = (exchange.theirs, exchange.is_proven);
+        let read = theirs.flags.contains(Flags::DRAINED).then_some(theirs.tcp_read);
+        let is_drained = read == Some(self.tcp.written) || self.step == Step::Sealed(self.tcp.written);
+        match self.step {
+            Step::Shown if read > Some(self.tcp.written) => self.give_up(kernel, Reason::UntrackedIo),
+            Step::Shown if is_drained && self.may_seal() => {
+                self.set_step(Step::Announced);
+                self.publish(Flags::SEALING);
+            }
+            Step::Announced if self.lane.as_mut().is_some_and(|lane| lane.confirm()) => self.set_step(Step::Due),
+            Step::Due if self.may_seal() => self.seal(kernel),
+            Step::Sealed(_) if is_proven && is_drained => self.go_live(kernel),
+            Step::Live if self.is_holding() => self.move_spool_to_lane(kernel),
+            // Only the other direction is missing, and the program may have to send before it reads.
+            _ if is_drained && self.sending == Sending::Paused => self.resume_sending(),
+            _ => {}
+        }
+    }
+
+    /// Whether a FIN would end the switch, or the wait for one.
+    fn minds_fin(&self) -> bool {
+        self.hold_deadline().is_some() && !(self.lane.is_some() && self.peer_flags().contains(Flags::HALF_CLOSED))
+    }
+
+    /// The first seal waits until both directions are drained, so that it is soon answered.
+    fn may_seal(&self) -> bool {
+        let Some(exchange) = &self.exchange else { return false };
+        // A seal that has been announced on an immediate lane follows at once, since payload would pass it.
+        let is_ready = self.receiving == Receiving::Expecting || (self.step == Step::Due && !self.needs_markers());
+        exchange.is_proven || (is_ready && !exchange.traits.seals_second)
+    }
+
+    /// Tells the peer if the program has read all that has come, while the peer may still send by TCP.
+    fn show_drained(&mut self, kernel: &mut dyn Kernel) {
+        let is_awaited = self.peer_flags() & (Flags::SHOWN | Flags::LIVE | Flags::LEFT) == Flags::SHOWN;
+        if self.step == Step::Off || self.receiving != Receiving::Tcp || !is_awaited || kernel.has(Events::IN) {
             return;
-        };
-        if exchange.ours.flags == Flags::PAUSED && exchange.theirs.flags.contains(Flags::PAUSED) {
-            // No seal can come before this end is drained. So more bytes are payload, from a peer that has given up.
-            let mut has_more = || self.receiving == Receiving::Tcp && kernel.has(Events::IN);
-            if self.tcp.read > exchange.theirs.tcp_written {
-                return self.give_up(kernel, Reason::UntrackedIo);
-            } else if self.tcp.read == exchange.theirs.tcp_written && !has_more() {
-                self.set_receiving(Receiving::Expecting);
-                self.publish(Flags::DRAINED);
-            }
         }
-        if self.may_seal() && !self.is_seal_due() {
-            self.announce_seal(kernel);
+        self.set_receiving(Receiving::Expecting);
+        self.guard(kernel);
+        if let Some(exchange) = &mut self.exchange {
+            exchange.ours.tcp_read = self.tcp.read;
         }
-        if self.is_seal_due() {
-            self.seal(kernel);
-        }
-        if self.sending == Sending::Sealed && self.receiving == Receiving::Lane {
-            self.go_live(kernel);
-            // A peer that has left may have taken its last look at the ring before the held bytes were there.
-            self.heed_peer(kernel);
-        }
+        self.publish(Flags::DRAINED);
     }
 
-    fn announce_seal(&mut self, kernel: &mut dyn Kernel) {
-        if !self.our_flags().contains(Flags::SEALING) {
-            self.publish(Flags::SEALING | if self.policy.has_other_holders { Flags::SHARED } else { Flags::empty() });
+    /// The program has sent by TCP. A sender that keeps ahead of its reader is refused for a moment, as by a full buffer.
+    pub(super) fn note_send_in_switch(&mut self, is_refused: bool) {
+        let Some(exchange) = self.exchange.as_mut().filter(|_| self.step.is_switching()) else { return };
+        self.errors.unread_seal.take_if(|end| *end != self.tcp.written);
+        exchange.ours.tcp_written = exchange.ours.tcp_written.max(self.tcp.written);
+        if is_refused || self.tcp.written >= exchange.pause_at {
+            self.spool.is_back_pressure |= is_refused;
+            self.sending = Sending::Paused;
         }
-        let (Some(lane), Some(exchange)) = (&mut self.lane, &mut self.exchange) else { return };
-        if lane.confirm() {
-            exchange.is_announced = true;
-            self.revise();
-            self.heed_peer(kernel);
-        }
+        self.publish(Flags::empty());
     }
 
-    /// Whether a switch is past this end's drain and not over.
-    pub(super) fn may_leave_switch_alone(&self) -> bool {
-        self.our_flags().contains(Flags::DRAINED)
-            && !(self.our_flags() & self.peer_flags()).contains(Flags::LIVE)
-            && self.lane.is_some()
-    }
-
-    /// Stops expecting a seal, if the peer has had the news that this end has left, and has announced none.
-    pub(super) fn call_seal_off(&mut self) {
-        if self.receiving == Receiving::Expecting
-            && self.our_flags().contains(Flags::LEFT)
-            && self.may_leave_switch_alone()
-            && self.lane.as_mut().is_some_and(|lane| lane.confirm())
-        {
-            self.update_peer_status();
-            if !self.peer_flags().intersects(Flags::SEALING | Flags::SEALED | Flags::DOWN) {
-                self.expect_no_seal();
-            }
+    fn resume_sending(&mut self) {
+        if let Some(exchange) = &mut self.exchange {
+            exchange.pause_at = self.tcp.written + self.spool.limit as u64;
         }
+        self.set_sending(Sending::Tcp);
     }
 
     fn seal(&mut self, kernel: &mut dyn Kernel) {
@@ -205,11 +221,14 @@ impl Stream {
             Ok(Record::LEN) => {
                 kernel.push();
                 self.tcp.written += Record::LEN as u64;
-                self.set_sending(Sending::Sealed);
+                self.set_step(Step::Sealed(self.tcp.written));
+                self.errors.unread_seal = Some(self.tcp.written).filter(|_| !self.needs_markers());
                 self.publish(Flags::SEALED);
             }
-            Err(Errno::AGAIN) => {}
-            // The send queue is empty, so the kernel takes all or nothing.
+            // The peer's acknowledgements are still on their way. Only an end that holds its bytes can wait for them.
+            Err(Errno::AGAIN) if self.sending != Sending::Tcp => {}
+            Err(Errno::AGAIN) => self.give_up(kernel, Reason::NotDrained),
+            // The send queue has nothing unsent, so the kernel takes all or nothing.
             Ok(_) => self.abort(kernel, Reason::NoResources),
             Err(error) => {
                 self.latch(error);
@@ -218,102 +237,153 @@ impl Stream {
         }
     }
 
-    /// Looks for the peer's seal, and consumes nothing else.
+    /// Finds out what follows the bytes that the program has read: a seal, more payload on TCP, or the lane.
     pub(super) fn read_seal(&mut self, kernel: &mut dyn Kernel) {
-        let Some(exchange) = &self.exchange else { return };
         let mut bytes = [0; Record::LEN];
-        let peeked = kernel.receive(&mut Sink::new(&mut bytes), libc::MSG_PEEK);
+        // The peer says on the lane what it is about to do on TCP, so TCP is looked at first.
+        let peeked = self.receive_by_tcp(kernel, &mut Sink::new(&mut bytes), libc::MSG_PEEK);
+        if let Some(error) = peeked.err().filter(|&error| error != Errno::AGAIN) {
+            self.latch(error);
+        }
+        self.update_peer_status();
+        let Some(exchange) = self.exchange.as_deref() else { return };
+        let (theirs, traits) = (exchange.theirs, exchange.traits);
+        if exchange.is_proven && theirs.flags.contains(Flags::LIVE) {
+            return self.set_receiving(Receiving::Lane);
+        }
+        let may_be_seal = !exchange.is_proven && self.errors.pending.is_none();
         // A stranger may have shown a nonce that the payload of a plain peer starts with.
-        let true_seal = Record::Seal { identity: exchange.traits.peer_identity };
-        let record = Record::decode(&bytes, &exchange.theirs.nonce)
-            .filter(|&record| peeked == Ok(Record::LEN) && (record == true_seal || !exchange.traits.seals_second));
+        let true_seal = Record::Seal { identity: traits.peer_identity };
+        let record = Record::decode(&bytes, &theirs.nonce).filter(|&it| it == true_seal || !traits.seals_second);
         match (peeked, record) {
             (Err(Errno::AGAIN), _) => {}
-            (_, Some(Record::Seal { identity })) => {
-                let current = exchange.ours.flags.contains(Flags::DRAINED);
-                let proven = identity == exchange.traits.peer_identity;
+            (Ok(Record::LEN), Some(Record::Seal { identity })) if !exchange.is_proven => {
                 let _ = kernel.receive(&mut Sink::discard(Record::LEN), 0);
                 self.tcp.read += Record::LEN as u64;
-                self.set_receiving(Receiving::Lane);
-                if !(current && proven) {
-                    self.disown_lane();
-                    self.give_up(kernel, if current { Reason::Unproven } else { Reason::LinkDown });
-                }
-                self.resume_quietly(kernel);
+                self.accept_seal(kernel, identity == traits.peer_identity);
             }
             // A seal travels in one segment, so a part of one is worth waiting for only while the peer is at work.
             (Ok(count @ 1..Record::LEN), _)
-                if self.lane.is_some()
-                    && self.errors.pending.is_none()
-                    && Record::may_start_with(&bytes[..count], &exchange.theirs.nonce) => {}
-            (outcome, _) => {
-                if let Err(error) = outcome {
-                    self.latch(error);
-                }
-                self.update_peer_status();
-                let reason = self.exchange.as_ref().and_then(|exchange| exchange.theirs.reason);
-                self.expect_no_seal();
-                let fallback = if matches!(outcome, Ok(1..)) { Reason::NotDrained } else { Reason::HalfClosed };
-                self.leave_once(kernel, reason.unwrap_or(fallback));
+                if may_be_seal
+                    && self.lane.is_some()
+                    && theirs.flags.contains(Flags::SEALING)
+                    && Record::may_start_with(&bytes[..count], &theirs.nonce) => {}
+            (Ok(1..), _) => self.expect_payload(),
+            _ => {
+                self.expect_payload();
+                self.leave_once(kernel, theirs.reason.unwrap_or(Reason::HalfClosed));
             }
         }
     }
 
-    pub(super) fn expect_no_seal(&mut self) {
+    fn accept_seal(&mut self, kernel: &mut dyn Kernel, is_true: bool) {
+        let Some(exchange) = &mut self.exchange else { return };
+        exchange.is_proven = is_true;
+        let receiving = match (exchange.traits.kind.is_immediate, is_true) {
+            (false, _) => Receiving::Lane,
+            (true, true) => Receiving::Expecting,
+            (true, false) => Receiving::Tcp,
+        };
+        if !is_true {
+            // Nothing that has come by this lane counts.
+            exchange.theirs.flags = Flags::empty();
+            exchange.received = 0;
+            self.errors.unread_seal = None;
+            self.give_up(kernel, Reason::Unproven);
+            self.lane = None;
+            self.stall = Default::default();
+            self.leftover.clear();
+        }
+        self.set_receiving(receiving);
+    }
+
+    /// Stops expecting, once it is sure that TCP brings nothing but payload and that the lane has none.
+    pub(super) fn stop_expecting(&mut self, kernel: &mut dyn Kernel) {
+        if self.receiving != Receiving::Expecting || self.step != Step::Off {
+            return;
+        }
+        let has_told_peer = self.lane.as_mut().is_none_or(|lane| lane.confirm());
+        self.update_peer_status();
+        let Some(exchange) = &mut self.exchange else { return };
+        let flags = exchange.theirs.flags;
+        let is_sure = match exchange.is_proven {
+            true => !flags.contains(Flags::LIVE),
+            false if flags & (Flags::LEFT | Flags::SEALED) == Flags::LEFT => true,
+            // A lane that has failed may have lost the announcement.
+            false if flags.contains(Flags::DOWN) && !exchange.traits.kind.is_immediate => false,
+            false => has_told_peer && !flags.intersects(Flags::SEALING | Flags::SEALED),
+        };
+        if is_sure {
+            self.expect_payload();
+        } else if self.lane.is_none() && exchange.expects_until.is_none() && !flags.contains(Flags::SEALED) {
+            // Nothing can tell any more whether the peer has heard that its announcement has arrived.
+            exchange.expects_until = Some(kernel.now() + SEAL_WAIT);
+            self.revise();
+        }
+    }
+
+    /// When to stop expecting a seal.
+    pub(super) fn seal_deadline(&self) -> Option<Instant> {
+        self.exchange.as_ref().filter(|it| self.receiving == Receiving::Expecting && !it.is_proven)?.expects_until
+    }
+
+    pub(super) fn expect_payload(&mut self) {
         self.leftover.clear();
         self.set_receiving(Receiving::Tcp);
     }
 
-    /// Drops a lane that the peer's seal does not vouch for, with all that came by it. The peer may have parted quietly
-    /// before it could read our seal, and would then take a marker for payload.
-    fn disown_lane(&mut self) {
-        let is_quiet = self.part(false) != Parting::Marked;
-        self.lane = None;
-        self.leftover.clear();
-        if let Some(exchange) = &mut self.exchange {
-            exchange.quiet_from = is_quiet.then_some(0);
-            exchange.theirs.flags = Flags::empty();
-            exchange.received = 0;
-        }
+    fn go_live(&mut self, kernel: &mut dyn Kernel) {
+        self.totals.best = self.totals.latest;
+        self.totals.switches += 1;
+        self.reason = None;
+        self.tcp_before_leaving = None;
+        self.set_step(Step::Live);
+        self.publish(Flags::LIVE);
+        self.move_spool_to_lane(kernel);
     }
 
-    fn go_live(&mut self, kernel: &mut dyn Kernel) {
-        let (Some(lane), Some(exchange)) = (&mut self.lane, &self.exchange) else { return };
-        // The peer's ring can be smaller than ours. Then the held bytes move over as it drains.
+    /// The peer's ring can be smaller than ours. Then the held bytes move over as it drains.
+    fn move_spool_to_lane(&mut self, kernel: &mut dyn Kernel) {
+        let Some(lane) = &mut self.lane else { return };
         let moved = lane.write(&mut Source::new(self.spool.bytes.as_slice()));
         self.spool.bytes.pop(moved);
         self.totals.sent.shift_to_lane(moved);
-        self.totals.best = Some(exchange.traits.kind);
-        self.reason = None;
         if !self.spool.is_empty() {
-            lane.arm(crate::lane::WakeFor { data: false, room: true });
+            lane.arm(WakeFor { data: false, room: true });
             if lane.is_writable() {
                 self.revise();
             }
             return;
         }
         self.spool.owes_room = false;
-        self.totals.switches += 1;
         self.set_sending(Sending::Lane);
-        self.publish(Flags::LIVE | self.shutdown_flags());
         self.start_link_check(kernel);
+        // A peer that has left may have taken its last look at the ring before the held bytes were there.
+        self.heed_peer(kernel);
         if let Some(reason) = self.search.deferred.take() {
             self.give_up(kernel, reason);
         }
     }
 
-    /// The time that sends may wait for a lane has run out.
+    /// The time for the switch, or for first bytes to wait, has run out.
     pub(super) fn end_hold(&mut self, kernel: &mut dyn Kernel) {
+        let delays_sends = match self.sending {
+            Sending::Tcp => false,
+            Sending::Holding if self.spool.room() != 0 => !self.spool.is_empty(),
+            _ => !self.spool.is_back_pressure,
+        };
         if self.search.is_seeking() && !self.lacks_required_lane() {
             self.spool.owes_room = self.has_own_room();
             self.set_sending(Sending::Tcp);
         } else if self.lane.is_none() {
             self.give_up(kernel, self.reason.unwrap_or(Reason::NoAnswer));
-        } else if self.spool.extend_hold(kernel.now() + self.policy.patience.drain_wait) {
+        } else if !delays_sends && self.spool.extensions != 0 {
+            self.spool.extensions -= 1;
+            self.spool.hold_until = kernel.now() + self.policy.patience.drain_wait;
             self.revise();
         } else {
-            let answered = self.peer_flags().contains(Flags::PAUSED);
-            self.give_up(kernel, if answered { Reason::NotDrained } else { Reason::NoAnswer });
+            let has_answered = self.peer_flags().contains(Flags::SHOWN);
+            self.give_up(kernel, if has_answered { Reason::NotDrained } else { Reason::NoAnswer });
         }
     }
 }

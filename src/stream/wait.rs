@@ -16,6 +16,8 @@ pub enum Wait {
     Transfer(Option<Instant>),
     /// Bytes that were on offer, and so made the socket readable, and now come another way.
     Promise(Instant),
+    /// The peer's reading of the last bytes.
+    Reader(Instant),
     /// Only a change of state.
     Change(Option<Instant>),
 }
@@ -25,6 +27,7 @@ impl Wait {
         match self {
             Self::Ready(events) => events,
             Self::MoreData | Self::Promise(_) => Events::IN,
+            Self::Reader(_) => Events::OUT,
             Self::Offer(_) | Self::Transfer(_) | Self::Change(_) => Events::empty(),
         }
     }
@@ -33,7 +36,7 @@ impl Wait {
     pub fn deadline(self) -> Option<Instant> {
         match self {
             Self::Ready(_) | Self::MoreData => None,
-            Self::Offer(until) | Self::Promise(until) => Some(until),
+            Self::Offer(until) | Self::Promise(until) | Self::Reader(until) => Some(until),
             Self::Transfer(until) | Self::Change(until) => until,
         }
     }

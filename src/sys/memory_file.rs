@@ -1,6 +1,6 @@
 //! Files in memory, with no name in any folder.
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::Resource;
 
 use super::fd::{Fd, TransientFd};
@@ -9,7 +9,7 @@ use super::private::PrivateFd;
 use super::shortage::Shortage;
 use super::{Errno, Result, process};
 
-pub fn empty() -> Result<PrivateFd> {
+fn empty() -> Result<PrivateFd> {
     PrivateFd::open(|| fs::memfd_create(c"sidelane", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))
 }
 
@@ -20,7 +20,7 @@ pub fn show_in_maps(name: &str) -> Result<()> {
 }
 
 /// Growing a file past the limit would raise SIGXFSZ.
-pub fn may_grow_to(len: u64) -> bool {
+fn may_grow_to(len: u64) -> bool {
     len <= process::limit(Resource::Fsize)
 }
 
@@ -41,9 +41,4 @@ pub fn sealed_size(file: Fd) -> Option<usize> {
     // A hole punched in a file of huge pages can fault on the next access.
     let is_ordinary = fs::fstatfs(file).ok()?.f_type == libc::TMPFS_MAGIC;
     (is_sealed && is_ordinary).then_some(fs::fstat(file).ok()?.st_size as usize)
-}
-
-/// Frees the memory behind part of a file.
-pub fn punch_hole(file: Fd, offset: u64, len: usize) {
-    let _ = fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len as u64);
 }

@@ -39,6 +39,7 @@ pub mod poll;
 pub mod private;
 pub mod process;
 pub mod random;
+pub mod refill;
 pub mod rights;
 pub mod route;
 pub mod shortage;

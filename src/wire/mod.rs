@@ -14,7 +14,7 @@ mod tests;
 
 pub use reason::Reason;
 pub use record::{Nonce, Record};
-pub use status::{Flags, Parting, Status};
+pub use status::{Flags, Status};
 
 /// Part of every rendezvous, so ends of different versions never meet, and stay on TCP.
 pub const VERSION: u8 = 2;

@@ -205,7 +205,7 @@ impl Message {
             Self::Status(status) => {
                 layout.reason = status.reason.map_or(0, |reason| reason as u8);
                 layout.body = status.nonce;
-                (1, status.flags.bits(), status.tcp_written)
+                (1, status.flags.bits(), status.tcp_read)
             }
             Self::Offer { id, len } => (2, id, len.into()),
             Self::Target { id, buffer } => {
@@ -227,7 +227,8 @@ impl Message {
             1 => Self::Status(Status {
                 flags: Flags::from_peer(word),
                 nonce: layout.body,
-                tcp_written: count,
+                tcp_read: count,
+                tcp_written: 0,
                 reason: Reason::from_code(layout.reason),
             }),
             2 => Self::Offer { id: word, len: count.try_into().ok()? },

@@ -51,7 +51,7 @@ reasons! {
     NoResources = 10, "no-resources", false;
     /// A program did not read what had gone by TCP in time for the switch.
     NotDrained = 11, "not-drained", false;
-    /// A FIN or a reset came before the switch.
+    /// A FIN or a reset came before the switch, or a shutdown has ended the lane.
     HalfClosed = 12, "half-closed", true;
     /// Bytes passed the hooks unseen.
     UntrackedIo = 13, "untracked-io", false;
@@ -113,6 +113,8 @@ reasons! {
     ProtectedPath = 41, "protected-path", true;
     /// Code in the process can reach a socket by system call instructions of its own.
     RawCalls = 42, "raw-calls", true;
+    /// A process at either end has closed its socket, or has died, and bytes were unread or came later.
+    Closed = 43, "closed", false;
 }
 
 impl Reason {

@@ -11,7 +11,7 @@ pub const HEADER_LEN: usize = 4096;
 #[repr(C, align(128))]
 pub struct Line<T>(pub T);
 
-/// What one end writes. Its peer writes only to `waits`, to clear it.
+/// What one end writes. Its peer only clears `waits`, and may set `resends_from`.
 #[repr(C)]
 pub struct Side {
     pub written: Line<Written>,
@@ -40,8 +40,9 @@ pub struct SharedStatus {
     pub flags: AtomicU32,
     pub reason: AtomicU32,
     pub nonce: [AtomicU64; 2],
+    pub tcp_read: AtomicU64,
     pub tcp_written: AtomicU64,
-    /// The offset from which the end resends on TCP. It counts once [`Header::parting`] names this end.
+    /// Zero, or one more than the offset from which the end resends on TCP. Whichever end first needs it sets it.
     pub resends_from: AtomicU64,
 }
 
@@ -49,12 +50,7 @@ pub struct SharedStatus {
 pub struct Header {
     /// The dialler's side, then the listener's.
     pub sides: [Side; 2],
-    /// Zero, until the first end to leave the lane says how: [`MARKED`], or [`QUIET`] plus its side.
-    pub parting: Line<AtomicU32>,
 }
-
-pub const MARKED: u32 = 1;
-pub const QUIET: u32 = 2;
 
 const _: () = assert!(size_of::<Header>() <= HEADER_LEN);
 

@@ -6,29 +6,27 @@ bitflags::bitflags! {
     /// Facts about one end. Each is only ever set, and each is seen after the payload that was written before it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Flags: u32 {
-        /// It has stopped sending by TCP. The nonce and the count are valid.
-        const PAUSED = 1;
-        /// Its program has read all that the peer sent by TCP.
+        /// The nonce is valid.
+        const SHOWN = 1;
+        /// Its program has read `tcp_read` bytes from TCP, which was all that had come. A seal or a change of path may follow there.
         const DRAINED = 1 << 1;
         /// It has written its seal.
         const SEALED = 1 << 2;
-        /// Every byte that it accepted is on the lane.
+        /// It has read the peer's seal, and sends by the lane.
         const LIVE = 1 << 3;
-        /// It will send no more payload.
-        const ENDED = 1 << 4;
-        /// It is closing the socket, and will write no marker.
-        const CLOSED = 1 << 5;
-        /// It is giving the lane up. The reason is valid, and a marker follows if it has sealed, unless it parts quietly.
+        /// It has shut its sending down. What was unread comes again by TCP, and the other direction stays on the lane.
+        const HALF_CLOSED = 1 << 4;
+        /// It waits for its last bytes to be read, and wants to hear of that at once.
+        const ENDING = 1 << 5;
+        /// It is giving the lane up, and what was unread comes again by TCP. The reason is valid.
         const LEFT = 1 << 6;
-        /// Its close resets the connection.
+        /// It is resetting the connection, and the order of its last bytes is unknown.
         const RESET = 1 << 7;
-        /// It has shut both directions down, so more payload would draw a reset.
-        const DEAF = 1 << 8;
         /// It is about to leave, and its marker may ask for no answer. The reason is valid.
         const PARTING = 1 << 9;
         /// It will write its seal once this has arrived, unless the peer has left by then.
         const SEALING = 1 << 10;
-        /// Other programs hold its socket and could not reach the lane, so the peer should hand back before it closes.
+        /// Other processes hold its socket, and may go on by TCP if it dies.
         const SHARED = 1 << 11;
         /// Never on the wire: the lane has failed.
         const DOWN = 1 << 30;
@@ -44,20 +42,13 @@ impl Flags {
     }
 }
 
-/// How the two ends leave a lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parting {
-    /// Each writes a marker on TCP, unless it closes.
-    Marked,
-    /// Neither does. The peer's bytes go on by TCP from this lane offset.
-    Quiet { peer_resends_from: u64 },
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub flags: Flags,
     pub nonce: Nonce,
-    /// How many bytes the end has written to its TCP socket in all.
+    /// How many bytes the end had read from its TCP socket when it last found that empty.
+    pub tcp_read: u64,
+    /// How many it has written there during the switch, or the maximum if it holds first bytes. Only an immediate lane carries this.
     pub tcp_written: u64,
     pub reason: Option<Reason>,
 }

@@ -32,8 +32,8 @@ fn hello() -> impl Strategy<Value = Hello> {
 fn message() -> impl Strategy<Value = Message> {
     let status = (any::<(u32, Nonce, u64)>(), proptest::option::of(reason()));
     prop_oneof![
-        status.prop_map(|((bits, nonce, tcp_written), reason)| {
-            Message::Status(Status { flags: Flags::from_peer(bits), nonce, tcp_written, reason })
+        status.prop_map(|((bits, nonce, tcp_read), reason)| {
+            Message::Status(Status { flags: Flags::from_peer(bits), nonce, tcp_read, tcp_written: 0, reason })
         }),
         any::<(u32, u32)>().prop_map(|(id, len)| Message::Offer { id, len }),
         (any::<u32>(), remote()).prop_map(|(id, buffer)| Message::Target { id, buffer }),

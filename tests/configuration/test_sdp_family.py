@@ -16,7 +16,8 @@ def ported(bed, options, program="ported", mode=Mode.LAZY, address=None, env=lam
     """Gives the transmitter's and the receiver's lines of output."""
     arguments = f"{options} {address or bed.address} {bed.port}"
     receiver = bed.server.start(f"{program} -r {arguments}", mode, port=bed.port, env=env(bed.server))
-    transmitter = bed.client.run(f"{program} -t {arguments}", mode, env=env(bed.client))
+    # The close waits a tenth of this for the receiver, and gives TCP what is unread then.
+    transmitter = bed.client.run(f"{program} -t {arguments}", mode, env={"SIDELANE_STALL_TIME": "9s", **env(bed.client)})
     return transmitter.stdout.splitlines(), receiver.wait().stdout.splitlines()
 
 

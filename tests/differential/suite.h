@@ -123,6 +123,9 @@ void *read_only_copy(const void *bytes, size_t size);
 void warm_up(struct pair pair);
 // Closes one end. Its pair's proof is taken first, as it cannot be taken afterwards.
 int hang_up(int fd);
+// A stream does not end on its lane, so a shutdown takes its pair's proof too.
+int shut_down(int fd, int how);
+#define shutdown shut_down
 // Takes every pair's proof now, for a case whose next step may hand back.
 void allow_hand_back(void);
 bool every_proof_held(void);

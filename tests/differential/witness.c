@@ -85,6 +85,12 @@ int hang_up(int fd) {
   return close(fd);
 }
 
+#undef shutdown
+int shut_down(int fd, int how) {
+  if (how == SHUT_WR || how == SHUT_RDWR) take_proof(fd);
+  return shutdown(fd, how);
+}
+
 void allow_hand_back(void) { take_proof(EVERY_PAIR); }
 
 bool every_proof_held(void) {

@@ -31,6 +31,7 @@ fn side() -> Side {
         flags: 0.into(),
         reason: 0.into(),
         nonce: [0.into(), 0.into()],
+        tcp_read: 0.into(),
         tcp_written: 0.into(),
         resends_from: 0.into(),
     };
@@ -117,7 +118,7 @@ pub fn compare<T: Send + 'static>(first: fn(&mut End) -> T, second: fn(&mut End)
     model.preemption_bound.get_or_insert(3);
     model.check(move || {
         let memory = Arc::new(Memory {
-            header: Header { sides: [side(), side()], parting: Line(0.into()) },
+            header: Header { sides: [side(), side()] },
             rings: Default::default(),
             bells: Default::default(),
             sleepers: Default::default(),

@@ -13,7 +13,7 @@ mod wire {
 
     pub use loom::sync::atomic;
     pub use reason::Reason;
-    pub use status::{Flags, Parting, Status};
+    pub use status::{Flags, Status};
 
     type Nonce = [u8; 16];
     const VERSION: u8 = 0;
@@ -21,9 +21,10 @@ mod wire {
 
 use end::{End, RING_SIZE, check, compare};
 use wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM};
-use wire::{Flags, Parting, Reason, Status};
+use wire::{Flags, Reason, Status};
 
-const ENDED: Status = Status { flags: Flags::ENDED, nonce: [7; 16], tcp_written: 9, reason: Some(Reason::Stalled) };
+const LEFT: Status =
+    Status { flags: Flags::LEFT, nonce: [7; 16], tcp_read: 9, tcp_written: 8, reason: Some(Reason::Stalled) };
 
 fn receive(end: &mut End, mut len: usize) {
     end.wait(WAITS_FOR_DATA, |end| {
@@ -104,23 +105,27 @@ fn a_sleeping_writer_is_woken_at_the_low_water_mark() {
 #[test]
 fn a_waiter_for_status_is_woken_and_sees_all_of_it() {
     check(
-        |publisher| publisher.protocol.publish(ENDED),
+        |publisher| {
+            publisher.protocol.publish(LEFT);
+            publisher.protocol.ring_bell();
+        },
         |waiter| {
             waiter.wait(0, |waiter| !waiter.protocol.peer_flags().is_empty());
-            assert_eq!(waiter.protocol.peer_status(), ENDED);
+            assert_eq!(waiter.protocol.peer_status(), LEFT);
         },
     );
 }
 
 #[test]
-fn the_end_of_the_stream_is_seen_after_its_last_byte() {
+fn a_status_is_seen_after_the_bytes_before_it() {
     check(
         |writer| {
             writer.write(1);
-            writer.protocol.publish(ENDED);
+            writer.protocol.publish(LEFT);
+            writer.protocol.ring_bell();
         },
         |reader| {
-            reader.wait(WAITS_FOR_DATA, |reader| reader.protocol.peer_flags() == Flags::ENDED);
+            reader.wait(WAITS_FOR_DATA, |reader| reader.protocol.peer_flags() == Flags::LEFT);
             assert_eq!(reader.protocol.unread(), (0, 1));
         },
     );
@@ -140,38 +145,43 @@ fn a_request_and_its_reply_wake_both_ends() {
     );
 }
 
-/// Writes, reads what has come, and parts. Gives the outcome, and where this end has stopped reading and resends from.
-fn talk_and_part(end: &mut End, prefers_quiet: bool) -> (Parting, u64, u64) {
-    end.write(1);
-    end.read(1, false);
-    let is_open = end.protocol.is_parting_open();
-    let parting = end.protocol.part(prefers_quiet);
-    assert!(is_open && !end.protocol.is_parting_open());
-    (parting, end.protocol.offsets().1, end.protocol.resendable().0)
-}
-
-fn assert_agreement(first: (Parting, u64, u64), second: (Parting, u64, u64)) {
-    for ((parting, consumed, _), (peers_parting, _, resends_from)) in [(first, second), (second, first)] {
-        match parting {
-            Parting::Marked => assert_eq!(peers_parting, Parting::Marked),
-            Parting::Quiet { peer_resends_from } => {
-                assert!(peer_resends_from == resends_from && resends_from <= consumed)
-            }
-        }
-    }
+#[test]
+fn both_ends_agree_on_where_a_resend_starts() {
+    compare(
+        |writer| {
+            writer.write(2);
+            writer.protocol.publish(LEFT);
+            writer.protocol.resendable().0
+        },
+        |reader| {
+            reader.read(1, false);
+            reader.read(1, false);
+            let offset = reader.protocol.peer_resends_from();
+            assert!(offset <= reader.protocol.offsets().1);
+            offset
+        },
+        |sent_from, expected_from| assert_eq!(sent_from, expected_from),
+    );
 }
 
 #[test]
-fn ends_that_part_at_once_agree_on_the_way_and_on_both_offsets() {
-    compare(|end| talk_and_part(end, true), |end| talk_and_part(end, true), assert_agreement);
-    compare(|end| talk_and_part(end, true), |end| talk_and_part(end, false), assert_agreement);
+fn a_read_that_crosses_a_parting_is_seen_or_sees_it() {
+    compare(
+        |leaver| {
+            leaver.write(1);
+            leaver.protocol.publish(LEFT);
+            leaver.protocol.resendable().0 == 1
+        },
+        |reader| reader.read(1, false) == 0 || reader.protocol.peer_flags() == Flags::LEFT,
+        |is_seen, has_seen| assert!(is_seen || has_seen),
+    );
 }
 
 #[test]
 fn a_write_that_crosses_a_parting_is_seen_or_sees_it() {
     compare(
         |leaver| {
-            leaver.protocol.publish(Status { flags: Flags::LEFT, ..ENDED });
+            leaver.protocol.publish(LEFT);
             leaver.protocol.unread().1 == 1
         },
         |writer| writer.write(1) == 1 && writer.protocol.peer_flags() == Flags::LEFT,

@@ -58,11 +58,11 @@ def test_the_cure_gives_a_lane(bed, reason):
 @pytest.mark.parametrize(
     "scripts",
     [
-        ("send 9000 await sent recv 9000 eof", "send 9000 post sent recv 9000"),
+        ("send 9000 await sent recv 9000", "send 9000 post sent recv 9000 eof"),
         ("recv 9000 eof send 9000", "send 9000 shutdown recv 9000 eof"),
     ],
     ids=["not-drained", "half-closed"],
 )
 def test_eager_ends_switch_before_anything_is_in_the_way(bed, scripts):
-    assert [line["lane"] for line in converse(bed, scripts, EAGER)] == ["shm"] * 2
+    assert [line["lane"] for line in converse(bed, scripts, f"{EAGER} SIDELANE_STALL_TIME=9s")] == ["shm"] * 2
     bed.assert_left_tcp(18000)

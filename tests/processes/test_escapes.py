@@ -37,7 +37,7 @@ def test_the_stream_keeps_its_lane_through(bed, side, change):
 
 @either_end
 @pytest.mark.parametrize(
-    ("change", "reason"), [("fork", "forked"), ("exec", "exec"), ("unload exec", "exec"), ("stdio", "stdio")]
+    ("change", "reason"), [("fork", None), ("exec", "exec"), ("unload exec", "exec"), ("stdio", "stdio")]
 )
 def test_the_stream_goes_on_over_tcp_after(bed, side, change, reason):
     end = change_in_mid_stream(bed, side, change)
@@ -50,10 +50,10 @@ def test_the_stream_goes_on_over_tcp_after(bed, side, change, reason):
 @either_end
 @pytest.mark.parametrize("change", ["epoll", "fork", "fork exec", "stdio"])
 def test_a_switch_in_progress_loses_nothing_to(bed, side, change):
-    """The unread bytes keep the switch from ending, so the change comes while the changer's sends are held."""
-    changer = (
-        f"probe-sends {20 * KIB} {change} recv {UNREAD} send-up-to {BEFORE} recv {BEFORE} send {AFTER} recv {AFTER}"
-    )
+    """The unread bytes keep the switch from ending, so the change comes in the middle of it."""
+    # Only a switch to rdma holds sends.
+    in_switch = f"probe-sends {20 * KIB}" if bed.lane == "rdma" else f"probe-memory {20 * KIB}"
+    changer = f"{in_switch} {change} recv {UNREAD} send-up-to {BEFORE} recv {BEFORE} send {AFTER} recv {AFTER}"
     peer = f"send {UNREAD} recv {BEFORE} send {BEFORE} recv {AFTER} send {AFTER} eof"
     end = run_scripts(bed, side, f"{changer} shutdown eof", peer, Mode.LAZY)
     bed.assert_probed_lane(end)

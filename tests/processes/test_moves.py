@@ -109,15 +109,15 @@ def test_an_heirs_close_does_not_end_the_stream_for_its_parent(bed):
 
 
 @pytest.mark.lanes("shm")
-def test_a_holder_gets_an_error_if_the_lanes_owner_was_killed(bed):
-    start_talk(bed, "answer await never", "spawn probe,20,kill reap 137 drain post end", LAZY)[1].wait()
-    assert bed.client.posted("end")["ending"] == "ECONNRESET"
+def test_a_holder_that_has_fallen_quiet_lets_another_have_a_lane(bed):
+    script = f"spawn send,{SIZE},post,sent,await,go await sent skip {SIZE} 0 {PROBE} post go reap 0"
+    talk(bed, f"recv {SIZE} answer eof", script, LAZY)
     bed.assert_probed_lane(bed.client)
 
 
 @pytest.mark.lanes("shm")
 def test_two_programs_that_both_use_the_socket_stay_on_tcp(bed):
-    child = f"send,{SIZE},post,sent,await,go"
+    child = f"epoll,send,{SIZE},post,sent,await,go"
     script = f"spawn {child} await sent skip {SIZE} 0 {FUTILE_PROBE} post go reap 0 {PROBE}"
     talk(bed, f"recv {SIZE} answer answer eof", script, LAZY)
     assert probes(bed.client) == ["tcp", "lane"]

@@ -85,7 +85,8 @@ def test_sent_bytes_outlive_their_process(bed, ending):
     if (bed.lane, ending, posted["ending"]) != ("rdma", "kill", "ECONNRESET"):
         assert (posted["received"], posted["ending"]) == (SIZE, "eof")
     bed.assert_probed_lane(bed.client)
-    assert bed.traffic().tcp_bytes < SIZE
+    if ending != "kill":
+        bed.assert_on_tcp(SIZE)
 
 
 @pytest.mark.parametrize("ending", ["exit-sending", "quick-exit-sending", "exit-flushing"])

@@ -63,7 +63,7 @@ def claim_all(file, bell, side):
     sides = (Side * 2).from_buffer(memory)
     for _ in range(100):
         sides[side].tcp_written = sides[1 - side].tcp_written
-        sides[side].flags |= Flags.PAUSED | Flags.DRAINED | Flags.SEALED | Flags.LIVE
+        sides[side].flags |= Flags.SHOWN | Flags.DRAINED | Flags.SEALED | Flags.LIVE
         with contextlib.suppress(OSError):
             bell.send(b"\0")
         time.sleep(0.002)

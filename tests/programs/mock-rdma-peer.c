@@ -9,7 +9,7 @@
 
 enum { SIZE = 64 * KIB, RECEIVES = 128, DIALS = 500, FILL = 256, FILL_AT = 4352 };
 enum { STATUS = 1, OFFER, TARGET, FILLED };
-enum { PAUSED = 1, DRAINED = 2, SEALED = 4, LIVE = 8 };
+enum { SHOWN = 1, DRAINED = 2, SEALED = 4, LIVE = 8 };
 enum { WIRE_VERSION = 2, OPENS_LANDINGS = 2, IS_SEND = 1 << 23, TURN_SHIFT = 30 };
 
 struct remote {
@@ -37,6 +37,7 @@ struct seal {
 };
 
 struct lane {
+  uint32_t credit;  // Cues that the client has yet to hear were read.
   struct rdma_cm_id *id;
   struct ibv_qp *pair;
   struct ibv_mr *region;
@@ -126,9 +127,11 @@ static enum ibv_wc_status perform(struct lane *lane, enum ibv_wr_opcode opcode, 
   struct ibv_sge piece = {(uintptr_t)bytes, remote.size, lane->region->lkey};
   struct ibv_send_wr *refused, request = {.sg_list = &piece, .num_sge = 1, .opcode = opcode,
                                           .send_flags = IBV_SEND_SIGNALED, .wr.rdma = {remote.address, remote.key}};
-  uint32_t immediate = (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0) | (lane->is_proven ? 0 : remote.size);
-  if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+  uint32_t immediate = (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0) | (lane->is_proven ? lane->credit : remote.size);
+  if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
     request.imm_data = htonl(lane->turn++ << TURN_SHIFT | immediate);
+    lane->credit = 0;
+  }
   ZERO(ibv_post_send(lane->pair, &request, &refused));
   return next_completion(lane->pair->send_cq).status;
 }
@@ -168,6 +171,7 @@ static void prove(struct lane *lane) {
 static void await_cue(struct lane *lane) {
   for (struct ibv_wc got = {0}; ntohl(got.imm_data) & IS_SEND || got.byte_len == 0;)
     EXPECT((got = next_completion(lane->pair->recv_cq)).status == IBV_WC_SUCCESS);
+  lane->credit++;
 }
 
 static struct lane *accept_lane(int tcp_listener) {
@@ -178,11 +182,11 @@ static struct lane *accept_lane(int tcp_listener) {
   // The client listens only from its first send on.
   for (int dials = 0; !dial_lane(lane, &client); usleep(20000)) EXPECT(++dials < DIALS);
   prove(lane);
-  tell(lane, (struct message){.kind = STATUS, .word = PAUSED | DRAINED});
+  tell(lane, (struct message){.kind = STATUS, .word = SHOWN | DRAINED});
   EXPECT(recv(tcp, &seal, sizeof seal, MSG_WAITALL) == sizeof seal);
   seal = (struct seal){.kind = 1, .identity = lane->pair->qp_num};
   CHECK(write(tcp, &seal, sizeof seal));
-  tell(lane, (struct message){.kind = STATUS, .word = PAUSED | DRAINED | SEALED | LIVE});
+  tell(lane, (struct message){.kind = STATUS, .word = SHOWN | DRAINED | SEALED | LIVE});
   await_cue(lane);
   return lane;
 }

@@ -26,7 +26,7 @@ SO_COOKIE = 57
 
 
 class Flags(enum.IntFlag):
-    PAUSED, DRAINED, SEALED, LIVE, ENDED, CLOSED, LEFT = (1 << bit for bit in range(7))
+    SHOWN, DRAINED, SEALED, LIVE, HALF_CLOSED, ENDING, LEFT = (1 << bit for bit in range(7))
     SEALING = 1 << 10
 
 
@@ -41,7 +41,7 @@ class Side(ctypes.Structure):
         ("flags", ctypes.c_uint32),
         ("reason", ctypes.c_uint32),
         ("nonce", ctypes.c_char * 16),
-        ("tcp_written", ctypes.c_uint64),
+        ("tcp_read", ctypes.c_uint64),
         ("", ctypes.c_byte * 96),
     )
 
@@ -122,7 +122,7 @@ def accept(address, port):
 
 
 def switch(tcp, lane):
-    lane.publish(Flags.PAUSED | Flags.DRAINED)
+    lane.publish(Flags.SHOWN | Flags.DRAINED)
     until(lambda: lane.theirs.flags & Flags.SEALED, "a seal")
     assert tcp.recv(32)[16] == SEAL
     lane.publish(Flags.SEALING)
@@ -211,7 +211,7 @@ def stranger(address, port):
     """Claims all that a peer could, but has no TCP socket to seal it with."""
     lane = Lane(port)
     lane.write(b"\0" * 100)
-    lane.publish(Flags.PAUSED | Flags.DRAINED | Flags.SEALED | Flags.LIVE)
+    lane.publish(Flags.SHOWN | Flags.DRAINED | Flags.SEALED | Flags.LIVE)
     until(lambda: lane.theirs.flags & Flags.LEFT or is_hung_up(lane.bell), "the client give up")
     assert not lane.theirs.flags & Flags.LIVE
     assert (lane.theirs.written, lane.theirs.consumed, any(lane.their_ring())) == (0, 0, False)
@@ -221,7 +221,7 @@ def other_box(address, port):
     """Seals the lane in the name of another drop box than the one that brought it."""
     tcp = accept(address, port)
     lane = Lane(port)
-    lane.publish(Flags.PAUSED | Flags.DRAINED)
+    lane.publish(Flags.SHOWN | Flags.DRAINED)
     until(lambda: lane.theirs.flags & Flags.SEALED, "a seal")
     tcp.sendall(record(SEAL, lane.identity + 1))
     lane.publish(Flags.SEALED)
@@ -229,12 +229,12 @@ def other_box(address, port):
 
 
 def vanish(address, port):
-    """Leaves a live lane, with a marker that gives no reason."""
+    """Leaves a live lane, and gives no reason."""
     tcp = accept(address, port)
     lane = Lane(port)
     switch(tcp, lane)
     until(lambda: lane.theirs.flags & Flags.LIVE, "a live lane")
-    tcp.sendall(record(MARKER, 0))
+    lane.publish(Flags.LEFT)
     lane.bell.close()
     until(lambda: lane.theirs.flags & Flags.LEFT, "a hand-back")
     tcp.shutdown(socket.SHUT_WR)

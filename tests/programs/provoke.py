@@ -42,6 +42,14 @@ def write_past_libc(a, b):
     await_reason(a, "untracked-io", lambda: exchange(a, b))
 
 
+def lend_to_a_child(a, b):
+    exchange(a, b)
+    if not (child := os.fork()):
+        exchange(a, b)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def take_turns(a, b):
     exchange(a, b)
     for _ in range(20):

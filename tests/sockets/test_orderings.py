@@ -60,21 +60,16 @@ def test_a_sender_that_exits_at_once_loses_nothing(bed, mode):
     read_after_the_sender_exits(bed, mode, 32 * KIB)
     [line] = bed.server.report()
     assert sum(line["received"].values()) == 32 * KIB
-
-    if mode is Mode.LAZY:
-        # That connection ended before it had earned a lane. This one earns it first.
-        bed.start_over()
-        read_after_the_sender_exits(bed, mode, 32 * KIB, "answer", PROBE)
-        bed.assert_probed_lane(bed.client)
-        bed.assert_reported(bed.server, 32 * KIB)
-    else:
-        bed.assert_on_lane(32 * KIB)
+    bed.assert_on_tcp(32 * KIB)
 
 
 @pytest.mark.parametrize("size", [32 * KIB, 128 * KIB])
-def test_bytes_left_on_the_lane_outlive_their_sender(bed, size):
-    read_after_the_sender_exits(bed, Mode.EAGER, size, "recv 1 send 1", "send 1 recv 1")
-    bed.assert_on_lane(size)
+@both_modes
+def test_bytes_left_on_the_lane_go_to_the_kernel_when_their_sender_exits(bed, mode, size):
+    read_after_the_sender_exits(bed, mode, size, "answer", PROBE)
+    bed.assert_probed_lane(bed.client)
+    bed.assert_on_tcp(size)
+    assert bed.client.reasons() == {"closed"}
 
 
 @pytest.mark.lanes("shm")

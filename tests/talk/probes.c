@@ -67,3 +67,19 @@ STEP(probe_sends) {
   }
   record_probe(is_held);
 }
+
+static bool maps_lane(void) {
+  static char maps[1 << 16];
+  FILE *file = fopen("/proc/self/maps", "r");
+  if (!file) err(1, "maps");
+  maps[fread(maps, 1, sizeof maps - 1, file)] = 0;
+  CHECK(fclose(file));
+  return strstr(maps, "/memfd:sidelane ");
+}
+
+// LIMIT: as probe-sends, until the process has the memory of an shm lane.
+STEP(probe_memory) {
+  bool has_lane = false;
+  for (size_t limit = next_number(); !(has_lane = maps_lane()) && current.sent < limit; usleep(1000)) send_pattern(1);
+  record_probe(has_lane);
+}

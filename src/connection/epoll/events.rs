@@ -169,7 +169,7 @@ impl Connection {
     /// changes the background thread watches the socket for it, if there is one that can.
     pub(super) fn would_show_change(&mut self, place: usize) -> bool {
         let registration = &self.registrations.list[place];
-        let can_watch = !self.descriptors.has_escaped() && self.share.is_none() && !self.subscription.has_failed();
+        let can_watch = !self.descriptors.has_escaped() && !self.is_shared() && !self.subscription.has_failed();
         can_watch
             && registration.is_exposed()
             && registration.would_repeat()

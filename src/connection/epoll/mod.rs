@@ -215,9 +215,7 @@ impl Connection {
             set.enter().then_some(()).ok_or(Reason::Shared)?;
             set.prepare_wake().or(Err(Reason::NoResources))?;
         }
-        if self.registrations.list.iter().any(|registration| registration.set().is_nested()) {
-            self.follow_stream(true);
-        }
+        self.follow_stream(true);
         Ok(())
     }
 }

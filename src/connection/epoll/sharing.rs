@@ -25,8 +25,6 @@ pub(super) struct Sharing(Mapping);
 
 impl Sharing {
     pub fn new() -> Option<Self> {
-        // Parent and child must agree on their family's number.
-        Mailbox::own();
         Mapping::inherited(size_of::<Record>()).ok().map(Self)
     }
 

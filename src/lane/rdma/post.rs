@@ -138,7 +138,8 @@ impl<D: Device> Rdma<D> {
 
     fn owes_credit(&self) -> bool {
         // The smallest window is twice the mark, so up to the mark the peer stays writable, and a reply can bring the credit.
-        let bytes = (self.consumed - self.credited) as usize > self.traits.low_water();
+        let is_awaited = self.peer_status.flags.contains(Flags::ENDING) && self.consumed == self.arrived;
+        let bytes = (self.consumed - self.credited) as usize > if is_awaited { 0 } else { self.traits.low_water() };
         // Receives are returned on a message of their own only in batches.
         (bytes && self.credits > MESSAGE_RESERVE) || (self.receives.has_batch() && self.credits > 0)
     }

@@ -5,20 +5,23 @@ mod pace;
 mod protocol;
 mod stores;
 
+use std::sync::Arc;
+
 pub use footprint::has_room_for_lane;
 use footprint::{Footprint, Way};
 use protocol::{Bell, Protocol};
 
 use super::ring::Ring;
-use super::{Kind, Lane, Traits, WakeFor};
+use super::{Kind, Lane, Leftover, Traits, WakeFor};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
+use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net};
 use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
-use crate::wire::{Flags, Parting, Status};
+use crate::wire::{Flags, Status};
 
 pub static KIND: Kind =
     Kind { name: "shm", fabric: None, fails_silently: false, is_immediate: true, has_zcopy: false, pins_memory: false };
@@ -37,7 +40,8 @@ pub struct Shm {
     stores: stores::Stores,
     pace: pace::Pace,
     traits: Traits,
-    _mapping: Mapping,
+    has_hung_up: bool,
+    mapping: Arc<Mapping>,
 }
 
 impl Bell for PrivateFd {
@@ -79,7 +83,8 @@ impl Shm {
             stores: Default::default(),
             pace: Default::default(),
             traits,
-            _mapping: mapping,
+            has_hung_up: false,
+            mapping: Arc::new(mapping),
         })
     }
 }
@@ -99,6 +104,16 @@ impl Lane for Shm {
 
     fn publish(&mut self, status: Status) {
         self.protocol.publish(status);
+        // These are followed by a hang-up, or by a FIN.
+        if !status.flags.intersects(Flags::LEFT | Flags::HALF_CLOSED) {
+            self.protocol.ring_bell();
+        }
+    }
+
+    fn hang_up(&mut self) {
+        if !std::mem::replace(&mut self.has_hung_up, true) {
+            let _ = net::shutdown(self.bell(), libc::SHUT_WR);
+        }
     }
 
     fn write(&mut self, from: &mut Source) -> usize {
@@ -137,12 +152,15 @@ impl Lane for Shm {
             return ShortRead::default();
         }
         self.protocol.consume(count);
-        if count == self.pace.found {
+        if self.protocol.peer_flags().intersects(unwelcome) {
+            return ShortRead { count, is_last: true, ..ShortRead::default() };
+        } else if count == self.pace.found {
             return ShortRead { count, ..ShortRead::default() };
         }
         ShortRead {
             count,
             pause_until: self.pace.note(count, self.protocol.offsets().0, self.protocol.available() == 0),
+            is_last: false,
         }
     }
 
@@ -162,22 +180,28 @@ impl Lane for Shm {
         self.protocol.unconsumed()
     }
 
-    fn recallable(&mut self) -> usize {
-        self.protocol.resendable().1
-    }
-
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
         let (offset, held) = self.protocol.resendable();
         self.outgoing.append_to(self.protocol.place(offset), to, held);
         offset
     }
 
-    fn is_parting_open(&self) -> bool {
-        self.protocol.is_parting_open()
+    fn peer_resends_from(&mut self) -> u64 {
+        self.protocol.peer_resends_from()
     }
 
-    fn part(&mut self, prefers_quiet: bool) -> Parting {
-        self.protocol.part(prefers_quiet)
+    #[allow(unsafe_code, reason = "the leftover stays in the ring")]
+    fn take_unread(&mut self) -> Option<Leftover> {
+        let (_, count) = self.protocol.unread();
+        // SAFETY: the ring lies in that mapping.
+        Some(unsafe { Leftover::in_ring(&self.incoming, &self.mapping, self.protocol.unread_place(), count) })
+    }
+
+    fn has_failed(&mut self) -> bool {
+        if !poll::now(self.bell(), Events::RDHUP).is_empty() {
+            self.protocol.fault |= Flags::DOWN;
+        }
+        self.protocol.fault.contains(Flags::DOWN)
     }
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {

@@ -3,18 +3,23 @@
 //! Sleeping is Dekker's protocol. One end stores an offset or its flags and then loads `waits`; the other stores
 //! `waits` and then loads the rest. Each has a `SeqCst` fence in between, so at least one sees the other's store.
 //!
-//! A write that crosses a quiet parting is settled in the same way. The end that parts stores its flags and then takes
-//! what has been written. The writer stores its offset and then loads those flags.
+//! A write or a read that crosses the peer's leaving is settled in the same way. The end that leaves stores its flags
+//! and then loads the offsets. The other stores its offset and then loads those flags.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::wire::atomic::{AtomicU32, fence};
-use crate::wire::shm::{Header, MARKED, QUIET, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
-use crate::wire::{Flags, Parting, Reason, Status};
+use crate::wire::atomic::{AtomicU64, fence};
+use crate::wire::shm::{Header, Side, WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
+use crate::wire::{Flags, Reason, Status};
 
 /// Wakes the peer.
 pub trait Bell {
     fn ring(&self);
+}
+
+/// Gives the first offset that either end has proposed for `word`. It guards no other memory.
+fn settle(word: &AtomicU64, proposal: u64) -> u64 {
+    word.compare_exchange(0, proposal + 1, Relaxed, Relaxed).map_or_else(|earlier| earlier - 1, |_| proposal)
 }
 
 /// One end's view of the header. A long copy is shown to the peer in steps of `STEP`, so that both ends copy at once.
@@ -24,12 +29,6 @@ pub trait Bell {
 pub struct Protocol<'a, B, const STEP: usize, const FRONT: usize> {
     ours: &'a Side,
     theirs: &'a Side,
-    side: u32,
-    shared_parting: &'a AtomicU32,
-    /// Once it is known, the peer cannot change it.
-    parting: Option<Parting>,
-    /// What this end has told the peer by parting quietly.
-    resends_from: Option<u64>,
     // Our own offsets, which the peer cannot change, and the last checked values of its offsets.
     written: u64,
     consumed: u64,
@@ -53,10 +52,6 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         Self {
             ours: &header.sides[side],
             theirs: &header.sides[1 - side],
-            side: side as u32,
-            shared_parting: &header.parting.0,
-            parting: None,
-            resends_from: None,
             written: 0,
             consumed: 0,
             peer_written: 0,
@@ -119,7 +114,7 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
     }
 
     #[cold]
-    fn ring_bell(&self) {
+    pub fn ring_bell(&self) {
         if self.theirs.waits.0.swap(0, Relaxed) != 0 {
             self.bell.ring();
         }
@@ -251,37 +246,17 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         (self.peer_consumed, self.held())
     }
 
-    /// As [`Protocol::unconsumed`], but from where the peer expects a resend, if it has been told.
+    /// The offset from which this end resends, and the bytes written beyond it. It must have told the peer that it does.
     pub fn resendable(&mut self) -> (u64, usize) {
-        let offset = self.resends_from.unwrap_or_else(|| self.unconsumed().0);
+        let (consumed, _) = self.unconsumed();
+        let offset = settle(&self.ours.status.0.resends_from, consumed);
+        let offset = if (consumed..=self.written).contains(&offset) { offset } else { consumed };
         (offset, (self.written - offset) as usize)
     }
 
-    pub fn is_parting_open(&self) -> bool {
-        self.parting.is_none()
-    }
-
-    /// See `Lane::part`.
-    pub fn part(&mut self, prefers_quiet: bool) -> Parting {
-        let parting = self.parting.unwrap_or_else(|| self.propose(prefers_quiet));
-        *self.parting.insert(parting)
-    }
-
-    fn propose(&mut self, is_quiet: bool) -> Parting {
-        let offset = self.unconsumed().0;
-        self.ours.status.0.resends_from.store(offset, Relaxed);
-        // The winner's exchange pairs with the loser's, which thus sees where the winner stopped reading and resends.
-        let proposal = if is_quiet { QUIET + self.side } else { MARKED };
-        match self.shared_parting.compare_exchange(0, proposal, AcqRel, Acquire) {
-            Ok(_) if is_quiet => {
-                self.resends_from = Some(offset);
-                Parting::Quiet { peer_resends_from: self.consumed }
-            }
-            Err(found) if found == QUIET + (1 - self.side) => {
-                Parting::Quiet { peer_resends_from: self.theirs.status.0.resends_from.load(Relaxed) }
-            }
-            _ => Parting::Marked,
-        }
+    /// The offset from which the peer resends. This end must consume nothing more.
+    pub fn peer_resends_from(&mut self) -> u64 {
+        settle(&self.theirs.status.0.resends_from, self.consumed)
     }
 
     /// The offset that we have consumed, and the bytes that have arrived beyond it.
@@ -303,22 +278,24 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         Status {
             flags,
             nonce: nonce.to_le_bytes(),
+            tcp_read: shared.tcp_read.load(Relaxed),
             tcp_written: shared.tcp_written.load(Relaxed),
             reason: Reason::from_code(shared.reason.load(Relaxed) as u8),
         }
     }
 
+    /// It wakes nobody without [`Protocol::ring_bell`].
     pub fn publish(&mut self, status: Status) {
         let shared = &self.ours.status.0;
         let nonce = u128::from_le_bytes(status.nonce);
         shared.nonce[0].store(nonce as u64, Relaxed);
         shared.nonce[1].store((nonce >> 64) as u64, Relaxed);
+        shared.tcp_read.store(status.tcp_read, Relaxed);
         shared.tcp_written.store(status.tcp_written, Relaxed);
         shared.reason.store(status.reason.map_or(0, |reason| reason as u32), Relaxed);
         shared.flags.store(status.flags.bits(), Release);
         // Pairs with the fence in `arm`.
         fence(SeqCst);
-        self.ring_bell();
     }
 
     /// Asks for one ring of the bell, at a change of status or one of the `WAITS_*` events.

@@ -275,7 +275,7 @@ fn a_close_on_the_lane_needs_nothing_from_a_stopped_peer() {
 }
 
 #[test]
-fn a_close_needs_nothing_from_a_peer_that_has_stopped_after_giving_notice() {
+fn a_close_loses_nothing_while_its_peer_is_stopped_between_notice_and_marker() {
     for (before, after) in [(0, 0), (10, 0), (0, 10), (20, 20)] {
         let arrange = |plan: &mut Plan| {
             plan.faults.push((Cue::At(2 * SECOND), 1, Fault::DelayLane(SECOND / 1000)));
@@ -288,7 +288,6 @@ fn a_close_needs_nothing_from_a_peer_that_has_stopped_after_giving_notice() {
             plan.ends[1].threads[0].extend([Op::Sleep(5 * SECOND), RECEIVE_ALL]);
         };
         simulate(&[Medium::Rdma], arrange, |world| {
-            assert!(world.hosts[0].exited_at < Instant::default() + 4 * SECOND);
             assert!(world.hosts[1].stopped_until > Instant::default() + 60 * SECOND);
             let reader = world.ledger.accounts[1];
             assert!(reader.saw_end && !reader.saw_reset && reader.received == 200 + before + after, "{reader:?}");
@@ -346,14 +345,16 @@ fn room_that_poll_has_shown_outlasts_the_peers_close() {
 }
 
 #[test]
-fn a_killed_peer_is_a_clean_end_on_shm_and_a_reset_on_rdma() {
+fn a_killed_peer_whose_bytes_have_arrived_is_a_clean_end() {
     for kind in [Medium::Shm, Medium::Rdma] {
         let arrange = |plan: &mut Plan| {
-            plan.faults.push((Cue::Live, 0, Fault::Kill));
-            plan.ends[0].threads[0].extend([Op::Send(10), Op::Sleep(SECOND)]);
+            plan.faults.push((Cue::At(2 * SECOND), 0, Fault::Kill));
+            plan.ends[0].threads[0].extend([Op::Send(10), Op::Sleep(SECOND), Op::ExpectLane, Op::Sleep(9 * SECOND)]);
             plan.push(1, RECEIVE_ALL);
         };
-        simulate(&[kind], arrange, |world| assert_eq!(world.ledger.accounts[1].saw_reset, kind == Medium::Rdma));
+        simulate(&[kind], arrange, |world| {
+            assert!(world.ledger.accounts[1].saw_end && !world.ledger.accounts[1].saw_reset)
+        });
     }
 }
 

@@ -41,8 +41,8 @@ impl Host {
                 self.socket.send(&mut from, 0).inspect(|&sent| self.stream.totals.sent.tcp += sent as u64),
                 Events::OUT,
             ),
-            Stage::Direct(handover) if !was_lending => {
-                let result = handover.error.take().map_or_else(|| self.socket.send(&mut from, 0), Err);
+            Stage::Direct if !was_lending => {
+                let result = self.socket.send(&mut from, 0);
                 progress(result.inspect(|&sent| self.stream.count_direct_send(sent)), Events::OUT)
             }
             _ => self.call(|stream, kernel| {
@@ -93,21 +93,12 @@ impl Host {
         // SAFETY: the simulator has one thread.
         let mut room = unsafe { into.alias() };
         let is_peek = terms.0 & libc::MSG_PEEK != 0;
-        if let Stage::Direct(_) = self.stage {
+        if self.stage == Stage::Direct {
             self.call(|stream, kernel| stream.collect_targets(kernel, receiver));
         }
         let result = match &mut self.stage {
-            Stage::Direct(handover) if !receiver.has_begun() => {
-                let result = match room.reborrow().fill(&handover.leftover) {
-                    // The stand-in socket gives a reset to a reader, and EPIPE only to a writer.
-                    0 if handover.ended => handover.error.take_if(|error| *error != Errno::PIPE).map_or(Ok(0), Err),
-                    0 => match self.socket.receive(&mut room, terms.0) {
-                        Ok(0) => handover.error.take().map_or(Ok(0), Err),
-                        other => other,
-                    },
-                    count if is_peek => Ok(count),
-                    count => Ok(handover.leftover.drain(..count).len()),
-                };
+            Stage::Direct if !receiver.has_begun() => {
+                let result = self.socket.receive(&mut room, terms.0);
                 progress(
                     result.inspect(|&count| self.stream.count_direct_receive(if is_peek { 0 } else { count })),
                     Events::IN,
@@ -163,10 +154,7 @@ impl Host {
     pub fn poll(&mut self, ledger: &mut Ledger, wanted: Events) -> Events {
         let releases = self.releases;
         let events = match &self.stage {
-            Stage::Direct(handover) => {
-                let input = wanted & (Events::IN | Events::RDHUP).when(handover.ended);
-                self.socket.poll(wanted) | input
-            }
+            Stage::Direct => self.socket.poll(wanted),
             _ => self.call(|stream, kernel| stream.poll(kernel, wanted)),
         };
         trace!("    poll {wanted:?}: {events:?}");
@@ -191,7 +179,7 @@ impl Host {
         account.read_shut |= how != libc::SHUT_WR;
         account.deaf |= account.ended && account.read_shut;
         let result = match self.stage {
-            Stage::Direct(_) => self.socket.shutdown(how),
+            Stage::Direct => self.socket.shutdown(how),
             _ => self.call(|stream, kernel| stream.shutdown(kernel, how)),
         };
         trace!("    shutdown {how}: {result:?}");

@@ -4,10 +4,10 @@ use std::fmt;
 
 use super::cable::{Cable, Plug, Port};
 use super::tcp::Socket;
-use crate::stream::{Debts, Handover, Kernel, Needs, Policy, Start, Stream};
+use crate::stream::{Fin, Kernel, Needs, Policy, Start, Stream, Successor};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::wire::{Flags, Reason};
+use crate::wire::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Heir {
@@ -25,8 +25,8 @@ pub enum Heir {
 pub enum Stage {
     Driven,
     Releasing(Heir),
-    /// Calls go to the kernel, after whatever the handover holds.
-    Direct(Handover),
+    /// Calls go to the kernel.
+    Direct,
     Closing,
     Gone,
 }
@@ -59,8 +59,8 @@ pub struct Host {
     pub cable: Option<Cable>,
     pub needs: Needs,
     pub timer: Option<Instant>,
-    /// The two documented cases in which a program can see the reset that a marker drew from a closed socket: the
-    /// socket has escaped since, or the marker came from a peer that was stopped while a close waited for it.
+    /// Whether a program can see the reset that a marker has drawn from a closed socket. The marker's writer was
+    /// stopped while the close waited for it.
     pub shows_stray_reset: bool,
     /// The events that poll has reported, and that no call has used up.
     pub promised: Events,
@@ -120,7 +120,9 @@ impl Host {
                 self.exit();
             }
             Stage::Releasing(heir) if self.stream.is_settled() => self.bequeath(heir),
-            Stage::Driven if self.stream.is_kernel_only() => self.stage = Stage::Direct(Handover::default()),
+            // A search has begun since the release ended, and before its caller looked.
+            Stage::Releasing(heir) if !self.stream.ending.is_release() => return self.release(heir, Reason::Forked),
+            Stage::Driven if self.stream.is_kernel_only() => self.stage = Stage::Direct,
             _ => {}
         }
         self.revision = self.stream.revision();
@@ -139,33 +141,61 @@ impl Host {
     }
 
     fn bequeath(&mut self, heir: Heir) {
-        self.shows_stray_reset |= self.stream.errors.hides_reset && heir == Heir::Stranger;
-        let handover = self.stream.pack(&mut self.socket);
-        trace!("    packed {handover:?}");
         self.stage = Stage::Driven;
         self.releases += 1;
-        if heir == Heir::Stranger {
-            // Code that the library cannot see gets only the room and the bytes that have come about.
-            self.take_promise(Events::OUT | Events::IN.when(handover.debts.contains(Debts::BYTES)));
-            self.stream.pin(Reason::Exec);
-            self.stage = Stage::Direct(handover);
-        } else if heir == Heir::Pinned {
-            self.stream.unpack(handover);
-            self.stream.pin(Reason::SocketOption);
-        } else if heir == Heir::Holder || !handover.is_only_counts() || !handover.debts.is_empty() {
-            let had_lane = self.policy.start == Start::Required && handover.tcp.written != 0;
-            let start = if had_lane { Start::Eager } else { self.policy.start };
-            self.stream.restart(Policy { start, ..self.policy }, self.socket.now());
-            self.stream.unpack(handover);
+        if matches!(heir, Heir::Stranger | Heir::Holder) {
+            // Others get only the room and the bytes that have come about.
+            self.take_promise(Events::OUT | Events::IN.when(self.stream.has_promise()));
+        }
+        match heir {
+            Heir::Stranger => {
+                self.stream.pin(Reason::Exec);
+                self.stage = Stage::Direct;
+            }
+            Heir::Pinned => self.stream.pin(Reason::SocketOption),
+            Heir::Holder => self.start_next_holder(),
+            Heir::Nobody => {}
+        }
+    }
+
+    /// It knows nothing but what the kernel does.
+    fn start_next_holder(&mut self) {
+        let (offsets, fins, is_pinned) =
+            (self.socket.offsets(), (self.stream.fin, self.stream.read_fin), self.stream.is_pinned());
+        let had_lane = self.policy.start == Start::Required && offsets.written != 0;
+        let start = if had_lane { Start::Eager } else { self.policy.start };
+        let shown_reset = self.stream.errors.has_shown_reset;
+        self.stream.restart(Policy { start, ..self.policy }, offsets, self.socket.now());
+        self.stream.errors.has_shown_reset = shown_reset;
+        if is_pinned || fins != (Fin::Open, Fin::Open) {
+            self.stream.pin(Reason::Shared);
         }
     }
 
     pub fn release(&mut self, heir: Heir, reason: Reason) {
-        if matches!(self.stage, Stage::Driven | Stage::Releasing(_)) && self.stage != Stage::Releasing(Heir::Stranger) {
+        if matches!(self.stage, Stage::Driven | Stage::Releasing(_))
+            && (self.stage != Stage::Releasing(Heir::Stranger) || heir == Heir::Stranger)
+        {
             self.stage = Stage::Releasing(heir);
-            self.call(|stream, kernel| stream.release(kernel, reason));
+            let successor =
+                if matches!(heir, Heir::Stranger | Heir::Holder) { Successor::Other } else { Successor::Itself };
+            self.call(|stream, kernel| stream.release(kernel, successor, reason));
             self.publish();
         }
+    }
+
+    /// The process dies, and another that holds the socket goes on. Returns whether that finds something lost.
+    pub fn pass_to_survivor(&mut self) -> bool {
+        let has_lost = std::mem::take(&mut self.socket.end().is_indispensable);
+        self.stream.lane = None;
+        self.found = None;
+        self.stream.loans.promised_after = None;
+        self.promised = Events::empty();
+        self.releases += 1;
+        self.start_next_holder();
+        self.call(|stream, kernel| has_lost.then(|| stream.note_loss(kernel)));
+        self.publish();
+        has_lost
     }
 
     pub fn close(&mut self) {
@@ -225,7 +255,7 @@ impl Host {
             }
             Event::HangUp => {
                 self.with_port(|port| port.hang_up.edge = false);
-                self.call(|stream, kernel| stream.advance(kernel));
+                self.call(|stream, kernel| stream.handle_hang_up(kernel));
             }
             Event::Timer => {
                 self.timer = None;
@@ -249,14 +279,7 @@ impl Host {
         let is_ring_full =
             self.stream.is_holding() && self.stream.lane.as_mut().is_some_and(|lane| !lane.is_writable());
         let awaits_room = self.needs.tcp.contains(Events::OUT) || is_ring_full;
-        // No event tells of an acknowledgement, so a close that waits for its seal's looks again on a timer.
-        let awaits_seal =
-            self.stage == Stage::Closing && self.stream.is_live() && !self.stream.peer_flags().contains(Flags::LIVE);
-        if self.is_driven()
-            && !awaits_room
-            && !awaits_seal
-            && (!self.stream.is_live() || self.stage == Stage::Closing || before.1)
-        {
+        if self.is_driven() && !awaits_room && (self.needs.bell || !self.stream.is_live() || before.1) {
             self.call(|stream, kernel| stream.advance(kernel));
             assert!(view(&self.stream) == before, "work that nothing would have woken the background thread for");
         }
@@ -270,10 +293,10 @@ impl Host {
 
 impl fmt::Display for Host {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Stream { sending, receiving, fin, errors, reason, tcp, loans, .. } = &self.stream;
+        let Stream { step, sending, receiving, fin, errors, reason, tcp, loans, .. } = &self.stream;
         let (error, offer) = (errors.pending, loans.offer);
         let (stream, stage) = (&self.stream, &self.stage);
-        write!(out, "{stage:?} {sending:?}/{receiving:?} {fin:?} {offer:?} lane {:?} ", stream.lane_number())?;
+        write!(out, "{stage:?} {step:?} {sending:?}/{receiving:?} {fin:?} {offer:?} lane {:?} ", stream.lane_number())?;
         write!(out, "flags {:#x}/{:#x} ", stream.our_flags().bits(), stream.peer_flags().bits())?;
         write!(out, "spool {} leftover {} {tcp:?}  ", stream.spool.bytes.len(), stream.leftover.len())?;
         write!(out, "{error:?} {reason:?}{}", if self.needs.seeking { " seeking" } else { "" })

@@ -34,6 +34,8 @@ pub enum Fault {
     Release(Heir, Reason),
     Stop(Duration),
     Kill,
+    /// The process is killed, and another holder of its socket goes on with the program.
+    KillOwner,
 }
 
 /// When a fault strikes, once the one before it has.
@@ -76,7 +78,11 @@ pub struct Plan {
 impl Plan {
     /// Eager ends with random sizes, and with no programs and no faults.
     pub fn blank(random: &mut Random, kind: Medium) -> Self {
-        let patience = Patience { drain_wait: Duration::from_millis(25), stall_time: Duration::from_secs(1) };
+        let patience = Patience {
+            drain_wait: Duration::from_millis(25),
+            stall_time: Duration::from_secs(1),
+            end_wait: Duration::from_millis(10),
+        };
         let ends = [(); 2].map(|()| End {
             policy: Policy {
                 start: Start::Eager,
@@ -110,8 +116,9 @@ impl Plan {
         for End { policy, .. } in plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required) {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));
             policy.patience.stall_time = Duration::from_millis(random.pick(&[20, 1000]));
+            policy.patience.end_wait = Duration::from_micros(random.pick(&[0, 100, 10_000]));
             policy.patience_on_host = policy.patience;
-            policy.has_other_holders = random.one_in(8);
+            policy.has_other_holders = random.one_in(2);
             policy.handshake_timeout = Duration::from_millis(random.pick(&[20, 5000, 5000]));
         }
         plan.add_conversation(random);
@@ -233,7 +240,8 @@ impl End {
 
 impl Fault {
     fn random(random: &mut Random) -> Self {
-        match random.below(26) {
+        match random.below(28) {
+            26 | 27 => Self::KillOwner,
             24 | 25 => Self::Repeat,
             0..=2 => Self::Cut(random.milliseconds(20_000)),
             3 => Self::Unplug,

@@ -152,7 +152,7 @@ impl Thread {
         host.call(|stream, _| stream.arm(wanted));
         let releases = host.releases;
         let is_ready = !host.poll(ledger, wanted).is_empty();
-        let delegated = if let Stage::Direct(_) = host.stage { wanted } else { host.stream.delegated() & wanted };
+        let delegated = if host.stage == Stage::Direct { wanted } else { host.stream.delegated() & wanted };
         self.wait = (!is_ready && releases == host.releases).then_some(Sleep { wanted, delegated, wakes: host.wakes });
         is_ready
     }

@@ -1,14 +1,14 @@
-//! An impostor between two ends. It passes each one's status and parting on to the other, and adds payload of its own.
+//! An impostor between two ends. It passes each one's status on to the other, and adds payload of its own.
 
 use super::cable::{Cable, Hardware, Plug};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
-use crate::wire::{Flags, Parting, Status};
+use crate::wire::{Flags, Status};
 
 pub struct Relay {
     /// For each side, its cable and the impostor's end of that.
     legs: [Plug; 2],
-    shown: [Flags; 2],
+    shown: [Status; 2],
 }
 
 impl Relay {
@@ -30,14 +30,11 @@ impl Relay {
         for side in 0..2 {
             let (cable, lane) = &mut self.legs[side];
             assert!(!cable.wire().ports[side].has_sent_payload, "an impostor got payload");
-            let parting = cable.wire().ports[side].shm.parting;
             lane.refresh();
             let status = lane.peer_status();
-            if std::mem::replace(&mut self.shown[side], status.flags) != status.flags {
-                self.legs[1 - side].1.publish(Status { flags: status.flags | Flags::LIVE, ..status });
-            }
-            if let Some(parting) = parting {
-                self.legs[1 - side].1.part(parting != Parting::Marked);
+            if std::mem::replace(&mut self.shown[side], status) != status {
+                let lie = if status.flags.contains(Flags::SEALED) { Flags::LIVE } else { Flags::empty() };
+                self.legs[1 - side].1.publish(Status { flags: status.flags | lie, ..status });
             }
         }
         (0..2).all(|side| !self.legs[side].0.wire().ports[side].is_dropped)

@@ -5,7 +5,7 @@ use crate::lane::{Lane, Traits, WakeFor};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::Fd;
 use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM, WAITS_FOR_STATUS};
-use crate::wire::{Flags, Parting, Status};
+use crate::wire::{Flags, Status};
 
 #[derive(Default)]
 pub struct ShmPort {
@@ -17,10 +17,7 @@ pub struct ShmPort {
     /// What it wants its bell rung for.
     waits: u32,
     bell_has_bytes: bool,
-    /// What the first end to part has decided for this one.
-    pub parting: Option<Parting>,
-    /// Whether this end has asked.
-    knows_parting: bool,
+    resends_from: Option<usize>,
 }
 
 struct Model {
@@ -53,6 +50,14 @@ fn ring_for(port: &mut Port, event: u32) {
     }
 }
 
+fn hang_up(port: &mut Port) {
+    if !port.hang_up.level {
+        port.shm.bell_has_bytes = port.bell.level;
+        port.bell = Signal::RAISED;
+        port.hang_up = Signal::RAISED;
+    }
+}
+
 fn held<'a>(writer: &'a Port, reader: &Port) -> &'a [u8] {
     &writer.shm.written[reader.shm.consumed..]
 }
@@ -73,7 +78,9 @@ impl Lane for Model {
     fn publish(&mut self, status: Status) {
         self.with(|ours, theirs| {
             ours.shm.status = status;
-            ring_for(theirs, WAITS_FOR_STATUS);
+            if !status.flags.intersects(Flags::LEFT | Flags::HALF_CLOSED) {
+                ring_for(theirs, WAITS_FOR_STATUS);
+            }
         });
     }
 
@@ -98,22 +105,25 @@ impl Lane for Model {
     }
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
-        self.with(|ours, theirs| to.extend_from_slice(held(ours, theirs)));
-        self.unconsumed().0
-    }
-
-    fn is_parting_open(&self) -> bool {
-        self.with(|ours, _| !ours.shm.knows_parting)
-    }
-
-    fn part(&mut self, prefers_quiet: bool) -> Parting {
         self.with(|ours, theirs| {
-            for port in [&mut *ours, theirs].into_iter().filter(|port| port.shm.parting.is_none()) {
-                let quiet = Parting::Quiet { peer_resends_from: port.shm.consumed as u64 };
-                port.shm.parting = Some(if prefers_quiet { quiet } else { Parting::Marked });
-            }
-            ours.shm.knows_parting = true;
-            ours.shm.parting.expect("it has just been decided")
+            let offset = *ours.shm.resends_from.get_or_insert(theirs.shm.consumed);
+            to.extend_from_slice(&ours.shm.written[offset..]);
+            offset as u64
+        })
+    }
+
+    fn peer_resends_from(&mut self) -> u64 {
+        self.with(|ours, theirs| *theirs.shm.resends_from.get_or_insert(ours.shm.consumed) as u64)
+    }
+
+    fn hang_up(&mut self) {
+        self.with(|_, theirs| hang_up(theirs));
+    }
+
+    fn has_failed(&mut self) -> bool {
+        self.with(|ours, _| {
+            ours.shm.fault.set(Flags::DOWN, ours.hang_up.level);
+            ours.hang_up.level
         })
     }
 
@@ -146,7 +156,7 @@ impl Lane for Model {
 
     fn drain_bell(&mut self) {
         // The bell is a stream socket, so its end shows only once the bytes before it have been read.
-        self.with(|ours, theirs| match theirs.is_dropped {
+        self.with(|ours, _| match ours.hang_up.level {
             true if std::mem::take(&mut ours.shm.bell_has_bytes) => {}
             true => ours.shm.fault |= Flags::DOWN,
             false => ours.bell = Signal::default(),
@@ -158,9 +168,7 @@ impl Drop for Model {
     fn drop(&mut self) {
         self.with(|ours, theirs| {
             ours.is_dropped = true;
-            theirs.shm.bell_has_bytes = theirs.bell.level;
-            theirs.bell = Signal::RAISED;
-            theirs.hang_up = Signal::RAISED;
+            hang_up(theirs);
         });
     }
 }

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::random::Random;
-use crate::stream::{Kernel, TcpState};
+use crate::lane::Leftover;
+use crate::stream::{Kernel, TcpOffsets, TcpState};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
@@ -14,6 +15,8 @@ use crate::wire::{Nonce, Record};
 
 /// More system calls than this in one step mean an endless loop.
 const MOST_CALLS: u32 = 10_000;
+/// It is less than the largest ring, so that a hand-back may have to wait for room.
+const LARGEST_BUFFER: usize = 256;
 const EVERY_EVENT: Events = Events::all();
 
 #[derive(Default)]
@@ -25,6 +28,9 @@ pub struct Endpoint {
     pub edges: Events,
     pub written: u64,
     pub closed: bool,
+    pub is_indispensable: bool,
+    /// Whether it has lost its connection for a refill. The model lets it send nothing more.
+    pub is_refilled: bool,
     /// Nothing that it sends arrives before this.
     pub delayed_until: Instant,
     outgoing: VecDeque<u8>,
@@ -34,7 +40,7 @@ pub struct Endpoint {
     first_segment: usize,
     /// A writer is woken only after it has found the buffer full.
     wants_room: bool,
-    abortive: bool,
+    pub abortive: bool,
     write_shut: bool,
     read_shut: bool,
     fin_due: bool,
@@ -48,6 +54,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub fn has_unsent(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
     fn is_writable(&self) -> bool {
         self.outgoing.len() <= self.send_buffer * 2 / 3
     }
@@ -155,6 +165,12 @@ pub struct Socket {
 }
 
 impl Socket {
+    /// What all holders together have written and read.
+    pub fn offsets(&self) -> TcpOffsets {
+        let end = self.end();
+        TcpOffsets { written: end.written, read: end.arrived - end.incoming.len() as u64 }
+    }
+
     pub fn end(&self) -> RefMut<'_, Endpoint> {
         RefMut::map(self.network.borrow_mut(), |network| &mut network.ends[self.side])
     }
@@ -218,7 +234,8 @@ impl Kernel for Socket {
             return Err(error);
         }
         let mut bytes = Vec::new();
-        let count = from.append_to(&mut bytes, if connected { end.send_buffer - end.outgoing.len() } else { 0 });
+        let count =
+            from.append_to(&mut bytes, if connected { end.send_buffer.saturating_sub(end.outgoing.len()) } else { 0 });
         end.wants_room |= from.remaining() != 0;
         if end.outgoing.is_empty() {
             end.first_segment = count.min(Record::LEN);
@@ -281,10 +298,35 @@ impl Kernel for Socket {
 
     fn push(&mut self) {}
 
-    fn enlarge(&mut self) {
-        let mut end = self.enter();
-        end.send_buffer = end.send_buffer.max(256);
+    fn overfill(&mut self, from: &mut Source, _keeps_size: bool) -> Result<usize> {
+        let size = self.end().send_buffer;
+        self.end().send_buffer = size.max(LARGEST_BUFFER);
+        let sent = self.send(from, 0);
+        self.end().send_buffer = size;
+        sent
     }
+
+    fn refill(&mut self, leftover: &Leftover, is_whole: bool) {
+        let mut bytes = vec![0; leftover.len()];
+        leftover.peek(&mut Sink::new(&mut bytes));
+        bytes.extend(&self.end().incoming);
+        let is_whole = is_whole && (self.end().fin_received || self.end().error.is_none());
+        self.network.borrow_mut().send_reset(self.side);
+        let mut end = self.end();
+        end.arrived = bytes.len() as u64;
+        end.written = 0;
+        end.incoming = bytes.into();
+        end.fin_received = is_whole;
+        end.error = (!is_whole).then_some(Errno::CONNRESET);
+        end.is_refilled = true;
+    }
+
+    fn set_indispensable(&mut self, is_so: bool) {
+        self.end().is_indispensable = is_so;
+    }
+
+    /// No process dies within a call here.
+    fn set_owed(&mut self, _written: Option<u64>) {}
 
     fn set_abortive(&mut self, abortive: bool) {
         self.enter().abortive = abortive;
@@ -292,6 +334,10 @@ impl Kernel for Socket {
 
     fn program_aborts(&mut self) -> bool {
         self.enter().program_aborts
+    }
+
+    fn clear_error(&mut self) {
+        self.end().error = None;
     }
 
     fn reset(&mut self) {

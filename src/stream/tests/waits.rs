@@ -16,17 +16,16 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// Call this when time is about to pass, with the peer stopped and the network sound.
 pub fn check_independence(host: &Host) {
     let stream = &host.stream;
-    let is_remote = stream.exchange.as_ref().is_some_and(|exchange| !exchange.traits.kind.is_immediate);
+    let is_remote = stream.needs_markers();
     let are_both_live = (stream.peer_flags() & stream.our_flags()).contains(Flags::LIVE);
     let excuses = [
         // The kernel's buffers are full, so on TCP the send would have waited.
         !stream.spool.is_empty() && !stream.is_parting(),
-        // Bytes or an end are unread, and must come again by TCP.
-        matches!(stream.receiving, Receiving::Skipping(_)),
-        // A close waits for the peer's kernel to acknowledge the seal, and looks for that on a timer.
-        stream.is_live() && !are_both_live && stream.stall.deadline().is_some(),
-        // The network has held that acknowledgement up for so long that the close has given the lane up.
-        !are_both_live && stream.our_flags().contains(Flags::CLOSED | Flags::LEFT),
+        // Bytes are unread, and must come again by TCP. Only a program that is about to read them unseen waits for that.
+        host.stage != Stage::Closing && stream.is_clear(),
+        matches!(stream.receiving, Receiving::Skipping(1..)),
+        // The last bytes wait a moment for their reader.
+        stream.is_live() && stream.stall.reader.is_some(),
         // Across a network, the peer was stopped within a round trip of writing a record.
         is_remote && stream.peer_flags().contains(Flags::SEALING) && !are_both_live,
         is_remote && stream.peer_flags().intersects(Flags::PARTING | Flags::LEFT),

@@ -16,8 +16,10 @@ use super::relay::Relay;
 use super::tcp::{Network, Socket};
 use super::waits::check_independence;
 use crate::stream::loans::Offer;
+use crate::stream::switch::Step;
 use crate::stream::{Receiving, Start};
 use crate::sys::clock::Instant;
+use crate::wire::Flags;
 
 const MOST_STEPS: usize = 50_000;
 const STEP: Duration = Duration::from_micros(10);
@@ -62,7 +64,10 @@ pub struct World {
     cables: Vec<Cable>,
     relays: Vec<Relay>,
     relays_next: bool,
+    /// Whether the latest lane leads through one.
+    is_relayed: bool,
     has_lane_failed: bool,
+    has_survivor: [bool; 2],
     cut_until: Instant,
     lane_delayed_until: Instant,
     faults: VecDeque<(Cue, usize, Fault)>,
@@ -104,7 +109,9 @@ impl World {
             held_since: [None; 2],
             relays: Vec::new(),
             relays_next: false,
+            is_relayed: false,
             has_lane_failed: false,
+            has_survivor: [false; 2],
             cut_until: Instant::default(),
             lane_delayed_until: Instant::default(),
             faults: plan.faults.iter().copied().collect(),
@@ -117,8 +124,19 @@ impl World {
         }
         let mut actions = Vec::new();
         assert!((0..MOST_STEPS).any(|_| !world.step(&mut actions)), "the run never comes to rest");
-        assert!(world.hosts.iter().all(|host| host.stage == Stage::Gone), "deadlock");
+        assert!(world.hosts.iter().all(|host| host.stage == Stage::Gone) || world.is_broken_by_relay(), "deadlock");
         world
+    }
+
+    /// An impostor's device acknowledges an end's news in the peer's place. So that end can stop expecting a seal which
+    /// the peer still writes. This breaks the connection, which an impostor is allowed to do.
+    fn is_broken_by_relay(&self) -> bool {
+        let is_unawares = |side: usize| {
+            let (ours, theirs) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
+            let has_stopped_expecting = ours.our_flags().contains(Flags::LEFT) && ours.receiving == Receiving::Tcp;
+            has_stopped_expecting && !ours.peer_flags().is_empty() && matches!(theirs.step, Step::Sealed(_))
+        };
+        self.hardware.medium == Medium::Rdma && self.is_relayed && (0..2).any(is_unawares)
     }
 
     fn now(&self) -> Instant {
@@ -127,6 +145,9 @@ impl World {
 
     /// Returns false once nothing can happen any more.
     fn step(&mut self, actions: &mut Vec<Action>) -> bool {
+        if self.is_broken_by_relay() {
+            return false;
+        }
         self.network.borrow_mut().calls = 0;
         self.strike_due_faults();
         self.relays.retain_mut(Relay::pass_on);
@@ -237,7 +258,9 @@ impl World {
         let since = self.held_since[side].unwrap_or(self.now());
         self.longest_hold = self.longest_hold.max(self.now().since(since));
         self.held_since[side] = (host.stream.is_holding() && !host.stream.spool.is_empty()).then_some(since);
-        self.ledger.may_hang_up |= host.shows_stray_reset;
+        self.ledger.may_hang_up |= host.shows_stray_reset || host.socket.end().is_refilled;
+        // Nothing can put a dead peer's bytes in front of those of its survivor, for another holder.
+        self.ledger.may_reset |= host.socket.end().is_refilled && self.has_survivor[1 - side];
         self.ledger.accounts[side].lacks_lane &= !host.stream.is_live();
     }
 
@@ -248,7 +271,8 @@ impl World {
     }
 
     fn meet(&mut self) {
-        let found = if std::mem::take(&mut self.relays_next) {
+        self.is_relayed = std::mem::take(&mut self.relays_next);
+        let found = if self.is_relayed {
             let (relay, found) = Relay::new(self.hardware, self.now());
             self.relays.push(relay);
             self.cables.extend(found.iter().map(|found| found.0.clone()));
@@ -305,6 +329,7 @@ impl World {
             }
             self.faults.pop_front();
             trace!("{:?} {fault:?} at {side}", self.now().since(Instant::default()));
+            self.relays.retain_mut(Relay::pass_on);
             self.strike(side, fault);
             self.audit(side);
         }
@@ -312,10 +337,15 @@ impl World {
 
     fn strike(&mut self, side: usize, fault: Fault) {
         let now = self.now();
+        if matches!(fault, Fault::Kill | Fault::KillOwner) && self.is_last_with_lane(side, fault) {
+            return;
+        }
         let host = &mut self.hosts[side];
         let can_act = host.is_driven() && host.stopped_until <= now;
-        self.has_lane_failed |=
-            matches!(fault, Fault::Cut(_) | Fault::Unplug | Fault::Corrupt | Fault::Relay | Fault::Kill);
+        self.has_lane_failed |= matches!(
+            fault,
+            Fault::Cut(_) | Fault::Unplug | Fault::Corrupt | Fault::Relay | Fault::Kill | Fault::KillOwner
+        );
         match fault {
             Fault::Cut(span) => self.cut_until = now + span,
             Fault::Unplug => host.cable.iter().for_each(|cable| cable.wire().unplug(side)),
@@ -339,18 +369,47 @@ impl World {
             Fault::Stop(span) => host.stopped_until = now + span,
             Fault::Kill if host.stage != Stage::Gone => {
                 self.ledger.may_reset |= self.kill_may_reset(side);
+                // A seal that it has not read draws a reset.
+                self.ledger.may_hang_up |= self.hosts[side].stream.receiving == Receiving::Expecting;
                 self.note_exit(side);
                 self.hosts[side].kill();
+            }
+            Fault::KillOwner
+                if can_act
+                    && host.stage == Stage::Driven
+                    && host.policy.has_other_holders
+                    && !host.stream.has_loans() =>
+            {
+                self.has_survivor[side] = true;
+                self.ledger.may_reset |= host.pass_to_survivor();
             }
             _ => {}
         }
     }
 
-    /// The documented cases: the victim holds accepted bytes, is on rdma, or has a record to write or to read.
+    /// Whether the owner at the other end has died, and only this one is left with bytes that a survivor needs. Its
+    /// death too would take the lane's memory with it, and leave no sign of that.
+    fn is_last_with_lane(&self, side: usize, fault: Fault) -> bool {
+        let has_reader = self.has_survivor[1 - side] || matches!(fault, Fault::KillOwner);
+        let is_alone = self.hosts[side].cable.as_ref().is_some_and(|cable| cable.wire().ports[1 - side].is_dropped);
+        self.hardware.medium == Medium::Shm && has_reader && is_alone
+    }
+
+    /// On shm that takes bytes which neither the kernel nor the ring had room for, or first bytes that wait for a lane.
+    /// On rdma it takes bytes that are not known to have arrived, or a record that is unread or crosses the death.
     fn kill_may_reset(&self, side: usize) -> bool {
         let (victim, peer) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
-        let is_safe_on_lane = self.hardware.medium == Medium::Shm && victim.is_live() && peer.is_live();
-        let is_on_tcp = victim.spool.is_empty() && matches!(victim.receiving, Receiving::Tcp | Receiving::Ended);
-        !is_safe_on_lane && !is_on_tcp
+        let has_record = match self.hardware.medium {
+            Medium::Shm => {
+                (victim.receiving == Receiving::Expecting
+                    && (victim.policy.has_other_holders
+                        || !victim.step.is_switching()
+                        || !peer.step.is_switching()
+                        || self.network.borrow().ends[side].has_unsent()))
+                    || matches!(victim.receiving, Receiving::Skipping(1..))
+            }
+            Medium::Rdma => victim.receiving != Receiving::Tcp || !peer.is_off_lane(),
+        };
+        self.hosts[side].socket.end().abortive || has_record
     }
 }

@@ -146,6 +146,7 @@ CASE(libc_syscall_reaches_the_socket) {
   SHOW_READ(syscall(SYS_readv, p.b, incoming, 3));
   SHOW(syscall(SYS_close, copy));
   SHOW(syscall(SYS_read, copy, bytes, 3));
+  allow_hand_back();
   SHOW(syscall(SYS_shutdown, p.a, SHUT_WR));
   show_recv(p.b, 64, 0);
 }
