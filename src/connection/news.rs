@@ -31,6 +31,7 @@ impl Connection {
 
     pub(super) fn spread_news(&mut self) {
         self.news.is_forced = false;
+        let seen_by_caller = self.stream.revision();
         self.date_transfers();
         self.note_shortage();
         let is_at_work = self.needs_stream() && self.is_ours();
@@ -53,6 +54,10 @@ impl Connection {
         }
         if std::mem::replace(&mut self.news.known_revision, self.stream.revision()) != self.stream.revision() {
             self.notify();
+        }
+        if self.stream.revision() != seen_by_caller {
+            // It may have decided to sleep already.
+            self.sleepers.wake_caller();
         }
     }
 

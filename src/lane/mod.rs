@@ -147,6 +147,10 @@ pub trait Lane: Send {
         self.refresh().contains(Flags::DOWN)
     }
 
+    /// Whether this process has the other end of an immediate lane too, so that its death would take the unread bytes.
+    fn has_both_ends(&self) -> bool {
+        false
+    }
     /// Wakes the peer of an immediate lane that this end has left, whatever that waits for. Dropping the lane does so too.
     fn hang_up(&mut self) {}
     /// Only for an immediate lane: the offset from which the peer resends. This end must consume nothing more.

@@ -1,15 +1,9 @@
 //! Waits for the work that a connection has accepted, and has yet to finish.
 
-use std::time::Duration;
-
 use crate::connection::{Connection, Handle, Locked};
 use crate::readiness::{wait_until, watch};
 use crate::stream::Wait;
 use crate::sys::clock::Instant;
-
-/// How long a holder that is leaving waits for the peer to resend what is unread. A peer that is stopped does so later.
-/// One that is dying never will, and its bytes can be saved only while this process has them.
-const RESEND_WAIT: Duration = Duration::from_millis(100);
 
 /// Waits until the asynchronous writes have been sent. The kernel would have waited for them in io_submit, so a
 /// shutdown or a close may follow them at once.
@@ -34,28 +28,5 @@ pub(super) fn settle(handle: Handle, deadline: Option<Instant>) {
     let is_in_time = || deadline.is_none_or(|deadline| Instant::now() < deadline);
     if let Some(locked) = handle.lock().filter(|locked| locked.is_unsettled()) {
         watch(locked, |connection| (connection.is_unsettled() && is_in_time()).then_some(Wait::Change(deadline)));
-    }
-}
-
-/// A process's wait until it can leave a socket to other holders.
-#[derive(Clone, Copy)]
-pub(super) struct Departure {
-    resend_due: Instant,
-}
-
-impl Departure {
-    pub fn begin() -> Self {
-        Self { resend_due: Instant::now() + RESEND_WAIT }
-    }
-
-    /// What is left to wait for, on a stream that is being released.
-    pub fn wait(self, connection: &Connection) -> Option<Wait> {
-        match connection.stream() {
-            stream if stream.is_settled() => None,
-            stream if stream.is_clear() => {
-                (Instant::now() < self.resend_due).then_some(Wait::Change(Some(self.resend_due)))
-            }
-            _ => Some(Wait::Change(None)),
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The end of a descriptor, and of the connection if it was the last.
 
-use super::backlog::{Departure, settle};
+use super::backlog::settle;
 use super::{Real, backlog, escape, quiesce};
 use crate::connection::epoll::{Fate, Set};
 use crate::connection::table::Entry;
@@ -119,15 +119,14 @@ fn leave_lane(mut locked: Locked) -> Option<Locked> {
     if is_last && !locked.stream().is_off_lane() {
         locked = backlog::await_reader(locked)?;
     }
-    if locked.owns_shared_socket() {
-        let (departure, reason) = (Departure::begin(), if is_last { Reason::Closed } else { Reason::Forked });
-        while locked.owns_shared_socket() && (locked.stream().is_settled() || departure.wait(&locked).is_some()) {
-            watch(locked, |connection| {
-                connection.release_for_holders(reason);
-                departure.wait(connection)
-            });
-            locked = handle.lock()?;
-        }
+    let (reason, mut is_clear) = (if is_last { Reason::Closed } else { Reason::Forked }, false);
+    while locked.owns_shared_socket() && (!is_clear || locked.stream().is_settled()) {
+        watch(locked, |connection| {
+            connection.release_for_holders(reason);
+            connection.departure_wait()
+        });
+        locked = handle.lock()?;
+        is_clear = locked.stream().is_clear();
     }
     Some(locked)
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use super::backlog::{Departure, settle};
+use super::backlog::settle;
 use super::{backlog, quiesce};
 use crate::connection::{Connection, Handle};
 use crate::readiness::watch;
@@ -40,17 +40,18 @@ fn close_all() {
         locked.update(|connection| {
             if connection.is_managed() {
                 connection.close();
+                connection.departure_wait();
             } else if connection.is_connected() {
                 connection.note_departure();
             }
         });
     }
     // Bytes that only this process has are worth any wait. Those in the kernel outlive it, if the peer is just slow.
-    let (deadline, departure) = (Instant::now() + EXIT_PATIENCE, Departure::begin());
+    let deadline = Instant::now() + EXIT_PATIENCE;
     for &handle in &handles {
         match handle.lock().filter(|locked| locked.is_unsettled() && locked.is_shared()) {
             Some(locked) => watch(locked, |connection| {
-                let wait = departure.wait(connection).filter(|_| Instant::now() < deadline)?;
+                let wait = connection.departure_wait().filter(|_| Instant::now() < deadline)?;
                 Some(Wait::Change(wait.deadline().or(Some(deadline))))
             }),
             None => settle(handle, Some(deadline)),

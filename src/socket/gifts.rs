@@ -1,6 +1,6 @@
 //! Sockets that go to another program: over an exec, or by SCM_RIGHTS.
 
-use super::backlog::{Departure, finish_writes};
+use super::backlog::finish_writes;
 use super::escape;
 use crate::connection::epoll::Set;
 use crate::connection::ownership::{Note, Way};
@@ -25,6 +25,15 @@ impl Gifts {
     /// Gives those away that another program is about to inherit.
     pub fn of_inherited(way: Way) -> Self {
         let mut gifts = Self::new(way);
+        // All start together, so that the waits overlap.
+        each_inherited(|handle| {
+            handle.update(|connection| {
+                if connection.is_managed() && connection.stream().is_live() && connection.check_socket() {
+                    connection.try_release(Successor::Other, way.reason());
+                    connection.departure_wait();
+                }
+            });
+        });
         each_inherited(|handle| gifts.add(handle));
         gifts
     }
@@ -36,14 +45,14 @@ impl Gifts {
     /// Takes the socket off any lane. That is no use of it, and takes nothing from a holder that has bytes to read.
     pub fn add(&mut self, handle: Handle) {
         // After an exec, nothing is left to keep the bytes of a peer that dies before it has resent them.
-        let (departure, stays) = (Departure::begin(), self.way != Way::Exec);
+        let stays = self.way != Way::Exec;
         let mut is_done = false;
         while !is_done && let Some(locked) = handle.lock().and_then(finish_writes).and_then(|it| it.wake(Note::Lane)) {
             watch(locked, |connection| {
                 if !(connection.check_socket() && connection.is_managed()) {
                     connection.veto(self.way.reason());
                 } else if !connection.try_release(Successor::Other, self.way.reason())
-                    && let Some(wait) = if stays { departure.wait(connection) } else { Some(Wait::Change(None)) }
+                    && let Some(wait) = if stays { connection.departure_wait() } else { Some(Wait::Change(None)) }
                 {
                     return Some(wait);
                 } else if connection.give(self.way) {

@@ -12,7 +12,7 @@ use crate::stream::{Start, TcpOffsets};
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events, PollEntry};
 use crate::sys::thread::{Section, Thread};
-use crate::sys::{fd, holders, net};
+use crate::sys::{fd, holders, net, process};
 use crate::transport::Endpoints;
 
 fn is_tcp(fd: Fd) -> bool {
@@ -36,13 +36,13 @@ pub fn inherit() {
     if sockets.is_empty() {
         return;
     }
-    let parent = rustix::process::Pid::as_raw(rustix::process::getppid());
+    let parent = process::parent();
     // A service manager keeps its copy, and promises by these variables to leave it alone.
     let number = |name| std::env::var(name).ok().and_then(|text| text.parse::<i32>().ok());
     let activated = number("LISTEN_FDS").filter(|_| number("LISTEN_PID") == Some(setup::pid())).unwrap_or(0);
     let standard = [0, 1, 2].map(|number| fd::inode(Fd(number)));
     for fd in sockets.into_iter().filter(|&fd| !table::is_tracked(fd) && !standard.contains(&fd::inode(fd))) {
-        adopt(fd, Giver::Ancestor { parent }, fd.0 - 3 < activated, || parent);
+        adopt(fd, Giver::Ancestor { parent }, fd.0 - 3 < activated);
     }
 }
 
@@ -53,18 +53,23 @@ pub(super) fn receive(line: Fd, fd: Fd, flags: i32) {
     }
     evict(fd);
     if flags & libc::MSG_PEEK == 0 && !fd.is_standard() && is_tcp(fd) {
-        let sender = || net::option(line, SOL_SOCKET, libc::SO_PEERCRED).map_or(0, |sender: libc::ucred| sender.pid);
-        adopt(fd, Giver::Sender, false, sender);
+        adopt(fd, Giver::Sender { maker: net::peer_process(line) }, false);
     }
 }
 
 /// Gives `None` if it has taken no ticket. Any socket that is not followed keeps its ticket, and so keeps all other holders on TCP.
-fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool, givers_id: impl FnOnce() -> i32) -> Option<()> {
+fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool) -> Option<()> {
     let (census, local) = (census_of(fd)?, net::local_address(fd)?);
     let endpoints = Endpoints { role: census.role, local, peer: net::peer_address(fd, local)? };
+    let may_be_relayed = giver.may_be_relay(fd);
     if let Some(known) = connection::find(endpoints, fd::inode(fd)?) {
-        known.update(|connection| connection.add_descriptor(fd));
-        return matches!(giver, Giver::Sender).then(|| giver.take_ticket(fd))?;
+        known.update(|connection| {
+            connection.add_descriptor(fd);
+            if may_be_relayed {
+                connection.doubt_holders();
+            }
+        });
+        return matches!(giver, Giver::Sender { .. }).then(|| giver.take_ticket(fd))?;
     }
     let address = if census.role == Role::Server { local } else { endpoints.peer };
     let start = setup::get().judge(census.role, address, false).ok()?;
@@ -72,13 +77,17 @@ fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool, givers_id: impl FnOnce() ->
     let start =
         if start != Start::Lazy && census.offsets == TcpOffsets::default() { Start::Eager } else { Start::Lazy };
     let section = Section::enter();
-    let can_be_sure = is_vouched_for || has_known_holders(fd) || holders::can_inspect(givers_id());
+    let (Giver::Ancestor { parent: other } | Giver::Sender { maker: other }) = giver;
+    let can_be_sure = is_vouched_for || (has_known_holders(fd) && !may_be_relayed) || holders::can_inspect(other);
     drop(section);
     (can_be_sure && setup::vetoed().is_none() && may_follow()).then_some(())?;
     track(fd, || Options::new(fd, false, fd::is_nonblocking(fd)))?.update(|connection| {
         connection.begin(endpoints, Ok(start));
         connection.note_linger();
         connection.inherit(giver, is_vouched_for);
+        if may_be_relayed {
+            connection.doubt_holders();
+        }
     });
     giver.take_ticket(fd)
 }

@@ -39,6 +39,8 @@ enum Rest {
     NoBell,
     /// The kernel has all that the library owes it.
     Settled,
+    /// As `Settled`, but a stopped peer need not have resent the bytes that nobody is going to read.
+    Clear,
     /// As `Settled`, and they stay on TCP for good.
     Pinned(Reason),
 }
@@ -103,6 +105,15 @@ fn stop_work(rest: Rest) {
         match rest {
             _ if is_closing => backlog::settle(handle, None),
             Rest::Pinned(_) => escape::release(handle, Successor::Itself, reason, Connection::pin),
+            Rest::Clear if is_ours => {
+                if let Some(locked) = handle.lock().and_then(backlog::finish_writes) {
+                    watch(locked, |connection| {
+                        connection.try_release(successor, reason);
+                        connection.departure_wait()
+                    });
+                }
+                handle.update(Connection::drop_lane);
+            }
             _ if is_ours => escape::release(handle, successor, reason, |_, _| {}),
             _ => {}
         }
@@ -153,7 +164,7 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
         return call();
     }
     let (mut gifts, _limit) = (Gifts::of_inherited(Way::Exec), LimitKept::begin());
-    finally(|| {
+    quiesced(Rest::Clear, || {
         connection::update_all(|connection| _ = connection.is_connected().then(|| connection.note_departure()));
         let outcome = call();
         gifts.take_back();

@@ -103,6 +103,11 @@ impl Splice {
                     _ if pipe.is_none() => Err(Errno::BADF),
                     // Other readers no longer take the connection's lock.
                     Direction::Receive if can_start_over && !connection.is_managed() => Ok(Break(Step::LeftToKernel)),
+                    // Nor do readers in other processes.
+                    Direction::Receive if can_start_over && connection.exclude_holders().is_err() => {
+                        connection.pin(Reason::Shared);
+                        Ok(Break(Step::Moved(0)))
+                    }
                     Direction::Send => self.send(connection, pipe, wanted),
                     Direction::Receive => self.receive(connection, pipe, wanted, is_first).map(Break),
                 };

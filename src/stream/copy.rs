@@ -1,7 +1,8 @@
 //! Sends and receives that copy. None blocks: each gives EAGAIN instead.
 
+use super::close::Ending;
 use super::loans::Offer;
-use super::{Fin, Kernel, RECEIVE_TROUBLE, Receiving, Sending, Stream, TROUBLE};
+use super::{Fin, Kernel, RECEIVE_TROUBLE, Receiving, Sending, Stream, Successor, TROUBLE};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::poll::Events;
@@ -271,8 +272,14 @@ impl Stream {
         self.advance(kernel);
     }
 
-    /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them.
+    /// Whether bytes from a lane that is gone come next. They count only once the peer's seal vouches for them. Nor do
+    /// they while another holder may read their repeat from the kernel.
     pub(super) fn has_leftover(&self) -> bool {
-        !self.leftover.is_empty() && self.receiving != Receiving::Expecting
+        let is_given_away = matches!(self.ending, Ending::Releasing(Successor::Other, _));
+        match self.receiving {
+            Receiving::Expecting => false,
+            Receiving::Skipping(_) if is_given_away => false,
+            _ => !self.leftover.is_empty(),
+        }
     }
 }

@@ -81,12 +81,12 @@ impl Stream {
         let owes_reading = match self.receiving {
             Receiving::Tcp => !self.leftover.is_empty(),
             Receiving::Expecting => !is_proven,
-            Receiving::Lane => self.needs_markers() || self.lane.is_none(),
+            Receiving::Lane => self.needs_markers() || self.lane.as_ref().is_none_or(|lane| lane.has_both_ends()),
             Receiving::Skipping(count) => count != 0,
         };
         owes_reading
             || !self.spool.is_empty()
-            || (self.fin == Fin::Owed && self.is_holding())
+            || self.fin == Fin::Owed
             || self.is_parting()
             || self.errors.pending.is_some()
     }

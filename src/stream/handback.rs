@@ -123,9 +123,14 @@ impl Stream {
     /// another holder's bytes for those. So no system call, at which a kill would strike, comes before the send.
     fn resend(&mut self, kernel: &mut dyn Kernel, tell_peer: impl FnOnce(&mut Self)) {
         let most = self.lane.as_mut().map_or(0, |lane| lane.recallable()) as u64;
+        // A send would take the error of a reset from the kernel, where the program must find it.
+        let is_reset = most != 0 && kernel.poll(Events::empty()).contains(Events::ERR | Events::HUP);
         kernel.set_owed(Some(self.tcp.written + most).filter(|_| most != 0));
         tell_peer(self);
         self.recall();
+        if is_reset {
+            self.discard_spool();
+        }
         self.set_sending(Sending::Tcp);
         self.flush(kernel);
         self.guard(kernel);

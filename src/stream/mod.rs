@@ -393,6 +393,10 @@ impl Stream {
         self.lane.as_ref().map(|_| self.totals.lanes)
     }
 
+    pub fn lane_count(&self) -> u32 {
+        self.totals.lanes
+    }
+
     pub fn bell(&self) -> Option<Fd> {
         self.lane.as_ref().map(|lane| lane.bell())
     }

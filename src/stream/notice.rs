@@ -102,6 +102,7 @@ impl Stream {
     pub(super) fn add_marker(&mut self, reason: Reason, consumed: u64, is_final: bool) {
         let Some(exchange) = &self.exchange else { return };
         let marker = Record::Marker { offset: exchange.recalled.start, reason, consumed: consumed as u32, is_final };
+        self.spool.record_end = Some(self.tcp.written + Record::LEN as u64);
         self.errors.lacks_memory |= !self.spool.bytes.put_record_first(marker.encode(&exchange.ours.nonce));
     }
 

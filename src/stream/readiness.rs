@@ -156,7 +156,13 @@ impl Stream {
             true => 0,
             false => lane.unconsumed().1.saturating_sub(lane.traits().capacity.min(limit) / 2),
         });
-        Backlog { in_library: unsent.in_library + queued, ..unsent }
+        // A seal or a marker is none of the program's bytes.
+        let record_end = self.spool.record_end.filter(|&end| end >= self.tcp.written);
+        let unsent_record = record_end.map_or(0, |end| (end - self.tcp.written) as usize);
+        Backlog {
+            in_library: unsent.in_library.saturating_sub(unsent_record) + queued,
+            includes_kernel: unsent.includes_kernel && record_end.is_none(),
+        }
     }
 
     /// How many bytes lanes have taken from this end, and brought to it.

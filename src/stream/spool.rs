@@ -94,6 +94,8 @@ pub(super) struct Spool {
     pub is_guarded: bool,
     /// Whether the kernel has been pressed to take these bytes.
     pub has_overfilled: bool,
+    /// The offset on TCP at which this end's latest record ends. The peer has read all payload before it.
+    pub record_end: Option<u64>,
 }
 
 impl Spool {
@@ -109,6 +111,7 @@ impl Spool {
             withheld: None,
             is_guarded: false,
             has_overfilled: false,
+            record_end: None,
         }
     }
 

@@ -84,7 +84,8 @@ impl Stream {
         self.reason = self.reason.map(|reason| if reason.is_lasting() { Reason::NoAnswer } else { reason });
         lane.limit(self.spool.send_limit);
         let (until, is_writable) = (now + self.policy.patience.drain_wait, kernel.has(Events::OUT));
-        self.spool.extensions = (1 << self.search.failures.min(2)) - 1;
+        // A switch that holds no bytes can take its time.
+        self.spool.extensions = if traits.kind.is_immediate { 3 } else { (1 << self.search.failures.min(2)) - 1 };
         // Across a network, a ring's worth takes about as long as the hold anyway.
         self.spool.is_back_pressure = !traits.kind.is_immediate || !is_writable;
         self.spool.hold_until = if self.is_holding() { self.spool.hold_until.max(until) } else { until };
@@ -170,11 +171,10 @@ impl Stream {
         self.hold_deadline().is_some() && !(self.lane.is_some() && self.peer_flags().contains(Flags::HALF_CLOSED))
     }
 
-    /// The first seal waits until both directions are drained, so that it is soon answered.
+    /// Across a network the first seal waits until both directions are drained, so that it is soon answered.
     fn may_seal(&self) -> bool {
         let Some(exchange) = &self.exchange else { return false };
-        // A seal that has been announced on an immediate lane follows at once, since payload would pass it.
-        let is_ready = self.receiving == Receiving::Expecting || (self.step == Step::Due && !self.needs_markers());
+        let is_ready = self.receiving == Receiving::Expecting || !self.needs_markers();
         exchange.is_proven || (is_ready && !exchange.traits.seals_second)
     }
 
@@ -222,6 +222,7 @@ impl Stream {
                 kernel.push();
                 self.tcp.written += Record::LEN as u64;
                 self.set_step(Step::Sealed(self.tcp.written));
+                self.spool.record_end = Some(self.tcp.written);
                 self.errors.unread_seal = Some(self.tcp.written).filter(|_| !self.needs_markers());
                 self.publish(Flags::SEALED);
             }

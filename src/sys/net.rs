@@ -176,6 +176,11 @@ pub fn accept(listener: Fd) -> Result<PrivateFd> {
     PrivateFd::open(|| net::accept_with(listener, QUIET))
 }
 
+/// The process that has made the other end of a unix socket, or zero if it is in another pid namespace.
+pub fn peer_process(socket: Fd) -> i32 {
+    option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED).map_or(0, |peer: libc::ucred| peer.pid)
+}
+
 /// The values of `tcpi_state`, from linux/tcp_states.h.
 pub mod tcp_state {
     pub const ESTABLISHED: u8 = 1;

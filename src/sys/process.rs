@@ -40,3 +40,7 @@ pub fn may_lock_any_amount() -> bool {
     rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
         && rustix::fs::stat("/proc/self/ns/user").is_ok_and(|namespace| namespace.st_ino == FIRST_USER_NAMESPACE)
 }
+
+pub fn parent() -> i32 {
+    rustix::process::Pid::as_raw(rustix::process::getppid())
+}

@@ -7,6 +7,7 @@ import os
 import platform
 import socket
 import struct
+import subprocess
 import sys
 import time
 
@@ -48,6 +49,34 @@ def lend_to_a_child(a, b):
         exchange(a, b)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+RELAY = """
+import socket
+line = socket.socket(fileno=0)
+_, [fd], _, _ = socket.recv_fds(line, 1, 1)
+socket.send_fds(line, [b"x"], [fd])
+line.recv(1)
+assert socket.socket(fileno=fd).recv(1) == b"!"
+"""
+
+
+def pass_through_a_relay(a, b):
+    """The relay lacks the library, and reads from its copy after the giver has had time for a lane."""
+    while b'"lane":"shm"' not in a.getsockopt(SOL_SIDELANE, SIDELANE_REPORT, 1024):
+        exchange(a, b)
+    exchange(a, b)
+    line, far_end = socket.socketpair()
+    relay = subprocess.Popen([sys.executable, "-c", RELAY], stdin=far_end, env={})
+    socket.send_fds(line, [b"x"], [a.fileno()])
+    a.close()
+    a = socket.socket(fileno=socket.recv_fds(line, 1, 1)[1][0])
+    for _ in range(200):
+        exchange(a, b)
+        time.sleep(0.002)
+    b.sendall(b"!")
+    line.sendall(b"x")
+    assert relay.wait(10) == 0
 
 
 def take_turns(a, b):

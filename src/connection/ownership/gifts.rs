@@ -26,15 +26,21 @@ pub enum Holders {
 #[derive(Clone, Copy)]
 pub enum Giver {
     /// This process before its exec, or its parent.
-    Ancestor {
-        parent: i32,
-    },
-    Sender,
+    Ancestor { parent: i32 },
+    /// Whoever has the other end of a unix socket. This process has made that end.
+    Sender { maker: i32 },
 }
 
 impl Giver {
     fn way(self) -> Reason {
-        if let Self::Sender = self { Reason::Passed } else { Reason::Exec }
+        if let Self::Sender { .. } = self { Reason::Passed } else { Reason::Exec }
+    }
+
+    /// Whether a process without the library may have passed `socket` on, and so kept a copy for which no ticket is left.
+    /// A giver is believed to be the sender if the unix socket is its own, this process's, or their parent's.
+    pub fn may_be_relay(self, socket: Fd) -> bool {
+        let (Self::Sender { maker }, Some(giver)) = (self, Notes(socket).any_giver(Way::Pass)) else { return false };
+        giver == setup::pid() || ![giver, setup::pid(), process::parent(), 0].contains(&maker)
     }
 
     /// Tells the other holders of `socket` that it has come to a process with the library.
@@ -98,6 +104,12 @@ impl Connection {
         }
     }
 
+    /// Only /proc can tell from now on who has the socket.
+    pub fn doubt_holders(&mut self) {
+        self.sharing.are_known = false;
+        let _ = self.notes().set(Note::AllKnown, false);
+    }
+
     pub(super) fn are_holders_known(&self) -> bool {
         self.sharing.are_known || self.notes().has(Note::AllKnown)
     }
@@ -109,7 +121,7 @@ impl Connection {
             Some(reason) => {
                 match notes.pinned() {
                     Some(_) => self.stream.handle_no_lane(&mut self.tcp, Reason::Shared),
-                    None if reason == way => notes.knock(),
+                    None if reason == way && self.sharing.traffic_at_hand_back != Some(self.traffic()) => notes.knock(),
                     None => {}
                 }
                 Holders::InTheWay(reason)

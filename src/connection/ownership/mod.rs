@@ -22,13 +22,17 @@ pub use notes::{Note, Way};
 
 use super::Connection;
 use crate::setup;
-use crate::stream::{Kernel, Start, Successor};
+use crate::stream::{Kernel, Start, Successor, Wait};
 use crate::sys::clock::{self, Instant};
 use crate::sys::poll::Events;
 use crate::wire::Reason;
 
 /// Once others have used the socket this often between its own turns, a process keeps it on TCP, where that costs nothing.
 const MOST_TURNS: u8 = 16;
+
+/// How long a holder that is leaving waits for the peer to resend what is unread. A peer that is stopped does so later.
+/// One that is dying never will, and its bytes can be saved only while this process has them.
+const RESEND_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ownership {
@@ -52,11 +56,15 @@ pub(super) struct Sharing {
     /// Whether each has come from a process with the library.
     are_known: bool,
     turns: u8,
+    /// What it had moved when it last handed back for another. Until it moves more, it asks nobody to make way.
+    traffic_at_hand_back: Option<u64>,
+    /// Until when the resend from the lane of this number is waited for.
+    resend_due: Option<(u32, Instant)>,
 }
 
 impl Default for Sharing {
     fn default() -> Self {
-        Self { way: Reason::Forked, are_known: true, turns: 0 }
+        Self { way: Reason::Forked, are_known: true, turns: 0, traffic_at_hand_back: None, resend_due: None }
     }
 }
 
@@ -231,7 +239,28 @@ impl Connection {
     /// Hands back for the other holders.
     pub fn release_for_holders(&mut self, reason: Reason) {
         self.abandon_requests(|_| true);
+        self.sharing.traffic_at_hand_back = Some(self.traffic());
         self.stream.release(&mut self.tcp, Successor::Other, reason);
+    }
+
+    /// What is left to wait for, before a stream that is being released can be left to other holders.
+    pub fn departure_wait(&mut self) -> Option<Wait> {
+        if self.stream.is_settled() {
+            return None;
+        }
+        let (lane, now) = (self.stream.lane_count(), Instant::now());
+        self.sharing.resend_due.take_if(|due| due.0 != lane);
+        let (_, due) = *self.sharing.resend_due.get_or_insert((lane, now + RESEND_WAIT));
+        if self.stream.is_clear() { (now < due).then_some(Wait::Change(Some(due))) } else { Some(Wait::Change(None)) }
+    }
+
+    /// Keeps other processes from the socket until the connection is unlocked. Gives the reason if one is in the way.
+    pub fn exclude_holders(&mut self) -> Result<(), Reason> {
+        if !matches!(self.ownership, Ownership::User { .. }) {
+            return Ok(());
+        }
+        self.become_owner()?;
+        self.are_holders_known().then_some(()).ok_or(self.sharing.way)
     }
 
     /// Tells the other holders that this one is about to have more than the kernel. Gives the reason if one is in the way.

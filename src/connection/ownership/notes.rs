@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use crate::sys::fd::Fd;
 use crate::sys::file_lock::{self, Term};
+use crate::sys::net::tcp_state::{FIN_WAIT1, FIN_WAIT2};
 use crate::sys::{Result, net};
 use crate::wire::Reason;
 
@@ -129,9 +130,12 @@ impl Notes {
         Some([Way::Exec, Way::Spawn, Way::Pass].into_iter().find(is_ticket).map_or(for_user, Way::reason))
     }
 
-    /// Has the other holders look at the notes. Setting this option wakes all who wait for room on the socket.
+    /// Has the other holders look at the notes. Setting this option wakes all who wait for room on the socket, if it has
+    /// any. After a shutdown it may have none for long, but another shutdown then changes nothing and wakes all.
     pub fn knock(self) {
-        if let Ok(value) = net::option::<i32>(self.0, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT) {
+        if let Ok([FIN_WAIT1 | FIN_WAIT2]) = net::option::<[u8; 1]>(self.0, libc::IPPROTO_TCP, libc::TCP_INFO) {
+            let _ = net::shutdown(self.0, libc::SHUT_WR);
+        } else if let Ok(value) = net::option::<i32>(self.0, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT) {
             let _ = net::set_option(self.0, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value);
         }
     }

@@ -40,7 +40,9 @@ pub struct Shm {
     stores: stores::Stores,
     pace: pace::Pace,
     traits: Traits,
+    published: Flags,
     has_hung_up: bool,
+    has_both_ends: bool,
     mapping: Arc<Mapping>,
 }
 
@@ -59,13 +61,14 @@ pub struct Ends {
     /// The mark of the drop box, which both seals name.
     pub identity: u64,
     pub seals_second: bool,
+    pub are_in_one_process: bool,
 }
 
 impl Shm {
     /// `budget` is the shared memory that the process may hold.
     #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
     pub fn new(file: Fd, ring_size: usize, budget: usize, ends: Ends, bell: PrivateFd) -> Result<Self, Errno> {
-        let Ends { side, identity, seals_second } = ends;
+        let Ends { side, identity, seals_second, are_in_one_process } = ends;
         let footprint = Footprint::new(ring_size, budget).ok_or(Errno::NOMEM)?;
         let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
         // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
@@ -83,7 +86,9 @@ impl Shm {
             stores: Default::default(),
             pace: Default::default(),
             traits,
+            published: Flags::empty(),
             has_hung_up: false,
+            has_both_ends: are_in_one_process,
             mapping: Arc::new(mapping),
         })
     }
@@ -104,10 +109,15 @@ impl Lane for Shm {
 
     fn publish(&mut self, status: Status) {
         self.protocol.publish(status);
+        let news = status.flags - std::mem::replace(&mut self.published, status.flags);
         // These are followed by a hang-up, or by a FIN.
-        if !status.flags.intersects(Flags::LEFT | Flags::HALF_CLOSED) {
+        if !status.flags.contains(Flags::LEFT) && !news.contains(Flags::HALF_CLOSED) {
             self.protocol.ring_bell();
         }
+    }
+
+    fn has_both_ends(&self) -> bool {
+        self.has_both_ends
     }
 
     fn hang_up(&mut self) {

@@ -4,10 +4,10 @@ use std::fmt;
 
 use super::cable::{Cable, Plug, Port};
 use super::tcp::Socket;
-use crate::stream::{Fin, Kernel, Needs, Policy, Start, Stream, Successor};
+use crate::stream::{Ending, Fin, Kernel, Needs, Policy, Start, Stream, Successor};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::wire::Reason;
+use crate::wire::{Flags, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Heir {
@@ -104,6 +104,10 @@ impl Host {
         let view = |stream: &Stream| (stream.needs(), stream.delegated(), stream.lane_number(), stream.is_settled());
         let before = view(&self.stream);
         let result = action(&mut self.stream, &mut self.socket);
+        if !self.stream.leftover.is_empty() && matches!(self.stream.ending, Ending::Releasing(Successor::Other, _)) {
+            // Another holder may take the bytes.
+            self.take_promise(Events::IN);
+        }
         if std::mem::replace(&mut self.revision, self.stream.revision()) == self.revision {
             assert_eq!(view(&self.stream), before, "the needs changed, and the revision did not");
         } else {
@@ -279,7 +283,11 @@ impl Host {
         let is_ring_full =
             self.stream.is_holding() && self.stream.lane.as_mut().is_some_and(|lane| !lane.is_writable());
         let awaits_room = self.needs.tcp.contains(Events::OUT) || is_ring_full;
-        if self.is_driven() && !awaits_room && (self.needs.bell || !self.stream.is_live() || before.1) {
+        // A half-close rings no bell, since its FIN is on its way.
+        let has_half_closed =
+            self.stream.lane.as_mut().is_some_and(|lane| lane.peer_status().flags.contains(Flags::HALF_CLOSED));
+        let awaits_fin = has_half_closed && !self.stream.peer_flags().contains(Flags::HALF_CLOSED);
+        if self.is_driven() && !awaits_room && !awaits_fin && (self.needs.bell || !self.stream.is_live() || before.1) {
             self.call(|stream, kernel| stream.advance(kernel));
             assert!(view(&self.stream) == before, "work that nothing would have woken the background thread for");
         }

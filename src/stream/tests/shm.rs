@@ -77,8 +77,8 @@ impl Lane for Model {
 
     fn publish(&mut self, status: Status) {
         self.with(|ours, theirs| {
-            ours.shm.status = status;
-            if !status.flags.intersects(Flags::LEFT | Flags::HALF_CLOSED) {
+            let news = status.flags - std::mem::replace(&mut ours.shm.status, status).flags;
+            if !status.flags.contains(Flags::LEFT) && !news.contains(Flags::HALF_CLOSED) {
                 ring_for(theirs, WAITS_FOR_STATUS);
             }
         });

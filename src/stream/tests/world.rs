@@ -16,7 +16,6 @@ use super::relay::Relay;
 use super::tcp::{Network, Socket};
 use super::waits::check_independence;
 use crate::stream::loans::Offer;
-use crate::stream::switch::Step;
 use crate::stream::{Receiving, Start};
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
@@ -134,7 +133,9 @@ impl World {
         let is_unawares = |side: usize| {
             let (ours, theirs) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
             let has_stopped_expecting = ours.our_flags().contains(Flags::LEFT) && ours.receiving == Receiving::Tcp;
-            has_stopped_expecting && !ours.peer_flags().is_empty() && matches!(theirs.step, Step::Sealed(_))
+            let has_missed_seal =
+                theirs.our_flags().contains(Flags::SEALED) && !theirs.our_flags().contains(Flags::LIVE);
+            has_stopped_expecting && !ours.peer_flags().is_empty() && has_missed_seal
         };
         self.hardware.medium == Medium::Rdma && self.is_relayed && (0..2).any(is_unawares)
     }

@@ -8,7 +8,7 @@ use crate::lane::Lane;
 use crate::lane::shm::{self, Ends, Shm};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, fd, memory_file, net, rights};
+use crate::sys::{Errno, Result, fd, memory_file, net, process, rights};
 use crate::transport::Outcome;
 use crate::wire::shm::HEADER_LEN;
 use crate::wire::{Reason, is_ring_size};
@@ -38,6 +38,11 @@ fn mark(socket: Fd) -> Result<u64> {
         return Err(REFUSED);
     }
     Ok(net::option::<u64>(socket, libc::SOL_SOCKET, libc::SO_COOKIE)? ^ fd::inode(socket).ok_or(REFUSED)? << 32)
+}
+
+/// Whether this process has made the pair that `socket` belongs to.
+fn is_own(socket: Fd) -> bool {
+    net::peer_process(socket) == process::id()
 }
 
 fn memory_for(ring_size: usize) -> Result<PrivateFd> {
@@ -79,7 +84,7 @@ impl Collector {
     /// `None` if the listener has put no lane in the box.
     pub fn collect(&self, budget: usize) -> Result<Option<Delivery>> {
         let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
-        let ends = Ends { side: 0, identity: self.mark, seals_second: false };
+        let ends = Ends { side: 0, identity: self.mark, seals_second: false, are_in_one_process: is_own(bell.get()) };
         let (ring_size, bell_mark) = (ring_size_of(file.get())?, mark(bell.get())?);
         let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(bell.get())?)?;
         Ok(Some(Delivery { lane: Box::new(lane), drop_box: self.mark, bell: bell_mark }))
@@ -89,7 +94,8 @@ impl Collector {
 /// Makes a lane, and puts the dialler's end of it in `drop_box`.
 pub fn deliver(drop_box: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
     let (identity, file) = (mark(drop_box)?, memory_for(ring_size)?);
-    let (ends, [own, bell]) = (Ends { side: 1, identity, seals_second }, net::unix_pair()?);
+    let ends = Ends { side: 1, identity, seals_second, are_in_one_process: is_own(drop_box) };
+    let [own, bell] = net::unix_pair()?;
     let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(own.get())?)?;
     rights::send(drop_box, &[0], [file.get(), bell.get()])?;
     Ok(Delivery { lane: Box::new(lane), drop_box: identity, bell: mark(bell.get())? })

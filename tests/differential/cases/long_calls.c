@@ -468,3 +468,38 @@ CASE(splice_and_sendfile_work_with_no_descriptor_to_spare) {
   // The report needs a number.
   closefrom(first_copy);
 }
+
+enum { WORDS = 200000, WORDS_AT_ONCE = 64 };
+
+static long send_words(struct task *task) {
+  for (uint64_t word = 0, block[WORDS_AT_ONCE]; word < WORDS;) {
+    for (size_t i = 0; i < WORDS_AT_ONCE; i++) block[i] = word++;
+    MUST(write(task->fd, block, sizeof block));
+    if (word % (16 * WORDS_AT_ONCE) == 0) usleep(200);
+  }
+  return shutdown(task->fd, SHUT_WR);
+}
+
+// A read may end inside a word, so the bytes are only counted and added up.
+static void add_up_by_splice(int fd, uint64_t totals[2]) {
+  unsigned char bytes[8 * WORDS_AT_ONCE];
+  MUST(pipe(ends));
+  for (ssize_t count; (count = MUST(splice(fd, NULL, ends[1], NULL, sizeof bytes, 0)));) {
+    totals[0] += MUST(read(ends[0], bytes, count));
+    while (count--) totals[1] += bytes[count];
+  }
+}
+
+CASE(two_processes_that_splice_from_one_socket_get_each_byte_once) {
+  struct pair p = warm_pair();
+  uint64_t(*totals)[2] = mmap(NULL, 2 * sizeof *totals, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  allow_hand_back();
+  pid_t child = MUST(fork());
+  struct task *sender = child ? start(send_words, p.a) : NULL;
+  add_up_by_splice(p.b, totals[!child]);
+  if (!child) _exit(0);
+  SHOW(join(sender));
+  MUST(waitpid(child, NULL, 0));
+  SHOW(totals[0][0] + totals[1][0]);
+  SHOW(totals[0][1] + totals[1][1]);
+}
