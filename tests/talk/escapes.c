@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include "../programs/rights.h"
 #include "talk.h"
 
 #define SELF "/proc/self/exe"
@@ -167,26 +168,13 @@ STEP(activate) {
 // LIBRARY: preloads it into any later program.
 STEP(load) { CHECK(setenv("LD_PRELOAD", next_word(), true)); }
 
-// Sends `fd` over a unix socket or receives one, and gives it.
-static int carry(int courier, int fd) {
-  union {
-    struct cmsghdr header;
-    char space[CMSG_SPACE(sizeof fd)];
-  } control = {{.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
-  struct msghdr message = {NULL, 0, &(struct iovec){&(char){0}, 1}, 1, &control, sizeof control, 0};
-  memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
-  CHECK(fd < 0 ? recvmsg(courier, &message, 0) : sendmsg(courier, &message, 0));
-  memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
-  return fd;
-}
-
 // Sends the socket by SCM_RIGHTS to a program that did not inherit it.
 STEP(pass) {
   int courier[2];
   CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, courier));
   CHECK(fcntl(current.fd, F_SETFD, FD_CLOEXEC));
   if ((errno = posix_spawn(NULL, SELF, NULL, NULL, successor("collect", courier[1]), environ))) err(1, "posix_spawn");
-  carry(courier[0], current.fd);
+  CHECK(carry(courier[0], current.fd));
   leave_it_to_the_child();
 }
 
@@ -194,7 +182,7 @@ STEP(pass) {
 STEP(pass_to_self) {
   int courier[2], old = current.fd;
   CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, courier));
-  carry(courier[0], old);
+  CHECK(carry(courier[0], old));
   current.fd = CHECK(carry(courier[1], -1));
   CHECK(close(old));
 }

@@ -60,6 +60,12 @@ STEP(exhaust_addresses) {
   while (maps_a_page(PROT_NONE)) continue;
 }
 
+STEP(exhaust_data) {
+  keep_some_room();
+  CHECK(setrlimit(RLIMIT_DATA, &(struct rlimit){256 << 20, 256 << 20}));
+  while (maps_a_page(PROT_READ | PROT_WRITE)) continue;
+}
+
 static void *take_addresses(void *unused) {
   for (;;)
     maps_a_page(PROT_NONE);

@@ -36,19 +36,31 @@ void run_script(void) {
   }
 }
 
+void run_steps(const char *words) {
+  char *rest = script, *copy = script = strdup(words);
+  run_script();
+  free(copy);
+  script = rest;
+}
+
 // FILE: waits until it exists.
 STEP(await) {
   for (char *path = next_word(); access(path, F_OK);) usleep(20000);
 }
 
-// FILE: tells the test how far this end has come, as one line of JSON.
-STEP(post) {
-  FILE *file = fopen(next_word(), "w");
+static void write_findings(const char *mode) {
+  FILE *file = fopen(next_word(), mode);
   if (!file) err(1, "post");
   fprintf(file, "{\"pid\": %d, \"sent\": %zu, \"received\": %zu, \"ending\": \"%s\", \"count\": %zu}\n", getpid(),
           current.sent, current.received, findings.ending, findings.count);
   CHECK(fclose(file));
 }
+
+// FILE: tells the test how far this end has come, as one line of JSON.
+STEP(post) { write_findings("w"); }
+
+// FILE: as `post`, and adds the line to those that the file has.
+STEP(note) { write_findings("a"); }
 
 int main(int argc, char **argv) {
   FILE *words = open_memstream(&script, &(size_t){0});

@@ -33,6 +33,8 @@ struct step {
 
 void register_step(struct step *step);
 void run_script(void);
+// Takes these steps, and leaves the script where it was.
+void run_steps(const char *words);
 char *next_word(void);
 size_t next_number(void);
 // The steps that are left, as one argument for another `talk`.
