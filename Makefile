@@ -11,10 +11,11 @@ SHELL_SCRIPTS += tests/card/run $(wildcard tests/lab/* tests/programs/*.sh)
 
 # Without fortification each call in a test reaches the libc name that it spells.
 TEST_CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE -pthread -Iinclude
-TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter mock-rdma-peer differential ported ported-linked Echo.class)
+TEST_HEADERS := $(addprefix tests/programs/,tcp_info.h raw.h rights.h)
+TEST_PROGRAMS := $(addprefix target/tests/,talk lend chatter stress mock-rdma-peer differential ported ported-linked Echo.class)
 TEST_PROGRAMS += target/tests/Faults.class target/tests/libfork-guard.so
 TEST_PROGRAMS += $(addprefix target/tests/,libintruder.so libno-windows.so libslow.so libslow-loader.so no-io-uring plugin libplugin.so)
-TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo)
+TEST_PROGRAMS += $(addprefix target/tests/,libcounter.so libcourier.so talk-address talk-thread async-echo stop-at-record)
 TEST_PROGRAMS += $(addprefix target/tests/,libraw.so libraw-bare.so libraw-large.so libraw-harmless.so)
 CARD := $(addprefix target/tests/,card-fabric libcard.so)
 TEST_PROGRAMS += $(CARD) $(addprefix target/tests/,verbs-check libown-verbs.so libas-card.so libas-infiniband.so libplanted.so)
@@ -82,6 +83,7 @@ lint: packages-build packages-lint $(LINTERS)/ruff $(DENY_ROOT)/bin/cargo-deny
 	$(DENY_ROOT)/bin/cargo-deny --locked check licenses bans sources
 	shellcheck $(SHELL_SCRIPTS)
 	php --no-php-ini --syntax-check tests/programs/client.php
+	php --no-php-ini --syntax-check tests/programs/late-reader.php
 	$(LINTERS)/ruff format --check bench tests
 	$(LINTERS)/ruff check bench tests
 	$(LINTERS)/mypy
@@ -162,10 +164,11 @@ target/tests/talk: LDLIBS := -luring
 target/tests/differential: $(wildcard tests/differential/*.[ch] tests/differential/cases/*.c)
 target/tests/lend: $(wildcard tests/talk/* tests/lend/*)
 target/tests/chatter: $(wildcard tests/chatter/*)
+target/tests/stress: $(wildcard tests/stress/*)
 target/tests/lend: LDLIBS := -laio -luring
 target/tests/mock-rdma-peer: tests/programs/mock-rdma-peer.c tests/lend/pattern.c tests/lend/lend.h
 target/tests/mock-rdma-peer: LDLIBS := -lrdmacm -libverbs
-$(addprefix target/tests/,talk differential lend chatter mock-rdma-peer): tests/programs/tcp_info.h tests/programs/raw.h | target/tests
+$(addprefix target/tests/,talk differential lend chatter stress mock-rdma-peer): $(TEST_HEADERS) | target/tests
 	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) $(LDLIBS) -o $@
 
 target/tests/libraw.so: tests/programs/raw.h
@@ -196,7 +199,7 @@ target/tests/verbs-check target/tests/libown-verbs.so target/bench/bare-verbs: t
 target/tests/verbs-check target/tests/libown-verbs.so target/bench/bare-verbs: LDLIBS := -lrdmacm -libverbs
 
 # talk under a sanitizer.
-target/tests/talk-%: $(wildcard tests/talk/*) tests/programs/tcp_info.h tests/programs/raw.h | target/tests
+target/tests/talk-%: $(wildcard tests/talk/*) $(TEST_HEADERS) | target/tests
 	$(CC) $(TEST_CFLAGS) -fsanitize=$* $(filter-out %/hardships.c %/rings.c,$(filter %.c,$^)) -o $@
 
 target/tests/async-echo target/tests/tokio-echo: $(wildcard tests/async-echo/*) | target/tests

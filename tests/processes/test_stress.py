@@ -1,0 +1,46 @@
+"""Sockets move between processes amid kills, stops and drains, and every byte arrives. See tests/stress.
+
+STRESS_SECONDS sets the length of each run, and CHURN_SEED its seed.
+"""
+
+import os
+
+import pytest
+
+from harness import Mode, NotOnLane
+
+SECONDS = int(os.environ.get("STRESS_SECONDS", "10"))
+# The last conversations must end, and the program gives a hang 20 s.
+GRACE_SECONDS = 60
+
+pytestmark = pytest.mark.slow
+
+
+def stress(bed, mode):
+    """Gives the client's counts."""
+    bed.server.writes_report = bed.client.writes_report = False
+    bed.server.start(f"stress serve {bed.listening_address} {bed.port}", mode, port=bed.port)
+    # A process's first lane on a card takes 30 ms.
+    options = f"--seed {bed.seed} --seconds {SECONDS} {'--rdma --slowness 3' if bed.card else ''}"
+    client = bed.client.start(f"stress ask {bed.address} {bed.port} {options}", mode)
+    if client.wait(None, SECONDS + GRACE_SECONDS).status() != 0:
+        pytest.fail(client.stderr, pytrace=False)
+    return client.json()
+
+
+@pytest.mark.lanes("shm")
+def test_tcp_gives_all_that_the_program_asks(bed):
+    counts = stress(bed, Mode.PLAIN)
+    assert counts["left_tcp"] == counts["excused_resets"] == 0
+    bed.assert_on_tcp(counts["bytes"])
+
+
+@pytest.mark.lanes("shm", "shm-churn", "bridge", "mlx5")
+def test_moved_sockets_lose_no_byte(bed):
+    """Short conversations, holders without the library and hand-backs put about half of the bytes on TCP."""
+    counts = stress(bed, Mode.LAZY)
+    bed.assert_left_tcp(counts["bytes"], connections=counts["conversations"], tcp_share=0.85)
+    # On shm a relative gets a reset only if the owner dies within microseconds of a seal or a resend.
+    assert bed.card or counts["excused_resets"] <= 3 + counts["conversations"] / 50
+    if counts["left_tcp"] < counts["conversations"] / 4:
+        raise NotOnLane(f"too few conversations had a lane: {counts}")
