@@ -117,11 +117,12 @@ impl Connection {
     /// Asks any holder that is in the way to make way. Ends the search if the socket is to stay on TCP.
     pub fn holders(&mut self) -> Holders {
         let (Some(way), notes) = (self.way_of_sharing(), self.notes()) else { return Holders::Dormant };
-        match notes.obstacle(way) {
+        let is_idle = self.sharing.traffic_at_hand_back == Some(self.traffic());
+        match notes.obstacle(way).or(is_idle.then_some(way)) {
             Some(reason) => {
                 match notes.pinned() {
                     Some(_) => self.stream.handle_no_lane(&mut self.tcp, Reason::Shared),
-                    None if reason == way && self.sharing.traffic_at_hand_back != Some(self.traffic()) => notes.knock(),
+                    None if reason == way && !is_idle => notes.knock(),
                     None => {}
                 }
                 Holders::InTheWay(reason)

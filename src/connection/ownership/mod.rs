@@ -56,7 +56,7 @@ pub(super) struct Sharing {
     /// Whether each has come from a process with the library.
     are_known: bool,
     turns: u8,
-    /// What it had moved when it last handed back for another. Until it moves more, it asks nobody to make way.
+    /// What it had moved when it last handed back for another. Until it moves more, it takes no lane.
     traffic_at_hand_back: Option<u64>,
     /// Until when the resend from the lane of this number is waited for.
     resend_due: Option<(u32, Instant)>,
