@@ -109,6 +109,10 @@ impl Stream {
         let delegated = self.delegated();
         let from_kernel =
             if delegated.is_empty() { delegated } else { kernel.poll(delegated & (wanted | Events::RDHUP)) };
+        if from_kernel.intersects(Events::UNASKED) && self.sending == Sending::Lane {
+            // The peer may have died before its own switch was over.
+            self.handle_hang_up(kernel);
+        }
         // While a record may come, a reset says nothing until it has been read in its turn.
         let from_kernel = if self.reads_records() { from_kernel & delegated } else { from_kernel };
         let from_kernel = from_kernel - Events::ERR.when(self.errors.unread_seal.is_some());

@@ -280,6 +280,9 @@ impl Stream {
     fn accept_seal(&mut self, kernel: &mut dyn Kernel, is_true: bool) {
         let Some(exchange) = &mut self.exchange else { return };
         exchange.is_proven = is_true;
+        if is_true && exchange.theirs.flags.contains(Flags::BROKEN) {
+            return self.abort(kernel, Reason::BadPeer);
+        }
         let receiving = match (exchange.traits.kind.is_immediate, is_true) {
             (false, _) => Receiving::Lane,
             (true, true) => Receiving::Expecting,

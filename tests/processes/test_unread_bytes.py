@@ -141,11 +141,12 @@ def test_an_exec_does_not_wait_for_a_stopped_peer_whose_socket_it_would_close(be
 @not_in_lab
 @pytest.mark.no_card
 def test_the_waits_for_many_stopped_peers_do_not_add_up(bed):
-    target, count = f"{bed.address} {bed.port}", 60
-    server = bed.server.start(f"talk listen {target} gather {count} 5 crowd-send 1 post sent await end", port=bed.port)
-    client = bed.client.start(f"talk crowd {target} {count} 5 await go {'system-idle ' * count} crowd-close")
+    target, count, size = f"{bed.address} {bed.port}", 60, 16 * KIB
+    sender = f"listen {target} gather {count} {size} crowd-send 1 post sent await end"
+    server = bed.server.start(f"talk {sender}", port=bed.port)
+    client = bed.client.start(f"talk crowd {target} {count} {size} await go {'system-idle ' * count} crowd-close")
     bed.server.posted("sent")
-    bed.assert_left_tcp(count * 11, connections=count)
+    bed.assert_left_tcp(count * 2 * size, connections=count)
     stop_and_go(bed, server)
     client.wait(seconds=prompt_seconds(bed))
     assert {line["lane"] for line in bed.client.report()} == {"shm"}

@@ -162,7 +162,7 @@ impl Host {
             assert!(events.contains(self.promised & wanted & Events::IN), "poll took back what it had promised");
             self.promised |= events;
         }
-        ledger.may_hang_up |= self.shows_stray_reset;
+        ledger.may_hang_up |= self.shows_stray_reset || self.socket.end().is_refilled;
         let (ours, theirs) = (ledger.accounts[self.socket.side], ledger.accounts[1 - self.socket.side]);
         if !ledger.could_be_reset() {
             let is_over = theirs.ended || ours.read_shut;
