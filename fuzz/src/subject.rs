@@ -112,7 +112,11 @@ pub struct Subject<P> {
 
 impl<P: Peer> Subject<P> {
     pub fn run(input: Input<P::Move>) -> Self {
-        let patience = Patience { drain_wait: Duration::from_millis(20), stall_time: Duration::from_secs(1), end_wait: Duration::from_millis(10) };
+        let patience = Patience {
+            drain_wait: Duration::from_millis(20),
+            stall_time: Duration::from_secs(1),
+            end_wait: Duration::from_millis(10),
+        };
         let policy = Policy {
             start: [Start::Eager, Start::Lazy, Start::Required][usize::from(input.start % 3)],
             first_wait: Duration::from_millis(200),

@@ -17,7 +17,9 @@ def ported(bed, options, program="ported", mode=Mode.LAZY, address=None, env=lam
     arguments = f"{options} {address or bed.address} {bed.port}"
     receiver = bed.server.start(f"{program} -r {arguments}", mode, port=bed.port, env=env(bed.server))
     # The close waits a tenth of this for the receiver, and gives TCP what is unread then.
-    transmitter = bed.client.run(f"{program} -t {arguments}", mode, env={"SIDELANE_STALL_TIME": "9s", **env(bed.client)})
+    transmitter = bed.client.run(
+        f"{program} -t {arguments}", mode, env={"SIDELANE_STALL_TIME": "9s", **env(bed.client)}
+    )
     return transmitter.stdout.splitlines(), receiver.wait().stdout.splitlines()
 
 
