@@ -12,19 +12,19 @@ use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 use sidelane_core::device::{Access, BATCH, Completion, Device, Fabric, Grant, Keys, Monitored, Region, WorkRequest};
 use sidelane_core::lane::Lane;
-use sidelane_core::lane::rdma::{Introduction, Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
+use sidelane_core::lane::rdma::{Introduction, PooledResources, Options, Resources, ROOM_FOR_DIRECT_RECEIVES, LaneSize, Unconnected};
 use sidelane_core::sys::Result;
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::wire::Status;
-use sidelane_core::wire::rdma::{Capabilities, Immediate, Message, Remote, Turn};
+use sidelane_core::wire::rdma::{Capabilities, Immediate, Message, Remote, Sequence};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
 
 const GRANT: Grant = Grant {
     fabric: Fabric::InfiniBand,
     sends: 72,
     receives: 24,
-    extra_receives: ROOM_FOR_LANDINGS,
+    extra_receives: ROOM_FOR_DIRECT_RECEIVES,
     inline: 0,
     is_software: false,
 };
@@ -45,12 +45,12 @@ enum Move {
         id: u8,
         len: u16,
     },
-    Landing {
+    DirectReceive {
         id: u8,
         len: u16,
         number: u8,
     },
-    /// Uses up the receives before the lane's next landing, and then that with so many bytes, or with its own length.
+    /// Uses up the receives before the lane's next direct receive, and then that with so many bytes, or with its own length.
     ReachLanding(Option<u16>),
     Filled(u16),
     /// Fills the target that the lane has opened last.
@@ -72,13 +72,13 @@ enum Move {
 struct State {
     regions: BTreeMap<u32, Range<usize>>,
     last_key: u32,
-    /// Each with whether it is a landing.
+    /// Each with whether it is a direct receive.
     receives: VecDeque<(usize, bool)>,
     completions: VecDeque<Completion>,
     /// The signalled requests that are not complete yet.
     signalled: VecDeque<u64>,
     last_target: u32,
-    turn: Turn,
+    sequence: Sequence,
     has_windows: bool,
 }
 
@@ -135,12 +135,12 @@ impl Scripted {
     /// A card completes only a receive that has been posted.
     fn deliver(&self, len: u32, immediate: Immediate, bytes: [u8; Message::LEN]) {
         let mut state = self.state();
-        if let Some((slot, is_landing)) = state.receives.pop_front() {
-            if !is_landing {
+        if let Some((slot, is_direct)) = state.receives.pop_front() {
+            if !is_direct {
                 // SAFETY: the lane has posted the slot, and the device is not dropped yet.
                 unsafe { (slot as *mut [u8; Message::LEN]).write(bytes) };
             }
-            let immediate = Some(state.turn.stamp(immediate));
+            let immediate = Some(state.sequence.tag(immediate));
             state.completions.push_back(Completion::Arrived { len, immediate });
         }
     }
@@ -227,9 +227,9 @@ impl Device for Card {
         for (range, local_key) in buffers {
             self.0.check(local_key, &range);
             // The lane's own memory has the first two keys.
-            let is_landing = local_key > 2;
-            self.0.state().receives.push_back((range.start, is_landing));
-            if is_landing {
+            let is_direct = local_key > 2;
+            self.0.state().receives.push_back((range.start, is_direct));
+            if is_direct {
                 // SAFETY: the caller's promise.
                 unsafe { self.0.open(range) };
             }
@@ -248,7 +248,7 @@ impl Device for Card {
 
     fn arm(&self) {}
 
-    fn drain_bell(&self) -> bool {
+    fn take_bell_event(&self) -> bool {
         true
     }
 
@@ -279,11 +279,11 @@ impl Peer for Scripted {
         };
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
         let mut capabilities = Capabilities::TAKES_OFFERS;
-        capabilities.set(Capabilities::OPENS_LANDINGS, variant & 2 != 0);
+        capabilities.set(Capabilities::POSTS_DIRECT_RECEIVES, variant & 2 != 0);
         let peer = Introduction { ring, number: 2, capabilities, mtu: 5 };
-        let shape = Shape { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
-        let kit = Kit::new(Parts::new(Card(self.clone()), shape, options.locked_memory).unwrap(), drop);
-        Unconnected::new(kit, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
+        let lane_size = LaneSize { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
+        let resources = PooledResources::new(Resources::new(Card(self.clone()), lane_size, options.locked_memory).unwrap(), drop);
+        Unconnected::new(resources, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
     }
 
     fn show(&mut self, status: Status) {
@@ -301,8 +301,8 @@ impl Peer for Scripted {
             Move::Target { id, len } => {
                 self.send(Message::Target { id: id.into(), buffer: Remote { address: 0, key: 0, len: len.into() } });
             }
-            Move::Landing { id, len, number } => {
-                self.send(Message::Landing { id: id.into(), len: len.into(), number: number.into() })
+            Move::DirectReceive { id, len, number } => {
+                self.send(Message::DirectReceive { id: id.into(), len: len.into(), number: number.into() })
             }
             Move::ReachLanding(len) => {
                 let (ahead, whole) = {

@@ -10,7 +10,7 @@ use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
-use crate::wire::rdma::PROOF_RECEIVES;
+use crate::wire::rdma::SELF_TEST_RECEIVES;
 
 /// The most completions in one [`Device::poll`].
 pub const BATCH: usize = 8;
@@ -29,14 +29,14 @@ impl Fabric {
     /// Whether its devices share no more than plain writes, sends and reads, and may complete a request that has not
     /// arrived. None of them notices a dead link in good time.
     #[inline]
-    pub const fn is_plain(self) -> bool {
+    pub const fn is_iwarp(self) -> bool {
         matches!(self, Self::Iwarp)
     }
 
     /// The most places in the send queue that one of the lane's requests takes.
     #[inline]
-    pub const fn places_per_request(self) -> u32 {
-        if self.is_plain() { 3 } else { 1 }
+    pub const fn entries_per_request(self) -> u32 {
+        if self.is_iwarp() { 3 } else { 1 }
     }
 }
 
@@ -59,12 +59,12 @@ pub struct Grant {
 impl Grant {
     /// The places in the send queue.
     pub fn send_depth(self) -> u32 {
-        self.sends * self.fabric.places_per_request()
+        self.sends * self.fabric.entries_per_request()
     }
 
     /// The places in the receive queue.
     pub fn receive_depth(self) -> u32 {
-        PROOF_RECEIVES + self.receives + self.extra_receives
+        SELF_TEST_RECEIVES + self.receives + self.extra_receives
     }
 }
 
@@ -178,7 +178,7 @@ pub trait Device: Send + 'static {
     fn bell(&self) -> Fd;
     fn arm(&self);
     /// Takes one event off the bell, and returns whether there was one.
-    fn drain_bell(&self) -> bool;
+    fn take_bell_event(&self) -> bool;
     /// Readable once the peer has disconnected, or the device is being removed.
     fn alarm(&self) -> Fd;
     fn is_alarmed(&self) -> bool {

@@ -17,7 +17,7 @@ impl Rate {
     }
 
     /// Lowers the figure a little, so that a way which is out of use is tried again in the end.
-    pub fn forgive(&mut self) {
+    pub fn decay(&mut self) {
         self.0 = self.0.map(|rate| rate - rate.div_ceil(64));
     }
 

@@ -8,8 +8,8 @@ use super::{Flags, Reason, Status, VERSION, is_ring_size};
 /// Receives that each end keeps posted. Every message uses one up.
 pub const RECEIVES: u32 = 128;
 
-/// The most receives that a new lane's proof uses up, in front of the lane's.
-pub const PROOF_RECEIVES: u32 = 5;
+/// The most receives that a new lane's self-test uses up, in front of the lane's.
+pub const SELF_TEST_RECEIVES: u32 = 5;
 
 /// The most offers that an end has open at once.
 pub const OFFERS: usize = 4;
@@ -47,8 +47,8 @@ bitflags::bitflags! {
     pub struct Capabilities: u8 {
         /// It can open the program's buffers for zero copy.
         const TAKES_OFFERS = 1;
-        /// Its targets are landings, and it answers each [`Message::Withdraw`].
-        const OPENS_LANDINGS = 1 << 1;
+        /// Its targets are direct receives, and it answers each [`Message::Withdraw`].
+        const POSTS_DIRECT_RECEIVES = 1 << 1;
     }
 }
 
@@ -102,7 +102,7 @@ impl Hello {
     }
 }
 
-/// The immediate data of a request, but for its [`Turn`]. The counts are credit: what the sender has freed since its last.
+/// The immediate data of a request, but for its [`Sequence`]. The counts are credit: what the sender has freed since its last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Immediate {
     /// Bits 0..23: bytes that its program has taken from its ring.
@@ -130,13 +130,13 @@ impl Immediate {
 ///
 /// After two time-outs in a row, Soft-RoCE can carry the last request out a second time. Its bytes would count twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Turn(u32);
+pub struct Sequence(u32);
 
-impl Turn {
+impl Sequence {
     const STEP: u32 = 1 << 30;
 
     /// Adds this turn to the immediate data, and moves on to the next.
-    pub fn stamp(&mut self, immediate: Immediate) -> u32 {
+    pub fn tag(&mut self, immediate: Immediate) -> u32 {
         let next = Self(self.0.wrapping_add(Self::STEP));
         immediate.encode() | std::mem::replace(self, next).0
     }
@@ -166,7 +166,7 @@ pub enum Message {
     },
     /// As `Target`, but the buffer is the receive of this number. The sender uses up those before it with empty writes,
     /// and fills it with a send, which no `Filled` follows. If the offer is withdrawn, an empty write uses it up too.
-    Landing {
+    DirectReceive {
         id: u32,
         len: u32,
         number: u32,
@@ -215,7 +215,7 @@ impl Message {
             Self::Filled { len } => (4, 0, len.into()),
             Self::Decline { id } => (5, id, 0),
             Self::Withdraw => (6, 0, 0),
-            Self::Landing { id, len, number } => (7, id, u64::from(number) << 32 | u64::from(len)),
+            Self::DirectReceive { id, len, number } => (7, id, u64::from(number) << 32 | u64::from(len)),
         };
         transmute!(MessageLayout { kind, word: word.into(), count: count.into(), ..layout })
     }
@@ -236,7 +236,7 @@ impl Message {
             4 => Self::Filled { len: count.try_into().ok()? },
             5 => Self::Decline { id: word },
             6 => Self::Withdraw,
-            7 => Self::Landing { id: word, len: count as u32, number: (count >> 32) as u32 },
+            7 => Self::DirectReceive { id: word, len: count as u32, number: (count >> 32) as u32 },
             _ => return None,
         })
     }

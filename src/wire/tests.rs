@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::rdma::{Capabilities, Hello, Immediate, Message, Remote, Turn};
+use super::rdma::{Capabilities, Hello, Immediate, Message, Remote, Sequence};
 use super::*;
 
 fn reason() -> impl Strategy<Value = Reason> {
@@ -40,7 +40,7 @@ fn message() -> impl Strategy<Value = Message> {
         any::<u32>().prop_map(|len| Message::Filled { len }),
         any::<u32>().prop_map(|id| Message::Decline { id }),
         Just(Message::Withdraw),
-        any::<(u32, u32, u32)>().prop_map(|(id, len, number)| Message::Landing { id, len, number }),
+        any::<(u32, u32, u32)>().prop_map(|(id, len, number)| Message::DirectReceive { id, len, number }),
     ]
 }
 
@@ -95,9 +95,9 @@ proptest! {
         is_send: bool,
         receives in 0..=Immediate::MOST_RECEIVES,
     ) {
-        let (immediate, mut sender, mut receiver) = (Immediate { bytes, is_send, receives }, Turn::default(), Turn::default());
+        let (immediate, mut sender, mut receiver) = (Immediate { bytes, is_send, receives }, Sequence::default(), Sequence::default());
         for _ in 0..5 {
-            let bits = sender.stamp(immediate);
+            let bits = sender.tag(immediate);
             prop_assert_eq!([receiver.accept(bits), receiver.accept(bits)], [Some(immediate), None]);
         }
     }

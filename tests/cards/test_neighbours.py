@@ -148,7 +148,7 @@ def test_ends_with_different_mtus_agree_on_the_smaller(bed, side):
     bed.assert_on_lane(2 * size)
 
 
-def test_landings_work_on_real_verbs(bed):
+def test_direct_receives_work_on_real_verbs(bed):
     """Only they let a device without windows keep the receiver's registration."""
     stage, size = bed.client.stage, 256 * KIB
     env = FORCED | {"LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libas-card.so {stage}/libno-windows.so"}

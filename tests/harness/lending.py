@@ -7,7 +7,7 @@ from .workloads import PROBE
 
 # Measured costs would have the lab copy the small buffers that keep these tests short.
 FORCED = {"SIDELANE_ZCOPY_THRESHOLD": "64k"}
-# Under this limit a card's lane has no room for landings, and so opens windows or registers for each read.
+# Under this limit a card's lane has no room for direct receives, and so opens windows or registers for each read.
 SMALL_LANES = "prlimit --memlock=655360"
 
 

@@ -10,7 +10,7 @@
 enum { SIZE = 64 * KIB, RECEIVES = 128, DIALS = 500, FILL = 256, FILL_AT = 4352 };
 enum { STATUS = 1, OFFER, TARGET, FILLED };
 enum { SHOWN = 1, DRAINED = 2, SEALED = 4, LIVE = 8 };
-enum { WIRE_VERSION = 2, OPENS_LANDINGS = 2, IS_SEND = 1 << 23, TURN_SHIFT = 30 };
+enum { WIRE_VERSION = 2, POSTS_DIRECT_RECEIVES = 2, IS_SEND = 1 << 23, SEQUENCE_SHIFT = 30 };
 
 struct remote {
   uint64_t address;
@@ -42,8 +42,8 @@ struct lane {
   struct ibv_qp *pair;
   struct ibv_mr *region;
   struct remote peer_ring;
-  uint32_t peer_pair, turn;
-  bool is_proven, peer_opens_landings;
+  uint32_t peer_pair, sequence;
+  bool is_tested, peer_posts_direct;
   struct {
     char ring[SIZE], bytes[SIZE];
     struct message outbox;
@@ -65,7 +65,7 @@ static bool next_event_is(struct lane *lane, enum rdma_cm_event_type wanted) {
   if (event->event == RDMA_CM_EVENT_CONNECT_RESPONSE) {
     const struct hello *hello = event->param.conn.private_data;
     lane->peer_ring = hello->ring;
-    lane->peer_opens_landings = hello->capabilities & OPENS_LANDINGS;
+    lane->peer_posts_direct = hello->capabilities & POSTS_DIRECT_RECEIVES;
     lane->peer_pair = event->param.conn.qp_num;
   }
   ZERO(rdma_ack_cm_event(event));
@@ -127,9 +127,9 @@ static enum ibv_wc_status perform(struct lane *lane, enum ibv_wr_opcode opcode, 
   struct ibv_sge piece = {(uintptr_t)bytes, remote.size, lane->region->lkey};
   struct ibv_send_wr *refused, request = {.sg_list = &piece, .num_sge = 1, .opcode = opcode,
                                           .send_flags = IBV_SEND_SIGNALED, .wr.rdma = {remote.address, remote.key}};
-  uint32_t immediate = (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0) | (lane->is_proven ? lane->credit : remote.size);
+  uint32_t immediate = (opcode == IBV_WR_SEND_WITH_IMM ? IS_SEND : 0) | (lane->is_tested ? lane->credit : remote.size);
   if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
-    request.imm_data = htonl(lane->turn++ << TURN_SHIFT | immediate);
+    request.imm_data = htonl(lane->sequence++ << SEQUENCE_SHIFT | immediate);
     lane->credit = 0;
   }
   ZERO(ibv_post_send(lane->pair, &request, &refused));
@@ -161,11 +161,11 @@ static void prove(struct lane *lane) {
   for (int i = 0; i < 3; i++)
     EXPECT(!perform(lane, IBV_WR_RDMA_WRITE_WITH_IMM, pattern + i, (struct remote){ring.address + i, ring.key, 1}));
   struct remote fill = {ring.address + FILL_AT, ring.key, FILL};
-  if (lane->peer_opens_landings) EXPECT(!perform(lane, IBV_WR_SEND_WITH_IMM, pattern, fill));
+  if (lane->peer_posts_direct) EXPECT(!perform(lane, IBV_WR_SEND_WITH_IMM, pattern, fill));
   else EXPECT(!perform(lane, IBV_WR_RDMA_WRITE, pattern + FILL_AT, fill));
   tell(lane, (struct message){.kind = FILLED, .count = FILL});
   await_message(lane, FILLED);
-  lane->is_proven = true;
+  lane->is_tested = true;
 }
 
 static void await_cue(struct lane *lane) {

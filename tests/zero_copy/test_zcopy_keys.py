@@ -42,6 +42,6 @@ def test_a_live_key_is_useless_on_another_connection(bed, memory):
 
 @pytest.mark.no_card
 @pytest.mark.lanes("mlx5_39", "irdma", "bnxt_re", "hfi1")
-def test_a_lane_without_landings_opens_no_window_that_the_card_cannot_be_trusted_with(bed):
+def test_a_lane_without_direct_receives_opens_no_window_that_the_card_cannot_be_trusted_with(bed):
     survive(bed, "late-write", connections=1)
     assert bed.card_counts()["binds"] == 0

@@ -114,7 +114,7 @@ impl Verbs {
     /// A peer soon forgets an old connection, unless its process has stopped. An iWARP queue pair serves only once.
     pub fn is_reusable(&self) -> bool {
         const MOST_STALE_TRIES: u32 = 5;
-        self.stale_tries.get() < MOST_STALE_TRIES && !self.grant().fabric.is_plain()
+        self.stale_tries.get() < MOST_STALE_TRIES && !self.grant().fabric.is_iwarp()
     }
 
     pub fn id(&self) -> Result<&CmId> {
@@ -206,8 +206,8 @@ impl Device for Verbs {
         self.pair.arm();
     }
 
-    fn drain_bell(&self) -> bool {
-        self.pair.drain_bell()
+    fn take_bell_event(&self) -> bool {
+        self.pair.take_bell_event()
     }
 
     fn alarm(&self) -> Fd {

@@ -49,10 +49,10 @@ impl QueuePair {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let (verbs, context) = (functions(), domain.device.context);
         grant.is_software = domain.device.is_software;
-        if grant.is_software || grant.fabric.is_plain() {
+        if grant.is_software || grant.fabric.is_iwarp() {
             grant.extra_receives = 0;
         }
-        let places = grant.fabric.places_per_request();
+        let entries = grant.fabric.entries_per_request();
         let (sends, receives) = (grant.send_depth(), grant.receive_depth());
         let mut pair =
             Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
@@ -90,7 +90,7 @@ impl QueuePair {
             pair.qp = unsafe { (verbs.ibv_create_qp)(domain.pd, &mut wanted) };
             if !pair.qp.is_null() {
                 pair.grant.inline = inline.min(wanted.cap.max_inline_data);
-                pair.grant.sends = sends.min(wanted.cap.max_send_wr) / places;
+                pair.grant.sends = sends.min(wanted.cap.max_send_wr) / entries;
                 return Ok(pair);
             }
         }
@@ -128,7 +128,7 @@ impl QueuePair {
         // On RoCE, rdma_cm takes it from the dialling end alone.
         attributes.path_mtu = attributes.path_mtu.min(mtu.into());
         attributes.qp_access_flags &= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
-        if self.grant.fabric.is_plain() {
+        if self.grant.fabric.is_iwarp() {
             // The peer can read only the ring that it writes itself.
             attributes.qp_access_flags =
                 (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ).0;
@@ -155,7 +155,7 @@ impl QueuePair {
         self.force(ibv_qp_state::IBV_QPS_RESET)?;
         // A queue that has overrun reports a failure for ever.
         let is_empty = (0..=self.grant.send_depth() + self.grant.receive_depth()).any(|_| self.poll().len() == 0);
-        self.drain_bell();
+        self.take_bell_event();
         if is_empty { Ok(()) } else { Err(Errno(libc::EIO)) }
     }
 
@@ -241,10 +241,10 @@ impl QueuePair {
         let mut chain = [const { MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; LONGEST_CHAIN];
         let mut first = null_mut();
         let mut link = &raw mut first;
-        for ((range, lkey), place) in buffers.zip(&mut chain) {
+        for ((range, lkey), slot) in buffers.zip(&mut chain) {
             let piece = ibv_sge { addr: range.start as u64, length: range.len() as u32, lkey };
             let (work, piece) =
-                place.write((ibv_recv_wr { wr_id: RECEIVE, next: null_mut(), sg_list: null_mut(), num_sge: 1 }, piece));
+                slot.write((ibv_recv_wr { wr_id: RECEIVE, next: null_mut(), sg_list: null_mut(), num_sge: 1 }, piece));
             work.sg_list = piece;
             let work = std::ptr::from_mut(work);
             // SAFETY: both point into the chain, or to its head.
@@ -278,7 +278,7 @@ impl QueuePair {
         unsafe { rdma_sys::ibv_req_notify_cq(self.cq, 0) };
     }
 
-    pub fn drain_bell(&self) -> bool {
+    pub fn take_bell_event(&self) -> bool {
         // SAFETY: the channel is live and does not block. Its only queue is ours.
         unsafe {
             let rang = (functions().ibv_get_cq_event)(self.channel, &mut null_mut(), &mut null_mut()) == 0;

@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
-use super::ROOM_FOR_LANDINGS;
-use super::receives::suits_landings;
-use super::shape::{Shape, slot_len};
+use super::ROOM_FOR_DIRECT_RECEIVES;
+use super::receives::supports_direct_receives;
+use super::size::{LaneSize, slot_len};
 use crate::device::{Access, Device, Region};
 use crate::lane::budget::{Charge, PINNED};
 use crate::lane::ring::Ring;
@@ -19,7 +19,7 @@ pub(super) struct Memory<D: Device> {
     /// The peer can reach only these two.
     incoming: D::Region,
     /// Where the answer to a read goes, with its address. An iWARP device writes that as the peer would.
-    sink: Option<(D::Region, usize)>,
+    scratch: Option<(D::Region, usize)>,
     local: D::Region,
     mapping: Mapping,
     ring_size: usize,
@@ -33,29 +33,30 @@ pub(super) struct Memory<D: Device> {
 impl<D: Device> Memory<D> {
     /// # Safety
     /// The device is dropped before the memory.
-    pub unsafe fn new(device: &D, Shape { ring_size, queue_bytes, .. }: Shape, budget: usize) -> Result<Self> {
+    pub unsafe fn new(device: &D, LaneSize { ring_size, queue_bytes, .. }: LaneSize, budget: usize) -> Result<Self> {
         let grant = device.grant();
         let receives = grant.receives + grant.extra_receives;
         // The peer's credit is never more than this, whatever this end's queue holds.
-        let staged = if grant.inline as usize >= Message::LEN { 0 } else { grant.receives + ROOM_FOR_LANDINGS };
-        if grant.fabric.is_plain() && (grant.inline as usize) < Envelope::LEAST_INLINE {
+        let staged = if grant.inline as usize >= Message::LEN { 0 } else { grant.receives + ROOM_FOR_DIRECT_RECEIVES };
+        if grant.fabric.is_iwarp() && (grant.inline as usize) < Envelope::LEAST_INLINE {
             return Err(Errno(libc::EOPNOTSUPP));
         }
         let slot_len = slot_len(grant.fabric);
         let len = 2 * ring_size + (receives + staged) as usize * slot_len;
-        let sink = len..len + usize::from(grant.fabric.is_plain());
-        let sink_pages = if sink.is_empty() { 0 } else { whole_pages(&sink) };
-        let pinned = whole_pages(&(0..ring_size)) + whole_pages(&(ring_size..len)) + sink_pages + queue_bytes;
+        let scratch = len..len + usize::from(grant.fabric.is_iwarp());
+        let scratch_pages = if scratch.is_empty() { 0 } else { whole_pages(&scratch) };
+        let pinned = whole_pages(&(0..ring_size)) + whole_pages(&(ring_size..len)) + scratch_pages + queue_bytes;
         let pin = PINNED.charge(pinned, budget).ok_or(Errno::NOMEM)?;
-        let mapping = Mapping::anonymous(sink.end)?;
+        let mapping = Mapping::anonymous(scratch.end)?;
         let [start, middle, end] = [0, ring_size, len].map(|offset| mapping.at(offset) as usize);
         // SAFETY: the mapping outlives the regions, and is reached only through raw pointers.
         let register = |range, access| unsafe { device.register(range, access) };
-        let incoming = register(start..middle, if sink.is_empty() { Access::RemoteWrite } else { Access::Remote })?;
-        // The proof binds a window there, where the lane would bind any.
-        let local = register(middle..end, if suits_landings(grant) { Access::LocalWrite } else { Access::Windows })?;
-        let sink = if sink.is_empty() { None } else { Some((register(end..end + 1, Access::RemoteWrite)?, end)) };
-        Ok(Self { incoming, sink, local, mapping, ring_size, receives, staged, slot_len, pin })
+        let incoming = register(start..middle, if scratch.is_empty() { Access::RemoteWrite } else { Access::Remote })?;
+        // The self-test binds a window there, where the lane would bind any.
+        let local =
+            register(middle..end, if supports_direct_receives(grant) { Access::LocalWrite } else { Access::Windows })?;
+        let scratch = if scratch.is_empty() { None } else { Some((register(end..end + 1, Access::RemoteWrite)?, end)) };
+        Ok(Self { incoming, scratch, local, mapping, ring_size, receives, staged, slot_len, pin })
     }
 
     /// A peer can claim to have written where it has not, and the program would then read what lies there.
@@ -98,8 +99,8 @@ impl<D: Device> Memory<D> {
     }
 
     /// The address and the key of one byte that is of no use to anyone.
-    pub fn sink(&self) -> (usize, u32) {
-        self.sink.as_ref().map_or((0, 0), |(region, address)| (*address, region.keys().local))
+    pub fn scratch(&self) -> (usize, u32) {
+        self.scratch.as_ref().map_or((0, 0), |(region, address)| (*address, region.keys().local))
     }
 
     fn slot(&self, slot: u32) -> Range<usize> {
@@ -107,21 +108,21 @@ impl<D: Device> Memory<D> {
         end - self.slot_len..end
     }
 
-    /// Posts `count` slots from `first` on, behind a landing if there is one.
+    /// Posts `count` slots from `first` on, behind a direct receive if there is one.
     ///
     /// # Safety
-    /// As for [`Device::post_receives`], for the landing.
+    /// As for [`Device::post_receives`], for the direct receive.
     #[inline]
     pub unsafe fn post_receives(
         &self,
         device: &D,
-        landing: Option<(Range<usize>, u32)>,
+        direct_receive: Option<(Range<usize>, u32)>,
         first: u32,
         count: u32,
     ) -> Result<()> {
         let slots = (first..first + count).map(|slot| (self.slot(self.wrap(slot)), self.local_key()));
         // SAFETY: the slots are registered, and outlive the device.
-        unsafe { device.post_receives(landing.into_iter().chain(slots)) }
+        unsafe { device.post_receives(direct_receive.into_iter().chain(slots)) }
     }
 
     /// `slot` is less than twice their number.

@@ -2,26 +2,26 @@
 //!
 //! A sender copies into its own ring, and writes the same bytes to the same place in the peer's, with immediate data.
 //! The completion tells the receiver how much came, and the immediate data returns credit. So a small message is one
-//! work request and one packet. [`plain`] says the same to a device that has no immediate data.
+//! work request and one packet. [`iwarp`] says the same to a device that has no immediate data.
 
-mod kit;
+mod iwarp;
 mod memory;
-mod plain;
 mod post;
-mod proof;
 mod receives;
+mod resources;
+mod self_test;
 mod setup;
-mod shape;
+mod size;
 mod zcopy;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-pub use kit::{Kit, Parts};
-pub use proof::{Flaw, Proof};
-pub use receives::ROOM_FOR_LANDINGS;
+pub use receives::ROOM_FOR_DIRECT_RECEIVES;
+pub use resources::{PooledResources, Resources};
+pub use self_test::{Failure, SelfTest};
 pub use setup::{Introduction, Options, Unconnected};
-pub use shape::{Allowance, Shape};
+pub use size::{Allowance, LaneSize};
 use zcopy::Destination;
 
 use super::ring::Ring;
@@ -31,12 +31,12 @@ use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::wire::rdma::{Message, Turn};
+use crate::wire::rdma::{Message, Sequence};
 use crate::wire::{Flags, Status};
 
 pub fn kind(fabric: Fabric) -> &'static Kind {
     const fn on(fabric: Fabric, name: &'static str) -> Kind {
-        let (fabric, fails_silently) = (Some(name), fabric.is_plain());
+        let (fabric, fails_silently) = (Some(name), fabric.is_iwarp());
         Kind { name: "rdma", fabric, fails_silently, is_immediate: false, has_zcopy: true, pins_memory: true }
     }
     match fabric {
@@ -71,7 +71,7 @@ struct Rdma<D: Device> {
     zcopy: zcopy::Transfers<D>,
     outgoing: Ring,
     incoming: Ring,
-    kit: Kit<D>,
+    resources: PooledResources<D>,
     peer: Introduction,
     traits: Traits,
     options: Options,
@@ -95,8 +95,8 @@ struct Rdma<D: Device> {
     credits_spent: u32,
     receives: receives::Receives,
     /// The turns of our next request and of the peer's.
-    own_turn: Turn,
-    peer_turn: Turn,
+    own_sequence: Sequence,
+    peer_sequence: Sequence,
     requests: post::Requests,
     unanswered_writes: u32,
     short_writes: u32,
@@ -119,7 +119,7 @@ impl<D: Device> Drop for Rdma<D> {
     fn drop(&mut self) {
         // The device lets go of all memory before any of that goes.
         if !self.is_stopped {
-            self.kit.device.stop();
+            self.resources.device.stop();
         }
     }
 }
@@ -128,7 +128,7 @@ impl<D: Device> Rdma<D> {
     /// Whether a request is cheap and soon answered, as on a card in the same building.
     #[inline]
     fn is_quick(&self) -> bool {
-        !self.kit.device.grant().is_software && self.zcopy.costs.is_within(QUICK_ROUND_TRIP)
+        !self.resources.device.grant().is_software && self.zcopy.costs.is_within(QUICK_ROUND_TRIP)
     }
 
     /// How many of `count` bytes to copy before the peer hears of them.
@@ -161,7 +161,7 @@ impl<D: Device> Rdma<D> {
     fn poll_completions(&mut self) {
         let mut any = false;
         loop {
-            let batch = self.kit.device.poll();
+            let batch = self.resources.device.poll();
             let count = batch.len();
             batch.for_each(|completion| self.take_completion(completion));
             any |= count != 0;
@@ -185,7 +185,7 @@ impl<D: Device> Rdma<D> {
     #[cold]
     fn fail_path(&mut self) {
         if self.fault.is_empty() {
-            self.zcopy.costs.link().note_failure(self.since, self.kit.device.now());
+            self.zcopy.costs.link().note_failure(self.since, self.resources.device.now());
         }
         self.fault |= Flags::DOWN;
     }
@@ -193,22 +193,22 @@ impl<D: Device> Rdma<D> {
     fn complete(&mut self, completion: Completion) -> Result<(), Violation> {
         match completion {
             _ if self.fault.contains(Flags::BROKEN) => {}
-            Completion::Sent { id: plain::UNCONFIRMED } => {}
+            Completion::Sent { id: iwarp::UNCONFIRMED } => {}
             Completion::Sent { id } => {
                 self.silent_since = None;
                 if let Some(posted) = self.requests.complete(id) {
-                    self.zcopy.costs.note_round_trip(self.kit.device.now().since(posted));
+                    self.zcopy.costs.note_round_trip(self.resources.device.now().since(posted));
                 }
             }
             Completion::Arrived { len, immediate } => {
-                let (len, bits) = match (immediate, self.is_plain()) {
+                let (len, bits) = match (immediate, self.is_iwarp()) {
                     (Some(bits), false) => (len, bits),
                     (None, true) => self.open_envelope()?,
                     _ => return Err(Violation::BadMessage),
                 };
                 self.handle_arrival(len, bits)?;
             }
-            Completion::Failed if self.is_plain() => self.fault |= Flags::DOWN,
+            Completion::Failed if self.is_iwarp() => self.fault |= Flags::DOWN,
             Completion::Failed => self.fail_path(),
         }
         Ok(())
@@ -216,30 +216,30 @@ impl<D: Device> Rdma<D> {
 
     /// `bits` are the request's immediate data.
     fn handle_arrival(&mut self, len: u32, bits: u32) -> Result<(), Violation> {
-        let Some(immediate) = self.peer_turn.accept(bits) else {
+        let Some(immediate) = self.peer_sequence.accept(bits) else {
             self.replace_slot();
-            return self.zcopy.incoming.next_landing().map_or(Ok(()), |_| Err(Violation::BadFill));
+            return self.zcopy.incoming.next_direct_receive().map_or(Ok(()), |_| Err(Violation::BadFill));
         };
-        let is_landing = self.zcopy.incoming.next_landing() == Some(self.receives.completed);
+        let is_direct = self.zcopy.incoming.next_direct_receive() == Some(self.receives.completed);
         if !immediate.is_send {
             if len != 0 {
                 self.unanswered_writes = 0;
                 self.note_ring_write();
             }
-            self.take_receive(immediate, is_landing)?;
-            if is_landing {
-                self.handle_void_landing();
+            self.take_receive(immediate, is_direct)?;
+            if is_direct {
+                self.handle_unfilled_direct_receive();
             }
             if self.available() + len as usize > self.traits.capacity {
                 return Err(Violation::RingOverrun);
             }
             self.arrived += u64::from(len);
             Ok(())
-        } else if is_landing {
+        } else if is_direct {
             self.take_receive(immediate, true)?;
             self.handle_filled(len, true)
         } else {
-            let bytes = self.kit.memory.message(self.receives.next_slot);
+            let bytes = self.resources.memory.message(self.receives.next_slot);
             self.take_receive(immediate, false)?;
             let message = Message::decode(&bytes).filter(|_| len as usize == Message::LEN);
             self.handle_message(message.ok_or(Violation::BadMessage)?)
@@ -255,7 +255,9 @@ impl<D: Device> Rdma<D> {
             Message::Filled { len } => self.handle_filled(len, false)?,
             Message::Withdraw => self.handle_withdrawal(),
             Message::Target { id, buffer } => self.handle_target(id, Destination::Memory(buffer))?,
-            Message::Landing { id, len, number } => self.handle_target(id, Destination::Landing { len, number })?,
+            Message::DirectReceive { id, len, number } => {
+                self.handle_target(id, Destination::DirectReceive { len, number })?
+            }
             Message::Decline { id } => self.handle_refusal(id),
         }
         Ok(())
@@ -287,7 +289,7 @@ impl<D: Device> Lane for Rdma<D> {
         loop {
             let step = self.step(left);
             let put = || self.outgoing.put(self.written, from, step);
-            if !self.zcopy.costs.time_copy(step, || self.kit.device.now(), put) {
+            if !self.zcopy.costs.time_copy(step, || self.resources.device.now(), put) {
                 return count - left;
             }
             self.written += step as u64;
@@ -371,7 +373,7 @@ impl<D: Device> Lane for Rdma<D> {
         while left != 0 {
             let step = if peek { left } else { self.step(left) };
             let get = || self.incoming.get(self.consumed, into, step);
-            if !self.zcopy.costs.time_copy(step, || self.kit.device.now(), get) {
+            if !self.zcopy.costs.time_copy(step, || self.resources.device.now(), get) {
                 break;
             }
             left -= step;
@@ -388,28 +390,28 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn bell(&self) -> Fd {
-        self.kit.device.bell()
+        self.resources.device.bell()
     }
 
     fn alarm(&self) -> Option<Fd> {
-        Some(self.kit.device.alarm())
+        Some(self.resources.device.alarm())
     }
 
     fn has_failed(&mut self) -> bool {
-        self.refresh().contains(Flags::DOWN) || self.kit.device.is_alarmed()
+        self.refresh().contains(Flags::DOWN) || self.resources.device.is_alarmed()
     }
 
     fn arm(&mut self, _interest: WakeFor) {
         // The queue stays armed until its event has been taken, so the channel never holds two.
         if !std::mem::replace(&mut self.is_armed, true) {
-            self.kit.device.arm();
+            self.resources.device.arm();
         }
     }
 
     fn drain_bell(&mut self) {
-        if self.kit.device.drain_bell() {
+        if self.resources.device.take_bell_event() {
             self.is_armed = false;
-        } else if self.kit.device.is_alarmed() {
+        } else if self.resources.device.is_alarmed() {
             self.fault |= Flags::DOWN;
         }
     }
@@ -417,7 +419,7 @@ impl<D: Device> Lane for Rdma<D> {
     fn confirm(&mut self) -> bool {
         self.is_checked = false;
         self.transmit(true);
-        if self.is_plain() {
+        if self.is_iwarp() {
             self.time_silence();
         }
         !self.has_unposted() && self.requests.are_done()
@@ -437,7 +439,7 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn stop(&mut self) {
-        self.kit.device.stop();
+        self.resources.device.stop();
         self.fault |= Flags::DOWN;
         self.poll_completions();
         self.is_stopped = true;

@@ -7,9 +7,9 @@
 
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
-use super::plain::BATCH;
-use super::zcopy::Landing;
-use super::{PAYLOAD_RESERVE, Rdma, SHORT, plain};
+use super::iwarp::BATCH;
+use super::zcopy::DirectReceive;
+use super::{PAYLOAD_RESERVE, Rdma, SHORT, iwarp};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
@@ -87,13 +87,15 @@ impl<D: Device> Rdma<D> {
 
     /// Posts a request that sends nothing, and returns its number.
     pub(super) fn post_local(&mut self, post: impl FnOnce(&D, u64) -> Result<()>, signalled: bool) -> u64 {
-        let (has_room, requests) =
-            (self.requests.posted - self.requests.completed < self.kit.device.grant().sends.into(), &mut self.requests);
+        let (has_room, requests) = (
+            self.requests.posted - self.requests.completed < self.resources.device.grant().sends.into(),
+            &mut self.requests,
+        );
         requests.posted += 1;
         if signalled {
             requests.signalled = requests.posted;
         }
-        if !(self.fault.is_empty() && has_room && post(&self.kit.device, requests.posted).is_ok()) {
+        if !(self.fault.is_empty() && has_room && post(&self.resources.device, requests.posted).is_ok()) {
             self.fault |= Flags::DOWN;
         }
         requests.posted
@@ -104,19 +106,21 @@ impl<D: Device> Rdma<D> {
     pub(super) fn transmit(&mut self, confirm: bool) {
         if confirm || self.has_unposted() || self.owes_credit() {
             while self.fault.is_empty()
-                && self.requests.have_room(self.kit.device.grant().sends)
+                && self.requests.have_room(self.resources.device.grant().sends)
                 && self.post_batch(confirm)
             {}
         }
     }
 
     pub(super) fn has_unposted(&self) -> bool {
-        self.posted != self.written || !self.messages.is_empty() || !self.zcopy.outgoing.landings.is_empty()
+        self.posted != self.written || !self.messages.is_empty() || !self.zcopy.outgoing.direct_receives.is_empty()
     }
 
     /// Whether a message would be the next request, and need not wait.
     pub(super) fn would_send_at_once(&self) -> bool {
-        !self.has_unposted() && self.credits > MESSAGE_RESERVE && self.requests.have_room(self.kit.device.grant().sends)
+        !self.has_unposted()
+            && self.credits > MESSAGE_RESERVE
+            && self.requests.have_room(self.resources.device.grant().sends)
     }
 
     /// Whether `len` bytes follow closely on the peer's, so that its news is fresh, and would be posted at once.
@@ -149,10 +153,10 @@ impl<D: Device> Rdma<D> {
         self.credits -= 1;
         self.credits_spent = self.credits_spent.wrapping_add(1);
         let bytes = (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as u32;
-        let receives = self.receives.untold.min(Immediate::MOST_RECEIVES);
-        self.receives.untold -= receives;
+        let receives = self.receives.unreported.min(Immediate::MOST_RECEIVES);
+        self.receives.unreported -= receives;
         let immediate = Immediate { bytes, is_send: request.remote.is_none(), receives };
-        WorkRequest { immediate: Some(self.own_turn.stamp(immediate)), ..request }
+        WorkRequest { immediate: Some(self.own_sequence.tag(immediate)), ..request }
     }
 
     fn write_to_ring(&mut self, count: usize) -> WorkRequest {
@@ -161,36 +165,43 @@ impl<D: Device> Rdma<D> {
         WorkRequest {
             start: self.outgoing.at(index) as usize,
             len: len as u32,
-            local_key: self.kit.memory.local_key(),
+            local_key: self.resources.memory.local_key(),
             remote: Some((self.peer.ring.address.wrapping_add(index as u64), self.peer.ring.key)),
             ..WorkRequest::default()
         }
     }
 
-    /// Rings one doorbell on the way to a landing: empty writes use up the receives before it, and then its fill goes.
-    fn post_towards(&mut self, landing: Landing) {
+    /// Rings one doorbell on the way to a direct receive: empty writes use up the receives before it, and then its fill goes.
+    fn post_towards(&mut self, direct_receive: DirectReceive) {
         let mut batch = [WorkRequest::default(); LONGEST_CHAIN];
-        let ahead = landing.number.wrapping_sub(self.credits_spent) as usize;
-        let count = LONGEST_CHAIN.min(self.requests.room(self.kit.device.grant().sends)).min(ahead + 1);
-        for (place, slot) in batch[..count].iter_mut().enumerate() {
+        let ahead = direct_receive.number.wrapping_sub(self.credits_spent) as usize;
+        let count = LONGEST_CHAIN.min(self.requests.room(self.resources.device.grant().sends)).min(ahead + 1);
+        for (index, slot) in batch[..count].iter_mut().enumerate() {
             let mut fill = None;
-            if place == ahead && self.zcopy.outgoing.landings.pop_front().is_some_and(|landing| landing.gets_fill) {
-                fill = self.zcopy.outgoing.fill_request(self.requests.posted + 1, self.kit.device.now());
+            if index == ahead
+                && self
+                    .zcopy
+                    .outgoing
+                    .direct_receives
+                    .pop_front()
+                    .is_some_and(|direct_receive| direct_receive.gets_fill)
+            {
+                fill = self.zcopy.outgoing.fill_request(self.requests.posted + 1, self.resources.device.now());
             }
             let request = fill.unwrap_or_else(|| self.write_to_ring(0));
             let request = self.spend_credit(request);
             *slot = self.requests.number(request, fill.is_some());
         }
         // SAFETY: an offer is withdrawn only once its fills are done.
-        if unsafe { self.kit.device.post(&batch[..count]) }.is_err() {
+        if unsafe { self.resources.device.post(&batch[..count]) }.is_err() {
             self.fault |= Flags::DOWN;
         }
     }
 
     /// Rings one doorbell for payload, a message, or credit. Returns whether there may be more to post.
     fn post_batch(&mut self, confirm: bool) -> bool {
-        if let Some(&landing) = self.zcopy.outgoing.landings.front() {
-            self.post_towards(landing);
+        if let Some(&direct_receive) = self.zcopy.outgoing.direct_receives.front() {
+            self.post_towards(direct_receive);
             return true;
         }
         let mut batch = [WorkRequest::default(); BATCH];
@@ -217,17 +228,20 @@ impl<D: Device> Rdma<D> {
         let bytes = message.map(Message::encode);
         if let Some(bytes) = &bytes {
             if let Some(Message::Filled { .. }) = message {
-                let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2, self.kit.device.now());
+                let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2, self.resources.device.now());
                 fill.into_iter().for_each(|fill| add(self, fill, false));
             }
             self.requests.messages += 1;
-            let is_inline = self.kit.device.grant().inline as usize >= Message::LEN;
-            let start =
-                if is_inline { bytes.as_ptr() as usize } else { self.kit.memory.stage(self.requests.messages, *bytes) };
+            let is_inline = self.resources.device.grant().inline as usize >= Message::LEN;
+            let start = if is_inline {
+                bytes.as_ptr() as usize
+            } else {
+                self.resources.memory.stage(self.requests.messages, *bytes)
+            };
             let send = WorkRequest {
                 start,
                 len: Message::LEN as u32,
-                local_key: self.kit.memory.local_key(),
+                local_key: self.resources.memory.local_key(),
                 ..WorkRequest::default()
             };
             let send = self.spend_credit(send);
@@ -243,11 +257,11 @@ impl<D: Device> Rdma<D> {
             add(self, nothing, true);
         }
         if let Some(last) = batch[..count].last().filter(|last| last.is_signalled) {
-            self.requests.timed = Some((last.id, self.kit.device.now()));
+            self.requests.timed = Some((last.id, self.resources.device.now()));
         }
         // SAFETY: the ring is registered for as long as the queue pair exists, an offer is withdrawn only once its
         // writes are done, and a message is inline or in a slot.
-        if count != 0 && unsafe { plain::post(&self.kit, self.peer.ring, &batch[..count]) }.is_err() {
+        if count != 0 && unsafe { iwarp::post(&self.resources, self.peer.ring, &batch[..count]) }.is_err() {
             self.fault |= Flags::DOWN;
         }
         message.is_some()

@@ -6,15 +6,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::kit::Kit;
-use super::receives::{Receives, suits_landings};
+use super::receives::{Receives, supports_direct_receives};
+use super::resources::PooledResources;
 use super::zcopy::{self, Transfers};
 use super::{Rdma, kind, post};
 use crate::device::{Device, LONGEST_CHAIN};
 use crate::lane::{Lane, Traits};
 use crate::link::Link;
 use crate::sys::Result;
-use crate::wire::rdma::{Capabilities, Remote, Turn};
+use crate::wire::rdma::{Capabilities, Remote, Sequence};
 use crate::wire::{Flags, Status};
 
 #[derive(Clone, Copy)]
@@ -44,37 +44,42 @@ pub struct Introduction {
 }
 
 pub struct Unconnected<D: Device> {
-    pub(super) kit: Kit<D>,
+    pub(super) resources: PooledResources<D>,
     options: Options,
 }
 
 impl<D: Device> Unconnected<D> {
     /// For a lane that [`Unconnected::connect`] makes. The kit's receive queue must be empty.
-    pub fn new(kit: Kit<D>, options: Options) -> Result<Self> {
-        let receives = kit.device.grant().receives;
+    pub fn new(resources: PooledResources<D>, options: Options) -> Result<Self> {
+        let receives = resources.device.grant().receives;
         for first in (0..receives).step_by(LONGEST_CHAIN) {
-            // SAFETY: there is no landing.
+            // SAFETY: there is no direct receive.
             unsafe {
-                kit.memory.post_receives(&kit.device, None, first, (receives - first).min(LONGEST_CHAIN as u32))
+                resources.memory.post_receives(
+                    &resources.device,
+                    None,
+                    first,
+                    (receives - first).min(LONGEST_CHAIN as u32),
+                )
             }?;
         }
-        Ok(Self { kit, options })
+        Ok(Self { resources, options })
     }
 
     pub fn device(&self) -> &D {
-        &self.kit.device
+        &self.resources.device
     }
 
     pub fn device_mut(&mut self) -> &mut D {
-        &mut self.kit.device
+        &mut self.resources.device
     }
 
     pub fn introduction(&self) -> Introduction {
-        let (device, memory) = (&self.kit.device, &self.kit.memory);
+        let (device, memory) = (&self.resources.device, &self.resources.memory);
         let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(memory.pinned());
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece && device.takes_buffers());
-        capabilities.set(Capabilities::OPENS_LANDINGS, suits_landings(device.grant()));
+        capabilities.set(Capabilities::POSTS_DIRECT_RECEIVES, supports_direct_receives(device.grant()));
         Introduction { ring: memory.remote(), number: device.number(), capabilities, mtu: self.options.mtu }
     }
 
@@ -83,15 +88,15 @@ impl<D: Device> Unconnected<D> {
         self.options.mtu.min(peer.mtu)
     }
 
-    /// Makes the lane with no proof, for a simulated device.
+    /// Makes the lane with no self-test, for a simulated device.
     pub fn connect(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Box<dyn Lane> {
         Box::new(self.into_rdma(peer, link, setup))
     }
 
     /// `setup` is how long connecting took. Both ends post the same number of receives.
     pub(super) fn into_rdma(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Rdma<D> {
-        let Self { kit, options } = self;
-        let (device, memory) = (&kit.device, &kit.memory);
+        let Self { resources, options } = self;
+        let (device, memory) = (&resources.device, &resources.memory);
         let capacity = memory.ring_size().min(peer.ring.len as usize);
         // SAFETY: the memory lives beside the rings.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
@@ -103,7 +108,7 @@ impl<D: Device> Unconnected<D> {
             credits: device.grant().receives,
             credits_spent: 0,
             receives: Receives::new(device.grant()),
-            kit,
+            resources,
             zcopy: Transfers::new(link, setup, options.locked_memory),
             outgoing,
             incoming,
@@ -117,8 +122,8 @@ impl<D: Device> Unconnected<D> {
             arrived: 0,
             consumed: 0,
             credited: 0,
-            own_turn: Turn::default(),
-            peer_turn: Turn::default(),
+            own_sequence: Sequence::default(),
+            peer_sequence: Sequence::default(),
             requests: post::Requests::default(),
             unanswered_writes: 0,
             short_writes: 0,

@@ -138,7 +138,7 @@ fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
 #[test]
 fn a_stream_that_keeps_sending_spends_no_request_on_checking_its_link() {
     let arrange = |plan: &mut Plan| {
-        plan.cards.iter_mut().filter(|card| card.fabric().is_plain()).for_each(Card::make_soft_roce);
+        plan.cards.iter_mut().filter(|card| card.fabric().is_iwarp()).for_each(Card::make_soft_roce);
         for _ in 0..50 {
             plan.push(0, Op::Sleep(SECOND / 10));
             plan.say(0, 1);
@@ -156,7 +156,7 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
     let arrange = |plan: &mut Plan| {
         plan.faults.push((Cue::Live, 0, Fault::Cut(60 * SECOND)));
         // iWARP's time-out is longer.
-        for _ in 0..if plan.cards[0].fabric().is_plain() { 50 } else { 30 } {
+        for _ in 0..if plan.cards[0].fabric().is_iwarp() { 50 } else { 30 } {
             plan.push(0, Op::Sleep(SECOND / 10));
             plan.say(0, 1);
         }

@@ -52,7 +52,7 @@ pub struct Wire {
     /// While set, an rdma lane carries nothing.
     pub is_cut: bool,
     pub medium: Medium,
-    pub is_plain: bool,
+    pub is_iwarp: bool,
 }
 
 impl Wire {
@@ -73,7 +73,7 @@ impl Wire {
         match self.medium {
             Medium::Shm => self.ports[side].shm.fault |= Flags::BROKEN,
             Medium::Rdma => {
-                self.ports[side].complete(Completion::Arrived { len: 0, immediate: self.is_plain.then_some(0) })
+                self.ports[side].complete(Completion::Arrived { len: 0, immediate: self.is_iwarp.then_some(0) })
             }
         }
     }
@@ -100,9 +100,9 @@ impl Cable {
     /// Makes a lane, and its two ends. If it `is_relayed`, each end really talks to someone in between.
     pub fn connect(hardware: Hardware, now: Instant, is_relayed: bool) -> (Self, [Box<dyn Lane>; 2]) {
         let Hardware { medium, cards, ring_sizes, .. } = hardware;
-        let is_plain = cards[0].fabric().is_plain();
+        let is_iwarp = cards[0].fabric().is_iwarp();
         let cable =
-            Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium, is_plain })));
+            Self(Arc::new(Mutex::new(Wire { ports: Default::default(), now, is_cut: false, medium, is_iwarp })));
         let peer_of = |side: usize| if is_relayed { RELAY } else { 1 - side };
         if medium == Medium::Shm {
             let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), hardware));

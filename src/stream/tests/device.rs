@@ -9,7 +9,7 @@ use super::cable::{Cable, Port};
 use super::fabric::{Job, QueuePair};
 use super::random::Random;
 use crate::device::{Access, Completion, Device, Fabric, Grant, Keys, LONGEST_CHAIN, Monitored, Region, WorkRequest};
-use crate::lane::rdma::{Kit, Options, Parts, ROOM_FOR_LANDINGS, Shape, Unconnected};
+use crate::lane::rdma::{LaneSize, Options, PooledResources, ROOM_FOR_DIRECT_RECEIVES, Resources, Unconnected};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -35,11 +35,11 @@ impl Card {
                 fabric,
                 sends: random.pick(&[64, 72, 256]),
                 receives,
-                extra_receives: random.pick(&[0, ROOM_FOR_LANDINGS, ROOM_FOR_LANDINGS]),
-                inline: random.pick(if fabric.is_plain() { &[40, 48, 80] } else { &[0, 64, 256] }),
+                extra_receives: random.pick(&[0, ROOM_FOR_DIRECT_RECEIVES, ROOM_FOR_DIRECT_RECEIVES]),
+                inline: random.pick(if fabric.is_iwarp() { &[40, 48, 80] } else { &[0, 64, 256] }),
                 is_software: random.one_in(3),
             },
-            has_windows: !random.one_in(3) && !fabric.is_plain(),
+            has_windows: !random.one_in(3) && !fabric.is_iwarp(),
             can_monitor: !random.one_in(3),
             is_threshold_fixed: !random.one_in(3),
             largest_piece: random.pick(&[60, 200, 4096]),
@@ -52,7 +52,7 @@ impl Card {
 
     /// Only such a device repeats a request.
     pub fn is_soft_roce(self) -> bool {
-        self.grant.is_software && !self.grant.fabric.is_plain()
+        self.grant.is_software && !self.grant.fabric.is_iwarp()
     }
 
     pub fn make_soft_roce(&mut self) {
@@ -60,10 +60,10 @@ impl Card {
     }
 
     pub fn end(self, cable: Cable, side: usize, ring_size: usize) -> Unconnected<Simulated> {
-        let (shape, options) = (Shape { ring_size, queues: self.grant, queue_bytes: 0 }, self.options());
-        let parts =
-            Parts::new(Simulated { cable, side, card: self }, shape, options.locked_memory).expect("there is memory");
-        Unconnected::new(Kit::new(parts, drop), options).expect("the queue has room")
+        let (lane_size, options) = (LaneSize { ring_size, queues: self.grant, queue_bytes: 0 }, self.options());
+        let parts = Resources::new(Simulated { cable, side, card: self }, lane_size, options.locked_memory)
+            .expect("there is memory");
+        Unconnected::new(PooledResources::new(parts, drop), options).expect("the queue has room")
     }
 
     fn options(self) -> Options {
@@ -173,8 +173,8 @@ impl Device for Simulated {
     unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
         assert!(requests.len() <= LONGEST_CHAIN, "too many requests for one doorbell");
         for &request in requests {
-            let is_plain = self.card.fabric().is_plain();
-            assert!(if is_plain { request.immediate.is_none() } else { !request.is_read }, "an unknown operation");
+            let is_iwarp = self.card.fabric().is_iwarp();
+            assert!(if is_iwarp { request.immediate.is_none() } else { !request.is_read }, "an unknown operation");
             // SAFETY: the caller's promise.
             let inline = (request.len <= self.card.grant.inline).then(|| unsafe { QueuePair::read(&request) });
             self.enqueue(request.id, request.is_signalled, Job::Transfer { request, inline });
@@ -218,7 +218,7 @@ impl Device for Simulated {
         self.with(|port| port.pair.is_armed = true);
     }
 
-    fn drain_bell(&self) -> bool {
+    fn take_bell_event(&self) -> bool {
         self.with(|port| std::mem::take(&mut port.bell).level)
     }
 

@@ -170,7 +170,7 @@ pub enum Move {
 impl Wire {
     /// Lists what can happen now, and returns when that may change by itself.
     pub fn moves(&mut self, mut list: impl FnMut(Move)) -> Option<Instant> {
-        if self.medium == Medium::Rdma && self.is_plain {
+        if self.medium == Medium::Rdma && self.is_iwarp {
             (0..2).flat_map(|side| self.plain_moves(side)).for_each(list);
             return None;
         }
@@ -212,7 +212,7 @@ impl Wire {
         moves.into_iter().filter(|possible| possible.0).map(|possible| possible.1)
     }
 
-    fn make_plain(&mut self, chosen: Move, side: usize) {
+    fn make_on_iwarp(&mut self, chosen: Move, side: usize) {
         let [own, peer] = self.ports.get_disjoint_mut([side, 1 - side]).expect("the sides differ");
         match chosen {
             Move::Transmit(_) => {
@@ -249,8 +249,8 @@ impl Wire {
 
     pub fn make(&mut self, chosen: Move) {
         match chosen {
-            Move::Transmit(side) => self.make_plain(chosen, side),
-            Move::Deliver(side) | Move::Acknowledge(side) if self.is_plain => self.make_plain(chosen, side),
+            Move::Transmit(side) => self.make_on_iwarp(chosen, side),
+            Move::Deliver(side) | Move::Acknowledge(side) if self.is_iwarp => self.make_on_iwarp(chosen, side),
             Move::Deliver(side) => self.carry_out(side),
             Move::Acknowledge(side) => {
                 let id = self.ports[side].pair.unacknowledged.pop_front().expect("an answer is on its way");

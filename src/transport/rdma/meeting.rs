@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::iwarp::Negotiation;
 use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, PortSpace, Verbs};
 use crate::device::{Device, Fabric};
-use crate::lane::rdma::{Introduction, Proof, Unconnected};
+use crate::lane::rdma::{Introduction, SelfTest, Unconnected};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -20,7 +20,7 @@ enum Stage {
     Resolving(CmId),
     Dialled { own: Unconnected<Verbs>, since: Instant },
     Iwarp(Box<Negotiation>),
-    Proving(Box<Proof<Verbs>>),
+    Testing(Box<SelfTest<Verbs>>),
 }
 
 pub(super) struct Meeting {
@@ -89,7 +89,7 @@ impl Meeting {
         match (stage, event) {
             (Stage::Listening(listener), CmEvent::Request(id, greeting)) => self.answer(listener, id, &greeting),
             (Stage::Accepted { own, peer, since }, CmEvent::Established(_)) => {
-                Ok(Stage::Proving(self.order.prove(own, peer, since)))
+                Ok(Stage::Testing(self.order.start_self_test(own, peer, since)))
             }
             (Stage::Resolving(id), CmEvent::AddressResolved) => {
                 match link.path(*type_of_service) {
@@ -117,7 +117,7 @@ impl Meeting {
                 let peer = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
                 own.device().activate(own.common_mtu(peer))?;
                 own.device().id()?.establish()?;
-                Ok(Stage::Proving(self.order.prove(own, peer, since)))
+                Ok(Stage::Testing(self.order.start_self_test(own, peer, since)))
             }
             (Stage::Dialled { own, .. } | Stage::Accepted { own, .. }, CmEvent::Stale) => {
                 own.device().note_staleness();
@@ -135,17 +135,17 @@ impl Meeting {
         if let Stage::Iwarp(negotiation) = stage {
             stage = match negotiation.run(&self.order)? {
                 ControlFlow::Continue(going) => return Ok(Stage::Iwarp(Box::new(going))),
-                ControlFlow::Break(proof) => Stage::Proving(proof),
+                ControlFlow::Break(self_test) => Stage::Testing(self_test),
             };
         }
         loop {
-            if let Stage::Proving(mut proof) = stage {
+            if let Stage::Testing(mut self_test) = stage {
                 // A flaw explains why the peer has hung up, so it is looked for first.
-                match proof.step() {
-                    Ok(true) => return Err(Outcome::Found(proof.into_lane())),
-                    Ok(false) => stage = Stage::Proving(proof),
-                    Err(flaw) => {
-                        let detail = format!("a new lane's test: {flaw}");
+                match self_test.step() {
+                    Ok(true) => return Err(Outcome::Found(self_test.into_lane())),
+                    Ok(false) => stage = Stage::Testing(self_test),
+                    Err(failure) => {
+                        let detail = format!("a new lane's test: {failure}");
                         return Err(Outcome::Failed(self.order.explained(Reason::LinkDown, detail)));
                     }
                 }
@@ -170,7 +170,7 @@ impl Rendezvous for Meeting {
     fn fds(&self) -> [Option<Fd>; 2] {
         match &self.stage {
             Stage::Iwarp(negotiation) => negotiation.fds(),
-            Stage::Proving(proof) => [Some(proof.device().alarm()), Some(proof.device().bell())],
+            Stage::Testing(self_test) => [Some(self_test.device().alarm()), Some(self_test.device().bell())],
             _ => [self.channel.as_ref().map(|channel| channel.fd()), None],
         }
     }

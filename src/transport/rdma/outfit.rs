@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::device::verbs::{CmId, Greeting, Port, Verbs};
-use crate::lane::rdma::{Allowance, Introduction, Options, Parts, Proof, Shape, Unconnected};
+use crate::lane::rdma::{Allowance, Introduction, LaneSize, Options, Resources, SelfTest, Unconnected};
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::shortage::Shortage;
@@ -47,7 +47,7 @@ impl Order {
     }
 
     /// Gives a spare or new parts, ready for `id`.
-    fn find_parts(&self, id: &CmId, allowance: Allowance) -> Result<(Parts<Verbs>, Port), Errno> {
+    fn find_resources(&self, id: &CmId, allowance: Allowance) -> Result<(Resources<Verbs>, Port), Errno> {
         let (Order { link, stock, settings, .. }, (device, port)) = (self, id.open_device()?);
         stock.keep_open(&device);
         if let Some(mut spare) = stock.take(link, &device) {
@@ -55,28 +55,28 @@ impl Order {
             spare.wipe();
             return Ok((spare, port));
         }
-        let mut shape = Shape::next(settings.ring_size, allowance, port.fabric);
-        if !shape.is_full(settings.ring_size) && stock.free_spares() {
-            shape = Shape::next(settings.ring_size, allowance, port.fabric);
+        let mut lane_size = LaneSize::next(settings.ring_size, allowance, port.fabric);
+        if !lane_size.is_full(settings.ring_size) && stock.free_spares() {
+            lane_size = LaneSize::next(settings.ring_size, allowance, port.fabric);
         }
-        shape.fits(allowance).then_some(()).ok_or(Errno::NOMEM)?;
-        let mut parts = Parts::new(Verbs::new(device, shape.queues)?, shape, allowance.bytes)?;
-        parts.device.initialise(id)?;
-        Ok((parts, port))
+        lane_size.fits(allowance).then_some(()).ok_or(Errno::NOMEM)?;
+        let mut resources = Resources::new(Verbs::new(device, lane_size.queues)?, lane_size, allowance.bytes)?;
+        resources.device.initialise(id)?;
+        Ok((resources, port))
     }
 
     pub(super) fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, [u8; Hello::LEN]), Errno> {
         let Order { link, stock, settings, .. } = self;
         let allowance = Allowance::new(settings.locked_memory);
-        let (mut parts, port) = match self.find_parts(&id, allowance) {
+        let (mut resources, port) = match self.find_resources(&id, allowance) {
             // What is kept may hold the memory that is lacking, or be of no use since a change that the hooks have missed.
-            Err(Errno::NOMEM | Errno::MFILE) if stock.free_spares() => self.find_parts(&id, allowance),
+            Err(Errno::NOMEM | Errno::MFILE) if stock.free_spares() => self.find_resources(&id, allowance),
             Err(error) if ![Errno::NOMEM, Errno::MFILE].contains(&error) && stock.clear() => {
-                self.find_parts(&id, allowance)
+                self.find_resources(&id, allowance)
             }
             found => found,
         }?;
-        parts.device.attach(id)?;
+        resources.device.attach(id)?;
         let options = Options {
             locked_memory: allowance.bytes,
             mtu: port.mtu,
@@ -85,7 +85,7 @@ impl Order {
             smallest_target: 32 << 10,
             largest_piece: (allowance.bytes / 4).clamp(16 << 10, 2 << 20),
         };
-        let own = Unconnected::for_proof(stock.lend(parts, link.clone()), options)?;
+        let own = Unconnected::for_self_test(stock.lend(resources, link.clone()), options)?;
         let Introduction { ring, capabilities, mtu, .. } = own.introduction();
         Ok((own, Hello { server_port: self.server().port(), ring, capabilities, mtu }.encode()))
     }
@@ -98,9 +98,14 @@ impl Order {
     }
 
     /// `since` is when the connecting began.
-    pub(super) fn prove(&self, own: Unconnected<Verbs>, peer: Introduction, since: Instant) -> Box<Proof<Verbs>> {
+    pub(super) fn start_self_test(
+        &self,
+        own: Unconnected<Verbs>,
+        peer: Introduction,
+        since: Instant,
+    ) -> Box<SelfTest<Verbs>> {
         self.link.note_answer();
         own.device().note_connection();
-        Box::new(Proof::new(own, peer, self.link.clone(), since))
+        Box::new(SelfTest::new(own, peer, self.link.clone(), since))
     }
 }

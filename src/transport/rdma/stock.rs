@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::device::verbs::{self, Context, Verbs};
-use crate::lane::rdma::{Kit, Parts};
+use crate::lane::rdma::{PooledResources, Resources};
 use crate::link::Link;
 use crate::sys::clock::Instant;
 use crate::sys::eventfd::EventFd;
@@ -17,7 +17,7 @@ const SHELF_LIFE: Duration = Duration::from_secs(2);
 const MOST_SPARES: usize = 64;
 
 struct Spare {
-    parts: Parts<Verbs>,
+    resources: Resources<Verbs>,
     link: Arc<Link>,
     expiry: Instant,
 }
@@ -54,29 +54,31 @@ impl Stock {
     }
 
     /// Gives the oldest of the largest, since the peer is likeliest to be done with that.
-    pub(super) fn take(&self, link: &Arc<Link>, device: &Arc<Context>) -> Option<Parts<Verbs>> {
+    pub(super) fn take(&self, link: &Arc<Link>, device: &Arc<Context>) -> Option<Resources<Verbs>> {
         let mut spares = self.spares.lock();
-        let fits = |(_, spare): &(usize, &Spare)| Arc::ptr_eq(&spare.link, link) && spare.parts.device.is_on(device);
+        let fits =
+            |(_, spare): &(usize, &Spare)| Arc::ptr_eq(&spare.link, link) && spare.resources.device.is_on(device);
         let (place, _) =
-            spares.iter().enumerate().filter(fits).rev().max_by_key(|(_, spare)| spare.parts.ring_size())?;
-        Some(spares.remove(place).parts)
+            spares.iter().enumerate().filter(fits).rev().max_by_key(|(_, spare)| spare.resources.ring_size())?;
+        Some(spares.remove(place).resources)
     }
 
     /// The parts come back here once their lane, or their try at one, is over.
-    pub(super) fn lend(self: &Arc<Self>, parts: Parts<Verbs>, link: Arc<Link>) -> Kit<Verbs> {
+    pub(super) fn lend(self: &Arc<Self>, resources: Resources<Verbs>, link: Arc<Link>) -> PooledResources<Verbs> {
         let stock = Arc::downgrade(self);
-        Kit::new(parts, move |parts| Self::take_back(&stock, parts, link))
+        PooledResources::new(resources, move |resources| Self::take_back(&stock, resources, link))
     }
 
-    fn take_back(stock: &Weak<Self>, mut parts: Parts<Verbs>, link: Arc<Link>) {
+    fn take_back(stock: &Weak<Self>, mut resources: Resources<Verbs>, link: Arc<Link>) {
         let Some(stock) = stock.upgrade() else { return };
-        parts.device.detach();
+        resources.device.detach();
         // A device that is no longer kept may be on its way out.
-        if !parts.device.is_reusable() || !stock.devices.lock().iter().any(|device| parts.device.is_on(device)) {
+        if !resources.device.is_reusable() || !stock.devices.lock().iter().any(|device| resources.device.is_on(device))
+        {
             return;
         }
         let mut spares = stock.spares.lock();
-        spares.push(Spare { parts, link, expiry: Instant::now() + SHELF_LIFE });
+        spares.push(Spare { resources, link, expiry: Instant::now() + SHELF_LIFE });
         if spares.len() == 1 || spares.len() > MOST_SPARES {
             stock.wake.iter().for_each(|wake| wake.set());
         }

@@ -36,7 +36,7 @@ pub(super) struct Buffer<D: Device> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
     Source,
-    /// A target that is a landing, or that a window opens.
+    /// A target that is a direct receive, or that a window opens.
     Closed,
     /// Any other target. Only dropping the registration closes it.
     Open,
@@ -58,13 +58,13 @@ impl<D: Device> Cache<D> {
 
     fn find(&mut self, range: &Range<usize>) -> Option<Arc<Buffer<D>>> {
         self.entries.retain(|(entry, _)| !entry.monitored.as_ref().is_some_and(Monitored::is_void));
-        let place = self
+        let index = self
             .entries
             .iter()
             .rposition(|(entry, _)| entry.range.start <= range.start && range.end <= entry.range.end)?;
         let (entry, _) = self
             .entries
-            .remove(place)
+            .remove(index)
             .filter(|(entry, _)| entry.monitored.as_ref().is_some_and(Monitored::is_valid))?;
         self.keep(&entry);
         Some(entry)

@@ -69,7 +69,7 @@ impl Costs {
         self.link.note_rate(Rate::of(len, time.saturating_sub(round_trip).max(time / 4)));
         // No copy is timed while zero copy serves, so a slow spell would be held against copying for ever.
         if len < ALWAYS_WORTH && self.is_copy_slower(len) {
-            self.copy.forgive();
+            self.copy.decay();
         }
     }
 
@@ -114,8 +114,8 @@ impl Costs {
     /// from the ring, and may have to register its buffer. A write that `overflows` the ring waits for the reader in any
     /// case, and gains nothing by giving up early.
     pub(super) fn patience_for(&self, caller: Caller, backlog: usize, len: usize, overflows: bool) -> Duration {
-        let drain = self.wire().time(backlog).unwrap_or(self.setup).max(self.copy.time(backlog).unwrap_or_default());
-        let work = drain + self.registration.time(len).unwrap_or_default() * 2;
+        let catch_up = self.wire().time(backlog).unwrap_or(self.setup).max(self.copy.time(backlog).unwrap_or_default());
+        let work = catch_up + self.registration.time(len).unwrap_or_default() * 2;
         let patience = match caller {
             Caller::NonBlocking => (self.round_trip() * 16).max(Duration::from_micros(100)) + work,
             _ if overflows => self.patience().max(work * 2).max(READERS_TURN),

@@ -6,7 +6,7 @@
 //! ```
 //!
 //! The sender's memory is never open to the peer, and it can withdraw without asking. The receiver's is closed again
-//! before the program hears of the bytes. On a card its target is a landing: the buffer is posted as a receive, so the
+//! before the program hears of the bytes. On a card its target is a direct receive: the buffer is posted as a receive, so the
 //! peer gets no key at all. Otherwise a memory window opens it, or a registration for the one call.
 
 mod cache;
@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use cache::buffer_budget;
-pub(super) use send::{Destination, Landing};
+pub(super) use send::{Destination, DirectReceive};
 
 use super::Rdma;
 use crate::device::Device;

@@ -19,7 +19,7 @@ use crate::wire::rdma::{Message, OFFERS, Remote};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Open,
-    /// A landing whose offer is withdrawn. The buffer is the device's until the peer has used the receive up.
+    /// A direct receive whose offer is withdrawn. The buffer is the device's until the peer has used the receive up.
     Withdrawn,
     /// It got this many bytes. The peer's access ends with the request of this number.
     Closing {
@@ -33,8 +33,8 @@ struct Target<D: Device> {
     /// With the key of its binding.
     window: Option<(D::Window, u32)>,
     _buffer: Arc<Buffer<D>>,
-    /// The number of its receive, if it is a landing.
-    landing: Option<u32>,
+    /// The number of its receive, if it is a direct receive.
+    direct_receive: Option<u32>,
     len: u32,
     state: State,
     since: Instant,
@@ -74,10 +74,10 @@ impl<D: Device> Incoming<D> {
         self.targets.iter().filter(|target| target.state == State::Open).map(|target| target.len as usize).sum()
     }
 
-    /// The number of the first landing that is still posted.
+    /// The number of the first direct receive that is still posted.
     #[inline]
-    pub fn next_landing(&self) -> Option<u32> {
-        self.first_unclosed()?.landing
+    pub fn next_direct_receive(&self) -> Option<u32> {
+        self.first_unclosed()?.direct_receive
     }
 
     #[inline]
@@ -169,27 +169,28 @@ impl<D: Device> Rdma<D> {
     unsafe fn add_target(&mut self, piece: &Range<usize>) -> bool {
         let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
         let (start, room) = (piece.start, piece.len().min(self.options.largest_piece));
-        let (len, is_landing) = (room.min(left as usize), self.opens_landings());
-        if is_landing && !self.can_post_landing() {
+        let (len, is_direct) = (room.min(left as usize), self.posts_direct_receives());
+        if is_direct && !self.can_post_direct_receive() {
             return false;
         }
         let transfers = &mut self.zcopy;
-        let mut window = if is_landing {
+        let mut window = if is_direct {
             None
         } else {
-            transfers.incoming.spare_windows.pop().or_else(|| self.kit.device.new_window())
+            transfers.incoming.spare_windows.pop().or_else(|| self.resources.device.new_window())
         };
-        let (range, purpose) = match is_landing || window.is_some() {
+        let (range, purpose) = match is_direct || window.is_some() {
             // The whole buffer is likely to come again, with other lengths.
             true => (start..start + room, Purpose::Closed),
             false => (start..start + len, Purpose::Open),
         };
         // Where no registration can be kept, a large one still saves a copy at each end.
-        let is_only_way = self.kit.device.grant().fabric.is_plain() && len >= ALWAYS_WORTH;
+        let is_only_way = self.resources.device.grant().fabric.is_iwarp() && len >= ALWAYS_WORTH;
         let is_forced = self.options.is_threshold_fixed || len < self.options.smallest_target || is_only_way;
         // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
-        let registered =
-            unsafe { transfers.cache.register(&mut self.kit.device, &mut transfers.costs, range, purpose, is_forced) };
+        let registered = unsafe {
+            transfers.cache.register(&mut self.resources.device, &mut transfers.costs, range, purpose, is_forced)
+        };
         let Ok(registration) = registered else {
             transfers.incoming.spare_windows.extend(window);
             return false;
@@ -205,20 +206,20 @@ impl<D: Device> Rdma<D> {
             self.post_local(bind, false);
         }
         // SAFETY: the target keeps the region, and is not collected until the receive is over.
-        let landing = is_landing.then(|| unsafe { self.post_landing(start..start + len, keys.local) });
+        let direct_receive = is_direct.then(|| unsafe { self.post_direct_receive(start..start + len, keys.local) });
         let incoming = &mut self.zcopy.incoming;
         incoming.offers[0] -= buffer.len;
         incoming.offers.pop_front_if(|left| *left == 0);
         incoming.targets.push_back(Target {
             window: window.map(|window| (window, buffer.key)),
             _buffer: registration,
-            landing,
+            direct_receive,
             len: buffer.len,
             state: State::Open,
-            since: self.kit.device.now(),
+            since: self.resources.device.now(),
         });
-        self.send_message(match landing {
-            Some(number) => Message::Landing { id, len: buffer.len, number },
+        self.send_message(match direct_receive {
+            Some(number) => Message::DirectReceive { id, len: buffer.len, number },
             None => Message::Target { id, buffer },
         });
         true
@@ -235,41 +236,41 @@ impl<D: Device> Rdma<D> {
 
     /// Ends the peer's access to the oldest open target, which got `count` bytes.
     fn close_target(&mut self, count: usize) -> Option<()> {
-        let place =
+        let index =
             self.zcopy.incoming.targets.iter().position(|target| !matches!(target.state, State::Closing { .. }))?;
-        let key = self.zcopy.incoming.targets[place].window.as_ref().map(|window| window.1);
+        let key = self.zcopy.incoming.targets[index].window.as_ref().map(|window| window.1);
         let request = key.map_or(0, |key| self.post_local(|device, number| device.invalidate(number, key), true));
-        self.zcopy.incoming.targets[place].state = State::Closing { count, request };
+        self.zcopy.incoming.targets[index].state = State::Closing { count, request };
         self.zcopy.incoming.received += count as u64;
         Some(())
     }
 
-    /// `is_landing` says whether the news is the completion of a landing, or a message.
-    pub(in crate::lane::rdma) fn handle_filled(&mut self, len: u32, is_landing: bool) -> Result<(), Violation> {
+    /// `is_direct` says whether the news is the completion of a direct receive, or a message.
+    pub(in crate::lane::rdma) fn handle_filled(&mut self, len: u32, is_direct: bool) -> Result<(), Violation> {
         let first = self.zcopy.incoming.first_unclosed();
         let is_due = |target: &&Target<D>| {
-            (target.state, target.len, target.landing.is_some()) == (State::Open, len, is_landing)
+            (target.state, target.len, target.direct_receive.is_some()) == (State::Open, len, is_direct)
         };
         let target = first.filter(is_due).ok_or(Violation::BadFill)?;
-        self.zcopy.costs.note_transfer(len as usize, self.kit.device.now().since(target.since));
+        self.zcopy.costs.note_transfer(len as usize, self.resources.device.now().since(target.since));
         self.close_target(len as usize);
         Ok(())
     }
 
-    /// The peer has used a landing up with an empty write. That can overtake its withdrawal.
-    pub(in crate::lane::rdma) fn handle_void_landing(&mut self) {
+    /// The peer has used a direct receive up with an empty write. That can overtake its withdrawal.
+    pub(in crate::lane::rdma) fn handle_unfilled_direct_receive(&mut self) {
         self.close_target(0);
     }
 
     pub(in crate::lane::rdma) fn handle_withdrawal(&mut self) {
         self.zcopy.incoming.offers.clear();
-        if !self.opens_landings() {
+        if !self.posts_direct_receives() {
             while self.close_target(0).is_some() {}
             return;
         }
         let open = self.zcopy.incoming.targets.iter_mut().filter(|target| target.state == State::Open);
         open.for_each(|target| target.state = State::Withdrawn);
-        // This tells the sender that no more landings come.
+        // This tells the sender that no more direct receives come.
         if !self.zcopy.incoming.is_declined {
             self.decline_offers();
         }

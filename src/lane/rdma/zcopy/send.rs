@@ -31,12 +31,12 @@ struct Piece<D: Device> {
 #[derive(Clone, Copy)]
 pub(in crate::lane::rdma) enum Destination {
     Memory(Remote),
-    Landing { len: u32, number: u32 },
+    DirectReceive { len: u32, number: u32 },
 }
 
 /// One of the peer's receives that is a buffer of its program's.
 #[derive(Clone, Copy)]
-pub(in crate::lane::rdma) struct Landing {
+pub(in crate::lane::rdma) struct DirectReceive {
     pub number: u32,
     /// False if it has crossed our withdrawal.
     pub gets_fill: bool,
@@ -56,11 +56,11 @@ pub(in crate::lane::rdma) struct Outgoing<D: Device> {
     id: u32,
     pieces: VecDeque<Piece<D>>,
     fills: VecDeque<Fill>,
-    pub landings: VecDeque<Landing>,
-    /// A withdrawn offer for which a landing may yet come. Its owner's call lasts until this end has used that up.
+    pub direct_receives: VecDeque<DirectReceive>,
+    /// A withdrawn offer for which a direct receive may yet come. Its owner's call lasts until this end has used that up.
     pub unanswered: Option<u32>,
     /// Confirmed bytes that the caller has yet to hear of.
-    untold: usize,
+    unreported: usize,
     is_open: bool,
     patience: Duration,
     /// `None` once the offers are declined.
@@ -79,9 +79,9 @@ impl<D: Device> Outgoing<D> {
             id: 0,
             pieces: VecDeque::new(),
             fills: VecDeque::new(),
-            landings: VecDeque::new(),
+            direct_receives: VecDeque::new(),
             unanswered: None,
-            untold: 0,
+            unreported: 0,
             is_open: false,
             patience: Duration::ZERO,
             expiry: None,
@@ -113,7 +113,7 @@ impl<D: Device> Rdma<D> {
     pub(super) fn may_offer(&self, len: usize, terms: Terms) -> bool {
         let (outgoing, costs) = (&self.zcopy.outgoing, &self.zcopy.costs);
         let is_possible =
-            self.peer.capabilities.contains(Capabilities::TAKES_OFFERS) && self.kit.device.takes_buffers();
+            self.peer.capabilities.contains(Capabilities::TAKES_OFFERS) && self.resources.device.takes_buffers();
         if self.credits <= PAYLOAD_RESERVE || !is_possible {
             return false;
         } else if outgoing.is_open {
@@ -124,7 +124,7 @@ impl<D: Device> Rdma<D> {
             && (terms.caller != Caller::NonBlocking || self.room() >= self.traits.low_water())
             && (terms.caller == Caller::Asynchronous || terms.is_forced || costs.repays_handshake(len))
             && outgoing.ignored_at != Some(self.peer_consumed)
-            && self.kit.device.now() >= outgoing.paused_until
+            && self.resources.device.now() >= outgoing.paused_until
     }
 
     /// # Safety
@@ -140,7 +140,7 @@ impl<D: Device> Rdma<D> {
         // SAFETY: the caller's promise; the pieces are kept until every write is done.
         let registered = unsafe {
             transfers.cache.register(
-                &mut self.kit.device,
+                &mut self.resources.device,
                 &mut transfers.costs,
                 start..start + len,
                 Purpose::Source,
@@ -155,7 +155,7 @@ impl<D: Device> Rdma<D> {
             outgoing.patience = transfers.costs.patience_for(terms.caller, backlog, len, overflows);
         }
         if outgoing.pieces.is_empty() {
-            outgoing.expiry = Some(self.kit.device.now() + outgoing.patience);
+            outgoing.expiry = Some(self.resources.device.now() + outgoing.patience);
         }
         outgoing.pieces.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
         let id = outgoing.id;
@@ -173,32 +173,32 @@ impl<D: Device> Rdma<D> {
                 self.messages.push_back(Message::Filled { len: buffer.len });
             }
             Destination::Memory(_) => {}
-            Destination::Landing { len, number } => {
+            Destination::DirectReceive { len, number } => {
                 let ahead = |number: u32| number.wrapping_sub(self.credits_spent);
-                let is_in_order = outgoing.landings.back().is_none_or(|last| ahead(last.number) < ahead(number));
-                if !is_in_order || ahead(number) >= self.credits || self.is_plain() {
+                let is_in_order = outgoing.direct_receives.back().is_none_or(|last| ahead(last.number) < ahead(number));
+                if !is_in_order || ahead(number) >= self.credits || self.is_iwarp() {
                     return Err(Violation::BadTarget);
                 } else if gets_fill {
                     self.add_fill(len, None)?;
                 }
-                self.zcopy.outgoing.landings.push_back(Landing { number, gets_fill });
+                self.zcopy.outgoing.direct_receives.push_back(DirectReceive { number, gets_fill });
             }
         }
         Ok(())
     }
 
     fn add_fill(&mut self, len: u32, remote: Option<(u64, u32)>) -> Result<(), Violation> {
-        let (drained, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
+        let (is_ring_empty, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
         let piece = outgoing.pieces.iter_mut().find(|piece| piece.filled < piece.len).ok_or(Violation::BadTarget)?;
         let fits = (1..=piece.len - piece.filled).contains(&(len as usize));
-        if !drained || !fits || outgoing.fills.len() == MOST_FILLS {
+        if !is_ring_empty || !fits || outgoing.fills.len() == MOST_FILLS {
             return Err(Violation::BadTarget);
         }
         let (start, local_key) = (piece.start + piece.filled, piece.registration.region.keys().local);
         piece.filled += len as usize;
         let request = WorkRequest { start, len, local_key, remote, ..WorkRequest::default() };
         outgoing.fills.push_back(Fill { request, posted: None });
-        outgoing.expiry = Some(self.kit.device.now() + TRANSFER_LIMIT);
+        outgoing.expiry = Some(self.resources.device.now() + TRANSFER_LIMIT);
         outgoing.failures = 0;
         Ok(())
     }
@@ -207,7 +207,7 @@ impl<D: Device> Rdma<D> {
         let outgoing = &mut self.zcopy.outgoing;
         outgoing.unanswered.take_if(|withdrawn| *withdrawn == id);
         if id == outgoing.id && outgoing.expiry.take().is_some() {
-            outgoing.note_failure(self.kit.device.now(), self.zcopy.costs.patience());
+            outgoing.note_failure(self.resources.device.now(), self.zcopy.costs.patience());
         }
     }
 
@@ -218,7 +218,7 @@ impl<D: Device> Rdma<D> {
             && self.requests.is_done(number)
             && let Some(piece) = outgoing.pieces.front_mut()
         {
-            let (len, now) = (request.len as usize, self.kit.device.now());
+            let (len, now) = (request.len as usize, self.resources.device.now());
             self.zcopy.costs.note_transfer(len, now.since(since));
             outgoing.fills.pop_front();
             piece.confirmed += len;
@@ -227,7 +227,7 @@ impl<D: Device> Rdma<D> {
             }
             outgoing.sent += len as u64;
             // A withdrawal has counted all that was on its way.
-            outgoing.untold += if outgoing.is_open { len } else { 0 };
+            outgoing.unreported += if outgoing.is_open { len } else { 0 };
             let wait = if outgoing.fills.is_empty() { outgoing.patience } else { TRANSFER_LIMIT };
             outgoing.expiry = outgoing.expiry.map(|_| now + wait);
         }
@@ -236,7 +236,7 @@ impl<D: Device> Rdma<D> {
 
     pub(super) fn take_confirmed(&mut self) -> usize {
         self.confirm_fills();
-        std::mem::take(&mut self.zcopy.outgoing.untold)
+        std::mem::take(&mut self.zcopy.outgoing.unreported)
     }
 
     pub(super) fn expiry(&mut self) -> Option<Instant> {
@@ -251,9 +251,9 @@ impl<D: Device> Rdma<D> {
         if std::mem::take(&mut outgoing.is_open) && outgoing.pieces.iter().any(|piece| piece.filled != piece.len) {
             if !declined {
                 outgoing.unanswered =
-                    self.peer.capabilities.contains(Capabilities::OPENS_LANDINGS).then_some(outgoing.id);
+                    self.peer.capabilities.contains(Capabilities::POSTS_DIRECT_RECEIVES).then_some(outgoing.id);
                 outgoing.ignored_at = Some(self.peer_consumed);
-                outgoing.note_failure(self.kit.device.now(), outgoing.patience);
+                outgoing.note_failure(self.resources.device.now(), outgoing.patience);
             }
             self.send_message(Message::Withdraw);
         }

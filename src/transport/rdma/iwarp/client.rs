@@ -83,7 +83,7 @@ impl Client {
             }
             // siw can miss a send that comes before its accept is over.
             Stage::Dialled { own, peer: Some(peer), is_accepted: true, since, .. } => {
-                return Ok(Break(order.prove(*own, peer, since)));
+                return Ok(Break(order.start_self_test(*own, peer, since)));
             }
             _ => {}
         }

@@ -18,7 +18,7 @@ use std::time::Duration;
 use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
 
 use crate::device::verbs::{self, CmId, EventChannel, PortSpace, Verbs};
-use crate::lane::rdma::Proof;
+use crate::lane::rdma::SelfTest;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -34,7 +34,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const MOST_DATAGRAMS: usize = 16;
 
 /// The next state, or a queue pair that is connected, or the end of the try.
-type Step<T> = Result<ControlFlow<Box<Proof<Verbs>>, T>, Outcome>;
+type Step<T> = Result<ControlFlow<Box<SelfTest<Verbs>>, T>, Outcome>;
 
 pub(super) enum Negotiation {
     Client(client::Client),

@@ -73,10 +73,10 @@ impl Server {
         }
         // The end that has dialled must send first.
         if let Stage::Accepted { own, is_established: true, .. } = &self.stage
-            && own.device().drain_bell()
+            && own.device().take_bell_event()
             && let Stage::Accepted { own, peer, since, .. } = self.stage
         {
-            return Ok(Break(order.prove(*own, peer, since)));
+            return Ok(Break(order.start_self_test(*own, peer, since)));
         }
         self.speak(order).map_err(refused)?;
         Ok(Continue(self))

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use zerocopy::FromZeros;
 
-use super::{Parts, Rdma, Violation};
+use super::{Rdma, Resources, Violation};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
 use crate::sys::Result;
 use crate::wire::iwarp::Envelope;
@@ -20,7 +20,7 @@ use crate::wire::rdma::{Immediate, Remote};
 
 /// A link is dead if the peer's device has answered no read for this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
-/// The most requests that go with one doorbell, unless it is for a landing.
+/// The most requests that go with one doorbell, unless it is for a direct receive.
 pub(super) const BATCH: usize = 4;
 /// The id of a request whose completion says nothing of its arrival.
 pub(super) const UNCONFIRMED: u64 = 0;
@@ -30,22 +30,22 @@ pub(super) const UNCONFIRMED: u64 = 0;
 /// # Safety
 /// As for [`Device::post`].
 #[inline]
-pub(super) unsafe fn post<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
-    let is_plain = kit.device.grant().fabric.is_plain();
+pub(super) unsafe fn post<D: Device>(resources: &Resources<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
+    let is_iwarp = resources.device.grant().fabric.is_iwarp();
     // SAFETY: the caller's promise.
-    unsafe { if is_plain { post_plainly(kit, peers, requests) } else { kit.device.post(requests) } }
+    unsafe { if is_iwarp { post_on_iwarp(resources, peers, requests) } else { resources.device.post(requests) } }
 }
 
 /// # Safety
 /// As for [`Device::post`].
-unsafe fn post_plainly<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
+unsafe fn post_on_iwarp<D: Device>(resources: &Resources<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
     let mut envelopes = <[Envelope; BATCH]>::new_zeroed();
     let (mut chain, mut count) = ([WorkRequest::default(); LONGEST_CHAIN], 0);
     let mut add = |request| {
         chain[count] = request;
         count += 1;
     };
-    let room = Envelope::LEN.min(kit.device.grant().inline as usize) - Envelope::HEAD;
+    let room = Envelope::LEN.min(resources.device.grant().inline as usize) - Envelope::HEAD;
     for (&request, envelope) in requests.iter().zip(&mut envelopes) {
         let WorkRequest { start, len, immediate, .. } = request;
         let is_enclosed = immediate.is_some() && len as usize <= room;
@@ -65,7 +65,7 @@ unsafe fn post_plainly<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[Wor
         }
         if request.is_signalled {
             // siw can end the connection over a read of no bytes, if it is sending when that comes.
-            let (start, local_key) = kit.memory.sink();
+            let (start, local_key) = resources.memory.scratch();
             add(WorkRequest {
                 start,
                 len: 1,
@@ -78,18 +78,18 @@ unsafe fn post_plainly<D: Device>(kit: &Parts<D>, peers: Remote, requests: &[Wor
         }
     }
     // SAFETY: the caller's promise, and envelopes go inline.
-    unsafe { kit.device.post(&chain[..count]) }
+    unsafe { resources.device.post(&chain[..count]) }
 }
 
 impl<D: Device> Rdma<D> {
     #[inline]
-    pub(super) fn is_plain(&self) -> bool {
+    pub(super) fn is_iwarp(&self) -> bool {
         self.traits.kind.fails_silently
     }
 
     /// Puts enclosed payload in the ring. Gives the length and the immediate data that another device would have reported.
     pub(super) fn open_envelope(&mut self) -> std::result::Result<(u32, u32), Violation> {
-        let envelope = self.kit.memory.envelope(self.receives.next_slot);
+        let envelope = self.resources.memory.envelope(self.receives.next_slot);
         let (len, enclosed) = envelope.open().ok_or(Violation::BadMessage)?;
         let bits = envelope.immediate.get();
         if !Immediate::decode(bits).is_send {
@@ -102,20 +102,20 @@ impl<D: Device> Rdma<D> {
     }
 
     pub(super) fn time_silence(&mut self) {
-        let now = self.kit.device.now();
+        let now = self.resources.device.now();
         self.silent_since = (!self.requests.are_done()).then(|| self.silent_since.unwrap_or(now));
     }
 
     /// Stands in for the time-out that other devices have.
     pub(super) fn end_long_silence(&mut self) {
-        let now = self.kit.device.now();
+        let now = self.resources.device.now();
         let is_overdue = |lane: &Self| lane.silent_since.is_some_and(|since| now >= since + LONGEST_SILENCE);
         // This process may have been stopped while the answer came.
         if is_overdue(self) {
             self.poll_completions();
         }
         if is_overdue(self) && !self.requests.are_done() && self.fault.is_empty() {
-            self.kit.device.stop();
+            self.resources.device.stop();
             self.fail_path();
         }
     }

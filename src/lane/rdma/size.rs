@@ -2,7 +2,7 @@
 
 use rustix::process::Resource;
 
-use super::ROOM_FOR_LANDINGS;
+use super::ROOM_FOR_DIRECT_RECEIVES;
 use crate::device::{Fabric, Grant};
 use crate::lane::budget::PINNED;
 use crate::sys::{memory, process};
@@ -16,7 +16,7 @@ const FULL_QUEUES: Grant = Grant {
     fabric: Fabric::InfiniBand,
     sends: 256,
     receives: RECEIVES,
-    extra_receives: ROOM_FOR_LANDINGS,
+    extra_receives: ROOM_FOR_DIRECT_RECEIVES,
     inline: 220,
     is_software: false,
 };
@@ -24,7 +24,7 @@ const SMALL_QUEUES: Grant = Grant { sends: 64, extra_receives: 0, inline: 60, ..
 
 /// The room that one receive needs for its message.
 pub(super) fn slot_len(fabric: Fabric) -> usize {
-    if fabric.is_plain() { Envelope::LEN } else { Message::LEN }
+    if fabric.is_iwarp() { Envelope::LEN } else { Message::LEN }
 }
 
 /// What all of a process's lanes may pin.
@@ -44,22 +44,22 @@ impl Allowance {
 
     /// How many lanes it holds if none is ever freed: those with full rings, and all.
     pub fn lanes(self, ring_size: usize) -> (usize, usize) {
-        let full = Shape::new(ring_size, FULL_QUEUES, self).cost();
+        let full = LaneSize::new(ring_size, FULL_QUEUES, self).cost();
         let count = self.bytes / 3 / full;
         let (mut held, mut all) = (count * full, count);
         loop {
-            let shape = Shape::beside(held, ring_size, self, FULL_QUEUES.fabric);
-            if shape.queues.extra_receives == 0 {
-                return (count, all + (self.bytes - held) / shape.cost());
+            let lane_size = LaneSize::beside(held, ring_size, self, FULL_QUEUES.fabric);
+            if lane_size.queues.extra_receives == 0 {
+                return (count, all + (self.bytes - held) / lane_size.cost());
             }
-            held += shape.cost();
+            held += lane_size.cost();
             all += 1;
         }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct LaneSize {
     pub ring_size: usize,
     /// What to ask the device for.
     pub queues: Grant,
@@ -71,12 +71,12 @@ pub struct Shape {
 fn queue_bytes(grant @ Grant { fabric, inline, .. }: Grant) -> usize {
     let (sends, receives) = (grant.send_depth() as usize, grant.receive_depth() as usize);
     // An iWARP card's requests have a far smaller head.
-    let head = if fabric.is_plain() { 36 } else { 196 };
+    let head = if fabric.is_iwarp() { 36 } else { 196 };
     let sizes = [sends * (head + inline as usize).next_multiple_of(64), receives * 16, (sends + receives + 1) * 64];
     sizes.map(|size| size.next_power_of_two().max(memory::page_size())).iter().sum()
 }
 
-impl Shape {
+impl LaneSize {
     fn new(ring_size: usize, queues: Grant, allowance: Allowance) -> Self {
         Self { ring_size, queues, queue_bytes: if allowance.counts_queues { queue_bytes(queues) } else { 0 } }
     }
@@ -90,8 +90,8 @@ impl Shape {
     fn beside(held: usize, ring_size: usize, allowance: Allowance, fabric: Fabric) -> Self {
         let [full, small] = [FULL_QUEUES, SMALL_QUEUES].map(|queues| Grant { fabric, ..queues });
         let sizes = std::iter::successors(Some(ring_size), |size| Some(size / 2).filter(|&half| is_ring_size(half)));
-        let mut shapes = sizes.clone().map(|size| Self::new(size, full, allowance));
-        let fitting = shapes.find(|shape| held + shape.cost() <= allowance.bytes / 3);
+        let mut candidates = sizes.clone().map(|size| Self::new(size, full, allowance));
+        let fitting = candidates.find(|lane_size| held + lane_size.cost() <= allowance.bytes / 3);
         fitting.unwrap_or_else(|| Self::new(sizes.last().unwrap_or(ring_size), small, allowance))
     }
 

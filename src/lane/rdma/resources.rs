@@ -6,21 +6,21 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 use super::memory::Memory;
-use super::shape::Shape;
+use super::size::LaneSize;
 use crate::device::Device;
 use crate::sys::Result;
 
 /// The fields drop in this order.
-pub struct Parts<D: Device> {
+pub struct Resources<D: Device> {
     pub device: D,
     pub(super) memory: Memory<D>,
 }
 
-impl<D: Device> Parts<D> {
+impl<D: Device> Resources<D> {
     /// `budget` is the most that all of the process's lanes may pin.
-    pub fn new(device: D, shape: Shape, budget: usize) -> Result<Self> {
+    pub fn new(device: D, lane_size: LaneSize, budget: usize) -> Result<Self> {
         // SAFETY: the device is the first field.
-        let memory = unsafe { Memory::new(&device, shape, budget) }?;
+        let memory = unsafe { Memory::new(&device, lane_size, budget) }?;
         Ok(Self { device, memory })
     }
 
@@ -35,36 +35,36 @@ impl<D: Device> Parts<D> {
 }
 
 /// Parts that go to their keeper once their lane is done with them.
-pub struct Kit<D: Device>(ManuallyDrop<(Parts<D>, Keeper<D>)>);
+pub struct PooledResources<D: Device>(ManuallyDrop<(Resources<D>, Recycler<D>)>);
 
-type Keeper<D> = Box<dyn FnOnce(Parts<D>) + Send>;
+type Recycler<D> = Box<dyn FnOnce(Resources<D>) + Send>;
 
-impl<D: Device> Kit<D> {
-    pub fn new(parts: Parts<D>, keeper: impl FnOnce(Parts<D>) + Send + 'static) -> Self {
-        Self(ManuallyDrop::new((parts, Box::new(keeper))))
+impl<D: Device> PooledResources<D> {
+    pub fn new(resources: Resources<D>, recycle: impl FnOnce(Resources<D>) + Send + 'static) -> Self {
+        Self(ManuallyDrop::new((resources, Box::new(recycle))))
     }
 }
 
-impl<D: Device> Deref for Kit<D> {
-    type Target = Parts<D>;
+impl<D: Device> Deref for PooledResources<D> {
+    type Target = Resources<D>;
 
     #[inline]
-    fn deref(&self) -> &Parts<D> {
+    fn deref(&self) -> &Resources<D> {
         &self.0.0
     }
 }
 
-impl<D: Device> DerefMut for Kit<D> {
+impl<D: Device> DerefMut for PooledResources<D> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Parts<D> {
+    fn deref_mut(&mut self) -> &mut Resources<D> {
         &mut self.0.0
     }
 }
 
-impl<D: Device> Drop for Kit<D> {
+impl<D: Device> Drop for PooledResources<D> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let (parts, keeper) = unsafe { ManuallyDrop::take(&mut self.0) };
-        keeper(parts);
+        let (resources, recycle) = unsafe { ManuallyDrop::take(&mut self.0) };
+        recycle(resources);
     }
 }

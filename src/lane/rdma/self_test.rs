@@ -3,7 +3,7 @@
 //! Each end sends one of each kind of request, all at once, and checks the peer's. It is done once those were right and
 //! its own have arrived. No end says that it is content: one that is not hangs up, and no payload goes without its status.
 //!
-//! The proof has receives of its own, in front of the lane's. Its other memory is the two rings, which are not in use yet.
+//! The self-test has receives of its own, in front of the lane's. Its other memory is the two rings, which are not in use yet.
 
 #![allow(unsafe_code, reason = "the device reads and writes the rings")]
 
@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::kit::{Kit, Parts};
-use super::plain;
-use super::receives::suits_landings;
+use super::iwarp;
+use super::receives::supports_direct_receives;
+use super::resources::{PooledResources, Resources};
 use super::setup::{Introduction, Options, Unconnected};
 use crate::device::{Completion, Device, Grant, WorkRequest};
 use crate::lane::Lane;
@@ -23,7 +23,7 @@ use crate::link::Link;
 use crate::sys;
 use crate::sys::clock::Instant;
 use crate::wire::iwarp::Envelope;
-use crate::wire::rdma::{Capabilities, Immediate, Message, PROOF_RECEIVES, Turn};
+use crate::wire::rdma::{Capabilities, Immediate, Message, SELF_TEST_RECEIVES, Sequence};
 
 const LARGEST_MTU: usize = 4096;
 /// The length of the requests that stand for zero copy. No device takes it inline.
@@ -35,7 +35,7 @@ const LAST_MESSAGE: Message = Message::Filled { len: FILL as u32 };
 const PATTERN_LEN: usize = LARGEST_MTU + 512;
 const FILL_AT: usize = PATTERN_LEN - FILL;
 const RECEIVES_AT: usize = PATTERN_LEN;
-const MESSAGE_AT: usize = RECEIVES_AT + PROOF_RECEIVES as usize * FILL;
+const MESSAGE_AT: usize = RECEIVES_AT + SELF_TEST_RECEIVES as usize * FILL;
 
 /// The id of the last request. The others have none.
 const LAST: u64 = 1;
@@ -43,7 +43,7 @@ const LAST: u64 = 1;
 const INVALIDATION: u64 = 2;
 
 /// What has gone wrong, for people.
-pub type Flaw = &'static str;
+pub type Failure = &'static str;
 
 static PATTERN: [u8; PATTERN_LEN] = {
     let (mut bytes, mut at) = ([0; PATTERN_LEN], 0);
@@ -60,28 +60,28 @@ fn read(ring: &Ring, at: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-fn check(bytes: &[u8], offset: usize, flaw: Flaw) -> Result<(), Flaw> {
-    PATTERN[offset..].starts_with(bytes).then_some(()).ok_or(flaw)
+fn check(bytes: &[u8], offset: usize, failure: Failure) -> Result<(), Failure> {
+    PATTERN[offset..].starts_with(bytes).then_some(()).ok_or(failure)
 }
 
-/// How many of the peer's requests use up a receive. Its fill does only if that is a landing.
+/// How many of the peer's requests use up a receive. Its fill does only if that is a direct receive.
 fn arrivals(grant: Grant) -> u32 {
-    PROOF_RECEIVES - u32::from(!suits_landings(grant))
+    SELF_TEST_RECEIVES - u32::from(!supports_direct_receives(grant))
 }
 
 impl<D: Device> Unconnected<D> {
-    /// For a lane that a [`Proof`] makes. The kit's receive queue must be empty.
-    pub fn for_proof(kit: Kit<D>, options: Options) -> sys::Result<Self> {
-        post_receives(&kit)?;
-        Self::new(kit, options)
+    /// For a lane that a [`SelfTest`] makes. The kit's receive queue must be empty.
+    pub fn for_self_test(resources: PooledResources<D>, options: Options) -> sys::Result<Self> {
+        post_receives(&resources)?;
+        Self::new(resources, options)
     }
 }
 
-fn post_receives<D: Device>(Parts { device, memory }: &Parts<D>) -> sys::Result<()> {
+fn post_receives<D: Device>(Resources { device, memory }: &Resources<D>) -> sys::Result<()> {
     // SAFETY: the ring is gone before the memory.
     let (outgoing, _) = unsafe { memory.rings(memory.ring_size()) };
     outgoing.put_slice(0, &PATTERN);
-    // The last connection's proof has left all that this one looks for.
+    // The last connection's self-test has left all that this one looks for.
     outgoing.put_slice(RECEIVES_AT as u64, &[0; MESSAGE_AT - RECEIVES_AT]);
     outgoing.put_slice(MESSAGE_AT as u64, &LAST_MESSAGE.encode());
     let starts = (0..arrivals(device.grant()) as usize).map(|index| outgoing.at(RECEIVES_AT + index * FILL) as usize);
@@ -90,33 +90,33 @@ fn post_receives<D: Device>(Parts { device, memory }: &Parts<D>) -> sys::Result<
 }
 
 /// The fields drop in this order.
-pub struct Proof<D: Device> {
+pub struct SelfTest<D: Device> {
     window: Option<D::Window>,
     outgoing: Ring,
     incoming: Ring,
     own: Unconnected<D>,
     peer: Introduction,
     link: Arc<Link>,
-    own_turn: Turn,
-    peer_turn: Turn,
+    own_sequence: Sequence,
+    peer_sequence: Sequence,
     /// The bytes that this end has written to the peer's ring, and the peer to ours.
     written: usize,
     arrived: usize,
     arrivals: u32,
     is_delivered: bool,
     is_armed: bool,
-    /// What the peer's lane has sent, if its proof was over first.
+    /// What the peer's lane has sent, if its self-test was over first.
     early: Vec<Completion>,
     since: Instant,
     /// How long connecting has taken.
     setup: Duration,
 }
 
-impl<D: Device> Proof<D> {
-    /// `own` is from [`Unconnected::for_proof`], and began to connect at `since`.
+impl<D: Device> SelfTest<D> {
+    /// `own` is from [`Unconnected::for_self_test`], and began to connect at `since`.
     pub fn new(own: Unconnected<D>, peer: Introduction, link: Arc<Link>, since: Instant) -> Self {
         // SAFETY: the memory lives beside the rings.
-        let (outgoing, incoming) = unsafe { own.kit.memory.rings(own.kit.memory.ring_size()) };
+        let (outgoing, incoming) = unsafe { own.resources.memory.rings(own.resources.memory.ring_size()) };
         Self {
             window: None,
             outgoing,
@@ -125,8 +125,8 @@ impl<D: Device> Proof<D> {
             own,
             peer,
             link,
-            own_turn: Turn::default(),
-            peer_turn: Turn::default(),
+            own_sequence: Sequence::default(),
+            peer_sequence: Sequence::default(),
             written: 0,
             arrived: 0,
             arrivals: 0,
@@ -142,7 +142,7 @@ impl<D: Device> Proof<D> {
     }
 
     /// Returns whether the lane is proven. If not, call it again when the device's bell rings.
-    pub fn step(&mut self) -> Result<bool, Flaw> {
+    pub fn step(&mut self) -> Result<bool, Failure> {
         self.advance().inspect_err(|_| self.link.note_failure(self.since, self.device().now()))
     }
 
@@ -150,7 +150,7 @@ impl<D: Device> Proof<D> {
         // A peer could claim the pattern for payload.
         self.incoming.put_slice(0, &[0; PATTERN_LEN]);
         let mut lane = self.own.into_rdma(self.peer, self.link, self.setup);
-        (lane.own_turn, lane.peer_turn, lane.is_armed) = (self.own_turn, self.peer_turn, self.is_armed);
+        (lane.own_sequence, lane.peer_sequence, lane.is_armed) = (self.own_sequence, self.peer_sequence, self.is_armed);
         lane.zcopy.incoming.spare_windows.extend(self.window.take());
         self.early.into_iter().for_each(|completion| lane.take_completion(completion));
         Box::new(lane)
@@ -160,12 +160,12 @@ impl<D: Device> Proof<D> {
         self.arrivals == arrivals(self.device().grant())
     }
 
-    fn advance(&mut self) -> Result<bool, Flaw> {
+    fn advance(&mut self) -> Result<bool, Failure> {
         if self.written == 0 {
             self.try_window()?;
             self.send_all()?;
         }
-        self.is_armed = self.is_armed && !self.device().drain_bell();
+        self.is_armed = self.is_armed && !self.device().take_bell_event();
         loop {
             let batch = self.device().poll();
             let is_idle = batch.len() == 0;
@@ -187,11 +187,11 @@ impl<D: Device> Proof<D> {
     /// Gives the request immediate data, which holds its length.
     fn announced(&mut self, request: WorkRequest) -> WorkRequest {
         let immediate = Immediate { bytes: request.len, is_send: request.remote.is_none(), receives: 0 };
-        WorkRequest { immediate: Some(self.own_turn.stamp(immediate)), ..request }
+        WorkRequest { immediate: Some(self.own_sequence.tag(immediate)), ..request }
     }
 
     fn request(&self, at: usize, len: usize, remote: Option<(u64, u32)>) -> WorkRequest {
-        let (start, local_key) = (self.outgoing.at(at) as usize, self.own.kit.memory.local_key());
+        let (start, local_key) = (self.outgoing.at(at) as usize, self.own.resources.memory.local_key());
         WorkRequest { start, len: len as u32, local_key, remote, ..WorkRequest::default() }
     }
 
@@ -204,32 +204,32 @@ impl<D: Device> Proof<D> {
         self.announced(self.write_at(self.written - len, len))
     }
 
-    fn post<const N: usize>(&self, requests: [WorkRequest; N]) -> Result<(), Flaw> {
-        const { assert!(N <= plain::BATCH) };
+    fn post<const N: usize>(&self, requests: [WorkRequest; N]) -> Result<(), Failure> {
+        const { assert!(N <= iwarp::BATCH) };
         // SAFETY: all lie in the outgoing ring, which is registered and is not changed before they complete.
-        unsafe { plain::post(&self.own.kit, self.peer.ring, &requests) }.or(Err("the device refused a request"))
+        unsafe { iwarp::post(&self.own.resources, self.peer.ring, &requests) }.or(Err("the device refused a request"))
     }
 
     /// It comes first, since Soft-RoCE fails a bind that it meets again while it repeats lost requests.
-    fn try_window(&mut self) -> Result<(), Flaw> {
-        let Parts { device, memory } = &*self.own.kit;
-        self.window = (!suits_landings(device.grant())).then(|| device.new_window()).flatten();
+    fn try_window(&mut self) -> Result<(), Failure> {
+        let Resources { device, memory } = &*self.own.resources;
+        self.window = (!supports_direct_receives(device.grant())).then(|| device.new_window()).flatten();
         let (Some(window), start) = (&mut self.window, self.outgoing.at(FILL_AT) as usize) else { return Ok(()) };
         // SAFETY: the window goes before the memory, and is void again before any request reaches the peer.
         let key = unsafe { device.bind(0, window, memory.local(), start..start + FILL) };
         key.and_then(|key| device.invalidate(INVALIDATION, key)).or(Err("the device refused a memory window"))
     }
 
-    fn send_all(&mut self) -> Result<(), Flaw> {
+    fn send_all(&mut self) -> Result<(), Failure> {
         let Grant { inline, fabric, .. } = self.device().grant();
         // With its address and its immediate data, it makes the largest packet that a lane can send.
         let full_packet = (128 << self.own.common_mtu(self.peer)).min(LARGEST_MTU);
         // iWARP sends a short write inside its envelope, which is inline.
-        let short = if fabric.is_plain() { SHORT_WRITE } else { SHORT_WRITE.max(inline as usize) };
+        let short = if fabric.is_iwarp() { SHORT_WRITE } else { SHORT_WRITE.max(inline as usize) };
         // The empty writes follow others in one chain, where a provider may give them the length before.
         let [short, long, empty] = [short, full_packet, 0].map(|len| self.next_write(len));
         self.post([short, long, empty, self.write_at(self.written, 0)])?;
-        let fill = match self.peer.capabilities.contains(Capabilities::OPENS_LANDINGS) {
+        let fill = match self.peer.capabilities.contains(Capabilities::POSTS_DIRECT_RECEIVES) {
             true => self.announced(self.request(0, FILL, None)),
             false => self.write_at(FILL_AT, FILL),
         };
@@ -238,12 +238,12 @@ impl<D: Device> Proof<D> {
     }
 
     /// Returns false if the peer has hung up, which its alarm will say too.
-    fn complete(&mut self, completion: Completion) -> Result<bool, Flaw> {
+    fn complete(&mut self, completion: Completion) -> Result<bool, Failure> {
         match completion {
             Completion::Sent { id } => self.is_delivered |= id == LAST,
             Completion::Arrived { .. } if self.has_all() => self.early.push(completion),
             Completion::Arrived { len, immediate } => self.handle_arrival(len, immediate)?,
-            Completion::Failed if self.device().grant().fabric.is_plain() => return Ok(false),
+            Completion::Failed if self.device().grant().fabric.is_iwarp() => return Ok(false),
             Completion::Failed => {
                 return Err("a request failed, as when the path drops large packets");
             }
@@ -251,17 +251,17 @@ impl<D: Device> Proof<D> {
         Ok(true)
     }
 
-    fn handle_arrival(&mut self, len: u32, immediate: Option<u32>) -> Result<(), Flaw> {
-        const WRONG_COMPLETION: Flaw = "a completion had the wrong length or immediate data";
+    fn handle_arrival(&mut self, len: u32, immediate: Option<u32>) -> Result<(), Failure> {
+        const WRONG_COMPLETION: Failure = "a completion had the wrong length or immediate data";
         let received = read(&self.outgoing, RECEIVES_AT + self.arrivals as usize * FILL, FILL);
         self.arrivals += 1;
         let (envelope, _) = Envelope::read_from_prefix(&received).expect("a receive is longer than an envelope");
-        let ((len, enclosed), bits) = match (immediate, self.device().grant().fabric.is_plain()) {
+        let ((len, enclosed), bits) = match (immediate, self.device().grant().fabric.is_iwarp()) {
             (Some(bits), false) => ((len, &[][..]), bits),
             (None, true) => (envelope.open().ok_or(WRONG_COMPLETION)?, envelope.immediate.get()),
             _ => return Err(WRONG_COMPLETION),
         };
-        let immediate = self.peer_turn.accept(bits).filter(|it| it.bytes == len).ok_or(WRONG_COMPLETION)?;
+        let immediate = self.peer_sequence.accept(bits).filter(|it| it.bytes == len).ok_or(WRONG_COMPLETION)?;
         let (len, body) = (len as usize, if enclosed.is_empty() { &received[..] } else { enclosed });
         match (self.has_all(), immediate.is_send) {
             (false, true) if len == FILL => check(body, 0, "a send arrived with wrong bytes"),
@@ -272,7 +272,7 @@ impl<D: Device> Proof<D> {
                 check(&read(&self.incoming, at, len), at, "a write arrived with wrong bytes")
             }
             (true, true) if body.get(..len) == Some(&LAST_MESSAGE.encode()) => {
-                let len = if suits_landings(self.device().grant()) { 0 } else { FILL };
+                let len = if supports_direct_receives(self.device().grant()) { 0 } else { FILL };
                 let fill = read(&self.incoming, FILL_AT, len);
                 check(&fill, FILL_AT, "a write with no immediate data arrived with wrong bytes")
             }
