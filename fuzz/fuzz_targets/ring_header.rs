@@ -14,7 +14,7 @@ use sidelane_core::rules::Role;
 use sidelane_core::sys::memory::Mapping;
 use sidelane_core::sys::private::PrivateFd;
 use sidelane_core::sys::{net, rights};
-use sidelane_core::transport::{Endpoints, Order, Outcome, Shm, Transport};
+use sidelane_core::transport::{Endpoints, LaneParams, Outcome, Shm, Transport};
 use sidelane_core::wire::Status;
 use sidelane_core::wire::shm::{HEADER_LEN, Header, rendezvous_name};
 use sidelane_fuzz::{Input, PAYLOAD, Peer, RING_SIZE, Subject};
@@ -66,13 +66,13 @@ impl Peer for Scribbler {
         // The addresses only name a unix socket, which must differ between fuzzers that run side by side.
         let [local, peer] = [std::process::id(), 0].map(|bits| SocketAddr::from((Ipv4Addr::from_bits(bits), 0)));
         let endpoints = Endpoints { role: Role::Client, local, peer };
-        let order = Order::new(endpoints, Settings::default());
-        let mut listener = Shm.start(&order).unwrap();
+        let params = LaneParams::new(endpoints, Settings::default());
+        let mut listener = Shm.start(&params).unwrap();
         assert!(matches!(listener.step(), Outcome::Waiting));
 
-        let (line, [own, drop_box]) = (net::dial(&rendezvous_name(local, peer)).unwrap(), net::unix_pair().unwrap());
-        rights::send(line.get(), &(RING_SIZE as u32).to_le_bytes(), [drop_box.get()]).unwrap();
-        let Outcome::Found(lane) = listener.step() else { panic!("the listener refused a good drop box") };
+        let (line, [own, reply_socket]) = (net::dial(&rendezvous_name(local, peer)).unwrap(), net::unix_pair().unwrap());
+        rights::send(line.get(), &(RING_SIZE as u32).to_le_bytes(), [reply_socket.get()]).unwrap();
+        let Outcome::Found(lane) = listener.step() else { panic!("the listener refused a good reply socket") };
 
         let [file, bell] = rights::receive(own.get(), &mut [0]).unwrap().unwrap();
         let mapping = Mapping::of_file(file.get(), HEADER_LEN + 2 * RING_SIZE).unwrap();

@@ -2,12 +2,12 @@
 //!
 //! It starts when a connection first needs it, blocks all signals, and is never on the data path.
 
+mod backoff;
 #[cfg(feature = "churn")]
 mod churn;
 mod inspect;
-mod pace;
 mod searches;
-mod workshop;
+mod setup_thread;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use inspect::Inspectors;
-use searches::{Searches, Watcher, Wish};
-use workshop::Workshop;
+use searches::{SearchRequest, Searches, Watcher};
+use setup_thread::SetupThread;
 
 use crate::config::LaneChoice;
 use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
@@ -63,7 +63,7 @@ struct Service<'a> {
     poller: &'a Arc<Poller>,
     searches: Searches,
     folder_searches: Searches,
-    workshop: Option<Workshop>,
+    workshop: Option<SetupThread>,
     inspectors: Inspectors,
     thrift: Thrift,
     /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
@@ -137,9 +137,9 @@ impl Watcher for (&Poller, Topic) {
 
 impl Service<'_> {
     fn update_search(&mut self, handle: Handle) {
-        let wish = Wish::of(handle);
+        let wish = SearchRequest::of(handle);
         let is_slow = wish.is_some_and(|wish| wish.is_slow());
-        self.folder_searches.update(&(&**self.poller, Topic::Folder), handle, wish.and_then(Wish::in_folder));
+        self.folder_searches.update(&(&**self.poller, Topic::Folder), handle, wish.and_then(SearchRequest::in_folder));
         self.searches.update(&(&**self.poller, Topic::Rendezvous), handle, wish.filter(|_| !is_slow));
         if is_slow {
             self.open_workshop();
@@ -154,11 +154,11 @@ impl Service<'_> {
     }
 
     fn open_workshop(&mut self) {
-        self.workshop = self.workshop.take().or_else(|| Workshop::open().ok());
+        self.workshop = self.workshop.take().or_else(|| SetupThread::start().ok());
     }
 
     fn close_workshop(&mut self) {
-        self.workshop.take().into_iter().for_each(Workshop::close);
+        self.workshop.take().into_iter().for_each(SetupThread::stop);
     }
 
     /// Takes the next work off the agenda. Gives `None` once the thread has been told to stop.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::pace::{FIRST_PAUSE, Pace};
+use super::backoff::{Backoff, FIRST_PAUSE};
 use crate::config::LaneChoice;
 use crate::connection::admission::{Stage, admit};
 use crate::connection::ownership::Holders;
@@ -15,7 +15,9 @@ use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, holders, interface, net};
-use crate::transport::{self, Endpoints, Folder, Holder, Order, Outcome, Rendezvous, Stock, TcpPath, Transport};
+use crate::transport::{
+    self, Endpoints, Folder, Holder, LaneParams, Outcome, QueuePairPool, Rendezvous, TcpPath, Transport,
+};
 use crate::wire::Reason;
 
 /// Within one network namespace the folder serves only behind NAT, so the abstract name is tried for this long first.
@@ -32,7 +34,7 @@ pub(super) trait Watcher {
 
 /// What a connection wants of a search.
 #[derive(Clone, Copy)]
-pub(super) struct Wish {
+pub(super) struct SearchRequest {
     endpoints: Endpoints,
     type_of_service: u8,
     is_required: bool,
@@ -42,7 +44,7 @@ pub(super) struct Wish {
     delay: Duration,
 }
 
-impl Wish {
+impl SearchRequest {
     /// `None` if it seeks no lane.
     pub fn of(handle: Handle) -> Option<Self> {
         let (locked, settings) = (handle.lock()?, &setup::get().settings);
@@ -81,10 +83,10 @@ impl Holder for Handle {
 }
 
 /// One connection that wants a lane.
-struct Seeker {
+struct Search {
     handle: Handle,
-    wish: Wish,
-    order: Order,
+    request: SearchRequest,
+    params: LaneParams,
     is_admitted: bool,
     attempt: Option<Box<dyn Rendezvous>>,
     watched: [Option<Fd>; 2],
@@ -102,31 +104,31 @@ struct Seeker {
 #[derive(Default)]
 pub(super) struct Searches {
     /// By the connection's index.
-    open: BTreeMap<u32, Seeker>,
+    open: BTreeMap<u32, Search>,
     retries: BTreeSet<(Instant, u32)>,
     next_eviction: Instant,
     links: Links,
-    stock: Arc<Stock>,
+    pool: Arc<QueuePairPool>,
     /// The last local address that was asked about, and whether it is a container's.
     last_address: Option<(IpAddr, bool)>,
 }
 
-impl Seeker {
+impl Search {
     fn begin(&mut self) -> Result<Box<dyn Rendezvous>, Reason> {
-        admit(Stage::Search(&|| self.order.stock.free_spares()))?;
-        let transport = self.wish.transport?;
+        admit(Stage::Search(&|| self.params.pool.free_idle()))?;
+        let transport = self.request.transport?;
         if !self.is_admitted {
-            transport.admit(&self.order)?;
+            transport.admit(&self.params)?;
             self.is_admitted = true;
         }
-        transport.start(&self.order)
+        transport.start(&self.params)
     }
 
     /// Whether shared memory may yet serve, and so must be given its turn.
     fn yields_to_folder(&mut self) -> bool {
-        self.wish.is_slow()
-            && self.wish.has_folder
-            && Folder::may_have_client(&self.order)
+        self.request.is_slow()
+            && self.request.has_folder
+            && Folder::may_have_client(&self.params)
             && Instant::now() < *self.yields_since.get_or_insert_with(Instant::now) + FOLDER_FIRST
     }
 
@@ -163,7 +165,7 @@ impl Seeker {
 
     /// Whether the connection's other search goes on, though this one has failed.
     fn leaves_hope(&self, reason: Reason) -> bool {
-        self.wish.has_folder && (reason.rules_out_transport() || reason == Reason::SharedDir)
+        self.request.has_folder && (reason.rules_out_transport() || reason == Reason::SharedDir)
     }
 
     fn note_trouble(&self, reason: Reason) {
@@ -171,12 +173,12 @@ impl Seeker {
     }
 
     /// Nothing counts the refusals of a quick transport, so its tries must soon become rare for a plain peer's sake.
-    fn pace(&self) -> Pace {
-        match self.order.link.is_refusing() {
-            _ if self.has_yielded => Pace::Hopeful,
-            true => Pace::Resigned,
-            false if self.wish.is_slow() => Pace::Hopeful,
-            false => Pace::Steady,
+    fn backoff(&self) -> Backoff {
+        match self.params.link.is_refusing() {
+            _ if self.has_yielded => Backoff::Gentle,
+            true => Backoff::Steep,
+            false if self.request.is_slow() => Backoff::Gentle,
+            false => Backoff::Doubling,
         }
     }
 }
@@ -186,24 +188,24 @@ impl Searches {
         self.retries.first().map(|retry| retry.0)
     }
 
-    pub fn with_stock(stock: Arc<Stock>) -> Self {
-        Self { stock, ..Self::default() }
+    pub fn with_pool(pool: Arc<QueuePairPool>) -> Self {
+        Self { pool, ..Self::default() }
     }
 
     /// Starts or ends a connection's search, as its stream now wants.
-    pub fn update(&mut self, poller: &dyn Watcher, handle: Handle, wish: Option<Wish>) {
+    pub fn update(&mut self, poller: &dyn Watcher, handle: Handle, request: Option<SearchRequest>) {
         let index = handle.index();
-        let is_open = self.open.get(&index).is_some_and(|seeker| seeker.handle.is_current());
-        match wish {
-            Some(wish @ Wish { endpoints, type_of_service, is_required, delay, .. }) if !is_open => {
-                let (link, stock) = (self.links.between(endpoints.local.ip(), endpoints.peer.ip()), self.stock.clone());
+        let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
+        match request {
+            Some(request @ SearchRequest { endpoints, type_of_service, is_required, delay, .. }) if !is_open => {
+                let (link, pool) = (self.links.between(endpoints.local.ip(), endpoints.peer.ip()), self.pool.clone());
                 let (settings, holder) = (setup::get().settings.clone(), Some(Arc::new(handle) as _));
-                let order = Order { endpoints, settings, type_of_service, is_required, link, stock, holder };
+                let params = LaneParams { endpoints, settings, type_of_service, is_required, link, pool, holder };
                 let (watched, pause) = ([None; 2], FIRST_PAUSE);
-                let seeker = Seeker {
+                let search = Search {
                     handle,
-                    wish,
-                    order,
+                    request,
+                    params,
                     is_admitted: false,
                     attempt: None,
                     watched,
@@ -213,7 +215,7 @@ impl Searches {
                     pause,
                     traffic: None,
                 };
-                self.open.insert(index, seeker);
+                self.open.insert(index, search);
                 if delay.is_zero() {
                     self.step(poller, index);
                 } else {
@@ -226,24 +228,24 @@ impl Searches {
     }
 
     /// Takes lanes from idle connections for a busy one. Returns whether the search is worth another try.
-    fn make_room(&mut self, seeker: &mut Seeker) -> bool {
-        let traffic = seeker.handle.lock().map(|locked| locked.traffic());
-        let earlier = std::mem::replace(&mut seeker.traffic, traffic);
+    fn make_room(&mut self, search: &mut Search) -> bool {
+        let traffic = search.handle.lock().map(|locked| locked.traffic());
+        let earlier = std::mem::replace(&mut search.traffic, traffic);
         let now = Instant::now();
         if earlier.is_some() && earlier != traffic && now >= self.next_eviction {
             evict(now);
             self.next_eviction = now + EVICTION_AGE;
         }
-        seeker.pause = seeker.pause.max(EVICTION_AGE / 2);
+        search.pause = search.pause.max(EVICTION_AGE / 2);
         earlier != traffic
     }
 
     /// Whether the connection starts in a container, for which the shared folder is the likelier cure than a device.
-    fn lacks_folder(&mut self, seeker: &Seeker) -> bool {
-        let ip = seeker.order.endpoints.local.ip();
+    fn lacks_folder(&mut self, search: &Search) -> bool {
+        let ip = search.params.endpoints.local.ip();
         self.last_address.take_if(|last| last.0 != ip);
-        seeker.order.settings.lane != LaneChoice::Rdma
-            && seeker.handle.lock().is_some_and(|locked| locked.stream().best_lane().is_none())
+        search.params.settings.lane != LaneChoice::Rdma
+            && search.handle.lock().is_some_and(|locked| locked.stream().best_lane().is_none())
             && self.last_address.get_or_insert_with(|| (ip, interface::is_containers(ip))).1
     }
 
@@ -255,46 +257,46 @@ impl Searches {
     }
 
     pub fn step(&mut self, poller: &dyn Watcher, index: u32) {
-        let Some(mut seeker) = self.open.remove(&index) else { return };
+        let Some(mut search) = self.open.remove(&index) else { return };
         // A descriptor may become a lane's, so it leaves the set before it can change hands.
-        std::mem::take(&mut seeker.watched).into_iter().flatten().for_each(|fd| poller.unwatch(fd));
-        seeker.deadline.take().into_iter().for_each(|deadline| _ = self.retries.remove(&(deadline, index)));
-        let outcome = seeker.step();
-        if let Some(reason) = seeker.attempt.as_ref().and_then(|attempt| attempt.trouble()) {
-            seeker.note_trouble(reason);
+        std::mem::take(&mut search.watched).into_iter().flatten().for_each(|fd| poller.unwatch(fd));
+        search.deadline.take().into_iter().for_each(|deadline| _ = self.retries.remove(&(deadline, index)));
+        let outcome = search.step();
+        if let Some(reason) = search.attempt.as_ref().and_then(|attempt| attempt.trouble()) {
+            search.note_trouble(reason);
         }
         let result = match outcome {
             Outcome::Found(lane) => Ok(lane),
-            Outcome::Failed(reason) if seeker.leaves_hope(reason) => {
-                seeker.note_trouble(reason);
-                seeker.attempt = None;
-                return drop(self.open.insert(index, seeker));
+            Outcome::Failed(reason) if search.leaves_hope(reason) => {
+                search.note_trouble(reason);
+                search.attempt = None;
+                return drop(self.open.insert(index, search));
             }
-            Outcome::Failed(Reason::NoRdmaDevice | Reason::NoRdmaLibrary) if self.lacks_folder(&seeker) => {
+            Outcome::Failed(Reason::NoRdmaDevice | Reason::NoRdmaLibrary) if self.lacks_folder(&search) => {
                 Err(Reason::NoSharedDir)
             }
-            Outcome::Failed(reason) if reason != Reason::NoResources || !self.make_room(&mut seeker) => Err(reason),
+            Outcome::Failed(reason) if reason != Reason::NoResources || !self.make_room(&mut search) => Err(reason),
             outcome @ (Outcome::Retry | Outcome::Failed(_)) => {
                 if let Outcome::Failed(reason) = outcome {
-                    seeker.note_trouble(reason);
+                    search.note_trouble(reason);
                 }
-                self.retries.insert((Instant::now() + seeker.pause, index));
-                seeker.attempt = None;
-                seeker.pause = seeker.pace().lengthen(seeker.pause);
-                return drop(self.open.insert(index, seeker));
+                self.retries.insert((Instant::now() + search.pause, index));
+                search.attempt = None;
+                search.pause = search.backoff().lengthen(search.pause);
+                return drop(self.open.insert(index, search));
             }
             Outcome::Waiting => {
-                seeker.watched = seeker.attempt.as_ref().map(|attempt| attempt.fds()).unwrap_or_default();
-                seeker.deadline = seeker.attempt.as_ref().and_then(|attempt| attempt.deadline());
-                self.retries.extend(seeker.deadline.map(|deadline| (deadline, index)));
-                match seeker.watched.into_iter().flatten().try_for_each(|fd| poller.watch(fd, index)) {
-                    Ok(()) => return drop(self.open.insert(index, seeker)),
+                search.watched = search.attempt.as_ref().map(|attempt| attempt.fds()).unwrap_or_default();
+                search.deadline = search.attempt.as_ref().and_then(|attempt| attempt.deadline());
+                self.retries.extend(search.deadline.map(|deadline| (deadline, index)));
+                match search.watched.into_iter().flatten().try_for_each(|fd| poller.watch(fd, index)) {
+                    Ok(()) => return drop(self.open.insert(index, search)),
                     Err(_) => Err(Reason::NoResources),
                 }
             }
         };
-        seeker.attempt = None;
-        seeker.handle.update(|connection| connection.handle_search_result(result));
+        search.attempt = None;
+        search.handle.update(|connection| connection.handle_search_result(result));
     }
 }
 

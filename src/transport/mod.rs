@@ -9,7 +9,7 @@ mod stamping;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use rdma::{Rdma, Refusal, Stock, TcpPath};
+pub use rdma::{QueuePairPool, Rdma, Refusal, TcpPath};
 pub use shm::{Folder, Shm, await_removal, forget_in_child};
 pub use stamp::Stamp;
 pub use stamping::stamp_for;
@@ -44,18 +44,18 @@ impl Endpoints {
 
 /// What a rendezvous is to make.
 #[derive(Clone)]
-pub struct Order {
+pub struct LaneParams {
     pub endpoints: Endpoints,
     pub settings: Settings,
     pub type_of_service: u8,
     /// Whether the connection fails without a lane.
     pub is_required: bool,
     pub link: Arc<Link>,
-    pub stock: Arc<Stock>,
+    pub pool: Arc<QueuePairPool>,
     pub holder: Option<Arc<dyn Holder>>,
 }
 
-impl Order {
+impl LaneParams {
     /// For a lane that belongs to no connection, and has nothing in common with any other.
     pub fn new(endpoints: Endpoints, settings: Settings) -> Self {
         Self {
@@ -64,7 +64,7 @@ impl Order {
             type_of_service: 0,
             is_required: false,
             link: Arc::default(),
-            stock: Arc::default(),
+            pool: Arc::default(),
             holder: None,
         }
     }
@@ -106,10 +106,10 @@ pub trait Transport: Sync {
         false
     }
     /// Whether this connection may have one of its lanes. It is asked once in a search, before anything is sent.
-    fn admit(&self, _order: &Order) -> Result<(), Reason> {
+    fn admit(&self, _order: &LaneParams) -> Result<(), Reason> {
         Ok(())
     }
-    fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason>;
+    fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason>;
     /// Lets go of what only its lanes needed, if they are all gone. It may wait, so no connection may be locked.
     fn tidy(&self) {}
 }

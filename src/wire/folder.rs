@@ -17,10 +17,10 @@ pub fn entry_name(port: u16, number: u8) -> String {
 
 pub const ENTRY_PREFIX: &str = "lane-";
 
-/// What a server says at an entry. Its drop box comes with it.
+/// What a server says at an entry. Its reply socket comes with it.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Knock {
+pub struct LaneRequest {
     pub ring_size: U32,
     /// The client, as the server sees it.
     pub client: WireAddress,
@@ -43,13 +43,13 @@ impl From<SocketAddr> for WireAddress {
     }
 }
 
-/// What a client says on the callback: the marks of the drop box that it has got, and of the bell that it has put there.
+/// What a client says on the callback: the marks of the reply socket that it has got, and of the bell that it has put there.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Voucher {
-    pub drop_box: U64,
+pub struct CallbackAnswer {
+    pub reply_socket: U64,
     pub bell: U64,
 }
 
 /// The server's first byte on the bell, if the voucher was right.
-pub const VOUCHER_TAKEN: u8 = 1;
+pub const ANSWER_ACCEPTED: u8 = 1;

@@ -7,29 +7,29 @@ use super::VERSION;
 use super::rdma::Message;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
+pub enum Kind {
     /// The server has a port for the lane, on which nothing listens yet.
     Probe = 1,
     /// The client has found that port closed, and so within reach.
     Answer,
     /// The server listens there now.
-    Invitation,
+    Listening,
     /// The server has accepted the client's call, and waits for its first send.
-    Acceptance,
+    Accepted,
     /// The client has given this try up, and will not dial.
-    Regret,
+    Abort,
 }
 
 /// It goes between any UDP port of the server's, and the one with the number of the client's TCP port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
-    pub word: Word,
-    pub terms: Terms,
+    pub kind: Kind,
+    pub session: Session,
 }
 
 /// What all datagrams of one try say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct Session {
     /// The server's TCP port. The datagram's addresses give the rest of the connection's name.
     pub server_port: u16,
     /// Where the server takes the iWARP connection.
@@ -44,7 +44,7 @@ pub struct Terms {
 struct Layout {
     magic: [u8; 6],
     version: u8,
-    word: u8,
+    kind: u8,
     server_port: U16,
     lane_port: U16,
     server_nonce: U64,
@@ -57,11 +57,11 @@ impl Datagram {
     pub const LEN: usize = size_of::<Layout>();
 
     pub fn encode(self) -> [u8; Self::LEN] {
-        let Terms { server_port, lane_port, server_nonce, client_nonce } = self.terms;
+        let Session { server_port, lane_port, server_nonce, client_nonce } = self.session;
         transmute!(Layout {
             magic: MAGIC,
             version: VERSION,
-            word: self.word as u8,
+            kind: self.kind as u8,
             server_port: server_port.into(),
             lane_port: lane_port.into(),
             server_nonce: server_nonce.into(),
@@ -71,14 +71,14 @@ impl Datagram {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let layout = Layout::read_from_bytes(bytes).ok().filter(|it| (it.magic, it.version) == (MAGIC, VERSION))?;
-        let words = [Word::Probe, Word::Answer, Word::Invitation, Word::Acceptance, Word::Regret];
-        let terms = Terms {
+        let kinds = [Kind::Probe, Kind::Answer, Kind::Listening, Kind::Accepted, Kind::Abort];
+        let session = Session {
             server_port: layout.server_port.get(),
             lane_port: layout.lane_port.get(),
             server_nonce: layout.server_nonce.get(),
             client_nonce: layout.client_nonce.get(),
         };
-        Some(Self { word: words.into_iter().find(|&word| word as u8 == layout.word)?, terms })
+        Some(Self { kind: kinds.into_iter().find(|&kind| kind as u8 == layout.kind)?, session })
     }
 }
 
@@ -113,16 +113,16 @@ mod tests {
 
     #[test]
     fn only_a_whole_datagram_of_this_version_is_understood() {
-        let terms = Terms { server_port: 80, lane_port: 40000, server_nonce: 1 << 60, client_nonce: 7 };
-        let datagram = Datagram { word: Word::Invitation, terms };
+        let session = Session { server_port: 80, lane_port: 40000, server_nonce: 1 << 60, client_nonce: 7 };
+        let datagram = Datagram { kind: Kind::Listening, session };
         let bytes = datagram.encode();
         assert_eq!(Datagram::decode(&bytes), Some(datagram));
         assert_eq!(Datagram::decode(&bytes[..Datagram::LEN - 1]), None);
         assert_eq!(Datagram::decode(&[&bytes[..], &[0]].concat()), None);
-        for place in 0..8 {
+        for index in 0..8 {
             let mut changed = bytes;
-            changed[place] ^= 0x40;
-            assert_eq!(Datagram::decode(&changed), None, "byte {place}");
+            changed[index] ^= 0x40;
+            assert_eq!(Datagram::decode(&changed), None, "byte {index}");
         }
     }
 }

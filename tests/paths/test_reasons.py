@@ -62,7 +62,7 @@ def test_the_report_names(bed, reason):
 
 
 @pytest.mark.lanes("shm")
-def test_a_seal_that_names_another_drop_box_is_unproven(bed):
+def test_a_seal_that_names_another_reply_socket_is_unproven(bed):
     mock = f"python3 {bed.server.stage}/mock_peer.py other-box {bed.address} {bed.port}"
     bed.server.start(mock, Mode.PLAIN, port=bed.port)
     bed.client.run(f"talk connect {bed.address} {bed.port} send {KIB} drain")

@@ -7,7 +7,7 @@ import socket
 import struct
 import sys
 
-PROBE, ANSWER, INVITATION = 1, 2, 3
+PROBE, ANSWER, LISTENING = 1, 2, 3
 WIRE_VERSION = 2
 
 
@@ -22,7 +22,7 @@ def lie(listener, lane_port):
     with caller, socket.socket(type=socket.SOCK_DGRAM) as voice:
         voice.settimeout(0.1)
         answers = 0
-        for word in [PROBE, INVITATION] * 5:
+        for word in [PROBE, LISTENING] * 5:
             terms = listener.getsockname()[1], lane_port, 7, 0
             voice.sendto(struct.pack("<6sBBHHQQ", b"SLANEW", WIRE_VERSION, word, *terms), address)
             try:

@@ -19,8 +19,8 @@ from mock_peer import HEADER_SIZE, RING_SIZE, Flags, Side, mark
 
 CLIENT = (sys.argv[3], 40000)
 ENTRY = f"lane-2-{CLIENT[1]}-0"
-KNOCK = struct.pack("<I16sH", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
-VOUCHER_TAKEN = b"\1"
+REQUEST = struct.pack("<I16sH", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
+ANSWER_ACCEPTED = b"\1"
 
 
 def say(word):
@@ -33,25 +33,25 @@ def listen(path):
     return listener
 
 
-def take_knock(listener):
-    """Gives a server's knock and its drop box."""
-    knock, [box], _, _ = socket.recv_fds(listener.accept()[0], 64, 1)
+def take_request(listener):
+    """Gives a server's request and its reply socket."""
+    request, [box], _, _ = socket.recv_fds(listener.accept()[0], 64, 1)
     say("met")
-    return knock, socket.socket(fileno=box)
+    return request, socket.socket(fileno=box)
 
 
-def knock_at(folder, knock, box):
+def send_request(folder, request, box):
     line = socket.socket(socket.AF_UNIX)
     while line.connect_ex(str(folder / ENTRY)):
         time.sleep(0.002)
-    socket.send_fds(line, [knock], [box.fileno()])
+    socket.send_fds(line, [request], [box.fileno()])
     return line
 
 
-def collect(folder, knock):
+def collect(folder, request):
     """Gives the memory file and the bell that a client hands out."""
     own, box = socket.socketpair()
-    with knock_at(folder, knock, box), box:
+    with send_request(folder, request, box), box:
         own.settimeout(1)
         _, [file, bell], _, _ = socket.recv_fds(own, 1, 2)
     return file, socket.socket(fileno=bell)
@@ -72,14 +72,14 @@ def claim_all(file, bell, side):
 
 
 def server(folder):
-    file, bell = collect(folder, KNOCK)
+    file, bell = collect(folder, REQUEST)
     say("met")
-    bell.send(VOUCHER_TAKEN)
+    bell.send(ANSWER_ACCEPTED)
     claim_all(file, bell, 0)
 
 
 def client(listener, port=None):
-    _, box = take_knock(listener)
+    _, box = take_request(listener)
     file, (own, bell) = os.memfd_create("stranger", os.MFD_ALLOW_SEALING), socket.socketpair()
     os.ftruncate(file, HEADER_SIZE + 2 * RING_SIZE)
     fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
@@ -98,18 +98,18 @@ def client_with_port(listener):
 
 
 def relay(listener, folder):
-    """Passes the server's own drop box on, and keeps a copy."""
-    knock, box = take_knock(listener)
-    with knock_at(folder, knock, box):
+    """Passes the server's own reply socket on, and keeps a copy."""
+    request, box = take_request(listener)
+    with send_request(folder, request, box):
         box.settimeout(1)
         if box.recv(1):
             say("payload")
 
 
 def swapper(listener, folder):
-    """Gets the client's lane by a drop box of its own, and gives that to the server too."""
-    knock, box = take_knock(listener)
-    file, bell = collect(folder, knock)
+    """Gets the client's lane by a reply socket of its own, and gives that to the server too."""
+    request, box = take_request(listener)
+    file, bell = collect(folder, request)
     socket.send_fds(box, [b"\0"], [file, bell.fileno()])
     time.sleep(0.2)
     if any(mmap.mmap(file, 0)[HEADER_SIZE:]):

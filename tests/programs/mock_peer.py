@@ -64,7 +64,7 @@ def mark(end):
 
 
 def ask_for_lane(port, ring_size=RING_SIZE):
-    """Dials whichever client seeks a lane for the server's port. Gives the drop box's mark, and what comes by it."""
+    """Dials whichever client seeks a lane for the server's port. Gives the reply socket's id, and what comes by it."""
 
     def dial():
         found = re.search(rf"@({NAME_PREFIX}\S+:{port})$", Path("/proc/net/unix").read_text(), re.MULTILINE)
@@ -218,7 +218,7 @@ def stranger(address, port):
 
 
 def other_box(address, port):
-    """Seals the lane in the name of another drop box than the one that brought it."""
+    """Seals the lane in the name of another reply socket than the one that brought it."""
     tcp = accept(address, port)
     lane = Lane(port)
     lane.publish(Flags.SHOWN | Flags.DRAINED)

@@ -8,7 +8,7 @@ use sidelane_core::config::Settings;
 use sidelane_core::lane::Lane;
 use sidelane_core::rules::Role;
 use sidelane_core::sys::buffers::{Sink, Source};
-use sidelane_core::transport::{Endpoints, Order, Outcome, Rdma, Transport};
+use sidelane_core::transport::{Endpoints, LaneParams, Outcome, Rdma, Transport};
 use sidelane_core::wire::{Flags, Reason, Status};
 
 /// More than the smallest ring holds, and more than one packet.
@@ -42,7 +42,7 @@ pub fn prove(ip: IpAddr, settings: &Settings) -> Result<(), Reason> {
 fn meet(address: SocketAddr, settings: &Settings, deadline: Instant) -> Result<[Box<dyn Lane>; 2], Reason> {
     let start = |role| {
         let endpoints = Endpoints { role, local: address, peer: address };
-        Rdma.start(&Order::new(endpoints, settings.clone()))
+        Rdma.start(&LaneParams::new(endpoints, settings.clone()))
     };
     // The client listens at its first step, so the server's dial finds it.
     let (mut meetings, mut lanes) = ([start(Role::Client)?, start(Role::Server)?], [None, None]);

@@ -58,7 +58,7 @@ impl Bell for PrivateFd {
 pub struct Ends {
     /// 0 for the dialler, and 1 for the listener.
     pub side: usize,
-    /// The mark of the drop box, which both seals name.
+    /// The mark of the reply socket, which both seals name.
     pub identity: u64,
     pub seals_second: bool,
     pub are_in_one_process: bool,

@@ -14,7 +14,7 @@ pub struct Relay {
 impl Relay {
     /// Also gives each side's lane.
     pub fn new(hardware: Hardware, now: Instant) -> (Self, [Plug; 2]) {
-        // In the shared folder no end seals for a relay, which cannot give the callback's voucher.
+        // In the shared folder no end seals for a relay, which cannot answer the UDP callback.
         let hardware = Hardware { client_seals_second: false, ..hardware };
         let (client_cable, [client, mut facing_client]) = Cable::connect(hardware, now, true);
         let (server_cable, [mut facing_server, server]) = Cable::connect(hardware, now, true);

@@ -28,12 +28,12 @@ ranks! {
     Outbox,
     Agenda,
     Tap,
-    /// The workshop's inbox.
+    /// The setup thread's inbox.
     Inbox,
     /// The rdma transport's open devices.
     Devices,
-    /// Its spare queue pairs.
-    Spares,
+    /// Its idle queue pairs.
+    IdleQueuePairs,
     /// A link's InfiniBand path.
     Path,
     /// Calls that take rdma-core's global mutexes.

@@ -3,20 +3,20 @@
 //! rendezvous of its own.
 
 mod iwarp;
-mod meeting;
-mod outfit;
 mod path;
-mod stock;
+mod pool;
+mod rendezvous;
+mod setup;
 
 use std::net::SocketAddr;
 
-use meeting::Meeting;
-use path::Doubt;
+use path::Risk;
 pub use path::TcpPath;
 pub(super) use path::may_carry_lane;
-pub use stock::Stock;
+pub use pool::QueuePairPool;
+use rendezvous::RdmaRendezvous;
 
-use super::{Order, Rendezvous, Transport};
+use super::{LaneParams, Rendezvous, Transport};
 use crate::device::verbs::{self, EventChannel, PortSpace};
 use crate::rules::Role;
 use crate::sys::netlink::Netlink;
@@ -61,14 +61,14 @@ impl Rdma {
     }
 
     fn judge(path: &TcpPath) -> Result<(), Refusal> {
-        let detail = match Netlink::with(|kernel| path.doubt(kernel)) {
+        let detail = match Netlink::with(|kernel| path.risk(kernel)) {
             Ok(None) => return Ok(()),
-            Ok(Some(Doubt::Tunnel(detail))) => detail,
+            Ok(Some(Risk::Tunnel(detail))) => detail,
             Err(Errno(libc::EMFILE | libc::ENFILE)) => {
                 Shortage::Descriptors.note();
                 return Err(Reason::NoResources.into());
             }
-            Ok(Some(Doubt::Other(detail))) => check_address(path.flow.source).map(|()| detail)?,
+            Ok(Some(Risk::Other(detail))) => check_address(path.flow.source).map(|()| detail)?,
             Err(Errno(error)) => {
                 check_address(path.flow.source)?;
                 format!("netlink does not give the route: {}", std::io::Error::from_raw_os_error(error).kind())
@@ -89,26 +89,26 @@ impl Transport for Rdma {
         check_address(net::source_address(peer).ok_or(Reason::NoRdmaRoute)?)
     }
 
-    fn admit(&self, order: &Order) -> Result<(), Reason> {
-        if !order.stock.has_open_device() {
+    fn admit(&self, params: &LaneParams) -> Result<(), Reason> {
+        if !params.pool.has_open_device() {
             check_host()?;
         }
-        let Some(holder) = &order.holder else { return Ok(()) };
+        let Some(holder) = &params.holder else { return Ok(()) };
         let path = holder.path().or(Err(Reason::NoRdmaRoute))?;
         Self::judge(&path).map_err(|Refusal { reason, detail }| match detail {
-            Some(detail) => order.explained(reason, detail),
+            Some(detail) => params.explained(reason, detail),
             None => reason,
         })?;
         // Only the stamp shows that no proxy is in between. Without it nothing is sent, so a plain client's host hears nothing.
         if holder.is_stamped() {
             return Ok(());
         }
-        check_address(order.endpoints.local)?;
-        Err(match order.endpoints.role {
+        check_address(params.endpoints.local)?;
+        Err(match params.endpoints.role {
             Role::Client => Reason::Unstamped,
             Role::Server => {
                 let detail = "the handshake had no stamp, as from a plain client or through a proxy";
-                order.explained(Reason::NoAnswer, detail.to_owned())
+                params.explained(Reason::NoAnswer, detail.to_owned())
             }
         })
     }
@@ -121,8 +121,8 @@ impl Transport for Rdma {
         true
     }
 
-    fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason> {
-        verbs::load().then(|| Box::new(Meeting::new(order.clone())) as _).ok_or(Reason::NoRdmaLibrary)
+    fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
+        verbs::load().then(|| Box::new(RdmaRendezvous::new(params.clone())) as _).ok_or(Reason::NoRdmaLibrary)
     }
 
     fn tidy(&self) {

@@ -29,7 +29,7 @@ pub struct TcpPath {
 }
 
 /// Why a lane might weaken the path, for people.
-pub(super) enum Doubt {
+pub(super) enum Risk {
     /// The way leads through an interface that changes packets.
     Tunnel(String),
     Other(String),
@@ -54,16 +54,16 @@ impl TcpPath {
         })
     }
 
-    pub(super) fn doubt(&self, kernel: Netlink) -> Result<Option<Doubt>> {
+    pub(super) fn risk(&self, kernel: Netlink) -> Result<Option<Risk>> {
         let (Self { flow, .. }, route) = (self, self.flow.route(kernel)?);
         let (local, peer) = (flow.source.ip(), flow.destination.ip());
         if route.is_local {
             let is_own = route::owner_of(kernel, peer, flow.interface).is_some();
-            return Ok((!is_own).then(|| Doubt::Other(format!("policy routing keeps packets for {peer} on this host"))));
+            return Ok((!is_own).then(|| Risk::Other(format!("policy routing keeps packets for {peer} on this host"))));
         }
         let stack = match stack(kernel, route.interface)? {
             Ok(stack) => stack,
-            Err(tunnel) => return Ok(Some(Doubt::Tunnel(tunnel))),
+            Err(tunnel) => return Ok(Some(Risk::Tunnel(tunnel))),
         };
         let Interface { index, name, mtu, master, .. } = &stack[0];
         let is_rdmas_route = || {
@@ -74,7 +74,7 @@ impl TcpPath {
             })
         };
         let detail = if route.has_encapsulation || self.has_source_route {
-            return Ok(Some(Doubt::Tunnel(format!("the route to {peer} encapsulates packets, or names their hops"))));
+            return Ok(Some(Risk::Tunnel(format!("the route to {peer} encapsulates packets, or names their hops"))));
         } else if route::owner_of(kernel, local, *index) != Some(*index) {
             format!("TCP leaves by {name}, and another interface has {local}")
         } else if !is_rdmas_route() {
@@ -88,14 +88,14 @@ impl TcpPath {
                 None => "the socket has sent nothing with its mark yet, which may select IPsec".to_owned(),
             }
         } else {
-            return Ok(self.doubt_of_firewall(kernel, *index)?.map(Doubt::Other));
+            return Ok(self.firewall_risk(kernel, *index)?.map(Risk::Other));
         };
-        Ok(Some(Doubt::Other(detail)))
+        Ok(Some(Risk::Other(detail)))
     }
 
     /// A firewall can mark packets once they have left the socket, and the kernel then routes them anew. Its rules cannot
     /// be read, so any mark is taken to be possible.
-    fn doubt_of_firewall(&self, kernel: Netlink, interface: u32) -> Result<Option<String>> {
+    fn firewall_risk(&self, kernel: Netlink, interface: u32) -> Result<Option<String>> {
         if !modules::firewall_may_mark() {
             return Ok(None);
         } else if modules::has_ipsec_associations() {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::net::{SocketAddrUnix, SocketType};
 
-use super::drop_box::REFUSED;
+use super::reply_socket::REFUSED;
 use crate::sys::clock::{self, Instant};
 use crate::sys::fd::{Fd, TransientFd};
 use crate::sys::private::PrivateFd;

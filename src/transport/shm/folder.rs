@@ -1,7 +1,7 @@
 //! Between network namespaces, the ends meet in a folder that both can reach.
 //!
 //! An entry there only suggests a peer. The server knocks at each that has its client's port, gets a lane, and then makes
-//! a [`callback`]. It takes the lane only if the handshake had a stamp, and the voucher that comes by the callback is for
+//! a [`udp_callback`]. It takes the lane only if the handshake had a stamp, and the voucher that comes by the callback is for
 //! this very lane. The client cannot call back, since DNAT hides its server. So it is sure only once the server's seal has
 //! come, and seals second.
 
@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::callback;
-use super::drop_box::{self, Collector, Delivery, REFUSED, is_peers_doing, try_step};
 use super::entries::{self, Entry};
+use super::reply_socket::{self, Delivery, REFUSED, ReplyReceiver, is_peers_doing, try_step};
+use super::udp_callback;
 use crate::config::{LaneChoice, Settings};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
@@ -21,9 +21,9 @@ use crate::sys::fd::Fd;
 use crate::sys::memo::Memo;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
-use crate::transport::{Endpoints, Holder, Order, Outcome, Rendezvous, Transport};
+use crate::transport::{Endpoints, Holder, LaneParams, Outcome, Rendezvous, Transport};
 use crate::wire::Reason;
-use crate::wire::folder::{ENTRIES_PER_PORT, Knock, VOUCHER_TAKEN, Voucher, entry_name};
+use crate::wire::folder::{ANSWER_ACCEPTED, CallbackAnswer, ENTRIES_PER_PORT, LaneRequest, entry_name};
 
 pub struct Folder;
 
@@ -40,9 +40,9 @@ impl Folder {
     }
 
     /// Whether the client of this server's connection may be waiting in the folder.
-    pub fn may_have_client(order: &Order) -> bool {
-        let Endpoints { role, peer, .. } = order.endpoints;
-        role == Role::Server && Self::find(&order.settings).is_some_and(|path| entries::exist_for(path, peer.port()))
+    pub fn may_have_client(params: &LaneParams) -> bool {
+        let Endpoints { role, peer, .. } = params.endpoints;
+        role == Role::Server && Self::find(&params.settings).is_some_and(|path| entries::exist_for(path, peer.port()))
     }
 }
 
@@ -51,18 +51,18 @@ impl Transport for Folder {
         Ok(())
     }
 
-    fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason> {
-        let folder = order.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
-        let (endpoints, budget) = (order.endpoints, order.settings.shared_memory);
-        let place = Place { folder, endpoints, budget, holder: order.holder.clone(), trouble: None };
+    fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
+        let folder = params.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
+        let (endpoints, budget) = (params.endpoints, params.settings.shared_memory);
+        let shared = Shared { folder, endpoints, budget, holder: params.holder.clone(), trouble: None };
         Ok(match endpoints.role {
-            Role::Client => Box::new(Client { place, entry: None, visit: None }),
-            Role::Server => Box::new(Server { place, ring_size: order.settings.ring_size, next: 0, call: None }),
+            Role::Client => Box::new(Client { shared, entry: None, stage: None }),
+            Role::Server => Box::new(Server { shared, ring_size: params.settings.ring_size, next: 0, stage: None }),
         })
     }
 }
 
-struct Place {
+struct Shared {
     folder: PathBuf,
     endpoints: Endpoints,
     budget: usize,
@@ -70,10 +70,10 @@ struct Place {
     trouble: Option<Reason>,
 }
 
-impl Place {
+impl Shared {
     /// Tells the other end too, as a byte that no voucher and no lane has.
-    fn refuse<T>(&mut self, line: Fd, reason: Reason) -> Result<T> {
-        let _ = net::send(line, &[reason as u8]);
+    fn refuse<T>(&mut self, control: Fd, reason: Reason) -> Result<T> {
+        let _ = net::send(control, &[reason as u8]);
         self.trouble = Some(reason);
         Err(REFUSED)
     }
@@ -87,73 +87,77 @@ impl Place {
     }
 }
 
-fn voucher_for(delivery: &Delivery) -> Voucher {
-    Voucher { drop_box: delivery.drop_box.into(), bell: delivery.bell.into() }
+fn answer_for(delivery: &Delivery) -> CallbackAnswer {
+    CallbackAnswer { reply_socket: delivery.reply_socket.into(), bell: delivery.bell.into() }
 }
 
 struct Server {
-    place: Place,
+    shared: Shared,
     ring_size: usize,
     /// The number of the entry to try next.
     next: u8,
-    call: Option<Call>,
+    stage: Option<ServerStage>,
 }
 
-enum Call {
-    Knocked { line: PrivateFd, collector: Collector },
+enum ServerStage {
+    Requested { control: PrivateFd, receiver: ReplyReceiver },
     CalledBack { delivery: Delivery, callback: PrivateFd, until: Instant },
 }
 
 impl Server {
-    fn knock(&self, number: u8) -> Result<Call> {
-        let client = self.place.endpoints.peer;
-        let line = entries::dial(&self.place.folder.join(entry_name(client.port(), number))).or(Err(REFUSED))?;
-        let knock = Knock { ring_size: (self.ring_size as u32).into(), client: client.into() };
-        Ok(Call::Knocked { collector: Collector::send_box(line.get(), knock.as_bytes())?, line })
+    fn request(&self, number: u8) -> Result<ServerStage> {
+        let client = self.shared.endpoints.peer;
+        let control = entries::dial(&self.shared.folder.join(entry_name(client.port(), number))).or(Err(REFUSED))?;
+        let request = LaneRequest { ring_size: (self.ring_size as u32).into(), client: client.into() };
+        Ok(ServerStage::Requested {
+            receiver: ReplyReceiver::send_reply_socket(control.get(), request.as_bytes())?,
+            control,
+        })
     }
 
     /// Gives EAGAIN while the call goes on.
-    fn go_on(&mut self) -> Result<Delivery> {
-        if let Some(Call::Knocked { line, collector }) = &self.call {
-            let Some(delivery) = collector.collect(self.place.budget)? else {
+    fn advance(&mut self) -> Result<Delivery> {
+        if let Some(ServerStage::Requested { control, receiver }) = &self.stage {
+            let Some(delivery) = receiver.receive_lane(self.shared.budget)? else {
                 let mut byte = [0];
-                let _ = net::receive(line.get(), &mut byte);
-                return self.place.note_refusal(byte[0]);
+                let _ = net::receive(control.get(), &mut byte);
+                return self.shared.note_refusal(byte[0]);
             };
             // Whoever can answer on loopback is in this namespace, and could take the abstract name as well.
-            let peer = self.place.endpoints.peer;
-            if !peer.ip().is_loopback() && !self.place.holder.as_ref().is_some_and(|holder| holder.is_stamped()) {
-                return self.place.refuse(delivery.lane.bell(), Reason::Unstamped);
+            let peer = self.shared.endpoints.peer;
+            if !peer.ip().is_loopback() && !self.shared.holder.as_ref().is_some_and(|holder| holder.is_stamped()) {
+                return self.shared.refuse(delivery.lane.bell(), Reason::Unstamped);
             }
-            let Ok(callback) = callback::call(self.place.endpoints.local, self.place.endpoints.peer) else {
-                return self.place.refuse(delivery.lane.bell(), Reason::NoCallback);
+            let Ok(callback) = udp_callback::call(self.shared.endpoints.local, self.shared.endpoints.peer) else {
+                return self.shared.refuse(delivery.lane.bell(), Reason::NoCallback);
             };
-            self.call = Some(Call::CalledBack { delivery, callback, until: Instant::now() + callback::PATIENCE });
+            self.stage =
+                Some(ServerStage::CalledBack { delivery, callback, until: Instant::now() + udp_callback::PATIENCE });
         }
-        let mut voucher = Voucher::default();
-        let Some(Call::CalledBack { delivery, callback, until }) = &self.call else { return Err(REFUSED) };
-        match net::receive(callback.get(), voucher.as_mut_bytes()) {
+        let mut answer = CallbackAnswer::default();
+        let Some(ServerStage::CalledBack { delivery, callback, until }) = &self.stage else { return Err(REFUSED) };
+        match net::receive(callback.get(), answer.as_mut_bytes()) {
             Err(Errno::AGAIN) if Instant::now() < *until => return Err(Errno::AGAIN),
-            Ok(_) if voucher == voucher_for(delivery) => net::send(delivery.lane.bell(), &[VOUCHER_TAKEN])?,
+            Ok(_) if answer == answer_for(delivery) => net::send(delivery.lane.bell(), &[ANSWER_ACCEPTED])?,
             // The entry is that of another client with the same address, or of nobody's.
             Ok(_) | Err(REFUSED) => return Err(REFUSED),
-            Err(_) => return self.place.refuse(delivery.lane.bell(), Reason::NoCallback),
+            Err(_) => return self.shared.refuse(delivery.lane.bell(), Reason::NoCallback),
         };
-        let Some(Call::CalledBack { delivery, .. }) = self.call.take() else { return Err(REFUSED) };
+        let Some(ServerStage::CalledBack { delivery, .. }) = self.stage.take() else { return Err(REFUSED) };
         Ok(delivery)
     }
 
     fn try_entries(&mut self) -> Result<Outcome> {
         loop {
-            match self.go_on() {
+            match self.advance() {
                 Ok(delivery) => return Ok(Outcome::Found(delivery.lane)),
                 Err(Errno::AGAIN) => return Ok(Outcome::Waiting),
                 Err(error) if !is_peers_doing(error) || self.next == ENTRIES_PER_PORT => return Err(error),
                 Err(_) => {}
             }
-            self.call = match self.knock(self.next) {
+            self.stage = match self.request(self.next) {
                 Err(error) if !is_peers_doing(error) => return Err(error),
-                call => call.ok(),
+                stage => stage.ok(),
             };
             self.next += 1;
         }
@@ -162,83 +166,83 @@ impl Server {
 
 impl Rendezvous for Server {
     fn step(&mut self) -> Outcome {
-        try_step(self.place.budget, || self.try_entries())
+        try_step(self.shared.budget, || self.try_entries())
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
-        let awaited = self.call.as_ref().map(|call| match call {
-            Call::Knocked { collector, .. } => collector.fd(),
-            Call::CalledBack { callback, .. } => callback.get(),
+        let awaited = self.stage.as_ref().map(|stage| match stage {
+            ServerStage::Requested { receiver, .. } => receiver.fd(),
+            ServerStage::CalledBack { callback, .. } => callback.get(),
         });
         [awaited, None]
     }
 
     fn deadline(&self) -> Option<Instant> {
-        if let Some(Call::CalledBack { until, .. }) = self.call { Some(until) } else { None }
+        if let Some(ServerStage::CalledBack { until, .. }) = self.stage { Some(until) } else { None }
     }
 
     fn trouble(&self) -> Option<Reason> {
-        self.place.trouble
+        self.shared.trouble
     }
 }
 
 struct Client {
-    place: Place,
+    shared: Shared,
     entry: Option<Entry>,
-    visit: Option<Visit>,
+    stage: Option<ClientStage>,
 }
 
 /// A server that has come to the entry.
-enum Visit {
+enum ClientStage {
     Accepted(PrivateFd),
     Served { delivery: Delivery, port: PrivateFd },
 }
 
 impl Client {
-    fn serve(&mut self, line: Fd) -> Result<Visit> {
-        let (mut knock, local) = (Knock::default(), self.place.endpoints.local);
-        let [passed] = rights::receive(line, knock.as_mut_bytes())?.ok_or(REFUSED)?;
-        if knock.client != local.into() {
-            return self.place.refuse(line, Reason::Nat);
+    fn serve(&mut self, control: Fd) -> Result<ClientStage> {
+        let (mut request, local) = (LaneRequest::default(), self.shared.endpoints.local);
+        let [passed] = rights::receive(control, request.as_mut_bytes())?.ok_or(REFUSED)?;
+        if request.client != local.into() {
+            return self.shared.refuse(control, Reason::Nat);
         }
-        let Ok(port) = callback::open_port(local) else {
-            return self.place.refuse(line, Reason::NoCallback);
+        let Ok(port) = udp_callback::open_port(local) else {
+            return self.shared.refuse(control, Reason::NoCallback);
         };
-        let delivery = drop_box::deliver(passed.get(), knock.ring_size.get() as usize, self.place.budget, true)?;
-        Ok(Visit::Served { delivery, port })
+        let delivery = reply_socket::deliver(passed.get(), request.ring_size.get() as usize, self.shared.budget, true)?;
+        Ok(ClientStage::Served { delivery, port })
     }
 
     /// Gives EAGAIN while the visit goes on, or none has begun.
-    fn go_on(&mut self, entry: Fd) -> Result<Delivery> {
-        if self.visit.is_none() {
-            self.visit = Some(Visit::Accepted(net::accept(entry)?));
+    fn advance(&mut self, entry: Fd) -> Result<Delivery> {
+        if self.stage.is_none() {
+            self.stage = Some(ClientStage::Accepted(net::accept(entry)?));
         }
-        if let Some(Visit::Accepted(line)) = &self.visit {
-            self.visit = Some(self.serve(line.get())?);
+        if let Some(ClientStage::Accepted(control)) = &self.stage {
+            self.stage = Some(self.serve(control.get())?);
         }
-        let Some(Visit::Served { delivery, port }) = &self.visit else { return Err(REFUSED) };
-        let _ = callback::answer(port.get(), voucher_for(delivery).as_bytes());
+        let Some(ClientStage::Served { delivery, port }) = &self.stage else { return Err(REFUSED) };
+        let _ = udp_callback::answer(port.get(), answer_for(delivery).as_bytes());
         let mut byte = [0];
         net::receive(delivery.lane.bell(), &mut byte)?;
-        match self.visit.take() {
-            Some(Visit::Served { delivery, .. }) if byte == [VOUCHER_TAKEN] => Ok(delivery),
-            _ => self.place.note_refusal(byte[0]),
+        match self.stage.take() {
+            Some(ClientStage::Served { delivery, .. }) if byte == [ANSWER_ACCEPTED] => Ok(delivery),
+            _ => self.shared.note_refusal(byte[0]),
         }
     }
 
-    fn receive_visitors(&mut self) -> Result<Outcome> {
+    fn serve_entry(&mut self) -> Result<Outcome> {
         let entry = match &self.entry {
             Some(entry) => entry.fd(),
-            None => match Entry::new(&self.place.folder, self.place.endpoints.local.port()) {
+            None => match Entry::new(&self.shared.folder, self.shared.endpoints.local.port()) {
                 Ok(entry) => self.entry.insert(entry).fd(),
                 Err(error) if is_peers_doing(error) || error == Errno::MFILE => return Err(error),
                 Err(_) => return Ok(Outcome::Failed(Reason::SharedDir)),
             },
         };
-        match self.go_on(entry) {
+        match self.advance(entry) {
             Ok(delivery) => return Ok(Outcome::Found(delivery.lane)),
             Err(Errno::AGAIN) => {}
-            Err(error) if is_peers_doing(error) => self.visit = None,
+            Err(error) if is_peers_doing(error) => self.stage = None,
             Err(error) => return Err(error),
         }
         Ok(Outcome::Waiting)
@@ -247,18 +251,18 @@ impl Client {
 
 impl Rendezvous for Client {
     fn step(&mut self) -> Outcome {
-        try_step(self.place.budget, || self.receive_visitors())
+        try_step(self.shared.budget, || self.serve_entry())
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
-        match &self.visit {
+        match &self.stage {
             None => [self.entry.as_ref().map(Entry::fd), None],
-            Some(Visit::Accepted(line)) => [Some(line.get()), None],
-            Some(Visit::Served { delivery, port }) => [Some(delivery.lane.bell()), Some(port.get())],
+            Some(ClientStage::Accepted(control)) => [Some(control.get()), None],
+            Some(ClientStage::Served { delivery, port }) => [Some(delivery.lane.bell()), Some(port.get())],
         }
     }
 
     fn trouble(&self) -> Option<Reason> {
-        self.place.trouble
+        self.shared.trouble
     }
 }

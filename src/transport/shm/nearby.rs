@@ -2,12 +2,12 @@
 
 use std::net::SocketAddr;
 
-use super::drop_box::{self, Collector, REFUSED, try_step};
+use super::reply_socket::{self, REFUSED, ReplyReceiver, try_step};
 use crate::rules::Role;
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
-use crate::transport::{Endpoints, Order, Outcome, Rendezvous, Transport};
+use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous, Transport};
 use crate::wire::Reason;
 use crate::wire::shm::rendezvous_name;
 
@@ -22,13 +22,13 @@ impl Transport for Shm {
         peer.ip().is_loopback() || peer.ip() == local.ip()
     }
 
-    fn start(&self, order: &Order) -> Result<Box<dyn Rendezvous>, Reason> {
-        let (client, server) = order.endpoints.in_order();
+    fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
+        let (client, server) = params.endpoints.in_order();
         let name = rendezvous_name(client, server);
-        let budget = order.settings.shared_memory;
-        Ok(match order.endpoints.role {
+        let budget = params.settings.shared_memory;
+        Ok(match params.endpoints.role {
             Role::Client => Box::new(Listener { name, budget, listener: None, caller: None }),
-            Role::Server => Box::new(Dialler { name, budget, ring_size: order.settings.ring_size, collector: None }),
+            Role::Server => Box::new(Dialler { name, budget, ring_size: params.settings.ring_size, receiver: None }),
         })
     }
 }
@@ -37,18 +37,19 @@ struct Dialler {
     name: String,
     budget: usize,
     ring_size: usize,
-    collector: Option<Collector>,
+    receiver: Option<ReplyReceiver>,
 }
 
 impl Dialler {
-    /// Sends the ring size that it wants, with its drop box.
+    /// Sends the ring size that it wants, with its reply socket.
     fn dial(&mut self) -> Result<Outcome> {
-        let Some(collector) = &self.collector else {
-            let line = net::dial(&self.name)?;
-            self.collector = Some(Collector::send_box(line.get(), &(self.ring_size as u32).to_le_bytes())?);
+        let Some(receiver) = &self.receiver else {
+            let control = net::dial(&self.name)?;
+            self.receiver =
+                Some(ReplyReceiver::send_reply_socket(control.get(), &(self.ring_size as u32).to_le_bytes())?);
             return Ok(Outcome::Waiting);
         };
-        match collector.collect(self.budget) {
+        match receiver.receive_lane(self.budget) {
             Err(Errno::AGAIN) => Ok(Outcome::Waiting),
             collected => Ok(Outcome::Found(collected?.ok_or(REFUSED)?.lane)),
         }
@@ -61,7 +62,7 @@ impl Rendezvous for Dialler {
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
-        [self.collector.as_ref().map(Collector::fd), None]
+        [self.receiver.as_ref().map(ReplyReceiver::fd), None]
     }
 }
 
@@ -78,13 +79,13 @@ impl Listener {
             Some(listener) => listener,
             None => self.listener.insert(net::listen(&self.name, 1)?),
         };
-        let line = match &self.caller {
+        let control = match &self.caller {
             Some(caller) => caller,
             None => self.caller.insert(net::accept(listener.get())?),
         };
         let mut ring_size = [0; 4];
-        let [passed] = rights::receive(line.get(), &mut ring_size)?.ok_or(REFUSED)?;
-        let delivery = drop_box::deliver(passed.get(), u32::from_le_bytes(ring_size) as usize, self.budget, false)?;
+        let [passed] = rights::receive(control.get(), &mut ring_size)?.ok_or(REFUSED)?;
+        let delivery = reply_socket::deliver(passed.get(), u32::from_le_bytes(ring_size) as usize, self.budget, false)?;
         Ok(Outcome::Found(delivery.lane))
     }
 }

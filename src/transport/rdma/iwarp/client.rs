@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{PATIENCE, Reservation, Step, Voice, number, with_port};
+use super::{ControlSocket, PATIENCE, Reservation, Step, number, with_port};
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
@@ -14,9 +14,9 @@ use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
 use crate::sys::{net, random};
-use crate::transport::{Order, Outcome};
+use crate::transport::{LaneParams, Outcome};
 use crate::wire::Reason;
-use crate::wire::iwarp::{Datagram, Terms, Word};
+use crate::wire::iwarp::{Datagram, Kind, Session};
 
 enum Stage {
     /// A TCP socket tries the port, and sends no byte. A firewall or another service shows here, and not in a dial, which
@@ -34,90 +34,103 @@ enum Stage {
 }
 
 /// The try that a probe has begun.
-struct Call {
+struct Attempt {
     stage: Stage,
-    terms: Terms,
+    session: Session,
     server: SocketAddr,
     until: Instant,
 }
 
 pub struct Client {
-    call: Option<Call>,
-    voice: Voice,
+    attempt: Option<Attempt>,
+    control: ControlSocket,
     channel: Arc<EventChannel>,
 }
 
 impl Client {
-    pub fn new(order: &Order, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
-        Ok(Self { call: None, voice: Voice(net::bound_to(order.endpoints.local, SocketType::DGRAM)?), channel })
+    pub fn new(params: &LaneParams, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
+        Ok(Self {
+            attempt: None,
+            control: ControlSocket(net::bound_to(params.endpoints.local, SocketType::DGRAM)?),
+            channel,
+        })
     }
 
     pub fn fds(&self) -> [Fd; 2] {
-        match &self.call {
-            Some(Call { stage: Stage::Checking(socket), .. }) => [self.voice.0.get(), socket.get()],
-            _ => [self.voice.0.get(), self.channel.fd()],
+        match &self.attempt {
+            Some(Attempt { stage: Stage::Checking(socket), .. }) => [self.control.0.get(), socket.get()],
+            _ => [self.control.0.get(), self.channel.fd()],
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.call.as_ref().map(|call| call.until)
+        self.attempt.as_ref().map(|attempt| attempt.until)
     }
 
-    pub fn run(mut self, order: &Order) -> Step<Self> {
-        self.call.take_if(|call| Instant::now() >= call.until);
-        if let Some((heard, from)) = self.voice.hear(order)? {
-            self.heed(order, heard, from)?;
+    pub fn run(mut self, params: &LaneParams) -> Step<Self> {
+        self.attempt.take_if(|attempt| Instant::now() >= attempt.until);
+        if let Some((received, from)) = self.control.receive(params)? {
+            self.handle_datagram(params, received, from)?;
         }
         while let Some(event) = self.channel.next() {
-            let Call { stage, terms, server, until } = self.call.take().ok_or(Outcome::Retry)?;
-            self.call = Some(Call { stage: handle(order, stage, event, terms, until)?, terms, server, until });
+            let Attempt { stage, session, server, until } = self.attempt.take().ok_or(Outcome::Retry)?;
+            self.attempt =
+                Some(Attempt { stage: handle(params, stage, event, session, until)?, session, server, until });
         }
-        let Some(mut call) = self.call.take() else { return Ok(Continue(self)) };
-        match call.stage {
+        let Some(mut attempt) = self.attempt.take() else { return Ok(Continue(self)) };
+        match attempt.stage {
             Stage::Checking(ref socket) if !poll::now(socket.get(), Events::OUT).is_empty() => {
                 if raw::sockopt::socket_error(socket.get()) != Ok(Err(rustix::io::Errno::CONNREFUSED)) {
                     return Ok(Continue(self));
                 }
-                call.stage = Stage::Answered;
-                self.voice.say(Word::Answer, call.terms, call.server)?;
+                attempt.stage = Stage::Answered;
+                self.control.send(Kind::Answer, attempt.session, attempt.server)?;
             }
             // siw can miss a send that comes before its accept is over.
             Stage::Dialled { own, peer: Some(peer), is_accepted: true, since, .. } => {
-                return Ok(Break(order.start_self_test(*own, peer, since)));
+                return Ok(Break(params.start_self_test(*own, peer, since)));
             }
             _ => {}
         }
-        Ok(Continue(Self { call: Some(call), ..self }))
+        Ok(Continue(Self { attempt: Some(attempt), ..self }))
     }
 
-    fn heed(&mut self, order: &Order, Datagram { word, terms }: Datagram, server: SocketAddr) -> Result<(), Outcome> {
-        let call =
-            self.call.as_mut().filter(|call| (call.server, call.terms.server_nonce) == (server, terms.server_nonce));
-        match (word, call) {
-            (Word::Probe, None) => {
-                self.call = None;
-                let socket = net::bound_to(with_port(order.endpoints.local, 0), SocketType::STREAM)?;
+    fn handle_datagram(
+        &mut self,
+        params: &LaneParams,
+        Datagram { kind, session }: Datagram,
+        server: SocketAddr,
+    ) -> Result<(), Outcome> {
+        let attempt = self
+            .attempt
+            .as_mut()
+            .filter(|attempt| (attempt.server, attempt.session.server_nonce) == (server, session.server_nonce));
+        match (kind, attempt) {
+            (Kind::Probe, None) => {
+                self.attempt = None;
+                let socket = net::bound_to(with_port(params.endpoints.local, 0), SocketType::STREAM)?;
                 // Even within one host, a refusal shows only afterwards, as the socket's error.
-                let begun = raw::connect(socket.get(), &with_port(order.server(), terms.lane_port));
+                let begun = raw::connect(socket.get(), &with_port(params.server(), session.lane_port));
                 (begun == Err(rustix::io::Errno::INPROGRESS)).then_some(()).ok_or(Outcome::Retry)?;
-                let (terms, until) = (Terms { client_nonce: random::name_part(), ..terms }, Instant::now() + PATIENCE);
-                self.call = Some(Call { stage: Stage::Checking(socket), terms, server, until });
+                let (session, until) =
+                    (Session { client_nonce: random::name_part(), ..session }, Instant::now() + PATIENCE);
+                self.attempt = Some(Attempt { stage: Stage::Checking(socket), session, server, until });
             }
-            (Word::Probe, Some(Call { stage: Stage::Answered, terms, .. })) => {
-                self.voice.say(Word::Answer, *terms, server)?;
+            (Kind::Probe, Some(Attempt { stage: Stage::Answered, session, .. })) => {
+                self.control.send(Kind::Answer, *session, server)?;
             }
-            (Word::Invitation, Some(call @ Call { stage: Stage::Answered, .. })) if call.terms == terms => {
-                let port = Reservation::new(order)?;
+            (Kind::Listening, Some(attempt @ Attempt { stage: Stage::Answered, .. })) if attempt.session == session => {
+                let port = Reservation::new(params)?;
                 let id = port.identifier(&self.channel)?;
-                order.choose_class(&id)?;
-                id.resolve_address(with_port(order.server(), terms.lane_port))?;
-                call.stage = Stage::Resolving(port, id);
+                params.choose_class(&id)?;
+                id.resolve_address(with_port(params.server(), session.lane_port))?;
+                attempt.stage = Stage::Resolving(port, id);
             }
-            (Word::Invitation, call) if call.as_ref().is_none_or(|call| call.terms != terms) => {
-                self.voice.say(Word::Regret, terms, server)?;
+            (Kind::Listening, attempt) if attempt.as_ref().is_none_or(|attempt| attempt.session != session) => {
+                self.control.send(Kind::Abort, session, server)?;
             }
-            (Word::Acceptance, Some(Call { stage: Stage::Dialled { is_accepted, .. }, terms: agreed, .. })) => {
-                *is_accepted |= *agreed == terms;
+            (Kind::Accepted, Some(Attempt { stage: Stage::Dialled { is_accepted, .. }, session: agreed, .. })) => {
+                *is_accepted |= *agreed == session;
             }
             _ => {}
         }
@@ -125,14 +138,20 @@ impl Client {
     }
 }
 
-fn handle(order: &Order, stage: Stage, event: CmEvent, terms: Terms, until: Instant) -> Result<Stage, Outcome> {
+fn handle(
+    params: &LaneParams,
+    stage: Stage,
+    event: CmEvent,
+    session: Session,
+    until: Instant,
+) -> Result<Stage, Outcome> {
     match (stage, event) {
         (Stage::Resolving(port, id), CmEvent::AddressResolved) => {
             Ok(id.resolve_route().map(|()| Stage::Resolving(port, id))?)
         }
         (Stage::Resolving(Reservation { socket, address }, id), CmEvent::RouteResolved) => {
-            let ((mut own, hello), port) = (order.prepare(id)?, address.port());
-            own.device_mut().activate_iwarp(number(port, terms.lane_port), socket);
+            let ((mut own, hello), port) = (params.prepare(id)?, address.port());
+            own.device_mut().activate_iwarp(number(port, session.lane_port), socket);
             // After a long stop of this process, the port may be somebody else's.
             let since = Some(Instant::now()).filter(|&now| now < until).ok_or(Outcome::Retry)?;
             own.device().id()?.connect(own.device().queue_pair(), &hello).or(Err(Outcome::Retry))?;
@@ -140,8 +159,8 @@ fn handle(order: &Order, stage: Stage, event: CmEvent, terms: Terms, until: Inst
         }
         (Stage::Resolving(..), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
         (Stage::Dialled { own, port, peer: None, is_accepted, since }, CmEvent::Established(greeting)) => {
-            let peer = order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
-            let peer = Some(Introduction { number: number(terms.lane_port, port), ..peer });
+            let peer = params.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+            let peer = Some(Introduction { number: number(session.lane_port, port), ..peer });
             Ok(Stage::Dialled { own, port, peer, is_accepted, since })
         }
         _ => Err(Outcome::Retry),

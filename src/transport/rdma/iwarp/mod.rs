@@ -24,9 +24,9 @@ use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net};
-use crate::transport::{Order, Outcome};
+use crate::transport::{LaneParams, Outcome};
 use crate::wire::Reason;
-use crate::wire::iwarp::{Datagram, Terms, Word};
+use crate::wire::iwarp::{Datagram, Kind, Session};
 
 /// How long an end waits for the other's next step. An older word does not lead to a dial.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -42,17 +42,17 @@ pub(super) enum Negotiation {
 }
 
 impl Negotiation {
-    pub fn begin(order: &Order, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
-        Ok(match order.endpoints.role {
-            Role::Client => Self::Client(client::Client::new(order, channel)?),
-            Role::Server => Self::Server(server::Server::new(order, channel)?),
+    pub fn begin(params: &LaneParams, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
+        Ok(match params.endpoints.role {
+            Role::Client => Self::Client(client::Client::new(params, channel)?),
+            Role::Server => Self::Server(server::Server::new(params, channel)?),
         })
     }
 
-    pub fn run(self, order: &Order) -> Step<Self> {
+    pub fn run(self, params: &LaneParams) -> Step<Self> {
         Ok(match self {
-            Self::Client(client) => client.run(order)?.map_continue(Self::Client),
-            Self::Server(server) => server.run(order)?.map_continue(Self::Server),
+            Self::Client(client) => client.run(params)?.map_continue(Self::Client),
+            Self::Server(server) => server.run(params)?.map_continue(Self::Server),
         })
     }
 
@@ -88,8 +88,8 @@ struct Reservation {
 }
 
 impl Reservation {
-    fn new(order: &Order) -> Result<Self, Outcome> {
-        let local = order.endpoints.local;
+    fn new(params: &LaneParams) -> Result<Self, Outcome> {
+        let local = params.endpoints.local;
         let socket = net::bound_to(with_port(local, 0), SocketType::STREAM)?;
         let port = net::local_address(socket.get()).ok_or(Outcome::Retry)?.port();
         Ok(Self { socket, address: with_port(local, port) })
@@ -105,25 +105,25 @@ impl Reservation {
 }
 
 /// The UDP socket of one end.
-struct Voice(PrivateFd);
+struct ControlSocket(PrivateFd);
 
-impl Voice {
-    fn say(&self, word: Word, terms: Terms, to: SocketAddr) -> Result<(), Errno> {
-        raw::sendto(self.0.get(), &Datagram { word, terms }.encode(), SendFlags::DONTWAIT, &to)?;
+impl ControlSocket {
+    fn send(&self, kind: Kind, session: Session, to: SocketAddr) -> Result<(), Errno> {
+        raw::sendto(self.0.get(), &Datagram { kind, session }.encode(), SendFlags::DONTWAIT, &to)?;
         Ok(())
     }
 
-    /// The next datagram about `order`'s connection, with its sender.
-    fn hear(&self, order: &Order) -> Result<Option<(Datagram, SocketAddr)>, Errno> {
+    /// The next datagram about `params`'s connection, with its sender.
+    fn receive(&self, params: &LaneParams) -> Result<Option<(Datagram, SocketAddr)>, Errno> {
         for _ in 0..MOST_DATAGRAMS {
             let mut bytes = [0; Datagram::LEN + 1];
             let (len, _, from) = match raw::recvfrom(self.0.get(), &mut bytes[..], RecvFlags::DONTWAIT) {
                 Err(rustix::io::Errno::AGAIN) => break,
-                heard => heard?,
+                received => received?,
             };
             let from = from.and_then(|from| SocketAddr::try_from(from).ok());
             if let Some((datagram, from)) = Datagram::decode(&bytes[..len]).zip(from)
-                && (from.ip(), datagram.terms.server_port) == (order.endpoints.peer.ip(), order.server().port())
+                && (from.ip(), datagram.session.server_port) == (params.endpoints.peer.ip(), params.server().port())
             {
                 return Ok(Some((datagram, from)));
             }

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{PATIENCE, Reservation, Step, Voice, number, with_port};
+use super::{ControlSocket, PATIENCE, Reservation, Step, number, with_port};
 use crate::device::Device;
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Greeting, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, net, random};
-use crate::transport::{Order, Outcome};
-use crate::wire::iwarp::{Datagram, Terms, Word};
+use crate::transport::{LaneParams, Outcome};
+use crate::wire::iwarp::{Datagram, Kind, Session};
 
 /// Before the client listens, its host refuses only the first few probes, and then stays silent. So the pauses grow fourfold.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -27,9 +27,9 @@ enum Stage {
 
 pub struct Server {
     stage: Stage,
-    voice: Voice,
+    control: ControlSocket,
     channel: Arc<EventChannel>,
-    terms: Terms,
+    session: Session,
     /// When the stage began, when its word is said next, and the pause after that.
     since: Instant,
     due: Instant,
@@ -37,20 +37,20 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(order: &Order, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
-        let (port, now) = (Reservation::new(order)?, Instant::now());
-        let voice = Voice(net::bound_to(with_port(port.address, 0), SocketType::DGRAM)?);
+    pub fn new(params: &LaneParams, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
+        let (port, now) = (Reservation::new(params)?, Instant::now());
+        let control = ControlSocket(net::bound_to(with_port(port.address, 0), SocketType::DGRAM)?);
         // Only a connected socket hears of a refusal.
-        raw::connect(voice.0.get(), &order.endpoints.peer).map_err(Errno::from)?;
-        let (server_port, lane_port) = (order.server().port(), port.address.port());
-        let terms = Terms { server_port, lane_port, server_nonce: random::name_part(), client_nonce: 0 };
-        Ok(Self { stage: Stage::Probing(port), voice, channel, terms, since: now, due: now, pause: FIRST_PAUSE })
+        raw::connect(control.0.get(), &params.endpoints.peer).map_err(Errno::from)?;
+        let (server_port, lane_port) = (params.server().port(), port.address.port());
+        let session = Session { server_port, lane_port, server_nonce: random::name_part(), client_nonce: 0 };
+        Ok(Self { stage: Stage::Probing(port), control, channel, session, since: now, due: now, pause: FIRST_PAUSE })
     }
 
     pub fn fds(&self) -> [Fd; 2] {
         match &self.stage {
             Stage::Accepted { own, .. } => [self.channel.fd(), own.device().bell()],
-            _ => [self.channel.fd(), self.voice.0.get()],
+            _ => [self.channel.fd(), self.control.0.get()],
         }
     }
 
@@ -58,38 +58,38 @@ impl Server {
         self.due.min(self.since + PATIENCE)
     }
 
-    pub fn run(mut self, order: &Order) -> Step<Self> {
+    pub fn run(mut self, params: &LaneParams) -> Step<Self> {
         let refused = |_| {
-            order.link.note_refusal();
+            params.link.note_refusal();
             Outcome::Retry
         };
         if !matches!(self.stage, Stage::Accepted { .. })
-            && let Some((heard, _)) = self.voice.hear(order).map_err(refused)?
+            && let Some((received, _)) = self.control.receive(params).map_err(refused)?
         {
-            self = self.heed(heard)?;
+            self = self.handle_datagram(received)?;
         }
         while let Some(event) = self.channel.next() {
-            self = self.handle(order, event)?;
+            self = self.handle(params, event)?;
         }
         // The end that has dialled must send first.
         if let Stage::Accepted { own, is_established: true, .. } = &self.stage
             && own.device().take_bell_event()
             && let Stage::Accepted { own, peer, since, .. } = self.stage
         {
-            return Ok(Break(order.start_self_test(*own, peer, since)));
+            return Ok(Break(params.start_self_test(*own, peer, since)));
         }
-        self.speak(order).map_err(refused)?;
+        self.send_if_due(params).map_err(refused)?;
         Ok(Continue(self))
     }
 
-    fn heed(self, Datagram { word, terms }: Datagram) -> Result<Self, Outcome> {
-        match (word, self.stage) {
-            (Word::Answer, Stage::Probing(port)) if self.terms == (Terms { client_nonce: 0, ..terms }) => {
+    fn handle_datagram(self, Datagram { kind, session }: Datagram) -> Result<Self, Outcome> {
+        match (kind, self.stage) {
+            (Kind::Answer, Stage::Probing(port)) if self.session == (Session { client_nonce: 0, ..session }) => {
                 let listener = port.identifier(&self.channel)?;
                 listener.listen()?;
-                Ok(Self { stage: Stage::Listening(port, listener), terms, ..self }.restarted())
+                Ok(Self { stage: Stage::Listening(port, listener), session, ..self }.restarted())
             }
-            (Word::Regret, _) if self.terms == terms => Err(Outcome::Retry),
+            (Kind::Abort, _) if self.session == session => Err(Outcome::Retry),
             (_, stage) => Ok(Self { stage, ..self }),
         }
     }
@@ -98,7 +98,7 @@ impl Server {
         Self { since: Instant::now(), due: Instant::default(), pause: 4 * FIRST_PAUSE, ..self }
     }
 
-    fn speak(&mut self, order: &Order) -> Result<(), Errno> {
+    fn send_if_due(&mut self, params: &LaneParams) -> Result<(), Errno> {
         let now = Instant::now();
         if now >= self.since + PATIENCE {
             return Err(Errno(libc::ETIMEDOUT));
@@ -106,18 +106,18 @@ impl Server {
             self.due = now + self.pause;
             self.pause *= 4;
             match self.stage {
-                Stage::Probing(_) => self.voice.say(Word::Probe, self.terms, order.endpoints.peer)?,
-                Stage::Listening(..) => self.voice.say(Word::Invitation, self.terms, order.endpoints.peer)?,
+                Stage::Probing(_) => self.control.send(Kind::Probe, self.session, params.endpoints.peer)?,
+                Stage::Listening(..) => self.control.send(Kind::Listening, self.session, params.endpoints.peer)?,
                 // A client that has heard it has closed its port.
-                Stage::Accepted { .. } => _ = self.voice.say(Word::Acceptance, self.terms, order.endpoints.peer),
+                Stage::Accepted { .. } => _ = self.control.send(Kind::Accepted, self.session, params.endpoints.peer),
             }
         }
         Ok(())
     }
 
-    fn handle(mut self, order: &Order, event: CmEvent) -> Result<Self, Outcome> {
+    fn handle(mut self, params: &LaneParams, event: CmEvent) -> Result<Self, Outcome> {
         match (&mut self.stage, event) {
-            (Stage::Listening(..), CmEvent::Request(id, greeting)) => self.answer(order, id, &greeting),
+            (Stage::Listening(..), CmEvent::Request(id, greeting)) => self.answer(params, id, &greeting),
             (Stage::Accepted { is_established, .. }, CmEvent::Established(_)) => {
                 *is_established = true;
                 Ok(self)
@@ -126,19 +126,19 @@ impl Server {
         }
     }
 
-    fn answer(self, order: &Order, id: CmId, greeting: &Greeting) -> Result<Self, Outcome> {
-        let caller = id.peer().filter(|caller| caller.ip() == order.endpoints.peer.ip());
-        let Some((caller, peer)) = caller.zip(order.introduction_in(greeting)) else { return Ok(self) };
+    fn answer(self, params: &LaneParams, id: CmId, greeting: &Greeting) -> Result<Self, Outcome> {
+        let caller = id.peer().filter(|caller| caller.ip() == params.endpoints.peer.ip());
+        let Some((caller, peer)) = caller.zip(params.introduction_in(greeting)) else { return Ok(self) };
         let Stage::Listening(port, listener) = self.stage else { return Err(Outcome::Retry) };
-        order.choose_class(&id)?;
-        let (mut own, hello) = order.prepare(id)?;
-        own.device_mut().activate_iwarp(number(self.terms.lane_port, caller.port()), port.socket);
+        params.choose_class(&id)?;
+        let (mut own, hello) = params.prepare(id)?;
+        own.device_mut().activate_iwarp(number(self.session.lane_port, caller.port()), port.socket);
         own.device().arm();
         let since = Instant::now();
         own.device().id()?.accept(own.device().queue_pair(), &hello)?;
         // Its events would be taken for the lane's.
         drop(listener);
-        let peer = Introduction { number: number(caller.port(), self.terms.lane_port), ..peer };
+        let peer = Introduction { number: number(caller.port(), self.session.lane_port), ..peer };
         Ok(Self { stage: Stage::Accepted { own: Box::new(own), peer, since, is_established: false }, ..self }
             .restarted())
     }

@@ -33,9 +33,9 @@ pub fn call(mut local: SocketAddr, client: SocketAddr) -> Result<PrivateFd> {
 }
 
 /// Gives EAGAIN if nobody has called.
-pub fn answer(port: Fd, voucher: &[u8]) -> Result<()> {
+pub fn answer(port: Fd, answer: &[u8]) -> Result<()> {
     if let (_, _, Some(caller)) = raw::recvfrom(port, &mut [0; 0], RecvFlags::DONTWAIT)? {
-        let _ = raw::sendto(port, voucher, SendFlags::DONTWAIT, &caller);
+        let _ = raw::sendto(port, answer, SendFlags::DONTWAIT, &caller);
     }
     Ok(())
 }

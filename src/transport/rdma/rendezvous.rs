@@ -10,7 +10,7 @@ use crate::lane::rdma::{Introduction, SelfTest, Unconnected};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::transport::{Endpoints, Order, Outcome, Rendezvous};
+use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous};
 use crate::wire::Reason;
 
 enum Stage {
@@ -23,19 +23,19 @@ enum Stage {
     Testing(Box<SelfTest<Verbs>>),
 }
 
-pub(super) struct Meeting {
-    order: Order,
+pub(super) struct RdmaRendezvous {
+    params: LaneParams,
     stage: Stage,
     channel: Option<Arc<EventChannel>>,
     /// Whether it has set out to dial, and has heard nothing from the peer's host.
     is_unanswered: bool,
 }
 
-impl Drop for Meeting {
+impl Drop for RdmaRendezvous {
     /// The path that is kept may have gone stale.
     fn drop(&mut self) {
         if self.is_unanswered {
-            self.order.link.set_path(None);
+            self.params.link.set_path(None);
         }
     }
 }
@@ -43,14 +43,14 @@ impl Drop for Meeting {
 /// The next stage, or the end of the meeting, one way or the other.
 type Step = Result<Stage, Outcome>;
 
-impl Meeting {
-    pub fn new(order: Order) -> Self {
-        Self { order, stage: Stage::New, channel: None, is_unanswered: false }
+impl RdmaRendezvous {
+    pub fn new(params: LaneParams) -> Self {
+        Self { params, stage: Stage::New, channel: None, is_unanswered: false }
     }
 
     fn begin(&mut self) -> Step {
-        let Endpoints { role, mut local, peer } = self.order.endpoints;
-        if Instant::now() < self.order.link.rests_until() && !self.order.is_required {
+        let Endpoints { role, mut local, peer } = self.params.endpoints;
+        if Instant::now() < self.params.link.rests_until() && !self.params.is_required {
             return Err(Outcome::Failed(Reason::LinkDown));
         }
         if role == Role::Server {
@@ -61,21 +61,21 @@ impl Meeting {
         if id.is_iwarp() {
             let channel = id.channel().clone();
             drop(id);
-            return Ok(Stage::Iwarp(Box::new(Negotiation::begin(&self.order, channel)?)));
+            return Ok(Stage::Iwarp(Box::new(Negotiation::begin(&self.params, channel)?)));
         } else if role == Role::Client {
             return Ok(id.listen().map(|()| Stage::Listening(id))?);
         }
-        self.order.choose_class(&id)?;
+        self.params.choose_class(&id)?;
         Ok(id.resolve_address(peer).map(|()| Stage::Resolving(id))?)
     }
 
     fn answer(&self, listener: CmId, id: CmId, greeting: &Greeting) -> Step {
-        let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.order.server().ip());
-        let Some(peer) = self.order.introduction_in(greeting).filter(|_| is_from_peer) else {
+        let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.params.server().ip());
+        let Some(peer) = self.params.introduction_in(greeting).filter(|_| is_from_peer) else {
             return Ok(Stage::Listening(listener));
         };
-        self.order.choose_class(&id)?;
-        let (own, hello) = self.order.prepare(id)?;
+        self.params.choose_class(&id)?;
+        let (own, hello) = self.params.prepare(id)?;
         let since = Instant::now();
         own.device().activate(own.common_mtu(peer))?;
         own.device().id()?.accept(own.device().queue_pair(), &hello)?;
@@ -83,13 +83,13 @@ impl Meeting {
     }
 
     fn handle(&mut self, stage: Stage, event: CmEvent) -> Step {
-        let Order { link, type_of_service, .. } = &self.order;
+        let LaneParams { link, type_of_service, .. } = &self.params;
         self.is_unanswered =
             matches!((&stage, &event), (Stage::Resolving(_), _) | (Stage::Dialled { .. }, CmEvent::Ended));
         match (stage, event) {
             (Stage::Listening(listener), CmEvent::Request(id, greeting)) => self.answer(listener, id, &greeting),
             (Stage::Accepted { own, peer, since }, CmEvent::Established(_)) => {
-                Ok(Stage::Testing(self.order.start_self_test(own, peer, since)))
+                Ok(Stage::Testing(self.params.start_self_test(own, peer, since)))
             }
             (Stage::Resolving(id), CmEvent::AddressResolved) => {
                 match link.path(*type_of_service) {
@@ -99,7 +99,7 @@ impl Meeting {
                 Ok(Stage::Resolving(id))
             }
             (Stage::Resolving(id), CmEvent::RouteResolved) => {
-                let (own, hello) = self.order.prepare(id)?;
+                let (own, hello) = self.params.prepare(id)?;
                 // On Ethernet a path costs no query.
                 if own.device().grant().fabric == Fabric::InfiniBand {
                     link.set_path(own.device().id()?.path().map(|path| (*type_of_service, path)));
@@ -114,10 +114,10 @@ impl Meeting {
                 Err(Outcome::Retry)
             }
             (Stage::Dialled { own, since }, CmEvent::Response(greeting)) => {
-                let peer = self.order.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+                let peer = self.params.introduction_in(&greeting).ok_or(Outcome::Retry)?;
                 own.device().activate(own.common_mtu(peer))?;
                 own.device().id()?.establish()?;
-                Ok(Stage::Testing(self.order.start_self_test(own, peer, since)))
+                Ok(Stage::Testing(self.params.start_self_test(own, peer, since)))
             }
             (Stage::Dialled { own, .. } | Stage::Accepted { own, .. }, CmEvent::Stale) => {
                 own.device().note_staleness();
@@ -133,7 +133,7 @@ impl Meeting {
             stage => stage,
         };
         if let Stage::Iwarp(negotiation) = stage {
-            stage = match negotiation.run(&self.order)? {
+            stage = match negotiation.run(&self.params)? {
                 ControlFlow::Continue(going) => return Ok(Stage::Iwarp(Box::new(going))),
                 ControlFlow::Break(self_test) => Stage::Testing(self_test),
             };
@@ -146,7 +146,7 @@ impl Meeting {
                     Ok(false) => stage = Stage::Testing(self_test),
                     Err(failure) => {
                         let detail = format!("a new lane's test: {failure}");
-                        return Err(Outcome::Failed(self.order.explained(Reason::LinkDown, detail)));
+                        return Err(Outcome::Failed(self.params.explained(Reason::LinkDown, detail)));
                     }
                 }
             }
@@ -156,7 +156,7 @@ impl Meeting {
     }
 }
 
-impl Rendezvous for Meeting {
+impl Rendezvous for RdmaRendezvous {
     fn step(&mut self) -> Outcome {
         match self.run() {
             Ok(stage) => {

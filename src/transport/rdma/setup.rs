@@ -7,7 +7,7 @@ use crate::lane::rdma::{Allowance, Introduction, LaneSize, Options, Resources, S
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::shortage::Shortage;
-use crate::transport::{Order, Outcome};
+use crate::transport::{LaneParams, Outcome};
 use crate::wire::Reason;
 use crate::wire::rdma::Hello;
 
@@ -28,13 +28,13 @@ impl From<Errno> for Outcome {
     }
 }
 
-impl Order {
+impl LaneParams {
     /// The program's own IP_TOS could take a RoCE card's packets out of their lossless class.
     pub(super) fn choose_class(&self, id: &CmId) -> Result<(), Errno> {
-        let Order { type_of_service, settings, stock, .. } = self;
+        let LaneParams { type_of_service, settings, pool, .. } = self;
         if *type_of_service != 0 {
             let (device, port) = id.open_device()?;
-            stock.keep_open(&device);
+            pool.keep_open(&device);
             if settings.tos.is_some() || !port.needs_own_class {
                 id.set_type_of_service(*type_of_service);
             }
@@ -48,15 +48,15 @@ impl Order {
 
     /// Gives a spare or new parts, ready for `id`.
     fn find_resources(&self, id: &CmId, allowance: Allowance) -> Result<(Resources<Verbs>, Port), Errno> {
-        let (Order { link, stock, settings, .. }, (device, port)) = (self, id.open_device()?);
-        stock.keep_open(&device);
-        if let Some(mut spare) = stock.take(link, &device) {
-            spare.device.initialise(id)?;
-            spare.wipe();
-            return Ok((spare, port));
+        let (LaneParams { link, pool, settings, .. }, (device, port)) = (self, id.open_device()?);
+        pool.keep_open(&device);
+        if let Some(mut pooled) = pool.take(link, &device) {
+            pooled.device.initialise(id)?;
+            pooled.wipe();
+            return Ok((pooled, port));
         }
         let mut lane_size = LaneSize::next(settings.ring_size, allowance, port.fabric);
-        if !lane_size.is_full(settings.ring_size) && stock.free_spares() {
+        if !lane_size.is_full(settings.ring_size) && pool.free_idle() {
             lane_size = LaneSize::next(settings.ring_size, allowance, port.fabric);
         }
         lane_size.fits(allowance).then_some(()).ok_or(Errno::NOMEM)?;
@@ -66,12 +66,12 @@ impl Order {
     }
 
     pub(super) fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, [u8; Hello::LEN]), Errno> {
-        let Order { link, stock, settings, .. } = self;
+        let LaneParams { link, pool, settings, .. } = self;
         let allowance = Allowance::new(settings.locked_memory);
         let (mut resources, port) = match self.find_resources(&id, allowance) {
             // What is kept may hold the memory that is lacking, or be of no use since a change that the hooks have missed.
-            Err(Errno::NOMEM | Errno::MFILE) if stock.free_spares() => self.find_resources(&id, allowance),
-            Err(error) if ![Errno::NOMEM, Errno::MFILE].contains(&error) && stock.clear() => {
+            Err(Errno::NOMEM | Errno::MFILE) if pool.free_idle() => self.find_resources(&id, allowance),
+            Err(error) if ![Errno::NOMEM, Errno::MFILE].contains(&error) && pool.clear() => {
                 self.find_resources(&id, allowance)
             }
             found => found,
@@ -85,7 +85,7 @@ impl Order {
             smallest_target: 32 << 10,
             largest_piece: (allowance.bytes / 4).clamp(16 << 10, 2 << 20),
         };
-        let own = Unconnected::for_self_test(stock.lend(resources, link.clone()), options)?;
+        let own = Unconnected::for_self_test(pool.lend(resources, link.clone()), options)?;
         let Introduction { ring, capabilities, mtu, .. } = own.introduction();
         Ok((own, Hello { server_port: self.server().port(), ring, capabilities, mtu }.encode()))
     }

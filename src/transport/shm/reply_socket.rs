@@ -1,6 +1,6 @@
 //! Gets a lane's memory from one end to the other, by way of a socket that anybody may be relaying.
 //!
-//! The dialler makes a pair of sockets, keeps one, and sends the other: its *drop box*. What the listener writes to that
+//! The dialler makes a pair of sockets, keeps one, and sends the other: its *reply socket*. What the listener writes to that
 //! reaches the dialler alone, whoever else has a copy. Both seals then name the box by its mark, so a relay that has put
 //! a box of its own in between shows. No user id or process id is needed, and so no namespace matters.
 
@@ -33,7 +33,7 @@ pub fn is_peers_doing(Errno(error): Errno) -> bool {
 }
 
 /// A number that no other unix socket has. Cookies never repeat, but before Linux 5.3 each namespace has its own.
-fn mark(socket: Fd) -> Result<u64> {
+fn socket_id(socket: Fd) -> Result<u64> {
     if net::option(socket, libc::SOL_SOCKET, libc::SO_DOMAIN) != Ok(libc::AF_UNIX) {
         return Err(REFUSED);
     }
@@ -58,22 +58,22 @@ fn ring_size_of(file: Fd) -> Result<usize> {
 /// A lane, and the marks of what has brought it.
 pub struct Delivery {
     pub lane: Box<dyn Lane>,
-    pub drop_box: u64,
+    pub reply_socket: u64,
     pub bell: u64,
 }
 
-/// The dialler's end of its drop box.
-pub struct Collector {
+/// The dialler's end of its reply socket.
+pub struct ReplyReceiver {
     socket: PrivateFd,
-    mark: u64,
+    socket_id: u64,
 }
 
-impl Collector {
-    /// Sends a new drop box with `bytes`.
-    pub fn send_box(line: Fd, bytes: &[u8]) -> Result<Self> {
-        let [own, drop_box] = net::unix_pair()?;
-        let collector = Self { socket: PrivateFd::duplicate(own.get())?, mark: mark(drop_box.get())? };
-        rights::send(line, bytes, [drop_box.get()]).map(|_| collector)
+impl ReplyReceiver {
+    /// Sends a new reply socket with `bytes`.
+    pub fn send_reply_socket(control: Fd, bytes: &[u8]) -> Result<Self> {
+        let [own, reply_socket] = net::unix_pair()?;
+        let receiver = Self { socket: PrivateFd::duplicate(own.get())?, socket_id: socket_id(reply_socket.get())? };
+        rights::send(control, bytes, [reply_socket.get()]).map(|_| receiver)
     }
 
     /// It is readable once the listener has used the box, or let it go.
@@ -82,21 +82,22 @@ impl Collector {
     }
 
     /// `None` if the listener has put no lane in the box.
-    pub fn collect(&self, budget: usize) -> Result<Option<Delivery>> {
+    pub fn receive_lane(&self, budget: usize) -> Result<Option<Delivery>> {
         let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
-        let ends = Ends { side: 0, identity: self.mark, seals_second: false, are_in_one_process: is_own(bell.get()) };
-        let (ring_size, bell_mark) = (ring_size_of(file.get())?, mark(bell.get())?);
+        let ends =
+            Ends { side: 0, identity: self.socket_id, seals_second: false, are_in_one_process: is_own(bell.get()) };
+        let (ring_size, bell_id) = (ring_size_of(file.get())?, socket_id(bell.get())?);
         let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(bell.get())?)?;
-        Ok(Some(Delivery { lane: Box::new(lane), drop_box: self.mark, bell: bell_mark }))
+        Ok(Some(Delivery { lane: Box::new(lane), reply_socket: self.socket_id, bell: bell_id }))
     }
 }
 
-/// Makes a lane, and puts the dialler's end of it in `drop_box`.
-pub fn deliver(drop_box: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
-    let (identity, file) = (mark(drop_box)?, memory_for(ring_size)?);
-    let ends = Ends { side: 1, identity, seals_second, are_in_one_process: is_own(drop_box) };
+/// Makes a lane, and puts the dialler's end of it in `reply_socket`.
+pub fn deliver(reply_socket: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
+    let (identity, file) = (socket_id(reply_socket)?, memory_for(ring_size)?);
+    let ends = Ends { side: 1, identity, seals_second, are_in_one_process: is_own(reply_socket) };
     let [own, bell] = net::unix_pair()?;
     let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(own.get())?)?;
-    rights::send(drop_box, &[0], [file.get(), bell.get()])?;
-    Ok(Delivery { lane: Box::new(lane), drop_box: identity, bell: mark(bell.get())? })
+    rights::send(reply_socket, &[0], [file.get(), bell.get()])?;
+    Ok(Delivery { lane: Box::new(lane), reply_socket: identity, bell: socket_id(bell.get())? })
 }

@@ -14,30 +14,34 @@ use crate::sys::lock::{Lock, Rank};
 
 /// How long a spare is kept. It holds pinned memory and a descriptor.
 const SHELF_LIFE: Duration = Duration::from_secs(2);
-const MOST_SPARES: usize = 64;
+const MOST_IDLE: usize = 64;
 
-struct Spare {
+struct IdleQueuePair {
     resources: Resources<Verbs>,
     link: Arc<Link>,
     expiry: Instant,
 }
 
 /// It belongs to the thread that makes lanes, and goes with it. Nothing is destroyed under its locks.
-pub struct Stock {
+pub struct QueuePairPool {
     devices: Lock<Vec<Arc<Context>>>,
     /// The oldest is first.
-    spares: Lock<Vec<Spare>>,
-    /// Set when [`Stock::tend`] has something new to time.
+    idle: Lock<Vec<IdleQueuePair>>,
+    /// Set when [`QueuePairPool::expire`] has something new to time.
     wake: Option<Arc<EventFd>>,
 }
 
-impl Default for Stock {
+impl Default for QueuePairPool {
     fn default() -> Self {
-        Self { devices: Lock::new(Rank::Devices, Vec::new()), spares: Lock::new(Rank::Spares, Vec::new()), wake: None }
+        Self {
+            devices: Lock::new(Rank::Devices, Vec::new()),
+            idle: Lock::new(Rank::IdleQueuePairs, Vec::new()),
+            wake: None,
+        }
     }
 }
 
-impl Stock {
+impl QueuePairPool {
     pub fn new(wake: Arc<EventFd>) -> Self {
         Self { wake: Some(wake), ..Self::default() }
     }
@@ -55,48 +59,48 @@ impl Stock {
 
     /// Gives the oldest of the largest, since the peer is likeliest to be done with that.
     pub(super) fn take(&self, link: &Arc<Link>, device: &Arc<Context>) -> Option<Resources<Verbs>> {
-        let mut spares = self.spares.lock();
-        let fits =
-            |(_, spare): &(usize, &Spare)| Arc::ptr_eq(&spare.link, link) && spare.resources.device.is_on(device);
+        let mut idle = self.idle.lock();
+        let fits = |(_, pooled): &(usize, &IdleQueuePair)| {
+            Arc::ptr_eq(&pooled.link, link) && pooled.resources.device.is_on(device)
+        };
         let (place, _) =
-            spares.iter().enumerate().filter(fits).rev().max_by_key(|(_, spare)| spare.resources.ring_size())?;
-        Some(spares.remove(place).resources)
+            idle.iter().enumerate().filter(fits).rev().max_by_key(|(_, pooled)| pooled.resources.ring_size())?;
+        Some(idle.remove(place).resources)
     }
 
     /// The parts come back here once their lane, or their try at one, is over.
     pub(super) fn lend(self: &Arc<Self>, resources: Resources<Verbs>, link: Arc<Link>) -> PooledResources<Verbs> {
-        let stock = Arc::downgrade(self);
-        PooledResources::new(resources, move |resources| Self::take_back(&stock, resources, link))
+        let pool = Arc::downgrade(self);
+        PooledResources::new(resources, move |resources| Self::take_back(&pool, resources, link))
     }
 
-    fn take_back(stock: &Weak<Self>, mut resources: Resources<Verbs>, link: Arc<Link>) {
-        let Some(stock) = stock.upgrade() else { return };
+    fn take_back(pool: &Weak<Self>, mut resources: Resources<Verbs>, link: Arc<Link>) {
+        let Some(pool) = pool.upgrade() else { return };
         resources.device.detach();
         // A device that is no longer kept may be on its way out.
-        if !resources.device.is_reusable() || !stock.devices.lock().iter().any(|device| resources.device.is_on(device))
-        {
+        if !resources.device.is_reusable() || !pool.devices.lock().iter().any(|device| resources.device.is_on(device)) {
             return;
         }
-        let mut spares = stock.spares.lock();
-        spares.push(Spare { resources, link, expiry: Instant::now() + SHELF_LIFE });
-        if spares.len() == 1 || spares.len() > MOST_SPARES {
-            stock.wake.iter().for_each(|wake| wake.set());
+        let mut idle = pool.idle.lock();
+        idle.push(IdleQueuePair { resources, link, expiry: Instant::now() + SHELF_LIFE });
+        if idle.len() == 1 || idle.len() > MOST_IDLE {
+            pool.wake.iter().for_each(|wake| wake.set());
         }
     }
 
     /// Destroys the spares, to free their memory and descriptors. Returns whether there were any.
-    pub fn free_spares(&self) -> bool {
-        let spares = std::mem::take(&mut *self.spares.lock());
-        !spares.is_empty()
+    pub fn free_idle(&self) -> bool {
+        let idle = std::mem::take(&mut *self.idle.lock());
+        !idle.is_empty()
     }
 
     /// Lets go of everything. Returns whether there was anything.
     pub(super) fn clear(&self) -> bool {
         let devices = std::mem::take(&mut *self.devices.lock());
-        self.free_spares() || !devices.is_empty()
+        self.free_idle() || !devices.is_empty()
     }
 
-    /// Call [`Stock::handle_alarm`] when one of these is readable.
+    /// Call [`QueuePairPool::handle_alarm`] when one of these is readable.
     pub fn alarms(&self) -> Vec<Fd> {
         verbs::removal_alarms()
     }
@@ -108,13 +112,13 @@ impl Stock {
     }
 
     /// Destroys one spare that is due, and says when to call again.
-    pub fn tend(&self, now: Instant) -> Option<Instant> {
-        let mut spares = self.spares.lock();
+    pub fn expire(&self, now: Instant) -> Option<Instant> {
+        let mut idle = self.idle.lock();
         let due =
-            |spares: &[Spare]| spares.first().map(|first| if spares.len() > MOST_SPARES { now } else { first.expiry });
-        let expired = due(&spares).is_some_and(|time| time <= now).then(|| spares.remove(0));
-        let next = due(&spares);
-        drop(spares);
+            |idle: &[IdleQueuePair]| idle.first().map(|first| if idle.len() > MOST_IDLE { now } else { first.expiry });
+        let expired = due(&idle).is_some_and(|time| time <= now).then(|| idle.remove(0));
+        let next = due(&idle);
+        drop(idle);
         drop(expired);
         next
     }

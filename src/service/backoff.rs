@@ -1,0 +1,53 @@
+//! How the pause between the tries of one search grows. A dial can come before its listener.
+
+use std::time::Duration;
+
+pub const FIRST_PAUSE: Duration = Duration::from_micros(500);
+
+#[derive(Clone, Copy)]
+pub enum Backoff {
+    /// The obstacle may go at any moment, and the rest of that pause is then spent on TCP.
+    Gentle,
+    Doubling,
+    /// The peer keeps refusing.
+    Steep,
+}
+
+impl Backoff {
+    pub fn lengthen(self, pause: Duration) -> Duration {
+        const BRIEF: Duration = Duration::from_millis(8);
+        const LONGEST: Duration = Duration::from_millis(250);
+        match self {
+            Self::Gentle => (pause + pause.min(BRIEF).max(pause / 4)).min(LONGEST),
+            Self::Doubling => (pause * 2).min(LONGEST),
+            Self::Steep => (pause * 4).min(4 * LONGEST),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The times of the tries after the first.
+    fn tries(backoff: Backoff) -> impl Iterator<Item = Duration> {
+        let pauses = std::iter::successors(Some(FIRST_PAUSE), move |&pause| Some(backoff.lengthen(pause)));
+        pauses.scan(Duration::ZERO, |time, pause| {
+            *time += pause;
+            Some(*time)
+        })
+    }
+
+    #[test]
+    fn a_gentle_backoff_tries_again_within_half_the_time_that_it_has_waited() {
+        for ready in (100..5000).map(Duration::from_millis) {
+            assert!(tries(Backoff::Gentle).find(|&time| time >= ready).unwrap() < ready * 3 / 2, "{ready:?}");
+        }
+    }
+
+    #[test]
+    fn no_backoff_makes_more_than_a_few_tries_a_second() {
+        let count = |backoff| tries(backoff).take_while(|&time| time < Duration::from_secs(5)).count();
+        assert_eq!([Backoff::Gentle, Backoff::Doubling, Backoff::Steep].map(count), [32, 27, 10]);
+    }
+}
