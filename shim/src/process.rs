@@ -44,19 +44,19 @@ pub unsafe extern "C" fn _Fork() -> i32 {
     }
 }
 
-type Place = *mut c_void;
+type Pointer = *mut c_void;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clone(
     start: Option<cloning::Start>,
-    stack: Place,
+    stack: Pointer,
     flags: i32,
-    argument: Place,
-    parent_id: Place,
-    storage: Place,
-    child_id: Place,
+    argument: Pointer,
+    parent_id: Pointer,
+    storage: Pointer,
+    child_id: Pointer,
 ) -> i32 {
-    let real = next!(clone(Option<cloning::Start>, Place, i32, Place, Place, Place, Place) -> i32);
+    let real = next!(clone(Option<cloning::Start>, Pointer, i32, Pointer, Pointer, Pointer, Pointer) -> i32);
     cloning::clone(start, argument, flags, |start, argument| {
         real(start, stack, flags, argument, parent_id, storage, child_id)
     })
@@ -65,17 +65,17 @@ pub unsafe extern "C" fn clone(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn __clone(
     start: Option<cloning::Start>,
-    stack: Place,
+    stack: Pointer,
     flags: i32,
-    argument: Place,
-    parent_id: Place,
-    storage: Place,
-    child_id: Place,
+    argument: Pointer,
+    parent_id: Pointer,
+    storage: Pointer,
+    child_id: Pointer,
 ) -> i32 {
     clone(start, stack, flags, argument, parent_id, storage, child_id)
 }
 
-extern "C" fn before_atfork(prepare: Place, in_parent: Place, in_child: Place) -> *mut c_void {
+extern "C" fn before_atfork(prepare: Pointer, in_parent: Pointer, in_child: Pointer) -> *mut c_void {
     process::before_fork_handlers([prepare, in_parent, in_child]);
     symbol!(__register_atfork)
 }

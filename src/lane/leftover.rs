@@ -40,8 +40,8 @@ impl Leftover {
 
     /// # Safety
     /// `ring` lies in `mapping`.
-    pub(super) unsafe fn in_ring(ring: &Ring, mapping: &Arc<Mapping>, place: u64, len: usize) -> Self {
-        Self::of(Store::Ring { ring: ring.clone(), _mapping: mapping.clone() }, place, len)
+    pub(super) unsafe fn in_ring(ring: &Ring, mapping: &Arc<Mapping>, position: u64, len: usize) -> Self {
+        Self::of(Store::Ring { ring: ring.clone(), _mapping: mapping.clone() }, position, len)
     }
 
     fn of(store: Store, start: u64, len: usize) -> Self {

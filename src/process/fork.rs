@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::{EverySet, SETS};
 use crate::connection::{self, Connection, EveryConnection, Handle, POOL};
-use crate::device::verbs::{self, ANCHORS, LIBRARY};
+use crate::device::verbs::{self, LIBRARY, SHARED_CONTEXTS};
 use crate::lane::budget;
 use crate::observe::{tap, totals};
 use crate::socket::quiesce;
@@ -47,7 +47,7 @@ fn locks_of(rank: Rank) -> Option<&'static dyn Hold> {
         Rank::Agenda => &AGENDA,
         Rank::Tap => &tap::RING,
         Rank::Library => &LIBRARY,
-        Rank::Anchors => &ANCHORS,
+        Rank::SharedContexts => &SHARED_CONTEXTS,
         Rank::Patching => &PATCHING,
         Rank::Rings => &RINGS,
         Rank::Descriptors => &OPEN,

@@ -67,12 +67,12 @@ impl Outbox {
 
     fn post(&mut self, receipt: &Receipt, result: i64) -> Result<usize> {
         let ready = self.ready()?;
-        let truth =
+        let completion =
             Box::into_raw(Box::new(Completion { data: receipt.data, request: receipt.request, result, result2: 0 }));
         // SAFETY: the outbox's lock is held, and the kernel is done with the request when the call returns.
         let posted = ready.with(|fd| unsafe {
             let request = &mut *STAND_IN.0.get();
-            request.aio_data = truth as u64;
+            request.aio_data = completion as u64;
             request.aio_lio_opcode = POLL;
             request.aio_fildes = fd.0 as u32;
             request.aio_buf = libc::POLLOUT as u64;
@@ -82,7 +82,7 @@ impl Outbox {
         });
         if posted.is_err() {
             // SAFETY: no event has it.
-            drop(unsafe { Box::from_raw(truth) });
+            drop(unsafe { Box::from_raw(completion) });
         }
         match posted {
             // The program has closed its eventfd.

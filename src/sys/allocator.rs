@@ -38,19 +38,19 @@ pub(crate) struct Heap {
     /// The bytes in use in `usual`, and in the library's mappings. A shortage could ask for as much again.
     in_use: usize,
     reserve: Dlmalloc<Reserve>,
-    /// The address of the first bequest, or zero.
-    bequests: usize,
+    /// The address of the first donated range, or zero.
+    donations: usize,
 }
 
 /// The start of a range that a lane has left to the heap.
-struct Bequest {
+struct DonatedRange {
     len: usize,
     next: usize,
 }
 
 pub(crate) static HEAP: Lock<Heap> = Lock::new(
     Rank::Heap,
-    Heap { usual: Dlmalloc::new(), in_use: 0, reserve: Dlmalloc::new_with_allocator(Reserve), bequests: 0 },
+    Heap { usual: Dlmalloc::new(), in_use: 0, reserve: Dlmalloc::new_with_allocator(Reserve), donations: 0 },
 );
 
 // These change under the heap's lock. The reserve moves no more once it is in use, and whoever frees a block of it has
@@ -168,8 +168,8 @@ pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
     unsafe {
         if len >= LARGE && is_starved() && mm::mmap_anonymous(start.cast(), len, access, flags).is_ok() {
             with_heap(|heap| {
-                start.cast::<Bequest>().write(Bequest { len, next: heap.bequests });
-                heap.bequests = start.expose_provenance();
+                start.cast::<DonatedRange>().write(DonatedRange { len, next: heap.donations });
+                heap.donations = start.expose_provenance();
             });
         } else {
             let _ = mm::munmap(start.cast(), len);
@@ -196,28 +196,28 @@ impl Heap {
         }
     }
 
-    /// Cuts a large block from the end of a bequest, or gives null. It is freed as any other mapping.
-    fn take_bequeathed(&mut self, size: usize) -> *mut u8 {
-        let (size, mut address) = (size.next_multiple_of(page_size()), self.bequests);
-        // SAFETY: each bequest is mapped and the heap's own, and keeps its first page.
-        while let Some(bequest) = unsafe { std::ptr::with_exposed_provenance_mut::<Bequest>(address).as_mut() } {
-            if bequest.len > size {
-                bequest.len -= size;
-                return std::ptr::with_exposed_provenance_mut(address + bequest.len);
+    /// Cuts a large block from the end of a donated range, or gives null. It is freed as any other mapping.
+    fn take_donated(&mut self, size: usize) -> *mut u8 {
+        let (size, mut address) = (size.next_multiple_of(page_size()), self.donations);
+        // SAFETY: each donated range is mapped and the heap's own, and keeps its first page.
+        while let Some(range) = unsafe { std::ptr::with_exposed_provenance_mut::<DonatedRange>(address).as_mut() } {
+            if range.len > size {
+                range.len -= size;
+                return std::ptr::with_exposed_provenance_mut(address + range.len);
             }
-            address = bequest.next;
+            address = range.next;
         }
         null_mut()
     }
 
     fn end_shortage(&mut self) {
         STARVED_UNTIL.store(0, Relaxed);
-        while self.bequests != 0 {
-            let start = std::ptr::with_exposed_provenance_mut::<Bequest>(self.bequests);
+        while self.donations != 0 {
+            let start = std::ptr::with_exposed_provenance_mut::<DonatedRange>(self.donations);
             // SAFETY: as above. Blocks that were cut from it lie beyond its length.
             unsafe {
-                let Bequest { len, next } = start.read();
-                self.bequests = next;
+                let DonatedRange { len, next } = start.read();
+                self.donations = next;
                 let _ = mm::munmap(start.cast(), len);
             }
         }
@@ -228,9 +228,9 @@ impl Heap {
 fn take_from_reserve(layout: Layout) -> *mut u8 {
     with_heap(|heap| {
         STARVED_UNTIL.store((Instant::now() + STARVATION).0, Relaxed);
-        let bequeathed = if is_large(layout) { heap.take_bequeathed(layout.size()) } else { null_mut() };
-        if !bequeathed.is_null() {
-            return bequeathed;
+        let donated = if is_large(layout) { heap.take_donated(layout.size()) } else { null_mut() };
+        if !donated.is_null() {
+            return donated;
         }
         // SAFETY: the layout is valid.
         let block = unsafe { heap.reserve.malloc(layout.size(), layout.align()) };

@@ -62,7 +62,7 @@ impl Interface {
     }
 
     /// Whether it is one end of a virtual cable, as a container's is.
-    pub fn is_cable(&self) -> bool {
+    pub fn is_veth_like(&self) -> bool {
         matches!(&*self.kind, "veth" | "netkit")
     }
 }
@@ -70,7 +70,7 @@ impl Interface {
 /// Whether the interface that has `ip` is a container's.
 pub fn is_containers(ip: IpAddr) -> bool {
     let owner = |kernel| Interface::get(kernel, route::owner_of(kernel, ip, 0).ok_or(Errno(libc::ENODEV))?);
-    Netlink::with(owner).is_ok_and(|interface| interface.is_cable())
+    Netlink::with(owner).is_ok_and(|interface| interface.is_veth_like())
 }
 
 /// What an interface gives IPv6 packets whose route sets none.

@@ -14,19 +14,19 @@ use super::transient::are_turns_taken;
 static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT / 64];
 
 #[inline(always)]
-fn place(number: usize) -> Option<(&'static AtomicU64, u64)> {
+fn word_and_bit(number: usize) -> Option<(&'static AtomicU64, u64)> {
     let word = BITS.get(number / 64)?;
     are_turns_taken().then_some((word, 1 << (number % 64)))
 }
 
 #[inline(always)]
 pub fn is_doubtful(number: usize) -> bool {
-    place(number).is_some_and(|(word, bit)| word.load(Relaxed) & bit == 0)
+    word_and_bit(number).is_some_and(|(word, bit)| word.load(Relaxed) & bit == 0)
 }
 
 /// The program has this descriptor. A child of vfork shares the bits and not the descriptors, so it has no say.
 pub fn note(number: usize) {
-    if let Some((word, bit)) = place(number)
+    if let Some((word, bit)) = word_and_bit(number)
         && let thread = Thread::current()
         && !thread.is_inside()
         && thread.vfork_line.get().is_none()
@@ -39,7 +39,7 @@ pub fn note(number: usize) {
 /// This descriptor may be closed.
 #[inline]
 pub fn forget(number: usize) {
-    if let Some((word, bit)) = place(number).filter(|(word, bit)| word.load(Relaxed) & bit != 0) {
+    if let Some((word, bit)) = word_and_bit(number).filter(|(word, bit)| word.load(Relaxed) & bit != 0) {
         word.fetch_and(!bit, Relaxed);
     }
 }

@@ -168,12 +168,12 @@ impl Object {
     fn functions(&self) -> Option<impl Iterator<Item = (&'static CStr, *mut Elf64_Sym)>> {
         let (symbols, names) = (self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
         let len = names.checked_sub(symbols).filter(|len| len % size_of::<Elf64_Sym>() as u64 == 0)?;
-        Some((symbols..symbols + len).step_by(size_of::<Elf64_Sym>()).filter_map(move |place| {
+        Some((symbols..symbols + len).step_by(size_of::<Elf64_Sym>()).filter_map(move |address| {
             // SAFETY: the place is in the table, and a symbol's name ends in a NUL.
             unsafe {
-                let Elf64_Sym { st_info, st_shndx, st_name, .. } = *(place as *const Elf64_Sym);
+                let Elf64_Sym { st_info, st_shndx, st_name, .. } = *(address as *const Elf64_Sym);
                 let name = || CStr::from_ptr((names + u64::from(st_name)) as *const _);
-                (st_info & 0xf == STT_FUNC && st_shndx != 0).then(|| (name(), place as *mut Elf64_Sym))
+                (st_info & 0xf == STT_FUNC && st_shndx != 0).then(|| (name(), address as *mut Elf64_Sym))
             }
         }))
     }

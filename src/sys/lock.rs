@@ -34,7 +34,7 @@ pub struct Lock<T> {
     rank: Rank,
     state: AtomicU32,
     /// Counts the overdue waiters that have got the lock. It guards no other memory.
-    turns: AtomicU32,
+    handoffs: AtomicU32,
     value: UnsafeCell<T>,
 }
 
@@ -48,7 +48,7 @@ impl<T> Lock<T> {
             #[cfg(feature = "churn")]
             rank,
             state: AtomicU32::new(FREE),
-            turns: AtomicU32::new(0),
+            handoffs: AtomicU32::new(0),
             value: UnsafeCell::new(value),
         }
     }
@@ -78,7 +78,7 @@ impl<T> Lock<T> {
         }
         if mark == OVERDUE {
             self.state.store(CONTENDED, Relaxed);
-            self.turns.fetch_add(1, Relaxed);
+            self.handoffs.fetch_add(1, Relaxed);
         }
     }
 
@@ -94,11 +94,11 @@ impl<T> Lock<T> {
 
     #[cold]
     fn pass_on(&self, state: u32) {
-        let turns = self.turns.load(Relaxed);
+        let handoffs = self.handoffs.load(Relaxed);
         wake(&self.state, 1);
         if state == OVERDUE {
             let until = Instant::now() + PATIENCE;
-            while self.turns.load(Relaxed) == turns && Instant::now() < until {
+            while self.handoffs.load(Relaxed) == handoffs && Instant::now() < until {
                 sched_yield();
             }
         }

@@ -54,7 +54,7 @@ impl Mapping {
     }
 
     /// A view of an empty file, which must never be touched.
-    pub fn nameplate(file: Fd) -> Result<Self> {
+    pub fn inaccessible(file: Fd) -> Result<Self> {
         let mapping = Self::new(1, MapFlags::PRIVATE, Some(file))?;
         // SAFETY: the range is this mapping.
         unsafe { mm::mprotect(mapping.start.as_ptr().cast(), 1, mm::MprotectFlags::empty()) }?;

@@ -16,7 +16,7 @@ fn empty() -> Result<PrivateFd> {
 /// Makes `name` show in /proc/PID/maps for good, also in forked children.
 pub fn show_in_maps(name: &str) -> Result<()> {
     let file = TransientFd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC))?;
-    Mapping::nameplate(file.get()).map(std::mem::forget)
+    Mapping::inaccessible(file.get()).map(std::mem::forget)
 }
 
 /// Growing a file past the limit would raise SIGXFSZ.

@@ -23,24 +23,24 @@ pub(super) const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIG
 ///
 /// # Safety
 /// Implement it for nothing else.
-pub unsafe trait Plain: Copy {}
+pub unsafe trait AnyBitPattern: Copy {}
 // SAFETY: integers, and structures and arrays of them.
-unsafe impl Plain for i32 {}
+unsafe impl AnyBitPattern for i32 {}
 // SAFETY: as above.
-unsafe impl Plain for u64 {}
+unsafe impl AnyBitPattern for u64 {}
 // SAFETY: as above.
-unsafe impl Plain for libc::linger {}
+unsafe impl AnyBitPattern for libc::linger {}
 // SAFETY: as above.
-unsafe impl Plain for libc::timeval {}
+unsafe impl AnyBitPattern for libc::timeval {}
 // SAFETY: as above.
-unsafe impl Plain for libc::ucred {}
+unsafe impl AnyBitPattern for libc::ucred {}
 // SAFETY: as above.
-unsafe impl Plain for libc::tcp_info {}
+unsafe impl AnyBitPattern for libc::tcp_info {}
 // SAFETY: as above.
-unsafe impl<const N: usize> Plain for [u8; N] {}
+unsafe impl<const N: usize> AnyBitPattern for [u8; N] {}
 
 /// Reads any option, also one that rustix has no function for. What the kernel does not fill stays zero.
-pub fn option<T: Plain>(socket: Fd, level: i32, name: i32) -> Result<T> {
+pub fn option<T: AnyBitPattern>(socket: Fd, level: i32, name: i32) -> Result<T> {
     // SAFETY: `T` is plain.
     let mut value: T = unsafe { std::mem::zeroed() };
     let mut len = size_of::<T>() as socklen_t;
@@ -60,7 +60,7 @@ pub fn counts_sent_bytes() -> bool {
     })
 }
 
-pub fn set_option<T: Plain>(socket: Fd, level: i32, name: i32, value: T) -> Result<()> {
+pub fn set_option<T: AnyBitPattern>(socket: Fd, level: i32, name: i32, value: T) -> Result<()> {
     // SAFETY: `value` is readable.
     unsafe { syscall!(SYS_setsockopt, socket.0, level, name, &raw const value, size_of::<T>()) }.map(drop)
 }

@@ -197,31 +197,33 @@ impl Calls {
     /// Makes the call outside the library's moments.
     #[inline]
     pub fn in_turn<T>(&'static self, call: impl FnOnce() -> T) -> T {
-        let _place = (are_turns_taken() && !Thread::current().is_inside()).then(|| self.join());
+        let _counted = (are_turns_taken() && !Thread::current().is_inside()).then(|| self.join());
         call()
     }
 
     #[inline]
-    fn join(&'static self) -> Place {
+    fn join(&'static self) -> CountedCall {
         loop {
-            let place = Place { calls: self, round: self.state.fetch_add(1, SeqCst) & !LOW_HALF };
+            let counted = CountedCall { calls: self, round: self.state.fetch_add(1, SeqCst) & !LOW_HALF };
             let is_gap = || HOLDERS.load(SeqCst) & LOW_HALF == 0;
             // If the library has given up on this call while it slept, it must be counted again.
-            if is_gap() || !outwait_moments(is_gap) || (self.state.load(SeqCst) & !LOW_HALF == place.round && is_gap())
+            if is_gap()
+                || !outwait_moments(is_gap)
+                || (self.state.load(SeqCst) & !LOW_HALF == counted.round && is_gap())
             {
-                return place;
+                return counted;
             }
         }
     }
 }
 
 /// One call's place in a count.
-struct Place {
+struct CountedCall {
     calls: &'static Calls,
     round: u32,
 }
 
-impl Drop for Place {
+impl Drop for CountedCall {
     #[inline]
     fn drop(&mut self) {
         let less = |state: u32| (state & !LOW_HALF == self.round).then(|| state - 1);

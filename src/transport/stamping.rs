@@ -27,7 +27,7 @@ fn remembered(memos: &[Memo], interface: u32, find: impl FnOnce() -> bool) -> bo
 /// Whether packets that leave by this interface can reach another namespace of this host.
 fn leads_to_containers(kernel: Netlink, index: u32) -> bool {
     let is_switch = |kind: &str| matches!(kind, "bridge" | "openvswitch" | "macvlan" | "ipvlan");
-    Interface::get(kernel, index).is_ok_and(|interface| interface.is_cable() || is_switch(&interface.kind))
+    Interface::get(kernel, index).is_ok_and(|interface| interface.is_veth_like() || is_switch(&interface.kind))
 }
 
 /// The stamp for a `socket` that is about to connect to `peer`, unless it would override a hop limit.

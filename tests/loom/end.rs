@@ -67,8 +67,8 @@ impl<'a> End<'a> {
 
     pub fn write(&mut self, len: usize) -> usize {
         let (ring, mut byte_value) = (&self.memory.rings[self.side], self.protocol.offsets().0 as u8);
-        self.protocol.write(len, |place, count| {
-            for at in place as usize..place as usize + count {
+        self.protocol.write(len, |position, count| {
+            for at in position as usize..position as usize + count {
                 byte_value += 1;
                 // SAFETY: loom checks that nothing races with this.
                 ring[at % RING_SIZE].with_mut(|byte| unsafe { *byte = byte_value });
@@ -80,8 +80,8 @@ impl<'a> End<'a> {
     pub fn read(&mut self, len: usize, peek: bool) -> usize {
         let (ring, (_, before)) = (&self.memory.rings[1 - self.side], self.protocol.offsets());
         let mut byte_value = before as u8;
-        let count = self.protocol.read(len, peek, |place, count| {
-            for at in (0..count).map(|index| index.wrapping_add(place as usize)) {
+        let count = self.protocol.read(len, peek, |position, count| {
+            for at in (0..count).map(|index| index.wrapping_add(position as usize)) {
                 byte_value += 1;
                 // SAFETY: loom checks that nothing races with this.
                 assert_eq!(ring[at % RING_SIZE].with(|byte| unsafe { *byte }), byte_value);

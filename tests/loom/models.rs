@@ -66,7 +66,7 @@ fn a_ring_starts_again_only_once_it_is_empty() {
             for _ in 0..3 {
                 let was_empty = writer.protocol.unconsumed().1 == 0;
                 assert_eq!(writer.write(1), 1);
-                assert!(!was_empty || writer.protocol.place(writer.protocol.offsets().0) == 1);
+                assert!(!was_empty || writer.protocol.position(writer.protocol.offsets().0) == 1);
             }
         },
         |reader| (0..3).for_each(|_| _ = reader.read(1, false)),

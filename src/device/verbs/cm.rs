@@ -50,7 +50,7 @@ pub enum PortSpace {
 pub struct PathRecord(ibv_path_data);
 
 /// What the other side said while connecting.
-pub struct Greeting {
+pub struct ConnectData {
     pub data: Vec<u8>,
     pub queue_pair: u32,
 }
@@ -62,10 +62,10 @@ pub enum CmEvent {
     NoRoute,
     /// The fabric has not answered in time, and may at the next try.
     RouteTimedOut,
-    Request(CmId, Greeting),
-    Response(Greeting),
+    Request(CmId, ConnectData),
+    Response(ConnectData),
     /// Only the dialling end of an iWARP connection has its greeting here.
-    Established(Greeting),
+    Established(ConnectData),
     NoListener,
     /// The peer still has a connection with a queue pair of this number.
     Stale,
@@ -112,11 +112,11 @@ impl EventChannel {
         // SAFETY: the channel is live. The event, and its private data, are read before they are acknowledged.
         unsafe {
             succeeded((functions().rdma_get_cm_event)(self.channel, &mut event)).ok()?;
-            let greeting = || {
-                let said = &(*event).param.conn;
-                let len = if said.private_data.is_null() { 0 } else { said.private_data_len.into() };
-                let data = (0..len).map(|index| said.private_data.cast::<u8>().add(index).read()).collect();
-                Greeting { data, queue_pair: said.qp_num }
+            let connect_data = || {
+                let parameters = &(*event).param.conn;
+                let len = if parameters.private_data.is_null() { 0 } else { parameters.private_data_len.into() };
+                let data = (0..len).map(|index| parameters.private_data.cast::<u8>().add(index).read()).collect();
+                ConnectData { data, queue_pair: parameters.qp_num }
             };
             let decoded = match (*event).event {
                 rdma_cm_event_type::RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
@@ -132,10 +132,10 @@ impl EventChannel {
                     CmEvent::NoRoute
                 }
                 rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                    CmEvent::Request(CmId { id: (*event).id, channel: self.clone() }, greeting())
+                    CmEvent::Request(CmId { id: (*event).id, channel: self.clone() }, connect_data())
                 }
-                rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response(greeting()),
-                rdma_cm_event_type::RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established(greeting()),
+                rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response(connect_data()),
+                rdma_cm_event_type::RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established(connect_data()),
                 _ => CmEvent::Ended,
             };
             (functions().rdma_ack_cm_event)(event);

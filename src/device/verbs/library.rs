@@ -21,7 +21,7 @@ use crate::sys::fd::Fd;
 use crate::sys::lock::{Guard, Lock, Rank};
 use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
-use crate::sys::{Errno, Result, apart, fd, files};
+use crate::sys::{Errno, Result, fd, files, own_fd_table};
 
 pub(super) const SYSFS: &str = "/sys";
 
@@ -29,7 +29,7 @@ pub(super) const SYSFS: &str = "/sys";
 pub(crate) static LIBRARY: Lock<()> = Lock::new(Rank::Library, ());
 
 /// The turn for calls that may open descriptors, as any does that may meet a new device.
-pub(super) fn turn_to_open() -> TransientNumbers {
+pub(super) fn begin_opening() -> TransientNumbers {
     // The program waits for our turn, and must not wait for another thread's slow call too.
     drop(LIBRARY.lock());
     TransientNumbers::begin_long()
@@ -37,7 +37,7 @@ pub(super) fn turn_to_open() -> TransientNumbers {
 
 /// Locks [`LIBRARY`] for one such call.
 pub(super) fn lock_to_open() -> (TransientNumbers, Guard<'static, ()>) {
-    (turn_to_open(), LIBRARY.lock())
+    (begin_opening(), LIBRARY.lock())
 }
 
 /// # Safety
@@ -142,9 +142,9 @@ pub fn load() -> bool {
         // A second thread must not take the first one's work for the program's.
         let _library = LIBRARY.lock();
         if !is_load_settled() {
-            apart::run(|| _ = FUNCTIONS.get_or_init(|| Box::new(open_libraries())));
+            own_fd_table::run(|| _ = FUNCTIONS.get_or_init(|| Box::new(open_libraries())));
             if FUNCTIONS.get().and_then(Option::as_ref).is_some_and(|verbs| lists_devices(sysfs_of(verbs))) {
-                apart::run(|| _ = load_providers(functions()));
+                own_fd_table::run(|| _ = load_providers(functions()));
             }
             IS_LOAD_SETTLED.store(true, Release);
         }

@@ -15,13 +15,13 @@ pub fn has_room_for_lane(limit: usize) -> bool {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Way {
+pub(super) enum Direction {
     Out,
     In,
 }
 
 pub(super) struct Footprint {
-    /// For each ring, the place up to which it is charged. It is `u64::MAX` for a whole ring.
+    /// For each ring, the position up to which it is charged. It is `u64::MAX` for a whole ring.
     reach: [u64; 2],
     ring_size: u64,
     charge: Charge,
@@ -36,21 +36,21 @@ impl Footprint {
     }
 
     #[inline]
-    pub fn covers(&self, way: Way, end: u64) -> bool {
-        end <= self.reach[way as usize]
+    pub fn covers(&self, direction: Direction, end: u64) -> bool {
+        end <= self.reach[direction as usize]
     }
 
-    /// A ring has been touched up to the place `end`. Returns false if that took the process past its limit.
+    /// A ring has been touched up to the position `end`. Returns false if that took the process past its limit.
     #[inline]
-    pub fn extend(&mut self, way: Way, end: u64) -> bool {
-        self.covers(way, end) || self.grow(way, end)
+    pub fn extend(&mut self, direction: Direction, end: u64) -> bool {
+        self.covers(direction, end) || self.grow(direction, end)
     }
 
     #[cold]
-    fn grow(&mut self, way: Way, end: u64) -> bool {
+    fn grow(&mut self, direction: Direction, end: u64) -> bool {
         let end = end.min(self.ring_size).next_multiple_of(page_size() as u64).min(self.ring_size);
         let reach = if end == self.ring_size { u64::MAX } else { end };
-        let more = end - std::mem::replace(&mut self.reach[way as usize], reach);
+        let more = end - std::mem::replace(&mut self.reach[direction as usize], reach);
         self.is_over |= !self.charge.grow(more as usize, self.limit);
         !self.is_over
     }

@@ -8,7 +8,7 @@ mod stores;
 use std::sync::Arc;
 
 pub use footprint::has_room_for_lane;
-use footprint::{Footprint, Way};
+use footprint::{Direction, Footprint};
 use protocol::{Bell, Protocol};
 
 use super::ring::Ring;
@@ -127,23 +127,23 @@ impl Lane for Shm {
     }
 
     fn write(&mut self, from: &mut Source) -> usize {
-        self.protocol.write(from.remaining(), |place, count| {
-            self.footprint.extend(Way::Out, place + count as u64);
-            self.stores.put(&self.outgoing, place, from, count)
+        self.protocol.write(from.remaining(), |position, count| {
+            self.footprint.extend(Direction::Out, position + count as u64);
+            self.stores.put(&self.outgoing, position, from, count)
         })
     }
 
     fn write_short(&mut self, message: Piece<Readable>, unwelcome: Flags) -> ShortWrite {
         let is_easy =
             message.size() < STEP && !self.refresh().intersects(unwelcome) && self.protocol.has_room(message.size());
-        let put = |place: u64, _| {
-            let is_put = self.outgoing.put_piece(place, message);
-            self.outgoing.prepare_write(place.wrapping_add(WRITE_AHEAD));
+        let put = |position: u64, _| {
+            let is_put = self.outgoing.put_piece(position, message);
+            self.outgoing.prepare_write(position.wrapping_add(WRITE_AHEAD));
             is_put
         };
         if !is_easy || self.protocol.write(message.size(), put) == 0 {
             ShortWrite::NotTried
-        } else if !self.footprint.extend(Way::Out, self.protocol.place(self.protocol.offsets().0))
+        } else if !self.footprint.extend(Direction::Out, self.protocol.position(self.protocol.offsets().0))
             || self.protocol.peer_flags().contains(Flags::LEFT)
         {
             ShortWrite::Last
@@ -154,10 +154,10 @@ impl Lane for Shm {
 
     fn read_short(&mut self, into: Piece<Writable>, unwelcome: Flags) -> ShortRead {
         let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.size()) };
-        let place = self.protocol.unread_place();
+        let position = self.protocol.unread_position();
         if !(1..STEP).contains(&count)
-            || !self.footprint.covers(Way::In, place.wrapping_add(count as u64))
-            || !self.incoming.get_piece(place, into, count)
+            || !self.footprint.covers(Direction::In, position.wrapping_add(count as u64))
+            || !self.incoming.get_piece(position, into, count)
         {
             return ShortRead::default();
         }
@@ -192,7 +192,7 @@ impl Lane for Shm {
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
         let (offset, held) = self.protocol.resendable();
-        self.outgoing.append_to(self.protocol.place(offset), to, held);
+        self.outgoing.append_to(self.protocol.position(offset), to, held);
         offset
     }
 
@@ -204,7 +204,7 @@ impl Lane for Shm {
     fn take_unread(&mut self) -> Option<Leftover> {
         let (_, count) = self.protocol.unread();
         // SAFETY: the ring lies in that mapping.
-        Some(unsafe { Leftover::in_ring(&self.incoming, &self.mapping, self.protocol.unread_place(), count) })
+        Some(unsafe { Leftover::in_ring(&self.incoming, &self.mapping, self.protocol.unread_position(), count) })
     }
 
     fn has_failed(&mut self) -> bool {
@@ -215,9 +215,9 @@ impl Lane for Shm {
     }
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
-        self.protocol.read(into.remaining(), peek, |place, count| {
-            self.footprint.extend(Way::In, place.saturating_add(count as u64));
-            self.incoming.get(place, into, count)
+        self.protocol.read(into.remaining(), peek, |position, count| {
+            self.footprint.extend(Direction::In, position.saturating_add(count as u64));
+            self.incoming.get(position, into, count)
         })
     }
 

@@ -27,20 +27,20 @@ impl Pace {
     /// A read has found another `count` of bytes than the last, when this end had `written` so many.
     /// Gives [`crate::lane::ShortRead::pause_until`].
     #[cold]
-    pub fn note(&mut self, count: usize, written: u64, is_drained: bool) -> Instant {
+    pub fn note(&mut self, count: usize, written: u64, is_ring_empty: bool) -> Instant {
         self.found = count;
-        let now = self.may_gather(written, is_drained).then(Instant::now);
-        now.and_then(|now| Some(self.next_turn(now)).filter(|&due| due > now)).unwrap_or_default()
+        let now = self.may_gather(written, is_ring_empty).then(Instant::now);
+        now.and_then(|now| Some(self.return_time(now)).filter(|&due| due > now)).unwrap_or_default()
     }
 
-    fn may_gather(&mut self, written: u64, is_drained: bool) -> bool {
-        let may_gather = std::mem::replace(&mut self.written, written) == written && is_drained;
+    fn may_gather(&mut self, written: u64, is_ring_empty: bool) -> bool {
+        let may_gather = std::mem::replace(&mut self.written, written) == written && is_ring_empty;
         self.run = if may_gather { self.run } else { 0 };
         may_gather
     }
 
     /// When the read that was made at `now` may return.
-    fn next_turn(&mut self, now: Instant) -> Instant {
+    fn return_time(&mut self, now: Instant) -> Instant {
         let due = self.last + INTERVAL;
         self.run = if now < due + SLACK { self.run.saturating_add(1) } else { 0 };
         self.last = if self.run >= RUN { due.max(now) } else { now };
@@ -53,11 +53,11 @@ mod tests {
     use super::*;
 
     /// How many of a hundred reads wait, when each comes `gap` after the last has returned.
-    fn waits(gap: Duration, answer_every: u64, is_drained: bool) -> usize {
+    fn waits(gap: Duration, answer_every: u64, is_ring_empty: bool) -> usize {
         let (mut pace, mut now) = (Pace::default(), Instant(1 << 30));
         let waits = |read: &u64| {
             let made = now + gap;
-            now = if pace.may_gather(read / answer_every, is_drained) { pace.next_turn(made) } else { made };
+            now = if pace.may_gather(read / answer_every, is_ring_empty) { pace.return_time(made) } else { made };
             now != made
         };
         (0..100).filter(waits).count()

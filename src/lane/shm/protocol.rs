@@ -25,7 +25,7 @@ fn settle(word: &AtomicU64, proposal: u64) -> u64 {
 /// One end's view of the header. A long copy is shown to the peer in steps of `STEP`, so that both ends copy at once.
 ///
 /// A short write that would pass the first `FRONT` bytes of an empty ring starts at its beginning again. So small
-/// messages never touch the rest, and it takes no memory. Copies are given a *place*: the distance from that beginning.
+/// messages never touch the rest, and it takes no memory. Copies are given a *position*: the distance from that beginning.
 pub struct Protocol<'a, B, const STEP: usize, const FRONT: usize> {
     ours: &'a Side,
     theirs: &'a Side,
@@ -129,15 +129,15 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         }
     }
 
-    /// The place in our ring of a stream offset that the peer has not consumed.
+    /// The position in our ring of a stream offset that the peer has not consumed.
     #[inline]
-    pub fn place(&self, offset: u64) -> u64 {
+    pub fn position(&self, offset: u64) -> u64 {
         offset.wrapping_sub(self.origin)
     }
 
-    /// The place in the peer's ring of the next byte, if that has arrived.
+    /// The position in the peer's ring of the next byte, if that has arrived.
     #[inline]
-    pub fn unread_place(&self) -> u64 {
+    pub fn unread_position(&self) -> u64 {
         self.consumed.wrapping_sub(self.peer_origin)
     }
 
@@ -152,7 +152,7 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         self.rewind_at = self.written + FRONT as u64;
     }
 
-    /// Writes up to `len` bytes. `put` copies a count of them to a place in the ring, or fails and so ends the write.
+    /// Writes up to `len` bytes. `put` copies a count of them to a position in the ring, or fails and so ends the write.
     #[inline]
     pub fn write(&mut self, len: usize, mut put: impl FnMut(u64, usize) -> bool) -> usize {
         if self.written + len as u64 > self.rewind_at && len < STEP {
@@ -165,7 +165,7 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
                 self.load_peer_consumed();
             }
             let step = wanted.min(self.room());
-            if !put(self.place(self.written), step) {
+            if !put(self.position(self.written), step) {
                 break;
             }
             self.written += step as u64;
@@ -190,15 +190,15 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
         len - left
     }
 
-    /// Reads up to `len` bytes. `get` copies a count of them from a place in the ring, or fails and so ends the read.
+    /// Reads up to `len` bytes. `get` copies a count of them from a position in the ring, or fails and so ends the read.
     #[inline]
     pub fn read(&mut self, len: usize, peek: bool, mut get: impl FnMut(u64, usize) -> bool) -> usize {
         let count = self.readable(len);
         if peek {
-            return if get(self.unread_place(), count) { count } else { 0 };
+            return if get(self.unread_position(), count) { count } else { 0 };
         }
         let mut left = count;
-        while left > 0 && get(self.unread_place(), left.min(STEP)) {
+        while left > 0 && get(self.unread_position(), left.min(STEP)) {
             self.consume(left.min(STEP));
             left -= left.min(STEP);
         }

@@ -43,7 +43,7 @@ ranks! {
     Monitor,
     /// What the monitor has heard.
     Changes,
-    Anchors,
+    SharedContexts,
     /// libc's symbol table.
     Patching,
     /// The program's io_uring instances.

@@ -172,7 +172,7 @@ pub fn all() -> impl Iterator<Item = &'static Symbol> {
     }
     let [start, end] = [&raw const __start_sidelane_symbols, &raw const __stop_sidelane_symbols];
     // SAFETY: the section holds nothing but symbols, with no gap since all have one size and alignment.
-    let symbol_at = |place| unsafe { &*std::ptr::with_exposed_provenance::<Symbol>(place) };
+    let symbol_at = |address| unsafe { &*std::ptr::with_exposed_provenance::<Symbol>(address) };
     (start.expose_provenance()..end.addr()).step_by(size_of::<Symbol>()).map(symbol_at)
 }
 

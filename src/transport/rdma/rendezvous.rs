@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::iwarp::Negotiation;
-use crate::device::verbs::{self, CmEvent, CmId, EventChannel, Greeting, PortSpace, Verbs};
+use crate::device::verbs::{self, CmEvent, CmId, ConnectData, EventChannel, PortSpace, Verbs};
 use crate::device::{Device, Fabric};
 use crate::lane::rdma::{Introduction, SelfTest, Unconnected};
 use crate::rules::Role;
@@ -69,9 +69,9 @@ impl RdmaRendezvous {
         Ok(id.resolve_address(peer).map(|()| Stage::Resolving(id))?)
     }
 
-    fn answer(&self, listener: CmId, id: CmId, greeting: &Greeting) -> Step {
+    fn answer(&self, listener: CmId, id: CmId, connect_data: &ConnectData) -> Step {
         let is_from_peer = id.peer().is_some_and(|caller| caller.ip() == self.params.server().ip());
-        let Some(peer) = self.params.introduction_in(greeting).filter(|_| is_from_peer) else {
+        let Some(peer) = self.params.introduction_in(connect_data).filter(|_| is_from_peer) else {
             return Ok(Stage::Listening(listener));
         };
         self.params.choose_class(&id)?;
@@ -87,7 +87,9 @@ impl RdmaRendezvous {
         self.is_unanswered =
             matches!((&stage, &event), (Stage::Resolving(_), _) | (Stage::Dialled { .. }, CmEvent::Ended));
         match (stage, event) {
-            (Stage::Listening(listener), CmEvent::Request(id, greeting)) => self.answer(listener, id, &greeting),
+            (Stage::Listening(listener), CmEvent::Request(id, connect_data)) => {
+                self.answer(listener, id, &connect_data)
+            }
             (Stage::Accepted { own, peer, since }, CmEvent::Established(_)) => {
                 Ok(Stage::Testing(self.params.start_self_test(own, peer, since)))
             }
@@ -113,8 +115,8 @@ impl RdmaRendezvous {
                 link.note_refusal();
                 Err(Outcome::Retry)
             }
-            (Stage::Dialled { own, since }, CmEvent::Response(greeting)) => {
-                let peer = self.params.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+            (Stage::Dialled { own, since }, CmEvent::Response(connect_data)) => {
+                let peer = self.params.introduction_in(&connect_data).ok_or(Outcome::Retry)?;
                 own.device().activate(own.common_mtu(peer))?;
                 own.device().id()?.establish()?;
                 Ok(Stage::Testing(self.params.start_self_test(own, peer, since)))

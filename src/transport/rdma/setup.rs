@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::device::verbs::{CmId, Greeting, Port, Verbs};
+use crate::device::verbs::{CmId, ConnectData, Port, Verbs};
 use crate::lane::rdma::{Allowance, Introduction, LaneSize, Options, Resources, SelfTest, Unconnected};
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
@@ -91,9 +91,9 @@ impl LaneParams {
     }
 
     /// `None` unless the greeting is from Sidelane, and is about this connection.
-    pub(super) fn introduction_in(&self, greeting: &Greeting) -> Option<Introduction> {
-        let Hello { server_port, ring, capabilities, mtu } = Hello::decode(greeting.data.first_chunk()?)?;
-        let introduction = Introduction { ring, number: greeting.queue_pair, capabilities, mtu };
+    pub(super) fn introduction_in(&self, connect_data: &ConnectData) -> Option<Introduction> {
+        let Hello { server_port, ring, capabilities, mtu } = Hello::decode(connect_data.data.first_chunk()?)?;
+        let introduction = Introduction { ring, number: connect_data.queue_pair, capabilities, mtu };
         (server_port == self.server().port()).then_some(introduction)
     }
 

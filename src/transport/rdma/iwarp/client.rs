@@ -158,8 +158,8 @@ fn handle(
             Ok(Stage::Dialled { own: Box::new(own), port, peer: None, is_accepted: false, since })
         }
         (Stage::Resolving(..), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),
-        (Stage::Dialled { own, port, peer: None, is_accepted, since }, CmEvent::Established(greeting)) => {
-            let peer = params.introduction_in(&greeting).ok_or(Outcome::Retry)?;
+        (Stage::Dialled { own, port, peer: None, is_accepted, since }, CmEvent::Established(connect_data)) => {
+            let peer = params.introduction_in(&connect_data).ok_or(Outcome::Retry)?;
             let peer = Some(Introduction { number: number(session.lane_port, port), ..peer });
             Ok(Stage::Dialled { own, port, peer, is_accepted, since })
         }

@@ -8,7 +8,7 @@ use rustix::net::{self as raw, SocketType};
 
 use super::{ControlSocket, PATIENCE, Reservation, Step, number, with_port};
 use crate::device::Device;
-use crate::device::verbs::{CmEvent, CmId, EventChannel, Greeting, Verbs};
+use crate::device::verbs::{CmEvent, CmId, ConnectData, EventChannel, Verbs};
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -117,7 +117,7 @@ impl Server {
 
     fn handle(mut self, params: &LaneParams, event: CmEvent) -> Result<Self, Outcome> {
         match (&mut self.stage, event) {
-            (Stage::Listening(..), CmEvent::Request(id, greeting)) => self.answer(params, id, &greeting),
+            (Stage::Listening(..), CmEvent::Request(id, connect_data)) => self.answer(params, id, &connect_data),
             (Stage::Accepted { is_established, .. }, CmEvent::Established(_)) => {
                 *is_established = true;
                 Ok(self)
@@ -126,9 +126,9 @@ impl Server {
         }
     }
 
-    fn answer(self, params: &LaneParams, id: CmId, greeting: &Greeting) -> Result<Self, Outcome> {
+    fn answer(self, params: &LaneParams, id: CmId, connect_data: &ConnectData) -> Result<Self, Outcome> {
         let caller = id.peer().filter(|caller| caller.ip() == params.endpoints.peer.ip());
-        let Some((caller, peer)) = caller.zip(params.introduction_in(greeting)) else { return Ok(self) };
+        let Some((caller, peer)) = caller.zip(params.introduction_in(connect_data)) else { return Ok(self) };
         let Stage::Listening(port, listener) = self.stage else { return Err(Outcome::Retry) };
         params.choose_class(&id)?;
         let (mut own, hello) = params.prepare(id)?;

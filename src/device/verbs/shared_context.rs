@@ -27,7 +27,7 @@ enum Descriptors {
     Untouched,
 }
 
-pub(crate) struct Anchor {
+pub(crate) struct SharedContext {
     /// Its address. librdmacm frees no context that has an identifier.
     context: usize,
     /// It tells of the device's removal, which the kernel cannot finish on Soft-RoCE while any context is open.
@@ -36,9 +36,9 @@ pub(crate) struct Anchor {
 }
 
 /// Nothing that may wait for the loader is done under this lock. A forked child keeps the list.
-pub(crate) static ANCHORS: Lock<Vec<Anchor>> = Lock::new(Rank::Anchors, Vec::new());
+pub(crate) static SHARED_CONTEXTS: Lock<Vec<SharedContext>> = Lock::new(Rank::SharedContexts, Vec::new());
 
-impl Anchor {
+impl SharedContext {
     fn alarm(&self) -> Option<Fd> {
         self.channel.as_ref().map(|channel| channel.fd()).filter(|fd| !fd.is_none())
     }
@@ -76,21 +76,21 @@ impl Anchor {
 pub(super) fn ensure(id: &CmId, mut address: SocketAddr) {
     let context = id.shared_context() as usize;
     // A forked child has the anchor, and needs an alarm of its own.
-    if ANCHORS.lock().iter().any(|anchor| anchor.context == context && anchor.alarm().is_some()) {
+    if SHARED_CONTEXTS.lock().iter().any(|shared| shared.context == context && shared.alarm().is_some()) {
         return;
     }
     address.set_port(0);
     let mut channel =
         EventChannel::new().and_then(|channel| CmId::new(&channel, PortSpace::Tcp)?.bind_for_good(address)).ok();
-    let mut anchors = ANCHORS.lock();
-    if let Some(anchor) = anchors.iter_mut().find(|anchor| anchor.context == context) {
-        std::mem::swap(&mut anchor.channel, &mut channel);
+    let mut contexts = SHARED_CONTEXTS.lock();
+    if let Some(shared) = contexts.iter_mut().find(|shared| shared.context == context) {
+        std::mem::swap(&mut shared.channel, &mut channel);
     } else if channel.is_some() {
-        let mut anchor = Anchor { context, channel, descriptors: Descriptors::Untouched };
+        let mut shared = SharedContext { context, channel, descriptors: Descriptors::Untouched };
         if !library::may_be_shared() {
-            anchor.hide();
+            shared.hide();
         }
-        anchors.push(anchor);
+        contexts.push(shared);
     }
 }
 
@@ -98,35 +98,35 @@ pub(super) fn ensure(id: &CmId, mut address: SocketAddr) {
 pub fn share_with_program() {
     library::note_sharing();
     let _section = Section::enter();
-    for anchor in ANCHORS.lock().iter_mut() {
-        if let Descriptors::Hidden(hidden) = &anchor.descriptors {
+    for shared in SHARED_CONTEXTS.lock().iter_mut() {
+        if let Descriptors::Hidden(hidden) = &shared.descriptors {
             let numbers = hidden.each_ref().map(|hidden| hidden.disown().0);
-            std::iter::zip(anchor.fields(), numbers).for_each(|(field, number)| *field = number);
-            anchor.descriptors = Descriptors::Returned(fd::inode(Fd(numbers[0])));
+            std::iter::zip(shared.fields(), numbers).for_each(|(field, number)| *field = number);
+            shared.descriptors = Descriptors::Returned(fd::inode(Fd(numbers[0])));
         }
     }
 }
 
 /// Call [`note_removals`] when one of these is readable.
 pub fn removal_alarms() -> Vec<Fd> {
-    ANCHORS.lock().iter().filter_map(Anchor::alarm).collect()
+    SHARED_CONTEXTS.lock().iter().filter_map(SharedContext::alarm).collect()
 }
 
 /// Closes them. The next lane on a device opens a new one.
 pub fn drop_alarms() {
     let _section = Section::enter();
-    let channels: Vec<_> = ANCHORS.lock().iter_mut().filter_map(|anchor| anchor.channel.take()).collect();
+    let channels: Vec<_> = SHARED_CONTEXTS.lock().iter_mut().filter_map(|shared| shared.channel.take()).collect();
     drop(channels);
 }
 
 /// Lets go of each device that is being removed. Returns whether there was one.
 pub fn note_removals() -> bool {
-    let mut channels: Vec<_> = ANCHORS.lock().iter().filter_map(|anchor| anchor.channel.clone()).collect();
+    let mut channels: Vec<_> = SHARED_CONTEXTS.lock().iter().filter_map(|shared| shared.channel.clone()).collect();
     // After a change of credentials, the event cannot be read.
     channels.retain(|channel| channel.has_event() && matches!(channel.next(), Some(CmEvent::DeviceRemoval) | None));
-    for anchor in ANCHORS.lock().iter_mut() {
-        if anchor.channel.take_if(|own| channels.iter().any(|channel| Arc::ptr_eq(channel, own))).is_some() {
-            anchor.close();
+    for shared in SHARED_CONTEXTS.lock().iter_mut() {
+        if shared.channel.take_if(|own| channels.iter().any(|channel| Arc::ptr_eq(channel, own))).is_some() {
+            shared.close();
         }
     }
     !channels.is_empty()
