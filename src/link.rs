@@ -14,14 +14,15 @@ use crate::sys::lock::{Lock, Rank};
 const UNKNOWN: u64 = u64::MAX;
 /// Until a round trip has been timed this often, the figure says more of the set-up than of the network.
 const ENOUGH_SAMPLES: u32 = 8;
-/// A dial often comes before its listener. This many refusals are more than one whole search meets.
+/// A peer counts as refusing after this many refused dials in a row. That is more than one whole search meets, whose
+/// dials often come before the listener.
 const LASTING_REFUSALS: u32 = 40;
 /// After its nth failure a path rests for n² - 1 times this. Each lane that dies stalls its connection.
 const REST_UNIT: Duration = Duration::from_millis(30);
 const LONGEST_REST: Duration = Duration::from_secs(600);
 /// A path that has been in use for this long with no failure starts afresh.
 const PROBATION: Duration = Duration::from_secs(60);
-/// How many peers are remembered that no search or lane has to do with.
+/// How many peers are remembered that no search or lane is using.
 const MOST_IDLE: usize = 1024;
 
 /// Each time is the least seen, since a greater one only says that a program was busy. No field guards other memory.
@@ -31,7 +32,7 @@ pub struct Link {
     nanoseconds_per_kib: AtomicU64,
     /// The path for dials with this type of service. Only the thread that dials takes the lock.
     path: Lock<Option<(u8, Arc<PathRecord>)>>,
-    /// The dials that have found nobody, since the last that found someone.
+    /// How many dials in a row have found no listener.
     refusals: AtomicU32,
     /// How many lanes have failed one after another, and when the last did.
     failures: AtomicU32,
@@ -52,7 +53,7 @@ impl Default for Link {
     }
 }
 
-/// The load keeps lanes on different cores from fighting over the cache line.
+/// Lowers `figure` to `sample`. Loading first keeps lanes on different cores from contending for the cache line.
 fn lower(figure: &AtomicU64, sample: u64) {
     if sample < figure.load(Relaxed) {
         figure.fetch_min(sample, Relaxed);

@@ -17,7 +17,7 @@ pub const BATCH: usize = 8;
 /// The most requests in one [`Device::post`].
 pub const LONGEST_CHAIN: usize = 32;
 
-/// The kind of network under a device. Verbs has no flags for what follows from it.
+/// The kind of network under a device. Verbs has no capability flags for the differences between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fabric {
     InfiniBand,
@@ -26,21 +26,21 @@ pub enum Fabric {
 }
 
 impl Fabric {
-    /// Whether its devices share no more than plain writes, sends and reads, and may complete a request that has not
-    /// arrived. None of them notices a dead link in good time.
+    /// iWARP devices have only writes, sends and reads in common, with no immediate data. They may complete a request
+    /// that has not arrived, and none of them notices a dead link in good time.
     #[inline]
     pub const fn is_iwarp(self) -> bool {
         matches!(self, Self::Iwarp)
     }
 
-    /// The most places in the send queue that one of the lane's requests takes.
+    /// The most send queue entries that one of the lane's requests takes.
     #[inline]
     pub const fn entries_per_request(self) -> u32 {
         if self.is_iwarp() { 3 } else { 1 }
     }
 }
 
-/// What the device has really given, which can differ from what it was asked for.
+/// The queue sizes and limits that the device has granted, which can differ from those that it was asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Grant {
     pub fabric: Fabric,
@@ -48,21 +48,22 @@ pub struct Grant {
     pub sends: u32,
     /// How many receives the lane keeps posted.
     pub receives: u32,
-    /// How many more the receive queue holds.
+    /// How many receives the queue holds beyond those, for zero copy.
     pub extra_receives: u32,
     /// The longest request that is copied while it is posted, and so needs no registered memory.
     pub inline: u32,
-    /// Whether a processor does the device's work, as for Soft-RoCE. Each request is then dear, and may be repeated.
+    /// Whether a processor does the device's work, as for Soft-RoCE. Each request is then expensive, and may be
+    /// repeated.
     pub is_software: bool,
 }
 
 impl Grant {
-    /// The places in the send queue.
+    /// The number of entries in the send queue.
     pub fn send_depth(self) -> u32 {
         self.sends * self.fabric.entries_per_request()
     }
 
-    /// The places in the receive queue.
+    /// The number of entries in the receive queue.
     pub fn receive_depth(self) -> u32 {
         SELF_TEST_RECEIVES + self.receives + self.extra_receives
     }
@@ -72,9 +73,9 @@ impl Grant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
-    /// Receives may land in it.
+    /// Posted receives may write to it.
     LocalWrite,
-    /// As `LocalWrite`, and it takes windows if the device has them.
+    /// As `LocalWrite`, and memory windows can be bound to it, if the device has them.
     Windows,
     /// The peer may write to it.
     RemoteWrite,
@@ -82,7 +83,7 @@ pub enum Access {
     Remote,
 }
 
-/// Names registered memory to this end's device, and to the peer's.
+/// The lkey and the rkey of registered memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Keys {
     pub local: u32,
@@ -149,7 +150,7 @@ pub trait Device: Send + 'static {
     fn monitor(&mut self, range: Range<usize>) -> Option<Self::Monitored>;
     /// Whether the program's buffers may be registered at all.
     fn takes_buffers(&self) -> bool;
-    /// Whether registering the memory leaves its meaning to the program as it was.
+    /// Whether the memory can be pinned without changing what the program sees in it.
     fn can_pin(&self, range: &Range<usize>) -> bool;
     /// `None` if the device has no windows, or none to spare.
     fn new_window(&self) -> Option<Self::Window>;
@@ -164,7 +165,7 @@ pub trait Device: Send + 'static {
     /// # Safety
     /// The region outlives the binding, and the peer may write to the range until then.
     unsafe fn bind(&self, id: u64, window: &mut Self::Window, to: &Self::Region, range: Range<usize>) -> Result<u32>;
-    /// Makes a window's key void, by the time of its completion.
+    /// Invalidates a window's key. That has taken effect once the request completes.
     fn invalidate(&self, id: u64, key: u32) -> Result<()>;
     /// Posts up to [`LONGEST_CHAIN`] receives, each a buffer with its key.
     ///
@@ -177,7 +178,7 @@ pub trait Device: Send + 'static {
     /// Readable once a completion has come after [`Device::arm`].
     fn bell(&self) -> Fd;
     fn arm(&self);
-    /// Takes one event off the bell, and returns whether there was one.
+    /// Takes one event from the completion channel, and returns whether there was one.
     fn take_bell_event(&self) -> bool;
     /// Readable once the peer has disconnected, or the device is being removed.
     fn alarm(&self) -> Fd;

@@ -1,11 +1,11 @@
-//! What all of this process's lanes hold of a scarce kind of memory.
+//! Accounts for the pinned and the shared memory that this process's lanes hold.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::sys::shortage::Shortage;
 
-/// A count of bytes, which guards no memory, and what is short when it is used up.
+/// The bytes in use, and the shortage to report at the limit. The count guards no other memory.
 pub struct Budget(AtomicUsize, Shortage);
 
 /// Registered with RDMA devices.

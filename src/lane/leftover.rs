@@ -14,7 +14,7 @@ enum Store {
     #[default]
     Empty,
     Heap(Vec<u8>),
-    /// Shared memory stays mapped, so that keeping its bytes takes no more.
+    /// The bytes stay in the lane's shared memory, so keeping them needs no allocation.
     Ring {
         ring: Ring,
         _mapping: Arc<Mapping>,
@@ -57,7 +57,7 @@ impl Leftover {
         self.len
     }
 
-    /// Copies as many as fit. A bad address stops it, which `into` then tells of.
+    /// Copies as many as fit. A bad address stops it, and `into.has_faulted()` then says so.
     pub fn peek(&self, into: &mut Sink) -> usize {
         let count = self.len.min(into.remaining());
         match &self.store {

@@ -19,9 +19,9 @@ use crate::wire::{Flags, Status};
 /// What all lanes of one transport have in common.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Kind {
-    /// For people: logs and reports give it.
+    /// The name in logs and reports.
     pub name: &'static str,
-    /// The kind of network, for people too.
+    /// The kind of network, as logs and reports name it.
     pub fabric: Option<&'static str>,
     /// Whether a dead link shows only in calls of [`Lane::confirm`].
     pub fails_silently: bool,
@@ -41,19 +41,20 @@ pub struct Traits {
     /// What this end's seal says, and what the peer's must say. The two ends agree only if nobody is in between.
     pub identity: u64,
     pub peer_identity: u64,
-    /// Whether only the peer's seal can show that it has Sidelane, so that this end must write nothing before that.
+    /// Whether this end must write nothing on TCP before the peer's seal, because only that shows that the peer has
+    /// Sidelane.
     pub seals_second: bool,
 }
 
 impl Traits {
-    /// The room that makes a socket writable.
+    /// How much of the ring must be free for the socket to be writable.
     #[inline]
     pub fn low_water(&self) -> usize {
         self.capacity / 4
     }
 }
 
-/// What a sleeper wants the bell for. It always rings for a change of status.
+/// The events for which a sleeping thread wants the bell to ring. It always rings for a change of status.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WakeFor {
     pub data: bool,
@@ -91,11 +92,12 @@ pub trait Lane: Send {
     /// Shows the peer a status, after all payload so far and with the exact count of consumed bytes.
     fn publish(&mut self, status: Status);
 
-    /// Copies as much as fits into the peer's ring. It stops short of a bad address, which `from` then tells of.
+    /// Copies as much as fits into the peer's ring. It stops short of a bad address, and `from.has_faulted()` then says
+    /// so.
     fn write(&mut self, from: &mut Source) -> usize;
     /// A short cut for [`Lane::refresh`] and [`Lane::write`]: writes all of a short message to a peer that has none of
-    /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only if that does not back it up
-    /// anew, and only after a `write` that no `confirm` has followed.
+    /// the `unwelcome` flags, or does nothing. A lane that is not immediate may do so only if that does not newly make
+    /// [`Lane::is_backed_up`] true, and only if `write` has been called since the last `confirm`.
     fn write_short(&mut self, _message: Piece<Readable>, _unwelcome: Flags) -> ShortWrite {
         ShortWrite::NotTried
     }
@@ -109,8 +111,8 @@ pub trait Lane: Send {
     fn recallable(&mut self) -> usize {
         self.unconsumed().1
     }
-    /// Appends the held bytes to `to`, those of a withdrawn offer included, and returns their stream offset.
-    /// On an immediate lane the peer must have been told that they come again.
+    /// Appends the held bytes to `to`, those of a withdrawn offer included, and returns their stream offset. On an
+    /// immediate lane the peer must already have been told that they will be sent again by TCP.
     fn recall(&mut self, to: &mut Vec<u8>) -> u64;
 
     /// Copies bytes out of the ring. Unless it is a peek, the peer may then forget them. A bad address stops it as
@@ -127,7 +129,7 @@ pub trait Lane: Send {
     /// The stream offset that the program has consumed, and the bytes beyond it, those on offer included.
     fn unread(&mut self) -> (u64, usize);
 
-    /// How much longer than in memory a quick peer's answer will take, or `None` if that is too long for spinning to pay.
+    /// The time that the network adds to a prompt peer's answer, or `None` if that is too long for spinning to pay.
     fn expected_wait(&self) -> Option<Duration> {
         Some(Duration::ZERO)
     }
@@ -151,7 +153,8 @@ pub trait Lane: Send {
     fn has_both_ends(&self) -> bool {
         false
     }
-    /// Wakes the peer of an immediate lane that this end has left, whatever that waits for. Dropping the lane does so too.
+    /// After this end has left an immediate lane, wakes the peer, whatever it is waiting for. Dropping the lane does so
+    /// too.
     fn hang_up(&mut self) {}
     /// Only for an immediate lane: the offset from which the peer resends. This end must consume nothing more.
     fn peer_resends_from(&mut self) -> u64 {
@@ -175,7 +178,7 @@ pub trait Lane: Send {
     /// Fails the lane if an answer is overdue.
     fn handle_timeout(&mut self) {}
 
-    /// Whether the lane has something to send once the peer allows, so that someone must answer its bell.
+    /// Whether the lane has something to send once the peer allows, so that some thread must watch its bell.
     fn is_backed_up(&self) -> bool {
         false
     }
@@ -185,7 +188,7 @@ pub trait Lane: Send {
         false
     }
 
-    /// Ends all traffic. What the peer has been told has arrived can still be read.
+    /// Ends all traffic. Bytes that this end's device has acknowledged can still be read.
     fn stop(&mut self) {}
 
     /// Zero copy, if the lane has it.
@@ -260,6 +263,6 @@ pub trait Zcopy {
     /// Asks for the rest of the peer's offers through the ring.
     fn decline(&mut self);
 
-    /// How many buffers were found registered already, and how many were not.
+    /// The hits and the misses of the registration cache.
     fn cache_counts(&self) -> (u64, u64);
 }

@@ -1,4 +1,4 @@
-//! What some way to move bytes costs, as measured.
+//! The measured cost of one way of moving bytes.
 
 use std::time::Duration;
 

@@ -32,7 +32,7 @@ impl Ring {
         self.size
     }
 
-    /// The place of `offset` in the ring, and how many of `count` bytes lie before the wrap.
+    /// The index of `offset` in the ring, and how many of `count` bytes lie before the wrap.
     #[inline]
     pub fn span(&self, offset: u64, count: usize) -> (usize, usize) {
         let index = offset as usize & (self.size - 1);

@@ -32,13 +32,13 @@ const WHOLE_PATH: u32 = 0x2b;
 const NO_LISTENER: i32 = 8;
 const STALE_CONNECTION: i32 = 10;
 
-/// Soft-RoCE takes 7 to mean for ever.
+/// The most that is finite: Soft-RoCE takes 7 to mean that it retries for ever.
 const RETRIES: u8 = 6;
 /// How many reads may be under way on iWARP, where they confirm arrivals. cxgb4 allows no more.
 const IWARP_READS: u8 = 32;
 const RESOLVE_MILLISECONDS: i32 = 2000;
 
-/// Each has port numbers of its own.
+/// An rdma_cm port space. Each has port numbers of its own.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub enum PortSpace {
@@ -49,7 +49,7 @@ pub enum PortSpace {
 /// A subnet manager's answer to a path query.
 pub struct PathRecord(ibv_path_data);
 
-/// What the other side said while connecting.
+/// The peer's private data and queue pair number, from a connection event.
 pub struct ConnectData {
     pub data: Vec<u8>,
     pub queue_pair: u32,
@@ -64,7 +64,7 @@ pub enum CmEvent {
     RouteTimedOut,
     Request(CmId, ConnectData),
     Response(ConnectData),
-    /// Only the dialling end of an iWARP connection has its greeting here.
+    /// Only the dialling end of an iWARP connection gets the peer's data here.
     Established(ConnectData),
     NoListener,
     /// The peer still has a connection with a queue pair of this number.
@@ -82,13 +82,13 @@ pub struct EventChannel {
 
 // SAFETY: rdma_cm objects may be used from any thread.
 unsafe impl Send for EventChannel {}
-// SAFETY: as above.
+// SAFETY: librdmacm lets several threads use one channel, and no `&self` method changes the fields.
 unsafe impl Sync for EventChannel {}
 
 impl EventChannel {
     pub fn new() -> Result<Arc<Self>> {
         let _library = lock_to_open();
-        // SAFETY: no arguments.
+        // SAFETY: the function takes no arguments, and librdmacm stays loaded.
         let channel = created(unsafe { (functions().rdma_create_event_channel)() })?;
         let mut events = Self { channel, fd: None };
         // SAFETY: the channel is ours alone so far.
@@ -208,7 +208,7 @@ impl CmId {
         self.has_transport(ibv_transport_type::IBV_TRANSPORT_IWARP)
     }
 
-    /// Binds an identifier that is never destroyed. The kernel's half goes with the channel.
+    /// Binds the identifier and leaks it. The kernel frees its own part when the channel is closed.
     pub(super) fn bind_for_good(self, address: SocketAddr) -> Result<Arc<EventChannel>> {
         self.bind(address)?;
         // SAFETY: the field is read once, and never dropped in place.
@@ -271,7 +271,7 @@ impl CmId {
         })
     }
 
-    /// Stands in for [`CmId::resolve_route`], with the same event.
+    /// Replaces [`CmId::resolve_route`], with the same event.
     pub fn set_path(&self, path: &PathRecord) -> Result<()> {
         // SAFETY: the option takes an array of these.
         self.call(|cm, id| unsafe {

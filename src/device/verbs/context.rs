@@ -1,4 +1,4 @@
-//! An open device, and what it and its provider can be trusted with.
+//! An open device, and which features of it and of its provider are safe to use.
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
@@ -45,7 +45,7 @@ pub struct Context {
 
 // SAFETY: verbs objects may be used from any thread.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: libibverbs lets several threads use one context, and the only field that changes through `&self` is atomic.
 unsafe impl Sync for Context {}
 
 #[derive(Clone, Copy)]
@@ -69,7 +69,8 @@ static NEEDS_NO_FORK_GUARD: AtomicBool = AtomicBool::new(false);
 pub(super) fn forget_in_child() {
     let inherited = std::mem::take(&mut *CONTEXTS.lock());
     FEARING_FORK.store(0, Relaxed);
-    // A child inherits a software device's queues, and they keep the device from being removed. A program's own look the same.
+    // A child inherits a software device's queues, and they keep the device from being removed. They cannot be told
+    // from the program's own, so they are left if it may use verbs itself.
     if !may_be_shared() && inherited.iter().filter_map(|known| known.1.upgrade()).any(|open| open.is_software) {
         for queue in maps::device_mappings() {
             // SAFETY: only the parent's lanes know of it, and the child neither uses nor destroys those.
@@ -78,21 +79,21 @@ pub(super) fn forget_in_child() {
     }
 }
 
-/// Whether a fork would silence this process's lanes. A card's queues lie in the heap, and before Linux 5.12 the parent's
+/// Whether a fork would break this process's lanes. A card's queues lie in the heap, and before Linux 5.12 the parent's
 /// next write moves them to pages that the card does not see.
 pub fn fears_fork() -> bool {
     FEARING_FORK.load(Relaxed) != 0
 }
 
-/// What the program's ibv_fork_init gives. libibverbs refuses once any memory has been registered, also a lane's. Where
-/// the kernel has made the call needless, newer releases let it succeed all the same, and so does this.
+/// The result for the program's call of ibv_fork_init. libibverbs refuses once any memory has been registered, also a
+/// lane's. Where the kernel has made the call needless, newer releases let it succeed all the same, and so does this.
 pub fn outcome_of_fork_init(from_libibverbs: i32) -> i32 {
     if from_libibverbs == libc::EINVAL && NEEDS_NO_FORK_GUARD.load(Relaxed) { 0 } else { from_libibverbs }
 }
 
-/// What libibverbs says of forks. Older releases cannot tell.
+/// The result of ibv_is_fork_initialized, which older releases lack.
 fn fork_status() -> i32 {
-    // SAFETY: no arguments.
+    // SAFETY: the function takes no arguments, and libibverbs stays loaded.
     functions().ibv_is_fork_initialized.map_or(FORK_DISABLED, |ask| unsafe { ask() })
 }
 
@@ -112,9 +113,10 @@ impl Context {
             return Ok(open);
         }
         NEEDS_NO_FORK_GUARD.store(fork_status() == FORK_UNNEEDED, Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a live device.
         let context = created(unsafe { (functions().ibv_open_device)(device) })?;
-        // No call says whether the guard is on. It can only fail for the unmapped first page if it is.
+        // No call says whether libibverbs' fork protection is on. This one fails for the unmapped first page only if it
+        // is.
         // SAFETY: it touches no memory.
         let withholds_pages = unsafe { (functions().ibv_dontfork_range)(std::ptr::without_provenance_mut(1), 1) } != 0;
         drop(library);
@@ -122,7 +124,7 @@ impl Context {
             context,
             descriptors: Vec::new(),
             spacer: null_mut(),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller passes a live device, which libibverbs does not change.
             is_iwarp: unsafe { (*device).transport_type } == ibv_transport_type::IBV_TRANSPORT_IWARP,
             is_software: false,
             may_have_windows: false,
@@ -134,7 +136,7 @@ impl Context {
         for fd in unsafe { [&mut (*context).cmd_fd, &mut (*context).async_fd] } {
             open.descriptors.push(make_private(fd)?);
         }
-        // It asks for the firmware's version on a netlink socket.
+        // This opens a netlink socket to ask for the firmware's version, so `numbers` must still exist.
         open.examine()?;
         drop(numbers);
         let open = Arc::new(open);

@@ -26,15 +26,16 @@ pub struct Verbs {
     domain: Arc<Domain>,
     monitor: Option<Arc<Monitor>>,
     state: Cell<State>,
-    /// The tries since its last connection at which the peer still knew its number from an earlier one.
+    /// How many tries since its last connection the peer has rejected as stale, because it still knew the queue pair's
+    /// number.
     stale_tries: Cell<u32>,
 }
 
 /// What belongs to the connection that the queue pair serves now.
 struct Attachment {
     id: CmId,
-    /// An epoll set that holds the completion channel. A lane's bell joins other sets, and leaves them all only by being
-    /// closed, which the channel is not.
+    /// An epoll set that holds the completion channel. A lane's bell is added to other epoll sets, and only closing it
+    /// removes it from all of them. The channel itself outlives the lane, so it cannot be the bell.
     bell: PrivateFd,
     /// How the peer knows this end.
     number: u32,
@@ -47,7 +48,7 @@ enum State {
     New,
     /// A peer may reach it.
     Active,
-    /// No peer does. It is waiting for one, or has stopped.
+    /// No peer can reach it: it is waiting for one, or has stopped.
     Idle,
 }
 
@@ -68,7 +69,7 @@ impl Verbs {
         Arc::ptr_eq(&self.domain.device, device)
     }
 
-    /// Starts afresh for an identifier on its device. Receives can then be posted.
+    /// Resets the queue pair, and brings it to INIT for an identifier on its device. Receives can then be posted.
     pub fn initialise(&mut self, id: &CmId) -> Result<()> {
         if self.state.replace(State::Idle) != State::New {
             self.pair.reset()?;
@@ -148,7 +149,7 @@ impl Device for Verbs {
     }
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<MemoryRegion> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets the device access the range for as long as the region exists.
         unsafe { MemoryRegion::new(&self.domain, range, access) }
     }
 
@@ -174,12 +175,12 @@ impl Device for Verbs {
 
     #[inline]
     unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps each request's memory readable and registered until it completes.
         unsafe { self.pair.post(requests) }
     }
 
     unsafe fn bind(&self, id: u64, window: &mut MemoryWindow, to: &MemoryRegion, range: Range<usize>) -> Result<u32> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the region alive, and the range open to the peer, while the window is bound.
         unsafe { self.pair.bind(id, window, to, range) }
     }
 
@@ -189,7 +190,7 @@ impl Device for Verbs {
 
     #[inline]
     unsafe fn post_receives(&self, buffers: impl Iterator<Item = (Range<usize>, u32)>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps each buffer writable and registered until it completes or the device stops.
         unsafe { self.pair.post_receives(buffers) }
     }
 
@@ -211,7 +212,7 @@ impl Device for Verbs {
     }
 
     fn alarm(&self) -> Fd {
-        // Once connected, every rdma_cm event is bad news.
+        // Once connected, every rdma_cm event means that the connection has ended.
         self.id().map_or(Fd::NONE, |id| id.channel().fd())
     }
 

@@ -28,9 +28,10 @@ pub(super) const SYSFS: &str = "/sys";
 /// Held around calls that take the libraries' global mutexes, so that a fork can wait for them.
 pub(crate) static LIBRARY: Lock<()> = Lock::new(Rank::Library, ());
 
-/// The turn for calls that may open descriptors, as any does that may meet a new device.
+/// Call this before a call that may open descriptors. Any call that may meet a new device can.
 pub(super) fn begin_opening() -> TransientNumbers {
-    // The program waits for our turn, and must not wait for another thread's slow call too.
+    // The program's calls wait while `TransientNumbers` exist, so first wait here for any other thread's slow call to
+    // end.
     drop(LIBRARY.lock());
     TransientNumbers::begin_long()
 }
@@ -43,7 +44,8 @@ pub(super) fn lock_to_open() -> (TransientNumbers, Guard<'static, ()>) {
 /// # Safety
 /// `library` is from dlopen, the name ends in a NUL, and `F` is a pointer to a function of its type.
 unsafe fn find<F>(library: *mut c_void, name: &str) -> Option<F> {
-    // SAFETY: the caller's promise. A failure's message is taken, so that the program does not find it.
+    // SAFETY: the caller gives a live handle and a name that ends in a NUL. `Option<F>` is a nullable function pointer.
+    // A failure's message is taken, so that the program does not find it.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr().cast());
         libc::dlerror();
@@ -121,7 +123,7 @@ functions! {
 
 static FUNCTIONS: OnceBox<Option<Functions>> = OnceBox::new();
 
-/// Storing it pairs with the load, after which the providers are seen too.
+/// The `Release` store pairs with the `Acquire` load, so whoever sees it set also sees the loaded providers.
 static IS_LOAD_SETTLED: AtomicBool = AtomicBool::new(false);
 /// Whether the program may use librdmacm itself. It guards no other memory.
 static MAY_BE_SHARED: AtomicBool = AtomicBool::new(false);
@@ -137,9 +139,10 @@ pub fn is_load_settled() -> bool {
 pub fn load() -> bool {
     if !is_load_settled() {
         // This waits for the loader's lock. Whoever has it may be a constructor that is about to need `LIBRARY`.
-        // SAFETY: no name.
+        // SAFETY: a null name only asks for the program's own handle.
         unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
-        // A second thread must not take the first one's work for the program's.
+        // Without the lock, a second thread could find librdmacm loaded by the first, and think that the program had
+        // loaded it.
         let _library = LIBRARY.lock();
         if !is_load_settled() {
             own_fd_table::run(|| _ = FUNCTIONS.get_or_init(|| Box::new(open_libraries())));
@@ -161,11 +164,11 @@ fn open_libraries() -> Option<Functions> {
     }
     MAY_BE_SHARED.store(false, Relaxed);
     let programs = open(libc::RTLD_NOLOAD).inspect(|_| MAY_BE_SHARED.store(true, Relaxed));
-    // SAFETY: it is librdmacm.
+    // SAFETY: the handle is from a dlopen of librdmacm.
     programs.or_else(|| open(0)).and_then(|library| unsafe { Functions::look_up(library) })
 }
 
-/// Gives the number of devices that have one.
+/// Loads the devices' providers, and gives the number of devices that have one.
 fn load_providers(verbs: &Functions) -> usize {
     let mut count = 0;
     // SAFETY: the list is freed once, if there is one.
@@ -221,7 +224,7 @@ pub fn has_devices() -> bool {
 
 /// rdma-core's release and its patch level, from a file name such as libibverbs.so.1.14.39.0.
 pub(super) fn release() -> Option<(u32, u32)> {
-    // It takes no lock of the loader's, as dladdr would.
+    // dladdr would take the loader's lock, so this reads /proc.
     let (address, maps) = (functions().ibv_open_device as usize, files::text("/proc/self/maps"));
     let holds_it = |line: &&str| {
         let bound = |text| usize::from_str_radix(text, 16).unwrap_or(0);

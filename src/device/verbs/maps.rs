@@ -25,8 +25,8 @@ pub(super) fn whole_mappings(pages: Range<usize>) -> Option<Range<usize>> {
     (has_no_gap && areas.iter().all(|area| area.is_writable && area.is_private && area.inode == 0)).then_some(whole)
 }
 
-/// Whether a page of `buffer` is in a private mapping, and still shows its file. To pin such a page the kernel copies
-/// it for good, even for reading, and the program would no longer see what is written to the file.
+/// Whether a page of `buffer` is in a private file mapping, and has not been copied on write yet. To pin such a page
+/// the kernel copies it, even for reading, and the program would no longer see later writes to the file.
 pub(super) fn follows_private_file(buffer: &Range<usize>) -> bool {
     let mut parts = Area::holding(buffer).into_iter().filter(|area| area.is_private && area.inode != 0);
     parts.any(|Area { range, .. }| !is_copied(range.start.max(buffer.start)..range.end.min(buffer.end)))

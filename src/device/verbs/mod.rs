@@ -27,7 +27,7 @@ use crate::sys::Result;
 
 /// A new identifier with a local address. `None` if no device that can carry a lane has that.
 pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr, space: PortSpace) -> Result<Option<CmId>> {
-    // librdmacm opens a device for its first identifier, and the anchor hides that.
+    // librdmacm opens a device for its first identifier, and `shared_context` then hides its descriptors.
     let _numbers = library::begin_opening();
     let id = CmId::new(channel, space)?;
     let is_usable = id.bind(address)?;

@@ -24,7 +24,7 @@ pub struct Domain {
 
 // SAFETY: verbs objects may be used from any thread.
 unsafe impl Send for Domain {}
-// SAFETY: as above.
+// SAFETY: libibverbs lets several threads use one domain, and the fields never change.
 unsafe impl Sync for Domain {}
 
 impl Domain {
@@ -55,7 +55,7 @@ pub struct MemoryRegion {
 
 // SAFETY: verbs objects may be used from any thread.
 unsafe impl Send for MemoryRegion {}
-// SAFETY: as above.
+// SAFETY: a shared reference only reads the keys, which never change.
 unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
@@ -74,7 +74,7 @@ impl MemoryRegion {
             }
         };
         let (verbs, start) = (functions(), range.start as *mut _);
-        // SAFETY: the caller's promise. The kernel checks the range.
+        // SAFETY: the domain is live, and the caller lets the device access the range. The kernel checks the range.
         let mr = created(unsafe {
             match verbs.ibv_reg_mr_iova2 {
                 Some(register) => register(domain.pd, start, range.len(), start as u64, flags | RELAXED_ORDERING),

@@ -11,8 +11,9 @@ pub fn host_has_devices() -> bool {
     lists_devices(Path::new(SYSFS))
 }
 
-/// Whether the interface is a port of an RDMA device. A port's first GID is made from the MAC address. Its interface's
-/// name is no proof alone, since names repeat between namespaces, and not every iWARP driver gives it.
+/// Whether the interface is a port of an RDMA device. A port's first GID is made from the MAC address. The interface
+/// name that sysfs gives for it is not enough, since names repeat between namespaces, and not every iWARP driver gives
+/// it.
 pub fn has_port_on(interface: &Interface) -> bool {
     let &[a, b, c, d, e, f] = &interface.address[..] else { return interface.hardware == libc::ARPHRD_INFINIBAND };
     let roce = Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f]);

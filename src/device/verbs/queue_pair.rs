@@ -23,8 +23,8 @@ use crate::sys::private::PrivateFd;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Errno, Result, fd, process};
 
-/// 4.096 µs times two to this power is how long a request waits for its acknowledgement, before each of seven tries.
-/// A card keeps the fabric's own figure up to this, which rides out a pause storm and finds a dead link in 4 s.
+/// The acknowledgement time-out is 4.096 µs times two to this power, for each of seven tries. A card keeps the fabric's
+/// own value up to this limit, which outlasts a storm of pause frames and still finds a dead link in 4 s.
 const LONGEST_ACK_TIMEOUT: u8 = 17;
 /// Soft-RoCE has no flow control, and loses packets in any burst. A dead link shows in half a second; 10 gives false failures.
 const SOFTWARE_ACK_TIMEOUT: u8 = 14;
@@ -63,7 +63,7 @@ impl QueuePair {
             pair.bell = Some(make_private(&mut (*pair.channel).fd)?);
             drop(numbers);
             fd::set_nonblocking(pair.bell(), true)?;
-            // Each vector has an interrupt of its own, and the process's lanes take turns on them.
+            // Each vector has an interrupt of its own, and the process's lanes are spread over them.
             let vector =
                 (process::id() as usize + COUNT.fetch_add(1, Relaxed)) % (*context).num_comp_vectors.max(1) as usize;
             pair.cq = created((verbs.ibv_create_cq)(
@@ -112,7 +112,7 @@ impl QueuePair {
         self.enter(id, ibv_qp_state::IBV_QPS_INIT, u8::MAX)
     }
 
-    /// Goes on to RTS. INIT comes again, since only now does rdma_cm give the access flags.
+    /// Goes on to RTS. It sets INIT again first, since only now does rdma_cm give the access flags.
     pub fn activate(&self, id: &CmId, mtu: u8) -> Result<()> {
         [ibv_qp_state::IBV_QPS_INIT, ibv_qp_state::IBV_QPS_RTR, ibv_qp_state::IBV_QPS_RTS]
             .into_iter()
@@ -121,7 +121,8 @@ impl QueuePair {
 
     fn enter(&self, id: &CmId, state: ibv_qp_state::Type, mtu: u8) -> Result<()> {
         let (mut attributes, mask) = id.queue_pair_attributes(state)?;
-        // rdma_cm's default is 655 ms; 12 means 0.64 ms.
+        // The pause before a retry when the peer has no receive posted: 12 means 0.64 ms, and rdma_cm's default is 655
+        // ms.
         attributes.min_rnr_timer = 12;
         attributes.timeout =
             if self.grant.is_software { SOFTWARE_ACK_TIMEOUT } else { attributes.timeout.min(LONGEST_ACK_TIMEOUT) };
@@ -193,7 +194,8 @@ impl QueuePair {
             }
             next = work;
         }
-        // SAFETY: the chain is well formed, and the caller vouches for the memory.
+        // SAFETY: the chain is well formed, and the caller keeps each request's memory readable and registered until it
+        // completes.
         succeeded(unsafe { rdma_sys::ibv_post_send(self.qp, next, &mut null_mut()) })
     }
 
@@ -214,7 +216,7 @@ impl QueuePair {
         region: &MemoryRegion,
         range: Range<usize>,
     ) -> Result<u32> {
-        // Only the low byte is ours to choose, and the library leaves it to us to remember it.
+        // Only the key's low byte is ours to choose, and libibverbs leaves it to its caller to record the new key.
         let rkey = window.key() & !0xff | window.key().wrapping_add(1) & 0xff;
         let (addr, length, mw_access_flags) =
             (range.start as u64, range.len() as u64, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0);
@@ -253,7 +255,8 @@ impl QueuePair {
                 &raw mut (*work).next
             };
         }
-        // SAFETY: the chain is well formed, and the caller vouches for the memory.
+        // SAFETY: the chain is well formed, and the caller keeps each buffer writable and registered until it
+        // completes.
         succeeded(unsafe { rdma_sys::ibv_post_recv(self.qp, first, &mut null_mut()) })
     }
 

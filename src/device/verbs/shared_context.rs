@@ -1,8 +1,8 @@
-//! librdmacm's own context for each device. The library has no use for it, and the program may.
+//! librdmacm's own context for each device. The library does not use it, but the program may.
 //!
 //! librdmacm makes a call on that context whenever a device gets its first identifier. That fails after a fork or a
-//! change of credentials, so one identifier for each device is never given back: its anchor. The context's two
-//! descriptors are the library's to hide and to close only as long as the program cannot have librdmacm.
+//! change of credentials, so one identifier for each device is never destroyed. The library may hide and close the
+//! context's two descriptors only while the program cannot be using librdmacm.
 
 #![allow(unsafe_code, reason = "changes librdmacm's context")]
 
@@ -19,7 +19,7 @@ use crate::sys::private::LooseFd;
 use crate::sys::thread::Section;
 
 enum Descriptors {
-    /// The context has -1 in their place.
+    /// They are in the library's private range, and the context has -1 for each.
     Hidden([LooseFd; 2]),
     /// They were hidden, and the context has them back. The first had this inode.
     Returned(Option<u64>),
@@ -28,9 +28,9 @@ enum Descriptors {
 }
 
 pub(crate) struct SharedContext {
-    /// Its address. librdmacm frees no context that has an identifier.
+    /// The address of the `ibv_context`. librdmacm frees no context that has an identifier.
     context: usize,
-    /// It tells of the device's removal, which the kernel cannot finish on Soft-RoCE while any context is open.
+    /// Reports the device's removal. On Soft-RoCE the kernel cannot finish that while any context is open.
     channel: Option<Arc<EventChannel>>,
     descriptors: Descriptors,
 }
@@ -45,7 +45,7 @@ impl SharedContext {
 
     fn fields(&mut self) -> [&mut i32; 2] {
         let context = self.context as *mut ibv_context;
-        // SAFETY: the context is live.
+        // SAFETY: the context has an identifier that is never destroyed, so librdmacm does not free it.
         unsafe { [&mut (*context).cmd_fd, &mut (*context).async_fd] }
     }
 
@@ -56,7 +56,7 @@ impl SharedContext {
             let _ = fd::close(fd);
             hidden
         };
-        // With no number to spare, the program has more use for these two.
+        // If they cannot be moved to the private range they stay closed, since the program needs the numbers more.
         if let [Ok(commands), Ok(events)] = self.fields().map(take) {
             self.descriptors = Descriptors::Hidden([commands, events]);
         }
@@ -75,7 +75,7 @@ impl SharedContext {
 /// `id` is bound to `address`, and so has a device.
 pub(super) fn ensure(id: &CmId, mut address: SocketAddr) {
     let context = id.shared_context() as usize;
-    // A forked child has the anchor, and needs an alarm of its own.
+    // A forked child inherits the identifier, but needs a removal alarm of its own.
     if SHARED_CONTEXTS.lock().iter().any(|shared| shared.context == context && shared.alarm().is_some()) {
         return;
     }
@@ -112,7 +112,7 @@ pub fn removal_alarms() -> Vec<Fd> {
     SHARED_CONTEXTS.lock().iter().filter_map(SharedContext::alarm).collect()
 }
 
-/// Closes them. The next lane on a device opens a new one.
+/// Closes the removal alarms. The next lane on a device opens a new one.
 pub fn drop_alarms() {
     let _section = Section::enter();
     let channels: Vec<_> = SHARED_CONTEXTS.lock().iter_mut().filter_map(|shared| shared.channel.take()).collect();

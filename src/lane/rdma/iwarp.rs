@@ -1,4 +1,4 @@
-//! The lane's requests and completions, on a device that has only plain writes, sends and reads.
+//! The lane's requests and completions, on iWARP, which has writes, sends and reads but no immediate data.
 //!
 //! | The lane's request | What the device gets |
 //! |---|---|
@@ -32,7 +32,7 @@ pub(super) const UNCONFIRMED: u64 = 0;
 #[inline]
 pub(super) unsafe fn post<D: Device>(resources: &Resources<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
     let is_iwarp = resources.device.grant().fabric.is_iwarp();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller keeps each request's memory readable and registered until it completes.
     unsafe { if is_iwarp { post_on_iwarp(resources, peers, requests) } else { resources.device.post(requests) } }
 }
 
@@ -56,7 +56,7 @@ unsafe fn post_on_iwarp<D: Device>(resources: &Resources<D>, peers: Remote, requ
         }
         if let Some(immediate) = immediate {
             let enclosed = if is_enclosed { len as usize } else { 0 };
-            // SAFETY: the caller's promise, and the body has room.
+            // SAFETY: the caller keeps the request's memory readable, and `enclosed` is at most the body's length.
             unsafe { std::ptr::copy_nonoverlapping(start as *const u8, envelope.body.as_mut_ptr(), enclosed) };
             envelope.immediate.set(immediate);
             envelope.content.set(if is_enclosed { Envelope::ENCLOSED | len } else { len });
@@ -77,7 +77,8 @@ unsafe fn post_on_iwarp<D: Device>(resources: &Resources<D>, peers: Remote, requ
             });
         }
     }
-    // SAFETY: the caller's promise, and envelopes go inline.
+    // SAFETY: envelopes go inline, and the scratch byte outlives the device. The caller keeps the other memory readable
+    // and registered.
     unsafe { resources.device.post(&chain[..count]) }
 }
 
@@ -106,7 +107,7 @@ impl<D: Device> Rdma<D> {
         self.silent_since = (!self.requests.are_done()).then(|| self.silent_since.unwrap_or(now));
     }
 
-    /// Stands in for the time-out that other devices have.
+    /// Fails the lane if a read has had no answer for too long. Other fabrics' devices time out by themselves.
     pub(super) fn end_long_silence(&mut self) {
         let now = self.resources.device.now();
         let is_overdue = |lane: &Self| lane.silent_since.is_some_and(|since| now >= since + LONGEST_SILENCE);

@@ -16,14 +16,16 @@ use crate::wire::iwarp::Envelope;
 use crate::wire::rdma::{Message, Remote};
 
 pub(super) struct Memory<D: Device> {
-    /// The peer can reach only these two.
+    /// The incoming ring. The peer can reach only this and `scratch`.
     incoming: D::Region,
-    /// Where the answer to a read goes, with its address. An iWARP device writes that as the peer would.
+    /// The region and the address of the scratch byte. An iWARP device needs remote write access to store a read's
+    /// result.
     scratch: Option<(D::Region, usize)>,
     local: D::Region,
     mapping: Mapping,
     ring_size: usize,
-    /// Each receive has a slot. More follow for messages to the peer, if the device cannot send them inline.
+    /// The number of slots for receives. `staged` more follow, for outgoing messages that the device cannot send
+    /// inline.
     receives: u32,
     staged: u32,
     slot_len: usize,
@@ -52,14 +54,15 @@ impl<D: Device> Memory<D> {
         // SAFETY: the mapping outlives the regions, and is reached only through raw pointers.
         let register = |range, access| unsafe { device.register(range, access) };
         let incoming = register(start..middle, if scratch.is_empty() { Access::RemoteWrite } else { Access::Remote })?;
-        // The self-test binds a window there, where the lane would bind any.
+        // The self-test binds a window to this region, if the lane will use windows.
         let local =
             register(middle..end, if supports_direct_receives(grant) { Access::LocalWrite } else { Access::Windows })?;
         let scratch = if scratch.is_empty() { None } else { Some((register(end..end + 1, Access::RemoteWrite)?, end)) };
         Ok(Self { incoming, scratch, local, mapping, ring_size, receives, staged, slot_len, pin })
     }
 
-    /// A peer can claim to have written where it has not, and the program would then read what lies there.
+    /// Zeroes all that the last peer could write. The next peer could claim a write that it has not made, and the
+    /// program would then read old bytes.
     pub fn wipe(&mut self) {
         // SAFETY: both parts lie inside the mapping, and nothing else reaches it meanwhile.
         unsafe {
@@ -81,7 +84,7 @@ impl<D: Device> Memory<D> {
     /// # Safety
     /// The memory outlives the rings.
     pub unsafe fn rings(&self, size: usize) -> (Ring, Ring) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `self` owns the mapping, and the caller keeps `self` alive for longer than the rings.
         unsafe { (Ring::new(&self.mapping, self.ring_size, size), Ring::new(&self.mapping, 0, size)) }
     }
 
@@ -98,7 +101,7 @@ impl<D: Device> Memory<D> {
         self.local.keys().local
     }
 
-    /// The address and the key of one byte that is of no use to anyone.
+    /// The address and the key of a scratch byte: the target of the read that confirms delivery on iWARP.
     pub fn scratch(&self) -> (usize, u32) {
         self.scratch.as_ref().map_or((0, 0), |(region, address)| (*address, region.keys().local))
     }
@@ -121,11 +124,11 @@ impl<D: Device> Memory<D> {
         count: u32,
     ) -> Result<()> {
         let slots = (first..first + count).map(|slot| (self.slot(self.wrap(slot)), self.local_key()));
-        // SAFETY: the slots are registered, and outlive the device.
+        // SAFETY: the slots are registered, and outlive the device. The caller ensures that for the direct receive.
         unsafe { device.post_receives(direct_receive.into_iter().chain(slots)) }
     }
 
-    /// `slot` is less than twice their number.
+    /// Wraps a slot's index, which must be less than twice the number of receives.
     #[inline]
     pub fn wrap(&self, slot: u32) -> u32 {
         if slot < self.receives { slot } else { slot - self.receives }
@@ -143,8 +146,8 @@ impl<D: Device> Memory<D> {
         unsafe { (self.slot(slot).start as *const Envelope).read_volatile() }
     }
 
-    /// Copies the message of this number to registered memory, and gives its address. Each message spends a credit,
-    /// so the one that had the slot before has arrived.
+    /// Copies the message of this number to registered memory, and gives its address. Each message spends a credit, so
+    /// the slot's previous message has arrived by now.
     pub fn stage(&self, number: u64, message: [u8; Message::LEN]) -> usize {
         let start = self.slot(self.receives + (number % u64::from(self.staged)) as u32).start;
         // SAFETY: the slot lies inside the mapping.

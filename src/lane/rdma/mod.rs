@@ -2,7 +2,7 @@
 //!
 //! A sender copies into its own ring, and writes the same bytes to the same place in the peer's, with immediate data.
 //! The completion tells the receiver how much came, and the immediate data returns credit. So a small message is one
-//! work request and one packet. [`iwarp`] says the same to a device that has no immediate data.
+//! work request and one packet. [`iwarp`] translates these requests for a device that has no immediate data.
 
 mod iwarp;
 mod memory;
@@ -48,11 +48,11 @@ pub fn kind(fabric: Fabric) -> &'static Kind {
 
 /// On a quick link, a long copy goes in steps of this size, so that both ends' copies and the wire work at once.
 const STEP: usize = 32 << 10;
-/// A card's round trip is shorter, even when it is timed with a wake-up in it.
+/// A link with a round trip up to this counts as quick. A card stays below it, even when the timing includes a wake-up.
 const QUICK_ROUND_TRIP: Duration = Duration::from_micros(200);
 /// The longest read or write that takes the short cut.
 const SHORT: usize = 4 << 10;
-/// Credits that payload leaves to messages.
+/// Credits that payload may not use, so that messages can still be sent.
 const PAYLOAD_RESERVE: u32 = 16;
 
 /// How a peer has broken the protocol.
@@ -67,7 +67,7 @@ enum Violation {
 
 /// The rings' offsets count only bytes that were copied. Stream offsets add those that went by zero copy.
 struct Rdma<D: Device> {
-    // The program's buffers are given up before the kit can serve another lane.
+    // The program's buffers are given up before the resources can serve another lane.
     zcopy: zcopy::Transfers<D>,
     outgoing: Ring,
     incoming: Ring,
@@ -94,18 +94,19 @@ struct Rdma<D: Device> {
     /// The number of the peer's receive that our next request uses.
     credits_spent: u32,
     receives: receives::Receives,
-    /// The turns of our next request and of the peer's.
+    /// The sequence numbers of our next request and of the peer's.
     own_sequence: Sequence,
     peer_sequence: Sequence,
     requests: post::Requests,
     unanswered_writes: u32,
     short_writes: u32,
-    /// Whether [`Lane::write`] has been called since [`Lane::confirm`], so that the stream still checks on the link.
+    /// Whether [`Lane::write`] has been called since [`Lane::confirm`], which means that the stream will call `confirm`
+    /// again.
     is_checked: bool,
     /// Messages that wait for credit, behind the payload that was written before them.
     messages: VecDeque<Message>,
 
-    /// Since when [`Lane::confirm`] has waited with no completion, on a device that would wait for ever.
+    /// Since when [`Lane::confirm`] has waited with no completion. Only for iWARP, whose devices have no time-out.
     silent_since: Option<Instant>,
 
     peer_status: Status,
@@ -308,11 +309,11 @@ impl<D: Device> Lane for Rdma<D> {
             if !self.append(message) {
                 return ShortWrite::NotTried;
             }
-            // The look for news comes second, while the message is on the wire.
+            // Completions are polled after the post, while the message is on the wire.
             self.transmit(false);
             return if self.refresh().intersects(unwelcome) { ShortWrite::Last } else { ShortWrite::Done };
         }
-        // Now and then the long way is taken, to see whether what is gathered can go.
+        // Every 16th write takes the full path, which posts the gathered bytes if it can.
         self.short_writes = self.short_writes.wrapping_add(1);
         if !self.is_gathering(message.size()) || self.short_writes.is_multiple_of(16) || !self.append(message) {
             return ShortWrite::NotTried;
@@ -434,7 +435,7 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn is_backed_up(&self) -> bool {
-        // A burst counts all along, or its bell would be watched and let go again for every batch.
+        // A burst counts for its whole length. Otherwise the bell would be watched and unwatched again for every batch.
         self.has_unposted() || self.is_burst_in_flight() || self.zcopy.outgoing.unanswered.is_some()
     }
 

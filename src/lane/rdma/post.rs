@@ -2,8 +2,8 @@
 //!
 //! Every message uses up one of the peer's receives. Payload leaves a reserve, so that a close needs nothing from the
 //! peer. Messages leave the last few, so that credit can always be returned. Payload that finds no credit stays in the
-//! ring, and goes as one write when some comes. Where requests are dear, so does a small write in a burst, while the one
-//! before it is in flight.
+//! ring, and goes as one write when some comes. Where requests are expensive, a small write in a burst also waits there
+//! while the one before it is in flight.
 
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
@@ -17,14 +17,14 @@ use crate::wire::Flags;
 use crate::wire::rdma::{Immediate, Message};
 
 const MESSAGE_RESERVE: u32 = 2;
-/// One request in this many asks for a completion, which frees its place in the queue and those before it.
+/// One request in this many asks for a completion, which frees its entry in the send queue and those before it.
 const SIGNAL_INTERVAL: u64 = 32;
 const KEPT_FOR_WINDOWS: u64 = 28;
 /// This many writes with no payload from the peer in between make a burst.
 const BURST: u32 = 4;
-/// In a burst, this much goes at once whatever is in flight.
+/// Once a burst has gathered this many bytes, they are posted whatever is in flight.
 const GATHERED: u64 = 64 << 10;
-/// No honest exchange leaves this many messages waiting.
+/// A peer that keeps to the protocol never leaves this many messages waiting.
 const MOST_MESSAGES: usize = 64;
 
 /// Counts work requests. A request's id is its number, from 1.
@@ -56,7 +56,7 @@ impl Requests {
         self.completed == self.posted
     }
 
-    /// The free places in the send queue, but for those that are kept for windows.
+    /// The free entries in the send queue, less those that are kept for binding and invalidating windows.
     fn room(&self, depth: u32) -> usize {
         u64::from(depth).saturating_sub(self.posted - self.completed + KEPT_FOR_WINDOWS) as usize
     }
@@ -123,7 +123,8 @@ impl<D: Device> Rdma<D> {
             && self.requests.have_room(self.resources.device.grant().sends)
     }
 
-    /// Whether `len` bytes follow closely on the peer's, so that its news is fresh, and would be posted at once.
+    /// Whether `len` bytes are the first write since the peer's last payload, and would be posted at once. The peer's
+    /// status is then recent.
     #[inline]
     pub(super) fn is_prompt_answer(&self, len: usize) -> bool {
         let has_credit = self.credits > PAYLOAD_RESERVE + 1;
@@ -141,14 +142,15 @@ impl<D: Device> Rdma<D> {
     }
 
     fn owes_credit(&self) -> bool {
-        // The smallest window is twice the mark, so up to the mark the peer stays writable, and a reply can bring the credit.
+        // The smallest window is twice the low-water mark. So the peer stays writable while up to that much is owed,
+        // and the credit can wait for a reply to carry it.
         let is_awaited = self.peer_status.flags.contains(Flags::ENDING) && self.consumed == self.arrived;
         let bytes = (self.consumed - self.credited) as usize > if is_awaited { 0 } else { self.traits.low_water() };
         // Receives are returned on a message of their own only in batches.
         (bytes && self.credits > MESSAGE_RESERVE) || (self.receives.has_batch() && self.credits > 0)
     }
 
-    /// Spends one credit on the request, and gives it the immediate data that pays back ours.
+    /// Spends one credit on the request, and gives it the immediate data that returns the credit which this end owes.
     fn spend_credit(&mut self, request: WorkRequest) -> WorkRequest {
         self.credits -= 1;
         self.credits_spent = self.credits_spent.wrapping_add(1);

@@ -1,4 +1,5 @@
-//! The receive queue: slots for the peer's messages, and direct receives.
+//! The receive queue: slots for the peer's messages, and direct receives. A direct receive is one of the program's
+//! buffers, posted as a receive for zero copy.
 //!
 //! Receives complete in order, so the sender must use up all slots that lie before a direct receive. The lane therefore keeps
 //! few posted after one, and more again as payload comes through the ring.
@@ -20,7 +21,7 @@ pub const ROOM_FOR_DIRECT_RECEIVES: u32 = OFFERS as u32 * (1 + SLOTS_BEHIND);
 const GROWTH: u32 = 4;
 
 pub(super) struct Receives {
-    /// How many slots are kept posted, and how many are.
+    /// How many slots should be posted, and how many are.
     level: u32,
     slots: u32,
     /// The slot that completes next.
@@ -28,7 +29,7 @@ pub(super) struct Receives {
     /// The numbers of the receive that is posted next, and of the one that completes next. They wrap.
     posted: u32,
     pub completed: u32,
-    /// Receives that the peer has not been told of.
+    /// Posted receives for which the peer has not been given credit yet.
     pub unreported: u32,
 }
 
@@ -37,14 +38,14 @@ impl Receives {
         Self { level: receives, slots: receives, next_slot: 0, posted: receives, completed: 0, unreported: 0 }
     }
 
-    /// Whether so many are untold that they deserve a message of their own.
+    /// Whether so many are unreported that their credit is worth a message of its own.
     #[inline]
     pub fn has_batch(&self) -> bool {
         self.unreported >= (self.level / 4).min((self.level - PAYLOAD_RESERVE) / 2)
     }
 }
 
-/// Whether a device with this grant has its targets be direct receives.
+/// Whether a device with this grant can take zero-copy transfers by direct receives.
 pub(super) fn supports_direct_receives(grant: Grant) -> bool {
     // A repeated request would use up a receive, and so shift the sender's fill past its direct receive.
     grant.extra_receives >= ROOM_FOR_DIRECT_RECEIVES && !grant.is_software && !grant.fabric.is_iwarp()
@@ -55,8 +56,8 @@ impl<D: Device> Rdma<D> {
         supports_direct_receives(self.resources.device.grant())
     }
 
-    /// Whether the message that names a direct receive would go at once, and bring the credit for it. The peer must not get that
-    /// any sooner.
+    /// Whether the message that names a direct receive would go at once, and bring the credit for it. The peer must not
+    /// get that credit before the message.
     pub(super) fn can_post_direct_receive(&self) -> bool {
         let (grant, receives) = (self.resources.device.grant(), &self.receives);
         receives.posted.wrapping_sub(receives.completed) + 1 + SLOTS_BEHIND <= grant.receives + grant.extra_receives
@@ -70,7 +71,7 @@ impl<D: Device> Rdma<D> {
     /// As for [`Device::post_receives`].
     pub(super) unsafe fn post_direct_receive(&mut self, range: Range<usize>, local_key: u32) -> u32 {
         let number = self.receives.posted;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the buffer writable and registered until the receive completes.
         unsafe { self.post_behind(Some((range, local_key)), SLOTS_BEHIND) };
         self.count_posted(1 + SLOTS_BEHIND);
         self.receives.level = SLOTS_BEHIND;
@@ -92,7 +93,7 @@ impl<D: Device> Rdma<D> {
     }
 
     fn post_slot(&mut self) {
-        // SAFETY: there is no direct receive.
+        // SAFETY: only the lane's own slots are posted, and they outlive the device.
         unsafe { self.post_behind(None, 1) };
     }
 

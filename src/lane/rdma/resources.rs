@@ -1,4 +1,5 @@
-//! The dear parts of a lane: its queue pair and its registered memory. They can serve one connection after another.
+//! The parts of a lane that are slow to make: its queue pair and its registered memory. They can serve one connection
+//! after another.
 
 #![allow(unsafe_code, reason = "moves the parts out when it is dropped")]
 
@@ -19,7 +20,7 @@ pub struct Resources<D: Device> {
 impl<D: Device> Resources<D> {
     /// `budget` is the most that all of the process's lanes may pin.
     pub fn new(device: D, lane_size: LaneSize, budget: usize) -> Result<Self> {
-        // SAFETY: the device is the first field.
+        // SAFETY: the device is the first field, so it is dropped before the memory.
         let memory = unsafe { Memory::new(&device, lane_size, budget) }?;
         Ok(Self { device, memory })
     }
@@ -34,7 +35,7 @@ impl<D: Device> Resources<D> {
     }
 }
 
-/// Parts that go to their keeper once their lane is done with them.
+/// Resources that go back to their pool, by a callback, when they are dropped.
 pub struct PooledResources<D: Device>(ManuallyDrop<(Resources<D>, Recycler<D>)>);
 
 type Recycler<D> = Box<dyn FnOnce(Resources<D>) + Send>;

@@ -1,7 +1,8 @@
-//! Tries a new queue pair out, so that a fault of a card or a path costs the lane before any payload depends on it.
+//! Tests a new queue pair, so that a faulty card or path is found before any payload depends on it.
 //!
 //! Each end sends one of each kind of request, all at once, and checks the peer's. It is done once those were right and
-//! its own have arrived. No end says that it is content: one that is not hangs up, and no payload goes without its status.
+//! its own have arrived. There is no message for success: an end whose test fails hangs up, and no payload is sent
+//! before the peer's status has come.
 //!
 //! The self-test has receives of its own, in front of the lane's. Its other memory is the two rings, which are not in use yet.
 
@@ -31,7 +32,8 @@ const FILL: usize = 256;
 const SHORT_WRITE: usize = 8;
 const LAST_MESSAGE: Message = Message::Filled { len: FILL as u32 };
 
-// Places in the rings. All fit in the smallest. The outgoing one starts with the pattern, and the writes copy that.
+// Offsets in the rings. All fit in the smallest ring. The outgoing one starts with the pattern, and the writes copy
+// that.
 const PATTERN_LEN: usize = LARGEST_MTU + 512;
 const FILL_AT: usize = PATTERN_LEN - FILL;
 const RECEIVES_AT: usize = PATTERN_LEN;
@@ -42,7 +44,7 @@ const LAST: u64 = 1;
 /// The id of a window's invalidation, which comes before all transfers.
 const INVALIDATION: u64 = 2;
 
-/// What has gone wrong, for people.
+/// What has gone wrong, as the reason's detail shows it.
 pub type Failure = &'static str;
 
 static PATTERN: [u8; PATTERN_LEN] = {
@@ -70,7 +72,7 @@ fn arrivals(grant: Grant) -> u32 {
 }
 
 impl<D: Device> Unconnected<D> {
-    /// For a lane that a [`SelfTest`] makes. The kit's receive queue must be empty.
+    /// For a lane that a [`SelfTest`] makes. The receive queue must be empty.
     pub fn for_self_test(resources: PooledResources<D>, options: Options) -> sys::Result<Self> {
         post_receives(&resources)?;
         Self::new(resources, options)
@@ -81,7 +83,7 @@ fn post_receives<D: Device>(Resources { device, memory }: &Resources<D>) -> sys:
     // SAFETY: the ring is gone before the memory.
     let (outgoing, _) = unsafe { memory.rings(memory.ring_size()) };
     outgoing.put_slice(0, &PATTERN);
-    // The last connection's self-test has left all that this one looks for.
+    // The last connection's self-test has left the expected bytes here, which would let this one pass wrongly.
     outgoing.put_slice(RECEIVES_AT as u64, &[0; MESSAGE_AT - RECEIVES_AT]);
     outgoing.put_slice(MESSAGE_AT as u64, &LAST_MESSAGE.encode());
     let starts = (0..arrivals(device.grant()) as usize).map(|index| outgoing.at(RECEIVES_AT + index * FILL) as usize);
@@ -115,7 +117,7 @@ pub struct SelfTest<D: Device> {
 impl<D: Device> SelfTest<D> {
     /// `own` is from [`Unconnected::for_self_test`], and began to connect at `since`.
     pub fn new(own: Unconnected<D>, peer: Introduction, link: Arc<Link>, since: Instant) -> Self {
-        // SAFETY: the memory lives beside the rings.
+        // SAFETY: the self-test holds both the rings and their memory.
         let (outgoing, incoming) = unsafe { own.resources.memory.rings(own.resources.memory.ring_size()) };
         Self {
             window: None,
@@ -147,7 +149,7 @@ impl<D: Device> SelfTest<D> {
     }
 
     pub fn into_lane(mut self) -> Box<dyn Lane> {
-        // A peer could claim the pattern for payload.
+        // Otherwise a peer could claim a write that it has not made, and the program would read the pattern.
         self.incoming.put_slice(0, &[0; PATTERN_LEN]);
         let mut lane = self.own.into_rdma(self.peer, self.link, self.setup);
         (lane.own_sequence, lane.peer_sequence, lane.is_armed) = (self.own_sequence, self.peer_sequence, self.is_armed);
@@ -226,7 +228,8 @@ impl<D: Device> SelfTest<D> {
         let full_packet = (128 << self.own.common_mtu(self.peer)).min(LARGEST_MTU);
         // iWARP sends a short write inside its envelope, which is inline.
         let short = if fabric.is_iwarp() { SHORT_WRITE } else { SHORT_WRITE.max(inline as usize) };
-        // The empty writes follow others in one chain, where a provider may give them the length before.
+        // The empty writes follow others in one chain, where a provider may wrongly report the previous request's
+        // length for them.
         let [short, long, empty] = [short, full_packet, 0].map(|len| self.next_write(len));
         self.post([short, long, empty, self.write_at(self.written, 0)])?;
         let fill = match self.peer.capabilities.contains(Capabilities::POSTS_DIRECT_RECEIVES) {

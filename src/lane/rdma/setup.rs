@@ -49,11 +49,11 @@ pub struct Unconnected<D: Device> {
 }
 
 impl<D: Device> Unconnected<D> {
-    /// For a lane that [`Unconnected::connect`] makes. The kit's receive queue must be empty.
+    /// For a lane that [`Unconnected::connect`] makes. The receive queue must be empty.
     pub fn new(resources: PooledResources<D>, options: Options) -> Result<Self> {
         let receives = resources.device.grant().receives;
         for first in (0..receives).step_by(LONGEST_CHAIN) {
-            // SAFETY: there is no direct receive.
+            // SAFETY: only the lane's own slots are posted, and they outlive the device.
             unsafe {
                 resources.memory.post_receives(
                     &resources.device,
@@ -98,7 +98,7 @@ impl<D: Device> Unconnected<D> {
         let Self { resources, options } = self;
         let (device, memory) = (&resources.device, &resources.memory);
         let capacity = memory.ring_size().min(peer.ring.len as usize);
-        // SAFETY: the memory lives beside the rings.
+        // SAFETY: the lane holds both the rings and their memory.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
         let (identity, peer_identity) = (device.number().into(), peer.number.into());
         let kind = kind(device.grant().fabric);

@@ -67,7 +67,7 @@ pub struct LaneSize {
     pub queue_bytes: usize,
 }
 
-/// No call tells what a card pins for its queues. This is mlx5's, which is the most.
+/// No call tells how much a card pins for its queues. This is mlx5's figure, which is the largest.
 fn queue_bytes(grant @ Grant { fabric, inline, .. }: Grant) -> usize {
     let (sends, receives) = (grant.send_depth() as usize, grant.receive_depth() as usize);
     // An iWARP card's requests have a far smaller head.
@@ -86,7 +86,8 @@ impl LaneSize {
         Self::beside(allowance.bytes - PINNED.left(allowance.bytes), ring_size, allowance, fabric)
     }
 
-    /// The largest with which all lanes together stay within a third of the allowance, or else the smallest.
+    /// The largest size that keeps all lanes, with `held` bytes so far, within a third of the allowance. If there is
+    /// none, the smallest.
     fn beside(held: usize, ring_size: usize, allowance: Allowance, fabric: Fabric) -> Self {
         let [full, small] = [FULL_QUEUES, SMALL_QUEUES].map(|queues| Grant { fabric, ..queues });
         let sizes = std::iter::successors(Some(ring_size), |size| Some(size / 2).filter(|&half| is_ring_size(half)));

@@ -28,8 +28,8 @@ pub static KIND: Kind =
 
 const STEP: usize = 32 << 10;
 const FRONT: usize = 4 << 10;
-/// A short write asks for the cache line this far on, or a later one would wait to win it back from the reader.
-/// At 1 KiB, sends between distant cores are a third as fast.
+/// A short write prefetches the cache line this far ahead. Otherwise a later write would wait to take that line back
+/// from the reader. With a distance of 1 KiB, sends between distant cores are a third as fast.
 const WRITE_AHEAD: u64 = 256;
 
 pub struct Shm {
@@ -58,7 +58,7 @@ impl Bell for PrivateFd {
 pub struct Ends {
     /// 0 for the dialler, and 1 for the listener.
     pub side: usize,
-    /// The mark of the reply socket, which both seals name.
+    /// The id of the reply socket, which both seals name.
     pub identity: u64,
     pub seals_second: bool,
     pub are_in_one_process: bool,

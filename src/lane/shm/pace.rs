@@ -9,9 +9,9 @@ use crate::sys::clock::Instant;
 
 /// How far apart the reads of a dense stream are kept.
 const INTERVAL: Duration = Duration::from_micros(8);
-/// A read that comes no later than this after its turn still belongs to the stream.
+/// A read that comes no more than this after its due time still belongs to the stream.
 const SLACK: Duration = Duration::from_micros(3);
-/// Reads in a row, each hard on the last and with no answer between, that make a stream dense.
+/// Reads in a row, each soon after the last and with no answer between, that make a stream dense.
 const RUN: u32 = 16;
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    /// A read has found another `count` of bytes than the last, when this end had `written` so many.
+    /// Notes a read whose `count` differs from the last one's. `written` is how many bytes this end has written so far.
     /// Gives [`crate::lane::ShortRead::pause_until`].
     #[cold]
     pub fn note(&mut self, count: usize, written: u64, is_ring_empty: bool) -> Instant {

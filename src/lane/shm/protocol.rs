@@ -3,8 +3,8 @@
 //! Sleeping is Dekker's protocol. One end stores an offset or its flags and then loads `waits`; the other stores
 //! `waits` and then loads the rest. Each has a `SeqCst` fence in between, so at least one sees the other's store.
 //!
-//! A write or a read that crosses the peer's leaving is settled in the same way. The end that leaves stores its flags
-//! and then loads the offsets. The other stores its offset and then loads those flags.
+//! A write or a read that races with the peer's leaving is settled in the same way. The end that leaves stores its
+//! flags and then loads the offsets. The other stores its offset and then loads those flags.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -36,7 +36,7 @@ pub struct Protocol<'a, B, const STEP: usize, const FRONT: usize> {
     peer_consumed: u64,
     origin: u64,
     peer_origin: u64,
-    /// The offset beyond which a write looks whether the ring is empty.
+    /// A write that goes beyond this offset checks whether the ring is empty, and so can start at its beginning again.
     rewind_at: u64,
     ring_size: usize,
     low_water: usize,

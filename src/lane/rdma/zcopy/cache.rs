@@ -12,11 +12,11 @@ use crate::lane::budget::{Charge, PINNED};
 use crate::sys::{Errno, Result, fault, memory};
 
 const MOST_ENTRIES: usize = 32;
-/// After this many misses in a row, buffers are taken not to come again.
+/// After this many misses in a row, the program is assumed not to reuse its buffers.
 const MISS_RUN: u32 = 12;
 /// During such a run, one buffer in this many is still monitored, to notice when that changes.
 const PROBE_INTERVAL: u32 = 16;
-/// An entry that this many look-ups have passed by is no longer in use.
+/// An entry that has not been hit in this many look-ups counts as unused.
 const STALE_AGE: u64 = 256;
 
 /// The program's buffers leave a quarter of the budget to new lanes.
@@ -101,7 +101,7 @@ impl<D: Device> Cache<D> {
         is_forced: bool,
     ) -> Result<Arc<Buffer<D>>> {
         if let Some(entry) = (purpose != Purpose::Open).then(|| self.find(&range)).flatten() {
-            // A registration outlasts mprotect, and the device would not mind the new rights.
+            // A registration outlasts mprotect, and the device would ignore the new protection.
             let start = std::ptr::with_exposed_provenance_mut::<u8>(range.start);
             match purpose {
                 Purpose::Source => fault::check_readable(start, range.len())?,
@@ -134,9 +134,9 @@ impl<D: Device> Cache<D> {
         if monitored.is_none() && !device.can_pin(&range) {
             return Err(Errno::AGAIN);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets the device reach the range only while the program's call lends it.
         let region = unsafe { device.register(range.clone(), access) }?;
-        // Giving it up again costs about half as much.
+        // Deregistering costs about half as much again.
         costs.note_registration(range.len(), device.now().since(start) * 3 / 2);
         let entry = Arc::new(Buffer { region, range, monitored, _pin: pin });
         if entry.monitored.is_some() {

@@ -8,10 +8,10 @@ use crate::lane::rate::Rate;
 use crate::link::Link;
 use crate::sys::clock::Instant;
 
-/// From this size up, the handshake is lost in the transfer on any network.
+/// From this size up, the handshake's cost is negligible beside the transfer's on any network.
 pub(super) const ALWAYS_WORTH: usize = 512 << 10;
 const LONGEST_PATIENCE: Duration = Duration::from_millis(200);
-/// A reader on a busy host gets its turn on a core within this time.
+/// A reader on a busy host is scheduled within this time.
 const READERS_TURN: Duration = Duration::from_millis(25);
 /// Shorter copies are not worth a look at the clock.
 const SHORTEST_SAMPLE: usize = 32 << 10;
@@ -37,7 +37,7 @@ impl Costs {
         self.link.round_trip()
     }
 
-    /// Whether a round trip takes no longer than `limit`. Until it has been timed a few times, it is taken to.
+    /// Whether a round trip takes no longer than `limit`. That is assumed until it has been timed a few times.
     #[inline]
     pub fn is_within(&self, limit: Duration) -> bool {
         self.round_trip() <= limit || !self.is_round_trip_known()
@@ -67,7 +67,8 @@ impl Costs {
         // The link keeps its best rate for good, and a guessed round trip would make that too good.
         let round_trip = if self.is_round_trip_known() { self.round_trip() } else { Duration::ZERO };
         self.link.note_rate(Rate::of(len, time.saturating_sub(round_trip).max(time / 4)));
-        // No copy is timed while zero copy serves, so a slow spell would be held against copying for ever.
+        // No copy is timed while zero copy serves, so without this decay one slow spell would rule copying out for
+        // ever.
         if len < ALWAYS_WORTH && self.is_copy_slower(len) {
             self.copy.decay();
         }
@@ -94,7 +95,8 @@ impl Costs {
     }
 
     /// Whether `len` bytes are worth the round trips in which the link is idle. Copies overlap with the wire and with
-    /// each other, so the transfer must dwarf the handshake, or a copy be slower than both. What is not known gets a try.
+    /// each other, so the transfer must dwarf the handshake, or a copy be slower than both. While the wire's rate is
+    /// unknown, zero copy is tried.
     pub(super) fn repays_handshake(&self, len: usize) -> bool {
         len >= ALWAYS_WORTH
             || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip())

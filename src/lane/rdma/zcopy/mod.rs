@@ -54,7 +54,7 @@ impl<D: Device> Zcopy for Rdma<D> {
     }
 
     unsafe fn offer(&mut self, from: &Source, terms: Terms) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the piece readable until it is counted as sent, or the device has let go of it.
         unsafe { self.add_offer(from, terms) }
     }
 
@@ -84,7 +84,7 @@ impl<D: Device> Zcopy for Rdma<D> {
     }
 
     unsafe fn open_targets(&mut self, into: &Sink) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps each piece writable until its target is collected or the lane is dropped.
         if !unsafe { self.add_targets(into) } {
             self.decline_offers();
         }
@@ -96,7 +96,7 @@ impl<D: Device> Zcopy for Rdma<D> {
     }
 
     unsafe fn open_next_target(&mut self, into: &Sink) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the piece writable until its target is collected or the lane is dropped.
         self.can_open_target() && unsafe { self.add_overlapping_target(into) }
     }
 

@@ -30,7 +30,7 @@ enum State {
 
 struct Target<D: Device> {
     // A window must go before the memory that it is bound to.
-    /// With the key of its binding.
+    /// The window, with the key of its binding.
     window: Option<(D::Window, u32)>,
     _buffer: Arc<Buffer<D>>,
     /// The number of its receive, if it is a direct receive.
@@ -41,10 +41,10 @@ struct Target<D: Device> {
 }
 
 pub(in crate::lane::rdma) struct Incoming<D: Device> {
-    /// Bytes that have landed in the program's buffers.
+    /// Bytes that have arrived in the program's buffers.
     pub received: u64,
     pub offers_seen: u64,
-    /// The peer's name for its open offers, and what of each has no target yet.
+    /// The id of the peer's open offers, and how many bytes of each have no target yet.
     id: u32,
     offers: VecDeque<u32>,
     is_declined: bool,
@@ -111,7 +111,7 @@ impl<D: Device> Rdma<D> {
     /// Whether the next bytes of the stream, after those that have targets, are on offer.
     pub(super) fn can_open_target(&self) -> bool {
         let incoming = &self.zcopy.incoming;
-        // A void target's read comes first again.
+        // The read whose target got no bytes must be served first, so no later target opens meanwhile.
         let is_void = |target: &Target<D>| matches!(target.state, State::Withdrawn | State::Closing { count: 0, .. });
         !incoming.targets.iter().any(is_void)
             && !incoming.offers.is_empty()
@@ -148,7 +148,7 @@ impl<D: Device> Rdma<D> {
             left = left.saturating_sub(room);
             is_worth
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the pieces are from `into`, which the caller keeps writable until their targets are collected.
         last.is_some_and(|last| pieces[..=last].iter().all(|piece| unsafe { self.add_target(piece) }))
     }
 
@@ -158,7 +158,7 @@ impl<D: Device> Rdma<D> {
     /// As for [`Self::add_target`].
     pub(super) unsafe fn add_overlapping_target(&mut self, into: &Sink) -> bool {
         let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
-        // SAFETY: the caller's promise.
+        // SAFETY: the piece is from `into`, which the caller keeps writable until its target is collected.
         self.is_worth_a_target(into.piece().len(), left as usize, true) && unsafe { self.add_target(&into.piece()) }
     }
 
@@ -187,7 +187,8 @@ impl<D: Device> Rdma<D> {
         // Where no registration can be kept, a large one still saves a copy at each end.
         let is_only_way = self.resources.device.grant().fabric.is_iwarp() && len >= ALWAYS_WORTH;
         let is_forced = self.options.is_threshold_fixed || len < self.options.smallest_target || is_only_way;
-        // SAFETY: the caller's promise; the peer's access is over before the target can be collected.
+        // SAFETY: the caller keeps the piece writable until the target is collected, and the peer's access is over
+        // before the target can be collected.
         let registered = unsafe {
             transfers.cache.register(&mut self.resources.device, &mut transfers.costs, range, purpose, is_forced)
         };
@@ -245,7 +246,7 @@ impl<D: Device> Rdma<D> {
         Some(())
     }
 
-    /// `is_direct` says whether the news is the completion of a direct receive, or a message.
+    /// `is_direct` says whether a direct receive's completion has reported the fill, or a message.
     pub(in crate::lane::rdma) fn handle_filled(&mut self, len: u32, is_direct: bool) -> Result<(), Violation> {
         let first = self.zcopy.incoming.first_unclosed();
         let is_due = |target: &&Target<D>| {

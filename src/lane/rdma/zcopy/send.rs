@@ -14,7 +14,7 @@ use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::wire::rdma::{Capabilities, Message, OFFERS, Remote};
 
-/// No honest peer has this many targets waiting.
+/// A peer that keeps to the protocol never has this many targets waiting.
 const MOST_FILLS: usize = 16;
 
 /// One offered piece of the program's memory.
@@ -34,11 +34,11 @@ pub(in crate::lane::rdma) enum Destination {
     DirectReceive { len: u32, number: u32 },
 }
 
-/// One of the peer's receives that is a buffer of its program's.
+/// One of the peer's receives whose buffer is its program's own.
 #[derive(Clone, Copy)]
 pub(in crate::lane::rdma) struct DirectReceive {
     pub number: u32,
-    /// False if it has crossed our withdrawal.
+    /// False if the peer posted it before it saw our withdrawal.
     pub gets_fill: bool,
 }
 
@@ -52,12 +52,14 @@ struct Fill {
 pub(in crate::lane::rdma) struct Outgoing<D: Device> {
     /// Bytes that the peer's program is known to have.
     pub sent: u64,
-    /// Names the offers from one that finds none open up to their withdrawal.
+    /// The id of the current run of offers. A run starts with an offer while none is open, and ends with their
+    /// withdrawal.
     id: u32,
     pieces: VecDeque<Piece<D>>,
     fills: VecDeque<Fill>,
     pub direct_receives: VecDeque<DirectReceive>,
-    /// A withdrawn offer for which a direct receive may yet come. Its owner's call lasts until this end has used that up.
+    /// A withdrawn offer for which a direct receive may yet come. The peer's read cannot return until this end has used
+    /// that receive up.
     pub unanswered: Option<u32>,
     /// Confirmed bytes that the caller has yet to hear of.
     unreported: usize,
@@ -137,7 +139,8 @@ impl<D: Device> Rdma<D> {
         }
         let (backlog, overflows) = (self.held(), from.remaining() > self.traits.capacity);
         let transfers = &mut self.zcopy;
-        // SAFETY: the caller's promise; the pieces are kept until every write is done.
+        // SAFETY: the caller keeps the memory readable while a fill is left, and the pieces are kept until every write
+        // is done.
         let registered = unsafe {
             transfers.cache.register(
                 &mut self.resources.device,
@@ -165,7 +168,7 @@ impl<D: Device> Rdma<D> {
 
     pub(in crate::lane::rdma) fn handle_target(&mut self, id: u32, to: Destination) -> Result<(), Violation> {
         let outgoing = &self.zcopy.outgoing;
-        // Otherwise it has crossed our withdrawal.
+        // Otherwise the peer sent it before it saw our withdrawal.
         let gets_fill = id == outgoing.id && outgoing.expiry.is_some();
         match to {
             Destination::Memory(buffer) if gets_fill => {
