@@ -128,7 +128,7 @@ impl Scripted {
     /// The memory is writable.
     unsafe fn open(&self, range: Range<usize>) {
         self.state().last_target = range.len() as u32;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes writable memory.
         unsafe { (range.start as *mut u8).write_bytes(PAYLOAD, range.len()) };
     }
 
@@ -178,7 +178,7 @@ impl Device for Card {
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Registered> {
         if access == Access::RemoteWrite {
-            // SAFETY: the caller's promise.
+            // SAFETY: the lane has registered the range for the peer to write to, so it is writable.
             unsafe { self.0.open(range.clone()) };
         }
         let state = &mut *self.0.state();
@@ -213,7 +213,7 @@ impl Device for Card {
 
     unsafe fn bind(&self, _: u64, _: &mut (), to: &Registered, range: Range<usize>) -> Result<u32> {
         self.0.check(to.1, &range);
-        // SAFETY: the caller's promise.
+        // SAFETY: the lane binds a window only to a range that the peer may write to.
         unsafe { self.0.open(range) };
         Ok(to.1)
     }
@@ -230,7 +230,7 @@ impl Device for Card {
             let is_direct = local_key > 2;
             self.0.state().receives.push_back((range.start, is_direct));
             if is_direct {
-                // SAFETY: the caller's promise.
+                // SAFETY: the lane keeps a posted receive's buffer writable until it completes.
                 unsafe { self.0.open(range) };
             }
         }

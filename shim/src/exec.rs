@@ -24,7 +24,8 @@ hooks! {
     fn pidfd_spawn | pidfd_spawnp(
         child: *mut i32, path: Text, actions: *const FileActions, attributes: *const c_void, arguments: List, environment: List,
     ) -> i32 => |real| spawn_or_fail(actions, real).or(Ok(libc::ENOSYS as usize));
-    // Releases have exported it, so programs that are linked with the library may look for it here.
+    // It only passes the call on. It is part of the library's exported interface, so programs that are linked with the
+    // library may look for it here.
     fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: i32, target: i32) -> i32 => |mut real| real();
     fn system(command: Text) -> i32, if !command.is_null() => |real| spawn(real);
     fn popen | _IO_popen(command: Text, mode: Text) -> *mut FILE => |real| spawn(real);

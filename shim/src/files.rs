@@ -16,7 +16,7 @@ unsafe fn open_stream(real: impl Real) -> Result<usize> {
     with_room(real).inspect(|&stream| evict(Fd(libc::fileno(stream as *mut FILE))))
 }
 
-/// closedir has no hook.
+/// closedir has no hook, so the descriptor will be closed unseen.
 unsafe fn open_folder(real: impl Real) -> Result<usize> {
     with_room(real).inspect(|&folder| socket::note_unhooked(Fd(libc::dirfd(folder as *mut DIR))))
 }
@@ -47,7 +47,7 @@ pub fn gives_descriptor(number: libc::c_long) -> bool {
     ].contains(&number)
 }
 
-/// libc has put a terminal behind these.
+/// libc has replaced the standard descriptors with a terminal, past the hooks.
 fn evict_standard() {
     (0..3).map(Fd).for_each(evict);
 }

@@ -50,7 +50,8 @@ pub trait Argument: Sized {
         Fd::NONE
     }
 
-    /// The argument, unless it is a number that the program must find closed. One that is never open stands in for that.
+    /// The argument as it is, except that a descriptor which the program must find closed becomes a number that is
+    /// never open.
     #[inline(always)]
     fn vetted(self) -> Self {
         self

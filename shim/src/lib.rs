@@ -50,7 +50,7 @@ extern "C" fn constructor() {
     }));
     sidelane_core::process::init();
     if loader::has_thread_sanitizer() {
-        // It sees the library's copies and none of its locks, so it would report races that are none.
+        // It sees the library's copies and none of its locks, so it would report false races.
         sidelane_core::setup::note_confinement();
     }
     process::next_exit();

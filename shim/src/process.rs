@@ -95,7 +95,7 @@ registrars!(__cxa_atexit by before_atexit, on_exit by before_on_exit, __cxa_at_q
 
 /// The constructor calls this too, since a task with no thread-local storage could not look the function up.
 pub fn next_exit() -> unsafe extern "C-unwind" fn(i32) -> ! {
-    // SAFETY: the type is the function's.
+    // SAFETY: the pointer's type matches `_exit`'s prototype.
     unsafe { next!(_exit(i32) -> !) }
 }
 

@@ -1,7 +1,7 @@
 //! Tasks that share the process's memory and bring their own thread pointer, as one in Chromium's sandbox does.
 //!
-//! What it points to may be blank, so that touching thread-local storage or `errno` would crash. Every hook therefore
-//! passes their calls on unseen.
+//! That pointer may lead to uninitialised memory, so that touching thread-local storage or `errno` would crash. Every
+//! hook therefore passes their calls on unseen.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +23,8 @@ pub fn is_caller() -> bool {
     may_exist() && (setup::is_confined() || setup::pid() != process::id())
 }
 
-/// Runs the clone that makes one. Nothing tells of the task's end, unless the call `waits` for it.
+/// Runs the clone that makes such a task. Its end is known only if the call `waits` for it, so otherwise it stays
+/// counted.
 pub(super) fn start(waits: bool, clone: impl FnOnce() -> i32) -> i32 {
     COUNT.fetch_add(1, Relaxed);
     let task = clone();

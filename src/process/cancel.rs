@@ -33,7 +33,7 @@ pub unsafe fn set_type(kind: i32, old: *mut i32) -> i32 {
     if kind != DEFERRED && !may_be_asynchronous() {
         IS_IN_USE.store(true, Relaxed);
     }
-    // SAFETY: the type is the function's, and the caller vouches for `old`.
+    // SAFETY: the pointer's type matches the prototype, and the caller gives an `old` that is null or writable.
     unsafe { next!(pthread_setcanceltype(i32, *mut i32) -> i32)(kind, old) }
 }
 
@@ -47,7 +47,7 @@ pub fn deferred<T: Copy>(work: impl Copy + FnOnce() -> T) -> T {
     let outer = ASKED.replace(old);
     let result = work();
     ASKED.set(outer);
-    // SAFETY: as above.
+    // SAFETY: `old` is a local variable, and so is writable.
     unsafe { set_type(old, &mut old) };
     result
 }
@@ -60,7 +60,7 @@ pub fn as_asked<T: Copy>(call: impl Copy + FnOnce() -> T) -> T {
     // SAFETY: `old` is writable.
     unsafe { set_type(ASKED.get(), &mut old) };
     let result = call();
-    // SAFETY: as above.
+    // SAFETY: `old` is a local variable, and so is writable.
     unsafe { set_type(old, &mut old) };
     result
 }

@@ -48,13 +48,13 @@ fn unfollowed<T>(clone: impl FnOnce() -> T) -> T {
 pub fn by_system_call(flags: i32, has_stack: bool, clone: impl FnOnce() -> isize) -> isize {
     match prepare(flags) {
         true if !has_stack => fork::around(clone),
-        // Both would let go of the limit, in the same memory.
+        // Parent and child share memory, so both would drop the same `LimitKept`.
         _ if flags & CLONE_VM != 0 => clone(),
         _ => {
             let limit = spawn::keep_limit();
             let child = clone();
             if child == 0 {
-                // The child has no claim to the library's locks.
+                // Dropping it takes one of the library's locks, which no fork handler has reset in this child.
                 std::mem::forget(limit);
             }
             child
@@ -91,7 +91,7 @@ unsafe extern "C" fn run_child(work: *mut c_void) -> i32 {
     // Returning would end only this thread, and leave the library's running.
     if quiesce::is_at_work() && own_thread::program_threads().is_none_or(|count| count == 1) {
         socket::close_at_exit();
-        // SAFETY: no pointers.
+        // SAFETY: exit_group takes no pointer.
         let _ = unsafe { syscall!(SYS_exit_group, status) };
     } else if quiesce::is_at_work() {
         service::note_main_exit();

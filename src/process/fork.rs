@@ -89,7 +89,7 @@ pub(super) fn note_threads() {
 }
 
 /// libc's own fork is about to run. Another thread may hold the loader's lock on its list of objects, and glibc leaves
-/// that locked in the child. So all that the child would ask the loader is settled now.
+/// that locked in the child. So the scan for raw system calls, which needs that lock, is done now.
 pub extern "C" fn prepare_in_libc() {
     if HAS_THREADS.load(Relaxed) && !setup::stands_aside() && !Thread::current().is_inside() {
         let errno = Errno::last();
@@ -189,7 +189,8 @@ pub fn has_managed_connections() -> bool {
 
 /// daemon. glibc's own would end the parent, and replace the standard descriptors, past the hooks.
 pub fn become_daemon(keeps_folder: bool, keeps_descriptors: bool) -> Result<usize> {
-    // SAFETY: the path ends in a NUL.
+    // SAFETY: the path ends in a NUL. fork and _exit take no pointer, and the program has asked for them by calling
+    // daemon.
     unsafe {
         if Errno::check(libc::fork() as isize)? != 0 {
             socket::close_at_exit();

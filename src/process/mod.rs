@@ -28,7 +28,8 @@ pub fn note_thread_exit() {
     }
 }
 
-/// Gives `create` back. The library's own threads start under its locks, where the loader's must not be taken.
+/// The program is about to start a thread. Looks up every symbol first, and returns `create`. That is skipped for the
+/// library's own threads, which start under its locks, where the loader's lock must not be taken.
 pub fn before_thread(create: *mut c_void) -> *mut c_void {
     if !Thread::current().is_inside() {
         next::look_up_all();

@@ -1,7 +1,7 @@
 //! Code that is loaded later, and could pass the hooks by: by raw calls, RTLD_DEEPBIND, or `dlsym` on libc's handle.
 //!
-//! A preload hides nothing from the last two. So when the program first shows such a wish, libc's own symbol table is
-//! made to name the hooks. Other programs pay nothing.
+//! The last two find libc's own functions in spite of a preload. So at the first such dlopen, libc's symbol table is
+//! patched to point at the hooks. Other programs pay nothing.
 
 use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
@@ -21,13 +21,14 @@ const SELF_SUFFICIENT: [&CStr; 4] = [c"execl", c"execle", c"execlp", c"_Exit"];
 
 /// dlopen is about to be called.
 pub fn before_open(file: Option<&CStr>, flags: i32) {
-    /// Storing it pairs with the load, after which the table is seen changed.
+    /// The `Release` store pairs with the `Acquire` load, so whoever sees it set also sees the patched table.
     static DONE: AtomicBool = AtomicBool::new(false);
     let reaches_libc = flags & libc::RTLD_DEEPBIND != 0 || file.is_some_and(loader::names_libc);
     if setup::stands_aside() || Thread::current().is_inside() {
         return;
     }
-    // The library may be loading rdma-core in its turn. A constructor that waited for that would hold the loader up.
+    // Waits for any load of rdma-core by the library to end. A constructor that waited for it later would do so under
+    // the loader's lock.
     drop(Turn::take());
     verbs::share_with_program();
     // An object without start files does not call `before_constructors`.

@@ -30,7 +30,7 @@ static INTERRUPTING: AtomicU64 = AtomicU64::new(0);
 /// # Safety
 /// As for [`action::exchange`].
 unsafe fn real(signal: i32, new: Option<&sigaction>) -> Result<sigaction> {
-    // SAFETY: both functions get the caller's action as it is.
+    // SAFETY: the action is passed on unchanged, and the caller ensures that its handler may run on this signal.
     unsafe {
         if fault::SIGNALS.contains(&signal) && !setup::stands_aside() {
             fault::exchange_action(signal, new)
@@ -61,7 +61,8 @@ unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *m
     eventfd::interrupt_sleep();
     // SAFETY: the kernel passes both, for SA_SIGINFO.
     if thread.is_inside() && can_wait(signal, unsafe { &*info }) {
-        // SAFETY: as above.
+        // SAFETY: the kernel passes a valid `siginfo_t` and `ucontext_t` for SA_SIGINFO, and only this handler uses
+        // them.
         unsafe { put_off(thread, signal, &*info, &mut *context.cast()) };
     } else {
         if !thread.is_inside() {
@@ -132,7 +133,7 @@ pub unsafe fn set_handler(signal: i32, handler: usize, flavour: Flavour) -> Resu
         }
         Flavour::SystemV => action.sa_flags = SA_RESETHAND | SA_NODEFER,
     }
-    // SAFETY: the caller vouches for the handler.
+    // SAFETY: the caller ensures that the handler may run on this signal.
     unsafe { set_action(signal, Some(action)) }.map(|old| old.sa_sigaction)
 }
 

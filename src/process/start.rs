@@ -20,7 +20,7 @@ pub fn init() {
     }
 }
 
-/// It only saves work.
+/// Whether they are registered. It guards no other memory.
 static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
 
 /// The program is about to register these fork handlers, which may use sockets. Ours must come first, so that they hold
@@ -65,7 +65,7 @@ fn is_second_copy() -> bool {
 
 /// Call this before any other exit handler is registered, so that ours run last. It needs nothing of libc's start-up.
 pub fn register_exit_handlers() {
-    /// It only saves work.
+    /// Whether they are registered. It guards no other memory.
     static DONE: AtomicBool = AtomicBool::new(false);
     type Handler = extern "C" fn(*mut c_void);
     unsafe extern "C" {
@@ -83,8 +83,9 @@ pub fn register_exit_handlers() {
         socket::close_at_exit();
     }
     if !DONE.load(Relaxed) && !DONE.swap(true, Relaxed) {
-        // SAFETY: the handlers live as long as the process. Those of no library run after all destructors.
-        // An earlier library's hooks are passed by, since a sanitizer that is still starting may be the caller.
+        // SAFETY: the handlers live as long as the process. Handlers that are registered for no library run after all
+        // destructors. The calls skip any earlier library's hooks, since a sanitizer that is still starting may be the
+        // caller.
         unsafe {
             next!(__cxa_atexit(Handler, *mut c_void, *mut c_void) -> i32)(at_exit, null_mut(), null_mut());
             next!(__cxa_at_quick_exit(Handler, *mut c_void) -> i32)(at_quick_exit, null_mut());

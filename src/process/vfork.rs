@@ -38,7 +38,7 @@ thread_local! {
 
 impl Helper {
     fn start(gifts: Gifts) -> Result<Self> {
-        // The hooks would take the child for one of those, and never ask.
+        // The hooks would take the child for a bare task and pass its calls on, so it would never ask this thread.
         if bare::may_exist() {
             return Err(Errno(libc::EBUSY));
         }

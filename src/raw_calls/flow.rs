@@ -43,7 +43,8 @@ pub struct Instruction {
     pub kind: Kind,
     /// A bit for each register that it may change.
     pub changes: u32,
-    /// What it puts in the one register that it changes, if that is plain.
+    /// What it puts in the one register that it changes, if that is a constant, another register or a value from the
+    /// stack.
     pub value: Option<Value>,
 }
 
@@ -76,7 +77,7 @@ pub fn jumps(function: &[(usize, Instruction)]) -> impl Iterator<Item = (usize, 
 pub fn numbers<M: Machine>(function: &[(usize, Instruction)], site: usize, entries: &[usize]) -> Option<Vec<u32>> {
     let jumps: BTreeSet<_> = jumps(function).collect();
     let jumps_to = |index: usize| jumps.range((function[index].0, 0)..=(function[index].0, usize::MAX));
-    // Padding that nothing runs into leads nowhere.
+    // Whether execution can fall through to this instruction. Padding that is itself unreachable does not count.
     let is_run_into = |index: usize| {
         let is_passed = |&at: &usize| function[at].1.kind == Kind::Padding && jumps_to(at).next().is_none();
         let last = (0..index).rev().find(|at| !is_passed(at));

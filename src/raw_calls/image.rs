@@ -1,4 +1,4 @@
-//! Reads a program or a library by its own addresses.
+//! Reads a program or a library by the virtual addresses in its ELF headers.
 //!
 //! It reads the file where it can, since code that is read through its mapping stays resident.
 
@@ -15,7 +15,8 @@ use crate::sys::files;
 use crate::sys::loader::Object;
 use crate::sys::maps::Area;
 
-/// The kernel maps this much around any page that is touched, so the file of less code is not worth opening.
+/// The kernel maps this much around any page that is touched. So smaller code is read from memory, and its file is not
+/// opened.
 const FAULT_AROUND: u64 = 64 << 10;
 const PROGRAM: &str = "/proc/self/exe";
 

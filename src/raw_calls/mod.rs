@@ -44,7 +44,8 @@ pub(crate) struct Progress {
 /// A fork holds it, since the child would inherit the loader's lock from a scan.
 pub(crate) static PROGRESS: Lock<Progress> = Lock::new(Rank::Scan, Progress { loads: 0, pid: 0 });
 static CULPRIT: OnceBox<PathBuf> = OnceBox::new();
-// A scan stores these before it reads the loader's list, and a load uses them after it has changed that.
+// A scan stores these before it reads the loader's list, and a dlopen accesses them after it has changed that list. By
+// `SeqCst`, at least one sees the other.
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 static IS_CURRENT: AtomicBool = AtomicBool::new(false);
 

@@ -18,7 +18,7 @@ const LONGEST_FUNCTION: u64 = 512 << 10;
 /// All of Linux's numbers are lower.
 const NUMBERS: u32 = 1024;
 
-/// The calls that one place can make. `None` is one whose number is not known.
+/// The calls that one instruction can make. `None` is one whose number is not known.
 type Calls = Vec<Option<u32>>;
 
 /// Whether the image can make a call that `matters`. `None` if it cannot be read. `space` is for reuse.
@@ -33,7 +33,7 @@ pub fn any<M: Machine>(
         let end = segment.p_vaddr.checked_add(segment.p_filesz)?;
         for start in (segment.p_vaddr..end).step_by(CHUNK) {
             let overlap = if start == segment.p_vaddr { 0 } else { RUN_UP };
-            // The kernel copies fastest between equal places in a cache line.
+            // The kernel copies fastest when both buffers have the same offset within a cache line.
             let shift = (start as usize - overlap).wrapping_sub(space.as_ptr().addr()) % CACHE_LINE;
             let buffer = &mut space[shift..][..overlap + ((end - start) as usize).min(CHUNK + M::ENTRY.len() - 1)];
             image.read(start - overlap as u64, buffer)?;
@@ -105,7 +105,8 @@ fn in_function<M: Machine>(image: &Image, address: u64) -> Option<Calls> {
     Some(numbers.map_or(vec![None], |numbers| numbers.into_iter().map(Some).collect()))
 }
 
-/// This may be data, so it counts only if it comes straight after moves, one of which gives it a likely number.
+/// For bytes with no unwind record. They may be data, so they count only straight after moves, one of which loads a
+/// likely call number.
 fn guess<M: Machine>(run_up: &[u8]) -> Calls {
     let all: Vec<_> = flow::decode::<M>(run_up).collect();
     let moves = all.iter().rev().skip(1).take_while(|(_, it)| matches!(it.kind, Kind::Move | Kind::Padding));

@@ -6,10 +6,10 @@ pub const FIRST_PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy)]
 pub enum Backoff {
-    /// The obstacle may go at any moment, and the rest of that pause is then spent on TCP.
+    /// Grows slowly. The obstacle may go at any moment, and the connection then stays on TCP for the rest of the pause.
     Gentle,
     Doubling,
-    /// The peer keeps refusing.
+    /// Grows fast, for a peer that keeps refusing.
     Steep,
 }
 

@@ -1,4 +1,4 @@
-//! One thread's rendezvous. They run without any connection's lock.
+//! The searches that one thread runs. They run without any connection's lock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -57,7 +57,7 @@ impl SearchRequest {
         Some(Self { endpoints, type_of_service, is_required, transport, has_folder, delay: Duration::ZERO })
     }
 
-    /// The same wish of the shared folder, if there is one.
+    /// The same request for the shared folder, if there is one.
     pub fn in_folder(self) -> Option<Self> {
         let delay = if self.transport.is_ok() && !self.is_slow() { NEARBY_FIRST } else { Duration::ZERO };
         self.has_folder.then_some(Self { transport: Ok(&Folder), delay, ..self })
@@ -92,7 +92,7 @@ struct Search {
     watched: [Option<Fd>; 2],
     /// The attempt's own deadline, which is among the retries.
     deadline: Option<Instant>,
-    /// When it first found its client in the folder.
+    /// When this search first saw its client in the shared folder, and began to wait for that.
     yields_since: Option<Instant>,
     /// Whether another holder was in the way of the last try.
     has_yielded: bool,
@@ -124,7 +124,7 @@ impl Search {
         transport.start(&self.params)
     }
 
-    /// Whether shared memory may yet serve, and so must be given its turn.
+    /// Whether to wait, because the search in the shared folder may still give an shm lane.
     fn yields_to_folder(&mut self) -> bool {
         self.request.is_slow()
             && self.request.has_folder
@@ -172,7 +172,8 @@ impl Search {
         self.handle.update(|connection| connection.note_search_trouble(reason));
     }
 
-    /// Nothing counts the refusals of a quick transport, so its tries must soon become rare for a plain peer's sake.
+    /// A quick transport's refusals are not counted. So its tries must soon become rare by themselves, in case the peer
+    /// lacks the library.
     fn backoff(&self) -> Backoff {
         match self.params.link.is_refusing() {
             _ if self.has_yielded => Backoff::Gentle,
@@ -240,7 +241,8 @@ impl Searches {
         earlier != traffic
     }
 
-    /// Whether the connection starts in a container, for which the shared folder is the likelier cure than a device.
+    /// Whether the connection's local address is a container's. The shared folder is then a likelier remedy than an
+    /// RDMA device.
     fn lacks_folder(&mut self, search: &Search) -> bool {
         let ip = search.params.endpoints.local.ip();
         self.last_address.take_if(|last| last.0 != ip);

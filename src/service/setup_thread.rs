@@ -1,5 +1,5 @@
-//! The thread that makes slow lanes. A card takes milliseconds over each, in which the background thread must go on
-//! serving the other connections. That thread starts this one at first need, and ends it.
+//! The thread that sets up rdma lanes. A card takes milliseconds for each, and the background thread must go on serving
+//! other connections meanwhile. That thread starts this one at first need, and stops it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -26,7 +26,7 @@ struct Shared {
     wake: Arc<EventFd>,
     /// Connections that have begun or ended a search.
     inbox: Lock<Vec<(Handle, Option<SearchRequest>)>>,
-    /// The wake that follows makes it seen.
+    /// Setting `wake` afterwards makes the store visible to the thread.
     is_stopping: AtomicBool,
 }
 
@@ -61,7 +61,7 @@ impl SetupThread {
         self.shared.wake.set();
     }
 
-    /// Waits for the step that is under way. All that was kept for later lanes goes.
+    /// Waits for the step that is under way. The pool of devices and queue pairs goes with the thread.
     pub fn stop(self) {
         self.shared.is_stopping.store(true, Relaxed);
         self.thread.join(|| self.shared.wake.set());

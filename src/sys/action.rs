@@ -71,7 +71,7 @@ pub fn look_up() {
 /// The new action's handler is `SIG_DFL`, `SIG_IGN` or a function that may run on this signal.
 pub unsafe fn exchange(signal: i32, new: Option<&sigaction>) -> Result<sigaction> {
     let (mut old, errno) = (default(), Errno::last());
-    // SAFETY: both structures outlive the call, and the caller vouches for the handler.
+    // SAFETY: both structures outlive the call, and the caller ensures that the handler may run on this signal.
     let outcome = Errno::check(unsafe { libc_function()(signal, new, &mut old) } as isize);
     errno.set();
     outcome.map(|_| old)

@@ -4,8 +4,9 @@
 //!
 //! Rust aborts when an allocation fails, and a program may well reach its limit and cope. So the heap maps a reserve
 //! before the first socket is followed. That takes no memory until the kernel refuses more. From then on it serves the
-//! connections that exist, and new ones stay on TCP. A lane that is given up meanwhile leaves its addresses to the heap,
-//! so each hand-back pays for the next. Payload is never sure of memory, and cannot take the last of the reserve.
+//! connections that exist, and new ones stay on TCP. A lane that is given up meanwhile donates its address range to the
+//! heap, so each hand-back frees memory for the next. An allocation for payload may fail, and cannot take the last of
+//! the reserve.
 //!
 //! mlockall and RLIMIT_AS count the reserve in full. So it starts small, and grows with the connections and their lanes.
 
@@ -53,8 +54,8 @@ pub(crate) static HEAP: Lock<Heap> = Lock::new(
     Heap { usual: Dlmalloc::new(), in_use: 0, reserve: Dlmalloc::new_with_allocator(Reserve), donations: 0 },
 );
 
-// These change under the heap's lock. The reserve moves no more once it is in use, and whoever frees a block of it has
-// learnt of that block afterwards.
+// These change under the heap's lock. The reserve never moves once it is in use, so a thread that frees one of its
+// blocks sees the final start and size.
 static RESERVE_START: AtomicPtr<u8> = AtomicPtr::new(null_mut());
 static RESERVE_SIZE: AtomicUsize = AtomicUsize::new(0);
 static IS_RESERVE_IN_USE: AtomicBool = AtomicBool::new(false);
@@ -97,7 +98,7 @@ unsafe impl dlmalloc::Allocator for Reserve {
     }
 }
 
-/// Whether the reserve could see one more socket through a shortage.
+/// Whether the reserve has room for one more socket, should the kernel refuse memory.
 pub fn has_reserve() -> bool {
     with_heap(|heap| {
         heap.grow_reserve();
@@ -164,7 +165,8 @@ pub fn make_room(bytes: &mut Vec<u8>, more: usize) -> bool {
 pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
     let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
     with_heap(|heap| heap.in_use -= len);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up a whole mapping that nothing uses, so it can be replaced or unmapped. The header is
+    // written only to the fresh, writable replacement.
     unsafe {
         if len >= LARGE && is_starved() && mm::mmap_anonymous(start.cast(), len, access, flags).is_ok() {
             with_heap(|heap| {
@@ -214,7 +216,8 @@ impl Heap {
         STARVED_UNTIL.store(0, Relaxed);
         while self.donations != 0 {
             let start = std::ptr::with_exposed_provenance_mut::<DonatedRange>(self.donations);
-            // SAFETY: as above. Blocks that were cut from it lie beyond its length.
+            // SAFETY: each donated range is mapped, belongs to the heap, and starts with its header. Blocks that were
+            // cut from it lie beyond its length.
             unsafe {
                 let DonatedRange { len, next } = start.read();
                 self.donations = next;
@@ -254,7 +257,8 @@ fn is_large(layout: Layout) -> bool {
     layout.size() >= LARGE && layout.align() <= 4096
 }
 
-// SAFETY: each method forwards its caller's promises to the kernel, or to dlmalloc under the lock.
+// SAFETY: each block has the layout's size and alignment, and comes from a mapping of its own or from dlmalloc under
+// the lock.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let block = match is_large(layout) {
@@ -270,7 +274,8 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: see above.
+        // SAFETY: the block is from `alloc` with this layout, and its address and layout lead back to where it came
+        // from.
         unsafe {
             match is_large(layout) {
                 _ if is_in_reserve(block) => with_heap(|heap| {

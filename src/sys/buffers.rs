@@ -162,14 +162,14 @@ impl<'a, Access> Cursor<'a, Access> {
     fn transfer(&mut self, socket: Fd, [single, vectored]: [libc::c_long; 2], flags: i32) -> Result<usize> {
         let (socket, flags) = (socket.index(), (flags | libc::MSG_DONTWAIT) as usize);
         let moved = if self.later.is_empty() {
-            // SAFETY: the constructor's promise.
+            // SAFETY: the buffer is lent to this cursor for `'a`, and the kernel gives EFAULT for a bad address.
             unsafe { super::raw(single, [socket, self.start as usize, self.len, flags, 0, 0]) }
         } else {
             let first = iovec { iov_base: self.start.cast(), iov_len: self.len };
             let parts: smallvec::SmallVec<[iovec; 16]> =
                 [first].into_iter().chain(self.later.iter().copied()).collect();
             let mut message = net::message(&parts);
-            // SAFETY: as above, and the message outlives the call.
+            // SAFETY: every part is lent to this cursor for `'a`, and the message outlives the call.
             unsafe { super::raw(vectored, [socket, &raw mut message as usize, flags, 0, 0, 0]) }
         }?;
         self.advance(moved);

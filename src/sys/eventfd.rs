@@ -50,7 +50,7 @@ impl EventFd {
     }
 }
 
-/// Wakes the program's threads. Whoever takes its number away wakes them first.
+/// Wakes the program's threads. Whoever closes or moves the descriptor wakes its sleepers first.
 #[derive(Clone)]
 pub struct Wake(LooseFd);
 
@@ -92,7 +92,7 @@ impl Wake {
 ///
 /// The call may poll the number that it is given, and must do nothing else with it.
 pub fn sleep_on<T>(wake: Option<Wake>, sleep: impl FnOnce(Fd) -> T) -> T {
-    /// It lets go also if the thread is cancelled.
+    /// Releases the held descriptor, also if the thread is cancelled.
     struct Sleep;
     impl Drop for Sleep {
         fn drop(&mut self) {

@@ -19,7 +19,7 @@ const SMALLEST_TABLE: RawFd = 64;
 static EXTENT: AtomicI32 = AtomicI32::new(SMALLEST_TABLE);
 static IS_STRETCHED: AtomicBool = AtomicBool::new(false);
 
-/// The least that the table would hold, by all that has been seen so far. It never shrinks.
+/// A lower bound for the table's size, from the descriptors that have been seen so far. It never shrinks.
 #[inline]
 pub fn known() -> RawFd {
     EXTENT.load(Relaxed)
@@ -33,8 +33,8 @@ pub fn note(fd: usize) {
     }
 }
 
-/// Notes the table's real size, if that is still the program's own doing. A very long one may be that of a parent
-/// which had the library.
+/// Notes the table's real size, unless the library's descriptors have enlarged it. A very long one may be that of a
+/// parent which had the library.
 pub fn note_real_size() {
     if IS_STRETCHED.load(Relaxed) {
         return;

@@ -53,17 +53,17 @@ impl Drop for TransientFd {
 
 pub fn close(fd: Fd) -> Result<usize> {
     known::forget(fd.index());
-    // SAFETY: no pointers.
+    // SAFETY: close takes no pointer, and an `Fd` does not assume that its number stays open.
     unsafe { syscall!(SYS_close, fd.0) }
 }
 
 pub fn close_range(first: u32, last: u32, flags: u32) -> Result<usize> {
-    // SAFETY: no pointers.
+    // SAFETY: close_range takes no pointer, and an `Fd` does not assume that its number stays open.
     unsafe { syscall!(SYS_close_range, first, last, flags) }
 }
 
 pub fn dup3(source: Fd, target: Fd, flags: i32) -> Result<usize> {
-    // SAFETY: no pointers.
+    // SAFETY: dup3 takes no pointer, and an `Fd` does not assume that its number keeps its file.
     unsafe { syscall!(SYS_dup3, source.0, target.0, flags) }
 }
 

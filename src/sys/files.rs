@@ -1,4 +1,4 @@
-//! Reading the kernel's files and folders, under no number that the program could meet.
+//! Reading the kernel's files and folders, without a descriptor that the program's calls could hit.
 
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
@@ -17,7 +17,7 @@ pub fn with_file<T>(path: &Path, flags: OFlags, work: impl FnOnce(Fd) -> Result<
     with_descriptor(TransientFd::open(|| fs::openat(fs::CWD, path, flags | OFlags::CLOEXEC, Mode::empty()))?, work)
 }
 
-/// `work` may take long, so the file gives its number back first, if it has anywhere to go.
+/// `work` may take long, so the descriptor first moves to the private range, if there is room.
 pub(super) fn with_descriptor<T>(file: TransientFd, work: impl FnOnce(Fd) -> Result<T>) -> Result<T> {
     match are_turns_taken().then(|| PrivateFd::duplicate(file.get())) {
         Some(Ok(private)) => {

@@ -19,7 +19,7 @@ pub fn can_inspect(id: i32) -> bool {
 pub fn is_sole_holder(inode: u64) -> Option<bool> {
     /// On a host with more descriptors than this, the answer is no.
     const MOST: usize = 50_000;
-    /// It only saves work.
+    /// The earliest time for the next look. It guards no other memory.
     static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
     let start = Instant::now();
     (start.0 >= NEXT_LOOK.load(Relaxed)).then(|| {

@@ -24,7 +24,8 @@ pub fn is_doubtful(number: usize) -> bool {
     word_and_bit(number).is_some_and(|(word, bit)| word.load(Relaxed) & bit == 0)
 }
 
-/// The program has this descriptor. A child of vfork shares the bits and not the descriptors, so it has no say.
+/// The program has this descriptor. A child of vfork shares the bits and not the descriptors, so its calls are not
+/// noted.
 pub fn note(number: usize) {
     if let Some((word, bit)) = word_and_bit(number)
         && let thread = Thread::current()

@@ -1,7 +1,7 @@
 //! A futex mutex that a fork handler can take before the fork and release on both sides of it.
 //!
 //! A thread that unlocks and locks again at once would always beat a waiter, who must first wake up. So once a waiter
-//! has waited long, whoever unlocks lingers until it has had its turn.
+//! has waited long, whoever unlocks yields until that waiter has got the lock.
 
 #![allow(unsafe_code, reason = "a lock guards an UnsafeCell")]
 

@@ -1,4 +1,4 @@
-//! Keeps an answer that is too dear to find at each call, for up to a second. It takes no lock.
+//! Keeps an answer that is too expensive to find at each call, for up to a second. It takes no lock.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -19,7 +19,7 @@ pub struct Mapping {
 
 // SAFETY: a mapping belongs to no thread, and hands out only raw pointers.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only raw pointers, and the fields never change.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {

@@ -79,7 +79,7 @@ pub(crate) fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
 #[inline]
 #[allow(unsafe_code, reason = "it is the system call instruction")]
 pub unsafe fn raw(number: libc::c_long, [a, b, c, d, e, f]: [usize; 6]) -> Result<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives arguments that are valid for this system call.
     let result = unsafe { syscalls::raw::syscall6(number as usize, a, b, c, d, e, f) };
     match result as isize {
         error @ -4095..0 => Err(Errno(-error as i32)),

@@ -1,4 +1,4 @@
-//! What the kernel's modules give away of settings that only an administrator may list.
+//! Infers from the kernel modules' use counts what only an administrator may list.
 //!
 //! Each firewall rule and each IPsec association holds the module that has its code, whichever network namespace it is
 //! in. Code that is built into the kernel gives no sign.

@@ -24,24 +24,24 @@ pub(super) const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIG
 /// # Safety
 /// Implement it for nothing else.
 pub unsafe trait AnyBitPattern: Copy {}
-// SAFETY: integers, and structures and arrays of them.
+// SAFETY: every bit pattern is an integer.
 unsafe impl AnyBitPattern for i32 {}
-// SAFETY: as above.
+// SAFETY: every bit pattern is an integer.
 unsafe impl AnyBitPattern for u64 {}
-// SAFETY: as above.
+// SAFETY: `linger` is two integers.
 unsafe impl AnyBitPattern for libc::linger {}
-// SAFETY: as above.
+// SAFETY: `timeval` is two integers.
 unsafe impl AnyBitPattern for libc::timeval {}
-// SAFETY: as above.
+// SAFETY: `ucred` is three integers.
 unsafe impl AnyBitPattern for libc::ucred {}
-// SAFETY: as above.
+// SAFETY: all fields of `tcp_info` are integers.
 unsafe impl AnyBitPattern for libc::tcp_info {}
-// SAFETY: as above.
+// SAFETY: every bit pattern is a byte.
 unsafe impl<const N: usize> AnyBitPattern for [u8; N] {}
 
 /// Reads any option, also one that rustix has no function for. What the kernel does not fill stays zero.
 pub fn option<T: AnyBitPattern>(socket: Fd, level: i32, name: i32) -> Result<T> {
-    // SAFETY: `T` is plain.
+    // SAFETY: every bit pattern is a `T`, so all zeroes is one.
     let mut value: T = unsafe { std::mem::zeroed() };
     let mut len = size_of::<T>() as socklen_t;
     // SAFETY: `value` is writable for `len` bytes.
@@ -74,7 +74,8 @@ pub fn type_of_service(socket: Fd, peer: SocketAddr) -> u8 {
     option::<i32>(socket, level, name).unwrap_or(0) as u8 & !3
 }
 
-/// The interface by which an accepted socket's handshake came in. Linux keeps it in the place of the one for multicast.
+/// The interface by which an accepted socket's handshake came in. Linux keeps it in the field for the multicast
+/// interface.
 pub fn handshake_interface(socket: Fd, peer: SocketAddr) -> Option<u32> {
     use libc::{IP_PKTINFO, IP_PKTOPTIONS, IPPROTO_IP};
     let index = if peer.is_ipv6() {
@@ -233,7 +234,7 @@ pub fn unacknowledged(socket: Fd) -> usize {
 /// # Safety
 /// All that the message points to is readable.
 pub unsafe fn send_message(socket: Fd, message: &msghdr, flags: i32) -> Result<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the message is a live reference, and the caller ensures that all it points to is readable.
     unsafe { syscall!(SYS_sendmsg, socket.0, std::ptr::from_ref(message), flags) }
 }
 
@@ -242,7 +243,7 @@ pub unsafe fn send_message(socket: Fd, message: &msghdr, flags: i32) -> Result<u
 /// # Safety
 /// The message, and all that it points to, is writable.
 pub unsafe fn receive_message(socket: Fd, message: *mut msghdr, flags: i32) -> Result<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller ensures that the message, and all that it points to, may be written.
     unsafe { syscall!(SYS_recvmsg, socket.0, message, flags) }
 }
 

@@ -23,7 +23,7 @@ impl Fd {
         Self(number as RawFd)
     }
 
-    /// Its place in a table. That of a negative number lies beyond any.
+    /// Its index in a table. That of a negative number lies beyond any.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize

@@ -1,4 +1,5 @@
-//! Long work that opens files and leaves none open, done where it takes no number of the program's.
+//! Runs long work that opens files and leaves none open, on a descriptor table of its own. It then takes none of the
+//! program's numbers.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -9,7 +10,7 @@ use super::thread::Thread;
 use super::transient::TransientNumbers;
 use super::{fd, lock};
 
-/// Storing one (`Release`) pairs with the load that waits for it.
+/// The helper thread's steps. Storing one (`Release`) pairs with the load that waits for it.
 const WORKING: u32 = 0;
 const DONE: u32 = 1;
 const REFUSED: u32 = 2;
@@ -31,8 +32,9 @@ fn await_step_after(step: &AtomicU32, last: u32) -> u32 {
 
 /// Runs `work`, which must neither use nor make a private descriptor.
 ///
-/// One of the library's threads leaves it to a thread with a descriptor table of its own. A thread of the program's may
-/// hold the loader's lock, and does it itself in one long moment. So does any where the kernel is older than 5.9.
+/// A thread of the library's passes it to a helper thread with its own descriptor table. A thread of the program's may
+/// hold the loader's lock, so it does the work itself, under [`TransientNumbers`]. Before Linux 5.9 every thread does
+/// that.
 pub fn run(work: fn()) {
     if !(Thread::current().is_own.get() && on_other_table(work)) {
         let _numbers = TransientNumbers::begin_long();

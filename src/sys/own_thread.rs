@@ -59,11 +59,11 @@ impl OwnThread {
         Ok(Self(thread))
     }
 
-    /// Calls `stop`, and waits for the thread's end. The kernel goes on counting it for a moment after the join, which
-    /// unshare would mind.
+    /// Calls `stop`, and waits for the thread's end. The kernel goes on counting it for a moment after the join, and
+    /// unshare would then fail.
     pub fn join(self, stop: impl FnOnce()) {
         let was_alone = program_threads() == Some(1);
-        // Counted for too long, it would hide one of the program's threads.
+        // It is uncounted first. If the count outlasted the thread, `program_threads` would be one too low.
         COUNT.fetch_sub(1, Relaxed);
         stop();
         // SAFETY: the thread is joinable, and only this value has its handle.

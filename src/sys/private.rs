@@ -30,7 +30,8 @@ use crate::sys::fd::{Fd, TransientFd};
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
 static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT / 64];
 
-/// The number that is being closed, or -1. Resetting it pairs with the load after which its bit is read again.
+/// The number that is being closed, or -1. Resetting it pairs with the load in `is_private`, which then reads the
+/// number's bit again.
 static CLOSING: AtomicI32 = AtomicI32::new(-1);
 
 pub(crate) static OPEN: Lock<Registry> =
@@ -110,7 +111,8 @@ impl Registry {
         }
     }
 
-    /// The number is hidden until it is closed, and the kernel may give it to the program before it is forgotten.
+    /// The bit stays set until after the close, when the kernel may already have given the number to the program.
+    /// `CLOSING` makes `is_private` wait out that gap.
     fn close(&mut self, shared: &Shared) {
         if let fd @ 0.. = shared.number.swap(-1, Relaxed) {
             CLOSING.store(fd, SeqCst);
@@ -182,7 +184,7 @@ pub fn is_closed_to_program(fd: Fd) -> bool {
 pub fn turn_if_vacant(fd: Fd) -> Option<Turn> {
     let turn = (known::is_doubtful(fd.index()) && !Thread::current().is_inside()).then(Turn::take)?;
     if !is_private(fd) && fd::is_open(fd) {
-        // The turn's section would keep the note from being made.
+        // `known::note` does nothing inside a section, and the turn holds one.
         drop(turn);
         known::note(fd.index());
         return None;
@@ -221,7 +223,7 @@ impl PrivateFd {
         self.0.get()
     }
 
-    /// Gives the descriptors up to a C library, which must close them within the moment that this begins.
+    /// Gives the descriptors up to a C library, which must close them before the result is dropped.
     pub fn disown(all: &[Self]) -> TransientNumbers {
         let numbers = TransientNumbers::begin();
         all.iter().for_each(|each| _ = each.0.disown());

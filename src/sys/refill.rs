@@ -1,7 +1,7 @@
 //! Puts bytes into the receive queue of a TCP socket whose peer is gone.
 //!
-//! The socket is connected anew, on its own host, and is sent them. It stays the same socket, so every process that
-//! holds it can read them, and keeps it in its epoll sets. Only its ports change.
+//! The socket is connected anew, on its own host, and the bytes are sent to it. It stays the same socket, so every
+//! process that holds it can read them, and keeps it in its epoll sets. Only its ports change.
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -50,6 +50,6 @@ pub fn queue(signal: i32, info: &libc::siginfo_t) {
 
 /// Sends `signal` to the calling thread.
 pub fn raise(signal: i32) {
-    // SAFETY: no pointers.
+    // SAFETY: tgkill takes no pointer.
     let _ = unsafe { syscall!(SYS_tgkill, getpid().as_raw_pid(), gettid().as_raw_pid(), signal) };
 }

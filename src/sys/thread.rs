@@ -1,4 +1,4 @@
-//! The calling thread: its critical sections, its signal handlers' traces, and its cancellation.
+//! The calling thread: its critical sections, which signal handlers have run on it, and its cancellation.
 
 #![allow(unsafe_code, reason = "signal handlers reach the thread-local state")]
 
@@ -21,7 +21,8 @@ pub struct Thread {
     pub interruptions: Cell<u32>,
     /// The handler that runs, or that has been left by a jump.
     handler: Cell<Option<Handler>>,
-    /// Set during a vfork, whose child runs on this storage. It is the child's line to its parent, if it has one.
+    /// Set during a vfork, whose child runs on this storage. It is the child's socket to its parent's helper thread, if
+    /// it has one.
     pub vfork_line: Cell<Option<Fd>>,
     /// Set while a dependency must not get a socket.
     pub refuses_sockets: Cell<bool>,

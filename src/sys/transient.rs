@@ -1,8 +1,10 @@
-//! The moments in which the library holds numbers from the program's own range.
+//! Keeps the library's short-lived descriptors apart from the program's calls.
 //!
-//! The kernel gives each new descriptor the lowest free number, and only then can the library move it away. Meanwhile the
-//! program's `close` or `dup2` could hit ours, and its `open` would get another number. So the library has its moments
-//! between the program's calls. It is the one that waits, and it holds nobody up while it does.
+//! The kernel gives each new descriptor the lowest free number, and only then can the library move it away. Meanwhile
+//! the program's `close` or `dup2` could hit ours, and its `open` would get another number. So the two take turns. A
+//! *moment* is a time in which the library holds such a number, and [`TransientNumbers`] marks it. A [`Turn`] is a time
+//! in which it may not. The library waits for a gap between the program's calls, and blocks none of them while it
+//! waits.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
@@ -15,7 +17,7 @@ use super::{clock, lock};
 
 /// Whether the library has had a thread or a descriptor, and may still make calls. It guards no other memory.
 static ARE_TURNS_TAKEN: AtomicBool = AtomicBool::new(false);
-/// The process in which they are taken. It guards no other memory.
+/// The id of the process in which turns are taken. It guards no other memory.
 static HOME: AtomicI32 = AtomicI32::new(0);
 
 // The low half counts the threads with `TransientNumbers`, and the high half those with a `Turn`.
@@ -74,7 +76,8 @@ impl TransientNumbers {
         const LONGEST_PAUSE: Duration = Duration::from_micros(200);
         let (section, depth) = (Section::enter(), &Thread::current().transients);
         if depth.replace(depth.get() + 1) == 0 {
-            // Only sleep counts. In other time that has passed, the whole machine may have stood still.
+            // Only time spent asleep counts. The clock could also include a pause of the whole machine, in which no
+            // call could go on.
             let mut slept = Duration::ZERO;
             while !try_begin(slept >= BLOCKING_PATIENCE, slept >= patience) {
                 let pause = (slept / 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
@@ -217,7 +220,7 @@ impl Calls {
     }
 }
 
-/// One call's place in a count.
+/// One call that is counted in [`Calls`], until this is dropped.
 struct CountedCall {
     calls: &'static Calls,
     round: u32,

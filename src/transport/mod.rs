@@ -42,7 +42,7 @@ impl Endpoints {
     }
 }
 
-/// What a rendezvous is to make.
+/// What a rendezvous needs to know to make a lane.
 #[derive(Clone)]
 pub struct LaneParams {
     pub endpoints: Endpoints,
@@ -69,7 +69,7 @@ impl LaneParams {
         }
     }
 
-    /// Leaves the connection a detail for the reason.
+    /// Gives the connection a detail for `reason`, and returns that reason.
     fn explained(&self, reason: Reason, detail: String) -> Reason {
         if let Some(holder) = &self.holder {
             holder.explain(reason, detail);
@@ -78,11 +78,11 @@ impl LaneParams {
     }
 }
 
-/// Whoever has the connection's TCP socket.
+/// What a rendezvous can ask of the connection and its TCP socket.
 pub trait Holder: Send + Sync {
     /// Whether the client has given the handshake its [`Stamp`].
     fn is_stamped(&self) -> bool;
-    /// Reads the socket's path. A lane that comes of it is taken only if the program has not changed that since.
+    /// Reads the socket's path. The resulting lane is accepted only if the program has not changed the path since.
     fn path(&self) -> Result<TcpPath, Errno>;
     /// Gives the detail for a reason that the search is about to end with.
     fn explain(&self, reason: Reason, detail: String);
@@ -110,7 +110,7 @@ pub trait Transport: Sync {
         Ok(())
     }
     fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason>;
-    /// Lets go of what only its lanes needed, if they are all gone. It may wait, so no connection may be locked.
+    /// Frees what only its lanes needed, if they are all gone. It may block, so no connection may be locked.
     fn tidy(&self) {}
 }
 
@@ -123,7 +123,7 @@ pub trait Rendezvous: Send {
     fn deadline(&self) -> Option<Instant> {
         None
     }
-    /// What has stood in the way so far, if that says more than that nobody has answered.
+    /// What has stood in the way so far, if that is more specific than `NoAnswer`.
     fn trouble(&self) -> Option<Reason> {
         None
     }

@@ -1,8 +1,8 @@
 //! How a server knows that its TCP peer is a client with the library, with no byte on their connection.
 //!
 //! A proxy can keep the client's address and port, and others can answer there. But only the client decides how its own
-//! packets look. It gives them a time to live that no system starts with. Linux keeps that of the handshake's last packet
-//! in the accepted socket, in the place of the one for multicast.
+//! packets look. It gives them a time to live that no system starts with. Linux keeps that of the handshake's last
+//! packet in the accepted socket, in the field for the multicast time to live.
 
 use std::net::SocketAddr;
 
@@ -15,7 +15,7 @@ use crate::sys::net;
 const STAMP: i32 = 176;
 /// Each router takes one off, and so does each namespace that routes the packet.
 const MOST_HOPS: i32 = 15;
-/// Linux's own. Any other is somebody's choice, and stands.
+/// Linux's default time to live. Any other value is somebody's choice, and is left alone.
 pub(super) const USUAL: i32 = 64;
 /// The option's value that leaves the choice to the route and the system.
 const UNSET: i32 = -1;

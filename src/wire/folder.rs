@@ -17,7 +17,7 @@ pub fn entry_name(port: u16, number: u8) -> String {
 
 pub const ENTRY_PREFIX: &str = "lane-";
 
-/// What a server says at an entry. Its reply socket comes with it.
+/// What a server sends to a client's entry. Its reply socket comes with it.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct LaneRequest {
@@ -43,7 +43,8 @@ impl From<SocketAddr> for WireAddress {
     }
 }
 
-/// What a client says on the callback: the marks of the reply socket that it has got, and of the bell that it has put there.
+/// A client's answer to the UDP callback: the ids of the reply socket that it has got, and of the bell that it has sent
+/// over that.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CallbackAnswer {
@@ -51,5 +52,5 @@ pub struct CallbackAnswer {
     pub bell: U64,
 }
 
-/// The server's first byte on the bell, if the voucher was right.
+/// The server's first byte on the bell, if the answer was right.
 pub const ANSWER_ACCEPTED: u8 = 1;

@@ -20,14 +20,14 @@ pub enum Kind {
     Abort,
 }
 
-/// It goes between any UDP port of the server's, and the one with the number of the client's TCP port.
+/// It goes between any UDP port of the server, and the client's UDP port that has the same number as its TCP port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
     pub kind: Kind,
     pub session: Session,
 }
 
-/// What all datagrams of one try say.
+/// Identifies one try. Each of its datagrams carries this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Session {
     /// The server's TCP port. The datagram's addresses give the rest of the connection's name.
@@ -82,7 +82,7 @@ impl Datagram {
     }
 }
 
-/// A send on a device that has no immediate data. It ends with the last byte of the body that is used.
+/// A send on a device that has no immediate data. Only the used part of the body is sent.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Envelope {
@@ -100,7 +100,8 @@ impl Envelope {
     pub const LEAST_INLINE: usize = Self::HEAD + Message::LEN;
     pub const ENCLOSED: u32 = 1 << 31;
 
-    /// The request's length, and those of its bytes that are in the body. `None` if they cannot be.
+    /// The request's length, and those of its bytes that are in the body. `None` if the length is more than the body
+    /// holds.
     pub fn open(&self) -> Option<(u32, &[u8])> {
         let len = self.content.get() & !Self::ENCLOSED;
         Some((len, self.body.get(..if self.content == len { 0 } else { len as usize })?))

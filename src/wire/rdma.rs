@@ -102,7 +102,8 @@ impl Hello {
     }
 }
 
-/// The immediate data of a request, but for its [`Sequence`]. The counts are credit: what the sender has freed since its last.
+/// The immediate data of a request, without its [`Sequence`]. The counts are credit: what the sender has freed since
+/// its last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Immediate {
     /// Bits 0..23: bytes that its program has taken from its ring.
@@ -135,13 +136,13 @@ pub struct Sequence(u32);
 impl Sequence {
     const STEP: u32 = 1 << 30;
 
-    /// Adds this turn to the immediate data, and moves on to the next.
+    /// Adds this number to the immediate data, and moves on to the next.
     pub fn tag(&mut self, immediate: Immediate) -> u32 {
         let next = Self(self.0.wrapping_add(Self::STEP));
         immediate.encode() | std::mem::replace(self, next).0
     }
 
-    /// Gives the immediate data, and moves on, if it is this turn.
+    /// Gives the immediate data, and moves on, if the request has the expected number.
     pub fn accept(&mut self, bits: u32) -> Option<Immediate> {
         (bits - bits % Self::STEP == self.0).then(|| {
             self.0 = self.0.wrapping_add(Self::STEP);

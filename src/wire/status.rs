@@ -8,7 +8,8 @@ bitflags::bitflags! {
     pub struct Flags: u32 {
         /// The nonce is valid.
         const SHOWN = 1;
-        /// Its program has read `tcp_read` bytes from TCP, which was all that had come. A seal or a change of path may follow there.
+        /// Its program has read `tcp_read` bytes from TCP, which was all that had come. A seal or a change of path may
+        /// follow at that offset.
         const DRAINED = 1 << 1;
         /// It has written its seal.
         const SEALED = 1 << 2;

@@ -121,9 +121,9 @@ pub fn retire() {
 /// As for [`action::exchange`].
 pub unsafe fn exchange_action(signal: i32, new: Option<&sigaction>) -> Result<sigaction> {
     exclusively(|| match new.filter(|new| state() == ARMED && !is_ours(new)) {
-        // SAFETY: the caller vouches for the handler.
+        // SAFETY: the caller ensures that the handler may run on this signal, and `catch` only calls it.
         Some(new) => unsafe { install(signal, new) },
-        // SAFETY: the caller vouches for the handler.
+        // SAFETY: the action is passed on unchanged, and the caller ensures that its handler may run on this signal.
         None => unsafe { action::exchange(signal, new) }.map(|old| reveal_action(signal, old)),
     })
 }
@@ -202,7 +202,7 @@ unsafe extern "C-unwind" fn catch(signal: i32, info: *mut siginfo_t, context: *m
     match handler.address() {
         _ if is_fault && routine::recover(registers) => {}
         SIG_IGN if !is_fault => {}
-        // The kernel spares the first process of a namespace the default action of a signal that is only sent.
+        // The first process of a pid namespace gets no default action for a signal that was sent, and is no fault.
         SIG_DFL if !is_fault && process::id() == 1 => {}
         SIG_DFL | SIG_IGN => take_default_action(signal, details, registers),
         _ => {

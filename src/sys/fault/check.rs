@@ -38,7 +38,7 @@ fn is_reachable_for_kernel(byte: usize, access: Access) -> bool {
     };
     let (word, add_zero) = (byte & !3, libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0));
     // The first call fails before Linux 5.14. The second reads the word or adds zero to it, which memcheck may mind.
-    // SAFETY: the memory keeps its contents, and a futex's waiters must bear with needless wake-ups.
+    // SAFETY: the memory keeps its contents, and a futex's waiters must tolerate spurious wake-ups.
     let is_good = unsafe {
         syscall!(SYS_madvise, byte - byte % page_size(), 1, advice).is_ok()
             || !matches!(

@@ -163,7 +163,7 @@ pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) -> bool {
                 && copy(from.wrapping_add(tail), to.wrapping_add(tail), len - tail)
         };
     }
-    // SAFETY: the ranges are the caller's.
+    // SAFETY: the caller may write to `to`, and ensures that the ranges are the same or do not overlap.
     unsafe { copy(from, to, len) }
 }
 

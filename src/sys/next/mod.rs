@@ -22,7 +22,8 @@ pub struct Symbol {
     name: &'static CStr,
     /// The library to load if the process has no definition.
     home: Option<&'static CStr>,
-    /// Racing threads store the same address. The store pairs with the load before that of `first_version`.
+    /// Racing threads store the same address. The `Release` store pairs with the fence in `address_for`, which then
+    /// sees `first_version`.
     address: AtomicPtr<c_void>,
     /// Null unless glibc's first version of it behaves otherwise.
     first_version: AtomicPtr<c_void>,
@@ -145,7 +146,7 @@ fn stand_in(name: &CStr) -> *mut c_void {
     }
     /// Before glibc 2.35, programs make this call through `syscall`, which the hooks turn into the function.
     unsafe extern "C" fn epoll_pwait2(epoll: i32, events: usize, count: i32, limit: usize, mask: usize) -> i32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments are those of the program's own epoll_pwait2, and the mask has the kernel's size.
         let found = unsafe { syscall!(SYS_epoll_pwait2, epoll, events, count, limit, mask, size_of::<u64>()) };
         found.inspect_err(|error| error.set()).map_or(-1, |count| count as i32)
     }
@@ -178,7 +179,7 @@ pub fn all() -> impl Iterator<Item = &'static Symbol> {
 
 /// Call this before the program starts a thread.
 pub fn look_up_all() {
-    /// It only saves work.
+    /// It avoids a second walk, and guards no other memory.
     static DONE: AtomicBool = AtomicBool::new(false);
     if !DONE.swap(true, Relaxed) {
         all().for_each(|symbol| _ = symbol.address());

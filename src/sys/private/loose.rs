@@ -10,7 +10,7 @@ use crate::sys::thread::Section;
 use crate::sys::transient::TransientNumbers;
 use crate::sys::{Result, clock};
 
-/// In the count of users: the number is about to change, so nobody may take it up.
+/// In the count of users: the number is about to change, so nobody may begin to hold it.
 const CHANGING: u32 = 1 << 31;
 const PAUSE: Duration = Duration::from_micros(50);
 

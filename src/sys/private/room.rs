@@ -158,7 +158,8 @@ pub fn leaves_no_room_for(count: usize) -> bool {
     count > MARGIN_START.load(Relaxed) as usize / 7 && is_in_the_way(|_| count)
 }
 
-/// Whether the library has numbers below the limit, and fewer than `needed` are free. It says so once.
+/// Whether the library has numbers below the limit, and fewer than `needed` are free. After a yes, the margin is
+/// forgotten until the library next takes a number.
 #[cold]
 fn is_in_the_way(needed: impl FnOnce(RawFd) -> usize) -> bool {
     if !shares_table() || Thread::current().is_inside() {

@@ -99,7 +99,8 @@ impl Transport for Rdma {
             Some(detail) => params.explained(reason, detail),
             None => reason,
         })?;
-        // Only the stamp shows that no proxy is in between. Without it nothing is sent, so a plain client's host hears nothing.
+        // Only the stamp shows that no proxy is in between. Without it nothing is sent, so the host of a client that
+        // lacks the library gets no packet.
         if holder.is_stamped() {
             return Ok(());
         }

@@ -1,7 +1,8 @@
 //! Whether an rdma lane would take the same way as its TCP connection, and lose no protection there.
 //!
 //! A card sends straight from the interface that has the local address, past IPsec, tunnels and policy rules. Listing
-//! IPsec's policies takes a privilege, so its sign is the room that it takes in each packet. Any doubt means TCP.
+//! IPsec's policies takes a privilege, so IPsec is detected by the room that it takes in each packet. Any doubt means
+//! TCP.
 
 use std::net::SocketAddr;
 
@@ -16,7 +17,7 @@ use crate::sys::{Result, modules, net};
 /// The least that the IP and TCP headers take.
 const HEADERS: u32 = 40;
 
-/// What a connected socket says of its way.
+/// What a connected socket reveals about its route.
 pub struct TcpPath {
     pub(super) flow: Flow,
     /// With IPsec's headers taken off. `None` if the kernel has yet to route the socket by its mark.
@@ -28,7 +29,7 @@ pub struct TcpPath {
     has_source_route: bool,
 }
 
-/// Why a lane might weaken the path, for people.
+/// How a lane might bypass a protection of the TCP path. The text is the reason's detail.
 pub(super) enum Risk {
     /// The way leads through an interface that changes packets.
     Tunnel(String),

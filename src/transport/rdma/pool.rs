@@ -1,5 +1,5 @@
-//! What is kept between lanes, since a card takes milliseconds to make it: open devices, and spare queue pairs with their
-//! rings. A spare serves only the peer that it was made for.
+//! Keeps open devices, and idle queue pairs with their rings, since a card takes milliseconds to make them. A queue
+//! pair is reused only for the peer that it was made for.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
 use crate::sys::lock::{Lock, Rank};
 
-/// How long a spare is kept. It holds pinned memory and a descriptor.
+/// How long an idle queue pair is kept. It holds pinned memory and a descriptor.
 const SHELF_LIFE: Duration = Duration::from_secs(2);
 const MOST_IDLE: usize = 64;
 
@@ -57,7 +57,8 @@ impl QueuePairPool {
         !self.devices.lock().is_empty()
     }
 
-    /// Gives the oldest of the largest, since the peer is likeliest to be done with that.
+    /// Gives the idle queue pair with the largest rings. Among equals it is the oldest, which the peer is likeliest to
+    /// have forgotten.
     pub(super) fn take(&self, link: &Arc<Link>, device: &Arc<Context>) -> Option<Resources<Verbs>> {
         let mut idle = self.idle.lock();
         let fits = |(_, pooled): &(usize, &IdleQueuePair)| {
@@ -68,7 +69,7 @@ impl QueuePairPool {
         Some(idle.remove(place).resources)
     }
 
-    /// The parts come back here once their lane, or their try at one, is over.
+    /// The resources come back to the pool once their lane, or their rendezvous, is over.
     pub(super) fn lend(self: &Arc<Self>, resources: Resources<Verbs>, link: Arc<Link>) -> PooledResources<Verbs> {
         let pool = Arc::downgrade(self);
         PooledResources::new(resources, move |resources| Self::take_back(&pool, resources, link))
@@ -77,7 +78,7 @@ impl QueuePairPool {
     fn take_back(pool: &Weak<Self>, mut resources: Resources<Verbs>, link: Arc<Link>) {
         let Some(pool) = pool.upgrade() else { return };
         resources.device.detach();
-        // A device that is no longer kept may be on its way out.
+        // A device that is no longer kept may be about to be removed.
         if !resources.device.is_reusable() || !pool.devices.lock().iter().any(|device| resources.device.is_on(device)) {
             return;
         }
@@ -88,7 +89,7 @@ impl QueuePairPool {
         }
     }
 
-    /// Destroys the spares, to free their memory and descriptors. Returns whether there were any.
+    /// Destroys the idle queue pairs, to free their memory and descriptors. Returns whether there were any.
     pub fn free_idle(&self) -> bool {
         let idle = std::mem::take(&mut *self.idle.lock());
         !idle.is_empty()
@@ -111,7 +112,7 @@ impl QueuePairPool {
         }
     }
 
-    /// Destroys one spare that is due, and says when to call again.
+    /// Destroys one idle queue pair that has expired, and says when to call again.
     pub fn expire(&self, now: Instant) -> Option<Instant> {
         let mut idle = self.idle.lock();
         let due =

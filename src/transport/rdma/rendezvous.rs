@@ -32,7 +32,7 @@ pub(super) struct RdmaRendezvous {
 }
 
 impl Drop for RdmaRendezvous {
-    /// The path that is kept may have gone stale.
+    /// If the dial got no answer, the cached path record may be stale.
     fn drop(&mut self) {
         if self.is_unanswered {
             self.params.link.set_path(None);
@@ -40,7 +40,7 @@ impl Drop for RdmaRendezvous {
     }
 }
 
-/// The next stage, or the end of the meeting, one way or the other.
+/// The next stage, or the outcome that ends the rendezvous.
 type Step = Result<Stage, Outcome>;
 
 impl RdmaRendezvous {
@@ -142,7 +142,7 @@ impl RdmaRendezvous {
         }
         loop {
             if let Stage::Testing(mut self_test) = stage {
-                // A flaw explains why the peer has hung up, so it is looked for first.
+                // A failed self-test explains why the peer has hung up, so it is looked for first.
                 match self_test.step() {
                     Ok(true) => return Err(Outcome::Found(self_test.into_lane())),
                     Ok(false) => stage = Stage::Testing(self_test),

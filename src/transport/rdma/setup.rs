@@ -29,7 +29,8 @@ impl From<Errno> for Outcome {
 }
 
 impl LaneParams {
-    /// The program's own IP_TOS could take a RoCE card's packets out of their lossless class.
+    /// Sets the identifier's type of service. A RoCE card gets only the `tos` setting, since the program's own IP_TOS
+    /// could take its packets out of their lossless class.
     pub(super) fn choose_class(&self, id: &CmId) -> Result<(), Errno> {
         let LaneParams { type_of_service, settings, pool, .. } = self;
         if *type_of_service != 0 {
@@ -46,7 +47,7 @@ impl LaneParams {
         self.endpoints.in_order().1
     }
 
-    /// Gives a spare or new parts, ready for `id`.
+    /// Gives resources from the pool, or new ones, ready for `id`.
     fn find_resources(&self, id: &CmId, allowance: Allowance) -> Result<(Resources<Verbs>, Port), Errno> {
         let (LaneParams { link, pool, settings, .. }, (device, port)) = (self, id.open_device()?);
         pool.keep_open(&device);
@@ -69,7 +70,8 @@ impl LaneParams {
         let LaneParams { link, pool, settings, .. } = self;
         let allowance = Allowance::new(settings.locked_memory);
         let (mut resources, port) = match self.find_resources(&id, allowance) {
-            // What is kept may hold the memory that is lacking, or be of no use since a change that the hooks have missed.
+            // The pool may hold the memory that is lacking. Or a change that the hooks have missed may have made its
+            // contents useless.
             Err(Errno::NOMEM | Errno::MFILE) if pool.free_idle() => self.find_resources(&id, allowance),
             Err(error) if ![Errno::NOMEM, Errno::MFILE].contains(&error) && pool.clear() => {
                 self.find_resources(&id, allowance)
@@ -90,7 +92,7 @@ impl LaneParams {
         Ok((own, Hello { server_port: self.server().port(), ring, capabilities, mtu }.encode()))
     }
 
-    /// `None` unless the greeting is from Sidelane, and is about this connection.
+    /// `None` unless the private data is from Sidelane, and is about this connection.
     pub(super) fn introduction_in(&self, connect_data: &ConnectData) -> Option<Introduction> {
         let Hello { server_port, ring, capabilities, mtu } = Hello::decode(connect_data.data.first_chunk()?)?;
         let introduction = Introduction { ring, number: connect_data.queue_pair, capabilities, mtu };

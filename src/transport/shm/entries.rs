@@ -21,7 +21,7 @@ use crate::wire::folder::{ENTRIES_PER_PORT, ENTRY_PREFIX, entry_name};
 static OWN_ENTRIES: AtomicU32 = AtomicU32::new(0);
 static NEXT_SWEEP: AtomicU64 = AtomicU64::new(0);
 
-/// A short name for what a descriptor stands for. A socket's address holds no long path.
+/// A short path for an open file, since a unix socket's address has no room for a long one.
 fn path_of(fd: Fd) -> String {
     format!("/proc/thread-self/fd/{fd}")
 }
@@ -47,7 +47,7 @@ pub fn exist_for(folder: &Path, port: u16) -> bool {
     (0..ENTRIES_PER_PORT).any(|number| fs::lstat(folder.join(entry_name(port, number))).is_ok())
 }
 
-/// Calls an entry, and removes it if its process is gone.
+/// Connects to an entry, and removes it if its process is gone.
 pub fn dial(path: &Path) -> Result<PrivateFd> {
     let (file, socket) = (open_socket_file(path)?, net::unix_socket(SocketType::STREAM)?);
     match rustix::net::connect(socket.get(), &SocketAddrUnix::new(path_of(file.get()))?).map_err(Errno::from) {
@@ -100,7 +100,7 @@ impl Entry {
             }
             Err(Errno(libc::EADDRINUSE))
         };
-        // A sweep may have met it before it listened.
+        // Another process's sweep may have removed it before it listened.
         let was_swept = |error| error == Errno(libc::ENOENT) && fs::lstat(&entry.path).is_err();
         entry.path = publish(&entry.path).map_err(|error| if was_swept(error) { Errno::AGAIN } else { error })?;
         Ok(entry)

@@ -1,9 +1,9 @@
 //! Between network namespaces, the ends meet in a folder that both can reach.
 //!
-//! An entry there only suggests a peer. The server knocks at each that has its client's port, gets a lane, and then makes
-//! a [`udp_callback`]. It takes the lane only if the handshake had a stamp, and the voucher that comes by the callback is for
-//! this very lane. The client cannot call back, since DNAT hides its server. So it is sure only once the server's seal has
-//! come, and seals second.
+//! An entry there only suggests a peer. The server connects to each that has its client's port, gets a lane, and then
+//! makes a [`udp_callback`]. It takes the lane only if the handshake had a stamp, and the answer to the callback names
+//! this very lane. The client cannot call back, since DNAT hides its server. So it is sure only once the server's seal
+//! has come, and seals second.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -71,14 +71,15 @@ struct Shared {
 }
 
 impl Shared {
-    /// Tells the other end too, as a byte that no voucher and no lane has.
+    /// Records the reason, and sends it to the other end as one byte. No message that goes on with the rendezvous has
+    /// that value.
     fn refuse<T>(&mut self, control: Fd, reason: Reason) -> Result<T> {
         let _ = net::send(control, &[reason as u8]);
         self.trouble = Some(reason);
         Err(REFUSED)
     }
 
-    /// The other end has sent `byte` where it could have gone on.
+    /// The other end has sent `byte` in place of its next message.
     fn note_refusal<T>(&mut self, byte: u8) -> Result<T> {
         let reason = Reason::from_code(byte)
             .filter(|reason| matches!(reason, Reason::Nat | Reason::NoCallback | Reason::Unstamped));
@@ -115,7 +116,7 @@ impl Server {
         })
     }
 
-    /// Gives EAGAIN while the call goes on.
+    /// Gives EAGAIN while the try at this entry goes on.
     fn advance(&mut self) -> Result<Delivery> {
         if let Some(ServerStage::Requested { control, receiver }) = &self.stage {
             let Some(delivery) = receiver.receive_lane(self.shared.budget)? else {
@@ -192,7 +193,7 @@ struct Client {
     stage: Option<ClientStage>,
 }
 
-/// A server that has come to the entry.
+/// How far a server that has connected to the entry has come.
 enum ClientStage {
     Accepted(PrivateFd),
     Served { delivery: Delivery, port: PrivateFd },
@@ -212,7 +213,7 @@ impl Client {
         Ok(ClientStage::Served { delivery, port })
     }
 
-    /// Gives EAGAIN while the visit goes on, or none has begun.
+    /// Gives EAGAIN while a server's try goes on, or no server has come.
     fn advance(&mut self, entry: Fd) -> Result<Delivery> {
         if self.stage.is_none() {
             self.stage = Some(ClientStage::Accepted(net::accept(entry)?));

@@ -1,8 +1,9 @@
-//! Gets a lane's memory from one end to the other, by way of a socket that anybody may be relaying.
+//! Gets a lane's memory from one end to the other, although a third party may be relaying the rendezvous.
 //!
-//! The dialler makes a pair of sockets, keeps one, and sends the other: its *reply socket*. What the listener writes to that
-//! reaches the dialler alone, whoever else has a copy. Both seals then name the box by its mark, so a relay that has put
-//! a box of its own in between shows. No user id or process id is needed, and so no namespace matters.
+//! The dialler makes a pair of sockets, keeps one, and sends the other: its *reply socket*. What the listener writes to
+//! that reaches the dialler alone, whoever else has a copy. Both seals then name the reply socket by its id, which
+//! exposes a relay that has substituted one of its own. No user id or process id is needed, and so no namespace
+//! matters.
 
 use crate::lane::Lane;
 use crate::lane::shm::{self, Ends, Shm};
@@ -16,7 +17,7 @@ use crate::wire::{Reason, is_ring_size};
 /// The peer has said something that makes no sense, or has hung up.
 pub const REFUSED: Errno = Errno(libc::ECONNREFUSED);
 
-/// Takes a step, unless the process has no room for the lane. Then the peer is spared making its end.
+/// Takes a step, unless the process has no room for the lane. Failing early saves the peer from making its end.
 pub fn try_step(budget: usize, step: impl FnOnce() -> Result<Outcome>) -> Outcome {
     match if shm::has_room_for_lane(budget) { step() } else { Err(Errno::NOMEM) } {
         Ok(outcome) => outcome,
@@ -49,13 +50,13 @@ fn memory_for(ring_size: usize) -> Result<PrivateFd> {
     if is_ring_size(ring_size) { memory_file::sealed(HEADER_LEN + 2 * ring_size) } else { Err(REFUSED) }
 }
 
-/// That of a memory file from the peer.
+/// The ring size of a memory file from the peer.
 fn ring_size_of(file: Fd) -> Result<usize> {
     let rings = memory_file::sealed_size(file).and_then(|size| size.checked_sub(HEADER_LEN));
     rings.map(|rings| rings / 2).filter(|&size| is_ring_size(size)).ok_or(REFUSED)
 }
 
-/// A lane, and the marks of what has brought it.
+/// A new lane, with the ids of its reply socket and of the dialler's bell.
 pub struct Delivery {
     pub lane: Box<dyn Lane>,
     pub reply_socket: u64,
@@ -76,12 +77,12 @@ impl ReplyReceiver {
         rights::send(control, bytes, [reply_socket.get()]).map(|_| receiver)
     }
 
-    /// It is readable once the listener has used the box, or let it go.
+    /// It is readable once the listener has written to the reply socket, or closed it.
     pub fn fd(&self) -> Fd {
         self.socket.get()
     }
 
-    /// `None` if the listener has put no lane in the box.
+    /// `None` if the listener has sent no lane.
     pub fn receive_lane(&self, budget: usize) -> Result<Option<Delivery>> {
         let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
         let ends =
@@ -92,7 +93,7 @@ impl ReplyReceiver {
     }
 }
 
-/// Makes a lane, and puts the dialler's end of it in `reply_socket`.
+/// Makes a lane, and sends the dialler's end of it over `reply_socket`.
 pub fn deliver(reply_socket: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
     let (identity, file) = (socket_id(reply_socket)?, memory_for(ring_size)?);
     let ends = Ends { side: 1, identity, seals_second, are_in_one_process: is_own(reply_socket) };

@@ -1,7 +1,8 @@
-//! How a server makes sure of a client in another network namespace, with no byte on their connection.
+//! How a server verifies a client in another network namespace, with no byte on their connection.
 //!
 //! Addresses repeat between namespaces, so only the network can say which client is the peer. The server sends an empty
-//! datagram to the address and the port number that the connection has come from, and the client answers with its voucher.
+//! datagram to the address and the port number that the connection has come from, and the client answers with the ids
+//! of the lane's sockets.
 //!
 //! It goes by UDP. Binding the TCP port would keep the kernel from giving that port to connections with other servers.
 
@@ -22,7 +23,7 @@ pub fn open_port(local: SocketAddr) -> Result<PrivateFd> {
     net::bound_to(local, SocketType::DGRAM)
 }
 
-/// The socket becomes readable with the client's voucher, or with a refusal.
+/// The socket becomes readable with the client's answer, or with a refusal.
 pub fn call(mut local: SocketAddr, client: SocketAddr) -> Result<PrivateFd> {
     let socket = PrivateFd::duplicate(net::socket_for(client, SocketType::DGRAM)?.get())?;
     // The route to the client may depend on the source. A transparent proxy's is no address of this host.

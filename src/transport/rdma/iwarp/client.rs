@@ -1,4 +1,4 @@
-//! The client's half. It speaks only when it is spoken to.
+//! The client's half. It sends datagrams only in reply to the server's.
 
 use std::net::SocketAddr;
 use std::ops::ControlFlow::{Break, Continue};

@@ -1,11 +1,12 @@
 //! One try at a lane on iWARP. Its connections are TCP's, so a blind dial could reach any service.
 //!
 //! ```text
-//! server  reserves a port   Probe ->                       listens   Invitation ->          accepts   Acceptance ->
+//! server  reserves a port   Probe ->                       listens   Listening ->           accepts   Accepted ->
 //! client                    finds it closed   <- Answer                             dials                    sends first
 //! ```
 //!
-//! The words go by UDP. The client dials only a port that was closed a moment ago, and that the server has since named.
+//! These messages go by UDP. The client dials only a port that was closed a moment ago, and that the server has since
+//! named.
 
 mod client;
 mod server;
@@ -28,7 +29,7 @@ use crate::transport::{LaneParams, Outcome};
 use crate::wire::Reason;
 use crate::wire::iwarp::{Datagram, Kind, Session};
 
-/// How long an end waits for the other's next step. An older word does not lead to a dial.
+/// How long an end waits for the other's next step. An older datagram does not lead to a dial.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The most datagrams that one step takes, so that a flood cannot hold up other searches.
 const MOST_DATAGRAMS: usize = 16;
@@ -76,7 +77,7 @@ fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
     address
 }
 
-/// No peer's queue pair number is reported, so an end is known by both ports of the iWARP connection.
+/// iWARP does not report the peer's queue pair number, so an end is known by both ports of the iWARP connection.
 fn number(own_port: u16, peers_port: u16) -> u32 {
     u32::from(own_port) << 16 | u32::from(peers_port)
 }

@@ -1,4 +1,4 @@
-//! The server's half. It repeats its last word until the client has acted on it.
+//! The server's half. It repeats its last datagram until the client has acted on it.
 
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub struct Server {
     control: ControlSocket,
     channel: Arc<EventChannel>,
     session: Session,
-    /// When the stage began, when its word is said next, and the pause after that.
+    /// When the stage began, when its datagram is sent next, and the pause after that.
     since: Instant,
     due: Instant,
     pause: Duration,
@@ -108,7 +108,7 @@ impl Server {
             match self.stage {
                 Stage::Probing(_) => self.control.send(Kind::Probe, self.session, params.endpoints.peer)?,
                 Stage::Listening(..) => self.control.send(Kind::Listening, self.session, params.endpoints.peer)?,
-                // A client that has heard it has closed its port.
+                // A client that has received it closes its port, so an error here means nothing.
                 Stage::Accepted { .. } => _ = self.control.send(Kind::Accepted, self.session, params.endpoints.peer),
             }
         }
@@ -136,7 +136,7 @@ impl Server {
         own.device().arm();
         let since = Instant::now();
         own.device().id()?.accept(own.device().queue_pair(), &hello)?;
-        // Its events would be taken for the lane's.
+        // The listener shares the lane's event channel, so its events would be taken for the lane's.
         drop(listener);
         let peer = Introduction { number: number(caller.port(), self.session.lane_port), ..peer };
         Ok(Self { stage: Stage::Accepted { own: Box::new(own), peer, since, is_established: false }, ..self }
