@@ -70,7 +70,8 @@ impl Peer for Scribbler {
         let mut listener = Shm.start(&params).unwrap();
         assert!(matches!(listener.step(), Outcome::Waiting));
 
-        let (line, [own, reply_socket]) = (net::dial(&rendezvous_name(local, peer)).unwrap(), net::unix_pair().unwrap());
+        let line = net::dial(&rendezvous_name(local, peer)).unwrap();
+        let [own, reply_socket] = net::unix_pair().unwrap();
         rights::send(line.get(), &(RING_SIZE as u32).to_le_bytes(), [reply_socket.get()]).unwrap();
         let Outcome::Found(lane) = listener.step() else { panic!("the listener refused a good reply socket") };
 
@@ -84,7 +85,8 @@ impl Peer for Scribbler {
 
     fn show(&mut self, status: Status) {
         let Some(dialled) = &self.0 else { return };
-        let (shared, nonce) = (&dialled.header().sides[0].status.0, u128::from_le_bytes(status.nonce));
+        let shared = &dialled.header().sides[0].status.0;
+        let nonce = u128::from_le_bytes(status.nonce);
         shared.nonce[0].store(nonce as u64, Relaxed);
         shared.nonce[1].store((nonce >> 64) as u64, Relaxed);
         shared.tcp_read.store(status.tcp_read, Relaxed);

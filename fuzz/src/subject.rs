@@ -261,7 +261,8 @@ impl<P: Peer> Subject<P> {
             self.receiver = Receiver::default();
             self.room = vec![0; len];
         }
-        let (by_tcp, into) = (self.stream.counts().1.tcp, Sink::new(&mut self.room));
+        let by_tcp = self.stream.counts().1.tcp;
+        let into = Sink::new(&mut self.room);
         // SAFETY: the buffer is replaced only when it is not lent.
         let progress =
             unsafe { self.stream.try_receive(&mut self.socket, &mut self.receiver, &into, (flags, caller)) }?;

@@ -7,7 +7,9 @@ use sidelane_core::process::signals::{self, Flavour};
 hooks! {
     fn sigaction | __sigaction(signal: i32, new: *const libc::sigaction, old: *mut libc::sigaction) -> i32 => |_| {
         let before = signals::set_action(signal, new.as_ref().copied())?;
-        old.as_mut().into_iter().for_each(|old| *old = before);
+        if let Some(old) = old.as_mut() {
+            *old = before;
+        }
         Ok(0)
     };
     fn signal | bsd_signal | ssignal(signal: i32, handler: sighandler_t) -> isize

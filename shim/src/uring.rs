@@ -17,7 +17,8 @@ macro_rules! ring_hooks {
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> i32 {
             static NEXT: Symbol = Symbol::new(concat!(stringify!($name), "\0"), None);
-            let ([$($argument),*], errno) = ([a, b, c, d, e, f], Errno::last());
+            let [$($argument),*] = [a, b, c, d, e, f];
+            let errno = Errno::last();
             let $real = || call(&NEXT, [a, b, c, d, e, f]);
             let outcome: Result<usize> = $body;
             errno.set();

@@ -57,7 +57,8 @@ fn put_off(thread: &Thread, signal: i32, info: &siginfo_t, context: &mut libc::u
 
 /// The handler that the kernel has. The program's may throw, or cancel its thread.
 unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *mut c_void) {
-    let (thread, handler) = (Thread::current(), Handler(HANDLERS[signal as usize].load(Acquire)));
+    let thread = Thread::current();
+    let handler = Handler(HANDLERS[signal as usize].load(Acquire));
     eventfd::interrupt_sleep();
     // SAFETY: the kernel passes both, for SA_SIGINFO.
     if thread.is_inside() && can_wait(signal, unsafe { &*info }) {
@@ -89,7 +90,8 @@ unsafe extern "C-unwind" fn relay(signal: i32, info: *mut siginfo_t, context: *m
 pub unsafe fn set_action(signal: i32, new: Option<sigaction>) -> Result<sigaction> {
     let cell = HANDLERS.get(signal as usize).ok_or(Errno::INVAL)?;
     let relay = relay as *const () as usize;
-    let (mut before, mut given) = (Handler(cell.load(Relaxed)), new);
+    let mut before = Handler(cell.load(Relaxed));
+    let mut given = new;
     // A vfork child has its own actions, but the table is its parent's.
     let is_handler = |new: &&mut sigaction| ![SIG_DFL, SIG_IGN, relay].contains(&new.sa_sigaction);
     if let Some(new) = given.as_mut().filter(is_handler).filter(|_| !setup::stands_aside()) {

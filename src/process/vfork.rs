@@ -94,11 +94,14 @@ pub fn prepare(caller: usize) -> bool {
 
 /// vfork has returned, in the child or in the parent. Gives the address to go on at.
 pub fn finish(is_child: bool) -> usize {
-    let (caller, errno) = (CALLER.get(), Errno::last());
+    let caller = CALLER.get();
+    let errno = Errno::last();
     if !is_child {
         let helper = HELPER.take();
         Thread::current().vfork_line.set(None);
-        helper.map(ManuallyDrop::into_inner).into_iter().for_each(Helper::stop);
+        if let Some(helper) = helper {
+            ManuallyDrop::into_inner(helper).stop();
+        }
         drop(LIMIT.take().map(ManuallyDrop::into_inner));
         errno.set();
     }

@@ -58,7 +58,8 @@ impl Instruction {
 pub fn decode<M: Machine>(code: &[u8]) -> impl Iterator<Item = (usize, Instruction)> {
     let mut next = 0;
     std::iter::from_fn(move || {
-        let (offset, instruction) = (next, M::decode(&code[next..])?);
+        let offset = next;
+        let instruction = M::decode(&code[next..])?;
         next += usize::from(instruction.len);
         Some((offset, instruction))
     })
@@ -83,7 +84,9 @@ pub fn numbers<M: Machine>(function: &[(usize, Instruction)], site: usize, entri
         let last = (0..index).rev().find(|at| !is_passed(at));
         last.is_some_and(|last| !matches!(function[last].1.kind, Kind::Jump(_) | Kind::Exit))
     };
-    let (mut found, mut open, mut seen) = (Vec::new(), vec![(site, M::NUMBER)], BTreeSet::new());
+    let mut found = Vec::new();
+    let mut open = vec![(site, M::NUMBER)];
+    let mut seen = BTreeSet::new();
     while let Some((index, register)) = open.pop() {
         if !seen.insert((index, register)) {
             continue;

@@ -66,12 +66,15 @@ fn segments_of(file: Fd) -> Option<Vec<Elf64_Phdr>> {
     const MOST_SEGMENTS: usize = 1024;
     let mut header = [0u64; 8];
     read_exactly(file, 0, header.as_mut_bytes())?;
-    let (machine, table, count) = ((header[2] >> 16) as u16, header[4], usize::from(header[7] as u16));
+    let machine = (header[2] >> 16) as u16;
+    let table = header[4];
+    let count = usize::from(header[7] as u16);
     (header.as_bytes().starts_with(b"\x7fELF\x02\x01") && machine == MACHINE && count <= MOST_SEGMENTS).then_some(())?;
     let mut entries = vec![[0u64; 7]; count];
     read_exactly(file, table, entries.as_mut_bytes())?;
     let segment = |[kind, p_offset, p_vaddr, p_paddr, p_filesz, p_memsz, p_align]: [u64; 7]| {
-        let (p_type, p_flags) = (kind as u32, (kind >> 32) as u32);
+        let p_type = kind as u32;
+        let p_flags = (kind >> 32) as u32;
         Elf64_Phdr { p_type, p_flags, p_offset, p_vaddr, p_paddr, p_filesz, p_memsz, p_align }
     };
     Some(entries.into_iter().map(segment).collect())

@@ -68,13 +68,15 @@ pub fn inherit_verdict() {
 /// Scans what has been loaded since the last call, and gives the [`culprit`]. `twin` is a second copy of this library.
 pub fn scan(twin: Option<Object>) -> Option<&'static Path> {
     if culprit().is_none() {
-        let (_section, mut progress) = (Section::enter(), PROGRESS.lock());
+        let _section = Section::enter();
+        let mut progress = PROGRESS.lock();
         HAS_BEGUN.store(true, SeqCst);
         // A child may have inherited the loader's lock from another thread, so it does not ask without need.
         if IS_CURRENT.swap(true, SeqCst) && progress.pid != process::id() {
             return culprit();
         }
-        let (areas, mut buffer) = (Lazy::new(Area::all), Vec::new());
+        let areas = Lazy::new(Area::all);
+        let mut buffer = Vec::new();
         progress.pid = process::id();
         progress.loads = loader::each_since(progress.loads, |object| {
             let is_exempt = object.is_this_library() || Some(object) == twin || harmless::is_library(object.name());
@@ -89,7 +91,8 @@ pub fn scan(twin: Option<Object>) -> Option<&'static Path> {
 
 /// Scans a file that is about to be loaded, and gives the [`culprit`].
 pub fn scan_file(name: &CStr) -> Option<&'static Path> {
-    let (_section, path) = (Section::enter(), Path::new(OsStr::from_bytes(name.to_bytes())));
+    let _section = Section::enter();
+    let path = Path::new(OsStr::from_bytes(name.to_bytes()));
     let is_risky = |image: &Image| Some(has_risky_site(image, &mut Vec::new()));
     if culprit().is_none() && !harmless::is_library(name) && image::of_file(path, is_risky) == Some(true) {
         let _ = CULPRIT.set(Box::new(path.to_owned()));

@@ -54,7 +54,8 @@ pub fn any<M: Machine>(
 /// there from the start, which rules most candidates out with no look at their function.
 fn run_up<M: Machine>(code: &[u8]) -> Option<&[u8]> {
     // A bit for each offset that leads there.
-    let (mut leading, mut first) = (0u128, code.len());
+    let mut leading = 0u128;
+    let mut first = code.len();
     for offset in (0..=code.len() - M::ENTRY.len()).rev().step_by(M::ALIGNMENT) {
         if first - offset > M::LONGEST {
             return None;

@@ -7,7 +7,8 @@ use super::{Native, flow, harmless, image, sites};
 /// The calls that the scan finds in a library of this code. With `is_recorded`, the code has an unwind record.
 fn calls(code: &str, is_recorded: bool) -> Vec<Option<u32>> {
     let folder = tempfile::tempdir().unwrap();
-    let (source, library) = (folder.path().join("code.s"), folder.path().join("code.so"));
+    let source = folder.path().join("code.s");
+    let library = folder.path().join("code.so");
     let (start, end) = if is_recorded { (".cfi_startproc", ".cfi_endproc") } else { ("", "") };
     std::fs::write(&source, format!(".intel_syntax noprefix\n.text\n{start}\n{code}\nret\n{end}\n")).unwrap();
     let options = ["-shared", "-nostdlib", "-Wl,--eh-frame-hdr", "-o"];

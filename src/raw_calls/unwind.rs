@@ -11,7 +11,9 @@ const USUAL_HEADER: u32 = u32::from_le_bytes([1, 0x1b, 0x03, 0x3b]);
 pub fn function_at(image: &Image, address: u64) -> Option<Range<u64>> {
     let header = image.segment(libc::PT_GNU_EH_FRAME)?.p_vaddr;
     let [USUAL_HEADER, _, count] = image.value::<[u32; 3]>(header)? else { return None };
-    let (mut low, mut high, mut last_before) = (0, u64::from(count), None);
+    let mut low = 0;
+    let mut high = u64::from(count);
+    let mut last_before = None;
     while low < high {
         let middle = (low + high) / 2;
         let entry: [i32; 2] = image.value(header.checked_add(12 + 8 * middle)?)?;

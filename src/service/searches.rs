@@ -47,13 +47,14 @@ pub(super) struct SearchRequest {
 impl SearchRequest {
     /// `None` if it seeks no lane.
     pub fn of(handle: Handle) -> Option<Self> {
-        let (locked, settings) = (handle.lock()?, &setup::get().settings);
+        let locked = handle.lock()?;
+        let settings = &setup::get().settings;
         let endpoints = locked.sought_endpoints()?;
         let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.socket(), endpoints.peer));
         let is_required = locked.stream().lacks_required_lane();
         drop(locked);
-        let (transport, has_folder) =
-            (transport::choose(settings.lane, endpoints.peer), Folder::find(settings).is_some());
+        let transport = transport::choose(settings.lane, endpoints.peer);
+        let has_folder = Folder::find(settings).is_some();
         Some(Self { endpoints, type_of_service, is_required, transport, has_folder, delay: Duration::ZERO })
     }
 
@@ -147,7 +148,9 @@ impl Search {
         if has_cleared {
             self.pause = FIRST_PAUSE;
         }
-        obstacle.or(has_cleared.then_some(Reason::NoAnswer)).into_iter().for_each(|reason| self.note_trouble(reason));
+        if let Some(reason) = obstacle.or(has_cleared.then_some(Reason::NoAnswer)) {
+            self.note_trouble(reason);
+        }
         obstacle.is_some()
     }
 
@@ -199,10 +202,13 @@ impl Searches {
         let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
         match request {
             Some(request @ SearchRequest { endpoints, type_of_service, is_required, delay, .. }) if !is_open => {
-                let (link, pool) = (self.links.between(endpoints.local.ip(), endpoints.peer.ip()), self.pool.clone());
-                let (settings, holder) = (setup::get().settings.clone(), Some(Arc::new(handle) as _));
+                let link = self.links.between(endpoints.local.ip(), endpoints.peer.ip());
+                let pool = self.pool.clone();
+                let settings = setup::get().settings.clone();
+                let holder = Some(Arc::new(handle) as _);
                 let params = LaneParams { endpoints, settings, type_of_service, is_required, link, pool, holder };
-                let (watched, pause) = ([None; 2], FIRST_PAUSE);
+                let watched = [None; 2];
+                let pause = FIRST_PAUSE;
                 let search = Search {
                     handle,
                     request,
@@ -262,7 +268,9 @@ impl Searches {
         let Some(mut search) = self.open.remove(&index) else { return };
         // A descriptor may become a lane's, so it leaves the set before it can change hands.
         std::mem::take(&mut search.watched).into_iter().flatten().for_each(|fd| poller.unwatch(fd));
-        search.deadline.take().into_iter().for_each(|deadline| _ = self.retries.remove(&(deadline, index)));
+        if let Some(deadline) = search.deadline.take() {
+            self.retries.remove(&(deadline, index));
+        }
         let outcome = search.step();
         if let Some(reason) = search.attempt.as_ref().and_then(|attempt| attempt.trouble()) {
             search.note_trouble(reason);

@@ -47,7 +47,8 @@ pub(super) struct SetupThread {
 
 impl SetupThread {
     pub fn start() -> Result<Self> {
-        let (epoll, wake) = (epoll::create()?, Arc::new(EventFd::new()?));
+        let epoll = epoll::create()?;
+        let wake = Arc::new(EventFd::new()?);
         epoll::add(epoll.get(), wake.fd(), EpollFlags::IN, WAKE)?;
         let shared =
             Arc::new(Shared { epoll, wake, inbox: Lock::new(Rank::Inbox, Vec::new()), is_stopping: false.into() });
@@ -71,7 +72,8 @@ impl SetupThread {
 fn work(shared: &Shared) {
     let pool = Arc::new(QueuePairPool::new(shared.wake.clone()));
     let mut searches = Searches::with_pool(pool.clone());
-    let (mut events, mut alarms) = ([EpollEvent::UNUSED; 16], Vec::new());
+    let mut events = [EpollEvent::UNUSED; 16];
+    let mut alarms = Vec::new();
     let is_running = || !shared.is_stopping.load(Relaxed);
     while is_running() {
         let next = Instant::earliest([searches.next_retry(), pool.expire(Instant::now())]);

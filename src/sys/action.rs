@@ -70,7 +70,8 @@ pub fn look_up() {
 /// # Safety
 /// The new action's handler is `SIG_DFL`, `SIG_IGN` or a function that may run on this signal.
 pub unsafe fn exchange(signal: i32, new: Option<&sigaction>) -> Result<sigaction> {
-    let (mut old, errno) = (default(), Errno::last());
+    let mut old = default();
+    let errno = Errno::last();
     // SAFETY: both structures outlive the call, and the caller ensures that the handler may run on this signal.
     let outcome = Errno::check(unsafe { libc_function()(signal, new, &mut old) } as isize);
     errno.set();

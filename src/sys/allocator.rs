@@ -68,7 +68,8 @@ struct Reserve;
 // SAFETY: the mapping is fresh, it is never unmapped once it has been given, and nothing else uses it.
 unsafe impl dlmalloc::Allocator for Reserve {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        let (start, whole) = (RESERVE_START.load(Relaxed), RESERVE_SIZE.load(Relaxed));
+        let start = RESERVE_START.load(Relaxed);
+        let whole = RESERVE_SIZE.load(Relaxed);
         let has_none = start.is_null() || size > whole || IS_RESERVE_IN_USE.swap(true, Release);
         if has_none { (null_mut(), 0, 0) } else { (start, whole, 0) }
     }
@@ -136,7 +137,8 @@ pub fn page_size() -> usize {
 
 /// Gives null if the kernel refuses.
 fn map(size: usize) -> *mut u8 {
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE;
     // SAFETY: the kernel picks a free address.
     unsafe { mm::mmap_anonymous(null_mut(), size, access, flags) }.unwrap_or_default().cast()
 }
@@ -163,7 +165,8 @@ pub fn make_room(bytes: &mut Vec<u8>, more: usize) -> bool {
 /// # Safety
 /// The range is a whole mapping that [`note_mapping`] has counted, and nothing uses it any more.
 pub(super) unsafe fn unmap(start: *mut u8, len: usize) {
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED;
     with_heap(|heap| heap.in_use -= len);
     // SAFETY: the caller gives up a whole mapping that nothing uses, so it can be replaced or unmapped. The header is
     // written only to the fresh, writable replacement.
@@ -183,7 +186,8 @@ impl Heap {
     /// If the kernel refuses, the reserve stays as it is.
     fn grow_reserve(&mut self) {
         let wanted = (SMALLEST_RESERVE + self.in_use / 4 * 5).next_multiple_of(RESERVE_STEP).min(LARGEST_RESERVE);
-        let (old, old_size) = (RESERVE_START.load(Relaxed), RESERVE_SIZE.load(Relaxed));
+        let old = RESERVE_START.load(Relaxed);
+        let old_size = RESERVE_SIZE.load(Relaxed);
         if wanted <= old_size || IS_RESERVE_IN_USE.load(Relaxed) {
             return;
         }
@@ -200,7 +204,8 @@ impl Heap {
 
     /// Cuts a large block from the end of a donated range, or gives null. It is freed as any other mapping.
     fn take_donated(&mut self, size: usize) -> *mut u8 {
-        let (size, mut address) = (size.next_multiple_of(page_size()), self.donations);
+        let size = size.next_multiple_of(page_size());
+        let mut address = self.donations;
         // SAFETY: each donated range is mapped and the heap's own, and keeps its first page.
         while let Some(range) = unsafe { std::ptr::with_exposed_provenance_mut::<DonatedRange>(address).as_mut() } {
             if range.len > size {

@@ -160,7 +160,8 @@ impl<'a, Access> Cursor<'a, Access> {
 
     /// One non-blocking call on a kernel socket, by the first of two system calls if there is only one piece.
     fn transfer(&mut self, socket: Fd, [single, vectored]: [libc::c_long; 2], flags: i32) -> Result<usize> {
-        let (socket, flags) = (socket.index(), (flags | libc::MSG_DONTWAIT) as usize);
+        let socket = socket.index();
+        let flags = (flags | libc::MSG_DONTWAIT) as usize;
         let moved = if self.later.is_empty() {
             // SAFETY: the buffer is lent to this cursor for `'a`, and the kernel gives EFAULT for a bad address.
             unsafe { super::raw(single, [socket, self.start as usize, self.len, flags, 0, 0]) }

@@ -101,8 +101,10 @@ pub fn sleep_on<T>(wake: Option<Wake>, sleep: impl FnOnce(Fd) -> T) -> T {
         }
     }
     let Some(wake) = wake else { return sleep(Fd::NONE) };
-    let (section, held) = (Section::enter(), wake.0.hold());
-    let (fd, _sleep) = (held.get(), Sleep);
+    let section = Section::enter();
+    let held = wake.0.hold();
+    let fd = held.get();
+    let _sleep = Sleep;
     // A handler that jumps out of the sleep must leave no reference behind.
     drop((swap_sleep(Some(held)), wake, section));
     sleep(fd)

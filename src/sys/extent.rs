@@ -43,7 +43,9 @@ pub fn note_real_size() {
     let status = thread::without_cancellation(|| std::fs::read("/proc/self/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse::<usize>().ok());
-    size.filter(|size| (1..=libc::FD_SETSIZE).contains(size)).into_iter().for_each(|size| note(size - 1));
+    if let Some(size @ 1..=libc::FD_SETSIZE) = size {
+        note(size - 1);
+    }
 }
 
 /// The library is about to put a descriptor of its own in the table.

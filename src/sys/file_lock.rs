@@ -17,7 +17,8 @@ pub enum Term {
 }
 
 fn call(fd: Fd, command: i32, kind: i32, range: Range<i64>) -> Result<libc::flock> {
-    let (l_start, l_len) = (range.start, range.end - range.start);
+    let l_start = range.start;
+    let l_len = range.end - range.start;
     let mut lock = libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 };
     // SAFETY: the structure is writable.
     unsafe { syscall!(SYS_fcntl, fd.0, command, &raw mut lock) }.map(|_| lock)

@@ -48,7 +48,8 @@ pub fn read_at(path: &str, into: &mut [u8], offset: u64) -> Result<usize> {
 
 /// The paths of a folder's first entries. One that cannot be read has none.
 pub fn entries(folder: impl AsRef<Path>, most: usize) -> Vec<PathBuf> {
-    let (folder, mut paths) = (folder.as_ref(), Vec::new());
+    let folder = folder.as_ref();
+    let mut paths = Vec::new();
     let _ = with_file(folder, OFlags::DIRECTORY, |file| {
         let mut buffer = [MaybeUninit::uninit(); 2048];
         let mut entries = RawDir::new(file, &mut buffer);

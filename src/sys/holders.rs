@@ -26,8 +26,8 @@ pub fn is_sole_holder(inode: u64) -> Option<bool> {
         let is_other = |name: &str| name.parse().is_ok_and(|id: i32| id != process::id());
         let others = files::entries("/proc", usize::MAX).into_iter();
         let others = others.filter(|path| path.file_name().and_then(OsStr::to_str).is_some_and(is_other));
-        let (mut descriptors, target) =
-            (others.flat_map(|other| files::entries(other.join("fd"), MOST + 1)), format!("socket:[{inode}]"));
+        let mut descriptors = others.flat_map(|other| files::entries(other.join("fd"), MOST + 1));
+        let target = format!("socket:[{inode}]");
         let is_held =
             descriptors.by_ref().take(MOST).any(|fd| fs::read_link(fd).is_ok_and(|it| it == Path::new(&target)));
         let is_sole = !is_held && descriptors.next().is_none();

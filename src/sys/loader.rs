@@ -158,7 +158,8 @@ impl Object {
     /// An address in the dynamic section. The loader has added the base to it.
     fn table(&self, tag: u64) -> Option<u64> {
         let dynamic = self.segments.iter().find(|segment| segment.p_type == libc::PT_DYNAMIC)?;
-        let (start, len) = ((self.base + dynamic.p_vaddr) as *const [u64; 2], dynamic.p_memsz as usize / 16);
+        let start = (self.base + dynamic.p_vaddr) as *const [u64; 2];
+        let len = dynamic.p_memsz as usize / 16;
         // SAFETY: the section is mapped, and is a list of tags and values.
         let entries = unsafe { std::slice::from_raw_parts(start, len) };
         entries.iter().find(|entry| entry[0] == tag).map(|entry| entry[1]).filter(|&at| self.segment_at(at).is_some())
@@ -166,7 +167,8 @@ impl Object {
 
     /// Each function that it defines, with its name. In glibc the table of names follows that of the symbols.
     fn functions(&self) -> Option<impl Iterator<Item = (&'static CStr, *mut Elf64_Sym)>> {
-        let (symbols, names) = (self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
+        let symbols = self.table(DT_SYMTAB)?;
+        let names = self.table(DT_STRTAB)?;
         let len = names.checked_sub(symbols).filter(|len| len % size_of::<Elf64_Sym>() as u64 == 0)?;
         Some((symbols..symbols + len).step_by(size_of::<Elf64_Sym>()).filter_map(move |address| {
             // SAFETY: the place is in the table, and a symbol's name ends in a NUL.
@@ -180,7 +182,8 @@ impl Object {
 
     /// Gives each symbol a new address. Gives `None` if the kernel refuses.
     fn patch(&self, changes: &[(&CStr, *mut Elf64_Sym, u64)]) -> Option<()> {
-        let (_section, _patching) = (Section::enter(), PATCHING.lock());
+        let _section = Section::enter();
+        let _patching = PATCHING.lock();
         let segment = self.segment_at(changes.first()?.1 as u64)?;
         let start = (self.base + segment.p_vaddr) as usize / page_size() * page_size();
         let len = (self.base + segment.p_vaddr + segment.p_memsz) as usize - start;
@@ -204,7 +207,8 @@ impl Object {
 /// A function that a later library defines too is left alone. That library may ask for libc's, and the two hooks would
 /// then call each other for ever.
 pub fn redirect(names: &BTreeSet<&CStr>) -> Vec<&'static CStr> {
-    let (_section, mut parts) = (Section::enter(), Vec::new());
+    let _section = Section::enter();
+    let mut parts = Vec::new();
     each_since(0, |object| parts.extend(object.is_libc().then_some(object)));
     let Some((ours, library)) = Object::at(redirect as _).and_then(|it| Some((it, Library::if_loaded(it.name)?)))
     else {

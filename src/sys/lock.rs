@@ -71,7 +71,8 @@ impl<T> Lock<T> {
                 return;
             }
         }
-        let (due, mut mark) = (Instant::now() + PATIENCE, CONTENDED);
+        let due = Instant::now() + PATIENCE;
+        let mut mark = CONTENDED;
         while self.state.swap(mark, Acquire) != FREE {
             wait(&self.state, mark, None);
             mark = if Instant::now() < due { CONTENDED } else { OVERDUE };
@@ -202,15 +203,19 @@ mod tests {
 
     #[test]
     fn a_waiter_gets_in_between_the_turns_of_a_thread_that_always_wants_the_lock() {
-        let (lock, turns, is_done) = (Lock::new(Rank::Pool, ()), AtomicU32::new(0), AtomicBool::new(false));
+        let lock = Lock::new(Rank::Pool, ());
+        let turns = AtomicU32::new(0);
+        let is_done = AtomicBool::new(false);
         let take_turn = || {
-            let (_guard, until) = (lock.lock(), Instant::now() + PATIENCE);
+            let _guard = lock.lock();
+            let until = Instant::now() + PATIENCE;
             turns.fetch_add(1, Relaxed);
             while Instant::now() < until {}
         };
         let turns_missed = || {
             std::thread::sleep(4 * PATIENCE);
-            let (before, _guard) = (turns.load(Relaxed), lock.lock());
+            let before = turns.load(Relaxed);
+            let _guard = lock.lock();
             turns.load(Relaxed) - before
         };
         let mut missed = std::thread::scope(|scope| {

@@ -26,8 +26,11 @@ impl Area {
     fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split(' ').filter(|field| !field.is_empty());
         let mut text = || fields.next();
-        let ((start, end), access, offset, _device, inode) =
-            (text()?.split_once('-')?, text()?, text()?, text()?, text()?);
+        let (start, end) = text()?.split_once('-')?;
+        let access = text()?;
+        let offset = text()?;
+        let _device = text()?;
+        let inode = text()?;
         Some(Self {
             range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
             is_writable: access.starts_with("rw"),

@@ -50,7 +50,8 @@ pub fn option<T: AnyBitPattern>(socket: Fd, level: i32, name: i32) -> Result<T> 
 
 /// Whether TCP_INFO reaches to `tcpi_bytes_retrans`, as it does from Linux 4.19.
 pub fn counts_sent_bytes() -> bool {
-    let (mut info, mut len) = ([0u8; 216], 216 as socklen_t);
+    let mut info = [0u8; 216];
+    let mut len = 216 as socklen_t;
     socket(libc::AF_INET, SocketType::STREAM).is_ok_and(|socket| {
         // SAFETY: `info` is writable for `len` bytes.
         let asked = unsafe {
@@ -99,7 +100,8 @@ pub fn local_address(socket: Fd) -> Option<SocketAddr> {
 pub fn peer_address(socket: Fd, local: SocketAddr) -> Option<SocketAddr> {
     // The kernel refuses a length longer than the address. An IPv4 address may be that of an IPv6 socket.
     let ask = |len: usize| {
-        let (mut address, mut len) = (Address::empty(), len as socklen_t);
+        let mut address = Address::empty();
+        let mut len = len as socklen_t;
         // SAFETY: the address is writable for `len` bytes.
         unsafe {
             syscall!(SYS_getsockopt, socket.0, libc::SOL_SOCKET, libc::SO_PEERNAME, address.as_mut_ptr(), &raw mut len)

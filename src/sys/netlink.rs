@@ -89,7 +89,8 @@ impl Netlink {
         let len = request.len() as u32;
         request[..4].copy_from_slice(len.as_bytes());
         super::net::send(self.0, &request)?;
-        let (mut answers, mut bytes) = (Vec::new(), Vec::with_capacity(LONGEST_ANSWER));
+        let mut answers = Vec::new();
+        let mut bytes = Vec::with_capacity(LONGEST_ANSWER);
         loop {
             bytes.clear();
             net::recv(self.0, rustix::buffer::spare_capacity(&mut bytes), net::RecvFlags::DONTWAIT)?;

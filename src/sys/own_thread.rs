@@ -43,7 +43,8 @@ impl OwnThread {
             return Err(Errno::AGAIN);
         }
         transient::set_turn_taking(true);
-        let (start, mut thread) = (Box::into_raw(Box::new((name, work))), 0);
+        let start = Box::into_raw(Box::new((name, work)));
+        let mut thread = 0;
         // The thread inherits the mask. glibc needs two signals, to cancel and to change every thread's credentials.
         let mask = signal::change_mask(libc::SIG_BLOCK, !(signal::bit(32) | signal::bit(33)));
         // SAFETY: `thread` is writable, and `main` takes the box over.

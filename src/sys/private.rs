@@ -91,7 +91,8 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         // Closing under the lock keeps a forked child from inheriting a descriptor that is not on the list.
-        let (_section, mut registry) = (Section::enter(), OPEN.lock());
+        let _section = Section::enter();
+        let mut registry = OPEN.lock();
         registry.close(self);
     }
 }
@@ -131,7 +132,8 @@ fn all() -> Vec<Arc<Shared>> {
 
 /// Closes a forked child's copies. Their owners find -1 from then on.
 pub(crate) fn reset_in_child() {
-    let (mut registry, mut alive) = (OPEN.lock(), Vec::new());
+    let mut registry = OPEN.lock();
+    let mut alive = Vec::new();
     registry.limit_keepers = 0;
     for (fd, shared) in registry.open.clone() {
         let shared = shared.upgrade().inspect(|shared| shared.users.store(0, Relaxed));

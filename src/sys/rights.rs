@@ -19,7 +19,8 @@ const MOST: usize = 2;
 
 pub fn send<const N: usize>(socket: Fd, bytes: &[u8], fds: [Fd; N]) -> Result<usize> {
     const { assert!(N <= MOST) };
-    let (mut space, fds) = ([MaybeUninit::uninit(); cmsg_space!(ScmRights(MOST))], fds.each_ref().map(Fd::as_fd));
+    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MOST))];
+    let fds = fds.each_ref().map(Fd::as_fd);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&fds));
     Ok(net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, AT_ONCE)?)
@@ -28,8 +29,10 @@ pub fn send<const N: usize>(socket: Fd, bytes: &[u8], fds: [Fd; N]) -> Result<us
 /// Receives what [`send`] sent. A message that does not fill `bytes` or has other descriptors, and the end of the stream,
 /// give `None`.
 pub fn receive<const N: usize>(socket: Fd, bytes: &mut [u8]) -> Result<Option<[TransientFd; N]>> {
-    let (_numbers, mut space) = (TransientNumbers::begin(), [MaybeUninit::uninit(); cmsg_space!(ScmRights(MOST))]);
-    let (mut control, len) = (RecvAncillaryBuffer::new(&mut space), bytes.len());
+    let _numbers = TransientNumbers::begin();
+    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MOST))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let len = bytes.len();
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let count = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?.bytes;
     let mut found = Vec::new();

@@ -70,7 +70,8 @@ fn ip_of(octets: &[u8]) -> Option<IpAddr> {
 impl Flow {
     /// As rdma_cm asks for a route: by nothing but the addresses and the interface.
     pub fn bare(source: IpAddr, destination: IpAddr, interface: u32) -> Self {
-        let (source, destination) = ((source, 0).into(), (destination, 0).into());
+        let source = (source, 0).into();
+        let destination = (destination, 0).into();
         Self { source, destination, interface, protocol: 0, mark: 0, user: 0, type_of_service: 0 }
     }
 

@@ -43,7 +43,8 @@ impl Drop for BlockedSignals {
 
 /// Sends `signal` to the calling thread once more, with the information that it came with.
 pub fn queue(signal: i32, info: &libc::siginfo_t) {
-    let (process, thread) = (getpid().as_raw_pid(), gettid().as_raw_pid());
+    let process = getpid().as_raw_pid();
+    let thread = gettid().as_raw_pid();
     // SAFETY: the information is whole.
     let _ = unsafe { syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info)) };
 }

@@ -74,7 +74,8 @@ impl TransientNumbers {
     fn begin_after(patience: Duration) -> Self {
         const FIRST_PAUSE: Duration = Duration::from_micros(10);
         const LONGEST_PAUSE: Duration = Duration::from_micros(200);
-        let (section, depth) = (Section::enter(), &Thread::current().transients);
+        let section = Section::enter();
+        let depth = &Thread::current().transients;
         if depth.replace(depth.get() + 1) == 0 {
             // Only time spent asleep counts. The clock could also include a pause of the whole machine, in which no
             // call could go on.
@@ -131,7 +132,8 @@ fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
     if are_turns_taken() && !shares_table() {
         return false;
     }
-    let (_section, mut naps) = (Section::enter(), 0);
+    let _section = Section::enter();
+    let mut naps = 0;
     SLEEPERS.fetch_add(1, SeqCst);
     while naps < NAPS_TO_DEADLOCK && !is_through() {
         let holders = HOLDERS.load(SeqCst);
@@ -250,7 +252,8 @@ mod tests {
     #[test]
     fn an_open_goes_ahead_while_the_library_waits_for_its_moment() {
         set_turn_taking(true);
-        let (turn, has_begun) = (Turn::take(), AtomicBool::new(false));
+        let turn = Turn::take();
+        let has_begun = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 let _numbers = TransientNumbers::begin();

@@ -32,7 +32,8 @@ fn leads_to_containers(kernel: Netlink, index: u32) -> bool {
 
 /// The stamp for a `socket` that is about to connect to `peer`, unless it would override a hop limit.
 pub fn stamp_for(socket: Fd, peer: SocketAddr, settings: &Settings) -> Option<Stamp> {
-    let (stamp, is_rdma_only) = (Stamp::towards(peer), settings.lane == LaneChoice::Rdma);
+    let stamp = Stamp::towards(peer);
+    let is_rdma_only = settings.lane == LaneChoice::Rdma;
     if (peer.ip().is_loopback() || peer.ip().is_unspecified()) && !is_rdma_only {
         return None;
     }
@@ -44,7 +45,8 @@ pub fn stamp_for(socket: Fd, peer: SocketAddr, settings: &Settings) -> Option<St
     }
     let is_wanted = Netlink::with(|kernel| {
         let flow = Flow::of(socket, peer)?;
-        let (route, source) = (flow.route(kernel)?, flow.source.ip());
+        let route = flow.route(kernel)?;
+        let source = flow.source.ip();
         let index = route.interface;
         let may_get_lane = match route.is_local {
             true => has_folder || is_rdma_only,

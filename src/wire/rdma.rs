@@ -223,7 +223,8 @@ impl Message {
 
     pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
         let layout: MessageLayout = transmute!(*bytes);
-        let (word, count) = (layout.word.get(), layout.count.get());
+        let word = layout.word.get();
+        let count = layout.count.get();
         Some(match layout.kind {
             1 => Self::Status(Status {
                 flags: Flags::from_peer(word),

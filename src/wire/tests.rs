@@ -95,7 +95,9 @@ proptest! {
         is_send: bool,
         receives in 0..=Immediate::MOST_RECEIVES,
     ) {
-        let (immediate, mut sender, mut receiver) = (Immediate { bytes, is_send, receives }, Sequence::default(), Sequence::default());
+        let immediate = Immediate { bytes, is_send, receives };
+        let mut sender = Sequence::default();
+        let mut receiver = Sequence::default();
         for _ in 0..5 {
             let bits = sender.tag(immediate);
             prop_assert_eq!([receiver.accept(bits), receiver.accept(bits)], [Some(immediate), None]);

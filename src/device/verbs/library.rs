@@ -225,7 +225,8 @@ pub fn has_devices() -> bool {
 /// rdma-core's release and its patch level, from a file name such as libibverbs.so.1.14.39.0.
 pub(super) fn release() -> Option<(u32, u32)> {
     // dladdr would take the loader's lock, so this reads /proc.
-    let (address, maps) = (functions().ibv_open_device as usize, files::text("/proc/self/maps"));
+    let address = functions().ibv_open_device as usize;
+    let maps = files::text("/proc/self/maps");
     let holds_it = |line: &&str| {
         let bound = |text| usize::from_str_radix(text, 16).unwrap_or(0);
         line.split(' ')

@@ -35,7 +35,8 @@ pub(super) fn follows_private_file(buffer: &Range<usize>) -> bool {
 /// Whether every page is known to be the process's own copy already, as after a write.
 fn is_copied(range: Range<usize>) -> bool {
     let page = memory::page_size();
-    let (first, end) = (range.start / page, range.end.div_ceil(page));
+    let first = range.start / page;
+    let end = range.end.div_ceil(page);
     let mut entries = vec![[0; 8]; end - first];
     let read = files::read_at("/proc/self/pagemap", entries.as_flattened_mut(), 8 * first as u64);
     let is_own = |entry: u64| entry & (PAGE_PRESENT | PAGE_SWAPPED) != 0 && entry & PAGE_OF_FILE == 0;

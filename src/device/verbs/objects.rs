@@ -73,7 +73,8 @@ impl MemoryRegion {
                 WRITE | (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ).0
             }
         };
-        let (verbs, start) = (functions(), range.start as *mut _);
+        let verbs = functions();
+        let start = range.start as *mut _;
         // SAFETY: the domain is live, and the caller lets the device access the range. The kernel checks the range.
         let mr = created(unsafe {
             match verbs.ibv_reg_mr_iova2 {

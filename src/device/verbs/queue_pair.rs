@@ -47,13 +47,15 @@ impl QueuePair {
     pub fn new(domain: &Arc<Domain>, mut grant: Grant) -> Result<Self> {
         /// How many have been made. It guards no other memory.
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let (verbs, context) = (functions(), domain.device.context);
+        let verbs = functions();
+        let context = domain.device.context;
         grant.is_software = domain.device.is_software;
         if grant.is_software || grant.fabric.is_iwarp() {
             grant.extra_receives = 0;
         }
         let entries = grant.fabric.entries_per_request();
-        let (sends, receives) = (grant.send_depth(), grant.receive_depth());
+        let sends = grant.send_depth();
+        let receives = grant.receive_depth();
         let mut pair =
             Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
@@ -218,8 +220,9 @@ impl QueuePair {
     ) -> Result<u32> {
         // Only the key's low byte is ours to choose, and libibverbs leaves it to its caller to record the new key.
         let rkey = window.key() & !0xff | window.key().wrapping_add(1) & 0xff;
-        let (addr, length, mw_access_flags) =
-            (range.start as u64, range.len() as u64, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0);
+        let addr = range.start as u64;
+        let length = range.len() as u64;
+        let mw_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
         let bind_info = rdma_sys::ibv_mw_bind_info { mr: region.mr, addr, length, mw_access_flags };
         self.post_local(id, ibv_wr_opcode::IBV_WR_BIND_MW, |work| {
             work.bind_mw_tso_union.bind_mw = rdma_sys::bind_mw_t { mw: window.mw, rkey, bind_info };
@@ -296,11 +299,11 @@ impl QueuePair {
 #[inline]
 fn decode(done: &ibv_wc) -> Completion {
     // SAFETY: both members of the union are 32-bit integers.
-    let (len, immediate) = (done.byte_len, u32::from_be(unsafe { done.imm_data_invalidated_rkey_union.imm_data }));
+    let immediate = u32::from_be(unsafe { done.imm_data_invalidated_rkey_union.imm_data });
     let has_immediate = done.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
     match done.status {
         ibv_wc_status::IBV_WC_SUCCESS if done.wr_id == RECEIVE => {
-            Completion::Arrived { len, immediate: has_immediate.then_some(immediate) }
+            Completion::Arrived { len: done.byte_len, immediate: has_immediate.then_some(immediate) }
         }
         ibv_wc_status::IBV_WC_SUCCESS => Completion::Sent { id: done.wr_id },
         _ => Completion::Failed,

@@ -40,7 +40,8 @@ pub(super) unsafe fn post<D: Device>(resources: &Resources<D>, peers: Remote, re
 /// As for [`Device::post`].
 unsafe fn post_on_iwarp<D: Device>(resources: &Resources<D>, peers: Remote, requests: &[WorkRequest]) -> Result<()> {
     let mut envelopes = <[Envelope; BATCH]>::new_zeroed();
-    let (mut chain, mut count) = ([WorkRequest::default(); LONGEST_CHAIN], 0);
+    let mut chain = [WorkRequest::default(); LONGEST_CHAIN];
+    let mut count = 0;
     let mut add = |request| {
         chain[count] = request;
         count += 1;
@@ -60,7 +61,8 @@ unsafe fn post_on_iwarp<D: Device>(resources: &Resources<D>, peers: Remote, requ
             unsafe { std::ptr::copy_nonoverlapping(start as *const u8, envelope.body.as_mut_ptr(), enclosed) };
             envelope.immediate.set(immediate);
             envelope.content.set(if is_enclosed { Envelope::ENCLOSED | len } else { len });
-            let (start, len) = (std::ptr::from_mut(envelope) as usize, (Envelope::HEAD + enclosed) as u32);
+            let start = std::ptr::from_mut(envelope) as usize;
+            let len = (Envelope::HEAD + enclosed) as u32;
             add(WorkRequest { start, len, ..WorkRequest::default() });
         }
         if request.is_signalled {

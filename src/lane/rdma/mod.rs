@@ -36,8 +36,15 @@ use crate::wire::{Flags, Status};
 
 pub fn kind(fabric: Fabric) -> &'static Kind {
     const fn on(fabric: Fabric, name: &'static str) -> Kind {
-        let (fabric, fails_silently) = (Some(name), fabric.is_iwarp());
-        Kind { name: "rdma", fabric, fails_silently, is_immediate: false, has_zcopy: true, pins_memory: true }
+        let fails_silently = fabric.is_iwarp();
+        Kind {
+            name: "rdma",
+            fabric: Some(name),
+            fails_silently,
+            is_immediate: false,
+            has_zcopy: true,
+            pins_memory: true,
+        }
     }
     match fabric {
         Fabric::InfiniBand => const { &on(Fabric::InfiniBand, "InfiniBand") },
@@ -338,7 +345,8 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn expected_wait(&self) -> Option<Duration> {
-        let (transfers, spin) = (&self.zcopy, self.options.spin);
+        let transfers = &self.zcopy;
+        let spin = self.options.spin;
         let backlog = self.held() + transfers.outgoing.pending() + transfers.incoming.pending();
         // The measure may include a wake-up, which spinning would save.
         let is_near = transfers.costs.is_within(4 * spin);

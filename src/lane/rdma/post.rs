@@ -87,10 +87,8 @@ impl<D: Device> Rdma<D> {
 
     /// Posts a request that sends nothing, and returns its number.
     pub(super) fn post_local(&mut self, post: impl FnOnce(&D, u64) -> Result<()>, signalled: bool) -> u64 {
-        let (has_room, requests) = (
-            self.requests.posted - self.requests.completed < self.resources.device.grant().sends.into(),
-            &mut self.requests,
-        );
+        let has_room = self.requests.posted - self.requests.completed < self.resources.device.grant().sends.into();
+        let requests = &mut self.requests;
         requests.posted += 1;
         if signalled {
             requests.signalled = requests.posted;
@@ -231,7 +229,9 @@ impl<D: Device> Rdma<D> {
         if let Some(bytes) = &bytes {
             if let Some(Message::Filled { .. }) = message {
                 let fill = self.zcopy.outgoing.fill_request(self.requests.posted + 2, self.resources.device.now());
-                fill.into_iter().for_each(|fill| add(self, fill, false));
+                if let Some(fill) = fill {
+                    add(self, fill, false);
+                }
             }
             self.requests.messages += 1;
             let is_inline = self.resources.device.grant().inline as usize >= Message::LEN;

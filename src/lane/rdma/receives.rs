@@ -59,7 +59,8 @@ impl<D: Device> Rdma<D> {
     /// Whether the message that names a direct receive would go at once, and bring the credit for it. The peer must not
     /// get that credit before the message.
     pub(super) fn can_post_direct_receive(&self) -> bool {
-        let (grant, receives) = (self.resources.device.grant(), &self.receives);
+        let grant = self.resources.device.grant();
+        let receives = &self.receives;
         receives.posted.wrapping_sub(receives.completed) + 1 + SLOTS_BEHIND <= grant.receives + grant.extra_receives
             && receives.unreported + 1 + SLOTS_BEHIND <= Immediate::MOST_RECEIVES
             && self.would_send_at_once()
@@ -82,7 +83,8 @@ impl<D: Device> Rdma<D> {
     /// As for [`Device::post_receives`], for the direct receive.
     #[inline]
     unsafe fn post_behind(&mut self, direct_receive: Option<(Range<usize>, u32)>, slots: u32) {
-        let (memory, first) = (&self.resources.memory, self.receives.next_slot + self.receives.slots);
+        let memory = &self.resources.memory;
+        let first = self.receives.next_slot + self.receives.slots;
         if self.fault.is_empty()
             // SAFETY: the caller keeps the direct receive's buffer writable and registered until it completes.
             && unsafe { memory.post_receives(&self.resources.device, direct_receive, first, slots) }.is_err()
@@ -128,7 +130,8 @@ impl<D: Device> Rdma<D> {
             self.count_posted(1);
         }
         let grant = self.resources.device.grant();
-        let (peer_consumed, credits) = (self.peer_consumed + u64::from(credit.bytes), self.credits + credit.receives);
+        let peer_consumed = self.peer_consumed + u64::from(credit.bytes);
+        let credits = self.credits + credit.receives;
         let peer_posts_direct = self.peer.capabilities.contains(Capabilities::POSTS_DIRECT_RECEIVES);
         let most_credits = grant.receives + if peer_posts_direct { ROOM_FOR_DIRECT_RECEIVES } else { 0 };
         let is_overdrawn = self.receives.unreported > self.receives.posted.wrapping_sub(self.receives.completed);

@@ -48,7 +48,8 @@ const INVALIDATION: u64 = 2;
 pub type Failure = &'static str;
 
 static PATTERN: [u8; PATTERN_LEN] = {
-    let (mut bytes, mut at) = ([0; PATTERN_LEN], 0);
+    let mut bytes = [0; PATTERN_LEN];
+    let mut at = 0;
     while at < PATTERN_LEN {
         bytes[at] = (at % 251) as u8 + 1;
         at += 1;
@@ -193,7 +194,8 @@ impl<D: Device> SelfTest<D> {
     }
 
     fn request(&self, at: usize, len: usize, remote: Option<(u64, u32)>) -> WorkRequest {
-        let (start, local_key) = (self.outgoing.at(at) as usize, self.own.resources.memory.local_key());
+        let start = self.outgoing.at(at) as usize;
+        let local_key = self.own.resources.memory.local_key();
         WorkRequest { start, len: len as u32, local_key, remote, ..WorkRequest::default() }
     }
 
@@ -216,7 +218,8 @@ impl<D: Device> SelfTest<D> {
     fn try_window(&mut self) -> Result<(), Failure> {
         let Resources { device, memory } = &*self.own.resources;
         self.window = (!supports_direct_receives(device.grant())).then(|| device.new_window()).flatten();
-        let (Some(window), start) = (&mut self.window, self.outgoing.at(FILL_AT) as usize) else { return Ok(()) };
+        let Some(window) = &mut self.window else { return Ok(()) };
+        let start = self.outgoing.at(FILL_AT) as usize;
         // SAFETY: the window goes before the memory, and is void again before any request reaches the peer.
         let key = unsafe { device.bind(0, window, memory.local(), start..start + FILL) };
         key.and_then(|key| device.invalidate(INVALIDATION, key)).or(Err("the device refused a memory window"))
@@ -265,7 +268,8 @@ impl<D: Device> SelfTest<D> {
             _ => return Err(WRONG_COMPLETION),
         };
         let immediate = self.peer_sequence.accept(bits).filter(|it| it.bytes == len).ok_or(WRONG_COMPLETION)?;
-        let (len, body) = (len as usize, if enclosed.is_empty() { &received[..] } else { enclosed });
+        let len = len as usize;
+        let body = if enclosed.is_empty() { &received[..] } else { enclosed };
         match (self.has_all(), immediate.is_send) {
             (false, true) if len == FILL => check(body, 0, "a send arrived with wrong bytes"),
             (false, false) if self.arrived + len <= FILL_AT => {

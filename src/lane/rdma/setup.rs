@@ -75,7 +75,8 @@ impl<D: Device> Unconnected<D> {
     }
 
     pub fn introduction(&self) -> Introduction {
-        let (device, memory) = (&self.resources.device, &self.resources.memory);
+        let device = &self.resources.device;
+        let memory = &self.resources.memory;
         let room = zcopy::buffer_budget(self.options.locked_memory).saturating_sub(memory.pinned());
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::TAKES_OFFERS, room >= self.options.largest_piece && device.takes_buffers());
@@ -96,11 +97,13 @@ impl<D: Device> Unconnected<D> {
     /// `setup` is how long connecting took. Both ends post the same number of receives.
     pub(super) fn into_rdma(self, peer: Introduction, link: Arc<Link>, setup: Duration) -> Rdma<D> {
         let Self { resources, options } = self;
-        let (device, memory) = (&resources.device, &resources.memory);
+        let device = &resources.device;
+        let memory = &resources.memory;
         let capacity = memory.ring_size().min(peer.ring.len as usize);
         // SAFETY: the lane holds both the rings and their memory.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
-        let (identity, peer_identity) = (device.number().into(), peer.number.into());
+        let identity = device.number().into();
+        let peer_identity = peer.number.into();
         let kind = kind(device.grant().fabric);
         device.ring_on_alarm();
         Rdma {

@@ -46,7 +46,8 @@ impl Allowance {
     pub fn lanes(self, ring_size: usize) -> (usize, usize) {
         let full = LaneSize::new(ring_size, FULL_QUEUES, self).cost();
         let count = self.bytes / 3 / full;
-        let (mut held, mut all) = (count * full, count);
+        let mut held = count * full;
+        let mut all = count;
         loop {
             let lane_size = LaneSize::beside(held, ring_size, self, FULL_QUEUES.fabric);
             if lane_size.queues.extra_receives == 0 {
@@ -69,7 +70,8 @@ pub struct LaneSize {
 
 /// No call tells how much a card pins for its queues. This is mlx5's figure, which is the largest.
 fn queue_bytes(grant @ Grant { fabric, inline, .. }: Grant) -> usize {
-    let (sends, receives) = (grant.send_depth() as usize, grant.receive_depth() as usize);
+    let sends = grant.send_depth() as usize;
+    let receives = grant.receive_depth() as usize;
     // An iWARP card's requests have a far smaller head.
     let head = if fabric.is_iwarp() { 36 } else { 196 };
     let sizes = [sends * (head + inline as usize).next_multiple_of(64), receives * 16, (sends + receives + 1) * 64];

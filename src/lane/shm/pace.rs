@@ -54,7 +54,8 @@ mod tests {
 
     /// How many of a hundred reads wait, when each comes `gap` after the last has returned.
     fn waits(gap: Duration, answer_every: u64, is_ring_empty: bool) -> usize {
-        let (mut pace, mut now) = (Pace::default(), Instant(1 << 30));
+        let mut pace = Pace::default();
+        let mut now = Instant(1 << 30);
         let waits = |read: &u64| {
             let made = now + gap;
             now = if pace.may_gather(read / answer_every, is_ring_empty) { pace.return_time(made) } else { made };

@@ -273,7 +273,8 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
     }
 
     pub fn peer_status(&self) -> Status {
-        let (flags, shared) = (self.peer_flags(), &self.theirs.status.0);
+        let flags = self.peer_flags();
+        let shared = &self.theirs.status.0;
         let nonce = u128::from(shared.nonce[0].load(Relaxed)) | u128::from(shared.nonce[1].load(Relaxed)) << 64;
         Status {
             flags,

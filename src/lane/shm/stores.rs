@@ -34,7 +34,8 @@ impl Stores {
     }
 
     fn put_long(&mut self, ring: &Ring, offset: u64, from: &mut Source, count: usize) -> bool {
-        let (streams, start) = (self.streams_next(), Instant::now());
+        let streams = self.streams_next();
+        let start = Instant::now();
         let is_put = if streams { ring.put_past_cache(offset, from, count) } else { ring.put(offset, from, count) };
         if is_put {
             self.note(streams, Rate::of(count, Instant::now().since(start)));
@@ -83,8 +84,8 @@ mod tests {
     #[test]
     fn streaming_stores_move_exactly_the_bytes_at_any_alignment_and_across_the_wrap() {
         const SIZE: usize = 4096;
-        let (mapping, bytes) =
-            (Mapping::anonymous(SIZE).unwrap(), Vec::from_iter((0..1000).map(|n| (n % 255 + 1) as u8)));
+        let mapping = Mapping::anonymous(SIZE).unwrap();
+        let bytes = Vec::from_iter((0..1000).map(|n| (n % 255 + 1) as u8));
         // SAFETY: the mapping outlives the ring.
         let ring = unsafe { Ring::new(&mapping, 0, SIZE) };
         for (offset, count) in (3900..4100).flat_map(|offset| [0, 1, 63, 64, 65, 191, 999].map(|count| (offset, count)))

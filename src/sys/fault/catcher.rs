@@ -46,7 +46,8 @@ fn is_ours(action: &sigaction) -> bool {
 fn exclusively<T>(work: impl FnOnce() -> T) -> T {
     /// Taking it (`Acquire`) pairs with the `Release` below.
     static HOLDER: AtomicU32 = AtomicU32::new(0);
-    let (mask, own) = (signal::change_mask(libc::SIG_BLOCK, u64::MAX), process::id() as u32);
+    let mask = signal::change_mask(libc::SIG_BLOCK, u64::MAX);
+    let own = process::id() as u32;
     while HOLDER.swap(own, Acquire) == own {
         lock::wait(&HOLDER, own, None);
     }
@@ -198,7 +199,8 @@ fn take_default_action(signal: i32, info: &siginfo_t, context: &ucontext_t) {
 unsafe extern "C-unwind" fn catch(signal: i32, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes both, for SA_SIGINFO.
     let (details, registers) = unsafe { (&*info, &mut *context.cast()) };
-    let (is_fault, handler) = (is_fault(signal, details), behind(signal));
+    let is_fault = is_fault(signal, details);
+    let handler = behind(signal);
     match handler.address() {
         _ if is_fault && routine::recover(registers) => {}
         SIG_IGN if !is_fault => {}

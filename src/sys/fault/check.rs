@@ -27,7 +27,8 @@ fn is_reachable_for_kernel(byte: usize, access: Access) -> bool {
     /// Each holds a page's last address, less one if it is not known to be writable. They guard no other memory.
     /// Their number is prime, since the stacks of threads lie at even distances.
     static GOOD: [AtomicUsize; 251] = [const { AtomicUsize::new(0) }; 251];
-    let (cell, writable) = (&GOOD[byte / PAGE % GOOD.len()], byte | (PAGE - 1));
+    let cell = &GOOD[byte / PAGE % GOOD.len()];
+    let writable = byte | (PAGE - 1);
     let wanted = writable - usize::from(access == Access::Read);
     if [writable, wanted].contains(&cell.load(Relaxed)) || catcher::state() == RETIRED {
         return true;
@@ -36,7 +37,8 @@ fn is_reachable_for_kernel(byte: usize, access: Access) -> bool {
         Access::Read => (libc::MADV_POPULATE_READ, libc::FUTEX_CMP_REQUEUE),
         Access::Write => (libc::MADV_POPULATE_WRITE, libc::FUTEX_WAKE_OP),
     };
-    let (word, add_zero) = (byte & !3, libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0));
+    let word = byte & !3;
+    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
     // The first call fails before Linux 5.14. The second reads the word or adds zero to it, which memcheck may mind.
     // SAFETY: the memory keeps its contents, and a futex's waiters must tolerate spurious wake-ups.
     let is_good = unsafe {
@@ -57,7 +59,8 @@ fn is_reachable_for_kernel(byte: usize, access: Access) -> bool {
 unsafe fn check(start: *const u8, len: usize, access: Access) -> Result<()> {
     let Some(last) = len.checked_sub(1) else { return Ok(()) };
     let last = start.addr().checked_add(last).filter(|_| !start.is_null()).ok_or(Errno::FAULT)?;
-    let (mut next, mut scratch) = (start.addr(), 0);
+    let mut next = start.addr();
+    let mut scratch = 0;
     loop {
         let byte = start.with_addr(last.min(next | (PAGE - 1))).cast_mut();
         let is_good = match catcher::state() {

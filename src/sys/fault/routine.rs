@@ -211,7 +211,8 @@ mod tests {
     #[test]
     fn one_bad_byte_at_either_end_fails_the_copy_and_a_bad_neighbour_does_not() {
         crate::sys::fault::arm();
-        let (page, mut good) = (page_size(), [0; 3000]);
+        let page = page_size();
+        let mut good = [0; 3000];
         let mapping = Mapping::anonymous(3 * page).unwrap();
         for guard in [0, 2 * page] {
             // SAFETY: the page belongs to the mapping.
@@ -220,7 +221,8 @@ mod tests {
         for (copier, len) in COPIERS.into_iter().flat_map(|copier| lengths().skip(1).map(move |len| (copier, len))) {
             let last = 2 * page - len;
             for (start, is_good) in [(page - 1, false), (page, true), (last, true), (last + 1, false)] {
-                let (other, good) = (mapping.at(start), good.as_mut_ptr());
+                let other = mapping.at(start);
+                let good = good.as_mut_ptr();
                 // SAFETY: nothing else uses the mapping or the array.
                 assert_eq!(unsafe { [copier(other, good, len), copier(good, other, len)] }, [is_good; 2], "{len}");
             }

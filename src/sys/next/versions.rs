@@ -63,7 +63,8 @@ pub fn current_of(name: &CStr) -> Option<&'static CStr> {
 fn object_at<'a>(code: *const c_void) -> Option<&'a LinkMap> {
     const RTLD_DL_LINKMAP: i32 = 2;
     // `struct dl_find_object`, whose fourth word is the map.
-    let (mut found, mut info) = ([std::ptr::null_mut::<c_void>(); 12], std::mem::MaybeUninit::uninit());
+    let mut found = [std::ptr::null_mut::<c_void>(); 12];
+    let mut info = std::mem::MaybeUninit::uninit();
     // SAFETY: each call has room for its answer. The object stays loaded, since its code is waiting for the hook.
     unsafe {
         // It came in glibc 2.35. dladdr1 waits for a constructor that another thread is running.
@@ -84,10 +85,12 @@ pub fn asked_for<'a>(caller: *const c_void, name: &CStr) -> Option<&'a CStr> {
         let value = |tag| entries().find(|entry| entry[0] == tag).map(|entry| entry[1]);
         // The loader adds the base to only some of the addresses.
         let table = |tag| value(tag).map(|address| if address < object.base { address + object.base } else { address });
-        let (symbols, names) = (table(DT_SYMTAB)? as *const Elf64_Sym, table(DT_STRTAB)?);
+        let symbols = table(DT_SYMTAB)? as *const Elf64_Sym;
+        let names = table(DT_STRTAB)?;
         let text = |offset: u32| CStr::from_ptr((names + u64::from(offset)) as *const c_char);
         let relocations = |start, size, skipped: u64| {
-            let (start, count) = (table(start), value(size).unwrap_or(0) / size_of::<Elf64_Rela>() as u64);
+            let start = table(start);
+            let count = value(size).unwrap_or(0) / size_of::<Elf64_Rela>() as u64;
             (skipped..count).map_while(move |index| Some(&*(start? as *const Elf64_Rela).add(index as usize)))
         };
         let calls = relocations(DT_JMPREL, DT_PLTRELSZ, 0);

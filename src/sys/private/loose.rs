@@ -116,9 +116,12 @@ pub fn move_loose(fd: Fd) {
     let _section = Section::enter();
     let Some(shared) = all().into_iter().find(|it| it.get() == fd && it.kind != Kind::Fixed) else { return };
     change(&shared, || {
-        let (_numbers, mut registry) = (TransientNumbers::begin(), OPEN.lock());
+        let _numbers = TransientNumbers::begin();
+        let mut registry = OPEN.lock();
         let copy = (shared.kind == Kind::Heirloom).then(|| registry.copy_up(shared.get().0).ok()).flatten();
         registry.close(&shared);
-        copy.into_iter().for_each(|copy| registry.insert(copy, &shared));
+        if let Some(copy) = copy {
+            registry.insert(copy, &shared);
+        }
     });
 }

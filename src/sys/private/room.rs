@@ -71,7 +71,8 @@ impl Registry {
 
     /// Copies `fd` above the soft limit, which is raised for that one call.
     fn copy_beyond(&self, fd: RawFd, limit: Rlimit) -> Result<RawFd> {
-        let (soft, hard) = (capped(limit.current), capped(limit.maximum));
+        let soft = capped(limit.current);
+        let hard = capped(limit.maximum);
         if soft > HIGHEST_START || hard <= soft || self.limit_keepers != 0 {
             return Err(Errno::MFILE);
         }
@@ -109,7 +110,8 @@ impl Registry {
 
 /// Makes a call that reads or sets a limit, at a moment when the library has not raised that on descriptors.
 pub fn with_true_limit<T>(call: impl FnOnce() -> T) -> T {
-    let (_section, _open) = (Section::enter(), OPEN.lock());
+    let _section = Section::enter();
+    let _open = OPEN.lock();
     call()
 }
 
@@ -130,7 +132,8 @@ impl LimitKept {
 
 impl Drop for LimitKept {
     fn drop(&mut self) {
-        let (_section, mut registry) = (Section::enter(), OPEN.lock());
+        let _section = Section::enter();
+        let mut registry = OPEN.lock();
         // A fork sets the count to zero.
         registry.limit_keepers = registry.limit_keepers.saturating_sub(1);
     }
@@ -165,7 +168,8 @@ fn is_in_the_way(needed: impl FnOnce(RawFd) -> usize) -> bool {
     if !shares_table() || Thread::current().is_inside() {
         return false;
     }
-    let (limit, _numbers) = (true_limit() as RawFd, TransientNumbers::begin());
+    let limit = true_limit() as RawFd;
+    let _numbers = TransientNumbers::begin();
     let registry = OPEN.lock();
     let has_numbers = registry.open.range(..limit).next().is_some();
     let free = |lowest| (limit - lowest) as usize - registry.open.range(lowest..limit).count();
@@ -181,7 +185,8 @@ pub fn has_room_for_lane() -> bool {
     /// More than one rendezvous and a few waiting threads take.
     const RESERVE: usize = 16;
     let limit = with_true_limit(|| getrlimit(Resource::Nofile));
-    let (soft, count) = (capped(limit.current), OPEN.lock().open.len() + RESERVE);
+    let soft = capped(limit.current);
+    let count = OPEN.lock().open.len() + RESERVE;
     let Range { start, end, budget } = Range::within(soft);
     let is_roomy = || {
         let _numbers = TransientNumbers::begin();
@@ -197,7 +202,8 @@ pub fn is_below_limit(fd: Fd) -> bool {
 
 /// How many private descriptors the program could have had for itself, of those that the library can do without.
 pub fn count_below_limit() -> usize {
-    let (_section, limit) = (Section::enter(), true_limit() as RawFd);
+    let _section = Section::enter();
+    let limit = true_limit() as RawFd;
     all().iter().filter(|it| it.kind != Kind::Heirloom && it.get().0 < limit).count()
 }
 

@@ -56,8 +56,10 @@ impl TcpPath {
     }
 
     pub(super) fn risk(&self, kernel: Netlink) -> Result<Option<Risk>> {
-        let (Self { flow, .. }, route) = (self, self.flow.route(kernel)?);
-        let (local, peer) = (flow.source.ip(), flow.destination.ip());
+        let Self { flow, .. } = self;
+        let route = self.flow.route(kernel)?;
+        let local = flow.source.ip();
+        let peer = flow.destination.ip();
         if route.is_local {
             let is_own = route::owner_of(kernel, peer, flow.interface).is_some();
             return Ok((!is_own).then(|| Risk::Other(format!("policy routing keeps packets for {peer} on this host"))));

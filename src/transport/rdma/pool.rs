@@ -84,8 +84,10 @@ impl QueuePairPool {
         }
         let mut idle = pool.idle.lock();
         idle.push(IdleQueuePair { resources, link, expiry: Instant::now() + SHELF_LIFE });
-        if idle.len() == 1 || idle.len() > MOST_IDLE {
-            pool.wake.iter().for_each(|wake| wake.set());
+        if let Some(wake) = &pool.wake
+            && (idle.len() == 1 || idle.len() > MOST_IDLE)
+        {
+            wake.set();
         }
     }
 

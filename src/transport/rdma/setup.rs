@@ -49,7 +49,8 @@ impl LaneParams {
 
     /// Gives resources from the pool, or new ones, ready for `id`.
     fn find_resources(&self, id: &CmId, allowance: Allowance) -> Result<(Resources<Verbs>, Port), Errno> {
-        let (LaneParams { link, pool, settings, .. }, (device, port)) = (self, id.open_device()?);
+        let LaneParams { link, pool, settings, .. } = self;
+        let (device, port) = id.open_device()?;
         pool.keep_open(&device);
         if let Some(mut pooled) = pool.take(link, &device) {
             pooled.device.initialise(id)?;

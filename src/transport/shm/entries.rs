@@ -49,7 +49,8 @@ pub fn exist_for(folder: &Path, port: u16) -> bool {
 
 /// Connects to an entry, and removes it if its process is gone.
 pub fn dial(path: &Path) -> Result<PrivateFd> {
-    let (file, socket) = (open_socket_file(path)?, net::unix_socket(SocketType::STREAM)?);
+    let file = open_socket_file(path)?;
+    let socket = net::unix_socket(SocketType::STREAM)?;
     match rustix::net::connect(socket.get(), &SocketAddrUnix::new(path_of(file.get()))?).map_err(Errno::from) {
         Err(REFUSED) => {
             remove(path);
@@ -83,8 +84,8 @@ impl Entry {
     pub fn new(folder: &Path, port: u16) -> Result<Self> {
         const BACKLOG: i32 = 16;
         sweep(folder);
-        let (name, listener) =
-            (format!("{ENTRY_PREFIX}new-{:016x}", random::name_part()), net::unix_socket(SocketType::STREAM)?);
+        let name = format!("{ENTRY_PREFIX}new-{:016x}", random::name_part());
+        let listener = net::unix_socket(SocketType::STREAM)?;
         let opened = open_path(folder, OFlags::DIRECTORY)?;
         rustix::net::bind(listener.get(), &SocketAddrUnix::new(format!("{}/{name}", path_of(opened.get())))?)?;
         OWN_ENTRIES.fetch_add(1, Relaxed);

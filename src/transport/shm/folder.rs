@@ -53,7 +53,8 @@ impl Transport for Folder {
 
     fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
         let folder = params.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
-        let (endpoints, budget) = (params.endpoints, params.settings.shared_memory);
+        let endpoints = params.endpoints;
+        let budget = params.settings.shared_memory;
         let shared = Shared { folder, endpoints, budget, holder: params.holder.clone(), trouble: None };
         Ok(match endpoints.role {
             Role::Client => Box::new(Client { shared, entry: None, stage: None }),
@@ -201,7 +202,8 @@ enum ClientStage {
 
 impl Client {
     fn serve(&mut self, control: Fd) -> Result<ClientStage> {
-        let (mut request, local) = (LaneRequest::default(), self.shared.endpoints.local);
+        let mut request = LaneRequest::default();
+        let local = self.shared.endpoints.local;
         let [passed] = rights::receive(control, request.as_mut_bytes())?.ok_or(REFUSED)?;
         if request.client != local.into() {
             return self.shared.refuse(control, Reason::Nat);

@@ -87,7 +87,8 @@ impl ReplyReceiver {
         let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
         let ends =
             Ends { side: 0, identity: self.socket_id, seals_second: false, are_in_one_process: is_own(bell.get()) };
-        let (ring_size, bell_id) = (ring_size_of(file.get())?, socket_id(bell.get())?);
+        let ring_size = ring_size_of(file.get())?;
+        let bell_id = socket_id(bell.get())?;
         let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(bell.get())?)?;
         Ok(Some(Delivery { lane: Box::new(lane), reply_socket: self.socket_id, bell: bell_id }))
     }
@@ -95,7 +96,8 @@ impl ReplyReceiver {
 
 /// Makes a lane, and sends the dialler's end of it over `reply_socket`.
 pub fn deliver(reply_socket: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
-    let (identity, file) = (socket_id(reply_socket)?, memory_for(ring_size)?);
+    let identity = socket_id(reply_socket)?;
+    let file = memory_for(ring_size)?;
     let ends = Ends { side: 1, identity, seals_second, are_in_one_process: is_own(reply_socket) };
     let [own, bell] = net::unix_pair()?;
     let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(own.get())?)?;

@@ -184,7 +184,8 @@ mod tests {
 
     #[test]
     fn a_link_counts_as_near_until_timed_and_again_after_one_quick_round_trip() {
-        let (slow, limit) = (Duration::from_millis(2), Duration::from_micros(200));
+        let slow = Duration::from_millis(2);
+        let limit = Duration::from_micros(200);
         let mut costs = Costs::new(Arc::default(), slow);
         assert!(costs.is_within(limit));
         (0..10).for_each(|_| costs.note_round_trip(slow));

@@ -168,8 +168,10 @@ impl<D: Device> Rdma<D> {
     /// The memory stays writable until the target is collected, or the lane has stopped.
     unsafe fn add_target(&mut self, piece: &Range<usize>) -> bool {
         let Some(&left) = self.zcopy.incoming.offers.front() else { return false };
-        let (start, room) = (piece.start, piece.len().min(self.options.largest_piece));
-        let (len, is_direct) = (room.min(left as usize), self.posts_direct_receives());
+        let start = piece.start;
+        let room = piece.len().min(self.options.largest_piece);
+        let len = room.min(left as usize);
+        let is_direct = self.posts_direct_receives();
         if is_direct && !self.can_post_direct_receive() {
             return false;
         }
@@ -196,7 +198,8 @@ impl<D: Device> Rdma<D> {
             transfers.incoming.spare_windows.extend(window);
             return false;
         };
-        let (keys, id) = (registration.region.keys(), transfers.incoming.id);
+        let keys = registration.region.keys();
+        let id = transfers.incoming.id;
         let mut buffer = Remote { address: start as u64, key: keys.remote, len: len as u32 };
         if let Some(window) = &mut window {
             let bind = |device: &D, number| {

@@ -113,7 +113,8 @@ impl<D: Device> Outgoing<D> {
 
 impl<D: Device> Rdma<D> {
     pub(super) fn may_offer(&self, len: usize, terms: Terms) -> bool {
-        let (outgoing, costs) = (&self.zcopy.outgoing, &self.zcopy.costs);
+        let outgoing = &self.zcopy.outgoing;
+        let costs = &self.zcopy.costs;
         let is_possible =
             self.peer.capabilities.contains(Capabilities::TAKES_OFFERS) && self.resources.device.takes_buffers();
         if self.credits <= PAYLOAD_RESERVE || !is_possible {
@@ -133,11 +134,13 @@ impl<D: Device> Rdma<D> {
     /// The memory stays readable until the peer is known to have its bytes, or the offers have ended and no fill is left.
     pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> usize {
         self.confirm_fills();
-        let (start, len) = (from.piece().start, from.piece().len().min(self.options.largest_piece));
+        let start = from.piece().start;
+        let len = from.piece().len().min(self.options.largest_piece);
         if len == 0 || !self.may_offer(len, terms) {
             return 0;
         }
-        let (backlog, overflows) = (self.held(), from.remaining() > self.traits.capacity);
+        let backlog = self.held();
+        let overflows = from.remaining() > self.traits.capacity;
         let transfers = &mut self.zcopy;
         // SAFETY: the caller keeps the memory readable while a fill is left, and the pieces are kept until every write
         // is done.
@@ -191,13 +194,15 @@ impl<D: Device> Rdma<D> {
     }
 
     fn add_fill(&mut self, len: u32, remote: Option<(u64, u32)>) -> Result<(), Violation> {
-        let (is_ring_empty, outgoing) = (self.held() == 0, &mut self.zcopy.outgoing);
+        let is_ring_empty = self.held() == 0;
+        let outgoing = &mut self.zcopy.outgoing;
         let piece = outgoing.pieces.iter_mut().find(|piece| piece.filled < piece.len).ok_or(Violation::BadTarget)?;
         let fits = (1..=piece.len - piece.filled).contains(&(len as usize));
         if !is_ring_empty || !fits || outgoing.fills.len() == MOST_FILLS {
             return Err(Violation::BadTarget);
         }
-        let (start, local_key) = (piece.start + piece.filled, piece.registration.region.keys().local);
+        let start = piece.start + piece.filled;
+        let local_key = piece.registration.region.keys().local;
         piece.filled += len as usize;
         let request = WorkRequest { start, len, local_key, remote, ..WorkRequest::default() };
         outgoing.fills.push_back(Fill { request, posted: None });
@@ -221,7 +226,8 @@ impl<D: Device> Rdma<D> {
             && self.requests.is_done(number)
             && let Some(piece) = outgoing.pieces.front_mut()
         {
-            let (len, now) = (request.len as usize, self.resources.device.now());
+            let len = request.len as usize;
+            let now = self.resources.device.now();
             self.zcopy.costs.note_transfer(len, now.since(since));
             outgoing.fills.pop_front();
             piece.confirmed += len;

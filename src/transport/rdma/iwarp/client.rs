@@ -112,8 +112,8 @@ impl Client {
                 // Even within one host, a refusal shows only afterwards, as the socket's error.
                 let begun = raw::connect(socket.get(), &with_port(params.server(), session.lane_port));
                 (begun == Err(rustix::io::Errno::INPROGRESS)).then_some(()).ok_or(Outcome::Retry)?;
-                let (session, until) =
-                    (Session { client_nonce: random::name_part(), ..session }, Instant::now() + PATIENCE);
+                let session = Session { client_nonce: random::name_part(), ..session };
+                let until = Instant::now() + PATIENCE;
                 self.attempt = Some(Attempt { stage: Stage::Checking(socket), session, server, until });
             }
             (Kind::Probe, Some(Attempt { stage: Stage::Answered, session, .. })) => {
@@ -150,7 +150,8 @@ fn handle(
             Ok(id.resolve_route().map(|()| Stage::Resolving(port, id))?)
         }
         (Stage::Resolving(Reservation { socket, address }, id), CmEvent::RouteResolved) => {
-            let ((mut own, hello), port) = (params.prepare(id)?, address.port());
+            let (mut own, hello) = params.prepare(id)?;
+            let port = address.port();
             own.device_mut().activate_iwarp(number(port, session.lane_port), socket);
             // After a long stop of this process, the port may be somebody else's.
             let since = Some(Instant::now()).filter(|&now| now < until).ok_or(Outcome::Retry)?;

@@ -38,11 +38,13 @@ pub struct Server {
 
 impl Server {
     pub fn new(params: &LaneParams, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
-        let (port, now) = (Reservation::new(params)?, Instant::now());
+        let port = Reservation::new(params)?;
+        let now = Instant::now();
         let control = ControlSocket(net::bound_to(with_port(port.address, 0), SocketType::DGRAM)?);
         // Only a connected socket hears of a refusal.
         raw::connect(control.0.get(), &params.endpoints.peer).map_err(Errno::from)?;
-        let (server_port, lane_port) = (params.server().port(), port.address.port());
+        let server_port = params.server().port();
+        let lane_port = port.address.port();
         let session = Session { server_port, lane_port, server_nonce: random::name_part(), client_nonce: 0 };
         Ok(Self { stage: Stage::Probing(port), control, channel, session, since: now, due: now, pause: FIRST_PAUSE })
     }
