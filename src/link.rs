@@ -19,6 +19,7 @@ const ENOUGH_SAMPLES: u32 = 8;
 const LASTING_REFUSALS: u32 = 40;
 /// After its nth failure a path rests for n² - 1 times this. Each lane that dies stalls its connection.
 const REST_UNIT: Duration = Duration::from_millis(30);
+/// The limit on that rest, so that a path which has been repaired is used again.
 const LONGEST_REST: Duration = Duration::from_secs(600);
 /// A path that has been in use for this long with no failure starts afresh.
 const PROBATION: Duration = Duration::from_secs(60);

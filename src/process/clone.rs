@@ -83,7 +83,8 @@ pub unsafe fn clone(
 
 unsafe extern "C" fn run_child(work: *mut c_void) -> i32 {
     fork::in_child();
-    // SAFETY: the child has a copy of its parent's stack, and the parent has vouched for the function.
+    // SAFETY: the child has a copy of its parent's stack, and the caller of `clone` allows `start` to be called with
+    // `argument` there.
     let status = unsafe {
         let (start, argument) = *work.cast::<(Start, *mut c_void)>();
         start(argument)

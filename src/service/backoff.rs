@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+/// It is short, since the first dial often misses its listener only by a moment.
 pub const FIRST_PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy)]
@@ -15,7 +16,9 @@ pub enum Backoff {
 
 impl Backoff {
     pub fn lengthen(self, pause: Duration) -> Duration {
+        /// A gentle pause doubles up to this. Then it grows by this much or by a quarter, whichever is more.
         const BRIEF: Duration = Duration::from_millis(8);
+        /// A long search makes four tries a second, or one if the peer keeps refusing.
         const LONGEST: Duration = Duration::from_millis(250);
         match self {
             Self::Gentle => (pause + pause.min(BRIEF).max(pause / 4)).min(LONGEST),

@@ -48,6 +48,7 @@ pub fn remove(set: Fd, fd: Fd) {
 
 /// Waits for events. The limit is rounded up to milliseconds, and cut down to a day.
 pub fn wait(set: Fd, events: &mut [EpollEvent], limit: Option<Duration>) -> Result<usize> {
+    /// Far below what the call's `int` of milliseconds can hold.
     const DAY: Duration = Duration::from_secs(86_400);
     let milliseconds = super::poll::milliseconds(limit.map(|limit| limit.min(DAY)));
     // rustix leaves the last argument uninitialised, which memcheck reports.

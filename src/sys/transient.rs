@@ -36,6 +36,7 @@ pub static BLOCKING_CALLS: Calls = Calls::new();
 // How long the library lets each kind go first. The kernel takes a number as a call begins, so one that is blocked has
 // done so. One that has only been kept off the processor for longer may get a higher number than the lowest.
 const BRIEF_PATIENCE: Duration = Duration::from_millis(20);
+/// It is short, since such a call has its number almost at once, and may then block for any time.
 const BLOCKING_PATIENCE: Duration = Duration::from_micros(50);
 
 #[inline(always)]
@@ -72,7 +73,9 @@ impl TransientNumbers {
     }
 
     fn begin_after(patience: Duration) -> Self {
+        /// The first sleep between two looks for a gap. Most calls that open a descriptor are over within it.
         const FIRST_PAUSE: Duration = Duration::from_micros(10);
+        /// The sleeps grow up to this, so that a long wait costs little and still soon finds a gap.
         const LONGEST_PAUSE: Duration = Duration::from_micros(200);
         let section = Section::enter();
         let depth = &Thread::current().transients;
@@ -128,6 +131,7 @@ impl Drop for TransientNumbers {
 fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
     /// rdma-core may be waiting for the loader's lock or the allocator's, which the caller has.
     const NAPS_TO_DEADLOCK: u32 = 30;
+    /// One sleep. Only those that time out count, so the caller gives up after three seconds without progress.
     const NAP: Duration = Duration::from_millis(100);
     if are_turns_taken() && !shares_table() {
         return false;

@@ -144,7 +144,7 @@ impl<D: Device> SelfTest<D> {
         self.own.device()
     }
 
-    /// Returns whether the lane is proven. If not, call it again when the device's bell rings.
+    /// Returns whether the test has passed. If not, call it again when the device's bell rings.
     pub fn step(&mut self) -> Result<bool, Failure> {
         self.advance().inspect_err(|_| self.link.note_failure(self.since, self.device().now()))
     }

@@ -55,6 +55,9 @@ fn is_reachable_for_kernel(byte: usize, access: Access) -> bool {
 }
 
 /// It touches the range's last byte in each page, which in a structure is seldom one that another thread changes.
+///
+/// # Safety
+/// For [`Access::Write`], nothing else writes to the range meanwhile.
 #[inline]
 unsafe fn check(start: *const u8, len: usize, access: Access) -> Result<()> {
     let Some(last) = len.checked_sub(1) else { return Ok(()) };

@@ -12,6 +12,7 @@ use crate::sys::{Result, clock};
 
 /// In the count of users: the number is about to change, so nobody may begin to hold it.
 const CHANGING: u32 = 1 << 31;
+/// The sleep between two looks at the count of users. A change or a use takes only a few system calls.
 const PAUSE: Duration = Duration::from_micros(50);
 
 #[derive(Clone)]

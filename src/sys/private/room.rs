@@ -162,7 +162,7 @@ pub fn leaves_no_room_for(count: usize) -> bool {
 }
 
 /// Whether the library has numbers below the limit, and fewer than `needed` are free. After a yes, the margin is
-/// forgotten until the library next takes a number.
+/// forgotten until the library next takes a number or the limit changes.
 #[cold]
 fn is_in_the_way(needed: impl FnOnce(RawFd) -> usize) -> bool {
     if !shares_table() || Thread::current().is_inside() {

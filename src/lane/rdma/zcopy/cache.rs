@@ -136,7 +136,7 @@ impl<D: Device> Cache<D> {
         }
         // SAFETY: the caller lets the device reach the range only while the program's call lends it.
         let region = unsafe { device.register(range.clone(), access) }?;
-        // Deregistering costs about half as much again.
+        // Deregistering will add about half of the time that registering took.
         costs.note_registration(range.len(), device.now().since(start) * 3 / 2);
         let entry = Arc::new(Buffer { region, range, monitored, _pin: pin });
         if entry.monitored.is_some() {

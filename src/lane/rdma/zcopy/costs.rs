@@ -10,6 +10,7 @@ use crate::sys::clock::Instant;
 
 /// From this size up, the handshake's cost is negligible beside the transfer's on any network.
 pub(super) const ALWAYS_WORTH: usize = 512 << 10;
+/// The longest that an offer waits for a target, so that a slow or wrong measurement cannot hold a write up for long.
 const LONGEST_PATIENCE: Duration = Duration::from_millis(200);
 /// A reader on a busy host is scheduled within this time.
 const READERS_TURN: Duration = Duration::from_millis(25);
