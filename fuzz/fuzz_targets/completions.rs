@@ -12,7 +12,9 @@ use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 use sidelane_core::device::{Access, BATCH, Completion, Device, Fabric, Grant, Keys, Monitored, Region, WorkRequest};
 use sidelane_core::lane::Lane;
-use sidelane_core::lane::rdma::{Introduction, PooledResources, Options, Resources, ROOM_FOR_DIRECT_RECEIVES, LaneSize, Unconnected};
+use sidelane_core::lane::rdma::{
+    Introduction, LaneSize, Options, PooledResources, ROOM_FOR_DIRECT_RECEIVES, Resources, Unconnected,
+};
 use sidelane_core::sys::Result;
 use sidelane_core::sys::clock::Instant;
 use sidelane_core::sys::fd::Fd;
@@ -282,7 +284,8 @@ impl Peer for Scripted {
         capabilities.set(Capabilities::POSTS_DIRECT_RECEIVES, variant & 2 != 0);
         let peer = Introduction { ring, number: 2, capabilities, mtu: 5 };
         let lane_size = LaneSize { ring_size: RING_SIZE, queues: GRANT, queue_bytes: 0 };
-        let resources = PooledResources::new(Resources::new(Card(self.clone()), lane_size, options.locked_memory).unwrap(), drop);
+        let resources =
+            PooledResources::new(Resources::new(Card(self.clone()), lane_size, options.locked_memory).unwrap(), drop);
         Unconnected::new(resources, options).unwrap().connect(peer, Arc::default(), Duration::from_millis(1))
     }
 

@@ -55,15 +55,15 @@ impl Transport for Folder {
         let folder = params.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
         let endpoints = params.endpoints;
         let budget = params.settings.shared_memory;
-        let shared = Shared { folder, endpoints, budget, holder: params.holder.clone(), trouble: None };
+        let context = FolderContext { folder, endpoints, budget, holder: params.holder.clone(), trouble: None };
         Ok(match endpoints.role {
-            Role::Client => Box::new(Client { shared, entry: None, stage: None }),
-            Role::Server => Box::new(Server { shared, ring_size: params.settings.ring_size, next: 0, stage: None }),
+            Role::Client => Box::new(Client { context, entry: None, stage: None }),
+            Role::Server => Box::new(Server { context, ring_size: params.settings.ring_size, next: 0, stage: None }),
         })
     }
 }
 
-struct Shared {
+struct FolderContext {
     folder: PathBuf,
     endpoints: Endpoints,
     budget: usize,
@@ -71,7 +71,7 @@ struct Shared {
     trouble: Option<Reason>,
 }
 
-impl Shared {
+impl FolderContext {
     /// Records the reason, and sends it to the other end as one byte. No message that goes on with the rendezvous has
     /// that value.
     fn refuse<T>(&mut self, control: Fd, reason: Reason) -> Result<T> {
@@ -94,7 +94,7 @@ fn answer_for(delivery: &Delivery) -> CallbackAnswer {
 }
 
 struct Server {
-    shared: Shared,
+    context: FolderContext,
     ring_size: usize,
     /// The number of the entry to try next.
     next: u8,
@@ -108,8 +108,8 @@ enum ServerStage {
 
 impl Server {
     fn request(&self, number: u8) -> Result<ServerStage> {
-        let client = self.shared.endpoints.peer;
-        let control = entries::dial(&self.shared.folder.join(entry_name(client.port(), number))).or(Err(REFUSED))?;
+        let client = self.context.endpoints.peer;
+        let control = entries::dial(&self.context.folder.join(entry_name(client.port(), number))).or(Err(REFUSED))?;
         let request = LaneRequest { ring_size: (self.ring_size as u32).into(), client: client.into() };
         Ok(ServerStage::Requested {
             receiver: ReplyReceiver::send_reply_socket(control.get(), request.as_bytes())?,
@@ -120,18 +120,18 @@ impl Server {
     /// Gives EAGAIN while the try at this entry goes on.
     fn advance(&mut self) -> Result<Delivery> {
         if let Some(ServerStage::Requested { control, receiver }) = &self.stage {
-            let Some(delivery) = receiver.receive_lane(self.shared.budget)? else {
+            let Some(delivery) = receiver.receive_lane(self.context.budget)? else {
                 let mut byte = [0];
                 let _ = net::receive(control.get(), &mut byte);
-                return self.shared.note_refusal(byte[0]);
+                return self.context.note_refusal(byte[0]);
             };
             // Whoever can answer on loopback is in this namespace, and could take the abstract name as well.
-            let peer = self.shared.endpoints.peer;
-            if !peer.ip().is_loopback() && !self.shared.holder.as_ref().is_some_and(|holder| holder.is_stamped()) {
-                return self.shared.refuse(delivery.lane.bell(), Reason::Unstamped);
+            let peer = self.context.endpoints.peer;
+            if !peer.ip().is_loopback() && !self.context.holder.as_ref().is_some_and(|holder| holder.is_stamped()) {
+                return self.context.refuse(delivery.lane.bell(), Reason::Unstamped);
             }
-            let Ok(callback) = udp_callback::call(self.shared.endpoints.local, self.shared.endpoints.peer) else {
-                return self.shared.refuse(delivery.lane.bell(), Reason::NoCallback);
+            let Ok(callback) = udp_callback::call(self.context.endpoints.local, self.context.endpoints.peer) else {
+                return self.context.refuse(delivery.lane.bell(), Reason::NoCallback);
             };
             self.stage =
                 Some(ServerStage::CalledBack { delivery, callback, until: Instant::now() + udp_callback::PATIENCE });
@@ -143,7 +143,7 @@ impl Server {
             Ok(_) if answer == answer_for(delivery) => net::send(delivery.lane.bell(), &[ANSWER_ACCEPTED])?,
             // The entry is that of another client with the same address, or of nobody's.
             Ok(_) | Err(REFUSED) => return Err(REFUSED),
-            Err(_) => return self.shared.refuse(delivery.lane.bell(), Reason::NoCallback),
+            Err(_) => return self.context.refuse(delivery.lane.bell(), Reason::NoCallback),
         };
         let Some(ServerStage::CalledBack { delivery, .. }) = self.stage.take() else { return Err(REFUSED) };
         Ok(delivery)
@@ -168,7 +168,7 @@ impl Server {
 
 impl Rendezvous for Server {
     fn step(&mut self) -> Outcome {
-        try_step(self.shared.budget, || self.try_entries())
+        try_step(self.context.budget, || self.try_entries())
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
@@ -184,12 +184,12 @@ impl Rendezvous for Server {
     }
 
     fn trouble(&self) -> Option<Reason> {
-        self.shared.trouble
+        self.context.trouble
     }
 }
 
 struct Client {
-    shared: Shared,
+    context: FolderContext,
     entry: Option<Entry>,
     stage: Option<ClientStage>,
 }
@@ -203,15 +203,16 @@ enum ClientStage {
 impl Client {
     fn serve(&mut self, control: Fd) -> Result<ClientStage> {
         let mut request = LaneRequest::default();
-        let local = self.shared.endpoints.local;
+        let local = self.context.endpoints.local;
         let [passed] = rights::receive(control, request.as_mut_bytes())?.ok_or(REFUSED)?;
         if request.client != local.into() {
-            return self.shared.refuse(control, Reason::Nat);
+            return self.context.refuse(control, Reason::Nat);
         }
         let Ok(port) = udp_callback::open_port(local) else {
-            return self.shared.refuse(control, Reason::NoCallback);
+            return self.context.refuse(control, Reason::NoCallback);
         };
-        let delivery = reply_socket::deliver(passed.get(), request.ring_size.get() as usize, self.shared.budget, true)?;
+        let delivery =
+            reply_socket::deliver(passed.get(), request.ring_size.get() as usize, self.context.budget, true)?;
         Ok(ClientStage::Served { delivery, port })
     }
 
@@ -229,14 +230,14 @@ impl Client {
         net::receive(delivery.lane.bell(), &mut byte)?;
         match self.stage.take() {
             Some(ClientStage::Served { delivery, .. }) if byte == [ANSWER_ACCEPTED] => Ok(delivery),
-            _ => self.shared.note_refusal(byte[0]),
+            _ => self.context.note_refusal(byte[0]),
         }
     }
 
     fn serve_entry(&mut self) -> Result<Outcome> {
         let entry = match &self.entry {
             Some(entry) => entry.fd(),
-            None => match Entry::new(&self.shared.folder, self.shared.endpoints.local.port()) {
+            None => match Entry::new(&self.context.folder, self.context.endpoints.local.port()) {
                 Ok(entry) => self.entry.insert(entry).fd(),
                 Err(error) if is_peers_doing(error) || error == Errno::MFILE => return Err(error),
                 Err(_) => return Ok(Outcome::Failed(Reason::SharedDir)),
@@ -254,7 +255,7 @@ impl Client {
 
 impl Rendezvous for Client {
     fn step(&mut self) -> Outcome {
-        try_step(self.shared.budget, || self.serve_entry())
+        try_step(self.context.budget, || self.serve_entry())
     }
 
     fn fds(&self) -> [Option<Fd>; 2] {
@@ -266,6 +267,6 @@ impl Rendezvous for Client {
     }
 
     fn trouble(&self) -> Option<Reason> {
-        self.shared.trouble
+        self.context.trouble
     }
 }
