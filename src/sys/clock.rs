@@ -14,10 +14,6 @@ fn read(clock: libc::clockid_t) -> libc::timespec {
     time
 }
 
-pub fn time_of_day() -> libc::timespec {
-    read(libc::CLOCK_REALTIME)
-}
-
 /// Nanoseconds on the monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instant(pub u64);

@@ -145,6 +145,6 @@ fn time_stamps_follow_the_calendar() {
         (1_735_689_599, "2024-12-31T23:59:59.000042Z"),
         (4_107_542_400, "2100-03-01T00:00:00.000042Z"),
     ] {
-        assert_eq!(Utc { seconds, micros: 42 }.to_string(), expected);
+        assert_eq!(Utc(std::time::UNIX_EPOCH + std::time::Duration::new(seconds, 42_999)).to_string(), expected);
     }
 }
