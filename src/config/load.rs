@@ -52,7 +52,7 @@ impl Loader {
     pub fn file(mut self, path: &Path, content: Result<impl AsRef<[u8]>, Flaw>, resolve: &mut Resolver) -> Loader {
         let origin = path.display().to_string();
         self.config.file = Some(path.into());
-        match content.and_then(|bytes| self.text(&rules::decode(bytes.as_ref()), resolve)) {
+        match content.and_then(|bytes| self.text(&rules::decode(bytes.as_ref(), path)?, resolve)) {
             Ok(mistakes) => self.problems.extend(mistakes.into_iter().map(|Mistake { place, flaw }| Problem {
                 origin: origin.clone(),
                 place: Some(place),

@@ -1,59 +1,52 @@
-//! From the bytes that an editor saved to text.
+//! Turns a rule file's bytes into text.
 
 use std::borrow::Cow;
-use std::char::REPLACEMENT_CHARACTER;
+use std::path::Path;
+
+use super::mistake::Flaw;
 
 const LATIN1_NO_BREAK_SPACE: u8 = 0xa0;
 
-/// Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
+/// Decodes UTF-8, or UTF-16 with a byte order mark. `path` is only for the error's text.
 ///
-/// Bytes that fit none of them become U+FFFD, which the parser accepts in comments only.
-pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    // Without a mark, the zeros around the first character, which is ASCII in any valid file, give the encoding.
+/// Malformed bytes become U+FFFD, which the parser accepts in comments only.
+pub fn decode(bytes: &[u8], path: &Path) -> Result<String, Flaw> {
+    refuse_unsupported(bytes, path)?;
+    Ok(encoding_rs::UTF_8.decode(&repair_white_space(bytes)).0.into_owned())
+}
+
+/// Fails for UTF-32, and for UTF-16 with no byte order mark, with the command that converts the file.
+fn refuse_unsupported(bytes: &[u8], path: &Path) -> Result<(), Flaw> {
+    // A rule file starts with an ASCII character, so without a mark the zeros around it give the encoding.
+    let encoding = match bytes {
+        [0xff, 0xfe, 0, 0, ..] | [1..=0x7f, 0, 0, 0, ..] => "UTF-32LE",
+        [0, 0, 0xfe, 0xff, ..] | [0, 0, 0, 1..=0x7f, ..] => "UTF-32BE",
+        [1..=0x7f, 0, ..] => "UTF-16LE",
+        [0, 1..=0x7f, ..] => "UTF-16BE",
+        _ => return Ok(()),
+    };
+    let file = path.to_string_lossy().replace('\'', r"'\''");
+    let command = format!("iconv -f {encoding} -t UTF-8 < '{file}' > '{file}.utf8'");
+    // The command is part of the cause, because the log and the report show only that.
+    let cause =
+        format!("the rule file is neither UTF-8 nor UTF-16 with a byte order mark: convert it with `{command}`");
+    Err(Flaw::new(cause, "run that command, and put its output in the file's place"))
+}
+
+/// Repairs two kinds of white space that are malformed, yet have only one meaning: a one-byte newline that a Unix tool
+/// has appended to UTF-16, and Latin-1's no-break space in UTF-8.
+fn repair_white_space(bytes: &[u8]) -> Cow<'_, [u8]> {
     match bytes {
-        [0xff, 0xfe, 0, 0, rest @ ..] | rest @ [1..=0x7f, 0, 0, 0, ..] => utf32(rest, u32::from_le_bytes).into(),
-        [0, 0, 0xfe, 0xff, rest @ ..] | rest @ [0, 0, 0, 1..=0x7f, ..] => utf32(rest, u32::from_be_bytes).into(),
-        [0xff, 0xfe, rest @ ..] | rest @ [1..=0x7f, 0, ..] => utf16(rest, u16::from_le_bytes).into(),
-        [0xfe, 0xff, rest @ ..] | rest @ [0, 1..=0x7f, ..] => utf16(rest, u16::from_be_bytes).into(),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => utf8(rest),
-    }
-}
-
-fn utf8(bytes: &[u8]) -> Cow<'_, str> {
-    if let Ok(text) = str::from_utf8(bytes) {
-        return text.into();
-    }
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        text.push_str(chunk.valid());
-        match chunk.invalid() {
-            [] => {}
-            [LATIN1_NO_BREAK_SPACE] => text.push('\u{a0}'),
-            _ => text.push(REPLACEMENT_CHARACTER),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            bytes.strip_suffix(b"\n").filter(|rest| rest.len().is_multiple_of(2)).unwrap_or(bytes).into()
         }
+        _ if bytes.contains(&LATIN1_NO_BREAK_SPACE) => {
+            let parts = bytes.utf8_chunks().flat_map(|chunk| match chunk.invalid() {
+                [LATIN1_NO_BREAK_SPACE] => [chunk.valid().as_bytes(), "\u{a0}".as_bytes()],
+                invalid => [chunk.valid().as_bytes(), invalid],
+            });
+            parts.flatten().copied().collect()
+        }
+        _ => bytes.into(),
     }
-    text.into()
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
-    let (units, rest) = bytes.as_chunks();
-    let chars = char::decode_utf16(units.iter().copied().map(unit)).map(|c| c.unwrap_or(REPLACEMENT_CHARACTER));
-    chars.chain(cut_short(rest)).collect()
-}
-
-fn utf32(bytes: &[u8], unit: fn([u8; 4]) -> u32) -> String {
-    let (units, rest) = bytes.as_chunks();
-    let chars = units.iter().map(|bytes| char::from_u32(unit(*bytes)).unwrap_or(REPLACEMENT_CHARACTER));
-    chars.chain(cut_short(rest)).collect()
-}
-
-/// Half a character may have been the last digit of a port, so it must not vanish.
-fn cut_short(rest: &[u8]) -> Option<char> {
-    (!matches!(rest, [] | [b'\n'])).then_some(REPLACEMENT_CHARACTER)
-}
-
-/// Besides white space: what copying from a web page or joining files leaves behind, and DOS's end-of-file mark.
-pub(crate) fn is_space(c: char) -> bool {
-    !c.is_ascii_graphic()
-        && (c.is_whitespace() || matches!(c, '\u{1a}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'))
 }

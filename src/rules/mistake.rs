@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::encoding::is_space;
+use super::space::is_space;
 use crate::observe::text::{Printable, is_control};
 
 /// Characters shown of a quoted word, and on each side of a mistake in its line.
@@ -86,35 +86,21 @@ fn fold(byte: u8) -> u8 {
     if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() }
 }
 
-/// The name that `text` is most like, however little. Only the start of each counts.
+/// The name with the least edit distance from `text`, however large that is.
 pub fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let start = |text: &str| text.bytes().take(SHOWN).map(fold).collect::<Vec<_>>();
-    names.min_by_key(|name| (edit_distance(&start(text), &start(name)), *name))
+    names.min_by_key(|name| (edit_distance(text, name), *name))
 }
 
-/// The name that `text` is likely a slip for.
+/// The nearest name, if it is close enough for `text` to be a typo of it.
 fn likely<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let is_close = |name: &&str| {
-        name.len().abs_diff(text.len()) <= 2
-            && edit_distance(text.as_bytes(), name.as_bytes()) <= name.len().div_ceil(4)
-    };
+    let is_close =
+        |name: &&str| name.len().abs_diff(text.len()) <= 2 && edit_distance(text, name) <= name.len().div_ceil(4);
     nearest(text, names.filter(is_close))
 }
 
-/// Insertions, deletions, replacements, and swaps of neighbours.
-fn edit_distance(typed: &[u8], name: &[u8]) -> usize {
-    let mut table = vec![vec![0; name.len() + 1]; typed.len() + 1];
-    for i in 0..=typed.len() {
-        for j in 0..=name.len() {
-            table[i][j] = if i == 0 || j == 0 {
-                i + j
-            } else if i > 1 && j > 1 && [fold(typed[i - 1]), fold(typed[i - 2])] == name[j - 2..j] {
-                (table[i - 2][j - 2] + 1).min(table[i - 1][j - 1] + usize::from(fold(typed[i - 1]) != name[j - 1]))
-            } else {
-                let replaced = table[i - 1][j - 1] + usize::from(fold(typed[i - 1]) != name[j - 1]);
-                replaced.min(table[i - 1][j] + 1).min(table[i][j - 1] + 1)
-            };
-        }
-    }
-    table[typed.len()][name.len()]
+/// Counts insertions, deletions, replacements, and swaps of neighbours. It compares only the first [`SHOWN`] bytes,
+/// which bounds the work on a very long word.
+fn edit_distance(typed: &str, name: &str) -> usize {
+    let start = |text: &str| text.bytes().take(SHOWN).map(fold).map(char::from).collect::<String>();
+    strsim::osa_distance(&start(typed), &start(name))
 }

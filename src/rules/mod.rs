@@ -9,6 +9,7 @@ mod lint;
 mod mistake;
 mod parse;
 mod program;
+mod space;
 mod words;
 
 use std::fmt;
@@ -16,12 +17,12 @@ use std::net::SocketAddr;
 
 pub use address::{Hosts, Ports, Subnet};
 pub use encoding::decode;
-pub(crate) use encoding::is_space;
 pub use lint::{Finding, allows_a_lane, lint};
 pub use mistake::{Flaw, Mistake, Place, nearest};
 pub(crate) use mistake::{Quoted, keyword};
 pub use parse::{Resolver, Statement, parse};
 pub use program::Program;
+pub(crate) use space::is_space;
 pub use words::Word;
 
 /// What becomes of a connection.

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::vec::Drain;
 
 use super::address::{Hosts, Ports, decimal, is_host_name};
-use super::encoding::is_space;
 use super::mistake::{Flaw, Mistake, Quoted, keyword};
+use super::space::is_space;
 use super::words::{Word, Words, lines};
 use super::{Program, Role, Rule, Verdict};
 use crate::observe::logger::Destination;

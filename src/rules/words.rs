@@ -1,7 +1,7 @@
 //! Splits text into lines and words, and remembers where each word stood.
 
-use super::encoding::is_space;
 use super::mistake::{Flaw, Mistake, Place};
+use super::space::is_space;
 
 /// A stretch of one line.
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,9 @@
 //! A file means the same however an editor saved it.
 
-use super::{load, try_load};
+use std::fs;
+use std::process::Command;
+
+use super::{Config, load, try_load};
 
 const CLEAN: &str = "# caf\u{e9}\nuse tcp server ttcp* *:22-25\n\nconnect 192.0.2.0/24 80\nset ring-size 64 KiB\n";
 
@@ -23,18 +26,41 @@ fn line_ends_and_separators_do_not_matter() {
     }
 }
 
+fn utf16(text: &str) -> [Vec<u8>; 2] {
+    [u16::to_le_bytes, u16::to_be_bytes].map(|order| text.encode_utf16().flat_map(order).collect())
+}
+
+fn utf32(text: &str) -> [Vec<u8>; 2] {
+    [u32::to_le_bytes, u32::to_be_bytes].map(|order| text.chars().map(u32::from).flat_map(order).collect())
+}
+
 #[test]
-fn utf16_and_utf32_are_read_with_or_without_a_mark() {
-    for text in [CLEAN.replace('\n', "\r\n"), format!("\u{feff}{CLEAN}")] {
-        for bytes in [
-            text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
-            text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-            text.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
-            text.chars().flat_map(|c| u32::from(c).to_be_bytes()).collect(),
-        ] {
-            assert_eq!(load(&bytes), load(CLEAN), "{bytes:?}");
-        }
+fn utf16_is_read_with_a_byte_order_mark() {
+    for bytes in utf16(&format!("\u{feff}{CLEAN}")) {
+        assert_eq!(load(&bytes), load(CLEAN), "{bytes:?}");
+        assert_eq!(load([&bytes[..], b"\n"].concat()), load(CLEAN), "{bytes:?} and a one-byte newline");
     }
+}
+
+#[test]
+fn utf32_and_unmarked_utf16_are_refused_with_a_command_that_converts_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, converted) = (folder.path().join("it's $a rule.conf"), folder.path().join("it's $a rule.conf.utf8"));
+    let text = CLEAN.replace('\n', "\r\n");
+    for bytes in [utf16(&text), utf32(&text), utf32(&format!("\u{feff}{CLEAN}"))].concat() {
+        fs::write(&path, &bytes).unwrap();
+        let error = Config::from_file(&path).unwrap_err().to_string();
+        let command = error.split('`').nth(1).unwrap();
+        assert!(command.starts_with("iconv "), "{error}");
+        assert!(Command::new("sh").args(["-c", command]).status().unwrap().success(), "{command}");
+        assert_eq!(load(fs::read(&converted).unwrap()), load(CLEAN), "{command}");
+    }
+}
+
+#[test]
+fn a_latin1_comment_does_not_change_a_utf8_rule() {
+    let rule = "use sdp client d\u{e9}j\u{e0} *:*";
+    assert_eq!(load([rule.as_bytes(), b"\xa0# caf\xe9\xa0\n"].concat()), load(rule));
 }
 
 #[test]
@@ -50,7 +76,7 @@ fn bytes_of_an_unknown_encoding_in_a_rule_are_not_guessed_at() {
 
 #[test]
 fn utf16_cut_in_the_middle_of_a_port_is_a_mistake() {
-    let mut bytes: Vec<u8> = "use sdp client * *:5001".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let mut bytes: Vec<u8> = "\u{feff}use sdp client * *:5001".encode_utf16().flat_map(u16::to_le_bytes).collect();
     bytes.pop();
     assert!(try_load(bytes).is_err());
 }
