@@ -1,17 +1,17 @@
 //! Another process, as /proc shows it, and the way to its library's background thread.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io, thread};
 
 use anyhow::Context;
+use procfs::net::{TcpNetEntry, TcpState};
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use sidelane_core::wire::inspect::{NAME_PREFIX, VETO_PREFIX};
@@ -30,6 +30,7 @@ pub struct Process {
 }
 
 /// The sockets of one network namespace, by inode.
+#[derive(Default)]
 pub struct Network {
     pub connections: HashMap<u64, TcpSocket>,
     /// The port of each listener.
@@ -44,7 +45,22 @@ pub struct TcpSocket {
     pub peer: SocketAddr,
     pub unsent: u64,
     pub unread: u64,
-    state: u8,
+}
+
+impl From<&TcpNetEntry> for TcpSocket {
+    fn from(entry: &TcpNetEntry) -> Self {
+        Self {
+            local: canonical(entry.local_address),
+            peer: canonical(entry.remote_address),
+            unsent: entry.tx_queue.into(),
+            unread: entry.rx_queue.into(),
+        }
+    }
+}
+
+/// Turns a mapped IPv4 address into IPv4, and drops the scope, which /proc does not show.
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 /// These processes, or with none named, all others that this user may look into.
@@ -91,6 +107,10 @@ impl Process {
         format!("/proc/{}/{name}", self.pid).into()
     }
 
+    fn procfs(&self) -> procfs::ProcResult<procfs::process::Process> {
+        procfs::process::Process::new(self.pid)
+    }
+
     /// The file is empty if the process has gone.
     fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_default()
@@ -122,11 +142,7 @@ impl Process {
     }
 
     pub fn variables(&self) -> HashMap<OsString, OsString> {
-        let split = |entry: &[u8]| {
-            let at = entry.iter().position(|&byte| byte == b'=')?;
-            Some((OsStr::from_bytes(&entry[..at]).to_owned(), OsStr::from_bytes(&entry[at + 1..]).to_owned()))
-        };
-        self.read("environ").split(|&byte| byte == 0).filter_map(split).collect()
+        self.procfs().and_then(|process| process.environ()).unwrap_or_default()
     }
 
     /// The file may have a version in its name.
@@ -135,21 +151,21 @@ impl Process {
     }
 
     pub fn read_network(&self) -> Network {
-        const CLOSED: u8 = 7;
-        const LISTENING: u8 = 10;
-        let text = |name| String::from_utf8_lossy(&self.read(name)).into_owned();
-        let tcp = text("net/tcp") + &text("net/tcp6");
-        let (listeners, connections): (HashMap<_, _>, _) = (tcp.lines().filter_map(parse_tcp))
-            .filter(|(_, socket)| socket.state != CLOSED)
-            .partition(|(_, socket)| socket.state == LISTENING);
-        let listeners: HashMap<_, _> = listeners.iter().map(|(&inode, socket)| (inode, socket.local.port())).collect();
-        let listening_ports = listeners.values().copied().collect();
-        Network {
-            connections,
-            listeners,
-            listening_ports,
-            threads: text("net/unix").lines().filter_map(parse_thread).collect(),
+        let ipv4 = self.procfs().and_then(|process| process.tcp());
+        let ipv6 = self.procfs().and_then(|process| process.tcp6());
+        let mut network = Network::default();
+        for entry in ipv4.iter().chain(&ipv6).flatten() {
+            match entry.state {
+                TcpState::Close => {}
+                TcpState::Listen => {
+                    network.listeners.insert(entry.inode, entry.local_address.port());
+                    network.listening_ports.insert(entry.local_address.port());
+                }
+                _ => _ = network.connections.insert(entry.inode, entry.into()),
+            }
         }
+        network.threads = String::from_utf8_lossy(&self.read("net/unix")).lines().filter_map(parse_thread).collect();
+        network
     }
 
     /// Connects to its background thread, if it has one.
@@ -203,34 +219,8 @@ impl Process {
     }
 }
 
-/// A line of /proc/net/tcp or tcp6.
-fn parse_tcp(line: &str) -> Option<(u64, TcpSocket)> {
-    let fields: Vec<_> = line.split_whitespace().collect();
-    let [_, local, peer, state, queues, _, _, _, _, inode, ..] = fields[..] else { return None };
-    let (unsent, unread) = queues.split_once(':')?;
-    let socket = TcpSocket {
-        local: parse_address(local)?,
-        peer: parse_address(peer)?,
-        unsent: u64::from_str_radix(unsent, 16).ok()?,
-        unread: u64::from_str_radix(unread, 16).ok()?,
-        state: u8::from_str_radix(state, 16).ok()?,
-    };
-    Some((inode.parse().ok()?, socket))
-}
-
-/// The kernel prints an address as 32-bit words in the machine's byte order.
-fn parse_address(text: &str) -> Option<SocketAddr> {
-    let (words, port) = text.split_once(':')?;
-    let word = |at| Some(u32::from_str_radix(words.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
-    let bytes = (0..words.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let ip = match <[u8; 4]>::try_from(&bytes[..]) {
-        Ok(four) => IpAddr::from(four),
-        Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
-    };
-    Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
-}
-
-/// A line of /proc/net/unix that names a background thread.
+/// Parses a line of /proc/net/unix that names a background thread. procfs would reject the whole table if any user's
+/// socket had a newline, or bytes that are not UTF-8, in its name.
 fn parse_thread(line: &str) -> Option<(u64, String)> {
     let mut fields = line.split_whitespace().skip(6);
     let (inode, name) = (fields.next()?.parse().ok()?, fields.next()?.strip_prefix('@')?);

@@ -14,7 +14,7 @@ use sidelane_core::wire::Reason;
 use sidelane_core::wire::inspect::ASK_CONNECTIONS;
 
 use crate::account::{Account, Bytes, Cache};
-use crate::process::{Network, Networks, Process, TcpSocket};
+use crate::process::{Network, Networks, Process, TcpSocket, canonical};
 use crate::reasons::{NO_LIBRARY, UNTRACKED};
 
 /// One end of a connection. What only the library can know is `None` where it gives no account.
@@ -92,11 +92,9 @@ pub fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
 
 fn ask(process: &Process, network: &Network) -> io::Result<Answers> {
     let mut answers = Answers::new();
-    // /proc knows neither scopes nor mapped addresses.
-    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     process.ask(network, ASK_CONNECTIONS, |line| {
         let answer: Answer = serde_json::from_str(line)?;
-        answers.insert((plain(answer.report.local), plain(answer.report.peer)), answer);
+        answers.insert((canonical(answer.report.local), canonical(answer.report.peer)), answer);
         Ok(())
     })?;
     Ok(answers)
