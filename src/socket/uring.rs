@@ -1,9 +1,14 @@
-//! io_uring. The hooks read each request just before the kernel does, so a ring costs only the sockets that it touches.
+//! io_uring. The hooks read each request just before the kernel does, and move only the sockets that it names to TCP.
 
 #![allow(unsafe_code, reason = "reads and changes the program's requests")]
 
 use std::slice;
 
+use linux_raw_sys::io_uring::{
+    IORING_ENTER_REGISTERED_RING, IORING_SETUP_REGISTERED_FD_ONLY, io_uring_op as Op, io_uring_params,
+    io_uring_register_op as RegisterOp, io_uring_rsrc_register, io_uring_rsrc_update, io_uring_rsrc_update2,
+};
+use rustix::io_uring::IoringSqeFlags;
 use smallvec::SmallVec;
 
 use super::escape::{self, escape, escape_all};
@@ -13,31 +18,43 @@ use crate::connection::table::Entry;
 use crate::connection::{self, table};
 use crate::sys::epoll::EpollEvent;
 use crate::sys::fd::Fd;
-use crate::sys::uring::{self, LibraryRing, Parameters, Request, Ring};
+use crate::sys::uring::{self, LibraryRing, Request, Ring};
 use crate::sys::{Errno, Result, epoll};
 use crate::wire::Reason;
 use crate::{readiness, setup};
 
-const NOP: u8 = 0;
-const POLL_REMOVE: u8 = 7;
-const SENDMSG: u8 = 9;
-const CLOSE: u8 = 19;
-const FILES_UPDATE: u8 = 20;
-const EPOLL_CTL: u8 = 29;
-const SPLICE: u8 = 30;
-const SENDMSG_ZC: u8 = 48;
-const EPOLL_WAIT: u8 = 59;
-/// These move no byte and wait for no socket, and their `fd` may be any number: nothing, removals and time-outs,
-/// cancelling, statx, madvise, buffers, waitid and futexes.
-const HARMLESS: [u8; 14] = [NOP, POLL_REMOVE, 11, 12, 14, 15, 21, 25, 31, 32, 50, 51, 52, 53];
+const NOP: u8 = Op::IORING_OP_NOP as u8;
+const POLL_REMOVE: u8 = Op::IORING_OP_POLL_REMOVE as u8;
+const SENDMSG: u8 = Op::IORING_OP_SENDMSG as u8;
+const CLOSE: u8 = Op::IORING_OP_CLOSE as u8;
+const FILES_UPDATE: u8 = Op::IORING_OP_FILES_UPDATE as u8;
+const EPOLL_CTL: u8 = Op::IORING_OP_EPOLL_CTL as u8;
+const SPLICE: u8 = Op::IORING_OP_SPLICE as u8;
+const SENDMSG_ZC: u8 = Op::IORING_OP_SENDMSG_ZC as u8;
+const EPOLL_WAIT: u8 = Op::IORING_OP_EPOLL_WAIT as u8;
+/// These neither use a socket nor wait for one, and their `fd` field may hold any number.
+const HARMLESS: [Op; 14] = [
+    Op::IORING_OP_NOP,
+    Op::IORING_OP_POLL_REMOVE,
+    Op::IORING_OP_TIMEOUT,
+    Op::IORING_OP_TIMEOUT_REMOVE,
+    Op::IORING_OP_ASYNC_CANCEL,
+    Op::IORING_OP_LINK_TIMEOUT,
+    Op::IORING_OP_STATX,
+    Op::IORING_OP_MADVISE,
+    Op::IORING_OP_PROVIDE_BUFFERS,
+    Op::IORING_OP_REMOVE_BUFFERS,
+    Op::IORING_OP_WAITID,
+    Op::IORING_OP_FUTEX_WAIT,
+    Op::IORING_OP_FUTEX_WAKE,
+    Op::IORING_OP_FUTEX_WAITV,
+];
 
-const FIXED_FILE: u8 = 1;
-/// A request with one of these runs only after others, or holds others up.
-const DRAIN: u8 = 1 << 1;
-const LINKS: u8 = 3 << 2;
+/// With either of these, the next request runs only after this one.
+const LINKS: IoringSqeFlags = IoringSqeFlags::IO_LINK.union(IoringSqeFlags::IO_HARDLINK);
 
-/// The process has a ring whose requests cannot be seen.
-fn lose_sight() {
+/// Moves every connection to TCP, because the process has a ring whose requests the hooks cannot read.
+fn escape_unreadable_ring() {
     if setup::vetoed() != Some(Reason::IoUring) && !setup::stands_aside() && !setup::get().settings.trusts_io_uring {
         escape_all(Reason::IoUring);
     }
@@ -53,18 +70,20 @@ fn is_watching() -> bool {
 ///
 /// # Safety
 /// `real` fills the parameters in, if it succeeds.
-pub unsafe fn set_up(parameters: *const Parameters, mut real: impl Real) -> Result<usize> {
+pub unsafe fn set_up(parameters: *const io_uring_params, mut real: impl Real) -> Result<usize> {
     if setup::stands_aside() {
         return real();
     }
     let note = |fd| {
         // SAFETY: the call has succeeded, and so has filled them in.
         let made = unsafe { parameters.read_unaligned() };
-        made.gives_descriptor().then(|| super::evict(fd)).is_some() && uring::note(fd, Ring::Made(made))
+        // With this flag, the result is an index into the thread's table of registered rings.
+        let is_descriptor = made.flags & IORING_SETUP_REGISTERED_FD_ONLY == 0;
+        is_descriptor.then(|| super::evict(fd)).is_some() && uring::note(fd, Ring::Made(made))
     };
     let (fd, is_seen) = uring::during_set_up(|| super::with_room(real).map(|fd| (fd, note(Fd::returned(fd)))))?;
     if !is_seen {
-        lose_sight();
+        escape_unreadable_ring();
     }
     Ok(fd)
 }
@@ -82,7 +101,7 @@ pub unsafe fn set_up_in_library(ring: *const LibraryRing, mut real: impl Real) -
     let note = || LibraryRing::is_readable() && note_queue();
     let (outcome, is_seen) = uring::during_set_up(|| real().map(|outcome| (outcome, note())))?;
     if !is_seen {
-        lose_sight();
+        escape_unreadable_ring();
     }
     Ok(outcome)
 }
@@ -92,12 +111,11 @@ pub unsafe fn set_up_in_library(ring: *const LibraryRing, mut real: impl Real) -
 /// # Safety
 /// The program has the ring mapped, and what its requests point to is readable.
 pub unsafe fn before_enter(ring: Fd, count: u32, flags: u32) {
-    const REGISTERED_RING: u32 = 1 << 4;
     if count != 0 && is_watching() {
-        match (flags & REGISTERED_RING == 0).then(|| uring::queue_of(ring)).flatten() {
-            // SAFETY: the caller's promise.
+        match (flags & IORING_ENTER_REGISTERED_RING == 0).then(|| uring::queue_of(ring)).flatten() {
+            // SAFETY: the queue is mapped, and the kernel does not read these requests until the call that follows.
             Some(queue) => unsafe { inspect(queue.pending(count)) },
-            None => lose_sight(),
+            None => escape_unreadable_ring(),
         }
     }
 }
@@ -110,7 +128,7 @@ pub unsafe fn before_submit(ring: *const LibraryRing) {
     match is_watching().then(LibraryRing::is_readable) {
         // SAFETY: the ring is set up, and has this layout.
         Some(true) => unsafe { inspect((*ring).new_requests()) },
-        Some(false) => lose_sight(),
+        Some(false) => escape_unreadable_ring(),
         None => {}
     }
 }
@@ -120,37 +138,45 @@ pub unsafe fn before_submit(ring: *const LibraryRing) {
 /// # Safety
 /// `argument` is null, or what the operation takes.
 pub unsafe fn before_register(ring: Fd, operation: u32, argument: *const u8, count: u32) {
-    const FILES: u32 = 2;
-    const FILES_UPDATE: u32 = 6;
-    const RESTRICTIONS: u32 = 11;
-    const FILES2: u32 = 13;
-    const FILES_UPDATE2: u32 = 14;
-    const RESIZE_RINGS: u32 = 33;
-    const USE_REGISTERED_RING: u32 = 1 << 31;
-    // SAFETY: the caller's promise. The places are those in `io_uring_rsrc_register` and `io_uring_rsrc_update2`.
+    const FILES: u32 = RegisterOp::IORING_REGISTER_FILES as u32;
+    const FILES_UPDATE: u32 = RegisterOp::IORING_REGISTER_FILES_UPDATE as u32;
+    const RESTRICTIONS: u32 = RegisterOp::IORING_REGISTER_RESTRICTIONS as u32;
+    const FILES2: u32 = RegisterOp::IORING_REGISTER_FILES2 as u32;
+    const FILES_UPDATE2: u32 = RegisterOp::IORING_REGISTER_FILES_UPDATE2 as u32;
+    const RESIZE_RINGS: u32 = RegisterOp::IORING_REGISTER_RESIZE_RINGS as u32;
+    const USE_REGISTERED_RING: u32 = RegisterOp::IORING_REGISTER_USE_REGISTERED_RING as u32;
+    // SAFETY: each arm reads `argument`, which is not null, as the structure that its operation takes. The list in that
+    // structure is as long as its count says.
     unsafe {
-        let list_at = |place| argument.add(place).cast::<*const Fd>().read_unaligned();
-        let count_at = |place| argument.add(place).cast::<u32>().read_unaligned();
         match operation & !USE_REGISTERED_RING {
             _ if argument.is_null() || setup::is_confined() => {}
             FILES => before_registering_files(argument.cast(), count),
-            FILES_UPDATE => before_registering_files(list_at(8), count),
-            FILES2 => before_registering_files(list_at(16), count_at(0)),
-            FILES_UPDATE2 => before_registering_files(list_at(8), count_at(24)),
-            RESTRICTIONS => lose_sight(),
+            FILES_UPDATE => {
+                let update = argument.cast::<io_uring_rsrc_update>().read_unaligned();
+                before_registering_files(update.data as _, count);
+            }
+            FILES2 => {
+                let files = argument.cast::<io_uring_rsrc_register>().read_unaligned();
+                before_registering_files(files.data as _, files.nr);
+            }
+            FILES_UPDATE2 => {
+                let update = argument.cast::<io_uring_rsrc_update2>().read_unaligned();
+                before_registering_files(update.data as _, update.nr);
+            }
+            RESTRICTIONS => escape_unreadable_ring(),
             RESIZE_RINGS => uring::forget_place(ring),
             _ => {}
         }
     }
 }
 
-/// Later requests name these files by their places in the ring's own table.
+/// Moves these files to TCP, since later requests name them only by their indexes in the ring's own table.
 ///
 /// # Safety
 /// `files` is null, or lists `count` numbers.
 pub unsafe fn before_registering_files(files: *const Fd, count: u32) {
     if !files.is_null() && is_watching() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `files` is not null, so it lists `count` descriptors.
         unsafe { slice::from_raw_parts(files, count as usize) }.iter().copied().for_each(give_to_ring);
     }
 }
@@ -166,26 +192,26 @@ fn give_to_ring(fd: Fd) {
 /// # Safety
 /// The requests are the caller's until it submits them, and what they point to is readable.
 unsafe fn inspect(requests: impl Iterator<Item = *mut Request>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: nothing else reads or writes the requests until this thread submits them.
     let requests: SmallVec<[_; 16]> = requests.map(|request| unsafe { &mut *request }).collect();
-    let deletes = requests.iter().any(|it| (it.operation, it.len as i32) == (EPOLL_CTL, libc::EPOLL_CTL_DEL));
+    let deletes = requests.iter().any(|it| (it.opcode(), it.length() as i32) == (EPOLL_CTL, libc::EPOLL_CTL_DEL));
     let mut follows_link = false;
     for request in requests {
-        let is_in_chain = follows_link || request.flags & (DRAIN | LINKS) != 0;
-        follows_link = request.flags & LINKS != 0;
-        let fd = if request.flags & FIXED_FILE == 0 { request.fd } else { Fd::NONE };
-        // SAFETY: the caller's promise.
+        let is_in_chain = follows_link || request.flags().intersects(IoringSqeFlags::IO_DRAIN | LINKS);
+        follows_link = request.flags().intersects(LINKS);
+        let fd = if request.flags().contains(IoringSqeFlags::FIXED_FILE) { Fd::NONE } else { request.fd() };
+        // SAFETY: a request's address is readable as what its opcode takes: descriptors, an epoll event or a `msghdr`.
         unsafe {
-            match request.operation {
-                operation if HARMLESS.contains(&operation) => {}
-                FILES_UPDATE => before_registering_files(request.address as _, request.len),
+            match request.opcode() {
+                opcode if HARMLESS.iter().any(|&harmless| harmless as u8 == opcode) => {}
+                FILES_UPDATE => before_registering_files(request.address() as _, request.length()),
                 EPOLL_CTL => control_epoll(request, fd, is_in_chain, deletes),
                 // The kernel would give the program the library's cookies.
                 EPOLL_WAIT => escape_all(Reason::IoUring),
                 CLOSE => closing::close_elsewhere(fd, Reason::IoUring),
-                SPLICE => [fd, request.source].into_iter().for_each(give_to_ring),
-                SENDMSG | SENDMSG_ZC if request.address != 0 => {
-                    messages::let_descriptors_escape(&*(request.address as *const libc::msghdr));
+                SPLICE => [fd, request.splice_source()].into_iter().for_each(give_to_ring),
+                SENDMSG | SENDMSG_ZC if request.address() != 0 => {
+                    messages::let_descriptors_escape(&*(request.address() as *const libc::msghdr));
                     give_to_ring(fd);
                 }
                 _ => give_to_ring(fd),
@@ -194,12 +220,13 @@ unsafe fn inspect(requests: impl Iterator<Item = *mut Request>) {
     }
 }
 
-/// Does an epoll_ctl here, and leaves the ring a request that only gives its result.
+/// Does the request's epoll_ctl at once, and rewrites the request so that the kernel only reports the same result.
 ///
 /// # Safety
 /// The request's event is readable.
 unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool, batch_deletes: bool) {
-    let (fd, operation, event) = (Fd(request.offset as i32), request.len as i32, request.address as *const EpollEvent);
+    let (fd, operation, event) =
+        (Fd(request.offset() as i32), request.length() as i32, request.address() as *const EpollEvent);
     let needs_event = operation != libc::EPOLL_CTL_DEL;
     if !table::is_tracked(fd) || (needs_event && event.is_null()) {
         return;
@@ -207,21 +234,19 @@ unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool, batch
         give_to_ring(fd);
         return escape::leave_sets(fd);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: an operation that needs an event has a readable one, and null was ruled out above.
     let wanted = needs_event.then(|| unsafe { event.read_unaligned() });
     let outcome =
         super::epoll_control(set, operation, fd, wanted, || epoll::control_as_given(set, operation, fd, wanted));
-    // The kernel finds the entry too, unless a later request or a nested set's stream takes it out first.
+    // The kernel gives EEXIST too if the entry is still there. A later request or a nested set may remove it first, so
+    // in those cases the request names a member that stays.
     let member = || Set::find(set).filter(|set| batch_deletes || set.is_nested())?.with_state(SetState::lasting_member);
     match outcome {
-        Ok(_) => *request = request.replacement(NOP),
-        Err(Errno(libc::EEXIST)) => request.offset = member().unwrap_or(fd).0 as u64,
-        Err(Errno(libc::ENOENT)) => {
-            // No poll has this tag, which is an address of the library's.
-            *request = request.replacement(POLL_REMOVE);
-            request.address = (control_epoll as *const ()).addr() as u64;
-        }
-        // The kernel finds a bad descriptor again, and has no operation zero.
-        Err(_) => request.len = 0,
+        Ok(_) => request.replace(NOP, 0),
+        Err(Errno(libc::EEXIST)) => request.set_offset(member().unwrap_or(fd).0 as u64),
+        // Removing an unknown poll gives ENOENT too. No poll has an address of the library's code as its user data.
+        Err(Errno(libc::ENOENT)) => request.replace(POLL_REMOVE, (control_epoll as *const ()).addr() as u64),
+        // Operation 0 changes nothing. The kernel reports a bad descriptor first, and otherwise EINVAL.
+        Err(_) => request.set_length(0),
     }
 }

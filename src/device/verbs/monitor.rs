@@ -1,4 +1,4 @@
-//! Tells when memory stops being what it was, by userfaultfd. No page is ever protected, so no access ever faults.
+//! Detects by userfaultfd when memory is unmapped, moved or discarded. No page is protected, so no access faults.
 //!
 //! A thread that unmaps monitored memory sleeps until the event has been read, and may hold any lock meanwhile, even
 //! malloc's. So the reader is a thread of its own, which takes one lock that nobody allocates under.
@@ -11,6 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
+use linux_raw_sys::general::{
+    UFFD_API, UFFD_EVENT_REMAP, UFFD_EVENT_REMOVE, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
+    UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP, uffd_msg,
+    uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use super::library::LIBRARY;
@@ -26,34 +32,27 @@ use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
 use crate::sys::{Errno, Result, fd, poll, syscall};
 
-// From linux/userfaultfd.h.
-const USER_MODE_ONLY: UserfaultfdFlags = UserfaultfdFlags::from_bits_retain(1);
-const API: u64 = 0xaa;
-const IOCTL_API: usize = 0xc018_aa3f;
-const IOCTL_REGISTER: usize = 0xc020_aa00;
-const IOCTL_WRITEPROTECT: usize = 0xc018_aa06;
 /// Write protection, and the events for mremap, madvise and munmap.
-const FEATURES: u64 = 1 | 1 << 2 | 1 << 3 | 1 << 6;
-const REGISTER_MODE_WP: u64 = 2;
-const EVENT_REMAP: u8 = 0x14;
-const EVENT_REMOVE: u8 = 0x15;
-const MESSAGE_LEN: usize = 32;
+const FEATURES: u32 =
+    UFFD_FEATURE_PAGEFAULT_FLAG_WP | UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_UNMAP;
 
+/// How many buffers can be monitored at once.
 const TICKETS: usize = 256;
 
+/// The state of one [`Ticket`].
 #[derive(Clone, PartialEq, Eq)]
-enum Place {
+enum Slot {
     Free,
     Valid(Range<usize>),
     Void,
 }
 
-/// madvise reports before it drops the pages, and nothing tells when it has. Its range is not monitored for this long.
+/// madvise sends its event before it drops the pages, and none afterwards. So its range is not monitored for this long.
 const DISCARD_TIME: Duration = Duration::from_secs(1);
 const DISCARDS: usize = 64;
 
 struct Changes {
-    places: [Place; TICKETS],
+    slots: [Slot; TICKETS],
     /// The latest ranges given to madvise, and when each can be monitored again.
     discards: [(Range<usize>, Instant); DISCARDS],
 }
@@ -64,8 +63,8 @@ fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
 
 impl Changes {
     fn note(&mut self, gone: Range<usize>, is_discard: bool) {
-        let is_hit = |place: &&mut Place| matches!(place, Place::Valid(pages) if overlap(pages, &gone));
-        self.places.iter_mut().filter(is_hit).for_each(|place| *place = Place::Void);
+        let is_hit = |slot: &&mut Slot| matches!(slot, Slot::Valid(pages) if overlap(pages, &gone));
+        self.slots.iter_mut().filter(is_hit).for_each(|slot| *slot = Slot::Void);
         if let Some(oldest) = self.discards.iter_mut().min_by_key(|discard| discard.1).filter(|_| is_discard) {
             *oldest = (gone, Instant::now() + DISCARD_TIME);
         }
@@ -99,13 +98,13 @@ enum Current {
 
 /// Taken only under `LIBRARY`.
 static CURRENT: Lock<Current> = Lock::new(Rank::Monitor, Current::None);
-/// Whether `CURRENT` may have a monitor. It only saves work.
+/// Whether `CURRENT` may have a monitor. It only lets [`stop_if_unused`] skip the locks, and guards no other memory.
 static MAY_RUN: AtomicBool = AtomicBool::new(false);
 /// How many values of [`KeepReader`] exist. It grows only under `LIBRARY`.
 static KEEPERS: AtomicU32 = AtomicU32::new(0);
 
-/// Keeps the reader running while a child that waits for this process has a copy of its descriptor. That copy would
-/// keep the monitoring alive, and the next munmap would wait for the child.
+/// Keeps the reader running while a child has a copy of the userfaultfd. The copy keeps monitoring on, so without a
+/// reader the next munmap would block until the child closed it, and the child may be waiting for this process.
 pub struct KeepReader(());
 
 impl KeepReader {
@@ -153,9 +152,11 @@ pub fn stand_aside() {
     *CURRENT.lock() = Current::Impossible;
 }
 
-fn control<const N: usize>(faults: &PrivateFd, request: usize, mut argument: [u64; N]) -> Result<usize> {
-    // SAFETY: each request takes a structure of that many 64-bit words.
-    unsafe { syscall!(SYS_ioctl, faults.get().0, request, argument.as_mut_ptr()) }
+/// # Safety
+/// `T` is the structure that `request` takes.
+unsafe fn ioctl<T>(faults: &PrivateFd, request: u32, mut argument: T) -> Result<usize> {
+    // SAFETY: the kernel reads and writes one `T`, which `argument` is.
+    unsafe { syscall!(SYS_ioctl, faults.get().0, request as usize, &raw mut argument) }
 }
 
 fn open() -> Result<PrivateFd> {
@@ -163,10 +164,14 @@ fn open() -> Result<PrivateFd> {
     if rustix::thread::secure_computing_mode() != Ok(rustix::thread::SecureComputingMode::Disabled) {
         return Err(Errno(libc::EPERM));
     }
-    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY;
+    let flags = UserfaultfdFlags::CLOEXEC
+        | UserfaultfdFlags::NONBLOCK
+        | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
     // SAFETY: it is used only to hear of changes, and never to serve a fault.
     let faults = PrivateFd::open(|| unsafe { userfaultfd(flags) })?;
-    control(&faults, IOCTL_API, [API, FEATURES, 0]).map(|_| faults)
+    let api = uffdio_api { api: UFFD_API.into(), features: FEATURES.into(), ioctls: 0 };
+    // SAFETY: UFFDIO_API takes a `uffdio_api`.
+    unsafe { ioctl(&faults, UFFDIO_API, api) }.map(|_| faults)
 }
 
 /// Whether memory can be monitored. Some kernels have userfaultfd, and not its write protection.
@@ -178,7 +183,10 @@ pub fn check_kernel() -> Result<()> {
 }
 
 fn register(faults: &PrivateFd, range: Range<usize>) -> Result<usize> {
-    control(faults, IOCTL_REGISTER, [range.start as u64, range.len() as u64, REGISTER_MODE_WP, 0])
+    let range = uffdio_range { start: range.start as u64, len: range.len() as u64 };
+    let argument = uffdio_register { range, mode: UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
+    // SAFETY: UFFDIO_REGISTER takes a `uffdio_register`.
+    unsafe { ioctl(faults, UFFDIO_REGISTER, argument) }
 }
 
 impl Monitor {
@@ -200,7 +208,7 @@ impl Monitor {
     fn start() -> Result<Self> {
         let (faults, page) = (open()?, memory::page_size());
         let changes =
-            Changes { places: [const { Place::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
+            Changes { slots: [const { Slot::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
         let shared = Arc::new(Shared { changes: Lock::new(Rank::Changes, changes), faults, stop: EventFd::new()? });
         let reader = shared.clone();
         Ok(Self { thread: OwnThread::spawn(c"sidelane-unmap", move || read_events(&reader))?, shared, page })
@@ -217,12 +225,12 @@ impl Monitor {
         let pages = buffer.start / self.page * self.page..buffer.end.next_multiple_of(self.page);
         let index = {
             let mut changes = self.shared.changes.lock();
-            // A madvise that has yet to wake from its event keeps the kernel from being quiet, however long it takes.
-            if changes.may_be_discarded(&pages) || !self.is_quiet() {
+            // The event of a madvise counts as pending until its thread has woken, even after `DISCARD_TIME`.
+            if changes.may_be_discarded(&pages) || !self.has_no_pending_event() {
                 return None;
             }
-            let index = changes.places.iter().position(|place| *place == Place::Free)?;
-            changes.places[index] = Place::Valid(pages.clone());
+            let index = changes.slots.iter().position(|slot| *slot == Slot::Free)?;
+            changes.slots[index] = Slot::Valid(pages.clone());
             index
         };
         let ticket = Ticket { monitor: self.clone(), index };
@@ -230,11 +238,16 @@ impl Monitor {
         register(&self.shared.faults, whole_mappings(pages)?).ok().map(|_| ticket)
     }
 
-    /// Whether no event is on its way. munmap reports only afterwards, when the address may be in use again.
-    fn is_quiet(&self) -> bool {
-        // The kernel refuses any request meanwhile, before it looks for the range. One that it finds costs a TLB flush.
-        let code = Self::is_quiet as *const () as usize / self.page * self.page;
-        control(&self.shared.faults, IOCTL_WRITEPROTECT, [code as u64, self.page as u64, 0]) == Err(Errno(libc::ENOENT))
+    /// munmap sends its event after it has unmapped, so the address may be in use again before the event is read.
+    fn has_no_pending_event(&self) -> bool {
+        // While an event is pending, the ioctl fails with EAGAIN before it looks the range up. The range is a page of
+        // code, which gives ENOENT otherwise: a monitored range would cost a TLB flush.
+        let code = Self::has_no_pending_event as *const () as usize / self.page * self.page;
+        let range = uffdio_range { start: code as u64, len: self.page as u64 };
+        // SAFETY: UFFDIO_WRITEPROTECT takes a `uffdio_writeprotect`.
+        let outcome =
+            unsafe { ioctl(&self.shared.faults, UFFDIO_WRITEPROTECT, uffdio_writeprotect { range, mode: 0 }) };
+        outcome == Err(Errno(libc::ENOENT))
     }
 }
 
@@ -243,17 +256,31 @@ fn read_events(shared: &Shared) {
         let mut entries = [shared.faults.get(), shared.stop.fd()].map(|fd| PollEntry::new(fd, Events::IN));
         let _ = poll::wait(&mut entries, None);
         if !entries[1].found.is_empty() {
-            // A thread's own end unmaps memory, and nobody would read that event. This closes it without a lock.
+            // This thread's exit unmaps memory, and nobody would read that event. So close the userfaultfd first, by
+            // replacing it, which takes no lock.
             let _ = fd::replace(shared.stop.fd(), shared.faults.get());
             return;
         }
-        let (mut changes, mut message) = (shared.changes.lock(), [0; MESSAGE_LEN]);
-        while fd::read(shared.faults.get(), &mut message) == Ok(MESSAGE_LEN) {
-            let word = |at: usize| usize::from_ne_bytes(std::array::from_fn(|index| message[8 * at + index]));
-            let gone = word(1)..if message[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) };
-            changes.note(gone, message[0] == EVENT_REMOVE);
+        let mut changes = shared.changes.lock();
+        while let Some((gone, is_discard)) = read_event(&shared.faults) {
+            changes.note(gone, is_discard);
         }
     }
+}
+
+/// The range that the next event is about, and whether madvise caused it.
+fn read_event(faults: &PrivateFd) -> Option<(Range<usize>, bool)> {
+    let mut bytes = [0; size_of::<uffd_msg>()];
+    fd::read(faults.get(), &mut bytes).ok().filter(|&len| len == bytes.len())?;
+    // SAFETY: a message holds only integers, so any bytes are valid for it and for each member of its union.
+    let (event, remap, remove) = unsafe {
+        let message: uffd_msg = std::mem::transmute(bytes);
+        (u32::from(message.event), message.arg.remap, message.arg.remove)
+    };
+    // munmap's event has the same form as madvise's.
+    let (start, end) =
+        if event == UFFD_EVENT_REMAP { (remap.from, remap.from + remap.len) } else { (remove.start, remove.end) };
+    Some((start as usize..end as usize, event == UFFD_EVENT_REMOVE))
 }
 
 /// One monitored buffer.
@@ -264,17 +291,17 @@ pub struct Ticket {
 
 impl Monitored for Ticket {
     fn is_void(&self) -> bool {
-        self.monitor.shared.changes.lock().places[self.index] == Place::Void
+        self.monitor.shared.changes.lock().slots[self.index] == Slot::Void
     }
 
     fn is_valid(&self) -> bool {
         let changes = self.monitor.shared.changes.lock();
-        changes.places[self.index] != Place::Void && self.monitor.is_quiet()
+        changes.slots[self.index] != Slot::Void && self.monitor.has_no_pending_event()
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.monitor.shared.changes.lock().places[self.index] = Place::Free;
+        self.monitor.shared.changes.lock().slots[self.index] = Slot::Free;
     }
 }
