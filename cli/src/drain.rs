@@ -11,7 +11,7 @@ use sidelane_core::sys::{Errno, drain_mark};
 
 use crate::filter::Filter;
 use crate::process::{self, Networks, Process};
-use crate::totals::Totals;
+use crate::totals::ProcessTotals;
 
 /// A thread stops for a moment at each change of credentials, and a server may fork while it is being drained.
 const TRIES: usize = 3;
@@ -106,14 +106,16 @@ fn call(order: Order, pid: i32, networks: &mut Networks) -> Result<()> {
     let mut answer = Ok(None);
     for _ in 0..TRIES {
         let process = Process::open(pid)?;
-        answer = Totals::of(&process, networks.of(&process));
+        answer = ProcessTotals::of(&process, networks.of(&process));
         if !answer.as_ref().is_err_and(is_hang_up) {
             break;
         }
         *networks = Networks::default();
     }
     match answer {
-        Ok(Some(totals)) if totals.drained != (order == Order::Drain) => bail!("it has changed the mark back"),
+        Ok(Some(ProcessTotals { totals, .. })) if totals.drained != (order == Order::Drain) => {
+            bail!("it has changed the mark back")
+        }
         Ok(_) => Ok(()),
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!("it does not answer, and will follow once it runs again")

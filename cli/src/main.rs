@@ -3,7 +3,6 @@
 // Rust's own start-up ignores SIGPIPE and reopens closed standard descriptors. `run` must pass both on as it got them.
 #![cfg_attr(not(test), no_main)]
 
-mod account;
 mod doctor;
 mod drain;
 mod filter;

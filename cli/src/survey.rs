@@ -1,4 +1,4 @@
-//! Finds the connections in /proc, and asks each process's library for its account of them.
+//! Finds the connections in /proc, and asks each process's library to describe them.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap};
@@ -6,18 +6,19 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sidelane_core::config::{self, Config};
+use sidelane_core::observe::Counts;
+use sidelane_core::observe::report::{Cache, Line, OpenConnection};
 use sidelane_core::observe::text::Printable;
 use sidelane_core::rules::{Role, Verdict};
 use sidelane_core::wire::Reason;
 use sidelane_core::wire::inspect::ASK_CONNECTIONS;
 
-use crate::account::{Account, Bytes, Cache};
 use crate::process::{Network, Networks, Process, TcpSocket, canonical};
 use crate::reasons::{NO_LIBRARY, UNTRACKED};
 
-/// One end of a connection. What only the library can know is `None` where it gives no account.
+/// One end of a connection. What only the library can know is `None` if it does not answer.
 #[derive(Serialize)]
 pub struct Row {
     pub pid: i32,
@@ -29,8 +30,8 @@ pub struct Row {
     pub fabric: Option<String>,
     pub reason: Option<String>,
     pub detail: Option<String>,
-    pub sent: Option<Bytes>,
-    pub received: Option<Bytes>,
+    pub sent: Option<Counts>,
+    pub received: Option<Counts>,
     pub unread: u64,
     pub unsent: u64,
     pub cache: Option<Cache>,
@@ -43,15 +44,7 @@ pub struct Row {
     rank: (bool, Option<u64>),
 }
 
-#[derive(Deserialize)]
-struct Answer {
-    report: Account,
-    is_owner: bool,
-    unread: u64,
-    unsent: u64,
-}
-
-type Answers = HashMap<(SocketAddr, SocketAddr), Answer>;
+type Answers = HashMap<(SocketAddr, SocketAddr), OpenConnection<'static>>;
 
 /// The connections of these processes. One that several of them hold is there once.
 pub fn rows(processes: &[Process], networks: &mut Networks) -> Vec<Row> {
@@ -93,7 +86,7 @@ pub fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
 fn ask(process: &Process, network: &Network) -> io::Result<Answers> {
     let mut answers = Answers::new();
     process.ask(network, ASK_CONNECTIONS, |line| {
-        let answer: Answer = serde_json::from_str(line)?;
+        let answer: OpenConnection = serde_json::from_str(line)?;
         answers.insert((canonical(answer.report.local), canonical(answer.report.peer)), answer);
         Ok(())
     })?;
@@ -154,27 +147,27 @@ impl Row {
         self.detail = detail;
     }
 
-    fn take_over(&mut self, answer: Answer) {
-        let Account { program, lane, fabric, reason, detail, sent, received, cache, .. } = answer.report;
-        self.program = program;
-        self.lane = lane;
-        self.fabric = fabric;
-        self.reason = reason;
+    fn take_over(&mut self, answer: OpenConnection) {
+        let Line { program, lane, fabric, reason, detail, sent, received, cache, .. } = answer.report;
+        self.program = program.into();
+        self.lane = lane.into();
+        self.fabric = fabric.map(Into::into);
+        self.reason = reason.map(Into::into);
         self.detail = detail;
         self.sent = Some(sent);
         self.received = Some(received);
         self.unread = answer.unread;
         self.unsent = answer.unsent;
         self.cache = Some(cache);
-        self.rank = (answer.is_owner, Some(sent.total().saturating_add(received.total())));
+        self.rank = (answer.is_owner, Some(sent.saturating_total().saturating_add(received.saturating_total())));
     }
 }
 
 /// Gives rates to the rows that were there `elapsed` ago.
 pub fn add_rates(rows: &mut [Row], earlier: &[Row], elapsed: Duration) {
     let earlier: HashMap<_, _> = earlier.iter().map(|row| ((row.pid, row.inode), row)).collect();
-    let rate = |now: Option<Bytes>, then: Option<Bytes>| {
-        Some((now?.total().saturating_sub(then?.total()) as f64 / elapsed.as_secs_f64()) as u64)
+    let rate = |now: Option<Counts>, then: Option<Counts>| {
+        Some((now?.saturating_total().saturating_sub(then?.saturating_total()) as f64 / elapsed.as_secs_f64()) as u64)
     };
     for row in rows {
         if let Some(then) = earlier.get(&(row.pid, row.inode)) {

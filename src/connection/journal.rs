@@ -149,16 +149,22 @@ impl Connection {
         let (Endpoints { local, peer, .. }, (sent, received)) = (self.endpoints()?, self.stream.counts());
         Some(report::Line {
             pid: setup::pid(),
-            program: setup::program(),
+            program: String::from_utf8_lossy(setup::program()),
             local,
             peer,
-            lane,
-            fabric: self.stream.best_lane().filter(|kind| kind.name == lane).and_then(|kind| kind.fabric),
-            reason,
+            lane: lane.into(),
+            fabric: self
+                .stream
+                .best_lane()
+                .filter(|kind| kind.name == lane)
+                .and_then(|kind| kind.fabric)
+                .map(Into::into),
+            reason: reason.map(|reason| reason.name().into()),
             detail: reason.and_then(|reason| self.detail(reason)),
             sent,
             received,
-            cache: self.stream.cache_counts(),
+            cache: self.stream.cache_counts().into(),
+            time: crate::observe::time::Utc::now(),
             duration: Instant::now().since(self.journal.since),
         })
     }

@@ -1,6 +1,7 @@
 //! What the library tells the outside world.
 
 mod counts;
+pub mod json;
 pub mod logger;
 pub mod report;
 pub mod report_file;

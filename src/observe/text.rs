@@ -22,22 +22,6 @@ impl<W: Write> Write for Escaper<W> {
     }
 }
 
-/// Displays as a JSON string, or as null.
-pub struct Json<'a>(pub Option<&'a str>);
-
-impl Display for Json<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(text) = self.0 else { return out.write_str("null") };
-        out.write_char('"')?;
-        text.chars().try_for_each(|c| match c {
-            '"' | '\\' => write!(out, "\\{c}"),
-            _ if is_control(c) => write!(out, "\\u{:04x}", u32::from(c)),
-            _ => out.write_char(c),
-        })?;
-        out.write_char('"')
-    }
-}
-
 /// Whether `c` moves the cursor, starts an escape sequence, or reorders the text around it.
 pub fn is_control(c: char) -> bool {
     c.is_control()

@@ -7,21 +7,22 @@ use crate::connection::agenda::{AGENDA, Poller, Topic};
 use crate::connection::epoll::Set;
 use crate::connection::{self, Connection, Handle};
 use crate::lane::budget;
+use crate::observe::json;
+use crate::observe::report::OpenConnection;
 use crate::observe::tap::{self, Ring};
-use crate::observe::text::Json;
-use crate::observe::totals::Census;
+use crate::observe::totals::{Memory, OpenCounts, Totals};
 use crate::setup;
 use crate::sys::epoll::EpollFlags;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, files, net, process, rights};
 use crate::wire::inspect::{ASK_CONNECTIONS, ASK_TOTALS, TAP_BUSY, TAP_STARTED};
 
-/// Each takes a descriptor, so a further one displaces the oldest.
+/// Each costs the program a descriptor. At this limit, a new one closes the oldest that is not a tap.
 const MOST_INSPECTORS: usize = 8;
-/// The index in the listener's events. Inspectors have higher ones.
+/// The index that the listener's epoll events carry. Inspectors have higher ones.
 const LISTENER: u32 = 0;
 
-/// One `stat` or `tap` that has called.
+/// One `stat`, `drain` or `tap` that has connected.
 struct Inspector {
     socket: PrivateFd,
     state: State,
@@ -34,7 +35,7 @@ enum State {
         unsent: Vec<u8>,
         connections: std::vec::IntoIter<Handle>,
         /// Set if the command wants only the totals.
-        census: Option<Box<Census>>,
+        open_counts: Option<Box<OpenCounts>>,
         is_last: bool,
     },
     Tapping(Tap),
@@ -72,7 +73,7 @@ impl Inspectors {
         let Some(inspector) = self.open.get_mut(&index) else { return };
         match inspector.step() {
             Err(Errno::AGAIN) => {}
-            // Asking again brings another event, after all others have had their turn.
+            // Watching the socket again queues a new event behind the others, so a long answer delays no other work.
             Ok(true) if inspector.watch(poller, index).is_ok() => {}
             _ => drop(self.open.remove(&index)),
         }
@@ -97,13 +98,13 @@ impl Inspectors {
     }
 }
 
-/// Root, or the user of a process that has not been closed to debuggers, as a change of credentials closes it.
+/// Root may inspect any process. Its own user may only while it is dumpable, which a change of credentials ends.
 fn is_owner(inspector: libc::ucred) -> bool {
     let is_dumpable = || rustix::process::dumpable_behavior() == Ok(rustix::process::DumpableBehavior::Dumpable);
     inspector.uid == 0 || (inspector.uid == process::effective_uid() && is_dumpable() && is_one_user(inspector.uid))
 }
 
-/// In a user namespace, all users from outside it appear under one id.
+/// Whether `uid` stands for one user. In a user namespace, all unmapped users appear as the overflow id.
 fn is_one_user(uid: u32) -> bool {
     uid != files::text("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
         || files::text("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
@@ -122,7 +123,7 @@ impl Inspector {
         match &mut self.state {
             State::Asking => match rights::receive(socket, &mut request)? {
                 None => {
-                    let census = match request {
+                    let open_counts = match request {
                         [ASK_CONNECTIONS] => None,
                         [ASK_TOTALS] => {
                             heed_drain_mark();
@@ -131,7 +132,7 @@ impl Inspector {
                         _ => return Err(Errno::INVAL),
                     };
                     let connections = connection::all().into_iter();
-                    self.state = State::Reading { unsent: Vec::new(), connections, census, is_last: false };
+                    self.state = State::Reading { unsent: Vec::new(), connections, open_counts, is_last: false };
                 }
                 Some(_) if tap::is_on() => return net::send(socket, &[TAP_BUSY]).map(|_| false),
                 Some([file]) => {
@@ -139,15 +140,20 @@ impl Inspector {
                     net::send(socket, &[TAP_STARTED])?;
                 }
             },
-            State::Reading { unsent, connections, census, is_last } => {
+            State::Reading { unsent, connections, open_counts, is_last } => {
                 if unsent.is_empty() {
-                    connections.take(BATCH).for_each(|handle| match census {
-                        Some(census) => count(handle, census),
+                    connections.take(BATCH).for_each(|handle| match open_counts {
+                        Some(open_counts) => count(handle, open_counts),
                         None => write_row(handle, unsent),
                     });
                     *is_last = connections.len() == 0;
-                    census.iter().filter(|_| *is_last).for_each(|census| write_totals(census, unsent));
-                    unsent.extend(is_last.then_some(b'\n'));
+                    if *is_last {
+                        if let Some(open_counts) = open_counts {
+                            write_totals(open_counts, unsent);
+                        }
+                        // An empty line ends the answer.
+                        unsent.push(b'\n');
+                    }
                 }
                 let count = net::send(socket, unsent)?;
                 unsent.drain(..count);
@@ -164,29 +170,31 @@ fn write_row(handle: Handle, out: &mut Vec<u8>) {
         let line = connection.is_connected().then(|| connection.present_line())??;
         Some((line, connection.is_ours(), connection.queues()))
     };
-    // The program need not wait for the formatting.
-    if let Some((line, is_owner, (unread, unsent))) = handle.update(row).flatten() {
-        let _ = writeln!(out, r#"{{"report":{line},"is_owner":{is_owner},"unread":{unread},"unsent":{unsent}}}"#);
+    // The row is formatted after the connection is unlocked, so that the program does not wait for that.
+    if let Some((report, is_owner, (unread, unsent))) = handle.update(row).flatten() {
+        let row = OpenConnection { report, is_owner, unread: unread as u64, unsent: unsent as u64 };
+        let _ = writeln!(out, "{}", json::to_string(&row));
     }
 }
 
-fn count(handle: Handle, census: &mut Census) {
+fn count(handle: Handle, open_counts: &mut OpenCounts) {
     handle.update(|connection| {
         connection.add_to_totals();
         if connection.is_connected() {
             let (lane, reason) = connection.present_path();
-            census.count_open(lane, reason);
+            open_counts.count_open(lane, reason);
         }
     });
 }
 
-fn write_totals(census: &Census, out: &mut Vec<u8>) {
-    let (program, is_drained) = (String::from_utf8_lossy(setup::program()), setup::is_drained());
-    let _ = write!(out, r#"{{"program":{},"drained":{is_drained},{census}"#, Json(Some(&program)));
-    let _ = writeln!(out, r#","memory":{{"shared":{},"locked":{}}}}}"#, budget::SHARED.held(), budget::PINNED.held());
+fn write_totals(open: &OpenCounts, out: &mut Vec<u8>) {
+    let program = String::from_utf8_lossy(setup::program()).into_owned();
+    let memory = Memory { shared: budget::SHARED.held() as u64, locked: budget::PINNED.held() as u64 };
+    let _ = writeln!(out, "{}", json::to_string(&Totals::now(program, setup::is_drained(), open, memory)));
 }
 
-/// The command sets the mark, and then calls the thread if there is one. A new thread listens, and then calls this.
+/// Applies a drain or a resume. The command sets the mark and then connects, and a new thread listens and then calls
+/// this, so one of the two always sees the other.
 pub(super) fn heed_drain_mark() {
     if setup::reread_drain_mark() {
         log::warn!("{}", if setup::is_drained() { "drained: all connections go by TCP" } else { "resumed" });

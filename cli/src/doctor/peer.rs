@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::Deserialize;
 use sidelane_core::config::{Config, LaneChoice};
+use sidelane_core::observe::Counts;
 use sidelane_core::rules::{Role, Verdict};
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::net;
@@ -16,7 +17,6 @@ use sidelane_core::transport::{Rdma, Refusal, TcpPath, Transport};
 use sidelane_core::wire::Reason;
 
 use super::{Args, Findings, devices, host};
-use crate::account::Bytes;
 use crate::reasons::{self, Cure};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -27,7 +27,7 @@ struct Trial {
     lane: String,
     reason: Option<String>,
     detail: Option<String>,
-    sent: Bytes,
+    sent: Counts,
     kernel_tcp: Option<KernelCount>,
 }
 

@@ -9,10 +9,11 @@ use std::path::{self, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
 use sidelane_core::config::Config;
+use sidelane_core::observe::Counts;
+use sidelane_core::observe::report::Line;
 use sidelane_core::observe::text::Printable;
 use tempfile::TempDir;
 
-use crate::account::{Account, Bytes};
 use crate::launch::Environment;
 use crate::reasons::{self, Advice, Cure};
 
@@ -31,7 +32,7 @@ pub struct Report {
 #[derive(Default)]
 struct Group {
     connections: u64,
-    bytes: Bytes,
+    bytes: Counts,
     programs: BTreeSet<String>,
     details: BTreeSet<String>,
 }
@@ -69,13 +70,12 @@ impl Report {
         };
         file.seek(SeekFrom::Start(self.start))?;
         for line in BufReader::new(file).split(b'\n') {
-            let Ok(account) = serde_json::from_slice::<Account>(&line?) else { continue };
-            let group = groups.entry((account.lane, account.reason)).or_default();
+            let Ok(report) = serde_json::from_slice::<Line>(&line?) else { continue };
+            let group = groups.entry((report.lane.into(), report.reason.map(Into::into))).or_default();
             group.connections += 1;
-            group.bytes += account.sent;
-            group.bytes += account.received;
-            group.programs.insert(account.program);
-            group.details.extend(account.detail.filter(|_| group.details.len() < MOST_DETAILS));
+            group.bytes = group.bytes.saturating_add(report.sent).saturating_add(report.received);
+            group.programs.insert(report.program.into());
+            group.details.extend(report.detail.filter(|_| group.details.len() < MOST_DETAILS));
         }
         Ok(groups)
     }

@@ -14,7 +14,7 @@ use crate::filter::Filter;
 use crate::json;
 use crate::process::{self, Networks, Process};
 use crate::survey::{self, Row};
-use crate::totals::Totals;
+use crate::totals::ProcessTotals;
 
 /// Show each live TCP connection's lane, or the reason why it has none
 #[derive(clap::Args)]
@@ -74,17 +74,17 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn totals(processes: &[Process], networks: &mut Networks, filter: &Filter) -> Vec<Totals> {
+fn totals(processes: &[Process], networks: &mut Networks, filter: &Filter) -> Vec<ProcessTotals> {
     let of = |process: &Process| {
         let network = Some(networks.of(process))
             .filter(|network| network.has_thread_of(process) && filter.picks(process, network))?;
         let complain = |error| eprintln!("sidelane: process {} gives no totals: {}", process.pid, Printable(error));
-        Totals::of(process, network).map_err(complain).ok()?
+        ProcessTotals::of(process, network).map_err(complain).ok()?
     };
     processes.iter().filter(|process| !process.sockets.is_empty()).filter_map(of).collect()
 }
 
-fn render(args: &Args, rows: &[&Row], totals: &[Totals]) -> serde_json::Result<String> {
+fn render(args: &Args, rows: &[&Row], totals: &[ProcessTotals]) -> serde_json::Result<String> {
     Ok(match args.totals {
         true if args.json => json::line(&totals)?,
         false if args.json => json::line(&rows)?,

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use sidelane_core::observe::Counts;
+use sidelane_core::observe::report::Cache;
 use sidelane_core::observe::text::Printable;
+use sidelane_core::observe::totals::Connections;
 
-use crate::account::{Bytes, Cache};
 use crate::survey::Row;
-use crate::totals::{Connections, Totals};
+use crate::totals::ProcessTotals;
 
 /// A name, a type and a line of help.
 type Family = (&'static str, &'static str, &'static str);
@@ -46,9 +48,9 @@ impl Samples {
             &format!("{}{name}{{{owner}{}}} {value}\n", self.prefix, labels(more));
     }
 
-    fn add_bytes(&mut self, name: &'static str, owner: &str, sent: Option<Bytes>, received: Option<Bytes>) {
+    fn add_bytes(&mut self, name: &'static str, owner: &str, sent: Option<Counts>, received: Option<Counts>) {
         for (direction, bytes) in [("sent", sent), ("received", received)] {
-            for (path, count) in bytes.into_iter().flat_map(Bytes::by_path) {
+            for (path, count) in bytes.into_iter().flat_map(Counts::by_path) {
                 self.add(name, owner, &[("direction", direction), ("path", path)], count);
             }
         }
@@ -91,10 +93,10 @@ pub fn connections(rows: &[&Row]) -> String {
     samples.finish(OF_CONNECTIONS)
 }
 
-pub fn totals(all: &[Totals]) -> String {
+pub fn totals(all: &[ProcessTotals]) -> String {
     let mut samples = Samples::new("sidelane_process_");
-    for totals in all {
-        let owner = process_labels(totals.pid, &totals.program);
+    for ProcessTotals { pid, totals } in all {
+        let owner = process_labels(*pid, &totals.program);
         samples.add_bytes("bytes_total", &owner, Some(totals.sent), Some(totals.received));
         for Connections { lane, reason, open, closed } in &totals.connections {
             let group = [("lane", lane.as_str()), ("reason", reason.as_deref().unwrap_or_default())];

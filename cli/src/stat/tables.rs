@@ -1,10 +1,11 @@
 //! Connections and totals as tables. A process chooses its own strings, so all are escaped.
 
+use sidelane_core::observe::report::Cache;
 use sidelane_core::observe::text::Printable;
+use sidelane_core::observe::totals::Connections;
 
-use crate::account::{Bytes, Cache};
 use crate::survey::Row;
-use crate::totals::{Connections, Totals};
+use crate::totals::ProcessTotals;
 
 const UNKNOWN: &str = "-";
 
@@ -47,11 +48,6 @@ fn short_size(bytes: u64) -> String {
     }
 }
 
-fn both_ways(mut sent: Bytes, received: Bytes) -> Bytes {
-    sent += received;
-    sent
-}
-
 pub fn connections(rows: &[&Row], with_rates: bool) -> String {
     const HEADINGS: [&str; 16] = [
         "PID", "PROGRAM", "LOCAL", "PEER", "LANE", "REASON", "TCP", "BCOPY", "ZCOPY", "RECV-Q", "SEND-Q", "CACHE",
@@ -68,7 +64,7 @@ pub fn connections(rows: &[&Row], with_rates: bool) -> String {
 
 fn connection_cells(row: &Row) -> [String; 16] {
     let size = |bytes: Option<u64>| bytes.map_or(UNKNOWN.to_owned(), short_size);
-    let both = row.sent.zip(row.received).map(|(sent, received)| both_ways(sent, received));
+    let both = row.sent.zip(row.received).map(|(sent, received)| sent.saturating_add(received));
     let cache = row.cache.filter(|cache| (cache.hits, cache.misses) != (0, 0));
     [
         row.pid.to_string(),
@@ -91,11 +87,11 @@ fn connection_cells(row: &Row) -> [String; 16] {
 }
 
 /// A table of the processes, and one of their connections.
-pub fn totals(all: &[Totals]) -> String {
-    let process_cells = |totals: &Totals| {
-        let both = both_ways(totals.sent, totals.received);
+pub fn totals(all: &[ProcessTotals]) -> String {
+    let process_cells = |ProcessTotals { pid, totals }: &ProcessTotals| {
+        let both = totals.sent.saturating_add(totals.received);
         [
-            totals.pid.to_string(),
+            pid.to_string(),
             text(&totals.program),
             if totals.drained { "drained" } else { "on" }.to_owned(),
             short_size(both.tcp),
@@ -107,17 +103,12 @@ pub fn totals(all: &[Totals]) -> String {
             short_size(totals.memory.locked),
         ]
     };
-    let group_cells = |totals: &Totals, Connections { lane, reason, open, closed }: &Connections| {
-        [
-            totals.pid.to_string(),
-            text(&totals.program),
-            text(lane),
-            text_or_dash(reason),
-            open.to_string(),
-            closed.to_string(),
-        ]
+    let group_cells = |ProcessTotals { pid, totals }: &ProcessTotals,
+                       Connections { lane, reason, open, closed }: &Connections| {
+        [pid.to_string(), text(&totals.program), text(lane), text_or_dash(reason), open.to_string(), closed.to_string()]
     };
-    let groups = all.iter().flat_map(|totals| totals.connections.iter().map(|group| group_cells(totals, group)));
+    let groups =
+        all.iter().flat_map(|process| process.totals.connections.iter().map(|group| group_cells(process, group)));
     let headings = ["PID", "PROGRAM", "STATE", "TCP", "BCOPY", "ZCOPY", "SWITCHES", "HAND-BACKS", "SHARED", "LOCKED"];
     let processes = table(headings, 3, |_| true, all.iter().map(process_cells));
     processes + "\n" + &table(["PID", "PROGRAM", "LANE", "REASON", "OPEN", "CLOSED"], 4, |_| true, groups)

@@ -7,12 +7,13 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 use indicatif::DecimalBytes;
 use serde::Serialize;
+use sidelane_core::observe::Counts;
+use sidelane_core::observe::report::Cache;
 use sidelane_core::observe::text::Printable;
 
 use super::Args;
 use super::meter::Measurement;
 use super::witness::{KernelTcp, Report};
-use crate::account::{Bytes, Cache};
 use crate::reasons::{NO_LIBRARY, UNTRACKED};
 
 #[derive(Serialize)]
@@ -77,8 +78,8 @@ impl Summary {
     /// The stream must still be open: the library forgets it at close.
     pub fn new(args: &Args, ends: (SocketAddr, SocketAddr), run: Measurement, stream: &TcpStream) -> Result<Summary> {
         let report = Report::of(stream)?.unwrap_or_else(|| without_library(args, run.bytes));
-        let both_ways = |path: fn(&Bytes) -> u64| (path(&report.sent) + path(&report.received)) as f64;
-        let total = both_ways(|paths| paths.total()).max(1.0);
+        let both_ways = |path: fn(&Counts) -> u64| (path(&report.sent) + path(&report.received)) as f64;
+        let total = both_ways(|paths| paths.saturating_total()).max(1.0);
         let unmapped = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         let seconds = run.elapsed.as_secs_f64();
         Ok(Summary {
@@ -103,7 +104,7 @@ impl Summary {
 }
 
 fn without_library(args: &Args, bytes: u64) -> Report {
-    let by_tcp = |moved: bool| Bytes { tcp: if moved || args.round_trip { bytes } else { 0 }, ..Bytes::default() };
+    let by_tcp = |moved: bool| Counts { tcp: if moved || args.round_trip { bytes } else { 0 }, ..Counts::default() };
     let reason = if args.kernel { NO_LIBRARY } else { UNTRACKED };
     Report {
         lane: "tcp".into(),

@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-
-use crate::account::{Bytes, Cache};
+use sidelane_core::observe::Counts;
+use sidelane_core::observe::report::Cache;
 
 /// The library answers this socket option with the connection's report line.
 const SOL_SIDELANE: libc::c_int = 0x534c;
@@ -18,8 +18,8 @@ pub struct Report {
     pub lane: String,
     pub reason: Option<String>,
     pub detail: Option<String>,
-    pub sent: Bytes,
-    pub received: Bytes,
+    pub sent: Counts,
+    pub received: Counts,
     #[serde(default)]
     pub cache: Cache,
 }
