@@ -1,4 +1,4 @@
-//! Two accounts of which way the bytes went: the library's, and the kernel's.
+//! Which path the bytes took, from two independent sources: the library's report, and the kernel's counters.
 
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,7 +12,7 @@ use sidelane_core::observe::report::Cache;
 const SOL_SIDELANE: libc::c_int = 0x534c;
 const SIDELANE_REPORT: libc::c_int = 1;
 
-/// The library's account.
+/// The part of the library's report line that ttcp prints.
 #[derive(Deserialize, Serialize)]
 pub struct Report {
     pub lane: String,
@@ -47,21 +47,9 @@ pub struct KernelTcp {
     pub received: u64,
 }
 
-/// The fields that we read of Linux's `struct tcp_info`. glibc's copy stops short of them.
-#[derive(Default)]
-#[repr(C)]
-struct TcpInfo {
-    state: u8,
-    _until_128: [u64; 15],
-    bytes_received: u64,
-    _until_144: u64,
-    notsent_bytes: u32,
-    _until_200: [u32; 13],
-    bytes_sent: u64,
-    bytes_retrans: u64,
-}
-
-const _: () = assert!(size_of::<TcpInfo>() == 216);
+/// How much of `tcp_info` the kernel must fill in: up to the last field that is read here.
+const INFO_LEN: usize = std::mem::offset_of!(libc::tcp_info, tcpi_bytes_retrans) + size_of::<u64>();
+const _: () = assert!(INFO_LEN == 216);
 
 /// TIME_WAIT, CLOSE, CLOSE_WAIT, LAST_ACK and CLOSING: the peer's FIN has come, and counts as a byte received.
 const STATES_AFTER_FIN: [u8; 5] = [6, 7, 8, 9, 11];
@@ -69,20 +57,20 @@ const STATES_AFTER_FIN: [u8; 5] = [6, 7, 8, 9, 11];
 impl KernelTcp {
     /// `None` before Linux 4.19, which added the counters.
     pub fn of(stream: &TcpStream) -> Option<KernelTcp> {
-        let mut info = TcpInfo::default();
-        let mut length = size_of::<TcpInfo>() as libc::socklen_t;
-        let complete =
-            read_tcp_info(stream.as_raw_fd(), &mut info, &mut length) && length as usize == size_of::<TcpInfo>();
+        // SAFETY: `tcp_info` holds only integers, so all zeroes is valid.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let mut length = INFO_LEN as libc::socklen_t;
+        let complete = read_tcp_info(stream.as_raw_fd(), &mut info, &mut length) && length as usize == INFO_LEN;
         complete.then(|| KernelTcp {
-            sent: info.bytes_sent.saturating_sub(info.bytes_retrans) + u64::from(info.notsent_bytes),
-            received: info.bytes_received.saturating_sub(STATES_AFTER_FIN.contains(&info.state).into()),
+            sent: info.tcpi_bytes_sent.saturating_sub(info.tcpi_bytes_retrans) + u64::from(info.tcpi_notsent_bytes),
+            received: info.tcpi_bytes_received.saturating_sub(STATES_AFTER_FIN.contains(&info.tcpi_state).into()),
         })
     }
 }
 
-/// Enters the kernel directly. libc's getsockopt and syscall are both hooked, and a witness must not ask the accused.
+/// Enters the kernel directly. The library hooks libc's getsockopt and syscall, and these counters are to check it.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn read_tcp_info(fd: RawFd, info: &mut TcpInfo, length: &mut libc::socklen_t) -> bool {
+fn read_tcp_info(fd: RawFd, info: &mut libc::tcp_info, length: &mut libc::socklen_t) -> bool {
     let (fd, level, option) = (i64::from(fd), i64::from(libc::SOL_TCP), i64::from(libc::TCP_INFO));
     let status: i64;
     // SAFETY: the kernel writes at most `length` bytes of plain integers to `info`, and clobbers the registers listed.
@@ -102,8 +90,8 @@ fn read_tcp_info(fd: RawFd, info: &mut TcpInfo, length: &mut libc::socklen_t) ->
     status == 0
 }
 
-/// No witness is better than one that went through the hooks.
+/// Gives no counters on other processors, since any that came through the hooks would prove nothing.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-fn read_tcp_info(_: RawFd, _: &mut TcpInfo, _: &mut libc::socklen_t) -> bool {
+fn read_tcp_info(_: RawFd, _: &mut libc::tcp_info, _: &mut libc::socklen_t) -> bool {
     false
 }
