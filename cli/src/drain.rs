@@ -13,7 +13,7 @@ use crate::filter::Filter;
 use crate::process::{self, Networks, Process};
 use crate::totals::ProcessTotals;
 
-/// A thread stops for a moment at each change of credentials, and a server may fork while it is being drained.
+/// A background thread restarts at each change of credentials, and a server may fork while it is being drained.
 const TRIES: usize = 3;
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ struct Outcome {
 }
 
 impl Order {
-    /// A child without the library inherits the mark too, and would pass it on.
+    /// A resume also covers a process without the library that has inherited the mark, since its children would too.
     fn concerns(self, process: &Process) -> bool {
         process.has_library() || (self == Self::Resume && drain_mark::is_on(process.pid) == Ok(true))
     }
@@ -73,7 +73,7 @@ pub fn run(Args { pids, filter }: Args, order: Order) -> Result<()> {
 
 fn carry_out(order: Order, processes: &[&Process]) -> Vec<Outcome> {
     let marks: Vec<_> = processes.iter().map(|process| mark(order, process)).collect();
-    // A thread that starts from now on finds the mark by itself. Those that run already are looked up, and called.
+    // A background thread that starts from now on reads the mark itself. Those that already run must be told.
     let mut networks = Networks::default();
     let finish = |(process, mark): (&&Process, Result<()>)| Outcome {
         pid: process.pid,
@@ -83,7 +83,7 @@ fn carry_out(order: Order, processes: &[&Process]) -> Vec<Outcome> {
     processes.iter().zip(marks).map(finish).collect()
 }
 
-/// This comes last, since a reader that has gone would end the command.
+/// Prints the outcomes. This comes after all the work, since a closed stdout would end the command by SIGPIPE.
 fn tell(order: Order, outcomes: &[Outcome]) -> Result<()> {
     let state = if order == Order::Drain { "drained" } else { "resumed" };
     for Outcome { pid, name, result } in outcomes {

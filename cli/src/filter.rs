@@ -36,7 +36,7 @@ pub struct Filter {
     preloaded: bool,
 }
 
-/// A server may have changed its title, and the kernel's own name for it may be cut short.
+/// A filter matches either name, since a server may have rewritten its argv, and `comm` may be truncated.
 fn names_of(process: &Process) -> [String; 2] {
     [String::from_utf8_lossy(&process.program()).into_owned(), process.short_name()]
 }
@@ -74,7 +74,7 @@ impl Filter {
         }
     }
 
-    /// Call this when nothing has matched.
+    /// Explains an empty result. Call it only when nothing has matched.
     pub fn warn_of_program(&self, processes: &[Process], rows: &[Row]) {
         let Some(program) = &self.program else { return };
         let with_sockets = processes.iter().filter(|process| !process.sockets.is_empty());

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use sidelane_core::observe::text::is_control;
 
-/// One line, with its end. JSON itself asks only for the ASCII controls to be escaped.
+/// One line, with its newline. It also escapes the control characters outside ASCII, which serde_json leaves alone.
 pub fn line(value: &impl Serialize) -> serde_json::Result<String> {
     let mut text = String::new();
     for c in serde_json::to_string(value)?.chars() {

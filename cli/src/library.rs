@@ -35,7 +35,7 @@ fn cache() -> Result<PathBuf> {
     Ok(cache.context("there is no home to unpack the library in; set XDG_CACHE_HOME")?.join("sidelane"))
 }
 
-/// A memory file would not do: it is lost to a child that closes its descriptors.
+/// It must be a real file: a child that closes its descriptors could not load a memfd.
 fn unpack(library: &[u8], cache: &Path) -> Result<PathBuf> {
     let mut hash = DefaultHasher::new();
     hash.write(library);

@@ -53,7 +53,7 @@ enum Command {
     Manuals(manuals::Args),
 }
 
-/// A stderr that takes nothing is no reason to fail, or to change how a program runs.
+/// Ignores a failed write, since a broken stderr must not change how the program runs.
 fn warn(text: impl Display) {
     let _ = io::stderr().write_all(format!("sidelane: warning: {}\n", Printable(text)).as_bytes());
 }

@@ -63,7 +63,7 @@ impl LaneOptions {
         Ok(environment)
     }
 
-    /// Tells of what is valid, and cannot be what the user has meant.
+    /// Warns of settings that are valid, but almost surely not what the user meant.
     pub fn warn_of_slips(&self) -> Result<()> {
         misspellings().for_each(warn);
         let environment = self.variables()?;
@@ -86,7 +86,7 @@ pub fn lack_of_lanes(config: &Config) -> Option<String> {
     Some(format!("no rule in {} can give a lane, so every connection stays on TCP", file.display()))
 }
 
-/// Leaves the file for the library to create.
+/// Only checks access: the library creates the file.
 fn check_writable(file: &Path) -> Result<()> {
     ensure!(!file.is_dir(), "it is a directory");
     let target = if file.exists() { file } else { file.parent().unwrap_or(file) };

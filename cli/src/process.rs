@@ -1,4 +1,4 @@
-//! Another process, as /proc shows it, and the way to its library's background thread.
+//! Another process, as /proc shows it, and how to reach its library's background thread.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
@@ -123,7 +123,7 @@ impl Process {
         first.rsplit(|&byte| byte == b'/').next().unwrap_or_default().to_vec()
     }
 
-    /// The name that the kernel has for it, which outlasts a change of title.
+    /// Its `comm`, which stays the same when the program rewrites its argv.
     pub fn short_name(&self) -> String {
         String::from_utf8_lossy(&self.read("comm")).trim_end_matches('\n').to_owned()
     }
@@ -135,7 +135,7 @@ impl Process {
         id("Uid:").zip(id("Gid:"))
     }
 
-    /// Why its library keeps every connection on TCP, where it has no thread to say so.
+    /// Why its library keeps every connection on TCP. With no thread to ask, it shows that in a mapping's name.
     pub fn veto(&self) -> Option<String> {
         let maps = self.read("maps");
         Some(String::from_utf8_lossy(&maps).rsplit_once(VETO_PREFIX)?.1.split_whitespace().next()?.to_owned())
@@ -192,7 +192,7 @@ impl Process {
         let Some(mut stream) = self.call(network)? else { return Ok(false) };
         // The process may have hung up, which must not raise SIGPIPE here.
         net::send(&stream, &[request], SendFlags::NOSIGNAL)?;
-        // It is not trusted to stop.
+        // Limit the answer's size, since the process could send without end.
         let most = (self.sockets.len() as u64 + 1024) * 4096;
         for line in BufReader::new(Read::take(&mut stream, most)).lines() {
             match line?.as_str() {

@@ -16,7 +16,7 @@ pub struct Advice {
 #[derive(Clone, Copy, Serialize)]
 pub struct Cure<'a> {
     pub cure: &'a str,
-    /// What the user gives up for it.
+    /// What the cure costs the user.
     pub cost: &'a str,
 }
 

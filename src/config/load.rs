@@ -13,7 +13,7 @@ use crate::rules::{self, Flaw, Mistake, Resolver, Statement, keyword};
 /// Gives a variable's value.
 pub type Variables<'a> = dyn Fn(&str) -> Option<OsString> + 'a;
 
-/// A file's further mistakes are only counted. Every preloaded process reads it.
+/// Mistakes beyond this many are only counted, to bound the memory that a bad file costs each preloaded process.
 const MOST_LISTED: usize = 100;
 
 #[derive(Default)]

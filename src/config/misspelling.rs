@@ -13,12 +13,12 @@ const INTERNAL: [&str; 3] = ["embed", "churn", "churn-period"];
 
 pub struct Misspelling {
     name: String,
-    /// The right name that is most like it.
+    /// The nearest valid name.
     pub meant: String,
 }
 
 impl Misspelling {
-    /// `None` for a right name, and for another program's.
+    /// `None` if the name is one of Sidelane's variables, or does not start with their prefix.
     pub fn of(name: &[u8]) -> Option<Self> {
         let name = String::from_utf8_lossy(name);
         let rest = name.split_at_checked(PREFIX.len()).filter(|(start, _)| start.eq_ignore_ascii_case(PREFIX))?.1;

@@ -97,8 +97,8 @@ impl Config {
         }
     }
 
-    /// Whether a connection that is accepted on `port` may wait for its lane, at any local address. Its client is taken
-    /// to have the same rules.
+    /// Whether a connection that is accepted on `port` may wait for its lane, at any local address. It assumes that the
+    /// client has the same rules.
     pub fn may_wait_on(&self, port: u16) -> bool {
         let on_port = |role| self.rules.iter().filter(move |rule| rule.role == role && rule.ports.contains(port));
         let holds_first_bytes = |verdict| matches!(verdict, Verdict::Eager | Verdict::Sdp);

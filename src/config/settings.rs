@@ -81,16 +81,16 @@ pub struct Settings {
     pub switch_age: Duration,
     /// How long an `sdp` connection waits for its lane before it is reset.
     pub handshake_timeout: Duration,
-    /// How long a reader may take to drain a full ring. `None` depends on the lane.
+    /// How long a ring may stay full before its reader counts as stalled. `None` depends on the lane.
     pub stall_time: Option<Duration>,
     /// The most memory to register with RDMA devices. `None` is half of RLIMIT_MEMLOCK.
     pub locked_memory: Option<usize>,
-    /// The most that the process's shm lanes may have touched.
+    /// The most shared memory that the process's shm lanes may have in use.
     pub shared_memory: usize,
     pub shared_dir: SharedDir,
-    /// Whether to take the user's word that no socket is given to an io_uring whose requests cannot be seen.
+    /// Whether to assume that no socket is given to an io_uring whose requests cannot be seen.
     pub trusts_io_uring: bool,
-    /// Whether to take the user's word that no system call instruction outside libc is used on a socket.
+    /// Whether to assume that no system call instruction outside libc is used on a socket.
     pub trusts_raw_calls: bool,
     /// The RDMA type of service. `None` follows the socket's IP_TOS.
     pub tos: Option<u8>,

@@ -39,7 +39,7 @@ fn scaled(text: &str, units: &[(&[&str], u64)]) -> Option<u64> {
     let unit = unit.trim_start_matches(is_space);
     let (_, factor) = units.iter().find(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(unit)))?;
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    // Much of the world writes a thousand as 1.000, so without a multiple that is no safe way to write one.
+    // In many countries 1.000 means a thousand, so a fraction of the smallest unit is refused as ambiguous.
     if *factor == 1 && !fraction.is_empty() {
         return None;
     }

@@ -1,4 +1,5 @@
-//! The report file. It is opened for each line, so that it can be rotated, until the process loses the right to.
+//! The report file. It is opened for each line, so that it can be rotated. A process that can no longer open it
+//! uses a descriptor that it has kept.
 
 use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
@@ -10,9 +11,9 @@ use crate::sys::Result;
 use crate::sys::fd;
 use crate::sys::private::LooseFd;
 
-/// The file as it was before the process gave up root.
+/// The file, opened before the process changed its credentials or its root.
 static KEPT: OnceBox<LooseFd> = OnceBox::new();
-/// Whether the path may lead elsewhere now. It guards no other memory.
+/// Whether the process has changed its root, so that the path may name another file. It guards no other memory.
 static HAS_NEW_ROOT: AtomicBool = AtomicBool::new(false);
 
 /// The process is about to change its credentials, or its root.

@@ -37,7 +37,7 @@ impl Ring {
         unsafe { &*self.memory.at(0).cast() }
     }
 
-    /// Passes over the next `len` bytes, which are at most the ring's size. They wrap, and so are two pieces.
+    /// Advances by `len` bytes, at most the ring's size. Returns them as two pieces, since they may wrap.
     fn take(&mut self, len: usize) -> [(*mut u8, usize); 2] {
         let start = self.position as usize & (self.size - 1);
         let first = len.min(self.size - start);
@@ -55,7 +55,7 @@ impl Ring {
         } else {
             self.write(&mut Source::new(&packet.encode()), Packet::LEN);
             self.write(payload, len);
-            // The program's memory can have gone since the transfer.
+            // The program may have unmapped its buffer since the transfer.
             if !payload.has_faulted() {
                 return self.header().written.store(self.position, Release);
             }
@@ -67,7 +67,7 @@ impl Ring {
 
     fn write(&mut self, from: &mut Source, len: usize) {
         for (piece, len) in self.take(len) {
-            // SAFETY: the piece lies in the mapping.
+            // SAFETY: `take` gives pieces within the mapping, which is writable.
             unsafe { from.drain_to(piece, len) };
         }
     }
@@ -90,7 +90,7 @@ impl Ring {
     fn read(&mut self, into: &mut [u8]) {
         let (pieces, mut into) = (self.take(into.len()), Sink::new(into));
         for (piece, len) in pieces {
-            // SAFETY: the piece lies in the mapping.
+            // SAFETY: `take` gives pieces within the mapping, and any bytes there are valid to read.
             unsafe { into.fill_from(piece, len) };
         }
     }
@@ -101,7 +101,7 @@ impl Ring {
     }
 }
 
-/// The one test that the data path pays for.
+/// This load is all that the data path pays while no tap runs.
 #[inline]
 pub fn is_on() -> bool {
     IS_ON.load(Relaxed)

@@ -35,7 +35,7 @@ impl Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let before = (self.column - 1).min(SHOWN);
         let shown = self.source.chars().skip(self.column - 1 - before).take(before + SHOWN);
-        // One character for one, so that the carets stay in line.
+        // Each character is replaced by exactly one, so that the carets stay aligned.
         let harmless = |c| match c {
             c if is_space(c) => ' ',
             c if is_control(c) => char::REPLACEMENT_CHARACTER,

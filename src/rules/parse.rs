@@ -22,7 +22,7 @@ pub enum Statement<'a> {
     Rule(Rule),
     LogLevel(u8),
     LogDestination(Destination),
-    /// Names and values are the caller's to judge, since variables set the same things.
+    /// The caller validates the name and the value, with the code that it uses for variables.
     Set {
         name: Word<'a>,
         value: Word<'a>,
@@ -145,7 +145,7 @@ impl<'a> Parser<'a, '_, '_> {
         let form = "a JDK line reads `bind ADDRESS PORT` or `connect ADDRESS PORT`, as in `connect 192.0.2.0/24 *`";
         let host = self.next(&mut words, "address", form)?;
         let ports = self.next(&mut words, "port", form)?;
-        // First, so that a sentence that happens to start with "connect" is not sent to the name server.
+        // Checked before the look-up, so that a stray sentence starting with "connect" is not sent to the name server.
         self.end(&words)?;
         let hosts = if is_host_name(host.text) { self.look_up(host) } else { self.field(host, Hosts::parse) };
         let ports = self.field(ports, Ports::parse);

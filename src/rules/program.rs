@@ -19,7 +19,7 @@ pub enum Program {
 impl Program {
     pub(super) fn parse(text: &str) -> Result<Program, Flaw> {
         if text.starts_with(QUOTES) {
-            // Taken literally, it would match no program, in silence.
+            // With its quotes, the pattern would silently match no program.
             let cause = format_args!("the program {} is in quotes", Quoted(text));
             return Err(Flaw::new(cause, "leave the quotes out, and write `?` for a space"));
         }

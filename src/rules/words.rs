@@ -14,7 +14,7 @@ pub struct Word<'a> {
 }
 
 impl<'a> Word<'a> {
-    /// Pins a flaw to this word.
+    /// Makes a mistake that points at this word.
     pub fn blame(&self, flaw: Flaw) -> Mistake {
         let column = self.source[..self.offset].chars().count() + 1;
         let width = self.text.chars().count().max(1);

@@ -28,7 +28,7 @@ struct Finding {
 #[serde(rename_all = "lowercase")]
 pub enum Grade {
     Ok,
-    /// It limits the lanes, and a host may well do without.
+    /// Something that limits the lanes, but that a working host may lack.
     Note,
     Fault,
 }

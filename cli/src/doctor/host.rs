@@ -15,7 +15,7 @@ use crate::options::{self, LaneOptions};
 use crate::reasons::Cure;
 use crate::{library, reasons};
 
-/// Gives the configuration, unless it has a mistake.
+/// Returns the configuration, or `None` if it has a mistake.
 pub fn check(findings: &mut Findings, options: &LaneOptions) -> Result<Option<Config>> {
     match library::folder() {
         Ok(folder) => findings.ok("library", folder.join(library::NAME).display()),

@@ -1,4 +1,4 @@
-//! Proves a device, by making a lane from one of its addresses to itself and moving bytes through that.
+//! Tests a device, by making a lane from one of its addresses to itself and moving bytes through that.
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::thread::sleep;
@@ -17,12 +17,12 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_micros(200);
 
 pub fn prove(ip: IpAddr, settings: &Settings) -> Result<(), Reason> {
-    // The lane is named after a port that no other connection has.
+    // A lane is identified by its addresses, so reserve a port that no other connection has.
     let reserved = TcpListener::bind((ip, 0)).or(Err(Reason::NoRdmaRoute))?;
     let address = reserved.local_addr().or(Err(Reason::NoRdmaRoute))?;
     let deadline = Instant::now() + PATIENCE;
     let [mut sender, mut receiver] = meet(address, settings, deadline)?;
-    // A status goes as a message, which some devices send otherwise than payload.
+    // Send a status too, since some devices use another operation for control messages than for payload.
     sender.publish(Status { flags: Flags::LIVE, ..Status::default() });
     let sent: Vec<u8> = (0..BYTES).map(|index| (index % 251) as u8).collect();
     let mut received = vec![0; BYTES];
@@ -44,7 +44,7 @@ fn meet(address: SocketAddr, settings: &Settings, deadline: Instant) -> Result<[
         let endpoints = Endpoints { role, local: address, peer: address };
         Rdma.start(&LaneParams::new(endpoints, settings.clone()))
     };
-    // The client listens at its first step, so the server's dial finds it.
+    // The client goes first, so that it is listening when the server connects to it.
     let (mut meetings, mut lanes) = ([start(Role::Client)?, start(Role::Server)?], [None, None]);
     while Instant::now() < deadline {
         for (meeting, lane) in meetings.iter_mut().zip(&mut lanes).filter(|(_, lane)| lane.is_none()) {

@@ -1,4 +1,4 @@
-//! The path to another host, and the proof of a lane on it.
+//! Checks the route to another host, and tests a lane to it.
 
 use std::env;
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
@@ -92,7 +92,7 @@ fn because(detail: &Option<String>) -> String {
     detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default()
 }
 
-/// A datagram socket gets its route without a packet. An IPsec policy for TCP alone shows only in the trial.
+/// Connects a UDP socket, which finds the route and sends nothing. Only the ttcp run finds a TCP-only IPsec policy.
 fn check_rdma(peer: SocketAddr) -> Result<(), Refusal> {
     let any = if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
     let probe =
@@ -157,7 +157,7 @@ fn transmit(args: &Args, host: &str) -> Result<Option<Output>> {
             host,
         ])
         .envs(args.lane_options.variables()?.changes())
-        // A slow peer is no fault of the lane.
+        // Wait longer for the lane, so that a slow peer is not reported as a failure.
         .env("SIDELANE_EAGER_WAIT", "1s")
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

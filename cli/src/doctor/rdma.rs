@@ -105,7 +105,7 @@ fn check_device_files(findings: &mut Findings) {
     }
 }
 
-/// The verdict is the library's own. Returns whether rdma_cm finds a device for the address.
+/// Runs the library's own checks on the address. Returns whether rdma_cm finds a device for the address.
 fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port], settings: &Settings) -> bool {
     let (ip, name) = (interface.ip(), &interface.name);
     let transport = devices::transport(name, ports);
@@ -119,7 +119,7 @@ fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port],
         return false;
     }
     let text = format!("{ip} on {name}: shm, and rdma by {}", transport.as_deref().unwrap_or("rdma_cm"));
-    // The device has the address, so only a link that is down leaves it no route to itself.
+    // The address is the device's own, so the route to it can only be missing if the link is down.
     let as_link_down = |reason| if reason == Reason::NoRdmaRoute { Reason::LinkDown } else { reason };
     match loopback::prove(ip, settings).map_err(as_link_down) {
         Ok(()) => findings.ok("address", format_args!("{text}; a loop-back lane carried {} bytes", loopback::BYTES)),

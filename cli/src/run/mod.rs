@@ -57,7 +57,7 @@ fn stay_for_summary(environment: &mut Environment) -> Result<()> {
         return Ok(());
     };
     let status = child.wait();
-    // A stderr that takes nothing is no reason to change how the program ends.
+    // A broken stderr must not change the exit status.
     let _ = io::stderr().write_all(report.summarise(status.code().is_none()).as_bytes());
     supervisor::end_as(status)
 }

@@ -25,14 +25,14 @@ pub struct Obstacle {
 const MUSL: &str = "is linked with musl, which cannot load the library";
 
 pub fn find(program: &OsStr) -> Option<Obstacle> {
-    /// The kernel follows this many interpreters.
+    /// The most nested `#!` interpreters that the kernel follows.
     const DEPTH: usize = 5;
     let file = std::iter::successors(locate(program), |script| interpreter(script)).take(DEPTH).last()?;
     let cause = privilege(&file).or_else(|| format(&file))?;
     Some(Obstacle { file, cause, chokes: cause == MUSL })
 }
 
-/// As execvp does.
+/// Searches PATH as execvp does.
 fn locate(program: &OsStr) -> Option<PathBuf> {
     let is_runnable = |file: &PathBuf| file.is_file() && access(file, Access::EXEC_OK).is_ok();
     if program.as_bytes().contains(&b'/') {
@@ -77,7 +77,7 @@ fn format(file: &Path) -> Option<&'static str> {
         return Some("is a Go program, which makes its system calls past libc");
     }
     let has_loader = elf.segments().iter().any(|segment| segment.p_type == PT_INTERP);
-    // The loader itself can be run as a program, and has a name as a library has.
+    // The dynamic loader can be run as a program. It has no interpreter, but its SONAME tells it from a static one.
     let is_loader = matches!(elf.dynamic(), Ok(Some(table)) if table.iter().any(|entry| entry.d_tag == DT_SONAME));
     (!has_loader && !is_loader).then_some("is statically linked, so it loads no library")
 }

@@ -1,4 +1,4 @@
-//! Stands in for a child towards the caller: passes signals on, and ends as the child ended.
+//! Supervises the program as a child: forwards signals to it, and exits with its status.
 
 use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
@@ -90,7 +90,7 @@ pub fn end_as(status: ExitStatus) -> ! {
     if let Some(signal) = status.signal() {
         // A core dump of this process would replace the program's.
         let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-        // SAFETY: no handler is installed.
+        // SAFETY: SIG_DFL is a valid disposition, and runs none of this process's code.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
         deliver(signal);
     }

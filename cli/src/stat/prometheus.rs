@@ -65,7 +65,7 @@ impl Samples {
     }
 }
 
-/// Each follows a comma. A process chooses its own strings, so all are escaped.
+/// Labels, each with a comma before it. A process chooses its own strings, so all are escaped.
 fn labels(pairs: &[(&str, &str)]) -> String {
     let escape = |text| Printable(text).to_string().replace('\\', r"\\").replace('"', "\\\"");
     pairs.iter().map(|(name, value)| format!(r#",{name}="{}""#, escape(value))).collect()

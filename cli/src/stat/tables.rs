@@ -31,7 +31,7 @@ fn table<const N: usize>(
     lines.iter().map(join).collect()
 }
 
-/// A program's name can be as long as it likes, and would widen every line.
+/// Truncates the text, since one very long program name would widen every line.
 fn text(text: &str) -> String {
     const LONGEST: usize = 40;
     Printable(text.chars().take(LONGEST).collect::<String>()).to_string()

@@ -1,4 +1,4 @@
-//! Dresses payload as TCP segments, so that dissectors can follow and reassemble the streams.
+//! Wraps payload in TCP segments, so that dissectors can follow and reassemble the streams.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -33,7 +33,7 @@ impl<W: Write> Capture<W> {
 
     /// A dropped packet leaves a gap in the sequence numbers, which Wireshark shows as a segment not captured.
     pub fn write(&mut self, packet: &Packet, payload: &[u8]) -> Result<()> {
-        // A later connection between the same addresses must start elsewhere, or it looks like a retransmission.
+        // Each connection has its own first sequence number, or a reused port would look like a retransmission.
         let first = (packet.connection as u32).wrapping_mul(0x9e37_79b9);
         let (from, to) = if packet.is_sent { (packet.local, packet.peer) } else { (packet.peer, packet.local) };
         let from = (from, first.wrapping_add(packet.offset as u32));
@@ -48,7 +48,7 @@ impl<W: Write> Capture<W> {
         self.segment(time, from, to, header, payload)
     }
 
-    /// It tells dissectors which end is the server.
+    /// Writes a made-up TCP handshake, which tells dissectors which end is the server.
     fn handshake(&mut self, time: Duration, client: End, server: End) -> Result<()> {
         for (from, to, acknowledges) in [(client, server, false), (server, client, true)] {
             let mut syn = header((from.0, from.1.wrapping_sub(1)), if acknowledges { to } else { (to.0, 0) });

@@ -24,11 +24,11 @@ use sidelane_core::wire::inspect::{TAP_BUSY, TAP_HEADER_LEN, TAP_STARTED};
 
 use crate::process::Process;
 
-/// The program makes no system call to announce a packet, so an empty ring is looked at this often.
+/// The program makes no system call to announce a packet, so an empty ring is polled this often.
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
 const CALL_EVERY: Duration = Duration::from_millis(20);
 
-/// It guards no other memory.
+/// Set by the signal handler. It guards no other memory.
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Write a running process's traffic as pcap, for Wireshark or tshark
@@ -93,10 +93,10 @@ fn open_output(args: &Args) -> Result<Box<dyn Write>> {
 fn catch_signals() {
     extern "C" fn interrupt(signal: libc::c_int) {
         IS_INTERRUPTED.store(true, Relaxed);
-        // SAFETY: signal may be called in a handler.
+        // SAFETY: `signal` is async-signal-safe.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
-    // SAFETY: the handler does only what a handler may.
+    // SAFETY: the handler only stores to an atomic and calls `signal`, which are both async-signal-safe.
     unsafe {
         libc::signal(libc::SIGPIPE, libc::SIG_IGN);
         for signal in [libc::SIGINT, libc::SIGTERM] {
@@ -173,7 +173,7 @@ fn copy(
         let has_hung_up = poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&LOOK_EVERY)) == Ok(1);
         let is_last = has_hung_up || IS_INTERRUPTED.load(Relaxed);
         if is_last {
-            // This ends the tap, so that the ring runs dry.
+            // This ends the tap, so that no more packets enter the ring.
             let _ = stream.shutdown(std::net::Shutdown::Both);
         }
         while args.count.is_none_or(|count| tally.packets < count)

@@ -69,7 +69,7 @@ impl Pipeline {
         Ok(slot.result.take().map(count).transpose()?)
     }
 
-    /// Sends `count` buffers. `prepare` gets each with the number that follow it, and `sent` each length.
+    /// Sends `count` buffers. `prepare` gets each buffer and how many remain after it. `sent` gets each length.
     pub fn send(
         &mut self,
         stream: &TcpStream,
@@ -109,7 +109,7 @@ impl Pipeline {
 
 impl Drop for Pipeline {
     fn drop(&mut self) {
-        // SAFETY: the context is ours. This ends its requests before their buffers go.
+        // SAFETY: `self` owns the context. io_destroy ends its requests before their buffers are freed.
         unsafe { libc::syscall(libc::SYS_io_destroy, self.context) };
     }
 }

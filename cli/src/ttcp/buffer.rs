@@ -1,4 +1,4 @@
-//! A page-aligned buffer that can trade its pages for new ones.
+//! A page-aligned buffer whose pages can be replaced with new ones.
 
 use std::io;
 
@@ -16,7 +16,7 @@ pub struct Buffer {
 fn map(address: *mut u8, length: usize) -> Result<*mut u8> {
     let place = if address.is_null() { 0 } else { libc::MAP_FIXED };
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE | place;
-    // SAFETY: a fixed address is that of a buffer that nothing borrows.
+    // SAFETY: `address` is null, or the start of a `Buffer` of this length whose bytes are not borrowed.
     match unsafe { libc::mmap(address.cast(), length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()).context("cannot allocate a buffer"),
         start => Ok(start.cast()),
@@ -32,7 +32,7 @@ impl Buffer {
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the mapping is ours, and initialised.
+        // SAFETY: `self` owns `length` mapped bytes at `start`, and the slice borrows `self`.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.length) }
     }
 
@@ -47,7 +47,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
+        // SAFETY: `self` owns the mapping, and no borrow of it is left.
         unsafe { libc::munmap(self.start.cast(), self.length) };
     }
 }

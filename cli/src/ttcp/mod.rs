@@ -27,7 +27,7 @@ pub fn run(args: Args) -> Result<()> {
     restart_if_needed(&args)?;
     let mut job = Job::new(&args)?;
     let mut stream = if args.transmit { endpoint::connect(&args)? } else { endpoint::accept(&args)? };
-    // Scripts take the receiver's first line for the one that says where it listens.
+    // Scripts expect the receiver's first line to say where it listens.
     misspellings().for_each(warn);
     stream.set_nodelay(args.nodelay || args.round_trip).context("cannot set TCP_NODELAY")?;
     let ends = (stream.local_addr()?, stream.peer_addr().context("the peer has already gone")?);
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(if stdout_holds_data { writeln!(io::stderr(), "{text}") } else { writeln!(io::stdout(), "{text}") }?)
 }
 
-/// Starts this command again in the environment that the options ask for. The second time, it is already there.
+/// Starts this command again in the environment that the options ask for. If it has that already, it returns.
 fn restart_if_needed(args: &Args) -> Result<()> {
     let environment = if args.kernel {
         let mut environment = Environment::default();

@@ -30,7 +30,7 @@ enum Mode {
     },
 }
 
-/// Everything is prepared before the connection is made, so that the measurement holds none of it.
+/// Everything is prepared before the connection is made, so that no set-up is timed.
 pub struct Job {
     mode: Mode,
     count: u64,
