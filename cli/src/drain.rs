@@ -49,10 +49,12 @@ pub fn run(Args { pids, filter }: Args, order: Order) -> Result<()> {
     let pids = [pids, filter.pid.clone()].concat();
     ensure!(!pids.is_empty() || filter != Filter::default(), "name a process, or give a filter such as --preloaded");
     filter.warn_of_reason();
-    let (mut seen, mut outcomes) = (BTreeSet::new(), Vec::new());
+    let mut seen = BTreeSet::new();
+    let mut outcomes = Vec::new();
     let is_sweep = pids.is_empty();
     for _ in 0..if is_sweep { TRIES } else { 1 } {
-        let (processes, mut networks) = (process::open_all(&pids)?, Networks::default());
+        let processes = process::open_all(&pids)?;
+        let mut networks = Networks::default();
         // All are picked first, since draining one changes the lanes and the reasons of its peers.
         let is_picked = |process: &&Process| {
             seen.insert(process.pid)

@@ -223,6 +223,7 @@ impl Process {
 /// socket had a newline, or bytes that are not UTF-8, in its name.
 fn parse_thread(line: &str) -> Option<(u64, String)> {
     let mut fields = line.split_whitespace().skip(6);
-    let (inode, name) = (fields.next()?.parse().ok()?, fields.next()?.strip_prefix('@')?);
+    let inode = fields.next()?.parse().ok()?;
+    let name = fields.next()?.strip_prefix('@')?;
     name.starts_with(NAME_PREFIX).then(|| (inode, name.to_owned()))
 }

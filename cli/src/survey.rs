@@ -70,8 +70,9 @@ pub fn rows_of(process: &Process, network: &Network) -> Vec<Row> {
         eprintln!("sidelane: process {} does not answer: {}", process.pid, Printable(error));
         Answers::new()
     });
-    let (program, rules, veto) =
-        (process.program(), LazyCell::new(|| rules_of(process)), LazyCell::new(|| process.veto()));
+    let program = process.program();
+    let rules = LazyCell::new(|| rules_of(process));
+    let veto = LazyCell::new(|| process.veto());
     let row = |(&inode, socket): (&u64, &TcpSocket)| {
         let mut row = Row::of_kernel(process.pid, &program, inode, socket);
         match answers.remove(&(socket.local, socket.peer)) {

@@ -193,7 +193,8 @@ fn open_file(name: &Path) -> Result<OwnedFd, Refusal> {
     let user = geteuid().as_raw();
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     // NONBLOCK, because opening a FIFO would otherwise wait for a reader.
-    let (flags, mode) = (flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::RUSR | Mode::WUSR);
+    let flags = flags | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let mode = Mode::RUSR | Mode::WUSR;
     let file = if name.as_os_str().as_bytes().contains(&b'/') {
         fs::open(name, flags, mode)?
     } else {

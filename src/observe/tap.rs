@@ -46,7 +46,8 @@ impl Ring {
     }
 
     fn push(&mut self, packet: &Packet, payload: &mut Source) {
-        let (header, len) = (self.header(), usize::from(packet.len));
+        let header = self.header();
+        let len = usize::from(packet.len);
         let room = (self.size as u64).saturating_sub(self.position.wrapping_sub(header.consumed.load(Acquire)));
         let start = self.position;
         // A receive with MSG_TRUNC leaves no bytes to copy.
@@ -88,7 +89,8 @@ impl Ring {
     }
 
     fn read(&mut self, into: &mut [u8]) {
-        let (pieces, mut into) = (self.take(into.len()), Sink::new(into));
+        let pieces = self.take(into.len());
+        let mut into = Sink::new(into);
         for (piece, len) in pieces {
             // SAFETY: `take` gives pieces within the mapping, and any bytes there are valid to read.
             unsafe { into.fill_from(piece, len) };

@@ -1,4 +1,7 @@
 //! What all of the process's connections have done, the closed ones included. No total ever falls.
+//!
+//! A connection's counts are added when it closes, and whenever `stat` asks. So the data path touches no shared
+//! counter.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -101,7 +101,8 @@ impl Ports {
     pub(super) fn parse(text: &str) -> Result<Ports, Flaw> {
         let (low, high) = text.split_once(DASHES).unwrap_or((text, text));
         let end = |end: &str, open| if end == "*" { Ok(open) } else { decimal(end).ok_or_else(|| bad_port(text, end)) };
-        let (low, high) = (end(low, Ports::ALL.low)?, end(high, Ports::ALL.high)?);
+        let low = end(low, Ports::ALL.low)?;
+        let high = end(high, Ports::ALL.high)?;
         if low > high {
             let cause = format_args!("the port range {} is reversed", Quoted(text));
             return Err(Flaw::new(cause, format_args!("write `{high}-{low}`")));

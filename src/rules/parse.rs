@@ -149,7 +149,8 @@ impl<'a> Parser<'a, '_, '_> {
         self.end(&words)?;
         let hosts = if is_host_name(host.text) { self.look_up(host) } else { self.field(host, Hosts::parse) };
         let ports = self.field(ports, Ports::parse);
-        let (verdict, program) = (Verdict::Sdp, Program::Any);
+        let verdict = Verdict::Sdp;
+        let program = Program::Any;
         let rule = Rule { verdict, role, program, hosts: hosts?, ports: ports?, line: host.line };
         self.statements.push(Statement::Rule(rule));
         Some(())

@@ -68,7 +68,8 @@ fn check_locked_memory(findings: &mut Findings, settings: &Settings, has_devices
         "Raise `ulimit -l`: `memlock unlimited` in /etc/security/limits.conf, or systemd's `LimitMEMLOCK=infinity`.";
     const FEW_LANES: usize = 64;
     const PLENTY: usize = 1 << 40;
-    let (own, kernels) = (Allowance::new(settings.locked_memory), Allowance::new(None));
+    let own = Allowance::new(settings.locked_memory);
+    let kernels = Allowance::new(None);
     let allowance = if own.bytes <= kernels.bytes { own } else { kernels };
     if allowance.bytes >= PLENTY {
         return findings.ok("memlock", "unlimited");

@@ -26,7 +26,8 @@ pub fn prove(ip: IpAddr, settings: &Settings) -> Result<(), Reason> {
     sender.publish(Status { flags: Flags::LIVE, ..Status::default() });
     let sent: Vec<u8> = (0..BYTES).map(|index| (index % 251) as u8).collect();
     let mut received = vec![0; BYTES];
-    let (mut source, mut sink) = (Source::new(&sent), Sink::new(&mut received));
+    let mut source = Source::new(&sent);
+    let mut sink = Sink::new(&mut received);
     while sink.remaining() != 0 || !receiver.refresh().contains(Flags::LIVE) {
         if (sender.refresh() | receiver.refresh()).intersects(Flags::DOWN | Flags::BROKEN) || Instant::now() > deadline
         {
@@ -45,7 +46,8 @@ fn meet(address: SocketAddr, settings: &Settings, deadline: Instant) -> Result<[
         Rdma.start(&LaneParams::new(endpoints, settings.clone()))
     };
     // The client goes first, so that it is listening when the server connects to it.
-    let (mut meetings, mut lanes) = ([start(Role::Client)?, start(Role::Server)?], [None, None]);
+    let mut meetings = [start(Role::Client)?, start(Role::Server)?];
+    let mut lanes = [None, None];
     while Instant::now() < deadline {
         for (meeting, lane) in meetings.iter_mut().zip(&mut lanes).filter(|(_, lane)| lane.is_none()) {
             match meeting.step() {

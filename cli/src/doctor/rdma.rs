@@ -33,7 +33,8 @@ const DO_WITHOUT: Cure = Cure {
 
 /// Returns whether the host has a device.
 pub fn check(findings: &mut Findings, settings: &Settings) -> Result<bool> {
-    let (ports, is_required) = (devices::ports(), settings.lane == LaneChoice::Rdma);
+    let ports = devices::ports();
+    let is_required = settings.lane == LaneChoice::Rdma;
     let faults = findings.faults;
     check_libraries(findings, &ports, is_required);
     check_ports(findings, &ports);
@@ -107,7 +108,8 @@ fn check_device_files(findings: &mut Findings) {
 
 /// Runs the library's own checks on the address. Returns whether rdma_cm finds a device for the address.
 fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port], settings: &Settings) -> bool {
-    let (ip, name) = (interface.ip(), &interface.name);
+    let ip = interface.ip();
+    let name = &interface.name;
     let transport = devices::transport(name, ports);
     if Rdma.could_reach(SocketAddr::new(ip, 1)).is_err() {
         match transport.filter(|_| !ip.is_loopback()) {

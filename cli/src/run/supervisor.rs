@@ -53,7 +53,8 @@ impl Child {
             libc::close(1);
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
             loop {
-                let (mut origin, mut status) = (mem::zeroed::<libc::siginfo_t>(), 0);
+                let mut origin = mem::zeroed::<libc::siginfo_t>();
+                let mut status = 0;
                 let signal = libc::sigwaitinfo(&all_signals(), &mut origin);
                 if libc::waitpid(self.0, &mut status, libc::WNOHANG) == self.0 {
                     return ExitStatus::from_raw(status);

@@ -46,13 +46,15 @@ fn parse_period(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: Args) -> Result<()> {
     const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
     args.filter.warn_of_reason();
-    let (mut earlier, mut then) = (Vec::new(), Instant::now());
+    let mut earlier = Vec::new();
+    let mut then = Instant::now();
     for round in 0..args.count.unwrap_or(if args.watch.is_some() { u64::MAX } else { 1 }) {
         if let Some(period) = args.watch.filter(|_| round != 0) {
             thread::sleep(period.saturating_sub(then.elapsed()));
         }
-        let (now, processes, mut networks) =
-            (Instant::now(), process::open_all(&args.filter.pid)?, Networks::default());
+        let now = Instant::now();
+        let processes = process::open_all(&args.filter.pid)?;
+        let mut networks = Networks::default();
         let mut rows = if args.totals { Vec::new() } else { survey::rows(&processes, &mut networks) };
         survey::add_rates(&mut rows, &earlier, now - then);
         let shown: Vec<_> = rows.iter().filter(|row| args.filter.admits(row)).collect();

@@ -58,7 +58,8 @@ impl Samples {
 
     fn finish(mut self, families: &[Family]) -> String {
         let text = |&(name, kind, help): &Family| {
-            let (prefix, samples) = (self.prefix, self.by_family.remove(name).unwrap_or_default());
+            let prefix = self.prefix;
+            let samples = self.by_family.remove(name).unwrap_or_default();
             format!("# HELP {prefix}{name} {help}\n# TYPE {prefix}{name} {kind}\n{samples}")
         };
         families.iter().map(text).collect()

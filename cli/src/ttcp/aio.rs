@@ -40,7 +40,8 @@ impl Pipeline {
 
     fn submit(&mut self, stream: &TcpStream, opcode: u16) -> Result<()> {
         let slot = &mut self.slots[self.next];
-        let (request, bytes) = (&mut slot.request, slot.buffer.bytes());
+        let request = &mut slot.request;
+        let bytes = slot.buffer.bytes();
         request.aio_data = self.next as u64;
         request.aio_lio_opcode = opcode;
         request.aio_fildes = stream.as_raw_fd() as u32;

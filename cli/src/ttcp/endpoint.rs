@@ -20,7 +20,8 @@ pub fn connect(args: &Args) -> Result<TcpStream> {
 }
 
 pub fn accept(args: &Args) -> Result<TcpStream> {
-    let (any_v4, any_v6) = ((Ipv4Addr::UNSPECIFIED, args.port).into(), (Ipv6Addr::UNSPECIFIED, args.port).into());
+    let any_v4 = (Ipv4Addr::UNSPECIFIED, args.port).into();
+    let any_v6 = (Ipv6Addr::UNSPECIFIED, args.port).into();
     let listener = match &args.host {
         Some(host) => listen(resolve(host, args)?[0], args.ipv6),
         None if args.ipv4 => listen(any_v4, false),

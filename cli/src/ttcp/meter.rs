@@ -40,7 +40,8 @@ impl Meter {
         let round_trips =
             Histogram::new_with_max(LONGEST_ROUND_TRIP.as_nanos() as u64, 3).expect("the bounds are valid");
         let bar = io::stderr().is_terminal().then(|| progress_bar(planned_bytes));
-        let (cpu_at_start, started) = (Cpu::used(), Instant::now());
+        let cpu_at_start = Cpu::used();
+        let started = Instant::now();
         Meter { bytes: 0, omit, omitted: 0, buffers: 0, round_trips, bar, cpu_at_start, started }
     }
 
@@ -69,7 +70,8 @@ impl Meter {
     }
 
     pub fn stop(self) -> Measurement {
-        let (elapsed, now) = (self.started.elapsed(), Cpu::used());
+        let elapsed = self.started.elapsed();
+        let now = Cpu::used();
         let cpu = Cpu {
             user: now.user.saturating_sub(self.cpu_at_start.user),
             system: now.system.saturating_sub(self.cpu_at_start.system),

@@ -76,7 +76,9 @@ impl Checker {
             let (run, rest) = received.split_at(expected.len());
             if run != expected {
                 let index = iter::zip(run, expected).take_while(|(got, wanted)| got == wanted).count();
-                let (got, wanted, offset) = (run[index], expected[index], offset + index as u64);
+                let got = run[index];
+                let wanted = expected[index];
+                let offset = offset + index as u64;
                 if got != !wanted || index + 1 < run.len() {
                     let hint = if offset == 0 { "; does the sender have --verify?" } else { "" };
                     bail!("wrong byte at offset {offset}: {got:#04x} in place of {wanted:#04x}{hint}");

@@ -124,7 +124,8 @@ impl fmt::Display for Summary {
             Role::Transmit => ("ttcp-t", "to"),
             Role::Receive => ("ttcp-r", "from"),
         };
-        let (rate, gigabits) = (DecimalBytes(self.bytes_per_second as u64), self.bytes_per_second * 8e-9);
+        let rate = DecimalBytes(self.bytes_per_second as u64);
+        let gigabits = self.bytes_per_second * 8e-9;
         writeln!(out, "{name}: {bytes} bytes {direction} {peer} in {seconds:.3} s = {rate}/s ({gigabits:.2} Gbit/s)")?;
         if self.omitted_bytes != 0 {
             writeln!(out, "{name}: the first {} bytes were not timed", self.omitted_bytes)?;
@@ -140,7 +141,8 @@ impl fmt::Display for Summary {
         if let Some(reason) = &self.report.reason {
             write!(out, " ({})", Printable(reason))?;
         }
-        let (bcopy, zcopy) = (100.0 * self.bcopy_share, 100.0 * self.zcopy_share);
+        let bcopy = 100.0 * self.bcopy_share;
+        let zcopy = 100.0 * self.zcopy_share;
         writeln!(out, ": {bcopy:.1}% bcopy, {zcopy:.1}% zcopy, {:.1}% tcp", (100.0 - bcopy - zcopy).max(0.0))?;
         if let Cache { hits, misses: misses @ 1.. } = self.report.cache {
             writeln!(out, "{name}: registration cache: {hits} hits, {misses} misses")?;

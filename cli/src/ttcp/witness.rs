@@ -71,7 +71,9 @@ impl KernelTcp {
 /// Enters the kernel directly. The library hooks libc's getsockopt and syscall, and these counters are to check it.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn read_tcp_info(fd: RawFd, info: &mut libc::tcp_info, length: &mut libc::socklen_t) -> bool {
-    let (fd, level, option) = (i64::from(fd), i64::from(libc::SOL_TCP), i64::from(libc::TCP_INFO));
+    let fd = i64::from(fd);
+    let level = i64::from(libc::SOL_TCP);
+    let option = i64::from(libc::TCP_INFO);
     let status: i64;
     // SAFETY: the kernel writes at most `length` bytes of plain integers to `info`, and clobbers the registers listed.
     unsafe {

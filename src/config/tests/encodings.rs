@@ -45,7 +45,8 @@ fn utf16_is_read_with_a_byte_order_mark() {
 #[test]
 fn utf32_and_unmarked_utf16_are_refused_with_a_command_that_converts_them() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, converted) = (folder.path().join("it's $a rule.conf"), folder.path().join("it's $a rule.conf.utf8"));
+    let path = folder.path().join("it's $a rule.conf");
+    let converted = folder.path().join("it's $a rule.conf.utf8");
     let text = CLEAN.replace('\n', "\r\n");
     for bytes in [utf16(&text), utf32(&text), utf32(&format!("\u{feff}{CLEAN}"))].concat() {
         fs::write(&path, &bytes).unwrap();

@@ -56,7 +56,8 @@ fn sidelanes_names_come_before_libsdps_and_variables_before_etc() {
     assert_eq!(chosen(&[]), libsdp);
     let sidelane = host.write("sidelane.conf", "");
     assert_eq!(chosen(&[]), sidelane);
-    let (old, new) = (host.write("old", ""), host.write("new", ""));
+    let old = host.write("old", "");
+    let new = host.write("new", "");
     assert_eq!(chosen(&[("LIBSDP_CONFIG_FILE", &old), ("SIDELANE_CONFIG", "")]), old);
     assert_eq!(chosen(&[("LIBSDP_CONFIG_FILE", &old), ("SIDELANE_CONFIG", &new)]), new);
 }

@@ -97,7 +97,8 @@ proptest! {
         bytes in prop_oneof![word_salad().prop_map(String::into_bytes), vec(any::<u8>(), 0..64)]
     ) {
         if let Err(error) = try_load(bytes) {
-            let (short, full) = (error.to_string(), format!("{error:#}"));
+            let short = error.to_string();
+            let full = format!("{error:#}");
             prop_assert!(!short.contains(is_control), "{:?}", short);
             prop_assert!(!full.lines().any(|line| line.contains(is_control)), "{:?}", full);
         }

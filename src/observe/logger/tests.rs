@@ -98,7 +98,8 @@ fn another_users_file_is_refused() {
 
 #[test]
 fn the_log_folder_must_be_private() {
-    let (host, user) = (Host::new(), geteuid().as_raw());
+    let host = Host::new();
+    let user = geteuid().as_raw();
     let open =
         |name, user| open_private_folder(&CString::new(host.path(name).as_os_str().as_bytes()).unwrap(), user).err();
     assert_eq!(open("folder", user), None);
