@@ -20,12 +20,14 @@
 //! | [`observe`] | Counters, the log, the report and the tap. |
 //! | [`wire`] | Every message, reason and shared-memory layout. |
 //! | [`sys`] | System calls, locks, and the library's own descriptors and threads. |
+//! | [`durations`] | Every fixed duration, with its reason. |
 
 #![deny(unsafe_code)]
 
 pub mod config;
 pub mod connection;
 pub mod device;
+pub mod durations;
 pub mod lane;
 pub mod link;
 pub mod observe;

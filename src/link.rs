@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use crate::device::verbs::PathRecord;
+use crate::durations;
 use crate::sys::clock::Instant;
 use crate::sys::lock::{Lock, Rank};
 
@@ -17,12 +18,6 @@ const ENOUGH_SAMPLES: u32 = 8;
 /// A peer counts as refusing after this many refused dials in a row. That is more than one whole search meets, whose
 /// dials often come before the listener.
 const LASTING_REFUSALS: u32 = 40;
-/// After its nth failure a path rests for n² - 1 times this. Each lane that dies stalls its connection.
-const REST_UNIT: Duration = Duration::from_millis(30);
-/// The limit on that rest, so that a path which has been repaired is used again.
-const LONGEST_REST: Duration = Duration::from_secs(600);
-/// A path that has been in use for this long with no failure starts afresh.
-const PROBATION: Duration = Duration::from_secs(60);
 /// How many peers are remembered that no search or lane is using.
 const MOST_IDLE: usize = 1024;
 
@@ -96,7 +91,7 @@ impl Link {
 
     /// The path has failed a lane that was begun at `since`. Lanes that fail together count once.
     pub fn note_failure(&self, since: Instant, now: Instant) {
-        let is_fresh = now > self.rests_until() + PROBATION;
+        let is_fresh = now > self.rests_until() + durations::PATH_PROBATION;
         if self.last_failure.fetch_update(Relaxed, Relaxed, |last| (last <= since.0).then_some(now.0)).is_ok() {
             self.failures.store(if is_fresh { 1 } else { self.failures.load(Relaxed).saturating_add(1) }, Relaxed);
         }
@@ -105,7 +100,7 @@ impl Link {
     /// No lane should be tried before this.
     pub fn rests_until(&self) -> Instant {
         let units = self.failures.load(Relaxed).saturating_pow(2).saturating_sub(1);
-        Instant(self.last_failure.load(Relaxed)) + (REST_UNIT * units).min(LONGEST_REST)
+        Instant(self.last_failure.load(Relaxed)) + (durations::PATH_REST_UNIT * units).min(durations::LONGEST_PATH_REST)
     }
 
     pub fn path(&self, type_of_service: u8) -> Option<Arc<PathRecord>> {
@@ -191,8 +186,8 @@ mod tests {
         let link = Link::default();
         let rests: Vec<_> = (0..200).map(|_| fail(&link, Duration::ZERO)).collect();
         assert_eq!(rests[..3], [0, 90, 240].map(Duration::from_millis));
-        assert!(rests.is_sorted() && rests[199] == LONGEST_REST);
-        assert_eq!(fail(&link, PROBATION), Duration::ZERO);
+        assert!(rests.is_sorted() && rests[199] == durations::LONGEST_PATH_REST);
+        assert_eq!(fail(&link, durations::PATH_PROBATION), Duration::ZERO);
     }
 
     #[test]

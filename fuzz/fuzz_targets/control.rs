@@ -164,7 +164,7 @@ impl Lane for Scripted {
 
     fn arm(&mut self, _: WakeFor) {}
 
-    fn drain_bell(&mut self) {}
+    fn clear_bell(&mut self) {}
 
     fn confirm(&mut self) -> bool {
         !self.state().is_delayed

@@ -138,7 +138,7 @@ pub trait Lane: Send {
     /// Asks for one ring of the bell. The caller must look at the lane again before it sleeps.
     fn arm(&mut self, interest: WakeFor);
     /// Makes the bell's descriptor unreadable again.
-    fn drain_bell(&mut self);
+    fn clear_bell(&mut self);
 
     /// A descriptor that becomes readable when the lane has failed. Without one, the bell hangs up when the peer lets go.
     fn alarm(&self) -> Option<Fd> {
@@ -220,9 +220,6 @@ pub struct PeerOffers {
     /// The bytes that are on offer now, as [`Lane::unread`] counts them.
     pub len: usize,
 }
-
-/// A transfer that has begun and takes this long means that the peer is stopped, or the link is dead.
-pub const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
 
 /// Moves large writes between the two programs' own buffers.
 #[allow(unsafe_code, reason = "its callers lend the program's buffers")]

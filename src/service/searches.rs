@@ -16,7 +16,7 @@ use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, holders, interface, net};
 use crate::transport::{
-    self, Endpoints, Folder, Holder, LaneParams, Outcome, QueuePairPool, Rendezvous, TcpPath, Transport,
+    self, Endpoints, Folder, LaneParams, Outcome, QueuePairPool, Rendezvous, TcpPath, TcpSocket, Transport,
 };
 use crate::wire::Reason;
 
@@ -69,7 +69,7 @@ impl SearchRequest {
     }
 }
 
-impl Holder for Handle {
+impl TcpSocket for Handle {
     fn is_stamped(&self) -> bool {
         self.lock().is_some_and(|locked| locked.is_stamped())
     }
@@ -205,8 +205,8 @@ impl Searches {
                 let link = self.links.between(endpoints.local.ip(), endpoints.peer.ip());
                 let pool = self.pool.clone();
                 let settings = setup::get().settings.clone();
-                let holder = Some(Arc::new(handle) as _);
-                let params = LaneParams { endpoints, settings, type_of_service, is_required, link, pool, holder };
+                let socket = Some(Arc::new(handle) as _);
+                let params = LaneParams { endpoints, settings, type_of_service, is_required, link, pool, socket };
                 let watched = [None; 2];
                 let pause = FIRST_PAUSE;
                 let search = Search {

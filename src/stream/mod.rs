@@ -298,7 +298,7 @@ impl Stream {
     /// Call this when the bell's descriptor is readable, and then wake all others who wait for it.
     pub fn handle_bell(&mut self, kernel: &mut dyn Kernel) {
         let Some(lane) = &mut self.lane else { return };
-        lane.drain_bell();
+        lane.clear_bell();
         if lane.refresh().intersects(TROUBLE) || self.wants_bell() {
             self.advance(kernel);
         }

@@ -5,7 +5,8 @@
 use std::time::Duration;
 
 use super::{Kernel, LARGE, Progress, Receiving, Stream, Wait};
-use crate::lane::{Caller, TRANSFER_LIMIT, Zcopy};
+use crate::durations::TRANSFER_LIMIT;
+use crate::lane::{Caller, Zcopy};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;

@@ -4,7 +4,8 @@
 
 use super::loans::Offer;
 use super::{Fin, Kernel, Progress, Sending, Stream, Wait};
-use crate::lane::{Caller, TRANSFER_LIMIT, Terms, Zcopy};
+use crate::durations::TRANSFER_LIMIT;
+use crate::lane::{Caller, Terms, Zcopy};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;

@@ -16,8 +16,8 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::time::Duration;
 
+use crate::durations;
 use dlmalloc::Dlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -31,8 +31,6 @@ const SMALLEST_RESERVE: usize = 384 << 10;
 const RESERVE_STEP: usize = 128 << 10;
 /// Room for a dozen hand-backs of full rings at once, or for thousands of connections.
 const LARGEST_RESERVE: usize = 8 << 20;
-/// How long a refusal by the kernel keeps new connections on TCP.
-const STARVATION: Duration = Duration::from_secs(10);
 
 pub(crate) struct Heap {
     usual: Dlmalloc,
@@ -235,7 +233,7 @@ impl Heap {
 #[cold]
 fn take_from_reserve(layout: Layout) -> *mut u8 {
     with_heap(|heap| {
-        STARVED_UNTIL.store((Instant::now() + STARVATION).0, Relaxed);
+        STARVED_UNTIL.store((Instant::now() + durations::MEMORY_SHORTAGE).0, Relaxed);
         let donated = if is_large(layout) { heap.take_donated(layout.size()) } else { null_mut() };
         if !donated.is_null() {
             return donated;

@@ -25,6 +25,8 @@ impl Errno {
     pub const MFILE: Self = Self(libc::EMFILE);
     pub const NOMEM: Self = Self(libc::ENOMEM);
     pub const PIPE: Self = Self(libc::EPIPE);
+    /// As in the kernel, no program gets this. The descriptor may have changed its meaning, so the call starts over.
+    pub const RESTART: Self = Self(libc::ERESTART);
 
     /// The calling thread's `errno`.
     #[inline]

@@ -3,10 +3,9 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use super::clock::Instant;
+use super::rate::Throttle;
 use super::{files, process};
 
 /// Whether this process may see that one's descriptors.
@@ -19,10 +18,8 @@ pub fn can_inspect(id: i32) -> bool {
 pub fn is_sole_holder(inode: u64) -> Option<bool> {
     /// On a host with more descriptors than this, the answer is no.
     const MOST: usize = 50_000;
-    /// The earliest time for the next look. It guards no other memory.
-    static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
-    let start = Instant::now();
-    (start.0 >= NEXT_LOOK.load(Relaxed)).then(|| {
+    static LOOKS: Throttle = Throttle::new();
+    LOOKS.run(Duration::ZERO, 20, || {
         let is_other = |name: &str| name.parse().is_ok_and(|id: i32| id != process::id());
         let others = files::entries("/proc", usize::MAX).into_iter();
         let others = others.filter(|path| path.file_name().and_then(OsStr::to_str).is_some_and(is_other));
@@ -30,8 +27,6 @@ pub fn is_sole_holder(inode: u64) -> Option<bool> {
         let target = format!("socket:[{inode}]");
         let is_held =
             descriptors.by_ref().take(MOST).any(|fd| fs::read_link(fd).is_ok_and(|it| it == Path::new(&target)));
-        let is_sole = !is_held && descriptors.next().is_none();
-        NEXT_LOOK.store((start + Instant::now().since(start) * 20).0, Relaxed);
-        is_sole
+        !is_held && descriptors.next().is_none()
     })
 }

@@ -14,6 +14,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use crate::durations;
 pub use order::Rank;
 use rustix::thread::{futex, sched_yield};
 
@@ -24,9 +25,6 @@ const FREE: u32 = 0;
 const HELD: u32 = 1;
 const CONTENDED: u32 = 2;
 const OVERDUE: u32 = 3;
-
-/// A waiter is overdue after this long, and is given as long to wake up.
-const PATIENCE: Duration = Duration::from_micros(250);
 
 /// Taking the lock (`Acquire`) pairs with the `Release` in [`Lock::release`].
 pub struct Lock<T> {
@@ -71,7 +69,7 @@ impl<T> Lock<T> {
                 return;
             }
         }
-        let due = Instant::now() + PATIENCE;
+        let due = Instant::now() + durations::LOCK_FAIRNESS;
         let mut mark = CONTENDED;
         while self.state.swap(mark, Acquire) != FREE {
             wait(&self.state, mark, None);
@@ -98,7 +96,7 @@ impl<T> Lock<T> {
         let handoffs = self.handoffs.load(Relaxed);
         wake(&self.state, 1);
         if state == OVERDUE {
-            let until = Instant::now() + PATIENCE;
+            let until = Instant::now() + durations::LOCK_FAIRNESS;
             while self.handoffs.load(Relaxed) == handoffs && Instant::now() < until {
                 sched_yield();
             }
@@ -208,12 +206,12 @@ mod tests {
         let is_done = AtomicBool::new(false);
         let take_turn = || {
             let _guard = lock.lock();
-            let until = Instant::now() + PATIENCE;
+            let until = Instant::now() + durations::LOCK_FAIRNESS;
             turns.fetch_add(1, Relaxed);
             while Instant::now() < until {}
         };
         let turns_missed = || {
-            std::thread::sleep(4 * PATIENCE);
+            std::thread::sleep(4 * durations::LOCK_FAIRNESS);
             let before = turns.load(Relaxed);
             let _guard = lock.lock();
             turns.load(Relaxed) - before

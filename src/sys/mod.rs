@@ -1,6 +1,9 @@
 //! System calls, locks, and the library's own descriptors and threads.
 //!
 //! Nothing here goes through a libc function that the shim hooks, and nothing sets `errno`.
+//!
+//! Calls go through rustix where it has them. The library's descriptors have owning types of their own, since `OwnedFd`
+//! would close through libc. The program's descriptors are borrowed as `Fd`.
 
 pub mod action;
 pub mod address;
@@ -39,6 +42,7 @@ pub mod poll;
 pub mod private;
 pub mod process;
 pub mod random;
+pub mod rate;
 pub mod refill;
 pub mod rights;
 pub mod route;

@@ -48,10 +48,14 @@ pub fn option<T: AnyBitPattern>(socket: Fd, level: i32, name: i32) -> Result<T> 
     unsafe { syscall!(SYS_getsockopt, socket.0, level, name, &raw mut value, &raw mut len) }.map(|_| value)
 }
 
+pub fn tcp_info(socket: Fd) -> Result<libc::tcp_info> {
+    option(socket, libc::IPPROTO_TCP, libc::TCP_INFO)
+}
+
 /// Whether TCP_INFO reaches to `tcpi_bytes_retrans`, as it does from Linux 4.19.
 pub fn counts_sent_bytes() -> bool {
-    let mut info = [0u8; 216];
-    let mut len = 216 as socklen_t;
+    let mut info = [0u8; std::mem::offset_of!(libc::tcp_info, tcpi_bytes_retrans) + size_of::<u64>()];
+    let mut len = info.len() as socklen_t;
     socket(libc::AF_INET, SocketType::STREAM).is_ok_and(|socket| {
         // SAFETY: `info` is writable for `len` bytes.
         let asked = unsafe {

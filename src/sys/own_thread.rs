@@ -8,12 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use super::clock::Instant;
 use super::shortage::Shortage;
 use super::thread::{Section, Thread, without_cancellation};
 use super::{Errno, Result, memory, signal, transient};
+use crate::durations;
 use crate::next;
 
 /// More than these threads touch of their stacks.
@@ -69,7 +69,7 @@ impl OwnThread {
         stop();
         // SAFETY: the thread is joinable, and only this value has its handle.
         without_cancellation(|| unsafe { libc::pthread_join(self.0, null_mut()) });
-        let patience = Instant::now() + Duration::from_millis(100);
+        let patience = Instant::now() + durations::THREAD_WAIT;
         while was_alone && program_threads() > Some(1) && !patience.remaining().is_zero() {
             rustix::thread::sched_yield();
         }

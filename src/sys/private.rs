@@ -12,7 +12,6 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 pub use loose::{Held, LooseFd, close_loose, move_loose};
 pub use room::{
@@ -25,6 +24,7 @@ use super::lock::{Lock, Rank};
 use super::thread::{Section, Thread};
 use super::transient::{self, TransientNumbers, Turn};
 use super::{Result, clock, extent, fd, known, race_point};
+use crate::durations;
 use crate::sys::fd::{Fd, TransientFd};
 
 /// One bit for each private descriptor. Changed under `OPEN`; a bit guards no other memory.
@@ -162,7 +162,7 @@ pub fn is_private(fd: Fd) -> bool {
     #[cold]
     fn is_still_so(fd: Fd) -> bool {
         while CLOSING.load(SeqCst) == fd.0 && transient::shares_table() {
-            clock::sleep(Duration::from_micros(20));
+            clock::sleep(durations::THREAD_PAUSE);
         }
         may_be_private(fd)
     }

@@ -2,19 +2,19 @@
 //!
 //! The socket is connected anew, on its own host, and the bytes are sent to it. It stays the same socket, so every
 //! process that holds it can read them, and keeps it in its epoll sets. Only its ports change.
+//!
+//! With no descriptor to spare, or from another network namespace, the socket is connected to itself.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::durations;
 use libc::SOL_SOCKET;
 use rustix::net::{self as raw, SocketFlags, SocketType, sockopt};
 
 use super::fd::{self, Fd, TransientFd};
 use super::poll::{self, Events, PollEntry};
 use super::{Errno, Result, net};
-
-/// A handshake on one host is over when connect returns, unless a firewall drops it.
-const HANDSHAKE: Duration = Duration::from_secs(1);
 
 /// `fill` writes to the other end, and returns whether a clean end is to follow. Otherwise a reset does. On an error
 /// the socket is left without a connection.
@@ -49,7 +49,7 @@ fn with_any_port(mut address: SocketAddr) -> SocketAddr {
 
 fn connect(socket: Fd, to: SocketAddr) -> Result<()> {
     let _ = raw::connect(socket, &to);
-    let _ = poll::wait(&mut [PollEntry::new(socket, Events::OUT)], Some(HANDSHAKE));
+    let _ = poll::wait(&mut [PollEntry::new(socket, Events::OUT)], Some(durations::LOOPBACK_CONNECT_WAIT));
     // The second call tells the outcome of the first.
     raw::connect(socket, &to)
         .or_else(|error| if error == rustix::io::Errno::ISCONN { Ok(()) } else { Err(error.into()) })
@@ -66,7 +66,7 @@ fn connect_to_new_socket(socket: Fd, local: SocketAddr) -> Result<TransientFd> {
     raw::listen(listener.get(), 1)?;
     rebind(socket, local)?;
     connect(socket, raw::getsockname(listener.get())?.try_into()?)?;
-    let _ = poll::wait(&mut [PollEntry::new(listener.get(), Events::IN)], Some(HANDSHAKE));
+    let _ = poll::wait(&mut [PollEntry::new(listener.get(), Events::IN)], Some(durations::LOOPBACK_CONNECT_WAIT));
     let far = TransientFd::open(|| raw::accept_with(listener.get(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK))?;
     // Anyone may have connected to the listener.
     let is_own = raw::getpeername(far.get())? == Some(raw::getsockname(socket)?);

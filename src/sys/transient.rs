@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::time::Duration;
 
+use crate::durations;
 use rustix::process::getpid;
 
 use super::thread::{Section, Thread};
@@ -32,12 +33,6 @@ static SLEEPERS: AtomicU32 = AtomicU32::new(0);
 pub static BRIEF_CALLS: Calls = Calls::new();
 /// Those that are expected to block.
 pub static BLOCKING_CALLS: Calls = Calls::new();
-
-// How long the library lets each kind go first. The kernel takes a number as a call begins, so one that is blocked has
-// done so. One that has only been kept off the processor for longer may get a higher number than the lowest.
-const BRIEF_PATIENCE: Duration = Duration::from_millis(20);
-/// It is short, since such a call has its number almost at once, and may then block for any time.
-const BLOCKING_PATIENCE: Duration = Duration::from_micros(50);
 
 #[inline(always)]
 pub fn are_turns_taken() -> bool {
@@ -64,27 +59,23 @@ pub struct TransientNumbers {
 
 impl TransientNumbers {
     pub fn begin() -> Self {
-        Self::begin_after(BRIEF_PATIENCE)
+        Self::begin_after(durations::OPEN_WAIT)
     }
 
     /// For a moment of milliseconds. A call that has been kept off the processor is likely to come back within it.
     pub fn begin_long() -> Self {
-        Self::begin_after(10 * BRIEF_PATIENCE)
+        Self::begin_after(10 * durations::OPEN_WAIT)
     }
 
     fn begin_after(patience: Duration) -> Self {
-        /// The first sleep between two looks for a gap. Most calls that open a descriptor are over within it.
-        const FIRST_PAUSE: Duration = Duration::from_micros(10);
-        /// The sleeps grow up to this, so that a long wait costs little and still soon finds a gap.
-        const LONGEST_PAUSE: Duration = Duration::from_micros(200);
         let section = Section::enter();
         let depth = &Thread::current().transients;
         if depth.replace(depth.get() + 1) == 0 {
             // Only time spent asleep counts. The clock could also include a pause of the whole machine, in which no
             // call could go on.
             let mut slept = Duration::ZERO;
-            while !try_begin(slept >= BLOCKING_PATIENCE, slept >= patience) {
-                let pause = (slept / 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            while !try_begin(slept >= durations::BLOCKING_OPEN_WAIT, slept >= patience) {
+                let pause = (slept / 4).clamp(durations::FIRST_OPEN_PAUSE, durations::LONGEST_OPEN_PAUSE);
                 clock::sleep(pause);
                 slept += pause;
             }
@@ -131,8 +122,6 @@ impl Drop for TransientNumbers {
 fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
     /// rdma-core may be waiting for the loader's lock or the allocator's, which the caller has.
     const NAPS_TO_DEADLOCK: u32 = 30;
-    /// One sleep. Only those that time out count, so the caller gives up after three seconds without progress.
-    const NAP: Duration = Duration::from_millis(100);
     if are_turns_taken() && !shares_table() {
         return false;
     }
@@ -141,7 +130,7 @@ fn outwait_moments(is_through: impl Fn() -> bool) -> bool {
     SLEEPERS.fetch_add(1, SeqCst);
     while naps < NAPS_TO_DEADLOCK && !is_through() {
         let holders = HOLDERS.load(SeqCst);
-        naps += u32::from(holders & LOW_HALF != 0 && lock::times_out(&HOLDERS, holders, Some(NAP)));
+        naps += u32::from(holders & LOW_HALF != 0 && lock::times_out(&HOLDERS, holders, Some(durations::SETUP_NAP)));
     }
     SLEEPERS.fetch_sub(1, SeqCst);
     naps < NAPS_TO_DEADLOCK
@@ -264,7 +253,7 @@ mod tests {
                 has_begun.store(true, SeqCst);
             });
             // It is well past any patience, and must still neither begin nor keep a call waiting.
-            std::thread::sleep(4 * BRIEF_PATIENCE);
+            std::thread::sleep(4 * durations::OPEN_WAIT);
             let open =
                 scope.spawn(|| BRIEF_CALLS.in_turn(|| (HOLDERS.load(SeqCst) & LOW_HALF, has_begun.load(SeqCst))));
             assert_eq!(open.join().unwrap(), (0, false));

@@ -122,7 +122,8 @@ impl LibraryRing {
     /// # Safety
     /// The ring is set up.
     pub unsafe fn new_requests(&self) -> impl Iterator<Item = *mut Request> + use<> {
-        let (first, count) = (self.first_new, self.end_of_new.wrapping_sub(self.first_new));
+        let first = self.first_new;
+        let count = self.end_of_new.wrapping_sub(self.first_new);
         let places = move |queue: Queue| (0..count).map(move |step| queue.request(first.wrapping_add(step)));
         // SAFETY: the ring is set up, which is all that `queue` needs.
         unsafe { self.queue() }.into_iter().flat_map(places)
@@ -148,7 +149,8 @@ impl Queue {
             let is_it = |area: &&Area| (area.backing, area.inode, area.offset) == (Backing::IoUring, inode, offset);
             areas.iter().find(is_it).map(|area| area.range.start)
         };
-        let (queue, requests) = (start(IORING_OFF_SQ_RING.into())?, start(IORING_OFF_SQES.into())?);
+        let queue = start(IORING_OFF_SQ_RING.into())?;
+        let requests = start(IORING_OFF_SQES.into())?;
         let [head, tail, array] =
             [made.sq_off.head, made.sq_off.tail, made.sq_off.array].map(|offset| queue + offset as usize);
         Some(Self { head, tail, array, requests, mask: made.sq_entries - 1, flags: made.flags })
@@ -232,7 +234,8 @@ pub fn note(fd: Fd, ring: Ring) -> bool {
 
 /// The queue of the ring `fd`, if that is known.
 pub fn queue_of(fd: Fd) -> Option<Queue> {
-    let (_section, inode) = (Section::enter(), fd::inode(fd)?);
+    let _section = Section::enter();
+    let inode = fd::inode(fd)?;
     let queue = match with_rings(|rings| rings.by_inode.get(&inode).copied())? {
         Ring::Mapped(queue) => return Some(queue).filter(|queue| queue.flags & IORING_SETUP_SQPOLL == 0),
         Ring::Made(made) if made.flags & (IORING_SETUP_SQPOLL | !KNOWN_SETUP) != 0 => return None,

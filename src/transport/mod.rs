@@ -52,7 +52,7 @@ pub struct LaneParams {
     pub is_required: bool,
     pub link: Arc<Link>,
     pub pool: Arc<QueuePairPool>,
-    pub holder: Option<Arc<dyn Holder>>,
+    pub socket: Option<Arc<dyn TcpSocket>>,
 }
 
 impl LaneParams {
@@ -65,13 +65,13 @@ impl LaneParams {
             is_required: false,
             link: Arc::default(),
             pool: Arc::default(),
-            holder: None,
+            socket: None,
         }
     }
 
     /// Gives the connection a detail for `reason`, and returns that reason.
     fn explained(&self, reason: Reason, detail: String) -> Reason {
-        if let Some(holder) = &self.holder {
+        if let Some(holder) = &self.socket {
             holder.explain(reason, detail);
         }
         reason
@@ -79,7 +79,7 @@ impl LaneParams {
 }
 
 /// What a rendezvous can ask of the connection and its TCP socket.
-pub trait Holder: Send + Sync {
+pub trait TcpSocket: Send + Sync {
     /// Whether the client has given the handshake its [`Stamp`].
     fn is_stamped(&self) -> bool;
     /// Reads the socket's path. The resulting lane is accepted only if the program has not changed the path since.

@@ -1,4 +1,6 @@
 //! An open device, and which features of it and of its provider are safe to use.
+//!
+//! Each process opens its own context, since librdmacm's fail after a fork or a change of user.
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 

@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::time::Duration;
 
 use linux_raw_sys::general::{
     UFFD_API, UFFD_EVENT_REMAP, UFFD_EVENT_REMOVE, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
@@ -22,6 +21,7 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use super::library::LIBRARY;
 use super::maps::whole_mappings;
 use crate::device::Monitored;
+use crate::durations;
 use crate::sys::clock::Instant;
 use crate::sys::eventfd::EventFd;
 use crate::sys::lock::{Lock, Rank};
@@ -47,8 +47,6 @@ enum Slot {
     Void,
 }
 
-/// madvise sends its event before it drops the pages, and none afterwards. So its range is not monitored for this long.
-const DISCARD_TIME: Duration = Duration::from_secs(1);
 const DISCARDS: usize = 64;
 
 struct Changes {
@@ -66,7 +64,7 @@ impl Changes {
         let is_hit = |slot: &&mut Slot| matches!(slot, Slot::Valid(pages) if overlap(pages, &gone));
         self.slots.iter_mut().filter(is_hit).for_each(|slot| *slot = Slot::Void);
         if let Some(oldest) = self.discards.iter_mut().min_by_key(|discard| discard.1).filter(|_| is_discard) {
-            *oldest = (gone, Instant::now() + DISCARD_TIME);
+            *oldest = (gone, Instant::now() + durations::DISCARD_TIME);
         }
     }
 
@@ -109,7 +107,8 @@ pub struct KeepReader(());
 
 impl KeepReader {
     pub fn begin() -> Self {
-        let (_section, _library) = (Section::enter(), LIBRARY.lock());
+        let _section = Section::enter();
+        let _library = LIBRARY.lock();
         KEEPERS.fetch_add(1, Relaxed);
         Self(())
     }
@@ -148,7 +147,8 @@ pub fn stop_if_unused() {
 
 /// The program uses userfaultfd itself, and a mapping can have only one. Call this while there is no lane.
 pub fn stand_aside() {
-    let (_section, _library) = (Section::enter(), LIBRARY.lock());
+    let _section = Section::enter();
+    let _library = LIBRARY.lock();
     *CURRENT.lock() = Current::Impossible;
 }
 
@@ -176,7 +176,8 @@ fn open() -> Result<PrivateFd> {
 
 /// Whether memory can be monitored. Some kernels have userfaultfd, and not its write protection.
 pub fn check_kernel() -> Result<()> {
-    let (page, len) = (memory::Mapping::anonymous(memory::page_size())?, memory::page_size());
+    let page = memory::Mapping::anonymous(memory::page_size())?;
+    let len = memory::page_size();
     // The descriptor closes first, since the page's unmapping would wait for a reader.
     let faults = open()?;
     register(&faults, page.at(0) as usize..page.at(len) as usize).map(drop)
@@ -206,7 +207,8 @@ impl Monitor {
     }
 
     fn start() -> Result<Self> {
-        let (faults, page) = (open()?, memory::page_size());
+        let faults = open()?;
+        let page = memory::page_size();
         let changes =
             Changes { slots: [const { Slot::Free }; TICKETS], discards: [const { (0..0, Instant(0)) }; DISCARDS] };
         let shared = Arc::new(Shared { changes: Lock::new(Rank::Changes, changes), faults, stop: EventFd::new()? });
@@ -225,7 +227,7 @@ impl Monitor {
         let pages = buffer.start / self.page * self.page..buffer.end.next_multiple_of(self.page);
         let index = {
             let mut changes = self.shared.changes.lock();
-            // The event of a madvise counts as pending until its thread has woken, even after `DISCARD_TIME`.
+            // The event of a madvise counts as pending until its thread has woken, even after `durations::DISCARD_TIME`.
             if changes.may_be_discarded(&pages) || !self.has_no_pending_event() {
                 return None;
             }

@@ -8,18 +8,15 @@
 
 #![allow(unsafe_code, reason = "the device reads the memory that is posted")]
 
-use std::time::Duration;
-
 use zerocopy::FromZeros;
 
 use super::{Rdma, Resources, Violation};
 use crate::device::{Device, LONGEST_CHAIN, WorkRequest};
+use crate::durations;
 use crate::sys::Result;
 use crate::wire::iwarp::Envelope;
 use crate::wire::rdma::{Immediate, Remote};
 
-/// A link is dead if the peer's device has answered no read for this long.
-const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// The most requests that go with one doorbell, unless it is for a direct receive.
 pub(super) const BATCH: usize = 4;
 /// The id of a request whose completion says nothing of its arrival.
@@ -112,7 +109,7 @@ impl<D: Device> Rdma<D> {
     /// Fails the lane if a read has had no answer for too long. Other fabrics' devices time out by themselves.
     pub(super) fn end_long_silence(&mut self) {
         let now = self.resources.device.now();
-        let is_overdue = |lane: &Self| lane.silent_since.is_some_and(|since| now >= since + LONGEST_SILENCE);
+        let is_overdue = |lane: &Self| lane.silent_since.is_some_and(|since| now >= since + durations::LONGEST_SILENCE);
         // This process may have been stopped while the answer came.
         if is_overdue(self) {
             self.poll_completions();

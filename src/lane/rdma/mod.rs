@@ -3,6 +3,9 @@
 //! A sender copies into its own ring, and writes the same bytes to the same place in the peer's, with immediate data.
 //! The completion tells the receiver how much came, and the immediate data returns credit. So a small message is one
 //! work request and one packet. [`iwarp`] translates these requests for a device that has no immediate data.
+//!
+//! Soft-RoCE can carry a request out twice, when a host stalls for two time-outs in a row. So the immediate data also
+//! holds the request's number, and the receiver drops a repeat.
 
 mod iwarp;
 mod memory;
@@ -27,6 +30,7 @@ use zcopy::Destination;
 use super::ring::Ring;
 use super::{Kind, Lane, Traits, WakeFor, Zcopy};
 use crate::device::{BATCH, Completion, Device, Fabric};
+use crate::durations;
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::clock::Instant;
@@ -55,8 +59,6 @@ pub fn kind(fabric: Fabric) -> &'static Kind {
 
 /// On a quick link, a long copy goes in steps of this size, so that both ends' copies and the wire work at once.
 const STEP: usize = 32 << 10;
-/// A link with a round trip up to this counts as quick. A card stays below it, even when the timing includes a wake-up.
-const QUICK_ROUND_TRIP: Duration = Duration::from_micros(200);
 /// The longest read or write that takes the short cut.
 const SHORT: usize = 4 << 10;
 /// Credits that payload may not use, so that messages can still be sent.
@@ -136,7 +138,7 @@ impl<D: Device> Rdma<D> {
     /// Whether a request is cheap and soon answered, as on a card in the same building.
     #[inline]
     fn is_quick(&self) -> bool {
-        !self.resources.device.grant().is_software && self.zcopy.costs.is_within(QUICK_ROUND_TRIP)
+        !self.resources.device.grant().is_software && self.zcopy.costs.is_within(durations::QUICK_ROUND_TRIP)
     }
 
     /// How many of `count` bytes to copy before the peer hears of them.
@@ -417,7 +419,7 @@ impl<D: Device> Lane for Rdma<D> {
         }
     }
 
-    fn drain_bell(&mut self) {
+    fn clear_bell(&mut self) {
         if self.resources.device.take_bell_event() {
             self.is_armed = false;
         } else if self.resources.device.is_alarmed() {

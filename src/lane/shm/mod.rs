@@ -1,4 +1,7 @@
 //! A lane between two processes on one host: rings in a sealed memory file, and a unix socket for a bell.
+//!
+//! An empty ring starts again at its beginning, so small messages touch only 4 KiB of it. A long write goes in steps,
+//! so that both ends copy at once.
 
 mod footprint;
 mod pace;
@@ -48,7 +51,7 @@ pub struct Shm {
 
 impl Bell for PrivateFd {
     fn ring(&self) {
-        // A full socket is readable already, and a closed one shows in `drain_bell`.
+        // A full socket is readable already, and a closed one shows in `clear_bell`.
         let _ = net::send(self.get(), &[0]);
     }
 }
@@ -239,7 +242,7 @@ impl Lane for Shm {
         self.protocol.arm(data | room);
     }
 
-    fn drain_bell(&mut self) {
+    fn clear_bell(&mut self) {
         match net::receive(self.bell(), &mut [0; 256]) {
             Ok(1..) | Err(Errno::AGAIN) => {}
             Ok(0) | Err(_) => self.protocol.fault |= Flags::DOWN,

@@ -3,14 +3,9 @@
 //! Each look at the ring takes a cache line from the writer, whose next send must wait to get it back. Between distant
 //! cores that is most of a send's time. An answered message, or one after a pause, is never kept waiting.
 
-use std::time::Duration;
-
+use crate::durations;
 use crate::sys::clock::Instant;
 
-/// How far apart the reads of a dense stream are kept.
-const INTERVAL: Duration = Duration::from_micros(8);
-/// A read that comes no more than this after its due time still belongs to the stream.
-const SLACK: Duration = Duration::from_micros(3);
 /// Reads in a row, each soon after the last and with no answer between, that make a stream dense.
 const RUN: u32 = 16;
 
@@ -41,8 +36,8 @@ impl Pace {
 
     /// When the read that was made at `now` may return.
     fn return_time(&mut self, now: Instant) -> Instant {
-        let due = self.last + INTERVAL;
-        self.run = if now < due + SLACK { self.run.saturating_add(1) } else { 0 };
+        let due = self.last + durations::DENSE_READ_INTERVAL;
+        self.run = if now < due + durations::DENSE_READ_SLACK { self.run.saturating_add(1) } else { 0 };
         self.last = if self.run >= RUN { due.max(now) } else { now };
         self.last
     }
@@ -50,6 +45,8 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     /// How many of a hundred reads wait, when each comes `gap` after the last has returned.
@@ -70,6 +67,6 @@ mod tests {
         assert_eq!(waits(dense, u64::MAX, true), 100 - RUN as usize);
         assert_eq!(waits(dense, 10, true), 0);
         assert_eq!(waits(dense, u64::MAX, false), 0);
-        assert_eq!(waits(INTERVAL, u64::MAX, true), 0);
+        assert_eq!(waits(durations::DENSE_READ_INTERVAL, u64::MAX, true), 0);
     }
 }

@@ -154,7 +154,7 @@ impl Lane for Model {
         self.with(|ours, _| ours.shm.waits |= WAITS_FOR_STATUS | data | room);
     }
 
-    fn drain_bell(&mut self) {
+    fn clear_bell(&mut self) {
         // The bell is a stream socket, so its end shows only once the bytes before it have been read.
         self.with(|ours, _| match ours.hang_up.level {
             true if std::mem::take(&mut ours.shm.bell_has_bytes) => {}

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
 use super::{Kind, OPEN, Shared, all};
+use crate::durations;
 use crate::sys::fd::{self, Fd};
 use crate::sys::thread::Section;
 use crate::sys::transient::TransientNumbers;
@@ -12,8 +12,6 @@ use crate::sys::{Result, clock};
 
 /// In the count of users: the number is about to change, so nobody may begin to hold it.
 const CHANGING: u32 = 1 << 31;
-/// The sleep between two looks at the count of users. A change or a use takes only a few system calls.
-const PAUSE: Duration = Duration::from_micros(50);
 
 #[derive(Clone)]
 pub struct LooseFd(Arc<Shared>);
@@ -45,7 +43,7 @@ impl LooseFd {
     pub fn hold(&self) -> Held {
         let join = |users: u32| (users & CHANGING == 0).then_some(users + 1);
         while self.0.users.fetch_update(Acquire, Relaxed, join).is_err() {
-            clock::sleep(PAUSE);
+            clock::sleep(durations::THREAD_PAUSE);
         }
         Held(self.0.clone())
     }
@@ -92,13 +90,13 @@ impl Drop for Held {
 /// Makes a change of the number while nobody holds it.
 fn change(shared: &Shared, work: impl FnOnce()) {
     while shared.users.fetch_or(CHANGING, Acquire) & CHANGING != 0 {
-        clock::sleep(PAUSE);
+        clock::sleep(durations::THREAD_PAUSE);
     }
     while shared.users.load(Acquire) != CHANGING {
         if shared.kind == Kind::Event {
             let _ = fd::write(shared.get(), &1u64.to_ne_bytes());
         }
-        clock::sleep(PAUSE);
+        clock::sleep(durations::THREAD_PAUSE);
     }
     work();
     shared.users.store(0, Release);

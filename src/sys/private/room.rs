@@ -7,11 +7,11 @@
 use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
-use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use super::{Kind, OPEN, Registry, all};
+use crate::durations;
 use crate::sys::clock::Instant;
 use crate::sys::extent::FD_LIMIT;
 use crate::sys::fd::{self, Fd};
@@ -210,7 +210,7 @@ pub fn count_below_limit() -> usize {
 /// The program is running out of descriptors, and is likely to again.
 pub fn note_crowding() {
     Shortage::Descriptors.note();
-    CROWDED_UNTIL.store((Instant::now() + Duration::from_secs(10)).0, Relaxed);
+    CROWDED_UNTIL.store((Instant::now() + durations::DESCRIPTOR_SHORTAGE).0, Relaxed);
 }
 
 pub fn is_crowded() -> bool {

@@ -93,7 +93,7 @@ impl Transport for Rdma {
         if !params.pool.has_open_device() {
             check_host()?;
         }
-        let Some(holder) = &params.holder else { return Ok(()) };
+        let Some(holder) = &params.socket else { return Ok(()) };
         let path = holder.path().or(Err(Reason::NoRdmaRoute))?;
         Self::judge(&path).map_err(|Refusal { reason, detail }| match detail {
             Some(detail) => params.explained(reason, detail),

@@ -43,7 +43,7 @@ impl TcpPath {
             SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_MTU, libc::IP_OPTIONS),
             SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_MTU, libc::IPV6_RTHDR),
         };
-        let info = net::option::<libc::tcp_info>(socket, libc::IPPROTO_TCP, libc::TCP_INFO).ok();
+        let info = net::tcp_info(socket).ok();
         // Some options make the socket forget its route until it next sends. Only a mark can then lead it into IPsec.
         let last_mtu = info.map(|info| info.tcpi_pmtu).filter(|_| !flow.has_mark());
         Ok(Self {

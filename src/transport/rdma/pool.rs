@@ -2,9 +2,9 @@
 //! pair is reused only for the peer that it was made for.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use crate::device::verbs::{self, Context, Verbs};
+use crate::durations;
 use crate::lane::rdma::{PooledResources, Resources};
 use crate::link::Link;
 use crate::sys::clock::Instant;
@@ -12,8 +12,6 @@ use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
 use crate::sys::lock::{Lock, Rank};
 
-/// How long an idle queue pair is kept. It holds pinned memory and a descriptor.
-const SHELF_LIFE: Duration = Duration::from_secs(2);
 const MOST_IDLE: usize = 64;
 
 struct IdleQueuePair {
@@ -83,7 +81,7 @@ impl QueuePairPool {
             return;
         }
         let mut idle = pool.idle.lock();
-        idle.push(IdleQueuePair { resources, link, expiry: Instant::now() + SHELF_LIFE });
+        idle.push(IdleQueuePair { resources, link, expiry: Instant::now() + durations::IDLE_QUEUE_PAIR_LIFE });
         if let Some(wake) = &pool.wake
             && (idle.len() == 1 || idle.len() > MOST_IDLE)
         {

@@ -3,23 +3,23 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::Duration;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::net::{SocketAddrUnix, SocketType};
 
 use super::reply_socket::REFUSED;
+use crate::durations;
 use crate::sys::clock::{self, Instant};
 use crate::sys::fd::{Fd, TransientFd};
 use crate::sys::private::PrivateFd;
+use crate::sys::rate::Throttle;
 use crate::sys::{Errno, Result, files, net, random};
 use crate::wire::folder::{ENTRIES_PER_PORT, ENTRY_PREFIX, entry_name};
 
 // Neither guards other memory.
 static OWN_ENTRIES: AtomicU32 = AtomicU32::new(0);
-static NEXT_SWEEP: AtomicU64 = AtomicU64::new(0);
 
 /// A short path for an open file, since a unix socket's address has no room for a long one.
 fn path_of(fd: Fd) -> String {
@@ -63,14 +63,13 @@ pub fn dial(path: &Path) -> Result<PrivateFd> {
 /// Removes the entries of processes that were killed. That takes at most a hundredth of the time.
 fn sweep(folder: &Path) {
     const MOST: usize = 4096;
-    let start = Instant::now();
-    if start.0 >= NEXT_SWEEP.load(Relaxed) {
+    static SWEEPS: Throttle = Throttle::new();
+    SWEEPS.run(durations::FOLDER_SWEEP_INTERVAL, 100, || {
         let is_entry = |name: &OsStr| name.as_bytes().starts_with(ENTRY_PREFIX.as_bytes());
         for path in files::entries(folder, MOST).iter().filter(|path| path.file_name().is_some_and(is_entry)) {
             drop(dial(path));
         }
-        NEXT_SWEEP.store((start + (Instant::now().since(start) * 100).max(Duration::from_secs(1))).0, Relaxed);
-    }
+    });
 }
 
 /// A client's listening socket, which is in the folder for as long as this exists.
@@ -121,9 +120,9 @@ impl Drop for Entry {
 
 /// The process is ending, and has ended its searches. Gives the background thread a moment to take their entries away.
 pub fn await_removal() {
-    let until = Instant::now() + Duration::from_millis(20);
+    let until = Instant::now() + durations::ENTRY_REMOVAL_WAIT;
     while OWN_ENTRIES.load(Relaxed) != 0 && Instant::now() < until {
-        clock::sleep(Duration::from_micros(100));
+        clock::sleep(durations::THREAD_PAUSE);
     }
 }
 

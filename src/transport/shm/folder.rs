@@ -15,13 +15,14 @@ use super::entries::{self, Entry};
 use super::reply_socket::{self, Delivery, REFUSED, ReplyReceiver, is_peers_doing, try_step};
 use super::udp_callback;
 use crate::config::{LaneChoice, Settings};
+use crate::durations;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::memo::Memo;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
-use crate::transport::{Endpoints, Holder, LaneParams, Outcome, Rendezvous, Transport};
+use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous, TcpSocket, Transport};
 use crate::wire::Reason;
 use crate::wire::folder::{ANSWER_ACCEPTED, CallbackAnswer, ENTRIES_PER_PORT, LaneRequest, entry_name};
 
@@ -55,7 +56,7 @@ impl Transport for Folder {
         let folder = params.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
         let endpoints = params.endpoints;
         let budget = params.settings.shared_memory;
-        let context = FolderContext { folder, endpoints, budget, holder: params.holder.clone(), trouble: None };
+        let context = FolderContext { folder, endpoints, budget, socket: params.socket.clone(), trouble: None };
         Ok(match endpoints.role {
             Role::Client => Box::new(Client { context, entry: None, stage: None }),
             Role::Server => Box::new(Server { context, ring_size: params.settings.ring_size, next: 0, stage: None }),
@@ -67,7 +68,7 @@ struct FolderContext {
     folder: PathBuf,
     endpoints: Endpoints,
     budget: usize,
-    holder: Option<Arc<dyn Holder>>,
+    socket: Option<Arc<dyn TcpSocket>>,
     trouble: Option<Reason>,
 }
 
@@ -127,14 +128,17 @@ impl Server {
             };
             // Whoever can answer on loopback is in this namespace, and could take the abstract name as well.
             let peer = self.context.endpoints.peer;
-            if !peer.ip().is_loopback() && !self.context.holder.as_ref().is_some_and(|holder| holder.is_stamped()) {
+            if !peer.ip().is_loopback() && !self.context.socket.as_ref().is_some_and(|holder| holder.is_stamped()) {
                 return self.context.refuse(delivery.lane.bell(), Reason::Unstamped);
             }
             let Ok(callback) = udp_callback::call(self.context.endpoints.local, self.context.endpoints.peer) else {
                 return self.context.refuse(delivery.lane.bell(), Reason::NoCallback);
             };
-            self.stage =
-                Some(ServerStage::CalledBack { delivery, callback, until: Instant::now() + udp_callback::PATIENCE });
+            self.stage = Some(ServerStage::CalledBack {
+                delivery,
+                callback,
+                until: Instant::now() + durations::UDP_CALLBACK_WAIT,
+            });
         }
         let mut answer = CallbackAnswer::default();
         let Some(ServerStage::CalledBack { delivery, callback, until }) = &self.stage else { return Err(REFUSED) };

@@ -7,16 +7,12 @@
 //! It goes by UDP. Binding the TCP port would keep the kernel from giving that port to connections with other servers.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
 
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Result, net};
-
-/// A client on this host answers at once, unless a firewall drops the call.
-pub const PATIENCE: Duration = Duration::from_millis(500);
 
 /// It fails if another socket has the port.
 pub fn open_port(local: SocketAddr) -> Result<PrivateFd> {

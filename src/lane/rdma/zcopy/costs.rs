@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::durations;
 use crate::lane::Caller;
 use crate::lane::rate::Rate;
 use crate::link::Link;
@@ -10,10 +11,6 @@ use crate::sys::clock::Instant;
 
 /// From this size up, the handshake's cost is negligible beside the transfer's on any network.
 pub(super) const ALWAYS_WORTH: usize = 512 << 10;
-/// The longest that an offer waits for a target, so that a slow or wrong measurement cannot hold a write up for long.
-const LONGEST_PATIENCE: Duration = Duration::from_millis(200);
-/// A reader on a busy host is scheduled within this time.
-const READERS_TURN: Duration = Duration::from_millis(25);
 /// Shorter copies are not worth a look at the clock.
 const SHORTEST_SAMPLE: usize = 32 << 10;
 
@@ -110,7 +107,7 @@ impl Costs {
 
     /// How long a blocked sender waits for a target.
     pub(super) fn patience(&self) -> Duration {
-        (self.round_trip() * 128).min(self.setup * 8).clamp(Duration::from_millis(1), LONGEST_PATIENCE)
+        (self.round_trip() * 128).min(self.setup * 8).clamp(durations::SHORTEST_OFFER, durations::LONGEST_OFFER)
     }
 
     /// How long an offer of `len` bytes waits for its target. Before the peer can open one, it must take `backlog` bytes
@@ -120,11 +117,11 @@ impl Costs {
         let catch_up = self.wire().time(backlog).unwrap_or(self.setup).max(self.copy.time(backlog).unwrap_or_default());
         let work = catch_up + self.registration.time(len).unwrap_or_default() * 2;
         let patience = match caller {
-            Caller::NonBlocking => (self.round_trip() * 16).max(Duration::from_micros(100)) + work,
-            _ if overflows => self.patience().max(work * 2).max(READERS_TURN),
+            Caller::NonBlocking => (self.round_trip() * 16).max(durations::SHORTEST_NONBLOCKING_OFFER) + work,
+            _ if overflows => self.patience().max(work * 2).max(durations::SCHEDULING_DELAY),
             Caller::Blocking | Caller::Asynchronous => self.patience().max(work * 2),
         };
-        patience.min(LONGEST_PATIENCE)
+        patience.min(durations::LONGEST_OFFER)
     }
 }
 
@@ -178,7 +175,7 @@ mod tests {
     #[test]
     fn only_a_call_that_would_block_in_any_case_waits_for_a_busy_reader() {
         let patience = |caller, overflows| measured(3_000, 80, 100).patience_for(caller, 0, 1024 * KIB, overflows);
-        assert_eq!(patience(Caller::Blocking, true), READERS_TURN);
+        assert_eq!(patience(Caller::Blocking, true), durations::SCHEDULING_DELAY);
         assert_eq!(patience(Caller::Blocking, false), Duration::from_millis(1));
         assert_eq!(patience(Caller::NonBlocking, true), Duration::from_micros(100));
     }

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use super::cache::{Buffer, Purpose};
 use crate::device::{Device, Region, WorkRequest};
+use crate::durations;
 use crate::lane::rdma::{PAYLOAD_RESERVE, Rdma, Violation};
-use crate::lane::{Caller, TRANSFER_LIMIT, Terms};
+use crate::lane::{Caller, Terms};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::wire::rdma::{Capabilities, Message, OFFERS, Remote};
@@ -206,7 +207,7 @@ impl<D: Device> Rdma<D> {
         piece.filled += len as usize;
         let request = WorkRequest { start, len, local_key, remote, ..WorkRequest::default() };
         outgoing.fills.push_back(Fill { request, posted: None });
-        outgoing.expiry = Some(self.resources.device.now() + TRANSFER_LIMIT);
+        outgoing.expiry = Some(self.resources.device.now() + durations::TRANSFER_LIMIT);
         outgoing.failures = 0;
         Ok(())
     }
@@ -237,7 +238,7 @@ impl<D: Device> Rdma<D> {
             outgoing.sent += len as u64;
             // A withdrawal has counted all that was on its way.
             outgoing.unreported += if outgoing.is_open { len } else { 0 };
-            let wait = if outgoing.fills.is_empty() { outgoing.patience } else { TRANSFER_LIMIT };
+            let wait = if outgoing.fills.is_empty() { outgoing.patience } else { durations::TRANSFER_LIMIT };
             outgoing.expiry = outgoing.expiry.map(|_| now + wait);
         }
         outgoing.fills.is_empty()

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{ControlSocket, PATIENCE, Reservation, Step, number, with_port};
+use super::{ControlSocket, Reservation, Step, number, with_port};
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Verbs};
+use crate::durations;
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -113,7 +114,7 @@ impl Client {
                 let begun = raw::connect(socket.get(), &with_port(params.server(), session.lane_port));
                 (begun == Err(rustix::io::Errno::INPROGRESS)).then_some(()).ok_or(Outcome::Retry)?;
                 let session = Session { client_nonce: random::name_part(), ..session };
-                let until = Instant::now() + PATIENCE;
+                let until = Instant::now() + durations::IWARP_STEP_WAIT;
                 self.attempt = Some(Attempt { stage: Stage::Checking(socket), session, server, until });
             }
             (Kind::Probe, Some(Attempt { stage: Stage::Answered, session, .. })) => {

@@ -14,7 +14,6 @@ mod server;
 use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
 
@@ -29,8 +28,6 @@ use crate::transport::{LaneParams, Outcome};
 use crate::wire::Reason;
 use crate::wire::iwarp::{Datagram, Kind, Session};
 
-/// How long an end waits for the other's next step. An older datagram does not lead to a dial.
-const PATIENCE: Duration = Duration::from_secs(5);
 /// The most datagrams that one step takes, so that a flood cannot hold up other searches.
 const MOST_DATAGRAMS: usize = 16;
 

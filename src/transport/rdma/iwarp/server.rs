@@ -6,18 +6,16 @@ use std::time::Duration;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{ControlSocket, PATIENCE, Reservation, Step, number, with_port};
+use super::{ControlSocket, Reservation, Step, number, with_port};
 use crate::device::Device;
 use crate::device::verbs::{CmEvent, CmId, ConnectData, EventChannel, Verbs};
+use crate::durations;
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, net, random};
 use crate::transport::{LaneParams, Outcome};
 use crate::wire::iwarp::{Datagram, Kind, Session};
-
-/// Before the client listens, its host refuses only the first few probes, and then stays silent. So the pauses grow fourfold.
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
 enum Stage {
     Probing(Reservation),
@@ -46,7 +44,15 @@ impl Server {
         let server_port = params.server().port();
         let lane_port = port.address.port();
         let session = Session { server_port, lane_port, server_nonce: random::name_part(), client_nonce: 0 };
-        Ok(Self { stage: Stage::Probing(port), control, channel, session, since: now, due: now, pause: FIRST_PAUSE })
+        Ok(Self {
+            stage: Stage::Probing(port),
+            control,
+            channel,
+            session,
+            since: now,
+            due: now,
+            pause: durations::FIRST_PROBE_PAUSE,
+        })
     }
 
     pub fn fds(&self) -> [Fd; 2] {
@@ -57,7 +63,7 @@ impl Server {
     }
 
     pub fn deadline(&self) -> Instant {
-        self.due.min(self.since + PATIENCE)
+        self.due.min(self.since + durations::IWARP_STEP_WAIT)
     }
 
     pub fn run(mut self, params: &LaneParams) -> Step<Self> {
@@ -97,12 +103,12 @@ impl Server {
     }
 
     fn restarted(self) -> Self {
-        Self { since: Instant::now(), due: Instant::default(), pause: 4 * FIRST_PAUSE, ..self }
+        Self { since: Instant::now(), due: Instant::default(), pause: 4 * durations::FIRST_PROBE_PAUSE, ..self }
     }
 
     fn send_if_due(&mut self, params: &LaneParams) -> Result<(), Errno> {
         let now = Instant::now();
-        if now >= self.since + PATIENCE {
+        if now >= self.since + durations::IWARP_STEP_WAIT {
             return Err(Errno(libc::ETIMEDOUT));
         } else if now >= self.due {
             self.due = now + self.pause;
