@@ -6,15 +6,15 @@ use std::ffi::{CStr, CString, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
-use std::time::Duration;
 
 use once_cell::race::{OnceBool, OnceBox};
 
 use crate::config::{self, Config, LaneChoice, Misspelling, Settings};
+use crate::durations::{self, Timeouts};
 use crate::observe::logger;
 use crate::observe::text::Printable;
 use crate::rules::{Role, Verdict};
-use crate::stream::{Patience, Policy, Start};
+use crate::stream::{Policy, Start};
 use crate::sys::fd::Fd;
 use crate::sys::loader::Object;
 use crate::sys::thread::Section;
@@ -281,12 +281,12 @@ impl Setup {
         // A lane across a network takes several round trips, and loads libraries the first time.
         let is_quick = endpoints.is_some_and(|ends| transport::is_quick(settings.lane, &ends));
         let slowness = if is_quick { 1 } else { 10 };
-        let patience = |drain, stall, end| Patience {
-            drain_wait: Duration::from_millis(drain),
-            stall_time: settings.stall_time.unwrap_or(Duration::from_millis(stall)),
-            end_wait: settings.stall_time.map_or(Duration::from_micros(end), |time| time / 10),
+        let timeouts = |Timeouts { switch, stall, end }| Timeouts {
+            switch,
+            stall: settings.stall_time.unwrap_or(stall),
+            end: settings.stall_time.map_or(end, |time| time / 10),
         };
-        let patience_on_host = patience(25, 20, 250);
+        let timeouts_on_host = timeouts(durations::ON_HOST);
         Policy {
             start,
             first_wait: if start == Start::Required {
@@ -294,14 +294,13 @@ impl Setup {
             } else {
                 settings.eager_wait * slowness
             },
-            patience: if is_quick { patience_on_host } else { patience(100, 1000, 10_000) },
-            patience_on_host,
+            timeouts: if is_quick { timeouts_on_host } else { timeouts(durations::ON_NETWORK) },
+            timeouts_on_host,
             handshake_timeout: settings.handshake_timeout,
             ring_size: settings.ring_size,
             switch_bytes: settings.switch_bytes,
             switch_calls: settings.switch_calls,
             switch_age: settings.switch_age,
-            has_other_holders: false,
         }
     }
 }

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
+use sidelane_core::durations::Timeouts;
 use sidelane_core::lane::{Caller, Lane};
-use sidelane_core::stream::{Patience, Policy, Progress, Receiver, SendTerms, Sender, Start, Stream, Successor};
+use sidelane_core::stream::{Attempt, Policy, Receiver, SendTerms, Sender, Start, Stream, Successor, Tracked};
+use sidelane_core::sys::Errno;
 use sidelane_core::sys::buffers::{Sink, Source};
 use sidelane_core::sys::poll::Events;
-use sidelane_core::sys::{Errno, Result};
 use sidelane_core::wire::{Flags, Reason, Record, Status};
 
 use crate::socket::Socket;
@@ -100,7 +101,7 @@ pub struct Subject<P> {
     peer: P,
     /// What an honest seal says, for the latest lane.
     peer_identity: u64,
-    stream: Stream,
+    stream: Tracked,
     socket: Socket,
     sender: Sender,
     unsent: &'static [u8],
@@ -112,26 +113,25 @@ pub struct Subject<P> {
 
 impl<P: Peer> Subject<P> {
     pub fn run(input: Input<P::Move>) -> Self {
-        let patience = Patience {
-            drain_wait: Duration::from_millis(20),
-            stall_time: Duration::from_secs(1),
-            end_wait: Duration::from_millis(10),
+        let timeouts = Timeouts {
+            switch: Duration::from_millis(20),
+            stall: Duration::from_secs(1),
+            end: Duration::from_millis(10),
         };
         let policy = Policy {
             start: [Start::Eager, Start::Lazy, Start::Required][usize::from(input.start % 3)],
             first_wait: Duration::from_millis(200),
-            patience,
-            patience_on_host: patience,
+            timeouts,
+            timeouts_on_host: timeouts,
             handshake_timeout: Duration::from_secs(5),
             ring_size: RING_SIZE << (input.start >> 7),
             switch_bytes: 64,
             switch_calls: 2,
             switch_age: Duration::from_secs(1),
-            has_other_holders: false,
         };
         let mut socket = Socket::default();
         socket.room = 1 << 20;
-        let stream = Stream::new(policy, socket.now);
+        let stream = Tracked::new(Stream::new(policy, socket.now));
         let mut subject = Self {
             peer: P::default(),
             peer_identity: 0,
@@ -161,7 +161,7 @@ impl<P: Peer> Subject<P> {
                 if stream.needs().seeking {
                     let lane = peer.connect(variant);
                     self.peer_identity = lane.traits().peer_identity;
-                    stream.handle_lane(socket, lane);
+                    stream.handle_search_result(socket, Ok(lane));
                 }
             }
             Step::Switch(variant) => {
@@ -227,7 +227,10 @@ impl<P: Peer> Subject<P> {
                 let count = Sink::new(&mut bytes).as_piece().map_or(0, |room| stream.receive_short(room).count);
                 assert!(bytes[..count].iter().all(|&byte| byte == PAYLOAD));
             }
-            Call::LimitSending(limit) => stream.limit_sending(limit.into()),
+            Call::LimitSending(limit) => {
+                let Stream { output, session, .. } = &mut **stream;
+                output.set_limit(session, limit.into());
+            }
             Call::Poll => {
                 stream.edges(socket);
                 stream.arm(Events::IN | Events::OUT);
@@ -250,27 +253,25 @@ impl<P: Peer> Subject<P> {
         let terms = SendTerms { zcopy_threshold: may_offer.then_some(1), ..SendTerms::default() };
         let writes = std::iter::once(Source::new(self.unsent));
         // SAFETY: the bytes are static.
-        if let Ok(progress) = unsafe { self.stream.try_send(&mut self.socket, &mut self.sender, writes, terms) } {
-            self.unsent = self.unsent.get(progress.count..).expect("a send counts no more than it was given");
-        }
+        let (count, _) = unsafe { self.sender.try_send(&mut self.stream, &mut self.socket, writes, terms) };
+        self.unsent = self.unsent.get(count..).expect("a send counts no more than it was given");
     }
 
-    fn receive(&mut self, len: usize, flags: i32, caller: Caller) -> Result<Progress> {
+    fn receive(&mut self, len: usize, flags: i32, caller: Caller) -> Attempt<usize> {
         let was_lent = self.receiver.has_begun();
         if !was_lent {
             self.receiver = Receiver::default();
             self.room = vec![0; len];
         }
-        let by_tcp = self.stream.counts().1.tcp;
+        let by_tcp = self.stream.accounts.received.tcp;
         let into = Sink::new(&mut self.room);
         // SAFETY: the buffer is replaced only when it is not lent.
-        let progress =
-            unsafe { self.stream.try_receive(&mut self.socket, &mut self.receiver, &into, (flags, caller)) }?;
-        let bytes = self.room.get(..progress.count).expect("a receive counts no more than it has room for");
-        if flags == 0 && self.stream.counts().1.tcp == by_tcp {
+        let count = unsafe { self.receiver.try_receive(&mut self.stream, &mut self.socket, &into, (flags, caller)) }?;
+        let bytes = self.room.get(..count).expect("a receive counts no more than it has room for");
+        if flags == 0 && self.stream.accounts.received.tcp == by_tcp {
             assert!(bytes.iter().all(|&byte| byte == PAYLOAD), "bytes that the peer could not have written");
         }
-        Ok(progress)
+        Ok(count)
     }
 
     /// If the stream is still on a lane, `spoil` must end it in a reset that the program sees.
@@ -283,15 +284,15 @@ impl<P: Peer> Subject<P> {
             stream.unread(socket);
             stream.advance(socket);
             assert!(socket.is_reset_by_us);
-            assert_eq!(stream.reason(), Some(Reason::BadPeer));
+            assert_eq!(stream.accounts.reason(), Some(Reason::BadPeer));
             // A transfer that was complete before still counts.
             let first = self.receive(1, 0, Caller::Blocking);
-            let outcome = if first.is_ok_and(|progress| progress.count != 0) && self.stream.counts().1.zcopy != 0 {
+            let outcome = if first.is_ok_and(|count| count != 0) && self.stream.accounts.received.zcopy != 0 {
                 self.receive(1, 0, Caller::Blocking)
             } else {
                 first
             };
-            assert_eq!(outcome, Err(Errno::CONNRESET));
+            assert_eq!(outcome, Err(Errno::CONNRESET.into()));
         }
     }
 
@@ -307,6 +308,6 @@ impl<P: Peer> Subject<P> {
             self.step(Step::Wait(5000));
         }
         // Only the marker that follows a notice says where accepted bytes must be sent again from.
-        assert!(self.stream.awaits_marker_to_resend(), "the close never ends");
+        assert!(self.stream.output.awaits_marker_to_resend(), "the close never ends");
     }
 }

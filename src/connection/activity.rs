@@ -7,14 +7,11 @@ use std::mem::offset_of;
 
 use libc::tcp_info;
 
-use super::Connection;
+use super::Io;
 use crate::sys::clock::Instant;
 
-/// The offset of `tcpi_notsent_bytes`, which glibc's structure lacks.
-const NOTSENT_BYTES: usize = 144;
-
 #[derive(Default)]
-pub(super) struct Activity {
+pub struct Activity {
     sent: LastChange,
     arrived: LastChange,
 }
@@ -40,17 +37,19 @@ fn change_field(info: &mut [u8], offset: usize, change: impl FnOnce(u32) -> u32)
     }
 }
 
-impl Connection {
-    pub(super) fn date_transfers(&mut self) {
-        let (sent, arrived) = self.stream.lane_progress();
-        self.activity.sent.note(sent);
-        self.activity.arrived.note(arrived);
+impl Activity {
+    pub(super) fn date_transfers(&mut self, io: &mut Io) {
+        let unread = io.stream.session.unread() as u64;
+        self.sent.note(io.stream.accounts.sent.on_lane());
+        self.arrived.note(io.stream.accounts.received.on_lane() + unread);
     }
 
     /// Makes the kernel's answer to TCP_INFO what it would be on TCP. `info` may be cut short anywhere.
-    pub fn correct_tcp_info(&mut self, info: &mut [u8]) {
-        self.date_transfers();
-        let (sent, arrived, now) = (self.activity.sent.time, self.activity.arrived.time, Instant::now());
+    pub fn correct_tcp_info(&mut self, io: &mut Io, info: &mut [u8]) {
+        self.date_transfers(io);
+        let sent = self.sent.time;
+        let arrived = self.arrived.time;
+        let now = Instant::now();
         for (offset, time) in [
             (offset_of!(tcp_info, tcpi_last_data_sent), sent),
             (offset_of!(tcp_info, tcpi_last_data_recv), arrived),
@@ -59,7 +58,7 @@ impl Connection {
             let age = time.and_then(|time| u32::try_from(now.since(time).as_millis()).ok());
             change_field(info, offset, |on_tcp| age.map_or(on_tcp, |age| age.min(on_tcp)));
         }
-        let unsent = self.stream.send_queue().in_library as u32;
-        change_field(info, NOTSENT_BYTES, |in_kernel| in_kernel.saturating_add(unsent));
+        let unsent = io.send_queue().in_library as u32;
+        change_field(info, offset_of!(tcp_info, tcpi_notsent_bytes), |in_kernel| in_kernel.saturating_add(unsent));
     }
 }

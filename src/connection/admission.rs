@@ -3,14 +3,11 @@
 //! The rules have had their say before this, and a transport then judges the path. Until the last stage has said yes,
 //! the library only counts.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-
 use super::agenda::AGENDA;
 use super::{Connection, LARGEST_LOW_WATER, Options, update_all};
+use crate::durations;
 use crate::setup;
-use crate::sys::clock::Instant;
+use crate::sys::rate::Throttle;
 use crate::sys::{private, uring};
 use crate::wire::Reason;
 
@@ -42,16 +39,16 @@ pub fn admit(stage: Stage) -> Result<(), Reason> {
         Stage::Commitment(_) | Stage::Search(_) if has_raw_calls() => Err(Reason::RawCalls),
         Stage::Commitment(_) => Ok(()),
         Stage::Search(_) if has_unseen_ring() => Err(Reason::IoUring),
-        Stage::Search(free_spares) => {
-            let has_room = private::has_room_for_lane() || (free_spares() && private::has_room_for_lane());
+        Stage::Search(free_idle) => {
+            let has_room = private::has_room_for_lane() || (free_idle() && private::has_room_for_lane());
             has_room.then_some(()).ok_or(Reason::NoResources)
         }
         Stage::Lane(connection) => match kernel_only_feature(connection) {
             Some((reason, feature)) => {
-                connection.note_kernel_only(feature);
+                connection.io.options.note_kernel_only(feature);
                 Err(reason)
             }
-            None if AGENDA.lock().is_refusing_lanes() && !connection.stream.lacks_required_lane() => {
+            None if AGENDA.lock().is_refusing_lanes() && !connection.io.stream.lacks_required_lane() => {
                 Err(Reason::Quiesced)
             }
             None => Ok(()),
@@ -61,12 +58,12 @@ pub fn admit(stage: Stage) -> Result<(), Reason> {
 
 /// What the socket may have got past the hooks, or from a relative.
 fn kernel_only_feature(connection: &mut Connection) -> Option<(Reason, &'static str)> {
-    connection.reread_low_water();
-    if connection.options.low_water() > LARGEST_LOW_WATER {
+    connection.io.reread_low_water();
+    if connection.io.options.low_water() > LARGEST_LOW_WATER {
         return Some((Reason::SocketOption, "SO_RCVLOWAT"));
     }
-    let signed = connection.tcp.signature().map(|signature| (Reason::ProtectedPath, signature));
-    signed.or_else(|| connection.obstacle_in_sets())
+    let signed = connection.io.tcp.signature().map(|signature| (Reason::ProtectedPath, signature));
+    signed.or_else(|| connection.waiters.memberships.obstacle())
 }
 
 /// If the loader has brought such code in unannounced, other connections may have lanes already.
@@ -80,15 +77,11 @@ fn has_raw_calls() -> bool {
 
 /// Whether the process has an io_uring whose requests cannot be seen. The answer keeps for a while.
 fn has_unseen_ring() -> bool {
-    /// When to look again. It only saves work.
-    static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
-    let now = Instant::now();
-    if now.0 >= NEXT_LOOK.load(Relaxed)
-        && !setup::get().settings.trusts_io_uring
-        && let Some(has_unknown) = uring::has_unknown_ring()
+    static LOOKS: Throttle = Throttle::new();
+    if !setup::get().settings.trusts_io_uring
+        && LOOKS.run(durations::RING_SEARCH_INTERVAL, 100, uring::has_unknown_ring) == Some(Some(true))
     {
-        has_unknown.then(|| setup::veto(Reason::IoUring));
-        NEXT_LOOK.store((now + (Instant::now().since(now) * 100).max(Duration::from_secs(1))).0, Relaxed);
+        setup::veto(Reason::IoUring);
     }
     setup::vetoed() == Some(Reason::IoUring)
 }

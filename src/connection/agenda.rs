@@ -165,7 +165,8 @@ impl Agenda {
     /// Starts the thread if need be, and gives its poller and its epoch. `None` while it must not run.
     pub(super) fn start(&mut self) -> Result<Option<(Arc<Poller>, u32)>> {
         if self.running.is_none() && self.refusers == 0 {
-            let (poller, worker) = (Arc::new(Poller::new()?), WORKER.get().ok_or(Errno::INVAL)?);
+            let poller = Arc::new(Poller::new()?);
+            let worker = WORKER.get().ok_or(Errno::INVAL)?;
             self.running = Some((poller.clone(), OwnThread::spawn(c"sidelane", move || worker(&poller))?));
             self.epoch += 1;
         }
@@ -188,8 +189,10 @@ impl Agenda {
     }
 
     fn wake_by(&mut self, time: Instant) {
-        if self.asleep_until.take_if(|until| time < *until).is_some() {
-            self.poller().into_iter().for_each(|poller| poller.wake.set());
+        if self.asleep_until.take_if(|until| time < *until).is_some()
+            && let Some(poller) = self.poller()
+        {
+            poller.wake.set();
         }
     }
 }

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use super::Connection;
-use super::ownership::Note;
+use super::notes::{Note, Notes};
+use crate::sys::fd::Fd;
 use crate::sys::{fd, net};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,84 +47,85 @@ impl Direction {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Blocking {
+pub struct Blocking {
     /// For each direction, how long the kernel last said that a call may wait. `None` is for ever.
     last_limits: [Option<Duration>; 2],
     /// A bit for each direction whose time-out is negative. That means "do not wait", and reads back as "for ever".
     negative_timeouts: u32,
+    /// Whether other processes have the socket, so that those bits are kept in its notes.
+    is_shared: bool,
 }
 
 impl Blocking {
-    pub fn new(is_nonblocking: bool) -> Self {
-        Self { last_limits: [is_nonblocking.then_some(Duration::ZERO); 2], negative_timeouts: 0 }
+    pub(super) fn new(is_nonblocking: bool) -> Self {
+        Self { last_limits: [is_nonblocking.then_some(Duration::ZERO); 2], ..Self::default() }
     }
 
     /// An accepted socket has its listener's time-outs.
-    pub fn for_accepted(self, is_nonblocking: bool) -> Self {
+    pub(super) fn for_accepted(self, is_nonblocking: bool) -> Self {
         Self { negative_timeouts: self.negative_timeouts, ..Self::new(is_nonblocking || self.negative_timeouts != 0) }
     }
-}
 
-impl Connection {
     /// How long a call may wait, by the kernel's settings now. `None` is for ever.
-    pub fn wait_limit(&mut self, direction: Direction) -> Option<Duration> {
-        let limit = if fd::is_nonblocking(self.tcp.fd()) { Some(Duration::ZERO) } else { self.timeout(direction) };
-        self.options.blocking.last_limits[direction as usize] = limit;
+    pub fn wait_limit(&mut self, socket: Fd, direction: Direction) -> Option<Duration> {
+        let limit = if fd::is_nonblocking(socket) { Some(Duration::ZERO) } else { self.timeout(socket, direction) };
+        self.last_limits[direction as usize] = limit;
         limit
     }
 
-    /// Whether [`Connection::wait_limit`] is zero, for one system call less.
-    pub fn never_waits(&self, direction: Direction) -> bool {
-        fd::is_nonblocking(self.tcp.fd())
-            || (self.has_negative_timeout(direction) && self.timeout(direction) == Some(Duration::ZERO))
+    /// Whether [`Blocking::wait_limit`] is zero, for one system call less.
+    pub fn never_waits(&self, socket: Fd, direction: Direction) -> bool {
+        fd::is_nonblocking(socket)
+            || (self.has_negative_timeout(socket, direction) && self.timeout(socket, direction) == Some(Duration::ZERO))
     }
 
-    /// As [`Connection::wait_limit`], but a limit that allows waiting may be out of date.
+    /// As [`Blocking::wait_limit`], but a limit that allows waiting may be out of date.
     #[inline]
-    pub fn likely_wait_limit(&mut self, direction: Direction) -> Option<Duration> {
+    pub fn likely_wait_limit(&mut self, socket: Fd, direction: Direction) -> Option<Duration> {
         match self.last_wait_limit(direction) {
-            Some(Duration::ZERO) => self.wait_limit(direction),
+            Some(Duration::ZERO) => self.wait_limit(socket, direction),
             limit => limit,
         }
     }
 
     #[inline]
     pub fn last_wait_limit(&self, direction: Direction) -> Option<Duration> {
-        self.options.blocking.last_limits[direction as usize]
+        self.last_limits[direction as usize]
     }
 
     /// The program may have changed a setting.
     pub fn forget_wait_limits(&mut self) {
-        self.options.blocking.last_limits = [Some(Duration::ZERO); 2];
+        self.last_limits = [Some(Duration::ZERO); 2];
     }
 
-    fn timeout(&self, direction: Direction) -> Option<Duration> {
-        let limit: libc::timeval = net::option(self.tcp.fd(), libc::SOL_SOCKET, direction.timeout_option()).ok()?;
+    fn timeout(&self, socket: Fd, direction: Direction) -> Option<Duration> {
+        let limit: libc::timeval = net::option(socket, libc::SOL_SOCKET, direction.timeout_option()).ok()?;
         let limit = Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000);
-        (!limit.is_zero() || self.has_negative_timeout(direction)).then_some(limit)
+        (!limit.is_zero() || self.has_negative_timeout(socket, direction)).then_some(limit)
     }
 
-    fn has_negative_timeout(&self, direction: Direction) -> bool {
-        match self.is_shared() {
-            true => self.notes().has(direction.negative_note()),
-            false => self.options.blocking.negative_timeouts & direction.bit() != 0,
+    fn has_negative_timeout(&self, socket: Fd, direction: Direction) -> bool {
+        match self.is_shared {
+            true => Notes(socket).has(direction.negative_note()),
+            false => self.negative_timeouts & direction.bit() != 0,
         }
     }
 
-    pub(super) fn share_negative_timeouts(&self) {
+    pub(super) fn share(&mut self, socket: Fd) {
+        self.is_shared = true;
         for direction in [Direction::Receive, Direction::Send] {
-            if self.options.blocking.negative_timeouts & direction.bit() != 0 {
-                let _ = self.notes().set(direction.negative_note(), true);
+            if self.negative_timeouts & direction.bit() != 0 {
+                let _ = Notes(socket).set(direction.negative_note(), true);
             }
         }
     }
 
     /// The kernel has taken a time-out from the program.
-    pub fn note_timeout(&mut self, direction: Direction, is_negative: bool) {
-        let directions = &mut self.options.blocking.negative_timeouts;
+    pub fn note_timeout(&mut self, socket: Fd, direction: Direction, is_negative: bool) {
+        let directions = &mut self.negative_timeouts;
         *directions = *directions & !direction.bit() | if is_negative { direction.bit() } else { 0 };
-        if self.is_shared() {
-            let _ = self.notes().set(direction.negative_note(), is_negative);
+        if self.is_shared {
+            let _ = Notes(socket).set(direction.negative_note(), is_negative);
         }
         self.forget_wait_limits();
     }

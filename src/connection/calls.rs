@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::{Connection, Handle};
+use super::Handle;
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::{Section, Thread};
@@ -69,7 +69,7 @@ fn this_thread() -> usize {
 }
 
 #[derive(Default)]
-pub(super) struct Calls(SmallVec<[Call; 1]>);
+pub struct Calls(SmallVec<[Call; 1]>);
 
 impl Calls {
     /// Makes a record of the calling thread's call, unless it has one.
@@ -91,6 +91,30 @@ impl Calls {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// Starts the record of a call between this socket and `file`. It lasts until [`leave`].
+    pub fn enter_with(&mut self, handle: Handle, file: Fd) {
+        self.add(handle, Some(File::new(file, None)));
+    }
+
+    /// The number of the calling thread's file, which holds while the connection is locked. It is [`Fd::NONE`] if the
+    /// file could not be kept. Gives `None` once a signal handler has ended the record.
+    pub fn own_file(&self) -> Option<Fd> {
+        Some(self.own()?.file.as_ref()?.fd)
+    }
+
+    /// The program is about to close these numbers. Each call that uses one goes on with a copy. Returns whether there
+    /// was one, whose thread must then be woken.
+    pub fn keep_files(&mut self, closing: &RangeInclusive<i32>) -> bool {
+        let files = self.0.iter_mut().filter_map(|call| call.file.as_mut());
+        let mut has_moved = false;
+        for file in files.filter(|file| closing.contains(&file.fd.0)) {
+            let copy = PrivateFd::duplicate(file.fd).ok();
+            *file = File::new(copy.as_ref().map_or(Fd::NONE, PrivateFd::get), copy);
+            has_moved = true;
+        }
+        has_moved
+    }
 }
 
 /// Ends the record of the thread's call, and closes what only that has kept open. The thread holds no lock.
@@ -98,40 +122,8 @@ pub fn leave() {
     let _section = Section::enter();
     if let Some(handle) = CURRENT.take() {
         handle.update(|connection| {
-            connection.sleepers.calls.0.retain(|call| call.thread != this_thread());
+            connection.calls.0.retain(|call| call.thread != this_thread());
             connection.close_if_orphaned();
         });
-    }
-}
-
-impl Connection {
-    /// Starts the record of a call between this socket and `file`. It lasts until [`leave`].
-    pub fn enter_call_with(&mut self, file: Fd) {
-        self.sleepers.calls.add(self.handle, Some(File::new(file, None)));
-    }
-
-    /// The number of the calling thread's file, which holds while the connection is locked. It is [`Fd::NONE`] if the
-    /// file could not be kept. Gives `None` once a signal handler has ended the record.
-    pub fn file_of_call(&self) -> Option<Fd> {
-        Some(self.sleepers.calls.own()?.file.as_ref()?.fd)
-    }
-
-    /// Has the calling thread woken when its file gets another number.
-    pub fn prepare_sleep_on_file(&mut self) {
-        self.sleepers.add_current();
-    }
-
-    /// The program is about to close these numbers. Each call that uses one goes on with a copy.
-    pub fn keep_files(&mut self, closing: &RangeInclusive<i32>) {
-        let files = self.sleepers.calls.0.iter_mut().filter_map(|call| call.file.as_mut());
-        let mut has_moved = false;
-        for file in files.filter(|file| closing.contains(&file.fd.0)) {
-            let copy = PrivateFd::duplicate(file.fd).ok();
-            *file = File::new(copy.as_ref().map_or(Fd::NONE, PrivateFd::get), copy);
-            has_moved = true;
-        }
-        if has_moved {
-            self.sleepers.wake();
-        }
     }
 }

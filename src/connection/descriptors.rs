@@ -12,7 +12,7 @@ use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Result, fd};
 
-pub(super) struct Descriptors {
+pub struct Descriptors {
     program: SmallVec<[Fd; 2]>,
     /// Keeps the socket open after the program has closed it.
     keeper: Option<PrivateFd>,
@@ -23,36 +23,59 @@ pub(super) struct Descriptors {
 }
 
 impl Descriptors {
-    pub fn new(fd: Fd) -> Self {
+    pub(super) fn new(fd: Fd) -> Self {
         Self { program: [fd].into_iter().collect(), keeper: None, direct_calls: 0, has_escaped: false }
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.program.is_empty()
     }
 
-    pub fn clear(&mut self) {
+    pub(super) fn clear(&mut self) {
         self.program.clear();
     }
 
     /// Whether an heir could find one of them, and miss another.
-    pub fn may_hide_one(&self) -> bool {
+    pub(super) fn may_hide_one(&self) -> bool {
         self.program.len() > 1 && self.program.iter().any(|fd| fd.0 >= INHERITED_NUMBERS)
     }
 
-    pub fn has_direct_calls(&self) -> bool {
+    pub(super) fn has_direct_calls(&self) -> bool {
         self.direct_calls != 0
     }
 
-    pub fn has_escaped(&self) -> bool {
+    pub(super) fn has_escaped(&self) -> bool {
         self.has_escaped
     }
 
-    pub fn note_escape(&mut self) {
+    pub(super) fn note_escape(&mut self) {
         self.has_escaped = true;
     }
 
-    pub fn reset_in_child(&mut self) {
+    pub fn contains(&self, fd: Fd) -> bool {
+        self.program.contains(&fd)
+    }
+
+    pub fn survives_exec(&self) -> bool {
+        self.program.iter().any(|&fd| fd::survives_exec(fd))
+    }
+
+    /// A call is about to go straight to the kernel.
+    pub fn begin_direct_call(&mut self) {
+        self.direct_calls += 1;
+    }
+
+    pub fn end_direct_call(&mut self) {
+        self.direct_calls = self.direct_calls.saturating_sub(1);
+    }
+
+    /// Takes `fd` off the program's descriptors, and gives another of them if there is one.
+    fn remove(&mut self, fd: Fd) -> Option<Fd> {
+        self.program.retain(|known| *known != fd);
+        self.program.first().copied()
+    }
+
+    pub(super) fn reset_in_child(&mut self) {
         self.direct_calls = 0;
         self.has_escaped = false;
     }
@@ -69,19 +92,6 @@ pub enum Closure {
 }
 
 impl Connection {
-    pub fn has_descriptor(&self, fd: Fd) -> bool {
-        self.descriptors.program.contains(&fd)
-    }
-
-    /// Any descriptor of the socket.
-    pub fn socket(&self) -> Fd {
-        self.tcp.fd()
-    }
-
-    pub fn survives_exec(&self) -> bool {
-        self.descriptors.program.iter().any(|&fd| fd::survives_exec(fd))
-    }
-
     pub fn add_descriptor(&mut self, fd: Fd) {
         self.descriptors.program.push(fd);
         if table::can_track(fd) {
@@ -89,32 +99,15 @@ impl Connection {
         }
     }
 
-    /// A call is about to go straight to the kernel.
-    pub fn begin_direct_call(&mut self) {
-        self.descriptors.direct_calls += 1;
-    }
-
-    pub fn end_direct_call(&mut self) {
-        self.descriptors.direct_calls = self.descriptors.direct_calls.saturating_sub(1);
-    }
-
-    /// Takes `fd` off the program's descriptors, and gives another of them if there is one.
-    fn remove_descriptor(&mut self, fd: Fd) -> Option<Fd> {
-        self.descriptors.program.retain(|known| *known != fd);
-        self.news.force();
-        self.descriptors.program.first().copied()
-    }
-
     /// Makes the library use the socket through `fd`, since the descriptor that it used is about to be closed.
     fn use_descriptor(&mut self, fd: Fd) {
         self.subscription.cancel_tcp();
-        self.tcp.use_descriptor(fd);
-        self.news.force();
+        self.io.tcp.use_descriptor(fd);
     }
 
     /// Gives the connection a descriptor of the library's own.
     fn keep_open(&mut self) -> bool {
-        let Ok(keeper) = PrivateFd::duplicate(self.tcp.fd()) else { return false };
+        let Ok(keeper) = PrivateFd::duplicate(self.io.fd()) else { return false };
         self.use_descriptor(keeper.get());
         self.descriptors.keeper = Some(keeper);
         true
@@ -123,27 +116,27 @@ impl Connection {
     /// Gives up the number `fd`, if the library's own descriptor for the socket has it.
     pub fn move_keeper(&mut self, fd: Fd) {
         if self.descriptors.keeper.as_ref().is_some_and(|keeper| keeper.get() == fd) && self.keep_open() {
-            self.sleepers.wake();
+            self.waiters.sleepers.wake();
         }
     }
 
     /// Whether closing one descriptor would end this process's use of the stream.
     pub fn ends_with_next_close(&self) -> bool {
-        self.is_managed() && self.descriptors.program.len() == 1 && !self.sleepers.has_calls()
+        self.state.is_managed() && self.descriptors.program.len() == 1 && self.calls.is_empty()
     }
 
     /// The program is closing `fd`.
     pub fn prepare_close(&mut self, fd: Fd) -> Closure {
-        self.log(Level::Trace, format_args!("close({fd})"));
-        if self.is_managed() && (self.drop_if_lost(fd) || !self.check_socket()) {
+        self.journal.log(Level::Trace, format_args!("close({fd})"));
+        if self.state.is_managed() && (self.drop_if_lost(fd) || !self.check_socket()) {
             return Closure::ByKernel;
         }
-        let other = self.remove_descriptor(fd);
-        if other.is_none() && self.is_connected() && self.sleepers.has_calls() && self.keep_open() {
+        let other = self.descriptors.remove(fd);
+        if other.is_none() && self.state.is_connected() && !self.calls.is_empty() && self.keep_open() {
             // As in the kernel, a call that is blocked on the socket keeps it open. It must not sleep on the old number.
-            self.sleepers.wake();
+            self.waiters.sleepers.wake();
             return Closure::Now(Fate::StaysWithLibrary, None);
-        } else if !self.is_managed() {
+        } else if !self.state.is_managed() {
             // Nothing says whether a relative holds a socket that the kernel alone serves.
             self.drop_descriptor(fd, if other.is_none() { Fate::StaysWithRelative } else { Fate::StaysWithProgram });
             return Closure::ByKernel;
@@ -152,20 +145,20 @@ impl Connection {
             return Closure::Now(Fate::StaysWithProgram, None);
         }
         self.close();
-        let is_shared = self.is_shared();
+        let is_shared = self.ownership.is_shared();
         if is_shared {
             // The caller has waited for all that the other holders need.
-            self.stream.abandon();
+            self.io.stream.ending.abandon();
         }
         let fate = |if_last| if is_shared { Fate::StaysWithRelative } else { if_last };
-        if !self.is_unsettled() && self.options.may_linger() {
+        if !self.is_unsettled() && self.io.options.may_linger {
             // The kernel's close may sleep, so it must not come under the lock.
             let _ = self.close_descriptor(fd, fate(Fate::Closes), || Ok(0));
             Closure::ByKernel
         } else if !self.is_unsettled() {
             Closure::Now(fate(Fate::Closes), None)
         } else if self.keep_open() {
-            Closure::Now(fate(Fate::StaysWithLibrary), self.tcp.stop_lingering())
+            Closure::Now(fate(Fate::StaysWithLibrary), self.io.tcp.stop_lingering())
         } else {
             self.descriptors.program.push(fd);
             Closure::OnceSettled(fate(Fate::Closes))
@@ -175,21 +168,21 @@ impl Connection {
     /// Frees the number `fd` by `close`. Under the lock, no other thread can reach the kernel socket in between, or find
     /// the entry on a reused number.
     pub fn close_descriptor(&mut self, fd: Fd, fate: Fate, close: impl FnOnce() -> Result<usize>) -> Result<usize> {
-        self.remove_descriptor(fd);
-        self.registrations.close_descriptor(fd, fate);
-        if self.tcp.fd() == fd {
+        self.descriptors.remove(fd);
+        self.waiters.memberships.close_descriptor(fd, fate);
+        if self.io.fd() == fd {
             self.use_descriptor(Fd::NONE);
         }
         let result = close();
-        self.renew_notes();
+        self.ownership.renew_notes(&mut self.io);
         table::clear_socket(fd, self.handle);
         result
     }
 
     /// Forgets `fd`, and makes no call on it.
     pub fn drop_descriptor(&mut self, fd: Fd, fate: Fate) {
-        let other = self.remove_descriptor(fd);
-        self.registrations.close_descriptor(fd, fate);
+        let other = self.descriptors.remove(fd);
+        self.waiters.memberships.close_descriptor(fd, fate);
         table::clear_socket(fd, self.handle);
         self.use_descriptor(other.unwrap_or(Fd::NONE));
         if other.is_none() {
@@ -199,16 +192,31 @@ impl Connection {
 
     /// Closes a connection whose last descriptor went while calls were blocked on it, once the last of those has left.
     pub fn close_if_orphaned(&mut self) {
-        if self.descriptors.is_empty() && self.is_connected() && !self.sleepers.has_calls() {
-            self.tcp.stop_lingering();
+        if self.descriptors.is_empty() && self.state.is_connected() && self.calls.is_empty() {
+            self.io.tcp.stop_lingering();
             self.close();
         }
     }
 
+    /// Forgets `fd` if it has been closed past the hooks, and so may stand for another file now. Returns whether it has.
+    fn drop_if_lost(&mut self, fd: Fd) -> bool {
+        let is_lost = self.io.tcp.is_lost_at(fd);
+        if is_lost {
+            self.drop_descriptor(fd, Fate::Closes);
+        }
+        is_lost
+    }
+
+    /// Makes sure of the number by which the library uses the socket. Returns whether the stream still needs it.
+    pub fn check_socket(&mut self) -> bool {
+        while self.drop_if_lost(self.io.fd()) {}
+        self.state.needs_stream()
+    }
+
     /// Puts another socket behind all of the program's descriptors.
     pub fn replace_socket(&mut self, socket: Fd) {
-        self.use_descriptor(self.tcp.fd());
+        self.use_descriptor(self.io.fd());
         let replace = || self.descriptors.program.iter().for_each(|&fd| _ = fd::replace(socket, fd));
-        self.registrations.across_replacement(replace);
+        self.waiters.memberships.across_replacement(replace);
     }
 }

@@ -2,19 +2,20 @@
 
 use std::time::Duration;
 
-use super::Connection;
+use super::Io;
+use crate::durations;
+use crate::stream::Stream;
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
-/// All checks fall on multiples of this, so that one wake-up serves every connection.
-const PERIOD: Duration = Duration::from_secs(5);
 /// An shm lane that has carried no more than this has touched under 64 KiB, with its header and partly used pages.
 const SMALL: u64 = 48 << 10;
 
-/// A busy connection may take the lane of one that has been quiet this long.
-pub const EVICTION_AGE: Duration = Duration::from_millis(100);
+/// It is `None` while there is no live lane.
+#[derive(Default)]
+pub struct Idleness(Option<Watch>);
 
-pub(super) struct Idleness {
+struct Watch {
     next: Instant,
     /// The bytes that the connection had carried when the lane came up, and at the last check.
     first: u64,
@@ -24,53 +25,42 @@ pub(super) struct Idleness {
 }
 
 fn next_check() -> Instant {
-    (Instant::now() + Duration::from_nanos(1)).round_up(PERIOD)
+    (Instant::now() + Duration::from_nanos(1)).round_up(durations::IDLE_CHECK)
 }
 
-impl Connection {
-    fn carried(&self) -> u64 {
-        let (sent, received) = self.stream.counts();
-        sent.on_lane() + received.on_lane()
-    }
-
-    /// The bytes that it has moved by any path.
-    pub fn traffic(&self) -> u64 {
-        let (sent, received) = self.stream.counts();
-        sent.total() + received.total()
-    }
-
-    /// Returns whether it was quiet, and has given its lane up.
-    pub fn evict(&mut self, now: Instant) -> bool {
-        let carried = self.carried();
-        let Some(idleness) = &mut self.idleness else { return false };
-        let since = idleness.quiet_since.filter(|quiet| quiet.0 == carried).map_or(now, |quiet| quiet.1);
-        idleness.quiet_since = Some((carried, since));
-        let is_quiet = now.since(since) >= EVICTION_AGE;
-        if is_quiet {
-            self.stream.hand_back(&mut self.tcp, Reason::Idle);
+impl Idleness {
+    pub(super) fn next_check(&mut self, stream: &Stream) -> Option<Instant> {
+        if !stream.is_live() {
+            self.0 = None;
+        } else if self.0.is_none() {
+            let first = if stream.session.lane_count() == 1 { 0 } else { stream.accounts.traffic_on_lanes() };
+            self.0 = Some(Watch { next: next_check(), first, last: None, quiet_since: None });
         }
-        is_quiet
-    }
-
-    pub(super) fn next_idle_check(&mut self) -> Option<Instant> {
-        if !self.stream.is_live() {
-            self.idleness = None;
-        } else if self.idleness.is_none() {
-            let first = if self.stream.lane_number() == Some(1) { 0 } else { self.carried() };
-            self.idleness = Some(Idleness { next: next_check(), first, last: None, quiet_since: None });
-        }
-        self.idleness.as_ref().map(|idleness| idleness.next)
+        self.0.as_ref().map(|watch| watch.next)
     }
 
     /// `is_tight` says whether a descriptor is worth more than an idle lane.
-    pub(super) fn check_idleness(&mut self, now: Instant, is_tight: &mut dyn FnMut() -> bool) {
-        let carried = self.carried();
-        let Some(idleness) = self.idleness.as_mut().filter(|idleness| now >= idleness.next) else { return };
-        idleness.next = next_check();
-        let is_dear = self.stream.best_lane().is_some_and(|kind| kind.pins_memory)
-            || carried.saturating_sub(idleness.first) > SMALL;
-        if idleness.last.replace(carried) == Some(carried) && (is_dear || is_tight()) {
-            self.stream.hand_back(&mut self.tcp, Reason::Idle);
+    pub(super) fn check(&mut self, io: &mut Io, now: Instant, is_tight: &mut dyn FnMut() -> bool) {
+        let Some(watch) = self.0.as_mut().filter(|watch| now >= watch.next) else { return };
+        watch.next = next_check();
+        let carried = io.stream.accounts.traffic_on_lanes();
+        let is_dear = io.stream.accounts.best_lane().is_some_and(|kind| kind.pins_memory)
+            || carried.saturating_sub(watch.first) > SMALL;
+        if watch.last.replace(carried) == Some(carried) && (is_dear || is_tight()) {
+            io.hand_back(Reason::Idle);
         }
+    }
+
+    /// Returns whether the connection was quiet, and has given its lane up.
+    pub fn evict(&mut self, io: &mut Io, now: Instant) -> bool {
+        let Some(watch) = &mut self.0 else { return false };
+        let carried = io.stream.accounts.traffic_on_lanes();
+        let since = watch.quiet_since.filter(|quiet| quiet.0 == carried).map_or(now, |quiet| quiet.1);
+        watch.quiet_since = Some((carried, since));
+        let is_quiet = now.since(since) >= durations::EVICTION_AGE;
+        if is_quiet {
+            io.hand_back(Reason::Idle);
+        }
+        is_quiet
     }
 }

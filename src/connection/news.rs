@@ -1,108 +1,132 @@
-//! Passes a connection's changes on: to its asynchronous requests, the socket's other holders, its epoll sets,
-//! the background thread and sleeping threads, in that order.
+//! The one place where a connection's changes are passed on: to its asynchronous requests, the socket's other holders,
+//! its epoll sets, the background thread and sleeping threads, in that order.
+
+use std::mem::{Discriminant, discriminant};
 
 use super::Connection;
+use super::ownership::Standing;
+use super::state::State;
 use crate::stream::Needs;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
 use crate::wire::Reason;
 
+/// What those others depend on. No change announces itself: this is compared after each update.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Outline {
+    /// The stream's revision, and the events that asynchronous requests take. Sleepers are woken for these.
+    readiness: (u32, Events),
+    state: Discriminant<State>,
+    standing: Standing,
+    fd: Fd,
+    has_descriptors: bool,
+}
+
+#[derive(Default)]
 pub(super) struct News {
-    /// The stream's revision that all of them know of.
-    known_revision: u32,
-    /// Whether something outside the stream has changed.
-    is_forced: bool,
+    /// What all of them know.
+    known: Option<Outline>,
+    is_due: bool,
 }
 
 impl News {
-    pub fn after(known_revision: u32) -> Self {
-        Self { known_revision, is_forced: false }
-    }
-
-    #[inline]
-    pub fn force(&mut self) {
-        self.is_forced = true;
+    /// The background thread has forgotten what it was asked for, or has used it up.
+    pub fn recheck(&mut self) {
+        self.is_due = true;
     }
 }
 
 impl Connection {
     #[inline]
-    pub(super) fn has_news(&self) -> bool {
-        self.news.is_forced || self.stream.revision() != self.news.known_revision
+    fn outline(&mut self) -> Outline {
+        Outline {
+            readiness: (self.io.stream.revision(), self.io.requests.events()),
+            state: discriminant(&self.state),
+            standing: self.ownership.standing(),
+            fd: self.io.fd(),
+            has_descriptors: !self.descriptors.is_empty(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_news(&mut self) -> bool {
+        if self.io.needs_look {
+            self.io.needs_look = false;
+            self.waiters.memberships.recheck();
+        }
+        Some(self.outline()) != self.news.known
+            || self.news.is_due
+            || self.io.requests.are_due()
+            || self.waiters.memberships.is_stale()
     }
 
     pub(super) fn spread_news(&mut self) {
-        self.news.is_forced = false;
-        let seen_by_caller = self.stream.revision();
-        self.date_transfers();
-        self.note_shortage();
-        let is_at_work = self.needs_stream() && self.is_ours();
-        let needs = if is_at_work { self.serve_requests() } else { Needs::default() };
-        if self.is_closed() && !self.is_unsettled() {
+        self.news.is_due = false;
+        self.waiters.memberships.forget_staleness();
+        let seen_by_caller = self.io.stream.revision();
+        self.activity.date_transfers(&mut self.io);
+        self.journal.note_shortage(&self.io);
+        let is_at_work = self.state.needs_stream() && self.is_ours();
+        let needs = if is_at_work { self.io.serve_requests() } else { Needs::default() };
+        if self.state.is_closed() && !self.is_unsettled() {
             self.finish();
-            self.news = News::after(self.stream.revision());
+            self.news.known = Some(self.outline());
             return;
         }
         if is_at_work {
-            self.follow_low_water();
-            self.follow_holders();
+            self.io.options.follow_low_water(self.io.fd(), self.io.stream.delegated());
+            self.ownership.follow_stream(&mut self.io, self.state.is_managed() && !self.waiters.is_in_any_set());
+            if self.state.is_managed() && self.ownership.must_tell_of_pin(&self.io) {
+                let reason = self.journal.reason(&self.io, &self.ownership);
+                self.ownership.tell_of_pin(&self.io, reason.unwrap_or(Reason::Shared));
+            }
         }
-        if is_at_work && self.is_ours() {
+        if !self.is_ours() {
+            self.subscription.cancel(self.handle);
+        } else {
             self.go_direct_if_possible();
             self.update_subscription(needs);
-            self.log_changes();
-        } else if !self.needs_stream() {
-            self.update_subscription(needs);
+            if is_at_work {
+                self.journal.log_changes(&self.io, &self.ownership);
+            }
         }
-        if std::mem::replace(&mut self.news.known_revision, self.stream.revision()) != self.stream.revision() {
-            self.notify();
+        let outline = self.outline();
+        if self.news.known.replace(outline).is_none_or(|known| known.readiness != outline.readiness) {
+            self.waiters.notify();
         }
-        if self.stream.revision() != seen_by_caller {
+        if outline.readiness.0 != seen_by_caller {
             // It may have decided to sleep already.
-            self.sleepers.wake_caller();
+            self.waiters.sleepers.wake_caller();
         }
-    }
-
-    /// Has all who wait for the connection look at it again.
-    pub(super) fn notify(&mut self) {
-        self.sleepers.wake();
-        self.registrations.heat();
     }
 
     /// Brings the epoll sets and the background thread up to date. `needs` are those of the asynchronous requests.
     fn update_subscription(&mut self, needs: Needs) {
-        let of_registrations = if self.is_closed() { Needs::default() } else { self.update_registrations() };
-        let needs = needs.and(of_registrations).and(Needs {
-            deadline: self.next_idle_check(),
-            tcp: self.knock_events(),
+        let update_sets = |this: &mut Self| match this.state.is_closed() {
+            true => Needs::default(),
+            false => this.with_waiters(|waiters, socket| waiters.memberships.update(socket)),
+        };
+        let needs = needs.and(update_sets(self)).and(Needs {
+            deadline: self.idleness.next_check(&self.io.stream),
+            tcp: self.ownership.knock_events(&self.io, self.state.needs_stream() && !self.waiters.is_in_any_set()),
             ..Needs::default()
         });
-        if !self.needs_stream() && needs.tcp.is_empty() {
+        if !self.state.needs_stream() && needs.tcp.is_empty() {
             self.subscription.cancel(self.handle);
-        } else if self.subscription.update(self.handle, &self.stream, self.tcp.fd(), needs).is_err() {
-            self.go_unserved();
+        } else if self.subscription.update(self.handle, &self.io.stream, self.io.fd(), needs).is_err() {
+            // There is no background thread to be had, so there can be no lane.
+            self.io.engage();
+            self.io.end_search(Err(Reason::NoResources));
+            self.io.hand_back(Reason::NoResources);
+            self.io.abandon_requests(|_| true);
+            self.io.recall_loans();
+            if self.io.stream.is_on_tcp() {
+                self.io.pin(Reason::NoResources);
+            }
+            self.journal.note_shortage(&self.io);
+            self.waiters.sleepers.wake_caller();
             self.go_direct_if_possible();
-            self.update_registrations();
-        }
-    }
-
-    /// There is no background thread to be had, so there can be no lane.
-    fn go_unserved(&mut self) {
-        self.stream.engage(&mut self.tcp);
-        self.stream.handle_no_lane(&mut self.tcp, Reason::NoResources);
-        self.stream.hand_back(&mut self.tcp, Reason::NoResources);
-        self.abandon_requests(|_| true);
-        self.recall_loans();
-        if self.stream.is_plain() {
-            self.stream.pin(Reason::NoResources);
-        }
-        self.note_shortage();
-        self.sleepers.wake_caller();
-    }
-
-    /// Gets the program's buffers back at once, at the cost of the lane.
-    pub(super) fn recall_loans(&mut self) {
-        if self.stream.has_loans() {
-            self.drop_lane();
-            self.serve_requests();
+            update_sets(self);
         }
     }
 }

@@ -1,6 +1,5 @@
 //! What the program has asked of a socket, where the library must know. An accepted socket starts with its listener's.
 
-use super::Connection;
 use super::blocking::Blocking;
 use crate::lane::Caller;
 use crate::rules::Role;
@@ -8,8 +7,8 @@ use crate::setup;
 use crate::stream::SendTerms;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
-use crate::sys::{Errno, fd, net};
-use crate::transport::{Endpoints, Stamp, TcpPath};
+use crate::sys::{fd, net};
+use crate::transport::{Endpoints, Stamp};
 use crate::wire::Reason;
 
 /// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
@@ -71,7 +70,7 @@ pub struct Options {
     /// The first thing that the program has asked for and only the kernel can do.
     kernel_only: Option<&'static str>,
     /// `None` follows measured costs.
-    zcopy_threshold: Option<usize>,
+    pub zcopy_threshold: Option<usize>,
     /// The program's SO_SNDBUF and TCP_NOTSENT_LOWAT, if it has set them.
     send_buffer: usize,
     unsent_limit: usize,
@@ -79,11 +78,11 @@ pub struct Options {
     low_water: usize,
     kernel_low_water: usize,
     /// Whether the program has set SO_LINGER, so that the kernel's close may block.
-    may_linger: bool,
+    pub may_linger: bool,
     /// TCP_INQ: each recvmsg says how much is left.
-    tells_unread: bool,
+    pub tells_unread: bool,
     /// Whether TCP_FASTOPEN_CONNECT may have been set, so that connect may leave the handshake to the first send.
-    may_fast_open: bool,
+    pub may_fast_open: bool,
     /// A listener's TCP_DEFER_ACCEPT in seconds, if the kernel's has been turned off.
     hidden_deferral: Option<usize>,
     /// The option that the library has changed for the handshake, until the program asks about it.
@@ -93,8 +92,8 @@ pub struct Options {
     /// Whether this process has connected it with no stamp.
     is_unstamped: bool,
     /// Whether the program has left its route alone since a search last read it.
-    is_path_judged: bool,
-    pub(super) blocking: Blocking,
+    pub is_path_judged: bool,
+    pub blocking: Blocking,
 }
 
 impl Options {
@@ -143,28 +142,8 @@ impl Options {
         self.low_water
     }
 
-    pub fn may_fast_open(&self) -> bool {
-        self.may_fast_open
-    }
-
     pub fn hidden_deferral(&self) -> Option<usize> {
         self.hidden_deferral
-    }
-
-    pub(super) fn is_path_judged(&self) -> bool {
-        self.is_path_judged
-    }
-
-    pub fn has_hop_limit(&self, is_ipv6: bool) -> bool {
-        self.has_hop_limit[usize::from(is_ipv6)]
-    }
-
-    pub fn has_stamp(&self) -> bool {
-        self.stamp.is_some()
-    }
-
-    pub(super) fn may_linger(&self) -> bool {
-        self.may_linger
     }
 
     /// How much a lane may hold. Half of a full one counts as unsent.
@@ -185,172 +164,111 @@ impl Options {
     pub(super) fn forget_other_holders(&mut self) {
         self.veto.take_if(|reason| !matches!(reason, Reason::SocketOption | Reason::ProtectedPath));
     }
-}
-
-impl Connection {
-    #[inline]
-    pub fn options(&self) -> &Options {
-        &self.options
-    }
-
-    pub fn set_zcopy_threshold(&mut self, threshold: Option<usize>) {
-        self.options.zcopy_threshold = threshold;
-    }
-
-    pub fn set_tells_unread(&mut self, is_on: bool) {
-        self.options.tells_unread = is_on;
-    }
 
     pub fn note_kernel_only(&mut self, feature: &'static str) {
-        self.options.kernel_only.get_or_insert(feature);
+        self.kernel_only.get_or_insert(feature);
+    }
+
+    /// The kernel has granted the program a send buffer of this size. Call [`super::Io::apply_send_limit`] next.
+    pub fn note_send_buffer(&mut self, size: usize) {
+        self.send_buffer = size;
+    }
+
+    /// As [`Options::note_send_buffer`], for TCP_NOTSENT_LOWAT. Zero is no limit of the socket's own.
+    pub fn note_unsent_limit(&mut self, bytes: usize) {
+        self.unsent_limit = if bytes == 0 { usize::MAX } else { bytes };
+    }
+
+    /// The program has set the kernel's SO_RCVLOWAT to `bytes`.
+    pub fn note_low_water(&mut self, bytes: usize) {
+        self.low_water = bytes;
+        self.kernel_low_water = bytes;
+    }
+
+    /// Takes over an SO_RCVLOWAT that has been set unseen, and returns whether there was one.
+    pub(super) fn reread_low_water(&mut self, socket: Fd) -> bool {
+        let bytes = net::option::<i32>(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT).map(|bytes| bytes as usize);
+        bytes.ok().filter(|&bytes| bytes != self.kernel_low_water).map(|bytes| self.note_low_water(bytes)).is_some()
+    }
+
+    /// The kernel gets the program's SO_RCVLOWAT only while reading is `delegated` to it.
+    pub(super) fn follow_low_water(&mut self, socket: Fd, delegated: Events) {
+        let wanted = if delegated.contains(Events::IN) { self.low_water } else { 1 };
+        if std::mem::replace(&mut self.kernel_low_water, wanted) != wanted {
+            let _ = net::set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, wanted as i32);
+        }
+    }
+
+    /// Takes over the options of a socket that another process has had.
+    pub fn reread(&mut self, socket: Fd) {
+        self.tells_unread = net::option(socket, libc::IPPROTO_TCP, libc::TCP_INQ) == Ok(1);
+        self.blocking.forget_wait_limits();
+        self.reread_low_water(socket);
+    }
+
+    /// For a listener. Under TCP_DEFER_ACCEPT the kernel accepts only once bytes have come, and a client's bytes may be
+    /// waiting for the lane. So a listener whose connections wait too accepts at once. Programs cope with that, since
+    /// the kernel does the same when the time is up.
+    pub fn hide_deferral(&mut self, socket: Fd) {
+        self.hidden_deferral = None;
+        if self.veto.or_else(setup::vetoed).is_none()
+            && let Ok(seconds @ 1..) = net::option::<i32>(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
+            && let Some(local) = net::local_address(socket)
+            && (self.is_sdp_family || setup::get().may_wait_on(local.port()))
+            && net::set_option(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, 0).is_ok()
+        {
+            self.hidden_deferral = Some(seconds as usize);
+        }
+    }
+}
+
+/// The stamp, and the route.
+impl Options {
+    pub fn has_hop_limit(&self, is_ipv6: bool) -> bool {
+        self.has_hop_limit[usize::from(is_ipv6)]
     }
 
     pub fn note_hop_limit(&mut self, is_ipv6: bool, is_set: bool) {
-        self.options.has_hop_limit[usize::from(is_ipv6)] = is_set;
+        self.has_hop_limit[usize::from(is_ipv6)] = is_set;
     }
 
-    pub fn put_stamp(&mut self, stamp: Stamp) {
-        self.options.stamp = stamp.put(self.tcp.fd());
+    pub fn has_stamp(&self) -> bool {
+        self.stamp.is_some()
+    }
+
+    pub fn put_stamp(&mut self, socket: Fd, stamp: Stamp) {
+        self.stamp = stamp.put(socket);
     }
 
     /// This process has begun the handshake.
     pub fn note_connecting(&mut self) {
-        self.options.is_unstamped = self.options.stamp.is_none();
+        self.is_unstamped = self.stamp.is_none();
     }
 
-    pub fn remove_stamp(&mut self) {
-        if let Some(stamp) = self.options.stamp.take() {
-            stamp.remove(self.tcp.fd());
+    pub fn remove_stamp(&mut self, socket: Fd) {
+        if let Some(stamp) = self.stamp.take() {
+            stamp.remove(socket);
         }
     }
 
     /// The program is about to read or set this option, and must find its own value there.
-    pub fn restore_option(&mut self, level: i32, name: i32) {
-        if self.options.stamp == Some(Stamp(level, name)) {
-            self.remove_stamp();
+    pub fn restore(&mut self, socket: Fd, level: i32, name: i32) {
+        if self.stamp == Some(Stamp(level, name)) {
+            self.remove_stamp(socket);
         }
     }
 
     /// Whether the handshake had the stamp. A client that has inherited its socket cannot tell, and leaves that to the server.
-    pub fn is_stamped(&self) -> bool {
-        self.endpoints().is_some_and(|Endpoints { role, peer, .. }| match role {
-            Role::Server => Stamp::has_come(self.tcp.fd(), peer),
-            Role::Client => !self.options.is_unstamped,
-        })
-    }
-
-    /// See [`crate::transport::Holder::path`].
-    pub fn read_path(&mut self) -> Result<TcpPath, Errno> {
-        self.options.is_path_judged = true;
-        let endpoints = self.endpoints().ok_or(Errno(libc::ENOTCONN))?;
-        TcpPath::of(self.tcp.fd(), endpoints.peer, endpoints.role)
-    }
-
-    /// The program has changed an option that its route depends on. The next lane across a network is judged anew.
-    pub fn note_rerouting(&mut self) {
-        self.options.is_path_judged = false;
-        if self.stream.lane_number().is_some() && self.stream.needs_markers() {
-            self.hand_back(Reason::Quiesced);
+    pub fn is_stamped(&self, socket: Fd, endpoints: Endpoints) -> bool {
+        match endpoints.role {
+            Role::Server => Stamp::has_come(socket, endpoints.peer),
+            Role::Client => !self.is_unstamped,
         }
     }
+}
 
-    pub fn note_fast_open(&mut self) {
-        self.options.may_fast_open = true;
-    }
-
-    /// What TCP_INQ adds to a recvmsg, if it is on. As in the kernel, an end that is yet to be read counts as one byte.
-    pub fn unread_to_tell(&mut self) -> Option<i32> {
-        self.options.tells_unread.then(|| {
-            let has_ended = self.is_ours() && self.poll(Events::RDHUP).contains(Events::RDHUP);
-            self.queues().0.max(has_ended.into()) as i32
-        })
-    }
-
-    /// Takes over the options of a socket that another process has had.
-    pub fn reread_options(&mut self) {
-        self.options.tells_unread = net::option(self.tcp.fd(), libc::IPPROTO_TCP, libc::TCP_INQ) == Ok(1);
-        self.forget_wait_limits();
-        self.reread_low_water();
-    }
-
-    /// Whether a process without the library has asked for what only the kernel gives.
-    pub(super) fn has_kernel_only_option(&self) -> bool {
-        let is_on =
-            |&(level, name, off, _)| net::option::<i32>(self.tcp.fd(), level, name).is_ok_and(|value| value != off);
-        KERNEL_ONLY.iter().any(is_on) || fd::is_signalling(self.tcp.fd())
-    }
-
-    /// The kernel has granted the program a send buffer of this size.
-    pub fn note_send_buffer(&mut self, size: usize) {
-        self.options.send_buffer = size;
-        self.stream.limit_sending(self.options.send_limit());
-    }
-
-    /// The kernel's TCP_NOTSENT_LOWAT has been set to `bytes`. Zero is no limit of the socket's own.
-    pub fn note_unsent_limit(&mut self, bytes: usize) {
-        self.options.unsent_limit = if bytes == 0 { usize::MAX } else { bytes };
-        self.stream.limit_sending(self.options.send_limit());
-    }
-
-    /// The kernel's SO_RCVLOWAT has been set to `bytes`.
-    pub fn note_low_water(&mut self, bytes: usize) {
-        self.options.low_water = bytes;
-        self.options.kernel_low_water = bytes;
-        self.stream.note_wake();
-    }
-
-    /// Takes over an SO_RCVLOWAT that has been set unseen.
-    pub fn reread_low_water(&mut self) {
-        match net::option::<i32>(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
-            Ok(bytes) if bytes as usize != self.options.kernel_low_water => self.note_low_water(bytes as usize),
-            _ => {}
-        }
-    }
-
-    pub(super) fn follow_low_water(&mut self) {
-        let wanted = if self.stream.delegated().contains(Events::IN) { self.options.low_water } else { 1 };
-        if std::mem::replace(&mut self.options.kernel_low_water, wanted) != wanted {
-            let _ = net::set_option(self.tcp.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, wanted as i32);
-        }
-    }
-
-    /// Under TCP_DEFER_ACCEPT the kernel accepts only once bytes have come, and a client's bytes may be waiting for the
-    /// lane. So a listener whose connections wait too accepts at once. Programs cope with that, since the kernel does the
-    /// same when the time is up.
-    pub fn hide_deferral(&mut self) {
-        let (fd, level, name) = (self.tcp.fd(), libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
-        self.options.hidden_deferral = None;
-        if self.is_listening()
-            && self.options.veto.or_else(setup::vetoed).is_none()
-            && let Ok(seconds @ 1..) = net::option::<i32>(fd, level, name)
-            && let Some(local) = net::local_address(fd)
-            && (self.options.is_sdp_family || setup::get().may_wait_on(local.port()))
-            && net::set_option(fd, level, name, 0).is_ok()
-        {
-            self.options.hidden_deferral = Some(seconds as usize);
-        }
-    }
-
-    /// The program's SO_LINGER, if the kernel has the library's instead.
-    pub fn hidden_linger(&self) -> Option<libc::linger> {
-        self.tcp.hidden_linger()
-    }
-
-    /// The program has set SO_LINGER in the kernel.
-    pub fn note_linger(&mut self) {
-        self.options.may_linger = true;
-        self.tcp.note_program_linger();
-    }
-
-    /// SO_ERROR, or `None` where the kernel's is right.
-    pub fn take_socket_error(&mut self) -> Option<Errno> {
-        if !self.stream.is_plain() {
-            self.stream.advance(&mut self.tcp);
-        }
-        match self.stream.take_error() {
-            // While the library reads the kernel socket, that socket's errors are for the library.
-            None if !self.stream.is_off_lane() && !self.stream.delegated().contains(Events::IN) => Some(Errno(0)),
-            error => error,
-        }
-    }
+/// Whether a process without the library has asked for what only the kernel gives.
+pub(super) fn has_kernel_only_option(socket: Fd) -> bool {
+    let is_on = |&(level, name, off, _)| net::option::<i32>(socket, level, name).is_ok_and(|value| value != off);
+    KERNEL_ONLY.iter().any(is_on) || fd::is_signalling(socket)
 }

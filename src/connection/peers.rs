@@ -1,40 +1,40 @@
 //! The peers for which first bytes are not worth holding under --eager. Connections to them start on TCP.
 //!
 //! Forked relatives share the table, since a server's child may live for only one connection.
+//!
+//! Such a peer has let a connection wait in vain, or gets a *rush*: small connections that follow each other so fast
+//! that their lanes would be most of the work. When clients that read no answer start a rush, those that still wait go
+//! by TCP at once.
 
 #![allow(unsafe_code, reason = "the table lies in shared memory")]
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use once_cell::race::OnceBox;
 
+use crate::durations;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::memory::Mapping;
+use crate::sys::rate::Bucket;
 use crate::transport::Endpoints;
 
 const SLOTS: usize = 256;
-/// A lane costs several times what a small connection does. They may come this often for good,
-const SMALL_INTERVAL: Duration = Duration::from_millis(50);
-/// and this many more at once.
+/// How many small connections may come at once.
 const SMALL_BURST: u32 = 32;
-/// A program that closes without reading an answer does not keep its peer's pace. While the peer makes lanes for it, it
-/// overflows the accept queue. So such a connection counts as this many.
+/// A client that closes without reading an answer can outrun its server, and overflow the accept queue while the server
+/// makes lanes for it. So such a connection counts as this many.
 const UNANSWERED_WEIGHT: u32 = 8;
-/// How long a rush outlasts its last connection. An unanswered one must outlast the second that an overflow costs.
-const AFTERMATH: Duration = Duration::from_millis(800);
-const UNANSWERED_AFTERMATH: Duration = Duration::from_millis(2500);
 
 /// It guards no other memory. A peer that loses its slot, or a race for it, is waited for once more.
 #[repr(C)]
 struct Slot {
     /// Zero, or the key of a peer that has let a connection wait in vain, and has had no lane since.
     silent: AtomicU64,
-    /// Until when the small connections so far would have lasted, one `SMALL_INTERVAL` after another.
-    paid_until: AtomicU64,
+    /// A lane costs several times what a small connection does.
+    small_connections: Bucket,
 }
 
 static TABLE: OnceBox<Mapping> = OnceBox::new();
@@ -69,15 +69,17 @@ impl Peer {
     }
 
     /// Whether small connections follow each other so fast that their lanes would be most of the work.
-    pub fn is_rushing(&self, now: Instant) -> bool {
-        Instant(self.slot.paid_until.load(Relaxed)) > now + SMALL_INTERVAL * SMALL_BURST
+    pub fn is_rushing(&self) -> bool {
+        self.slot.small_connections.is_empty(durations::SMALL_CONNECTION_INTERVAL * SMALL_BURST, Instant::now())
     }
 
     pub fn note_small_connection(self, is_unanswered: bool) {
-        let (weight, aftermath) =
-            if is_unanswered { (UNANSWERED_WEIGHT, UNANSWERED_AFTERMATH) } else { (1, AFTERMATH) };
-        let now = Instant::now();
-        let until = Instant(self.slot.paid_until.load(Relaxed)).max(now) + SMALL_INTERVAL * weight;
-        self.slot.paid_until.fetch_max(until.min(now + SMALL_INTERVAL * SMALL_BURST + aftermath).0, Relaxed);
+        let (weight, aftermath) = if is_unanswered {
+            (UNANSWERED_WEIGHT, durations::UNANSWERED_RUSH_AFTERMATH)
+        } else {
+            (1, durations::RUSH_AFTERMATH)
+        };
+        let most = durations::SMALL_CONNECTION_INTERVAL * SMALL_BURST + aftermath;
+        self.slot.small_connections.take(durations::SMALL_CONNECTION_INTERVAL * weight, most, Instant::now());
     }
 }

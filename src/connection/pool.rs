@@ -6,8 +6,9 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use super::ownership::{Note, Waking};
-use super::{Connection, Options};
+use super::notes::Note;
+use super::ownership::Waking;
+use super::{Connection, Io, Options};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::{self, Fd};
@@ -112,7 +113,7 @@ impl Handle {
         self.slot.generation.load(Relaxed) == self.generation
     }
 
-    /// [`Connection::is_managed`], without the lock.
+    /// Whether its state is managed, without the lock.
     #[inline]
     pub fn is_managed(self) -> bool {
         self.slot.is_managed.load(Relaxed)
@@ -162,7 +163,7 @@ impl Locked {
 
     #[inline]
     fn content_mut(&mut self) -> &mut Option<Connection> {
-        // SAFETY: as above.
+        // SAFETY: the lock is held, and only this `Locked` gives access to what it guards.
         unsafe { &mut *self.slot.connection.value() }
     }
 
@@ -195,7 +196,8 @@ impl Locked {
     /// Makes this process a user of the socket, once no other has `awaited`. The lock is given up meanwhile.
     #[cold]
     pub fn wake(mut self, awaited: Note) -> Option<Self> {
-        let (handle, mut waking) = (self.handle(), Waking::default());
+        let handle = self.handle();
+        let mut waking = Waking::default();
         while !self.is_ours() && !self.connection_mut().try_wake(awaited) {
             drop(self);
             waking.pause();
@@ -204,18 +206,24 @@ impl Locked {
         Some(self)
     }
 
+    #[inline]
+    fn managed_io(&mut self) -> Option<&mut Io> {
+        let connection = self.connection_mut();
+        connection.state.is_managed().then_some(&mut connection.io)
+    }
+
     /// The short cut for a send. It changes nothing that others must hear of.
     #[inline]
     pub fn send_short(&mut self, from: &Source) -> ShortWrite {
-        self.connection_mut().send_short(from)
+        self.managed_io().map_or(ShortWrite::NotTried, |io| io.send_short(from))
     }
 
     /// As [`Locked::send_short`], for a receive.
     #[inline]
     pub fn receive_short(&mut self, into: &mut Sink) -> ShortRead {
-        let read = self.connection_mut().receive_short(into);
+        let read = self.managed_io().map(|io| io.receive_short(into)).unwrap_or_default();
         if read.is_last {
-            self.connection_mut().advance();
+            self.connection_mut().io.advance();
             self.connection_mut().spread_news();
         }
         read
@@ -224,15 +232,16 @@ impl Locked {
     /// The cheapest look of a reader that spins.
     #[inline]
     pub fn is_silent(&mut self) -> bool {
-        self.connection_mut().is_silent()
+        self.managed_io().is_some_and(Io::is_silent)
     }
 
     #[cold]
     fn spread_news(mut self) {
-        let (slot, connection) = (self.slot, self.connection_mut());
+        let slot = self.slot;
+        let connection = self.connection_mut();
         connection.spread_news();
-        slot.is_managed.store(connection.is_managed(), Relaxed);
-        slot.ports.store(connection.endpoints().map_or(0, ports_of), Relaxed);
+        slot.is_managed.store(connection.state.is_managed(), Relaxed);
+        slot.ports.store(connection.state.endpoints().map_or(0, ports_of), Relaxed);
         if connection.has_ended() {
             *self.content_mut() = None;
             slot.generation.fetch_add(1, Relaxed);
@@ -273,13 +282,14 @@ fn ports_of(endpoints: Endpoints) -> u32 {
 
 /// The open connection whose socket has this inode, and these ends.
 pub fn find(endpoints: Endpoints, inode: u64) -> Option<Handle> {
-    let is_it = |locked: Locked| locked.is_connected() && fd::inode(locked.socket()) == Some(inode);
+    let is_it = |locked: Locked| locked.state.is_connected() && fd::inode(locked.io.fd()) == Some(inode);
     let has_ports = |handle: &Handle| handle.slot.ports.load(Relaxed) == ports_of(endpoints);
     all().into_iter().filter(has_ports).find(|handle| handle.lock().is_some_and(is_it))
 }
 
 pub fn count() -> usize {
-    let (_section, pool) = (Section::enter(), POOL.lock());
+    let _section = Section::enter();
+    let pool = POOL.lock();
     pool.slots.len() - pool.free.len()
 }
 

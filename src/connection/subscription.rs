@@ -52,9 +52,9 @@ impl Subscription {
     }
 
     fn try_update(&mut self, handle: Handle, stream: &Stream, tcp: Fd, needs: Needs) -> Result<()> {
-        let lane = stream.lane_number();
+        let lane = stream.session.lane_number();
         let wanted_tcp = (!needs.tcp.is_empty()).then_some((tcp, needs.tcp));
-        let bell_events = if needs.bell { Events::IN } else { Events::RDHUP.when(stream.alarm().is_none()) };
+        let bell_events = if needs.bell { Events::IN } else { Events::RDHUP.when(stream.session.alarm().is_none()) };
         let wanted_bell = lane.filter(|_| !bell_events.is_empty()).map(|lane| (lane, bell_events));
         let earlier =
             |timer: Option<Instant>| needs.deadline.filter(|&deadline| timer.is_none_or(|timer| deadline < timer));
@@ -83,14 +83,14 @@ impl Subscription {
             (Some((fd, _)), None) => poller.unwatch(fd),
             _ => {}
         }
-        match (std::mem::replace(&mut self.bell, wanted_bell), stream.bell()) {
+        match (std::mem::replace(&mut self.bell, wanted_bell), stream.session.bell()) {
             (old, _) if old == wanted_bell => {}
             (_, Some(bell)) if needs.bell => watch(bell, bell_events, Topic::Bell)?,
             (_, Some(bell)) if wanted_bell.is_some() => watch(bell, bell_events, Topic::HangUp)?,
             (Some((watched, _)), Some(bell)) if Some(watched) == lane => poller.unwatch(bell),
             _ => {}
         }
-        match (std::mem::replace(&mut self.alarm, lane), stream.alarm()) {
+        match (std::mem::replace(&mut self.alarm, lane), stream.session.alarm()) {
             (old, Some(alarm)) if old != lane => watch(alarm, Events::IN, Topic::Alarm),
             _ => Ok(()),
         }

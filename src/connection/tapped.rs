@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use super::Connection;
 use crate::observe::tap;
 use crate::rules::Role;
 use crate::stream::Writes;
@@ -15,35 +14,32 @@ use crate::wire::inspect::Packet;
 /// What a tap has seen of one connection. The stream's own counts will not do, since a hand-back revises them.
 #[derive(Default)]
 pub(super) struct Tapped {
+    pub endpoints: Option<Endpoints>,
     /// Zero until a tap first sees the connection.
     number: u64,
     sent: u64,
     received: u64,
 }
 
-impl Connection {
+impl Tapped {
     /// The program has sent the first `count` bytes of `writes`.
     #[cold]
-    pub(super) fn tap_sent<'a>(&mut self, writes: impl Writes<'a>, mut count: usize) {
+    pub(super) fn record_sent<'a>(&mut self, writes: impl Writes<'a>, mut count: usize) {
         for write in writes {
             let step = count.min(write.remaining());
-            self.tap(true, write, step);
+            self.record(true, write, step);
             count -= step;
         }
     }
 
     #[cold]
-    pub(super) fn tap_received(&mut self, payload: Source, count: usize) {
-        self.tap(false, payload, count);
-    }
-
-    fn tap(&mut self, is_sent: bool, payload: Source, count: usize) {
+    pub(super) fn record(&mut self, is_sent: bool, payload: Source, count: usize) {
         /// It guards no other memory.
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
-        let Some(Endpoints { role, local, peer }) = self.endpoints().filter(|_| count != 0) else {
+        let Some(Endpoints { role, local, peer }) = self.endpoints.filter(|_| count != 0) else {
             return;
         };
-        let Tapped { number, sent, received } = &mut self.journal.tapped;
+        let Self { number, sent, received, .. } = self;
         if *number == 0 {
             *number = NEXT_NUMBER.fetch_add(1, Relaxed);
         }

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SO_LINGER, SO_SNDBUF, SOL_SOCKET, TCP_NOTSENT_LOWAT};
 
-use super::Connection;
-use super::epoll::Fate;
-use super::ownership::{Note, Notes};
+use super::notes::{Note, Notes};
 use crate::lane::Leftover;
 use crate::rules::Role;
 use crate::stream::{Kernel, TcpOffsets, TcpState};
@@ -20,7 +18,7 @@ use crate::sys::refill::refill;
 use crate::sys::{Result, files, net, poll, random};
 use crate::wire::Nonce;
 
-pub(super) struct Tcp {
+pub struct Tcp {
     /// Any descriptor of the socket.
     fd: Fd,
     /// The program's SO_LINGER, while the kernel has ours.
@@ -32,21 +30,9 @@ pub(super) struct Tcp {
     is_owner: bool,
 }
 
-/// `struct tcp_info` up to `tcpi_bytes_retrans`, which came in Linux 4.19.
-type Info = [u8; 216];
-const BYTES_ACKED: usize = 120;
-const BYTES_RECEIVED: usize = 128;
-const NOTSENT_BYTES: usize = 144;
-const BYTES_SENT: usize = 200;
-const BYTES_RETRANS: usize = 208;
-
-fn counter(info: &Info, offset: usize) -> Option<u64> {
-    info[offset..].first_chunk().copied().map(u64::from_ne_bytes)
-}
-
-fn written(info: &Info) -> Option<u64> {
-    let unsent = u32::from_ne_bytes(*info[NOTSENT_BYTES..].first_chunk()?);
-    Some(counter(info, BYTES_SENT)?.checked_sub(counter(info, BYTES_RETRANS)?)? + u64::from(unsent))
+/// How many bytes have ever been written, if the kernel's counts add up.
+fn written(info: &libc::tcp_info) -> Option<u64> {
+    Some(info.tcpi_bytes_sent.checked_sub(info.tcpi_bytes_retrans)? + u64::from(info.tcpi_notsent_bytes))
 }
 
 /// What the kernel knows of an established socket that other processes have used.
@@ -63,23 +49,6 @@ fn cookie_of(fd: Fd) -> Option<[u8; 8]> {
     net::option(fd, SOL_SOCKET, libc::SO_COOKIE).ok()
 }
 
-impl Connection {
-    /// Forgets `fd` if it has been closed past the hooks, and so may stand for another file now. Returns whether it has.
-    pub fn drop_if_lost(&mut self, fd: Fd) -> bool {
-        let is_lost = !fd.is_none() && self.tcp.cookie.is_some() && cookie_of(fd) != self.tcp.cookie;
-        if is_lost {
-            self.drop_descriptor(fd, Fate::Closes);
-        }
-        is_lost
-    }
-
-    /// Makes sure of the number by which the library uses the socket. Returns whether the stream still needs it.
-    pub fn check_socket(&mut self) -> bool {
-        while self.drop_if_lost(self.tcp.fd()) {}
-        self.needs_stream()
-    }
-}
-
 impl Tcp {
     pub fn new(fd: Fd) -> Self {
         Self { fd, saved_linger: None, cookie: None, is_indispensable: false, owes: false, is_owner: false }
@@ -92,6 +61,28 @@ impl Tcp {
 
     pub fn use_descriptor(&mut self, fd: Fd) {
         self.fd = fd;
+    }
+
+    /// Whether `fd` has been closed past the hooks, and so may stand for another file now.
+    pub(super) fn is_lost_at(&self, fd: Fd) -> bool {
+        !fd.is_none() && self.cookie.is_some() && cookie_of(fd) != self.cookie
+    }
+
+    /// Whether the kernel's handshake is not over.
+    pub fn is_connecting(&mut self) -> bool {
+        self.state() == TcpState::Connecting
+    }
+
+    /// Half of the free send buffer. The kernel charges its own overhead to that too.
+    pub(super) fn room(&self) -> usize {
+        let field = |index| self.memory(index).unwrap_or(0) as usize;
+        field(libc::SK_MEMINFO_SNDBUF).saturating_sub(field(libc::SK_MEMINFO_WMEM_QUEUED)) / 2
+    }
+
+    /// One field of SO_MEMINFO.
+    fn memory(&self, index: i32) -> Option<u32> {
+        let fields: [u8; 36] = net::option(self.fd, SOL_SOCKET, libc::SO_MEMINFO).ok()?;
+        Some(u32::from_ne_bytes(fields.as_chunks().0[index as usize]))
     }
 
     /// Only the owner of a shared socket says whether it is indispensable.
@@ -112,23 +103,21 @@ impl Tcp {
         }
     }
 
-    fn info(&self) -> Option<Info> {
-        net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).ok()
+    fn info(&self) -> Option<libc::tcp_info> {
+        net::tcp_info(self.fd).ok()
     }
 
     /// The name of the signature that its segments carry, though the key may have been set past the hooks.
     pub fn signature(&self) -> Option<&'static str> {
         const TCP_AO_INFO: i32 = 40;
-        const OPTIONS: usize = 5;
         const HAS_TIMESTAMPS: u8 = 1;
         // Keys are charged to the socket's option memory. So are BPF's data, but only MD5 leaves no room for time stamps.
-        let memory: [u8; 36] = net::option(self.fd, SOL_SOCKET, libc::SO_MEMINFO).ok()?;
-        if memory[4 * libc::SK_MEMINFO_OPTMEM as usize..][..4] == [0; 4] {
+        if self.memory(libc::SK_MEMINFO_OPTMEM)? == 0 {
             None
         } else if net::option::<[u8; 48]>(self.fd, IPPROTO_TCP, TCP_AO_INFO).is_ok() {
             Some("TCP-AO")
         } else {
-            (self.info()?[OPTIONS] & HAS_TIMESTAMPS == 0).then_some("TCP-MD5")
+            (self.info()?.tcpi_options & HAS_TIMESTAMPS == 0).then_some("TCP-MD5")
         }
     }
 
@@ -136,22 +125,19 @@ impl Tcp {
     pub fn census(&self) -> Option<Census> {
         const TRIES: usize = 8;
         let counts = || {
-            let info = self.info().filter(|info| info[0] == ESTABLISHED)?;
-            Some((written(&info)?, counter(&info, BYTES_ACKED)?, counter(&info, BYTES_RECEIVED)?))
+            let info = self.info().filter(|info| info.tcpi_state == ESTABLISHED)?;
+            Some((written(&info)?, info.tcpi_bytes_acked, info.tcpi_bytes_received))
         };
         let look = |_| {
-            let (before, unacknowledged, unread) = (counts()?, net::unacknowledged(self.fd), net::unread(self.fd));
+            let before = counts()?;
+            let unacknowledged = net::unacknowledged(self.fd);
+            let unread = net::unread(self.fd);
             let (written, acknowledged, received) = counts().filter(|&after| after == before)?;
             // Only the end that has sent the first SYN counts that as an acknowledged byte.
             let role = if acknowledged + unacknowledged as u64 > written { Role::Client } else { Role::Server };
             Some(Census { offsets: TcpOffsets { written, read: received.checked_sub(unread as u64)? }, role })
         };
         (0..TRIES).find_map(look)
-    }
-
-    /// `tcpi_state`.
-    pub fn kernel_state(&self) -> u8 {
-        net::option(self.fd, IPPROTO_TCP, libc::TCP_INFO).map_or(CLOSE, |[state]: [u8; 1]| state)
     }
 
     fn linger(&self) -> libc::linger {
@@ -199,7 +185,7 @@ impl Kernel for Tcp {
     fn state(&mut self) -> TcpState {
         // Each search begins with this question.
         self.cookie = self.cookie.or_else(|| cookie_of(self.fd));
-        match self.kernel_state() {
+        match self.info().map_or(CLOSE, |info| info.tcpi_state) {
             ESTABLISHED => TcpState::Open,
             SYN_SENT | SYN_RECV => TcpState::Connecting,
             _ => TcpState::Ending,
@@ -207,7 +193,7 @@ impl Kernel for Tcp {
     }
 
     fn arrived(&mut self) -> u64 {
-        self.info().and_then(|info| counter(&info, BYTES_RECEIVED)).unwrap_or(0)
+        self.info().map_or(0, |info| info.tcpi_bytes_received)
     }
 
     fn written(&mut self) -> Option<u64> {
@@ -220,8 +206,9 @@ impl Kernel for Tcp {
         let look = |_| {
             let before = self.info()?;
             let Some(written) = written(&before).filter(|&written| written > count) else { return Some(false) };
-            let (acknowledged, unacknowledged) = (counter(&before, BYTES_ACKED)?, net::unacknowledged(self.fd));
-            let is_steady = counter(&self.info()?, BYTES_ACKED)? == acknowledged;
+            let acknowledged = before.tcpi_bytes_acked;
+            let unacknowledged = net::unacknowledged(self.fd);
+            let is_steady = self.info()?.tcpi_bytes_acked == acknowledged;
             is_steady.then_some(acknowledged + unacknowledged as u64 >= written)
         };
         (0..TRIES).find_map(look).unwrap_or(false)
@@ -244,7 +231,8 @@ impl Kernel for Tcp {
         let read = |level, name| net::option::<i32>(self.fd, level, name);
         let write =
             |level, name, value: Result<i32>| value.and_then(|value| net::set_option(self.fd, level, name, value));
-        let (size, unsent_limit) = (read(SOL_SOCKET, SO_SNDBUF)? / 2, read(IPPROTO_TCP, TCP_NOTSENT_LOWAT));
+        let size = read(SOL_SOCKET, SO_SNDBUF)? / 2;
+        let unsent_limit = read(IPPROTO_TCP, TCP_NOTSENT_LOWAT);
         let locks = read(SOL_SOCKET, libc::SO_BUF_LOCK);
         // The kernel cuts the request down to wmem_max, which can be less than it has granted by itself.
         let most = files::text("/proc/sys/net/core/wmem_max").trim().parse().unwrap_or(212_992i32).min(4 << 20);
@@ -261,7 +249,8 @@ impl Kernel for Tcp {
 
     fn refill(&mut self, leftover: &Leftover, mut is_whole: bool) {
         // Another process may have gone on in the peer's place.
-        let (queued, mut bytes) = (net::unread(self.fd), Vec::new());
+        let queued = net::unread(self.fd);
+        let mut bytes = Vec::new();
         if !make_room(&mut bytes, leftover.len() + queued) {
             return net::disconnect(self.fd);
         }

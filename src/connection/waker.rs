@@ -13,8 +13,6 @@ use std::sync::{Arc, Weak};
 use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
-use super::Handle;
-use super::calls::Calls;
 use crate::sys::eventfd::Wake;
 use crate::sys::thread::{self, Section};
 
@@ -65,7 +63,7 @@ fn own() -> Option<ManuallyDrop<Arc<Wake>>> {
     // SAFETY: the pointer is null, or its count is held by this thread. A fork closes the descriptor.
     let is_usable = unsafe { OWN.get().as_ref() }.is_some_and(|own| !own.is_gone());
     let event = if is_usable { OWN.get() } else { make_own()? };
-    // SAFETY: as above, and the count is never given up through this copy.
+    // SAFETY: the pointer came from `Arc::into_raw`, this thread holds its count, and this copy never gives that up.
     Some(ManuallyDrop::new(unsafe { Arc::from_raw(event) }))
 }
 
@@ -79,11 +77,8 @@ pub fn wake() -> Option<Wake> {
 /// Threads to wake at a connection's next change. Nobody takes itself off the list, so a thread that is cancelled or
 /// jumps out of its sleep leaves nothing behind but one needless wake-up.
 #[derive(Default)]
-pub(super) struct Sleepers {
+pub struct Sleepers {
     threads: SmallVec<[Weak<Wake>; 2]>,
-    pub calls: Calls,
-    /// Whether the bell has woken one, and is still readable.
-    owes_answer: bool,
 }
 
 impl Sleepers {
@@ -97,26 +92,8 @@ impl Sleepers {
         true
     }
 
-    /// The calling thread is about to sleep in a call on this connection, until [`super::calls::leave`].
-    pub fn enter_call(&mut self, handle: Handle) {
-        self.calls.enter(handle);
-    }
-
     pub fn is_empty(&self) -> bool {
         self.threads.is_empty()
-    }
-
-    /// Whether a thread's call keeps the connection open.
-    pub fn has_calls(&self) -> bool {
-        !self.calls.is_empty()
-    }
-
-    pub fn owe_answer(&mut self) {
-        self.owes_answer = true;
-    }
-
-    pub fn take_owed_answer(&mut self) -> bool {
-        std::mem::take(&mut self.owes_answer)
     }
 
     /// Wakes all but the caller, who is awake and stays on the list.

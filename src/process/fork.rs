@@ -1,4 +1,9 @@
 //! The fork handlers. They take every lock, so that the child gets each structure in a whole state.
+//!
+//! They are registered before any of the program's. So they hold the locks only inside the program's handlers, which
+//! may use sockets. An allocator's handlers are the exception, since a thread may be in `malloc` under one of our
+//! locks. glibc leaves a child the lock on the loader's list as it was, so a parent with threads scans its code before
+//! it forks.
 
 #![allow(unsafe_code, reason = "holds locks across a fork")]
 

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code, reason = "reads glibc's list of file actions")]
 
-use crate::connection::ownership::Way;
+use crate::connection::Way;
 use crate::setup;
 use crate::socket::escape::escape;
 use crate::socket::gifts::Gifts;

@@ -1,4 +1,7 @@
 //! vfork. The calling thread stands still until the child has gone, so another serves the child meanwhile.
+//!
+//! Sockets without close-on-exec are given away before the call. The child shares the parent's memory, so it must
+//! change no state of the library.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -8,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::bare;
 use super::fork::has_managed_connections;
 use crate::connection::Handle;
-use crate::connection::ownership::Way;
+use crate::connection::Way;
 use crate::connection::vforked::EscapeRequest;
 use crate::device::verbs::monitor::KeepReader;
 use crate::socket::gifts::Gifts;
@@ -66,7 +69,7 @@ fn serve(line: Fd, mut gifts: Gifts) {
             Ok(len) if len == size_of::<EscapeRequest>() => {}
             _ => return,
         }
-        let is_meant = |handle: &Handle| handle.lock().is_some_and(|it| fd::inode(it.socket()) == Some(request.inode));
+        let is_meant = |handle: &Handle| handle.lock().is_some_and(|it| fd::inode(it.io.fd()) == Some(request.inode));
         let handle = Handle::at(request.index as u32).filter(is_meant);
         handle.filter(|&handle| !gifts.has(handle)).inspect(|&handle| gifts.add(handle));
         let _ = net::send(line, &[0]);

@@ -3,13 +3,11 @@
 //! It asks at every call, until a run of calls has found only lanes ready. From then on it asks at intervals.
 
 use std::cell::Cell;
-use std::time::Duration;
 
+use crate::durations;
 use crate::sys::clock::Instant;
 
 const QUIET_RUN: u32 = 16;
-/// The longest that a ready kernel descriptor goes unreported while lanes are ready.
-const INTERVAL: Duration = Duration::from_micros(25);
 
 thread_local! {
     /// How many times in a row the kernel had nothing, and when to ask it next.
@@ -28,5 +26,5 @@ pub(super) fn note(from_kernel: usize, from_lanes: usize) {
         _ if from_kernel != 0 => 0,
         run => run.saturating_add((from_lanes != 0).into()),
     };
-    PACE.set((run, if run < QUIET_RUN { Instant(0) } else { Instant::now() + INTERVAL }));
+    PACE.set((run, if run < QUIET_RUN { Instant(0) } else { Instant::now() + durations::KERNEL_POLL_INTERVAL }));
 }

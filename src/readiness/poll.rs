@@ -6,10 +6,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::sleep::Until;
-use super::spin::{Spinner, Step};
+use super::spin::spin;
 use super::{Patience, epoll, pace};
 use crate::connection::table::Entry;
-use crate::connection::{Connection, Handle, table};
+use crate::connection::{Handle, Mode, Pollable, Waiters, table};
 use crate::setup;
 use crate::sys::fd::Fd;
 use crate::sys::poll::{Events, PollEntry};
@@ -49,8 +49,8 @@ pub fn is_within_limit(len: usize) -> bool {
 enum Meaning {
     /// The program's entry at this index.
     Entry(usize),
-    /// The same, for a connection that is plain TCP as long as its stream has this revision.
-    Plain(usize, Handle, u32),
+    /// The same, for a socket that is on TCP for as long as it has this revision.
+    OnTcp(usize, Handle, u32),
     Bell(Handle),
     /// Only a reason to look again.
     Hint,
@@ -68,22 +68,22 @@ struct Pass {
 struct Found {
     /// How many entries are ready.
     ready: usize,
-    has_stream: bool,
+    has_socket: bool,
     expected_wait: Option<Duration>,
     /// Whether a connection lacks the background thread, which would wake this one.
     is_unserved: bool,
 }
 
-/// Lets `look` at the connection behind `fd`, if its stream has a say.
+/// Lets `look` at the socket behind `fd`, if the library has a say.
 #[inline]
-fn with_stream<T>(fd: Fd, look: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+fn with_socket<T>(fd: Fd, look: impl FnOnce(Handle, &mut Waiters, &mut dyn Pollable) -> T) -> Option<T> {
     if !table::is_tracked(fd) {
         return None;
     }
     match table::entry(fd)? {
-        Entry::Socket(handle) if handle.is_managed() => {
-            handle.claim(|connection| connection.is_managed().then(|| look(connection)))?
-        }
+        Entry::Socket(handle) if handle.is_managed() => handle
+            .lock()?
+            .claim_pollable(|waiters, socket| socket.mode().is_managed().then(|| look(handle, waiters, socket)))?,
         Entry::Socket(_) => None,
         Entry::Epoll => {
             epoll::expose(fd);
@@ -93,7 +93,7 @@ fn with_stream<T>(fd: Fd, look: impl FnOnce(&mut Connection) -> T) -> Option<T> 
 }
 
 fn events_now(fd: Fd, wanted: Events) -> Events {
-    with_stream(fd, |connection| connection.poll(wanted)).unwrap_or_else(|| kernel::now(fd, wanted))
+    with_socket(fd, |_, _, socket| socket.poll(wanted)).unwrap_or_else(|| kernel::now(fd, wanted))
 }
 
 impl Pass {
@@ -111,7 +111,11 @@ impl Pass {
         self.found = Found::default();
         for (index, entry) in entries.iter_mut().enumerate() {
             entry.found = Events::empty();
-            match with_stream(entry.fd, |connection| self.look_at_stream(connection, index, entry, before_sleep)) {
+            let fd = entry.fd;
+            let look = |handle, waiters: &mut Waiters, socket: &mut dyn Pollable| {
+                self.look_at_socket((handle, waiters, socket), index, entry, before_sleep)
+            };
+            match with_socket(fd, look) {
                 Some(()) => {}
                 None if is_closed_to_program(entry.fd) => entry.found = Events::NVAL,
                 None => self.ask(*entry, Meaning::Entry(index)),
@@ -121,31 +125,36 @@ impl Pass {
     }
 
     #[inline]
-    fn look_at_stream(&mut self, connection: &mut Connection, index: usize, entry: &mut PollEntry, before_sleep: bool) {
-        self.found.has_stream = true;
-        connection.engage();
+    fn look_at_socket(
+        &mut self,
+        (handle, waiters, socket): (Handle, &mut Waiters, &mut dyn Pollable),
+        index: usize,
+        entry: &mut PollEntry,
+        before_sleep: bool,
+    ) {
+        self.found.has_socket = true;
+        socket.engage();
         if before_sleep {
-            connection.prepare_sleep(entry.wanted);
+            waiters.prepare_sleep(socket, entry.wanted);
         }
         // An edge-triggered registration must hear of it if the socket is found full.
-        let minds_refusal = entry.wanted.intersects(Events::WRITABLE) && connection.is_in_any_set();
-        let (handle, stream) = (connection.handle(), connection.stream());
-        if !stream.is_live() && stream.is_plain() && !minds_refusal {
-            return self.ask(*entry, Meaning::Plain(index, handle, stream.revision()));
+        let minds_refusal = entry.wanted.intersects(Events::WRITABLE) && waiters.is_in_any_set();
+        if socket.mode() == Mode::OnTcp && !minds_refusal {
+            return self.ask(*entry, Meaning::OnTcp(index, handle, socket.revision()));
         }
-        entry.found = connection.poll(entry.wanted);
+        entry.found = socket.poll(entry.wanted);
         if minds_refusal && !entry.found.intersects(Events::WRITABLE) {
-            connection.note_refusal();
+            socket.note_refusal();
         }
-        self.found.expected_wait = self.found.expected_wait.or_else(|| connection.stream().expected_wait());
+        self.found.expected_wait = self.found.expected_wait.or_else(|| socket.expected_wait());
         if before_sleep {
-            let sources = connection.begin_sleep(entry.wanted);
+            let sources = socket.begin_sleep(entry.wanted);
             self.found.is_unserved |= sources.is_unserved;
             // The list must not outgrow the program's. Where TCP has a say, the background thread answers the bell.
-            if sources.tcp.fd.is_none() {
+            if sources.kernel.fd.is_none() {
                 self.ask(sources.bell, Meaning::Bell(handle))
             } else {
-                self.ask(sources.tcp, Meaning::Hint)
+                self.ask(sources.kernel, Meaning::Hint)
             }
         }
     }
@@ -156,13 +165,17 @@ impl Pass {
         for (answer, meaning) in self.asked.iter().zip(&self.meanings).filter(|(answer, _)| !answer.found.is_empty()) {
             let (index, events) = match *meaning {
                 Meaning::Entry(index) => (index, answer.found),
-                Meaning::Plain(index, handle, revision) => {
+                Meaning::OnTcp(index, handle, revision) => {
                     // If the connection has changed meanwhile, what was readable may have been a record.
-                    let is_unchanged = handle.claim(|connection| connection.stream().revision()) == Some(revision);
+                    let is_unchanged =
+                        handle.lock().and_then(|locked| locked.claim_pollable(|_, socket| socket.revision()))
+                            == Some(revision);
                     (index, if is_unchanged { answer.found } else { events_now(answer.fd, answer.wanted) })
                 }
                 Meaning::Bell(handle) => {
-                    handle.update(Connection::answer_bell);
+                    if let Some(locked) = handle.lock() {
+                        locked.update_pollable(Waiters::answer_bell);
+                    }
                     continue;
                 }
                 Meaning::Hint => continue,
@@ -203,26 +216,16 @@ pub fn poll(entries: &mut [PollEntry], patience: &mut Patience) -> Result<usize>
         return Ok(ready);
     }
     let _masked = patience.hold_masked_signals();
-    let mut spinner = Spinner::default();
-    while let Some(expected) = pass.found.expected_wait
-        && !patience.is_instant()
-        && !patience.is_signalled()
-    {
-        spinner.begin(expected);
-        let step = spinner.step(patience.deadline());
-        if step == Step::Over {
-            break;
-        }
-        if let ready @ 1.. = pass.look(entries, step == Step::Yielded)? {
-            spinner.succeed();
-            return Ok(ready);
-        }
+    let expected_wait = pass.found.expected_wait;
+    let look = |has_yielded| Ok((pass.look(entries, has_yielded)?, pass.found.expected_wait));
+    if let ready @ 1.. = spin(patience, expected_wait, look)? {
+        return Ok(ready);
     }
     loop {
         pass.scan(entries, true);
         if pass.found.ready == 0 {
             pass.asked.push(PollEntry::UNUSED);
-            let until = match pass.found.has_stream {
+            let until = match pass.found.has_socket {
                 true if pass.found.is_unserved => Until::Soon,
                 true => Until::Woken,
                 false => Until::Ready,

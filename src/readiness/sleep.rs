@@ -7,6 +7,7 @@ use std::time::Duration;
 use libc::{sigset_t, timespec};
 
 use crate::connection::waker;
+use crate::durations;
 use crate::next;
 use crate::sys::clock::{self, Instant};
 use crate::sys::eventfd::sleep_on;
@@ -14,9 +15,6 @@ use crate::sys::poll::{Events, PollEntry};
 use crate::sys::signal::BlockedSignals;
 use crate::sys::thread::Thread;
 use crate::sys::{Errno, Result, poll, race_point};
-
-/// How often a thread looks for itself, where nothing would wake it.
-const NAP: Duration = Duration::from_millis(1);
 
 /// What a sleep waits for, beside the time-out and signals.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +72,8 @@ impl<'a> Patience<'a> {
     #[inline]
     pub fn new(Limit(limit): Limit, mask: Option<&'a sigset_t>) -> Self {
         let thread = Thread::current();
-        let (handlers, interruptions) = (thread.handlers.get(), thread.interruptions.get());
+        let handlers = thread.handlers.get();
+        let interruptions = thread.interruptions.get();
         Self { limit, deadline: None, mask, thread, handlers, interruptions }
     }
 
@@ -163,7 +162,7 @@ fn sleep_with_waker(
     sleep: impl Fn(&mut [PollEntry], Option<Duration>) -> Result<usize>,
 ) -> Result<()> {
     let last = entries.len() - 1;
-    let shortened = |naps: bool| [limit, naps.then_some(NAP)].into_iter().flatten().min();
+    let shortened = |naps: bool| [limit, naps.then_some(durations::NAP)].into_iter().flatten().min();
     sleep_on((until != Until::Ready).then(waker::wake).flatten(), |waker| {
         entries[last] = PollEntry::new(waker, Events::IN);
         match sleep(entries, shortened(until == Until::Soon || (until == Until::Woken && waker.is_none()))) {

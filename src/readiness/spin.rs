@@ -2,19 +2,19 @@
 //!
 //! A spin starts busy, and goes on by yielding. The yields let a peer on the same core run, at a fraction of the
 //! cost of a sleep and a wake-up.
+//!
+//! No thread spins on a lane whose round trip is long. On rdma a spin is longer by the time that the network should
+//! take, for a round trip and for the bytes in flight.
 
 use std::cell::Cell;
 use std::time::Duration;
 
+use super::Patience;
+use crate::durations;
 use crate::setup;
+use crate::sys::Result;
 use crate::sys::clock::Instant;
 
-/// A peer that is running on another core answers within this time.
-const BUSY: Duration = Duration::from_micros(3);
-/// A yield that takes longer has let another thread run.
-const QUICK_YIELD: Duration = Duration::from_micros(2);
-/// A yield that takes longer has lost the core for a time slice, where a sleeper would have been woken at once.
-const COSTLY_YIELD: Duration = Duration::from_millis(1);
 const MOST_SKIPS: u16 = 255;
 
 #[derive(Clone, Copy)]
@@ -70,10 +70,14 @@ impl Spinner {
     #[inline]
     pub fn succeed(&mut self) {
         let Phase::Spinning { last_yield, .. } = std::mem::take(&mut self.0) else { return };
-        if last_yield > COSTLY_YIELD {
+        if last_yield > durations::COSTLY_YIELD {
             learn_from_failure();
         } else {
-            HABIT.set(Habit { skips: 0, penalty: HABIT.get().penalty / 2, shares_core: last_yield > QUICK_YIELD });
+            HABIT.set(Habit {
+                skips: 0,
+                penalty: HABIT.get().penalty / 2,
+                shares_core: last_yield > durations::QUICK_YIELD,
+            });
         }
     }
 
@@ -107,19 +111,50 @@ impl Spinner {
 
 #[inline]
 fn first_phase(expected: Duration) -> Phase {
-    let (habit, limit) = (HABIT.get(), setup::get().settings.spin);
+    let habit = HABIT.get();
+    let limit = setup::get().settings.spin;
     if habit.skips > 0 || limit.is_zero() {
         HABIT.set(Habit { skips: habit.skips.saturating_sub(1), ..habit });
         return Phase::Over;
     }
     let now = Instant::now();
-    let busy_until = if habit.shares_core { now } else { now + expected + BUSY.min(limit) };
+    let busy_until = if habit.shares_core { now } else { now + expected + durations::BUSY_SPIN.min(limit) };
     Phase::Spinning { busy_until, until: now + expected + limit, last_yield: Duration::ZERO }
 }
 
 fn learn_from_failure() {
     let habit = HABIT.get();
     HABIT.set(Habit { skips: habit.penalty, penalty: (2 * habit.penalty + 1).min(MOST_SKIPS), ..habit });
+}
+
+/// The spin of poll and of epoll. `look` gives how many events it has found, and [`Pollable::expected_wait`] for the
+/// next look. It is told whether the thread has just yielded. Gives zero once it is time to sleep.
+///
+/// [`Pollable::expected_wait`]: crate::connection::Pollable::expected_wait
+#[inline]
+pub(super) fn spin(
+    patience: &mut Patience,
+    mut expected_wait: Option<Duration>,
+    mut look: impl FnMut(bool) -> Result<(usize, Option<Duration>)>,
+) -> Result<usize> {
+    let mut spinner = Spinner::default();
+    while let Some(expected) = expected_wait
+        && !patience.is_instant()
+        && !patience.is_signalled()
+    {
+        spinner.begin(expected);
+        let step = spinner.step(patience.deadline());
+        if step == Step::Over {
+            break;
+        }
+        let count;
+        (count, expected_wait) = look(step == Step::Yielded)?;
+        if count != 0 {
+            spinner.succeed();
+            return Ok(count);
+        }
+    }
+    Ok(0)
 }
 
 /// Spins until `time`, if that is not zero.

@@ -1,9 +1,7 @@
 //! How the pause between the tries of one search grows. A dial can come before its listener.
 
+use crate::durations;
 use std::time::Duration;
-
-/// It is short, since the first dial often misses its listener only by a moment.
-pub const FIRST_PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy)]
 pub enum Backoff {
@@ -16,14 +14,12 @@ pub enum Backoff {
 
 impl Backoff {
     pub fn lengthen(self, pause: Duration) -> Duration {
-        /// A gentle pause doubles up to this. Then it grows by this much or by a quarter, whichever is more.
-        const BRIEF: Duration = Duration::from_millis(8);
-        /// A long search makes four tries a second, or one if the peer keeps refusing.
-        const LONGEST: Duration = Duration::from_millis(250);
         match self {
-            Self::Gentle => (pause + pause.min(BRIEF).max(pause / 4)).min(LONGEST),
-            Self::Doubling => (pause * 2).min(LONGEST),
-            Self::Steep => (pause * 4).min(4 * LONGEST),
+            Self::Gentle => {
+                (pause + pause.min(durations::BRIEF_DIAL_PAUSE).max(pause / 4)).min(durations::LONGEST_DIAL_PAUSE)
+            }
+            Self::Doubling => (pause * 2).min(durations::LONGEST_DIAL_PAUSE),
+            Self::Steep => (pause * 4).min(4 * durations::LONGEST_DIAL_PAUSE),
         }
     }
 }
@@ -34,7 +30,8 @@ mod tests {
 
     /// The times of the tries after the first.
     fn tries(backoff: Backoff) -> impl Iterator<Item = Duration> {
-        let pauses = std::iter::successors(Some(FIRST_PAUSE), move |&pause| Some(backoff.lengthen(pause)));
+        let pauses =
+            std::iter::successors(Some(durations::FIRST_DIAL_PAUSE), move |&pause| Some(backoff.lengthen(pause)));
         pauses.scan(Duration::ZERO, |time, pause| {
             *time += pause;
             Some(*time)

@@ -9,14 +9,13 @@ use fastrand::Rng;
 
 use crate::config::units::parse_time;
 use crate::connection::{self, Handle};
+use crate::durations;
 use crate::setup;
 use crate::stream::{Kernel, Stream};
 use crate::sys::clock::Instant;
 use crate::sys::jitter;
 use crate::wire::Reason;
 
-/// The longest time between two rounds, unless SIDELANE_CHURN_PERIOD gives another.
-const PERIOD: Duration = Duration::from_millis(4);
 const MOST_CONNECTIONS_IN_A_ROUND: usize = 32;
 
 pub(super) struct Churn {
@@ -30,7 +29,7 @@ impl Churn {
     pub fn new() -> Self {
         let parse =
             |text: std::ffi::OsString| parse_time(&text.to_string_lossy()).expect("SIDELANE_CHURN_PERIOD is a time");
-        let period = setup::variable("SIDELANE_CHURN_PERIOD").map_or(PERIOD, parse);
+        let period = setup::variable("SIDELANE_CHURN_PERIOD").map_or(durations::CHURN_PERIOD, parse);
         Self { period, next_round: Instant::default(), ages: BTreeMap::new() }
     }
 
@@ -66,9 +65,10 @@ fn disturb(stream: &mut Stream, tcp: &mut dyn Kernel, age: u32, chance: &mut Rng
     if settles {
         stream.hand_back(tcp, Reason::SocketOption);
     } else if chance.u8(..6) != 0 {
-        stream.seek_early(tcp);
-    } else if stream.needs().seeking {
-        stream.handle_no_lane(tcp, Reason::NoAnswer);
+        stream.search.hasten(tcp.now());
+        stream.handle_timeout(tcp);
+    } else if stream.search.is_seeking() {
+        stream.handle_search_result(tcp, Err(Reason::NoAnswer));
     } else {
         stream.hand_back(tcp, if chance.bool() { Reason::Idle } else { Reason::Stalled });
     }

@@ -1,4 +1,7 @@
 //! The background thread's answers to `sidelane stat`, `drain` and `tap`. It never waits for one of them.
+//!
+//! It listens on one abstract unix socket, which the command finds through /proc, and answers only root and the
+//! process's own user. A process that must have no thread shows its reason as the name of a mapping instead.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -119,7 +122,8 @@ impl Inspector {
     /// Returns whether there is more to do.
     fn step(&mut self) -> Result<bool> {
         const BATCH: usize = 64;
-        let (socket, mut request) = (self.socket.get(), [0]);
+        let socket = self.socket.get();
+        let mut request = [0];
         match &mut self.state {
             State::Asking => match rights::receive(socket, &mut request)? {
                 None => {
@@ -167,8 +171,10 @@ impl Inspector {
 
 fn write_row(handle: Handle, out: &mut Vec<u8>) {
     let row = |connection: &mut Connection| {
-        let line = connection.is_connected().then(|| connection.present_line())??;
-        Some((line, connection.is_ours(), connection.queues()))
+        let path = connection.journal.present_path(&connection.io, &connection.ownership);
+        let line = connection.state.is_connected().then(|| connection.journal.line(&mut connection.io, path))??;
+        let is_active = connection.is_active();
+        Some((line, connection.is_ours(), connection.io.queues(is_active)))
     };
     // The row is formatted after the connection is unlocked, so that the program does not wait for that.
     if let Some((report, is_owner, (unread, unsent))) = handle.update(row).flatten() {
@@ -179,9 +185,9 @@ fn write_row(handle: Handle, out: &mut Vec<u8>) {
 
 fn count(handle: Handle, open_counts: &mut OpenCounts) {
     handle.update(|connection| {
-        connection.add_to_totals();
-        if connection.is_connected() {
-            let (lane, reason) = connection.present_path();
+        connection.journal.add_to_totals(&mut connection.io);
+        if connection.state.is_connected() {
+            let (lane, reason) = connection.journal.present_path(&connection.io, &connection.ownership);
             open_counts.count_open(lane, reason);
         }
     });

@@ -1,6 +1,10 @@
 //! The background thread. It serves rendezvous, hand-back and timers, so that none of them waits for the program.
 //!
 //! It starts when a connection first needs it, blocks all signals, and is never on the data path.
+//!
+//! No thread is started inside a signal handler, since `pthread_create` calls the program's allocator. A connection
+//! that would need that stays on TCP. All of the library's threads are stopped around changes of credentials,
+//! `unshare`, `setns` and exec, and for good at a seccomp filter.
 
 mod backoff;
 #[cfg(feature = "churn")]
@@ -20,20 +24,19 @@ use setup_thread::SetupThread;
 
 use crate::config::LaneChoice;
 use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
-use crate::connection::{self, Connection, Handle, Means};
+use crate::connection::{self, Budget, Handle};
+use crate::durations;
 use crate::sys::clock::{self, Instant};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
+use crate::sys::rate::{Bucket, Throttle};
 use crate::sys::thread::Section;
 use crate::sys::{own_thread, private, process};
 use crate::wire::Reason;
 use crate::{setup, transport};
 
-/// How often the thread looks whether it is the last, once the main thread is gone.
-const LAST_THREAD_CHECK: Duration = Duration::from_millis(50);
-
-/// Set while the program waits for the workshop to be opened. It guards no other memory.
-static IS_WORKSHOP_WANTED: AtomicBool = AtomicBool::new(false);
+/// Set while the program waits for the set-up thread to start. It guards no other memory.
+static IS_SETUP_THREAD_WANTED: AtomicBool = AtomicBool::new(false);
 
 /// Lets connections start the thread.
 pub fn install() {
@@ -48,14 +51,15 @@ pub fn note_main_exit() {
 
 /// Starts the threads that lanes need, since the program is about to forbid itself new ones.
 pub fn start_threads() {
-    let (_section, deadline) = (Section::enter(), Instant::now() + Duration::from_millis(100));
-    IS_WORKSHOP_WANTED.store(setup::get().settings.lane != LaneChoice::Shm, Relaxed);
+    let _section = Section::enter();
+    let deadline = Instant::now() + durations::THREAD_WAIT;
+    IS_SETUP_THREAD_WANTED.store(setup::get().settings.lane != LaneChoice::Shm, Relaxed);
     while setup::vetoed().is_none()
         && AGENDA.lock().summon()
-        && IS_WORKSHOP_WANTED.load(Relaxed)
+        && IS_SETUP_THREAD_WANTED.load(Relaxed)
         && Instant::now() < deadline
     {
-        clock::sleep(Duration::from_micros(200));
+        clock::sleep(durations::THREAD_PAUSE);
     }
 }
 
@@ -63,14 +67,14 @@ struct Service<'a> {
     poller: &'a Arc<Poller>,
     searches: Searches,
     folder_searches: Searches,
-    workshop: Option<SetupThread>,
+    setup_thread: Option<SetupThread>,
     inspectors: Inspectors,
-    thrift: Thrift,
+    limiter: SearchLimiter,
     /// Most connections end before their first timer. The thread sleeps until the latest of those, so that the next
     /// connections find it about to wake anyway.
     latest_ended: Option<Instant>,
     /// `sidelane drain` cannot always call, as from another network namespace.
-    next_look_at_mark: Instant,
+    looks_at_mark: Throttle,
 }
 
 /// The work for one turn of the loop.
@@ -87,32 +91,29 @@ fn serve(poller: &Arc<Poller>) {
         poller,
         searches: Searches::default(),
         folder_searches: Searches::default(),
-        workshop: None,
+        setup_thread: None,
         inspectors: Inspectors::default(),
-        thrift: Thrift::default(),
+        limiter: SearchLimiter::default(),
         latest_ended: None,
-        next_look_at_mark: Instant::default(),
+        looks_at_mark: Throttle::new(),
     };
     let mut events = [EpollEvent::UNUSED; 64];
     #[cfg(feature = "churn")]
     let mut churn = churn::Churn::new();
     loop {
-        if Instant::now() >= service.next_look_at_mark {
-            service.next_look_at_mark = Instant::now() + Duration::from_secs(1);
-            inspect::heed_drain_mark();
-        }
+        service.looks_at_mark.run(durations::DRAIN_MARK_INTERVAL, 0, inspect::heed_drain_mark);
         let own_deadline = Instant::earliest([service.searches.next_retry(), service.folder_searches.next_retry()]);
         #[cfg(feature = "churn")]
         let own_deadline = Instant::earliest([own_deadline, churn.step()]);
-        let Some(turn) = service.plan(own_deadline) else { return service.close_workshop() };
+        let Some(turn) = service.plan(own_deadline) else { return service.stop_setup_thread() };
         // The main thread's zombie still counts.
         if turn.main_has_exited && own_thread::program_threads() == Some(1) {
-            service.close_workshop();
+            service.stop_setup_thread();
             return exit_as_last_thread(poller);
         }
-        if IS_WORKSHOP_WANTED.load(Relaxed) {
-            service.open_workshop();
-            IS_WORKSHOP_WANTED.store(false, Relaxed);
+        if IS_SETUP_THREAD_WANTED.load(Relaxed) {
+            service.start_setup_thread();
+            IS_SETUP_THREAD_WANTED.store(false, Relaxed);
         }
         let count = poller.wait(&mut events, turn.limit);
         AGENDA.lock().set_asleep_until(None);
@@ -137,15 +138,19 @@ impl Watcher for (&Poller, Topic) {
 
 impl Service<'_> {
     fn update_search(&mut self, handle: Handle) {
-        let wish = SearchRequest::of(handle);
-        let is_slow = wish.is_some_and(|wish| wish.is_slow());
-        self.folder_searches.update(&(&**self.poller, Topic::Folder), handle, wish.and_then(SearchRequest::in_folder));
-        self.searches.update(&(&**self.poller, Topic::Rendezvous), handle, wish.filter(|_| !is_slow));
+        let request = SearchRequest::of(handle);
+        let is_slow = request.is_some_and(|request| request.is_slow());
+        self.folder_searches.update(
+            &(&**self.poller, Topic::Folder),
+            handle,
+            request.and_then(SearchRequest::in_folder),
+        );
+        self.searches.update(&(&**self.poller, Topic::Rendezvous), handle, request.filter(|_| !is_slow));
         if is_slow {
-            self.open_workshop();
+            self.start_setup_thread();
         }
-        match &self.workshop {
-            Some(workshop) if is_slow || wish.is_none() => workshop.note_seeker(handle, wish),
+        match &self.setup_thread {
+            Some(setup_thread) if is_slow || request.is_none() => setup_thread.note_seeker(handle, request),
             None if is_slow => {
                 _ = handle.update(|connection| connection.handle_search_result(Err(Reason::NoResources)))
             }
@@ -153,17 +158,20 @@ impl Service<'_> {
         }
     }
 
-    fn open_workshop(&mut self) {
-        self.workshop = self.workshop.take().or_else(|| SetupThread::start().ok());
+    fn start_setup_thread(&mut self) {
+        self.setup_thread = self.setup_thread.take().or_else(|| SetupThread::start().ok());
     }
 
-    fn close_workshop(&mut self) {
-        self.workshop.take().into_iter().for_each(SetupThread::stop);
+    fn stop_setup_thread(&mut self) {
+        if let Some(thread) = self.setup_thread.take() {
+            thread.stop();
+        }
     }
 
     /// Takes the next work off the agenda. Gives `None` once the thread has been told to stop.
     fn plan(&mut self, own_deadline: Option<Instant>) -> Option<Turn> {
-        let (now, mut agenda) = (Instant::now(), AGENDA.lock());
+        let now = Instant::now();
+        let mut agenda = AGENDA.lock();
         agenda.poller().filter(|poller| Arc::ptr_eq(poller, self.poller))?;
         let mut due = Vec::new();
         while let Some(timer) = agenda.pop_timer(now) {
@@ -173,13 +181,14 @@ impl Service<'_> {
                 self.latest_ended = self.latest_ended.max(Some(timer.time));
             }
         }
-        let (seekers, main_has_exited) = (agenda.take_seekers(), agenda.main_has_exited());
+        let seekers = agenda.take_seekers();
+        let main_has_exited = agenda.main_has_exited();
         let deadlines = [
             (!due.is_empty() || !seekers.is_empty()).then_some(now),
             agenda.next_timer(),
             self.latest_ended.filter(|&time| time > now),
             own_deadline,
-            main_has_exited.then(|| now + LAST_THREAD_CHECK),
+            main_has_exited.then(|| now + durations::LAST_THREAD_CHECK),
         ];
         let next = Instant::earliest(deadlines);
         agenda.set_asleep_until(Some(next.unwrap_or(Instant(u64::MAX))).filter(|&next| next > now));
@@ -187,17 +196,21 @@ impl Service<'_> {
     }
 
     fn handle_timers(&mut self, due: Vec<Timer>) {
-        self.thrift.is_tight = None;
-        self.thrift.connections = connection::count();
+        self.limiter.is_tight = None;
+        self.limiter.connections = connection::count();
         for timer in due {
-            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut self.thrift));
+            timer.handle.update(|connection| connection.handle_timer(timer.time, &mut self.limiter));
         }
     }
 
     fn handle_event(&mut self, event: EpollEvent) {
         match Topic::of(event) {
             (Topic::Wake, _) => self.poller.clear_wake(),
-            (Topic::Mailbox, _) if self.poller.take_mail() => connection::update_all(Connection::leave_shared_sets),
+            (Topic::Mailbox, _) if self.poller.take_mail() => connection::update_all(|connection| {
+                if connection.waiters.memberships.has_shared_set() {
+                    connection.hand_back(Reason::Shared);
+                }
+            }),
             (Topic::Mailbox, _) => {}
             (Topic::Inspection, index) => self.inspectors.step(self.poller, index),
             (topic @ Topic::Rendezvous, index) => self.searches.step(&(&**self.poller, topic), index),
@@ -210,32 +223,31 @@ impl Service<'_> {
 }
 
 #[derive(Default)]
-struct Thrift {
+struct SearchLimiter {
     /// Found out once for each batch of timers.
     is_tight: Option<bool>,
     connections: usize,
-    /// Until when the searches so far would have lasted, one interval after another.
-    paid_until: Instant,
+    searches: Bucket,
 }
 
-impl Means for Thrift {
+impl Budget for SearchLimiter {
     fn are_descriptors_tight(&mut self) -> bool {
         *self.is_tight.get_or_insert_with(|| private::count_below_limit() as u64 > process::descriptor_limit() / 8)
     }
 
     /// A lane costs several times what a connect does, so a burst of those must not bring one of searches.
-    fn spend_on_search(&mut self, now: Instant) -> bool {
-        const INTERVAL: Duration = Duration::from_millis(8);
+    fn try_acquire_search(&mut self, now: Instant) -> bool {
         const BURST: u32 = 32;
-        const CROWD: usize = 256;
-        if self.connections < CROWD {
+        /// A process with fewer connections has no limit.
+        const MANY: usize = 256;
+        if self.connections < MANY {
             return true;
         }
-        let can_spend = self.paid_until <= now + INTERVAL * BURST;
-        if can_spend {
-            self.paid_until = self.paid_until.max(now) + INTERVAL;
+        let is_allowed = !self.searches.is_empty(durations::AGED_SEARCH_INTERVAL * BURST, now);
+        if is_allowed {
+            self.searches.take(durations::AGED_SEARCH_INTERVAL, durations::AGED_SEARCH_INTERVAL * (BURST + 1), now);
         }
-        can_spend
+        is_allowed
     }
 }
 

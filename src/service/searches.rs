@@ -5,25 +5,22 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backoff::{Backoff, FIRST_PAUSE};
+use super::backoff::Backoff;
 use crate::config::LaneChoice;
 use crate::connection::admission::{Stage, admit};
 use crate::connection::ownership::Holders;
-use crate::connection::{self, Connection, EVICTION_AGE, Handle};
+use crate::connection::{self, Handle};
+use crate::durations;
 use crate::link::Links;
 use crate::setup;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
+use crate::sys::rate::Throttle;
 use crate::sys::{Errno, holders, interface, net};
 use crate::transport::{
     self, Endpoints, Folder, LaneParams, Outcome, QueuePairPool, Rendezvous, TcpPath, TcpSocket, Transport,
 };
 use crate::wire::Reason;
-
-/// Within one network namespace the folder serves only behind NAT, so the abstract name is tried for this long first.
-const NEARBY_FIRST: Duration = Duration::from_millis(10);
-/// How long a server puts a slow transport off, while its client seems to be in the folder.
-const FOLDER_FIRST: Duration = Duration::from_millis(600);
 
 /// The epoll set that a thread waits on.
 pub(super) trait Watcher {
@@ -50,8 +47,8 @@ impl SearchRequest {
         let locked = handle.lock()?;
         let settings = &setup::get().settings;
         let endpoints = locked.sought_endpoints()?;
-        let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.socket(), endpoints.peer));
-        let is_required = locked.stream().lacks_required_lane();
+        let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.io.fd(), endpoints.peer));
+        let is_required = locked.io.stream.lacks_required_lane();
         drop(locked);
         let transport = transport::choose(settings.lane, endpoints.peer);
         let has_folder = Folder::find(settings).is_some();
@@ -60,7 +57,7 @@ impl SearchRequest {
 
     /// The same request for the shared folder, if there is one.
     pub fn in_folder(self) -> Option<Self> {
-        let delay = if self.transport.is_ok() && !self.is_slow() { NEARBY_FIRST } else { Duration::ZERO };
+        let delay = if self.transport.is_ok() && !self.is_slow() { durations::NEARBY_FIRST } else { Duration::ZERO };
         self.has_folder.then_some(Self { transport: Ok(&Folder), delay, ..self })
     }
 
@@ -71,15 +68,21 @@ impl SearchRequest {
 
 impl TcpSocket for Handle {
     fn is_stamped(&self) -> bool {
-        self.lock().is_some_and(|locked| locked.is_stamped())
+        self.lock().is_some_and(|locked| {
+            locked.state.endpoints().is_some_and(|ends| locked.io.options.is_stamped(locked.io.fd(), ends))
+        })
     }
 
     fn path(&self) -> Result<TcpPath, Errno> {
-        self.update(Connection::read_path).unwrap_or(Err(Errno(libc::ENOTCONN)))
+        let path = self.update(|connection| {
+            connection.io.options.is_path_judged = true;
+            connection.state.endpoints().map(|ends| TcpPath::of(connection.io.fd(), ends.peer, ends.role))
+        });
+        path.flatten().unwrap_or(Err(Errno(libc::ENOTCONN)))
     }
 
     fn explain(&self, reason: Reason, detail: String) {
-        self.update(|connection| connection.explain(reason, detail));
+        self.update(|connection| connection.journal.explain(reason, detail));
     }
 }
 
@@ -107,7 +110,7 @@ pub(super) struct Searches {
     /// By the connection's index.
     open: BTreeMap<u32, Search>,
     retries: BTreeSet<(Instant, u32)>,
-    next_eviction: Instant,
+    evictions: Throttle,
     links: Links,
     pool: Arc<QueuePairPool>,
     /// The last local address that was asked about, and whether it is a container's.
@@ -130,15 +133,15 @@ impl Search {
         self.request.is_slow()
             && self.request.has_folder
             && Folder::may_have_client(&self.params)
-            && Instant::now() < *self.yields_since.get_or_insert_with(Instant::now) + FOLDER_FIRST
+            && Instant::now() < *self.yields_since.get_or_insert_with(Instant::now) + durations::FOLDER_FIRST
     }
 
     /// Whether another program that has the socket is in the way.
     fn yields_to_holders(&mut self) -> bool {
-        let obstacle = match self.handle.update(Connection::holders) {
+        let obstacle = match self.handle.update(|connection| connection.ownership.holders(&mut connection.io)) {
             Some(Holders::InTheWay(reason)) => Some(reason),
             Some(Holders::Unknown(_, inode)) if holders::is_sole_holder(inode) == Some(true) => {
-                self.handle.update(Connection::note_sole_holder);
+                self.handle.update(|connection| connection.ownership.trust_holders(&connection.io));
                 None
             }
             Some(Holders::Unknown(reason, _)) => Some(reason),
@@ -146,7 +149,7 @@ impl Search {
         };
         let has_cleared = std::mem::replace(&mut self.has_yielded, obstacle.is_some()) && obstacle.is_none();
         if has_cleared {
-            self.pause = FIRST_PAUSE;
+            self.pause = durations::FIRST_DIAL_PAUSE;
         }
         if let Some(reason) = obstacle.or(has_cleared.then_some(Reason::NoAnswer)) {
             self.note_trouble(reason);
@@ -208,7 +211,7 @@ impl Searches {
                 let socket = Some(Arc::new(handle) as _);
                 let params = LaneParams { endpoints, settings, type_of_service, is_required, link, pool, socket };
                 let watched = [None; 2];
-                let pause = FIRST_PAUSE;
+                let pause = durations::FIRST_DIAL_PAUSE;
                 let search = Search {
                     handle,
                     request,
@@ -236,14 +239,12 @@ impl Searches {
 
     /// Takes lanes from idle connections for a busy one. Returns whether the search is worth another try.
     fn make_room(&mut self, search: &mut Search) -> bool {
-        let traffic = search.handle.lock().map(|locked| locked.traffic());
+        let traffic = search.handle.lock().map(|locked| locked.io.stream.accounts.traffic());
         let earlier = std::mem::replace(&mut search.traffic, traffic);
-        let now = Instant::now();
-        if earlier.is_some() && earlier != traffic && now >= self.next_eviction {
-            evict(now);
-            self.next_eviction = now + EVICTION_AGE;
+        if earlier.is_some() && earlier != traffic {
+            self.evictions.run(durations::EVICTION_AGE, 0, || evict(Instant::now()));
         }
-        search.pause = search.pause.max(EVICTION_AGE / 2);
+        search.pause = search.pause.max(durations::EVICTION_AGE / 2);
         earlier != traffic
     }
 
@@ -253,7 +254,7 @@ impl Searches {
         let ip = search.params.endpoints.local.ip();
         self.last_address.take_if(|last| last.0 != ip);
         search.params.settings.lane != LaneChoice::Rdma
-            && search.handle.lock().is_some_and(|locked| locked.stream().best_lane().is_none())
+            && search.handle.lock().is_some_and(|locked| locked.io.stream.accounts.best_lane().is_none())
             && self.last_address.get_or_insert_with(|| (ip, interface::is_containers(ip))).1
     }
 
@@ -315,7 +316,7 @@ fn evict(now: Instant) {
     const EVICTIONS: usize = 8;
     let managed = connection::all().into_iter().filter(|handle| handle.is_managed());
     managed
-        .filter(|handle| handle.update(|connection| connection.evict(now)) == Some(true))
+        .filter(|handle| handle.update(|connection| connection.idleness.evict(&mut connection.io, now)) == Some(true))
         .take(EVICTIONS)
         .for_each(drop);
 }

@@ -9,7 +9,7 @@ use libc::{iocb, iovec};
 use super::receive::receive_locked;
 use super::send::send_locked;
 use super::{Real, escape};
-use crate::connection::requests::Request;
+use crate::connection::Request;
 use crate::connection::{self, Connection, Direction, Handle, Locked, table};
 use crate::readiness::{self, wait_until};
 use crate::sys::aio::{PREAD, PREADV, PWRITE, PWRITEV, Receipt};
@@ -31,7 +31,7 @@ pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Re
         return real();
     }
     for (done, request) in requests.iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `is_ours` has found the request readable, and its buffers are lent until it completes.
         let submitted = unsafe {
             let ours = is_ours(request).then(|| submit_one(context, &**request)).flatten();
             ours.unwrap_or_else(|| syscall!(SYS_io_submit, context, 1, std::ptr::from_ref(request)).map(drop))
@@ -45,14 +45,16 @@ pub unsafe fn submit(context: usize, requests: &[*const iocb], mut real: impl Re
 
 /// `None` leaves the request to the kernel.
 unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
-    let (fd, opcode) = (Fd(request.aio_fildes as i32), request.aio_lio_opcode);
-    let (start, len) = (request.aio_buf as *mut iovec, request.aio_nbytes as usize);
+    let fd = Fd(request.aio_fildes as i32);
+    let opcode = request.aio_lio_opcode;
+    let start = request.aio_buf as *mut iovec;
+    let len = request.aio_nbytes as usize;
     let single = [iovec { iov_base: start.cast(), iov_len: len }];
     let parts = match opcode {
         PREAD | PWRITE => &single,
         PREADV | PWRITEV if len > libc::UIO_MAXIOV as usize => return Some(Err(Errno::INVAL)),
         PREADV | PWRITEV if start.is_null() || fault::check_readable(start, len).is_err() => return None,
-        // SAFETY: the caller's promise.
+        // SAFETY: `len` entries at `start` have just been found readable, and the request lends them.
         PREADV | PWRITEV => unsafe { std::slice::from_raw_parts(start, len) },
         _ => {
             escape::escape(fd, Reason::Aio);
@@ -69,19 +71,22 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
     let enqueue = |connection: &mut Connection| {
         let receipt =
             Receipt::new(context, request).map_err(|error| if error == Errno::MFILE { Errno::AGAIN } else { error })?;
-        if connection.wait_limit(direction) == Some(Duration::ZERO) || request.aio_rw_flags & libc::RWF_NOWAIT != 0 {
+        if connection.io.options.blocking.wait_limit(connection.io.fd(), direction) == Some(Duration::ZERO)
+            || request.aio_rw_flags & libc::RWF_NOWAIT != 0
+        {
             return Ok(Some(receipt));
         }
-        // SAFETY: as above.
+        // SAFETY: the program lends a request's buffers until it completes.
         unsafe {
             match direction {
-                Direction::Send => connection.submit_write(Request::new(receipt, parts)?),
-                Direction::Receive => connection.submit_read(Request::new(receipt, parts)?),
+                Direction::Send => connection.io.requests.submit_write(Request::new(receipt, parts)?),
+                Direction::Receive => connection.io.requests.submit_read(Request::new(receipt, parts)?),
             }
         }
         Ok(None)
     };
-    let unqueued = table::lock(fd)?.claim(|connection| connection.is_managed().then(|| enqueue(connection)))??;
+    let unqueued =
+        table::lock(fd)?.claim(|connection| connection.state.is_managed().then(|| enqueue(connection)))??;
     if let Ok(Some(receipt)) = unqueued {
         // A request that must not wait is a call like any other.
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
@@ -100,14 +105,14 @@ unsafe fn submit_one(context: usize, request: &iocb) -> Option<Result<()>> {
 
 /// The connections that have such a request, each locked in turn.
 fn with_request(is_meant: impl Fn(&Receipt) -> bool) -> impl Iterator<Item = Locked> {
-    connection::all().into_iter().filter_map(Handle::lock).filter(move |locked| locked.has_request(&is_meant))
+    connection::all().into_iter().filter_map(Handle::lock).filter(move |locked| locked.io.requests.contains(&is_meant))
 }
 
 /// io_cancel. As in the kernel, the outcome comes as an event.
 pub fn cancel(context: usize, request: u64, mut real: impl Real) -> Result<usize> {
     let is_meant = |receipt: &Receipt| (receipt.context, receipt.request) == (context, request);
     let Some(locked) = with_request(is_meant).next() else { return real() };
-    Err(if locked.update(|connection| connection.cancel_request(is_meant)) {
+    Err(if locked.update(|connection| connection.io.requests.cancel(is_meant)) {
         Errno(libc::EINPROGRESS)
     } else {
         Errno::AGAIN
@@ -117,9 +122,9 @@ pub fn cancel(context: usize, request: u64, mut real: impl Real) -> Result<usize
 /// io_destroy. As in the kernel, it waits for the requests that cannot be ended at once.
 pub fn destroy(context: usize, mut real: impl Real) -> Result<usize> {
     let is_meant = |receipt: &Receipt| receipt.context == context;
-    with_request(is_meant).for_each(|locked| locked.update(|connection| connection.abandon_requests(is_meant)));
+    with_request(is_meant).for_each(|locked| locked.update(|connection| connection.io.abandon_requests(is_meant)));
     for locked in with_request(is_meant) {
-        wait_until(locked, None, |connection| (!connection.has_request(is_meant)).then_some(()));
+        wait_until(locked, None, |connection| (!connection.io.requests.contains(is_meant)).then_some(()));
     }
     real()
 }

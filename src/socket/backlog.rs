@@ -9,8 +9,8 @@ use crate::sys::clock::Instant;
 /// shutdown or a close may follow them at once.
 pub(super) fn finish_writes(mut locked: Locked) -> Option<Locked> {
     let handle = locked.handle();
-    while locked.has_asynchronous_writes() {
-        wait_until(locked, None, |connection| (!connection.has_asynchronous_writes()).then_some(()));
+    while locked.io.requests.has_writes() {
+        wait_until(locked, None, |connection| (!connection.io.requests.has_writes()).then_some(()));
         locked = handle.lock()?;
     }
     Some(locked)

@@ -1,13 +1,12 @@
 //! The kernel's ways of blocking, which sends and receives have in common: time-outs, signals and restarts.
 
-use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use super::{Real, exit};
-use crate::connection::{Connection, Direction, Locked, table};
+use crate::connection::{Connection, Direction, Io, Locked, table};
 use crate::lane::Caller;
-use crate::readiness::{Stop, Waiter};
-use crate::stream::Progress;
+use crate::readiness::{Try, Waiter};
+use crate::stream::{Attempt, Stop};
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result};
 
@@ -15,8 +14,8 @@ use crate::sys::{Errno, Result};
 pub(super) trait Transfer {
     const DIRECTION: Direction;
 
-    /// One try. It gives `None` when the call is over.
-    fn attempt(&mut self, connection: &mut Connection, is_signalled: bool) -> Result<Option<Progress>>;
+    /// One try. It gives `Ok` when the call is over.
+    fn attempt(&mut self, connection: &mut Connection, this_try: &mut Try) -> Attempt<()>;
     /// Whether the call starts with [`Waiter::listen`].
     fn listens(&mut self, _locked: &mut Locked) -> bool {
         false
@@ -31,15 +30,6 @@ pub(super) trait Transfer {
     fn is_lending(&self) -> bool;
 }
 
-/// Why a call has ended before its time.
-pub(super) enum Halt {
-    Failed(Errno),
-    /// Another thread has closed the socket.
-    Closed,
-    /// The descriptor may have changed its meaning, so the call starts over as the kernel's would.
-    Restart,
-}
-
 /// Makes the call on a managed connection. Gives `None` if it must start over.
 #[inline]
 pub(super) fn complete<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Option<Result<usize>> {
@@ -49,76 +39,71 @@ pub(super) fn complete<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) ->
 
 /// What a call on `fd` gives that has ended so, and has moved so many bytes. `None` if it must start over.
 #[inline]
-pub(super) fn conclude(outcome: Result<(), Halt>, moved: usize, fd: Fd) -> Option<Result<usize>> {
+pub(super) fn conclude(outcome: Result<()>, moved: usize, fd: Fd) -> Option<Result<usize>> {
+    if outcome == Err(Errno::BADF) {
+        // Another thread has closed the socket.
+        exit::wait_for_exit();
+    }
     match (outcome, moved) {
-        (Err(Halt::Restart), 0) => None,
+        (Err(Errno::RESTART), 0) => None,
         // The socket has been closed past the hooks, and a file has its number.
-        (Err(Halt::Failed(Errno(libc::ENOTSOCK))), 0) => {
+        (Err(Errno(libc::ENOTSOCK)), 0) => {
             super::closing::forget(fd);
             None
         }
-        (Err(Halt::Failed(error)), 0) => Some(Err(error)),
-        (Err(Halt::Closed), moved) => {
-            exit::wait_for_exit();
-            Some(if moved == 0 { Err(Errno::BADF) } else { Ok(moved) })
-        }
+        (Err(error), 0) => Some(Err(error)),
         (_, moved) => Some(Ok(moved)),
     }
 }
 
 #[inline]
-fn run<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Result<(), Halt> {
+fn run<T: Transfer>(locked: Locked, fd: Fd, transfer: &mut T) -> Result<()> {
     let handle = locked.handle();
-    let (mut waiter, mut has_tried) = (Waiter::new(handle, Some(T::DIRECTION)), false);
+    let mut waiter = Waiter::new(handle, Some(T::DIRECTION));
     // Declared after the waiter, so that the lock is gone before that is dropped.
     let mut locked = locked;
-    if transfer.listens(&mut locked) {
-        has_tried = true;
-        let Some(unserved) = waiter.listen(locked, |locked| transfer.finish_short(locked)).or(Err(Halt::Closed))?
-        else {
-            return Ok(());
-        };
+    let mut has_tried = transfer.listens(&mut locked);
+    if has_tried {
+        let Some(unserved) = waiter.listen(locked, |locked| transfer.finish_short(locked))? else { return Ok(()) };
         locked = unserved;
     }
     loop {
-        let outcome = waiter.run(locked, |connection, is_signalled| {
-            if !connection.is_connected() && !transfer.is_lending() {
-                return Break(Err(if has_tried { Halt::Closed } else { Halt::Restart }));
+        let outcome = waiter.run(locked, |connection, this_try| {
+            if !connection.state.is_connected() && !transfer.is_lending() {
+                return Err(Errno::BADF.into());
             }
             has_tried = true;
-            match transfer.attempt(connection, is_signalled) {
-                Ok(progress) => progress.map_or(Break(Ok(())), Continue),
-                Err(error) => Break(Err(fail(connection, error, transfer.moved()))),
-            }
+            let outcome = transfer.attempt(connection, this_try);
+            note_error(&mut connection.io, outcome, transfer.moved())
         });
         match outcome {
-            Ok(outcome) => return outcome,
-            Err(Stop::Gone) => return Err(if has_tried { Halt::Closed } else { Halt::Restart }),
-            Err(Stop::TimedOut) => return Err(Halt::Failed(Errno::AGAIN)),
-            Err(Stop::Signalled) if transfer.moved() != 0 || !waiter.restart() => {
-                return Err(Halt::Failed(Errno::INTR));
+            Err(Errno::BADF) if !has_tried => return Err(Errno::RESTART),
+            Err(Errno::INTR) if transfer.moved() == 0 && waiter.restart() => {
+                locked = handle.lock().filter(|locked| locked.descriptors.contains(fd)).ok_or(Errno::RESTART)?
             }
-            Err(Stop::Signalled) => {
-                locked = handle.lock().filter(|locked| locked.has_descriptor(fd)).ok_or(Halt::Restart)?
-            }
+            outcome => return outcome,
         }
     }
 }
 
-/// A call that has moved bytes returns their count, and leaves the error for the next.
-pub(super) fn fail(connection: &mut Connection, error: Errno, moved: usize) -> Halt {
-    connection.note_look();
-    // A splice gets EMFILE from the library itself.
-    if moved != 0 && error != Errno::MFILE {
-        connection.keep_error(error);
+/// A call that has moved bytes returns their count, and leaves its error for the next.
+#[inline]
+pub(super) fn note_error<T>(io: &mut Io, outcome: Attempt<T>, moved: usize) -> Attempt<T> {
+    if let Err(Stop::Error(error)) = outcome {
+        io.note_look();
+        // A splice gets EMFILE from the library itself.
+        if moved != 0 && error != Errno::MFILE {
+            io.keep_error(error);
+        }
     }
-    Halt::Failed(error)
+    outcome
 }
 
 /// Whether a call with these flags gives up where it would have to wait.
 #[inline]
-pub(super) fn caller(connection: &mut Connection, flags: i32, direction: Direction) -> Caller {
-    let gives_up = flags & libc::MSG_DONTWAIT != 0 || connection.likely_wait_limit(direction) == Some(Duration::ZERO);
+pub(super) fn caller(io: &mut Io, flags: i32, direction: Direction) -> Caller {
+    let gives_up = flags & libc::MSG_DONTWAIT != 0
+        || io.options.blocking.likely_wait_limit(io.fd(), direction) == Some(Duration::ZERO);
     if gives_up { Caller::NonBlocking } else { Caller::Blocking }
 }
 
@@ -129,15 +114,15 @@ pub(super) fn pass_to_kernel(
     count: impl FnOnce(&mut Connection, Result<usize>),
 ) -> Result<usize> {
     let handle = locked.handle();
-    if locked.is_closed() {
+    if locked.state.is_closed() {
         drop(locked);
         exit::wait_for_exit();
         return real();
     }
-    locked.update(Connection::begin_direct_call);
+    locked.update(|connection| connection.descriptors.begin_direct_call());
     let result = real();
     handle.update(|connection| {
-        connection.end_direct_call();
+        connection.descriptors.end_direct_call();
         count(connection, result);
     });
     result
@@ -145,7 +130,7 @@ pub(super) fn pass_to_kernel(
 
 /// Leaves an error for the next call, since a call of several steps has moved bytes already.
 pub(super) fn keep_error(fd: Fd, error: Errno) {
-    if let Some(locked) = table::lock(fd).filter(|locked| locked.is_managed()) {
-        locked.update(|connection| connection.keep_error(error));
+    if let Some(locked) = table::lock(fd).filter(|locked| locked.state.is_managed()) {
+        locked.update(|connection| connection.io.keep_error(error));
     }
 }

@@ -4,7 +4,7 @@ use super::backlog::settle;
 use super::{Real, backlog, escape, quiesce};
 use crate::connection::epoll::{Fate, Set};
 use crate::connection::table::Entry;
-use crate::connection::{self, Closure, Connection, Locked, table, vforked};
+use crate::connection::{self, Closure, Locked, table, vforked};
 use crate::readiness::watch;
 use crate::setup;
 use crate::sys::clock::Instant;
@@ -89,9 +89,10 @@ pub(super) fn close_with(fd: Fd, closer: Closer, mut real: impl Real) -> Result<
         Set::remove_descriptor(fd);
     }
     let Some(locked) = table::lock(fd).and_then(backlog::finish_writes).and_then(leave_lane) else { return real() };
-    let (handle, mut result) = (locked.handle(), None);
+    let handle = locked.handle();
+    let mut result = None;
     let (closure, starts_rush) = locked.update(|connection| {
-        let was_rush = connection.has_rushing_peer();
+        let was_rush = connection.state.has_rushing_peer();
         let closure = connection.prepare_close(fd);
         if let Closure::Now(fate, _) = closure {
             result = Some(connection.close_descriptor(fd, fate, &mut *closer));
@@ -100,7 +101,11 @@ pub(super) fn close_with(fd: Fd, closer: Closer, mut real: impl Real) -> Result<
     });
     if starts_rush {
         // The background thread may not get a core before the queue has overflowed.
-        connection::update_all(Connection::make_way_for_rush);
+        connection::update_all(|connection| {
+            if connection.holds_up_a_rush() && connection.is_ours() {
+                connection.io.end_search(Err(Reason::ShortLived));
+            }
+        });
     }
     match closure {
         Closure::ByKernel | Closure::Now(_, None) => {}
@@ -115,18 +120,20 @@ pub(super) fn close_with(fd: Fd, closer: Closer, mut real: impl Real) -> Result<
 
 /// Does what must come before a descriptor's close. That ends the locks by which an owner keeps other holders away.
 fn leave_lane(mut locked: Locked) -> Option<Locked> {
-    let (handle, is_last) = (locked.handle(), locked.ends_with_next_close());
-    if is_last && !locked.stream().is_off_lane() {
+    let handle = locked.handle();
+    let is_last = locked.ends_with_next_close();
+    if is_last && !locked.io.stream.is_off_lane() {
         locked = backlog::await_reader(locked)?;
     }
-    let (reason, mut is_clear) = (if is_last { Reason::Closed } else { Reason::Forked }, false);
-    while locked.owns_shared_socket() && (!is_clear || locked.stream().is_settled()) {
+    let reason = if is_last { Reason::Closed } else { Reason::Forked };
+    let mut is_clear = false;
+    while locked.ownership.is_owner() && (!is_clear || locked.io.stream.is_settled()) {
         watch(locked, |connection| {
-            connection.release_for_holders(reason);
-            connection.departure_wait()
+            connection.ownership.release(&mut connection.io, reason);
+            connection.ownership.departure_wait(&connection.io.stream)
         });
         locked = handle.lock()?;
-        is_clear = locked.stream().is_clear();
+        is_clear = locked.io.stream.is_clear();
     }
     Some(locked)
 }

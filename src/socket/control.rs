@@ -2,14 +2,13 @@
 
 #![allow(unsafe_code, reason = "reads and writes an ioctl's argument")]
 
-use std::ops::ControlFlow::{Break, Continue};
-
 use super::{Real, dup, escape};
 use crate::connection::{Connection, table};
-use crate::readiness::Waiter;
-use crate::stream::{Progress, Receiver};
+use crate::readiness::{Try, Waiter};
+use crate::stream::Receiver;
 use crate::sys::epoll::EpollEvent;
 use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
 use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result, fault};
 use crate::wire::Reason;
@@ -17,7 +16,7 @@ use crate::wire::Reason;
 fn change_mode(fd: Fd, mut real: impl Real) -> Result<usize> {
     let Some(locked) = table::lock(fd) else { return real() };
     locked.update(|connection| {
-        connection.forget_wait_limits();
+        connection.io.options.blocking.forget_wait_limits();
         real()
     })
 }
@@ -55,23 +54,24 @@ pub unsafe fn ioctl(fd: Fd, request: libc::c_ulong, argument: *mut i32, mut real
             real()
         }
         libc::FIONREAD | libc::TIOCOUTQ | libc::SIOCOUTQNSD => {
-            let Some(locked) = table::lock(fd).filter(|locked| locked.is_managed()) else { return real() };
+            let Some(locked) = table::lock(fd).filter(|locked| locked.state.is_managed()) else { return real() };
             let mut receiver = Receiver::default();
-            let answer = |connection: &mut Connection, _| {
+            let answer = |connection: &mut Connection, _: &mut Try| {
                 let backlog = match request {
-                    _ if !connection.is_connected() => return Break(Err(Errno::BADF)),
-                    libc::FIONREAD => match connection.try_count_unread(&mut receiver) {
-                        Break(backlog) => backlog,
-                        Continue(wait) => return Continue(Progress::waiting(wait)),
-                    },
-                    _ => connection.count_unsent(),
+                    _ if !connection.state.is_connected() => return Err(Errno::BADF.into()),
+                    libc::FIONREAD => connection.io.try_count_unread(&mut receiver)?,
+                    _ => {
+                        // A program may wait for the count to fall, so a full ring must count as one that it has found so.
+                        connection.io.poll(Events::OUT);
+                        connection.io.send_queue()
+                    }
                 };
                 // SAFETY: each of these requests stores an int.
                 let stored = |_| unsafe { argument.read_unaligned() };
-                let in_kernel = if backlog.includes_kernel { real().map(stored) } else { Ok(0) };
-                Break(in_kernel.map(|count| count.saturating_add(backlog.in_library as i32)))
+                let in_kernel = if backlog.includes_kernel { real().map(stored)? } else { 0 };
+                Ok(in_kernel.saturating_add(backlog.in_library as i32))
             };
-            let count = Waiter::new(locked.handle(), None).run(locked, answer).unwrap_or(Err(Errno::BADF))?;
+            let count = Waiter::new(locked.handle(), None).run(locked, answer)?;
             // SAFETY: the program has given that int for the answer.
             unsafe { fault::write(argument, count) }.map(|()| 0)
         }

@@ -72,7 +72,9 @@ fn share(fd: Fd, copy: Fd) {
         return;
     }
     if let Some(Entry::Epoll) = table::entry(fd) {
-        Set::find(fd).into_iter().for_each(|set| set.add_descriptor(copy));
+        if let Some(set) = Set::find(fd) {
+            set.add_descriptor(copy);
+        }
     } else if let Some(locked) = table::lock(fd) {
         locked.update(|connection| connection.add_descriptor(copy));
         if copy.is_standard() || !table::can_track(copy) {

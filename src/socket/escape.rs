@@ -12,8 +12,8 @@ use crate::{connection, setup};
 pub fn release(handle: Handle, successor: Successor, reason: Reason, mut finish: impl FnMut(&mut Connection, Reason)) {
     let Some(locked) = handle.lock().and_then(backlog::finish_writes) else { return };
     wait_until(locked, None, |connection| {
-        if connection.check_socket() && connection.is_managed() {
-            connection.try_release(successor, reason).then(|| finish(connection, reason))
+        if connection.check_socket() && connection.state.is_managed() {
+            connection.io.try_release(successor, reason).then(|| finish(connection, reason))
         } else {
             connection.veto(reason);
             Some(())
@@ -24,7 +24,7 @@ pub fn release(handle: Handle, successor: Successor, reason: Reason, mut finish:
 /// Keeps the connection on TCP for good. The program goes on using it through the hooks.
 pub fn pin(fd: Fd, reason: Reason) {
     if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
-        release(handle, Successor::Itself, reason, Connection::pin);
+        release(handle, Successor::Itself, reason, |connection, reason| connection.io.pin(reason));
     }
 }
 
@@ -37,8 +37,8 @@ pub fn pin_for(fd: Fd, feature: &'static str) {
 #[cold]
 pub fn pin_with_detail(fd: Fd, reason: Reason, feature: &'static str) {
     if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
-        handle.update(|connection| connection.note_kernel_only(feature));
-        release(handle, Successor::Itself, reason, Connection::pin);
+        handle.update(|connection| connection.io.options.note_kernel_only(feature));
+        release(handle, Successor::Itself, reason, |connection, reason| connection.io.pin(reason));
     }
 }
 
@@ -75,11 +75,17 @@ pub fn escape_all(reason: Reason) {
 pub fn escape_open(reason: Reason) {
     for handle in connection::all() {
         release(handle, Successor::Other, reason, Connection::escape);
-        handle.update(|connection| connection.leave_sets(|_| true));
+        handle.update(|connection| {
+            connection.with_waiters(|waiters, socket| waiters.memberships.leave(socket.mode(), |_| true))
+        });
     }
 }
 
 /// Gives the kernel's epoll sets the program's own data back, for a socket that has escaped.
 pub(super) fn leave_sets(fd: Fd) {
-    table::handle(fd).and_then(|handle| handle.update(|connection| connection.leave_sets(|_| true)));
+    table::handle(fd).and_then(|handle| {
+        handle.update(|connection| {
+            connection.with_waiters(|waiters, socket| waiters.memberships.leave(socket.mode(), |_| true))
+        })
+    });
 }

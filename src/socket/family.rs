@@ -27,7 +27,7 @@ pub fn to_ip(family: i32) -> i32 {
 /// # Safety
 /// `address` is null, or readable for `len` bytes.
 pub unsafe fn translate(address: *const sockaddr, len: socklen_t) -> Option<Address> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `address` is not null, so it is readable for `len` bytes.
     let mut copy = (!address.is_null()).then(|| unsafe { Address::read(address, len) })?;
     let family = to_ip(copy.family());
     (family != copy.family()).then(|| {
@@ -45,7 +45,7 @@ pub unsafe fn look_up(
     found: *mut *mut libc::addrinfo,
     real: impl FnOnce(*const libc::addrinfo) -> i32,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `hints` is read only if it is not null, and the list in `found` only after `real` has given 0.
     unsafe {
         let Some(hints) = hints.as_ref().filter(|hints| to_ip(hints.ai_family) != hints.ai_family) else {
             return real(hints);
@@ -70,7 +70,7 @@ pub(super) fn adapt(fd: Fd, mut address: Address) -> Result<Address> {
     address.set_family(to_ip(address.family()));
     let differs = address.to_ip().is_some() && net::option(fd, SOL_SOCKET, libc::SO_DOMAIN) != Ok(address.family());
     let is_unbound = || net::local_address(fd).is_some_and(|local| local.port() == 0);
-    if let Some(locked) = table::lock(fd).filter(|locked| differs && locked.is_fresh() && is_unbound()) {
+    if let Some(locked) = table::lock(fd).filter(|locked| differs && locked.state.is_fresh() && is_unbound()) {
         let other = net::socket(address.family(), SocketType::STREAM)?;
         copy_options(fd, other.get());
         locked.update(|connection| connection.replace_socket(other.get()));

@@ -2,14 +2,12 @@
 //!
 //! It looks its two descriptors up once. Between its steps it holds nothing but its [record](calls).
 
-use std::ops::ControlFlow::{self, Break, Continue};
-
-use super::blocking::{self, Halt};
+use super::blocking;
 use super::quiesce;
 use crate::connection::{self, Connection, Direction, Handle, Locked, calls, vforked};
 use crate::lane::Caller;
-use crate::readiness::{Stop, Waiter};
-use crate::stream::{Progress, Wait};
+use crate::readiness::Waiter;
+use crate::stream::{Attempt, Stop};
 use crate::sys::fd::Fd;
 use crate::sys::poll::{Events, PollEntry};
 use crate::sys::{Errno, Result, signal};
@@ -23,11 +21,6 @@ pub(super) struct FileCall {
     moved: usize,
 }
 
-/// One try, with the connection locked. It gets the number that the call's file has now.
-pub(super) trait Attempt<T>: FnMut(&mut Connection, Fd) -> Result<ControlFlow<T, Wait>> {}
-
-impl<T, F: FnMut(&mut Connection, Fd) -> Result<ControlFlow<T, Wait>>> Attempt<T> for F {}
-
 impl Drop for FileCall {
     fn drop(&mut self) {
         calls::leave();
@@ -40,15 +33,16 @@ impl FileCall {
         locked: Locked,
         [socket, file]: [Fd; 2],
         direction: Direction,
-        work: impl FnOnce(&mut Self) -> Result<(), Halt>,
+        work: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Option<Result<usize>> {
         let handle = locked.handle();
         let mut call = Self { handle, direction, waiter: Waiter::new(handle, None), has_waited: false, moved: 0 };
         call.waiter.renew(Some(direction));
-        locked.update(|connection| connection.enter_call_with(file));
-        let (outcome, moved) = (work(&mut call), call.moved);
+        locked.update(|connection| connection.calls.enter_with(handle, file));
+        let outcome = work(&mut call);
+        let moved = call.moved;
         drop(call);
-        if direction == Direction::Send && matches!(outcome, Err(Halt::Failed(Errno::PIPE))) {
+        if direction == Direction::Send && matches!(outcome, Err(Errno::PIPE)) {
             signal::raise(libc::SIGPIPE);
         }
         blocking::conclude(outcome, moved, socket)
@@ -66,54 +60,50 @@ impl FileCall {
         }
     }
 
-    /// Repeats `attempt` until it breaks off, and waits for the socket in between as it says.
-    pub fn step<T>(&mut self, mut attempt: impl Attempt<T>) -> Result<T, Halt> {
-        let (locked, mut is_lending) = (self.handle.lock().ok_or(Halt::Closed)?, false);
+    /// Repeats `attempt` until it is done, and waits for the socket in between as it says. Each try is made with the
+    /// connection locked, and gets the number that the call's file has now.
+    pub fn step<T>(&mut self, mut attempt: impl FnMut(&mut Connection, Fd) -> Attempt<T>) -> Result<T> {
+        let locked = self.handle.lock().ok_or(Errno::BADF)?;
+        let mut is_lending = false;
         let outcome = self.waiter.run(locked, |connection, _| {
-            let Some(file) = connection.file_of_call() else { return Break(None) };
-            if !connection.is_connected() && !is_lending {
-                return Break(Some(Err(Halt::Closed)));
+            // A signal handler has ended the record.
+            let file = connection.calls.own_file().ok_or(Errno::INTR)?;
+            if !connection.state.is_connected() && !is_lending {
+                return Err(Errno::BADF.into());
             }
-            match attempt(connection, file) {
-                Ok(Break(found)) => Break(Some(Ok(found))),
-                Ok(Continue(wait)) => {
-                    is_lending = wait.is_loan();
-                    self.has_waited |= wait.is_like_tcp();
-                    Continue(Progress::waiting(wait))
-                }
-                Err(error) => Break(Some(Err(blocking::fail(connection, error, self.moved)))),
+            let outcome = attempt(connection, file);
+            if let Err(Stop::Wait(wait)) = outcome {
+                is_lending = wait.is_loan();
+                self.has_waited |= wait.is_like_tcp();
             }
+            blocking::note_error(&mut connection.io, outcome, self.moved)
         });
-        match outcome {
-            Ok(Some(outcome)) => outcome,
-            Ok(None) | Err(Stop::Signalled) => Err(self.after_signal()),
-            Err(Stop::TimedOut) => Err(Halt::Failed(Errno::AGAIN)),
-            Err(Stop::Gone) => Err(Halt::Closed),
-        }
+        outcome.map_err(|error| if error == Errno::INTR { self.after_signal() } else { error })
     }
 
-    fn after_signal(&mut self) -> Halt {
-        if self.has_waited && !self.waiter.restart() { Halt::Failed(Errno::INTR) } else { Halt::Restart }
+    fn after_signal(&mut self) -> Errno {
+        if self.has_waited && !self.waiter.restart() { Errno::INTR } else { Errno::RESTART }
     }
 
     /// Waits until the socket is writable, if its mode allows.
-    pub fn await_room(&mut self) -> Result<(), Halt> {
+    pub fn await_room(&mut self) -> Result<()> {
         self.step(|connection: &mut Connection, _| {
-            if !connection.poll(Events::OUT).is_empty() {
-                Ok(Break(()))
-            } else if blocking::caller(connection, 0, Direction::Send) == Caller::NonBlocking {
-                Err(Errno::AGAIN)
+            if !connection.io.poll(Events::OUT).is_empty() {
+                Ok(())
+            } else if blocking::caller(&mut connection.io, 0, Direction::Send) == Caller::NonBlocking {
+                Err(Errno::AGAIN.into())
             } else {
-                Ok(Continue(Wait::Ready(Events::OUT)))
+                Err(Stop::NO_ROOM)
             }
         })
     }
 
     /// Sleeps until the pipe may have `events`. The socket's time-out does not apply.
-    pub fn await_pipe(&mut self, events: Events) -> Result<(), Halt> {
+    pub fn await_pipe(&mut self, events: Events) -> Result<()> {
         let pipe = self.step(|connection: &mut Connection, pipe: Fd| {
-            connection.prepare_sleep_on_file();
-            if pipe.is_none() { Err(Errno::BADF) } else { Ok(Break(pipe)) }
+            // It is woken if the pipe gets another number.
+            connection.waiters.sleepers.add_current();
+            if pipe.is_none() { Err(Errno::BADF.into()) } else { Ok(pipe) }
         })?;
         self.has_waited = true;
         self.waiter.renew(None);
@@ -142,6 +132,10 @@ pub fn keep_for_calls(fd: Fd) {
 pub fn keep_range_for_calls(first: u32, last: u32) {
     let [first, last] = [first, last].map(|number| number.min(i32::MAX as u32) as i32);
     if calls::may_use_any(&(first..=last)) && quiesce::is_at_work() && !vforked::is_child() {
-        connection::update_all(|connection| connection.keep_files(&(first..=last)));
+        connection::update_all(|connection| {
+            if connection.calls.keep_files(&(first..=last)) {
+                connection.waiters.sleepers.wake();
+            }
+        });
     }
 }

@@ -3,8 +3,8 @@
 use super::backlog::finish_writes;
 use super::escape;
 use crate::connection::epoll::Set;
-use crate::connection::ownership::{Note, Way};
 use crate::connection::{self, Connection, Handle, table};
+use crate::connection::{Note, Way};
 use crate::readiness::watch;
 use crate::setup;
 use crate::stream::{Successor, Wait};
@@ -28,9 +28,9 @@ impl Gifts {
         // All start together, so that the waits overlap.
         each_inherited(|handle| {
             handle.update(|connection| {
-                if connection.is_managed() && connection.stream().is_live() && connection.check_socket() {
-                    connection.try_release(Successor::Other, way.reason());
-                    connection.departure_wait();
+                if connection.state.is_managed() && connection.io.stream.is_live() && connection.check_socket() {
+                    connection.io.try_release(Successor::Other, way.reason());
+                    connection.ownership.departure_wait(&connection.io.stream);
                 }
             });
         });
@@ -49,10 +49,14 @@ impl Gifts {
         let mut is_done = false;
         while !is_done && let Some(locked) = handle.lock().and_then(finish_writes).and_then(|it| it.wake(Note::Lane)) {
             watch(locked, |connection| {
-                if !(connection.check_socket() && connection.is_managed()) {
+                if !(connection.check_socket() && connection.state.is_managed()) {
                     connection.veto(self.way.reason());
-                } else if !connection.try_release(Successor::Other, self.way.reason())
-                    && let Some(wait) = if stays { connection.departure_wait() } else { Some(Wait::Change(None)) }
+                } else if !connection.io.try_release(Successor::Other, self.way.reason())
+                    && let Some(wait) = if stays {
+                        connection.ownership.departure_wait(&connection.io.stream)
+                    } else {
+                        Some(Wait::Change(None))
+                    }
                 {
                     return Some(wait);
                 } else if connection.give(self.way) {
@@ -65,14 +69,16 @@ impl Gifts {
     }
 
     pub(super) fn add_descriptor(&mut self, fd: Fd) {
-        table::handle(fd).filter(|_| !setup::stands_aside()).into_iter().for_each(|handle| self.add(handle));
+        if let Some(handle) = table::handle(fd).filter(|_| !setup::stands_aside()) {
+            self.add(handle);
+        }
     }
 
     /// The call has failed.
     pub fn take_back(&mut self) {
-        self.with_ticket
-            .drain(..)
-            .for_each(|handle| _ = handle.update(|connection| connection.take_back_ticket(self.way)));
+        self.with_ticket.drain(..).for_each(|handle| {
+            _ = handle.update(|connection| connection.ownership.take_back_ticket(&connection.io, self.way))
+        });
     }
 }
 
@@ -86,11 +92,17 @@ fn each_inherited(mut release: impl FnMut(Handle)) {
         return;
     }
     for handle in connection::all() {
-        if handle.lock().is_some_and(|locked| (locked.is_managed() || locked.is_fresh()) && locked.survives_exec()) {
+        if handle.lock().is_some_and(|locked| {
+            (locked.state.is_managed() || locked.state.is_fresh()) && locked.descriptors.survives_exec()
+        }) {
             release(handle);
         }
-        if let Some(locked) = handle.lock().filter(|locked| locked.is_in_any_set() && locked.survives_exec()) {
-            locked.update(|connection| connection.leave_sets(Set::survives_exec));
+        if let Some(locked) =
+            handle.lock().filter(|locked| locked.waiters.is_in_any_set() && locked.descriptors.survives_exec())
+        {
+            locked.update(|connection| {
+                connection.with_waiters(|waiters, socket| waiters.memberships.leave(socket.mode(), Set::survives_exec))
+            });
         }
     }
 }

@@ -59,14 +59,15 @@ pub(super) fn receive(line: Fd, fd: Fd, flags: i32) {
 
 /// Gives `None` if it has taken no ticket. Any socket that is not followed keeps its ticket, and so keeps all other holders on TCP.
 fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool) -> Option<()> {
-    let (census, local) = (census_of(fd)?, net::local_address(fd)?);
+    let census = census_of(fd)?;
+    let local = net::local_address(fd)?;
     let endpoints = Endpoints { role: census.role, local, peer: net::peer_address(fd, local)? };
     let may_be_relayed = giver.may_be_relay(fd);
     if let Some(known) = connection::find(endpoints, fd::inode(fd)?) {
         known.update(|connection| {
             connection.add_descriptor(fd);
             if may_be_relayed {
-                connection.doubt_holders();
+                connection.ownership.doubt_holders(&connection.io);
             }
         });
         return matches!(giver, Giver::Sender { .. }).then(|| giver.take_ticket(fd))?;
@@ -83,10 +84,13 @@ fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool) -> Option<()> {
     (can_be_sure && setup::vetoed().is_none() && may_follow()).then_some(())?;
     track(fd, || Options::new(fd, false, fd::is_nonblocking(fd)))?.update(|connection| {
         connection.begin(endpoints, Ok(start));
-        connection.note_linger();
-        connection.inherit(giver, is_vouched_for);
+        connection.io.options.may_linger = true;
+        connection.ownership.inherit(&mut connection.io, giver);
+        if is_vouched_for {
+            connection.ownership.trust_holders(&connection.io);
+        }
         if may_be_relayed {
-            connection.doubt_holders();
+            connection.ownership.doubt_holders(&connection.io);
         }
     });
     giver.take_ticket(fd)

@@ -8,8 +8,8 @@ use super::blocking::keep_error;
 use super::descriptors::make_room;
 use super::gifts::Gifts;
 use super::{Real, escape, inheritance, receive_from, send};
-use crate::connection::ownership::Way;
-use crate::connection::{Connection, table};
+use crate::connection::Way;
+use crate::connection::table;
 use crate::readiness::{self, Limit};
 use crate::setup;
 use crate::sys::buffers::{Cursor, Source};
@@ -43,7 +43,7 @@ pub unsafe fn vectored<Access>(
     count: i32,
     transfer: impl FnOnce(&mut Cursor<Access>) -> Result<usize>,
 ) -> Result<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the list and its buffers are lent for as long as `transfer` runs, and the cursor does not outlive that.
     let mut buffers = unsafe { buffers(parts, count as usize, libc::EINVAL) }?;
     if buffers.remaining() == 0 { Ok(0) } else { transfer(&mut buffers) }
 }
@@ -60,7 +60,7 @@ pub fn check_name(name: *const libc::sockaddr, len: libc::socklen_t) -> Result<(
 /// # Safety
 /// Nothing changes the message's control data meanwhile.
 pub(super) unsafe fn let_descriptors_escape(message: &msghdr) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the control data stays as it is while it is walked.
     unsafe { each_descriptor(message, |fd| escape::escape(fd, Reason::Passed)) }
 }
 
@@ -91,7 +91,7 @@ unsafe fn each_descriptor(message: &msghdr, mut visit: impl FnMut(Fd)) {
 pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl Real) -> Result<usize> {
     if !table::is_tracked(fd) {
         let mut gifts = Gifts::new(Way::Pass);
-        // SAFETY: the caller's promise.
+        // SAFETY: the control data is lent for the call, so it stays as it is while it is walked.
         unsafe { each_descriptor(message, |fd| gifts.add_descriptor(fd)) };
         return real().inspect_err(|_| gifts.take_back());
     }
@@ -99,7 +99,7 @@ pub unsafe fn send_message(fd: Fd, message: &msghdr, flags: i32, mut real: impl 
     if message.msg_controllen != 0 {
         escape::pin_for(fd, "a control message in sendmsg");
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the message's buffers are lent for the call, and the cursor does not outlive it.
     send(fd, &unsafe { buffers(message.msg_iov, message.msg_iovlen, libc::EMSGSIZE) }?, flags, real)
 }
 
@@ -113,15 +113,18 @@ pub unsafe fn receive_message(fd: Fd, message: *mut msghdr, flags: i32, mut real
         return real()
             .inspect(|_| unsafe { each_descriptor(&*message, |passed| inheritance::receive(fd, passed, flags)) });
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the header is readable, and its buffers are the call's to write to.
     let mut into = unsafe { buffers((*message).msg_iov, (*message).msg_iovlen, libc::EMSGSIZE) }?;
     receive_from(fd, &mut into, flags, real, || {
         // SAFETY: it is the call's own, and is used only once it has been found writable.
         let message = unsafe { fault::check_writable(message, 1).map(|()| &mut *message) }?;
         let room = std::mem::take(&mut message.msg_controllen);
         message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
-        if let Some(unread) = table::lock(fd).and_then(|locked| locked.update(Connection::unread_to_tell)) {
-            // SAFETY: the caller's promise.
+        if let Some(unread) = table::lock(fd).and_then(|locked| {
+            let is_active = locked.is_active();
+            locked.update(|connection| connection.io.unread_to_tell(is_active))
+        }) {
+            // SAFETY: the control buffer is the call's to write to, and had `room` bytes.
             unsafe { tell_unread(message, room, unread) };
         }
         if !message.msg_name.is_null() {

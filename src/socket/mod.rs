@@ -71,7 +71,7 @@ pub fn concerns(fd: Fd) -> bool {
 #[allow(unsafe_code, reason = "passes the caller's arguments to the kernel")]
 pub unsafe fn on_private(call: libc::c_long, [fd, second, third]: [usize; 3]) -> Option<Result<usize>> {
     private::is_private(Fd::returned(fd)).then(|| match Thread::current().is_inside() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments go unchanged to the system call for which they are valid.
         true => unsafe { crate::sys::raw(call, [fd, second, third, 0, 0, 0]) },
         false => Err(Errno::BADF),
     })

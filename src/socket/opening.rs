@@ -66,10 +66,10 @@ impl<F: FnOnce(*const sockaddr, socklen_t) -> Result<usize>> WithAddress for F {
 /// # Safety
 /// `address` is null, or readable for `len` bytes.
 pub unsafe fn bind(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
-    if !table::lock(fd).is_some_and(|locked| locked.options().is_sdp_family()) || !Address::is_readable(address, len) {
+    if !table::lock(fd).is_some_and(|locked| locked.io.options.is_sdp_family()) || !Address::is_readable(address, len) {
         return real(address, len);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `address` has just been found readable for `len` bytes.
     let address = family::adapt(fd, unsafe { Address::read(address, len) })?;
     real(address.as_ptr(), address.len)
 }
@@ -77,7 +77,7 @@ pub unsafe fn bind(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl 
 pub fn listen(fd: Fd, mut real: impl Real) -> Result<usize> {
     real()?;
     // Workers that are forked later inherit the verdict.
-    let fresh = table::lock(fd).filter(|locked| locked.is_fresh()).map(|locked| *locked.options());
+    let fresh = table::lock(fd).filter(|locked| locked.state.is_fresh()).map(|locked| locked.io.options);
     if let Some(options) = fresh
         && net::local_address(fd).is_some_and(|address| setup::get().wants_lanes_at(address))
     {
@@ -132,11 +132,11 @@ fn prepare_start(verdict: Result<Start, Reason>, options: &Options, peer: Socket
 pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: impl WithAddress) -> Result<usize> {
     let known = table::lock(fd)
         .filter(|_| Address::is_readable(address, len))
-        .map(|locked| (locked.handle(), locked.is_fresh(), *locked.options()));
+        .map(|locked| (locked.handle(), locked.state.is_fresh(), locked.io.options));
     let Some((handle, is_fresh, options)) = known else {
         return real(address, len);
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `address` has just been found readable for `len` bytes.
     let mut target = unsafe { Address::read(address, len) };
     if options.is_sdp_family() {
         target = family::adapt(fd, target)?;
@@ -150,14 +150,14 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
     prepare_start(verdict, &options, peer)?;
     if options.has_stamp() {
         // An earlier connect has failed.
-        handle.update(Connection::remove_stamp);
+        handle.update(|connection| connection.io.options.remove_stamp(fd));
     }
     let may_seek = verdict.is_ok() && admit(Stage::Start(&options)).is_ok();
     let stamp = (may_seek && !options.has_hop_limit(peer.is_ipv6()))
         .then(|| transport::stamp_for(fd, peer, &setup::get().settings))
         .flatten();
     if let Some(stamp) = stamp {
-        handle.update(|connection| connection.put_stamp(stamp));
+        handle.update(|connection| connection.io.options.put_stamp(fd, stamp));
     }
     let result = real();
     if let Ok(_) | Err(Errno(libc::EINPROGRESS | libc::EINTR)) = result
@@ -166,13 +166,13 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
         // The kernel takes "any address" to mean this host.
         let peer = if peer.ip().is_unspecified() { net::peer_address(fd, local).unwrap_or(peer) } else { peer };
         handle.update(|connection| {
-            connection.note_connecting();
+            connection.io.options.note_connecting();
             if result.is_ok() {
-                connection.note_established();
+                connection.journal.note_established();
             }
-            if result.is_ok() && options.may_fast_open() && connection.is_connecting() {
+            if result.is_ok() && options.may_fast_open && connection.io.tcp.is_connecting() {
                 // The first send makes the handshake, and blocks or fails in ways of its own.
-                connection.note_kernel_only("TCP_FASTOPEN_CONNECT");
+                connection.io.options.note_kernel_only("TCP_FASTOPEN_CONNECT");
                 connection.veto(Reason::SocketOption);
             }
             connection.begin(Endpoints { role: Role::Client, local, peer }, verdict);
@@ -183,14 +183,14 @@ pub unsafe fn connect(fd: Fd, address: *const sockaddr, len: socklen_t, real: im
 
 /// connect on a socket that has been connected before: to learn the outcome, or to disconnect.
 fn connect_again(fd: Fd, handle: Handle, disconnects: bool, real: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    if disconnects && handle.lock().is_some_and(|locked| locked.is_connected()) {
-        handle.update(|connection| connection.note_kernel_only("a disconnect by AF_UNSPEC"));
+    if disconnects && handle.lock().is_some_and(|locked| locked.state.is_connected()) {
+        handle.update(|connection| connection.io.options.note_kernel_only("a disconnect by AF_UNSPEC"));
         escape::escape(fd, Reason::SocketOption);
     }
     let result = real();
     handle.claim(|connection| match result {
-        _ if !connection.is_connected() => {}
-        Ok(_) if !disconnects => connection.note_established(),
+        _ if !connection.state.is_connected() => {}
+        Ok(_) if !disconnects => connection.journal.note_established(),
         Err(Errno(libc::EISCONN | libc::EALREADY | libc::EINTR)) => {}
         _ => connection.note_disconnection(),
     });
@@ -200,15 +200,15 @@ fn connect_again(fd: Fd, handle: Handle, disconnects: bool, real: impl FnOnce() 
 /// A listener's options. One that came by exec or by a unix socket is met here first.
 fn options_of(listener: Fd) -> Option<Options> {
     if let Some(locked) = table::lock(listener) {
-        return Some(*locked.options());
+        return Some(locked.io.options);
     } else if setup::is_confined() || net::option(listener, SOL_SOCKET, libc::SO_PROTOCOL) != Ok(IPPROTO_TCP) {
         return None;
     }
     let locked = track(listener, || Options::new(listener, false, fd::is_nonblocking(listener)))?;
     Some(locked.update(|connection| {
         connection.listen();
-        connection.reread_options();
-        *connection.options()
+        connection.io.options.reread(listener);
+        connection.io.options
     }))
 }
 
@@ -237,7 +237,7 @@ fn begin_accepted(listener: Fd, fd: Fd, flags: i32) -> Result<()> {
     prepare_start(verdict, &options, peer)?;
     if let Some(locked) = track(fd, || options) {
         locked.update(|connection| {
-            connection.note_established();
+            connection.journal.note_established();
             connection.begin(Endpoints { role: Role::Server, local, peer }, verdict);
         });
     }

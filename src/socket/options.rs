@@ -12,6 +12,7 @@ use crate::lane::Caller;
 use crate::setup;
 use crate::sys::fd::Fd;
 use crate::sys::{Errno, Result, fault, net};
+use crate::wire::Reason;
 
 /// At level SOL_TCP: the smallest write that goes by zcopy. Zero turns zcopy off, and -1 is the default.
 const SDP_ZCOPY_THRESH: i32 = 80;
@@ -48,34 +49,51 @@ pub unsafe fn set_option(
         (level == SOL_SOCKET && matches!(name, SO_RCVLOWAT | SO_LINGER)) || is_routing_option(level, name);
     let mut set = |connection: &mut Connection| {
         if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH) {
-            connection.set_zcopy_threshold(match integer()? {
+            connection.io.options.zcopy_threshold = match integer()? {
                 -1 => setup::get().settings.zcopy_threshold,
                 bytes => Some(usize::try_from(bytes).map_err(|_| Errno::INVAL)?),
-            });
+            };
             return Ok(0);
         }
-        connection.restore_option(level, name);
+        connection.io.options.restore(fd, level, name);
         let routing = || net::option::<[u8; 64]>(fd, level, name);
-        let before = (is_routing_option(level, name) && connection.is_managed()).then(routing);
+        let before = (is_routing_option(level, name) && connection.state.is_managed()).then(routing);
         real()?;
         if before.is_some_and(|before| before != routing()) {
-            connection.note_rerouting();
+            // The next lane across a network is judged anew.
+            connection.io.options.is_path_judged = false;
+            if connection.io.stream.session.lane_number().is_some() && connection.io.stream.session.needs_markers() {
+                connection.hand_back(Reason::Quiesced);
+            }
         }
         let granted = || net::option::<i32>(fd, level, name).map(|bytes| bytes as usize);
+        let io = &mut connection.io;
         match (level, name, Direction::of_timeout(name)) {
-            (SOL_SOCKET, SO_RCVLOWAT, _) => connection.note_low_water(granted()?),
-            (SOL_SOCKET, libc::SO_SNDBUF, _) => connection.note_send_buffer(granted()?),
-            (SOL_SOCKET, SO_LINGER, _) => connection.note_linger(),
-            (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, _) => connection.note_unsent_limit(granted()?),
-            (IPPROTO_TCP, libc::TCP_INQ, _) => connection.set_tells_unread(granted()? != 0),
-            (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT, _) => connection.note_fast_open(),
-            (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, _) => connection.hide_deferral(),
+            (SOL_SOCKET, SO_RCVLOWAT, _) => {
+                io.options.note_low_water(granted()?);
+                io.stream.accounts.note_wake();
+            }
+            (SOL_SOCKET, libc::SO_SNDBUF, _) => {
+                io.options.note_send_buffer(granted()?);
+                io.apply_send_limit();
+            }
+            (SOL_SOCKET, SO_LINGER, _) => {
+                io.options.may_linger = true;
+                io.tcp.note_program_linger();
+            }
+            (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, _) => {
+                io.options.note_unsent_limit(granted()?);
+                io.apply_send_limit();
+            }
+            (IPPROTO_TCP, libc::TCP_INQ, _) => io.options.tells_unread = granted()? != 0,
+            (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT, _) => io.options.may_fast_open = true,
+            (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, _) if connection.state.is_listening() => io.options.hide_deferral(fd),
             (libc::IPPROTO_IP, libc::IP_TTL, _) | (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, _) => {
-                connection.note_hop_limit(level == libc::IPPROTO_IPV6, integer() != Ok(-1))
+                io.options.note_hop_limit(level == libc::IPPROTO_IPV6, integer() != Ok(-1))
             }
             (SOL_SOCKET, _, Some(direction)) => {
                 // SAFETY: the kernel has just read a time from there, which starts with its seconds.
-                connection.note_timeout(direction, unsafe { value.cast::<i64>().read_unaligned() } < 0)
+                io.options.blocking.note_timeout(fd, direction, unsafe { value.cast::<i64>().read_unaligned() } < 0)
             }
             _ => {}
         }
@@ -95,19 +113,24 @@ fn lock_to_look(fd: Fd) -> Option<Locked> {
 fn own_value(locked: Locked, level: i32, name: i32) -> Option<Vec<u8>> {
     let integer = |value: usize| Some((value.min(i32::MAX as usize) as i32).to_ne_bytes().to_vec());
     match (level, name) {
-        (SOL_SIDELANE, SIDELANE_REPORT) => Some(locked.update(Connection::report_line)?.to_string().into_bytes()),
-        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(locked.options().send_terms(0, Caller::Blocking).smallest_offer()),
-        (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT) => integer(locked.options().hidden_deferral()?),
-        (SOL_SOCKET, SO_RCVLOWAT) if locked.is_managed() => integer(
+        (SOL_SIDELANE, SIDELANE_REPORT) => {
+            let path = locked.journal.best_path(&locked.io, &locked.ownership);
+            Some(
+                locked.update(|connection| connection.journal.line(&mut connection.io, path))?.to_string().into_bytes(),
+            )
+        }
+        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => integer(locked.io.options.send_terms(0, Caller::Blocking).smallest_offer()),
+        (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT) => integer(locked.io.options.hidden_deferral()?),
+        (SOL_SOCKET, SO_RCVLOWAT) if locked.state.is_managed() => integer(
             locked
-                .claim(|connection| (!connection.stream().is_plain()).then(|| connection.options().low_water()))??,
+                .claim(|connection| (!connection.io.stream.is_on_tcp()).then(|| connection.io.options.low_water()))??,
         ),
         (SOL_SOCKET, SO_LINGER) => {
-            let linger = locked.claim(|connection| connection.hidden_linger())??;
+            let linger = locked.claim(|connection| connection.io.tcp.hidden_linger())??;
             Some([linger.l_onoff.to_ne_bytes(), linger.l_linger.to_ne_bytes()].concat())
         }
-        (SOL_SOCKET, libc::SO_ERROR) if locked.is_managed() => {
-            integer(locked.claim(Connection::take_socket_error)??.0 as usize)
+        (SOL_SOCKET, libc::SO_ERROR) if locked.state.is_managed() => {
+            integer(locked.claim(|connection| connection.io.take_socket_error())??.0 as usize)
         }
         _ => None,
     }
@@ -124,10 +147,10 @@ pub unsafe fn get_option(
 ) -> Result<usize> {
     if (level, name) == (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) {
         escape::pin_for(fd, "TCP_ZEROCOPY_RECEIVE");
-    } else if matches!(level, libc::IPPROTO_IP | libc::IPPROTO_IPV6) {
-        table::lock(fd)
-            .into_iter()
-            .for_each(|locked| locked.update(|connection| connection.restore_option(level, name)));
+    } else if matches!(level, libc::IPPROTO_IP | libc::IPPROTO_IPV6)
+        && let Some(locked) = table::lock(fd)
+    {
+        locked.update(|connection| connection.io.options.restore(fd, level, name));
     }
     // SAFETY: any bytes make a length.
     let room = unsafe { fault::read(len) }.ok().map(|room| room as i32).filter(|&room| room >= 0 && !value.is_null());
@@ -139,7 +162,7 @@ pub unsafe fn get_option(
         {
             // SAFETY: the kernel has just stored the length, and that many bytes.
             let info = unsafe { std::slice::from_raw_parts_mut(value.cast(), len.read_unaligned() as usize) };
-            locked.update(|connection| connection.correct_tcp_info(info));
+            locked.update(|connection| connection.activity.correct_tcp_info(&mut connection.io, info));
         }
         return Ok(0);
     };

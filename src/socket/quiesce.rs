@@ -1,4 +1,7 @@
 //! Gets the library out of the program's way: no lane, no thread, and if need be no descriptor.
+//!
+//! Running peers get a moment to do their part, and then the lanes are dropped. The background thread finishes the
+//! hand-backs afterwards.
 
 use std::time::Duration;
 
@@ -6,9 +9,10 @@ use super::gifts::Gifts;
 use super::own_pipe::drop_spare_pipe;
 use super::{backlog, escape};
 use crate::connection::Connection;
+use crate::connection::Way;
 use crate::connection::agenda::{self, AGENDA};
-use crate::connection::ownership::Way;
 use crate::device::verbs;
+use crate::durations;
 use crate::readiness::watch;
 use crate::stream::{Successor, Wait};
 use crate::sys::clock::Instant;
@@ -82,37 +86,39 @@ pub fn resume() {
 }
 
 fn stop_work(rest: Rest) {
-    /// A peer that is running does its part in this time.
-    const GRACE: Duration = Duration::from_millis(40);
     let section = Section::enter();
     AGENDA.lock().refuse_lanes();
     drop(section);
     let reason = if let Rest::Pinned(reason) = rest { reason } else { Reason::Quiesced };
     // All start together, so that the waits overlap.
     connection::update_all(|connection| connection.hand_back(reason));
-    let deadline = Instant::now() + GRACE;
+    let deadline = Instant::now() + durations::QUIESCE_WAIT;
     for handle in connection::all() {
-        let Some(locked) = handle.lock().filter(|locked| locked.needs_stream()) else { continue };
-        let (is_ours, is_closing) = (locked.is_ours(), locked.is_closing());
-        let successor = if locked.is_shared() { Successor::Other } else { Successor::Itself };
-        if matches!(rest, Rest::NoLane | Rest::NoBell) && is_ours && !locked.stream().lacks_required_lane() {
-            let is_due = |connection: &Connection| connection.stream().is_settled() || Instant::now() >= deadline;
+        let Some(locked) = handle.lock().filter(|locked| locked.state.needs_stream()) else { continue };
+        let is_ours = locked.is_ours();
+        let is_closing = locked.state.is_closing();
+        let successor = if locked.ownership.is_shared() { Successor::Other } else { Successor::Itself };
+        if matches!(rest, Rest::NoLane | Rest::NoBell) && is_ours && !locked.io.stream.lacks_required_lane() {
+            let is_due = |connection: &Connection| connection.io.stream.is_settled() || Instant::now() >= deadline;
             watch(locked, |connection| (!is_due(connection)).then_some(Wait::Change(Some(deadline))));
-            handle.update(|it| (rest == Rest::NoBell || it.stream().needs_markers()).then(|| it.drop_lane()));
+            handle
+                .update(|it| (rest == Rest::NoBell || it.io.stream.session.needs_markers()).then(|| it.io.drop_lane()));
             continue;
         }
         drop(locked);
         match rest {
             _ if is_closing => backlog::settle(handle, None),
-            Rest::Pinned(_) => escape::release(handle, Successor::Itself, reason, Connection::pin),
+            Rest::Pinned(_) => {
+                escape::release(handle, Successor::Itself, reason, |connection, reason| connection.io.pin(reason))
+            }
             Rest::Clear if is_ours => {
                 if let Some(locked) = handle.lock().and_then(backlog::finish_writes) {
                     watch(locked, |connection| {
-                        connection.try_release(successor, reason);
-                        connection.departure_wait()
+                        connection.io.try_release(successor, reason);
+                        connection.ownership.departure_wait(&connection.io.stream)
                     });
                 }
-                handle.update(Connection::drop_lane);
+                handle.update(|connection| connection.io.drop_lane());
             }
             _ if is_ours => escape::release(handle, successor, reason, |_, _| {}),
             _ => {}
@@ -163,9 +169,10 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
     if !is_at_work() {
         return call();
     }
-    let (mut gifts, _limit) = (Gifts::of_inherited(Way::Exec), LimitKept::begin());
+    let mut gifts = Gifts::of_inherited(Way::Exec);
+    let _limit = LimitKept::begin();
     quiesced(Rest::Clear, || {
-        connection::update_all(|connection| _ = connection.is_connected().then(|| connection.note_departure()));
+        connection::update_all(|connection| _ = connection.state.is_connected().then(|| connection.note_departure()));
         let outcome = call();
         gifts.take_back();
         outcome

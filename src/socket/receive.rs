@@ -8,10 +8,10 @@ use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 
 use super::Real;
 use super::blocking::{self, Transfer};
-use crate::connection::{Connection, Direction, Locked, table};
+use crate::connection::{Connection, Direction, Io, Locked, table};
 use crate::lane::{Caller, ShortRead};
-use crate::readiness::spin_until;
-use crate::stream::{Progress, Receiver, Wait};
+use crate::readiness::{Try, spin_until};
+use crate::stream::{Attempt, Receiver, Stop, Wait};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -33,25 +33,23 @@ struct ReceiveCall<'a> {
 }
 
 impl ReceiveCall<'_> {
-    fn gives_up(&mut self, connection: &mut Connection) -> bool {
-        *self.caller.get_or_insert_with(|| blocking::caller(connection, self.flags, Direction::Receive))
-            == Caller::NonBlocking
+    fn gives_up(&mut self, io: &mut Io) -> bool {
+        *self.caller.get_or_insert_with(|| blocking::caller(io, self.flags, Direction::Receive)) == Caller::NonBlocking
     }
 
-    /// Takes `count` bytes, and says what to do for more if they are too few.
-    fn take(&mut self, connection: &mut Connection, count: usize, is_last: bool) -> Option<Progress> {
-        let (is_peek, before) = (self.flags & MSG_PEEK != 0, self.received);
+    /// Takes `count` bytes, and says what to wait for if they are too few.
+    fn take(&mut self, io: &mut Io, count: usize, is_last: bool) -> Attempt<()> {
+        let is_peek = self.flags & MSG_PEEK != 0;
+        let before = self.received;
         self.received = if is_peek { count } else { before + count };
         let room = self.into.remaining() + if is_peek { 0 } else { before };
-        let target = if self.flags & MSG_WAITALL != 0 { room } else { room.min(connection.options().low_water()) };
-        if self.received >= target || is_last || self.gives_up(connection) {
-            None
-        } else if is_peek {
-            Some(Progress { count: 0, wait: (before != 0).then_some(Wait::MoreData) })
-        } else {
+        let target = if self.flags & MSG_WAITALL != 0 { room } else { room.min(io.options.low_water()) };
+        if self.received >= target || is_last || self.gives_up(io) {
+            return Ok(());
+        } else if !is_peek {
             self.into.advance(count);
-            Some(Progress::moved(count))
         }
+        Err(if is_peek && before != 0 { Wait::MoreData } else { Wait::Nothing }.into())
     }
 }
 
@@ -59,34 +57,39 @@ impl Transfer for ReceiveCall<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline]
-    fn attempt(&mut self, connection: &mut Connection, _: bool) -> Result<Option<Progress>> {
+    fn attempt(&mut self, connection: &mut Connection, this_try: &mut Try) -> Attempt<()> {
+        let io = &mut connection.io;
         if self.caller.is_some()
             && self.flags & SPECIAL == 0
             && !self.receiver.has_begun()
-            && let ShortRead { count: count @ 1.., pause_until, .. } = connection.receive_short(&mut self.into)
+            && let ShortRead { count: count @ 1.., pause_until, is_last } = io.receive_short(&mut self.into)
         {
+            if is_last {
+                io.advance();
+            }
             self.received += count;
             self.pause_until = pause_until;
-            return Ok(None);
+            return Ok(());
         }
         // A peek sees the same bytes again, so only poll can tell it that no more will come.
         let peeks_again = self.flags & MSG_PEEK != 0 && self.received != 0;
-        let is_last = peeks_again && connection.poll(Events::RDHUP).intersects(Events::RDHUP | Events::ERR);
-        if !connection.is_connected() {
+        let is_last = peeks_again && io.poll(Events::RDHUP).intersects(Events::RDHUP | Events::ERR);
+        if !connection.state.is_connected() {
             self.receiver.cancel(Instant::now());
         }
         // SAFETY: the call does not end while the buffer is lent, and the waiter keeps signal handlers away.
-        let progress = unsafe { connection.try_receive(&mut self.receiver, &self.into, self.flags, Caller::Blocking) };
-        match progress.map_err(|error| if error == Errno::CANCELED { Errno::BADF } else { error })? {
-            Progress { count: 0, wait: None } => Ok(None),
-            Progress { count, wait: None } => Ok(self.take(connection, count, is_last)),
-            Progress { wait: Some(Wait::Ready(_)), .. } if self.gives_up(connection) => {
-                connection.promised_wait(&self.receiver).map(|wait| Some(Progress::waiting(wait))).ok_or(Errno::AGAIN)
+        match unsafe { io.try_receive(&mut self.receiver, &self.into, (self.flags, Caller::Blocking)) } {
+            Ok(0) => Ok(()),
+            Ok(count) => {
+                this_try.has_moved = self.flags & MSG_PEEK == 0;
+                self.take(io, count, is_last)
             }
-            Progress { wait: Some(Wait::Transfer(_)), .. } if self.gives_up(connection) => {
-                Ok(Some(Progress::waiting(connection.hurry(&mut self.receiver))))
+            Err(Stop::Error(Errno::CANCELED)) => Err(Errno::BADF.into()),
+            Err(Stop::NO_DATA) if self.gives_up(io) => Err(io.give_up_receiving(&self.receiver)),
+            Err(Stop::Wait(Wait::Transfer(_))) if self.gives_up(io) => {
+                Err(self.receiver.hurry(&io.stream, Instant::now()).into())
             }
-            waiting => Ok(Some(waiting)),
+            Err(stop) => Err(stop),
         }
     }
 
@@ -94,7 +97,7 @@ impl Transfer for ReceiveCall<'_> {
     fn listens(&mut self, locked: &mut Locked) -> bool {
         self.flags & (SPECIAL | MSG_DONTWAIT) == 0
             && self.into.remaining() != 0
-            && locked.last_wait_limit(Direction::Receive) != Some(Duration::ZERO)
+            && locked.io.options.blocking.last_wait_limit(Direction::Receive) != Some(Duration::ZERO)
             && locked.is_silent()
     }
 
@@ -137,10 +140,10 @@ pub(super) fn receive_locked(
     flags: i32,
     real: &mut dyn Real,
 ) -> Result<usize> {
-    if !locked.is_managed() {
+    if !locked.state.is_managed() {
         let consumed = |received: Result<usize>| received.ok().filter(|_| flags & MSG_PEEK == 0).unwrap_or(0);
         return blocking::pass_to_kernel(locked, real, |connection, received| {
-            connection.count_direct_receive(consumed(received))
+            connection.io.stream.count_direct(0, consumed(received))
         });
     }
     let mut call = ReceiveCall {

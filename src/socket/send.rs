@@ -6,9 +6,10 @@ use log::Level;
 
 use super::blocking::{self, Transfer};
 use super::{Real, backlog, escape};
-use crate::connection::{Connection, Direction, Locked, table};
+use crate::connection::{Connection, Direction, Io, Locked, table};
 use crate::lane::{Caller, ShortWrite};
-use crate::stream::{Progress, Sender, Wait};
+use crate::readiness::Try;
+use crate::stream::{Attempt, Sender, Stop, Wait};
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
@@ -32,8 +33,8 @@ impl<'a> SendCall<'a> {
         Self { from, flags, sender: Sender::default(), sent: 0, caller: None, is_blocked: false }
     }
 
-    fn caller(&mut self, connection: &mut Connection) -> Caller {
-        *self.caller.get_or_insert_with(|| blocking::caller(connection, self.flags, Direction::Send))
+    fn caller(&mut self, io: &mut Io) -> Caller {
+        *self.caller.get_or_insert_with(|| blocking::caller(io, self.flags, Direction::Send))
     }
 }
 
@@ -41,33 +42,39 @@ impl Transfer for SendCall<'_> {
     const DIRECTION: Direction = Direction::Send;
 
     #[inline]
-    fn attempt(&mut self, connection: &mut Connection, is_signalled: bool) -> Result<Option<Progress>> {
+    fn attempt(&mut self, connection: &mut Connection, this_try: &mut Try) -> Attempt<()> {
+        let io = &mut connection.io;
         // The kernel wakes a blocked sender only when the socket is writable, and not for the first bit of room.
-        if self.is_blocked
-            && connection.stream().delegated().contains(Events::OUT)
-            && connection.poll(Events::OUT).is_empty()
-        {
-            return Ok(Some(Progress::waiting(Wait::Ready(Events::OUT))));
+        if self.is_blocked && io.stream.delegated().contains(Events::OUT) && io.poll(Events::OUT).is_empty() {
+            return Err(Stop::NO_ROOM);
         }
-        if is_signalled {
+        if this_try.is_signalled {
             self.sender.cut_short();
         }
-        if self.caller.is_none() && connection.may_offer(self.from.remaining()) {
+        if self.caller.is_none()
+            && io.options.send_terms(0, Caller::Blocking).may_offer(&io.stream, self.from.remaining())
+        {
             // An offer waits for the peer by itself, so a guess at the socket's mode will not do.
-            let gives_up = self.flags & libc::MSG_DONTWAIT != 0 || connection.never_waits(Direction::Send);
+            let gives_up =
+                self.flags & libc::MSG_DONTWAIT != 0 || io.options.blocking.never_waits(io.fd(), Direction::Send);
             self.caller = Some(if gives_up { Caller::NonBlocking } else { Caller::Blocking });
         }
+        // After a close, all that is left to do is to take a loan back.
+        let writes = connection.state.is_connected().then(|| self.from.clone()).into_iter();
+        let terms = io.options.send_terms(self.flags, self.caller.unwrap_or_default());
         // SAFETY: the call does not end while the buffer is lent, and the waiter keeps signal handlers away.
-        let progress =
-            unsafe { connection.try_send(&mut self.sender, &self.from, self.flags, self.caller.unwrap_or_default()) }?;
-        self.from.advance(progress.count);
-        self.sent += progress.count;
-        self.is_blocked = matches!(progress.wait, Some(Wait::Ready(_)));
-        match progress.wait {
-            Some(wait) if wait.is_loan() => Ok(Some(progress)),
-            _ if self.from.remaining() == 0 || (is_signalled && self.sent != 0) => Ok(None),
-            Some(_) if self.caller(connection) == Caller::NonBlocking => Err(Errno::AGAIN),
-            _ => Ok(Some(progress)),
+        let (count, outcome) = unsafe { io.try_send(&mut self.sender, writes, terms) };
+        self.from.advance(count);
+        self.sent += count;
+        this_try.has_moved = count != 0;
+        self.is_blocked = outcome == Err(Stop::NO_ROOM);
+        match outcome {
+            Err(Stop::Error(_)) => outcome,
+            Err(Stop::Wait(wait)) if wait.is_loan() => outcome,
+            _ if self.from.remaining() == 0 || (this_try.is_signalled && self.sent != 0) => Ok(()),
+            Err(_) if self.caller(io) == Caller::NonBlocking => Err(Errno::AGAIN.into()),
+            Err(_) => outcome,
+            Ok(()) => Err(Wait::Nothing.into()),
         }
     }
 
@@ -109,14 +116,14 @@ fn leave_for_flags(fd: Fd, flags: i32) {
 #[cold]
 #[inline(never)]
 fn leave_lane(locked: Locked) {
-    locked.update(Connection::advance);
+    locked.update(|connection| connection.io.advance());
 }
 
 #[inline(never)]
 pub(super) fn send_locked(locked: Locked, fd: Fd, from: &Source, flags: i32, real: &mut dyn Real) -> Result<usize> {
-    if !locked.is_managed() {
+    if !locked.state.is_managed() {
         return blocking::pass_to_kernel(locked, real, |connection, sent| {
-            connection.count_direct_send(sent, from.remaining())
+            connection.io.count_direct_send(sent, from.remaining())
         });
     }
     let mut call = SendCall::new(from.clone(), flags);
@@ -129,15 +136,19 @@ pub(super) fn send_locked(locked: Locked, fd: Fd, from: &Source, flags: i32, rea
 
 pub fn shutdown(fd: Fd, how: i32, mut real: impl Real) -> Result<usize> {
     let Some(locked) = table::lock(fd) else { return real() };
-    if !locked.is_managed() {
-        return blocking::pass_to_kernel(locked, real, |connection, _| connection.note_wake());
+    if !locked.state.is_managed() {
+        return blocking::pass_to_kernel(locked, real, |connection, _| connection.io.stream.accounts.note_wake());
     }
-    locked.log(Level::Trace, format_args!("shutdown({fd}, {how})"));
-    let shut = |connection: &mut Connection| connection.is_connected().then(|| connection.shutdown(how));
+    locked.journal.log(Level::Trace, format_args!("shutdown({fd}, {how})"));
+    let shut = |connection: &mut Connection| {
+        connection.state.is_connected().then(|| connection.io.stream.shutdown(&mut connection.io.tcp, how))
+    };
     let handle = locked.handle();
     backlog::finish_writes(locked).and_then(|locked| locked.claim(shut)?).unwrap_or(Err(Errno::BADF))?;
-    if let Some(locked) = handle.lock().filter(|locked| locked.stream().owes_fin()).and_then(backlog::await_reader) {
-        locked.update(|connection| connection.is_ours().then(|| connection.advance()));
+    if let Some(locked) =
+        handle.lock().filter(|locked| locked.io.stream.output.owes_fin()).and_then(backlog::await_reader)
+    {
+        locked.update(|connection| connection.is_ours().then(|| connection.io.advance()));
     }
     Ok(0)
 }

@@ -6,16 +6,17 @@
 #![allow(unsafe_code, reason = "reads and writes the program's offset")]
 
 use std::mem::MaybeUninit;
-use std::ops::ControlFlow::{self, Break, Continue};
 
 use rustix::fs::SeekFrom;
 
-use super::blocking::{self, Halt, Transfer};
+use super::blocking::{self, Transfer};
 use super::file_call::FileCall;
 use super::send::SendCall;
 use super::{Real, bounce, escape};
 use crate::connection::{Connection, Direction, table};
-use crate::stream::{Progress, Wait};
+use crate::lane::ShortWrite;
+use crate::readiness::Try;
+use crate::stream::{Attempt, Stop, Wait};
 use crate::sys::buffers::Source;
 use crate::sys::fd::Fd;
 use crate::sys::private::is_hidden;
@@ -37,9 +38,9 @@ pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut
     }
     escape::escape(file, Reason::Splice);
     while let Some(locked) = table::lock(socket).filter(|_| count != 0) {
-        if !locked.is_managed() {
+        if !locked.state.is_managed() {
             return blocking::pass_to_kernel(locked, real, |connection, sent| {
-                connection.count_direct_send(sent, count)
+                connection.io.count_direct_send(sent, count)
             });
         }
         let mut is_unreadable = false;
@@ -47,7 +48,7 @@ pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut
             // SAFETY: the offset is the call's own, and is used only once it has been found writable.
             let offset = unsafe {
                 let is_good = if offset.is_null() { Ok(()) } else { fault::check_writable(offset, 1) };
-                is_good.map(|()| offset.as_mut()).map_err(Halt::Failed)?
+                is_good.map(|()| offset.as_mut())?
             };
             is_unreadable = !copy(call, file, offset, count.min(MOST))?;
             Ok(())
@@ -57,8 +58,8 @@ pub unsafe fn sendfile(socket: Fd, file: Fd, offset: *mut i64, count: usize, mut
             Some(Ok(0)) if is_unreadable => {
                 escape::pin(socket, Reason::Splice);
                 let sent = real();
-                if let Some(locked) = table::lock(socket).filter(|locked| !locked.needs_stream()) {
-                    locked.update(|connection| connection.count_direct_send(sent, count));
+                if let Some(locked) = table::lock(socket).filter(|locked| !locked.state.needs_stream()) {
+                    locked.update(|connection| connection.io.count_direct_send(sent, count));
                 }
                 return sent;
             }
@@ -98,17 +99,17 @@ enum Step {
 }
 
 /// Returns whether the file could be read.
-fn copy(call: &mut FileCall, file: Fd, offset: Option<&mut i64>, count: usize) -> Result<bool, Halt> {
+fn copy(call: &mut FileCall, file: Fd, offset: Option<&mut i64>, count: usize) -> Result<bool> {
     let start = offset.as_deref().map_or_else(|| rustix::fs::tell(file), |&offset| Ok(offset as u64));
     let mut position = match start {
         Ok(next) => Position { file, next, offset },
-        Err(rustix::io::Errno::BADF) => return Err(Halt::Failed(Errno::BADF)),
+        Err(rustix::io::Errno::BADF) => return Err(Errno::BADF),
         Err(_) => return Ok(false),
     };
     while call.moved() < count {
         let len = match count - call.moved() {
             left @ ..=SMALLEST_CHUNK => left,
-            left => call.step(|connection: &mut Connection, _| Ok(Break(chunk(connection, left))))?,
+            left => call.step(|connection: &mut Connection, _| Ok(chunk(connection, left)))?,
         };
         match bounce::with_buffer(len, |buffer| step(call, &mut position, buffer))? {
             Step::GoesOn => {}
@@ -123,29 +124,30 @@ fn copy(call: &mut FileCall, file: Fd, offset: Option<&mut i64>, count: usize) -
 /// How many of the next `left` bytes to read.
 fn chunk(connection: &mut Connection, left: usize) -> usize {
     let offer = left.min(bounce::LARGEST);
-    if connection.would_offer(offer) {
+    if connection.io.would_offer(offer) {
         return offer;
     }
-    connection.room_on_lane().unwrap_or(LARGEST_CHUNK).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).min(left)
+    connection.io.room_on_lane().unwrap_or(LARGEST_CHUNK).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).min(left)
 }
 
-fn step(call: &mut FileCall, position: &mut Position, buffer: &mut [MaybeUninit<u8>]) -> Result<Step, Halt> {
+fn step(call: &mut FileCall, position: &mut Position, buffer: &mut [MaybeUninit<u8>]) -> Result<Step> {
     // A read may take long, so it is made with the connection unlocked. It counts if the file has kept its number.
-    let (read, start) = (fd::read_fresh_at(position.file, buffer, position.next), position.next);
+    let read = fd::read_fresh_at(position.file, buffer, position.next);
+    let start = position.next;
     let mut send = None;
     let step = call.step(|connection: &mut Connection, file: Fd| {
         let has_new_number = std::mem::replace(&mut position.file, file) != file;
         let send = match (&mut send, read) {
             (Some(send), _) => send,
-            _ if has_new_number => return Ok(Break(Step::GoesOn)),
-            (_, Ok([])) => return Ok(Break(Step::AtEnd)),
-            (_, Ok(bytes)) if connection.send_if_short(bytes) => {
+            _ if has_new_number => return Ok(Step::GoesOn),
+            (_, Ok([])) => return Ok(Step::AtEnd),
+            (_, Ok(bytes)) if send_short(connection, bytes) => {
                 position.advance(bytes.len());
-                return Ok(Break(Step::GoesOn));
+                return Ok(Step::GoesOn);
             }
             (send, Ok(bytes)) => send.insert(SendCall::new(Source::new(bytes), 0)),
-            (_, Err(Errno::BADF)) => return Err(Errno::BADF),
-            (_, Err(_)) => return Ok(Break(Step::Unreadable)),
+            (_, Err(Errno::BADF)) => return Err(Errno::BADF.into()),
+            (_, Err(_)) => return Ok(Step::Unreadable),
         };
         let before = send.moved();
         let outcome = send_without_waiting(connection, send);
@@ -157,18 +159,28 @@ fn step(call: &mut FileCall, position: &mut Position, buffer: &mut [MaybeUninit<
 }
 
 /// Sends what fits. The only wait that it asks for is for a buffer that is lent to the lane.
-fn send_without_waiting(connection: &mut Connection, send: &mut SendCall) -> Result<ControlFlow<Step, Wait>> {
+fn send_without_waiting(connection: &mut Connection, send: &mut SendCall) -> Attempt<Step> {
     loop {
-        match send.attempt(connection, Thread::current().has_deferred_signals()) {
-            Ok(None) => return Ok(Break(Step::GoesOn)),
-            Ok(Some(Progress { wait: Some(wait), .. })) if wait.is_loan() => return Ok(Continue(wait)),
-            Ok(Some(Progress { wait: None, .. })) if connection.is_connected() => {}
-            Ok(Some(_)) => return Ok(Break(Step::Refused)),
-            Err(error) if send.moved() == 0 || error == Errno::AGAIN => return Err(error),
-            Err(error) => {
-                connection.keep_error(error);
-                return Ok(Break(Step::AtEnd));
+        let mut this_try = Try { is_signalled: Thread::current().has_deferred_signals(), has_moved: false };
+        match send.attempt(connection, &mut this_try) {
+            Ok(()) => return Ok(Step::GoesOn),
+            Err(Stop::Wait(wait)) if wait.is_loan() => return Err(wait.into()),
+            Err(Stop::Wait(Wait::Nothing)) if connection.state.is_connected() => {}
+            Err(Stop::Wait(_)) => return Ok(Step::Refused),
+            Err(Stop::Error(error)) if send.moved() == 0 || error == Errno::AGAIN => return Err(error.into()),
+            Err(Stop::Error(error)) => {
+                connection.io.keep_error(error);
+                return Ok(Step::AtEnd);
             }
         }
     }
+}
+
+/// Sends all of a short message in the fewest steps, or does nothing. Returns whether it has.
+fn send_short(connection: &mut Connection, bytes: &[u8]) -> bool {
+    let write = connection.io.send_short(&Source::new(bytes));
+    if write == ShortWrite::Last {
+        connection.io.advance();
+    }
+    write != ShortWrite::NotTried
 }

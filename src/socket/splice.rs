@@ -7,19 +7,18 @@
 #![allow(unsafe_code, reason = "receives into uninitialised memory")]
 
 use std::mem::MaybeUninit;
-use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::Duration;
 
 use rustix::fs::OFlags;
 use rustix::pipe::{self, SpliceFlags};
 
-use super::blocking::{self, Halt};
+use super::blocking;
 use super::file_call::FileCall;
 use super::own_pipe::{self, OwnPipe};
 use super::{Real, bounce, escape};
 use crate::connection::{Connection, Direction, table};
+use crate::durations;
 use crate::lane::Caller;
-use crate::stream::{Progress, Receiver, Wait};
+use crate::stream::{Attempt, Receiver, Stop, Wait};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -38,14 +37,14 @@ pub fn splice(from: Fd, to: Fd, len: usize, flags: u32, mut real: impl Real) -> 
         let (direction, socket, pipe) =
             if table::is_tracked(to) { (Direction::Send, to, from) } else { (Direction::Receive, from, to) };
         let Some(locked) = table::lock(socket) else { return real() };
-        if !locked.is_managed() {
+        if !locked.state.is_managed() {
             return blocking::pass_to_kernel(locked, real, |connection, moved| match direction {
-                Direction::Send => connection.count_direct_send(moved, len),
-                Direction::Receive => connection.count_direct_receive(moved.unwrap_or(0)),
+                Direction::Send => connection.io.count_direct_send(moved, len),
+                Direction::Receive => connection.io.stream.count_direct(0, moved.unwrap_or(0)),
             });
         }
         let result = FileCall::run(locked, [socket, pipe], direction, |call| {
-            Splice::new(direction, pipe, len, flags).ok_or(Halt::Failed(Errno::INVAL))?.run(call, socket, pipe)
+            Splice::new(direction, pipe, len, flags).ok_or(Errno::INVAL)?.run(call, socket, pipe)
         });
         match result {
             // The kernel moves nothing either, and knows which error comes first.
@@ -87,31 +86,36 @@ impl Splice {
         pass_pipe_lock(pipe).then_some(splice)
     }
 
-    fn run(&mut self, call: &mut FileCall, socket: Fd, given_pipe: Fd) -> Result<(), Halt> {
+    fn run(&mut self, call: &mut FileCall, socket: Fd, given_pipe: Fd) -> Result<()> {
         let mut pipe = given_pipe;
         let is_sending = self.direction == Direction::Send;
         loop {
-            let (is_first, wanted) = (call.moved() == 0, (self.len - call.moved()).min(own_pipe::CAPACITY));
+            let is_first = call.moved() == 0;
+            let wanted = (self.len - call.moved()).min(own_pipe::CAPACITY);
             let step = call.step(|connection: &mut Connection, now: Fd| {
                 pipe = now;
                 if let Some((bytes, count)) = self.owed.take() {
-                    return Ok(self.deliver(connection, &bytes, count));
+                    return self.deliver(connection, &bytes, count);
                 }
                 // The program's own call can take over only while its numbers mean what they did.
-                let can_start_over = pipe == given_pipe && connection.has_descriptor(socket);
+                let can_start_over = pipe == given_pipe && connection.descriptors.contains(socket);
                 let step = match self.direction {
-                    _ if pipe.is_none() => Err(Errno::BADF),
+                    _ if pipe.is_none() => Err(Errno::BADF.into()),
                     // Other readers no longer take the connection's lock.
-                    Direction::Receive if can_start_over && !connection.is_managed() => Ok(Break(Step::LeftToKernel)),
+                    Direction::Receive if can_start_over && !connection.state.is_managed() => Ok(Step::LeftToKernel),
                     // Nor do readers in other processes.
-                    Direction::Receive if can_start_over && connection.exclude_holders().is_err() => {
-                        connection.pin(Reason::Shared);
-                        Ok(Break(Step::Moved(0)))
+                    Direction::Receive
+                        if can_start_over && connection.ownership.exclude_others(&mut connection.io).is_err() =>
+                    {
+                        connection.io.pin(Reason::Shared);
+                        Ok(Step::Moved(0))
                     }
                     Direction::Send => self.send(connection, pipe, wanted),
-                    Direction::Receive => self.receive(connection, pipe, wanted, is_first).map(Break),
+                    Direction::Receive => self.receive(connection, pipe, wanted, is_first).map_err(Stop::Error),
                 };
-                step.map_err(|error| if error == Errno::MFILE && !can_start_over { Errno::BADF } else { error })
+                step.map_err(
+                    |stop| if stop == Errno::MFILE.into() && !can_start_over { Errno::BADF.into() } else { stop },
+                )
             })?;
             match step {
                 Step::Moved(count) if call.moved() + count < self.len => call.count(count),
@@ -119,44 +123,43 @@ impl Splice {
                     call.count(count);
                     return Ok(());
                 }
-                Step::LeftToKernel => return Err(Halt::Restart),
+                Step::LeftToKernel => return Err(Errno::RESTART),
                 Step::NeedsSocket if is_sending => call.await_room()?,
                 _ if !is_first => return Ok(()),
                 Step::NeedsSocket => call.step(|connection: &mut Connection, _| self.await_bytes(connection))?,
-                Step::NeedsPipe if !self.waits_for_pipe => return Err(Halt::Failed(Errno::AGAIN)),
+                Step::NeedsPipe if !self.waits_for_pipe => return Err(Errno::AGAIN),
                 Step::NeedsPipe => call.await_pipe(if is_sending { Events::IN } else { Events::OUT })?,
             }
             pass_pipe_lock(pipe);
         }
     }
 
-    fn send(&mut self, connection: &mut Connection, pipe: Fd, wanted: usize) -> Result<ControlFlow<Step, Wait>> {
+    fn send(&mut self, connection: &mut Connection, pipe: Fd, wanted: usize) -> Attempt<Step> {
         // An empty send finds an error while the bytes are still in the pipe.
-        let room = match connection.send_into_room(&[]).map(|_| connection.sure_room()) {
+        let room = match connection.io.send_into_room(&[]).map(|_| connection.io.sure_room()) {
             Ok(room @ 1..) => room,
-            refusal => return refused(connection, pipe, refusal.err()).map(Break),
+            refusal => return refused(connection, pipe, refusal.err()).map_err(Stop::Error),
         };
         through_own_pipe(wanted.min(room), |own, buffer| match own.read_from(pipe, buffer) {
-            Ok([]) => Ok(Break(Step::Last(0))),
-            Ok(bytes) => Ok(self.deliver(connection, bytes, bytes.len())),
-            Err(Errno::AGAIN) => Ok(Break(Step::NeedsPipe)),
-            Err(error) => Err(error),
+            Ok([]) => Ok(Step::Last(0)),
+            Ok(bytes) => self.deliver(connection, bytes, bytes.len()),
+            Err(Errno::AGAIN) => Ok(Step::NeedsPipe),
+            Err(error) => Err(error.into()),
         })
     }
 
     /// Sends what is left of `count` bytes from the pipe. They cannot go back, so nothing may end the step before that.
-    fn deliver(&mut self, connection: &mut Connection, bytes: &[u8], count: usize) -> ControlFlow<Step, Wait> {
-        const PAUSE: Duration = Duration::from_millis(1);
-        match connection.send_into_room(bytes) {
-            Ok(sent) if sent < bytes.len() && connection.is_connected() => {
+    fn deliver(&mut self, connection: &mut Connection, bytes: &[u8], count: usize) -> Attempt<Step> {
+        match connection.io.send_into_room(bytes) {
+            Ok(sent) if sent < bytes.len() && connection.state.is_connected() => {
                 self.owed = Some((bytes[sent..].to_vec(), count));
-                Continue(Wait::Transfer(Some(Instant::now() + PAUSE)))
+                Err(Wait::Transfer(Some(Instant::now() + durations::NAP)).into())
             }
-            Ok(_) => Break(Step::Moved(count)),
+            Ok(_) => Ok(Step::Moved(count)),
             // It counts as having come just after the bytes.
             Err(error) => {
-                connection.keep_error(error);
-                Break(Step::Last(count))
+                connection.io.keep_error(error);
+                Ok(Step::Last(count))
             }
         }
     }
@@ -195,8 +198,11 @@ impl Splice {
         // SAFETY: a peek lends nothing, and fills as much of the buffer as it counts.
         unsafe {
             let sink = Sink::from_raw(start, into.len());
-            let peeked = connection.try_receive(&mut self.receiver, &sink, libc::MSG_PEEK, Caller::Blocking)?;
-            Ok(peeked.wait.is_none().then(|| std::slice::from_raw_parts_mut(start, peeked.count)))
+            match connection.io.try_receive(&mut self.receiver, &sink, (libc::MSG_PEEK, Caller::Blocking)) {
+                Ok(count) => Ok(Some(std::slice::from_raw_parts_mut(start, count))),
+                Err(Stop::Wait(_)) => Ok(None),
+                Err(Stop::Error(error)) => Err(error),
+            }
         }
     }
 
@@ -204,23 +210,25 @@ impl Splice {
     fn consume(&mut self, connection: &mut Connection, mut count: usize) {
         while count != 0 {
             // SAFETY: a discarding sink has no memory to lend.
-            match unsafe { connection.try_receive(&mut self.receiver, &Sink::discard(count), 0, Caller::Blocking) } {
-                Ok(Progress { count: dropped @ 1.., .. }) => count -= dropped,
-                Ok(_) => return,
-                Err(error) => return connection.keep_error(error),
+            match unsafe { connection.io.try_receive(&mut self.receiver, &Sink::discard(count), (0, Caller::Blocking)) }
+            {
+                Ok(dropped @ 1..) => count -= dropped,
+                Ok(_) | Err(Stop::Wait(_)) => return,
+                Err(Stop::Error(error)) => return connection.io.keep_error(error),
             }
         }
     }
 
     /// Waits until a peek has something to say, if the socket's mode allows.
-    fn await_bytes(&mut self, connection: &mut Connection) -> Result<ControlFlow<(), Wait>> {
+    fn await_bytes(&mut self, connection: &mut Connection) -> Attempt<()> {
         // poll heeds SO_RCVLOWAT, but also counts bytes that are only on offer.
-        if !connection.poll(Events::IN).is_empty() && self.peek(connection, &mut [MaybeUninit::uninit()])?.is_some() {
-            Ok(Break(()))
-        } else if blocking::caller(connection, 0, Direction::Receive) == Caller::NonBlocking {
-            connection.promised_wait(&self.receiver).map(Continue).ok_or(Errno::AGAIN)
+        if !connection.io.poll(Events::IN).is_empty() && self.peek(connection, &mut [MaybeUninit::uninit()])?.is_some()
+        {
+            Ok(())
+        } else if blocking::caller(&mut connection.io, 0, Direction::Receive) == Caller::NonBlocking {
+            Err(connection.io.give_up_receiving(&self.receiver))
         } else {
-            Ok(Continue(Wait::Ready(Events::IN)))
+            Err(Stop::NO_DATA)
         }
     }
 }
@@ -232,19 +240,22 @@ fn pass_pipe_lock(fd: Fd) -> bool {
 }
 
 /// Gives EMFILE if there is no descriptor for the library's pipe.
-fn through_own_pipe<T>(len: usize, step: impl FnOnce(&OwnPipe, &mut [MaybeUninit<u8>]) -> Result<T>) -> Result<T> {
-    OwnPipe::with(|own| bounce::with_buffer(len, |buffer| step(own, buffer))).unwrap_or(Err(Errno::MFILE))
+fn through_own_pipe<T, E: From<Errno>>(
+    len: usize,
+    step: impl FnOnce(&OwnPipe, &mut [MaybeUninit<u8>]) -> Result<T, E>,
+) -> Result<T, E> {
+    OwnPipe::with(|own| bounce::with_buffer(len, |buffer| step(own, buffer))).unwrap_or(Err(Errno::MFILE.into()))
 }
 
 /// The socket is full, or has failed. The kernel would find that out only with bytes in the pipe.
 fn refused(connection: &mut Connection, pipe: Fd, error: Option<Errno>) -> Result<Step> {
     let events = poll::now(pipe, Events::IN);
     if events.contains(Events::IN) {
-        connection.note_refusal();
+        connection.io.note_refusal();
         return error.map_or(Ok(Step::NeedsSocket), Err);
     }
     if let Some(error) = error {
-        connection.keep_error(error);
+        connection.io.keep_error(error);
     }
     Ok(if events.is_empty() { Step::NeedsPipe } else { Step::Last(0) })
 }

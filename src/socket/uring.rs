@@ -1,4 +1,7 @@
 //! io_uring. The hooks read each request just before the kernel does, and move only the sockets that it names to TCP.
+//!
+//! An `epoll_ctl` request, as libuv makes them, is carried out by the library, and replaced by one that only gives its
+//! result. The queue is read through the program's own mapping, since one of ours would keep a closed ring alive.
 
 #![allow(unsafe_code, reason = "reads and changes the program's requests")]
 
@@ -225,8 +228,9 @@ unsafe fn inspect(requests: impl Iterator<Item = *mut Request>) {
 /// # Safety
 /// The request's event is readable.
 unsafe fn control_epoll(request: &mut Request, set: Fd, is_in_chain: bool, batch_deletes: bool) {
-    let (fd, operation, event) =
-        (Fd(request.offset() as i32), request.length() as i32, request.address() as *const EpollEvent);
+    let fd = Fd(request.offset() as i32);
+    let operation = request.length() as i32;
+    let event = request.address() as *const EpollEvent;
     let needs_event = operation != libc::EPOLL_CTL_DEL;
     if !table::is_tracked(fd) || (needs_event && event.is_null()) {
         return;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Fin, Kernel, Policy, Receiving, Sending, Start, Stream, TcpOffsets, TcpState};
+use super::{Accounts, Policy, Start, TcpOffsets};
+use crate::durations;
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
 
@@ -10,13 +11,11 @@ use crate::wire::Reason;
 const UNANSWERED_SEARCHES: u32 = 2;
 /// A connection that has never had a lane is given up on after this many failures of any kind.
 const FAILURES: u32 = 6;
-/// How much sooner than others an alert stream seeks, if it has had no traffic.
+/// How many times sooner than others an alert stream seeks, if it has had no traffic.
 const ALERTNESS: u32 = 4;
-/// A peer that requires a lane waits longer than this by default.
-const POSTPONEMENT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+pub(super) enum Phase {
     /// Traffic starts a search, and so does the time `wake`.
     Resting {
         wake: Option<Instant>,
@@ -26,44 +25,74 @@ enum Phase {
     },
     /// A lane is being set up, or is in use.
     Found,
-    /// Nothing starts a search until [`Stream::resume_search`].
+    /// Nothing starts a search until [`Search::resume`].
     Drained,
     Over,
 }
 
-pub(super) struct Search {
-    phase: Phase,
-    /// Whether the first bytes have yet to be held for a lane.
-    holds_first: bool,
+/// What starts the next search after a lane or a search has ended. The pause before it doubles with each failure.
+enum Retry {
+    Never,
+    OnTraffic(Duration),
+    /// The pause's end does too. Where this end has caused the trouble, the peer may be waiting with no traffic to show.
+    OnTime(Duration),
+}
+
+impl Retry {
+    fn after(reason: Reason, has_had_lane: bool, stall_time: Duration) -> Self {
+        use Reason::*;
+        let first_on_time = if has_had_lane { Self::OnTraffic } else { Self::OnTime };
+        match reason {
+            _ if reason.is_lasting() => Self::Never,
+            NoAnswer | Idle | Drained => Self::OnTraffic(Duration::ZERO),
+            Forked | Quiesced | Exec | Passed | Closed => Self::OnTime(durations::RETRY_AFTER_MOVE),
+            NotDrained | UntrackedIo => first_on_time(durations::RETRY_AFTER_UNREAD),
+            LinkDown => first_on_time(durations::RETRY_AFTER_LINK_DOWN),
+            Stalled => Self::OnTraffic(stall_time.min(durations::RETRY_AFTER_TROUBLE)),
+            _ => Self::OnTraffic(durations::RETRY_AFTER_TROUBLE),
+        }
+    }
+}
+
+pub struct Search {
+    pub(super) phase: Phase,
+    /// It turns lazy once first bytes no longer matter.
+    pub(super) start: Start,
+    /// Whether the first bytes have yet to be held for a lane. Until they are, no send is taken.
+    pub(super) holds_first: bool,
     not_before: Instant,
     /// When the first search began.
     since: Option<Instant>,
+    /// The traffic since the last search.
     bytes: u64,
     calls: u32,
-    pub failures: u32,
+    pub(super) failures: u32,
+    /// Whether anything but silence has been in the way, so that the peer may well have Sidelane.
+    has_met_obstacle: bool,
     is_postponed: bool,
     /// A hand-back that waits for a required lane to come up first.
-    pub deferred: Option<Reason>,
+    pub(super) deferred: Option<Reason>,
 }
 
 impl Search {
-    pub fn new(policy: &Policy, now: Instant) -> Self {
+    pub(super) fn new(policy: &Policy, now: Instant) -> Self {
+        let age = policy.switch_age / if policy.start == Start::Alert { ALERTNESS } else { 1 };
         Self {
-            phase: Phase::Resting {
-                wake: Some(now + policy.switch_age / if policy.start == Start::Alert { ALERTNESS } else { 1 }),
-            },
+            phase: Phase::Resting { wake: Some(now + age) },
+            start: policy.start,
             holds_first: policy.start.holds_first_bytes(),
             not_before: now,
             since: None,
             bytes: 0,
             calls: 0,
             failures: 0,
+            has_met_obstacle: false,
             is_postponed: false,
             deferred: None,
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(super) fn deadline(&self) -> Option<Instant> {
         match self.phase {
             Phase::Resting { wake } => wake,
             Phase::Seeking { until } => Some(until),
@@ -71,235 +100,149 @@ impl Search {
         }
     }
 
+    /// Whether a lane is wanted now, for [`super::Stream::handle_search_result`].
     pub fn is_seeking(&self) -> bool {
         matches!(self.phase, Phase::Seeking { .. })
     }
 
+    /// Whether the stream will seek no lane again.
     pub fn is_over(&self) -> bool {
         self.phase == Phase::Over
     }
 
-    pub fn found(&mut self) {
-        self.phase = Phase::Found;
-    }
-}
-
-impl Stream {
-    pub(super) fn end_search(&mut self) {
-        self.search.phase = Phase::Over;
-        self.search.holds_first = false;
-        self.revise();
-    }
-
-    /// The program is using the socket. If first bytes wait for a lane, the search starts now.
     #[inline]
-    pub fn engage(&mut self, kernel: &mut dyn Kernel) {
-        if self.search.holds_first {
-            self.seek(kernel);
-        }
-    }
-
-    /// Whether the first bytes must wait, and the connection is not even made yet.
-    pub(super) fn is_too_early(&self) -> bool {
-        self.search.holds_first
-    }
-
-    /// Whether payload may not go by TCP yet.
-    pub fn lacks_required_lane(&self) -> bool {
-        self.policy.start == Start::Required && self.totals.best.is_none()
-    }
-
-    /// Whether an eager stream holds its first bytes for a peer that has yet to answer.
-    pub fn awaits_eager_answer(&self) -> bool {
-        self.policy.start == Start::Eager && self.is_holding() && self.search.is_seeking()
-    }
-
-    pub(super) fn note_traffic(&mut self, kernel: &mut dyn Kernel, bytes: usize) {
-        let search = &mut self.search;
-        if let Phase::Resting { .. } = search.phase {
-            search.bytes += bytes as u64;
-            search.calls += 1;
-            if search.bytes >= self.policy.switch_bytes || search.calls >= self.policy.switch_calls {
-                self.seek(kernel);
-            }
-        }
-    }
-
-    /// Whether all business with an earlier lane is done.
-    pub(super) fn is_done_with_last_lane(&self) -> bool {
-        let has_all_from_tcp = self.receiving == Receiving::Tcp && self.leftover.is_empty();
-        self.lane.is_none() && has_all_from_tcp && (self.spool.is_empty() || self.is_holding())
-    }
-
-    fn seek(&mut self, kernel: &mut dyn Kernel) {
-        let now = kernel.now();
-        self.search.bytes = 0;
-        self.search.calls = 0;
-        let state = kernel.state();
-        if state == TcpState::Ending || (self.fin != Fin::Open && !self.is_holding()) {
-            self.give_up(kernel, Reason::HalfClosed);
-            return self.advance(kernel);
-        }
-        let tidy = self.is_done_with_last_lane() && (!self.ending.is_release() || self.lacks_required_lane());
-        if state == TcpState::Connecting || !tidy || now < self.search.not_before {
-            let pause = self.policy.switch_age.max(Duration::from_millis(if tidy { 1 } else { 100 }));
-            let wake = Some((now + pause).max(self.search.not_before));
-            if !matches!(self.search.phase, Phase::Resting { wake: Some(set) } if set > now) {
-                self.search.phase = Phase::Resting { wake };
-                self.revise();
-            }
-            return;
-        }
-        if std::mem::take(&mut self.search.holds_first) {
-            self.spool.hold_until = now + self.policy.first_wait;
-            self.set_sending(Sending::Holding);
-        }
-        self.search.phase = Phase::Seeking { until: now + self.policy.handshake_timeout };
-        self.search.since.get_or_insert(now);
-        if self.reason == Some(Reason::ShortLived) || (self.reason == Some(Reason::Drained) && !self.has_peers_reason())
-        {
-            self.reason = Some(Reason::NoAnswer);
-        }
-        self.revise();
-    }
-
-    /// When it first looked for a lane.
-    pub fn seeking_since(&self) -> Option<Instant> {
-        self.search.since
-    }
-
-    /// Goes to TCP, and seeks no lane until [`Stream::resume_search`]. That holds for a stream that requires one too,
-    /// unless its switch has begun. Such a stream hands back once the lane is up, and must be drained again when it seeks.
-    pub fn drain(&mut self, kernel: &mut dyn Kernel) {
-        if self.lane.is_none() {
-            self.policy.start = Start::Lazy;
-            self.search.holds_first = false;
-        }
-        self.hand_back(kernel, Reason::Drained);
-        if let Phase::Resting { .. } = self.search.phase {
-            self.search.phase = Phase::Drained;
-            self.reason = Some(Reason::Drained);
-            self.peers_reason = None;
-            self.revise();
-        }
+    pub fn holds_first_bytes(&self) -> bool {
+        self.holds_first
     }
 
     pub fn is_drained(&self) -> bool {
-        self.search.phase == Phase::Drained
+        self.phase == Phase::Drained
     }
 
-    /// Lets traffic start a search again.
-    pub fn resume_search(&mut self) {
-        if self.is_drained() {
-            self.search.phase = Phase::Resting { wake: None };
-        }
+    /// Whether it seeks a lane for first bytes that may also go by TCP.
+    pub fn is_seeking_eagerly(&self) -> bool {
+        self.start == Start::Eager && self.is_seeking()
     }
 
-    /// Starts a search now, however many have failed.
-    #[cfg(feature = "churn")]
-    pub fn seek_early(&mut self, kernel: &mut dyn Kernel) {
-        self.search.failures = 0;
-        if let Phase::Resting { .. } = self.search.phase {
-            self.search.not_before = kernel.now();
-            self.seek(kernel);
+    /// When it first looked for a lane.
+    pub fn since(&self) -> Option<Instant> {
+        self.since
+    }
+
+    pub(super) fn end(&mut self) {
+        self.phase = Phase::Over;
+        self.holds_first = false;
+    }
+
+    /// Keeps a stream that is on TCP there for good. An earlier cause of that stands.
+    pub fn pin(&mut self, reason: Reason, accounts: &mut Accounts) {
+        accounts.set_reason(accounts.reason().filter(|_| self.is_over()).unwrap_or(reason));
+        self.start = Start::Lazy;
+        self.end();
+    }
+
+    /// Counts a call that has moved `bytes` by TCP. Returns whether that has earned a search.
+    #[inline]
+    pub(super) fn note_traffic(&mut self, bytes: usize, policy: &Policy) -> bool {
+        let Phase::Resting { .. } = self.phase else { return false };
+        self.bytes += bytes as u64;
+        self.calls += 1;
+        self.bytes >= policy.switch_bytes || self.calls >= policy.switch_calls
+    }
+
+    /// Starts a search and returns true, or sets a time to try again. The stream `is_ready` once it is connected, and
+    /// `is_tidy` once all business with an earlier lane is done.
+    pub(super) fn begin(&mut self, policy: &Policy, is_ready: bool, is_tidy: bool, now: Instant) -> bool {
+        self.bytes = 0;
+        self.calls = 0;
+        if is_ready && is_tidy && now >= self.not_before {
+            self.phase = Phase::Seeking { until: now + policy.handshake_timeout };
+            self.since.get_or_insert(now);
+            return true;
         }
+        if !matches!(self.phase, Phase::Resting { wake: Some(set) } if set > now) {
+            let pause = if is_tidy { durations::RETRY_WHILE_CONNECTING } else { durations::RETRY_WHILE_UNTIDY };
+            self.phase = Phase::Resting { wake: Some((now + policy.switch_age.max(pause)).max(self.not_before)) };
+        }
+        false
+    }
+
+    /// Returns whether the time for a search has come. An alert stream that has had traffic waits as a lazy one does.
+    pub(super) fn is_due(&mut self, policy: &Policy, offsets: TcpOffsets, now: Instant) -> bool {
+        let Phase::Resting { wake: Some(wake) } = self.phase else { return false };
+        if now >= wake && self.start == Start::Alert && offsets != TcpOffsets::default() {
+            self.start = Start::Lazy;
+            self.phase = Phase::Resting { wake: Some(wake + policy.switch_age) };
+            return false;
+        }
+        now >= wake
     }
 
     /// Whether age alone is about to start the first search, and that may yet be put off.
-    pub fn may_postpone_search(&self, now: Instant) -> bool {
-        matches!(self.search.phase, Phase::Resting { wake: Some(wake) } if now >= wake)
-            && self.reason == Some(Reason::ShortLived)
-            && !self.search.is_postponed
+    pub fn may_postpone(&self, now: Instant) -> bool {
+        matches!(self.phase, Phase::Resting { wake: Some(wake) } if now >= wake)
+            && self.since.is_none()
+            && !self.is_postponed
     }
 
     /// Leaves the search to traffic. A peer that has sent nothing may be waiting for a lane, so it is asked later.
-    pub fn postpone_search(&mut self, now: Instant) {
-        self.search.is_postponed = true;
-        self.search.phase = Phase::Resting { wake: (self.tcp.read == 0).then(|| now + POSTPONEMENT) };
-        self.revise();
+    pub fn postpone(&mut self, offsets: TcpOffsets, now: Instant) {
+        self.is_postponed = true;
+        self.phase = Phase::Resting { wake: (offsets.read == 0).then(|| now + durations::SEARCH_POSTPONEMENT) };
     }
 
-    pub(super) fn search_timeout(&mut self, kernel: &mut dyn Kernel, now: Instant) {
-        match self.search.phase {
-            Phase::Resting { wake: Some(wake) } if now >= wake => {
-                if self.policy.start == Start::Alert && self.tcp != TcpOffsets::default() {
-                    self.policy.start = Start::Lazy;
-                    self.search.phase = Phase::Resting { wake: Some(wake + self.policy.switch_age) };
-                } else {
-                    self.seek(kernel);
-                }
+    /// The search goes on, though this is in its way for now.
+    pub fn note_trouble(&mut self, reason: Reason, accounts: &mut Accounts) {
+        if self.is_seeking() {
+            accounts.note_search_trouble(reason);
+            if !reason.rules_out_transport() {
+                self.has_met_obstacle = reason != Reason::NoAnswer && !reason.is_lasting();
             }
-            Phase::Seeking { until } if now >= until => self.give_up(kernel, Reason::NoAnswer),
-            _ => {}
         }
     }
 
-    pub fn note_search_trouble(&mut self, reason: Reason) {
-        // That one transport is not for the peer says less than anything that another has met.
-        if self.search.is_seeking() && (!reason.rules_out_transport() || self.reason == Some(Reason::NoAnswer)) {
-            self.reason = Some(reason);
-        }
-    }
-
-    /// The search that [`super::Needs::seeking`] asked for has failed.
-    pub fn handle_no_lane(&mut self, kernel: &mut dyn Kernel, reason: Reason) {
-        if self.search.is_seeking() {
-            // A device that has been there may come back.
-            let was_there = self.totals.best.is_some() && matches!(reason, Reason::NoRdmaDevice | Reason::NoRdmaRoute);
-            self.give_up(kernel, if was_there { Reason::LinkDown } else { reason });
-            self.advance(kernel);
-        }
-    }
-
-    /// A lane that has carried much was worth having, so the next is sought as soon as a first one would be.
-    pub(super) fn forgive_failures(&mut self) {
-        const RINGS: u64 = 256;
-        if let Some(lane) = &mut self.lane
-            && lane.unconsumed().0 + lane.unread().0 >= RINGS * lane.traits().capacity as u64
-        {
-            self.search.failures = 0;
-        }
-    }
-
-    /// Records why there is no lane, and decides when to look again.
-    pub(super) fn rest(&mut self, now: Instant, reason: Reason) {
-        if self.search.is_over() {
-            return;
-        }
-        // An unanswered search, or the stream's end, says less than whatever went before it.
-        let says_more = match reason {
-            Reason::NoAnswer => false,
-            Reason::Closed => self.totals.best.is_none(),
-            Reason::HalfClosed => self.reason == Some(Reason::ShortLived) || self.lacks_required_lane(),
-            _ => true,
+    /// A lane or a search has ended for this reason. Decides when to look again.
+    pub(super) fn rest(&mut self, reason: Reason, has_had_lane: bool, stall_time: Duration, now: Instant) {
+        use Reason::*;
+        self.failures += u32::from(!matches!(reason, Idle | Quiesced | Exec | Passed | Drained));
+        self.has_met_obstacle |= reason != NoAnswer;
+        let most_failures = if self.has_met_obstacle { FAILURES } else { UNANSWERED_SEARCHES };
+        let (pause, is_timed) = match Retry::after(reason, has_had_lane, stall_time) {
+            _ if !has_had_lane && self.failures >= most_failures => return self.end(),
+            Retry::Never => return self.end(),
+            Retry::OnTraffic(pause) => (pause, false),
+            Retry::OnTime(pause) => (pause, true),
         };
-        if says_more || self.reason.is_none() {
-            self.reason = Some(reason);
+        self.bytes = 0;
+        self.calls = 0;
+        self.not_before = now + pause * (1 << self.failures.min(6));
+        self.phase = Phase::Resting { wake: is_timed.then_some(self.not_before) };
+    }
+
+    /// Starts no search until [`Search::resume`], unless one is under way.
+    pub(super) fn drain(&mut self, accounts: &mut Accounts) {
+        if let Phase::Resting { .. } = self.phase {
+            self.phase = Phase::Drained;
+            self.has_met_obstacle = false;
+            accounts.set_reason(Reason::Drained);
+            accounts.set_peers_reason(None);
         }
-        let search = &mut self.search;
-        if !matches!(reason, Reason::Idle | Reason::Quiesced | Reason::Exec | Reason::Passed | Reason::Drained) {
-            search.failures += 1;
+    }
+
+    /// Lets traffic start a search again.
+    pub fn resume(&mut self) {
+        if self.is_drained() {
+            self.phase = Phase::Resting { wake: None };
         }
-        let is_unanswered = self.reason.is_some_and(|reason| reason == Reason::NoAnswer || reason.is_lasting());
-        let hopeless =
-            self.totals.best.is_none() && search.failures >= if is_unanswered { UNANSWERED_SEARCHES } else { FAILURES };
-        if reason.is_lasting() || hopeless {
-            return self.end_search();
+    }
+
+    /// Makes a search due now, however many have failed.
+    #[cfg(feature = "churn")]
+    pub fn hasten(&mut self, now: Instant) {
+        self.failures = 0;
+        if let Phase::Resting { .. } = self.phase {
+            self.not_before = now;
+            self.phase = Phase::Resting { wake: Some(now) };
         }
-        let backed_off = |milliseconds: u64| Duration::from_millis(milliseconds << search.failures.min(6));
-        // Where this end caused the trouble by waiting too little, the peer may be waiting with no traffic to show.
-        let (pause, timed) = match reason {
-            Reason::NoAnswer | Reason::Idle | Reason::Drained => (Duration::ZERO, false),
-            Reason::Forked | Reason::Quiesced | Reason::Exec | Reason::Passed | Reason::Closed => (backed_off(2), true),
-            Reason::NotDrained | Reason::UntrackedIo => (backed_off(25), self.totals.best.is_none()),
-            Reason::LinkDown => (backed_off(15), self.totals.best.is_none()),
-            Reason::Stalled => (backed_off(self.policy.patience.stall_time.as_millis().min(250) as u64), false),
-            _ => (backed_off(250), false),
-        };
-        search.bytes = 0;
-        search.calls = 0;
-        search.not_before = now + pause;
-        search.phase = Phase::Resting { wake: timed.then_some(search.not_before) };
-        self.revise();
     }
 }

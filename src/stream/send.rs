@@ -3,13 +3,12 @@
 #![allow(unsafe_code, reason = "lends the program's buffer to the lane")]
 
 use super::loans::Offer;
-use super::{Fin, Kernel, Progress, Sending, Stream, Wait};
-use crate::durations::TRANSFER_LIMIT;
+use super::{Attempt, Fin, Kernel, Sending, Stop, Stream, Wait};
+use crate::durations;
 use crate::lane::{Caller, Terms, Zcopy};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
-use crate::sys::poll::Events;
-use crate::sys::{Errno, Result, fault};
+use crate::sys::fault;
 
 /// From this size up a buffer goes by zero copy by default, and a copy is long enough to bear a system call.
 pub const LARGE: usize = 64 << 10;
@@ -27,6 +26,18 @@ impl SendTerms {
     #[inline]
     pub fn smallest_offer(self) -> usize {
         self.zcopy_threshold.unwrap_or(LARGE)
+    }
+
+    /// Whether `len` contiguous bytes may go by zero copy, as far as their size and the kind of lane go.
+    #[inline]
+    pub fn may_offer(self, stream: &Stream, len: usize) -> bool {
+        (1..=len).contains(&self.smallest_offer()) && stream.accounts.best_lane().is_some_and(|kind| kind.has_zcopy)
+    }
+
+    /// Whether a buffer of `len` bytes would be offered now.
+    pub fn would_offer(self, stream: &mut Stream, len: usize) -> bool {
+        self.may_offer(stream, len)
+            && usable_zcopy(stream, Offer::None).is_some_and(|zcopy| zcopy.is_worthwhile(len, self.for_lane()))
     }
 
     fn for_lane(self) -> Terms {
@@ -53,6 +64,8 @@ pub struct Sender {
     phase: Phase,
     has_offered: bool,
     is_cut_short: bool,
+    /// What the present try has sent.
+    sent: usize,
 }
 
 impl Sender {
@@ -85,186 +98,174 @@ pub trait Writes<'a>: Iterator<Item = Source<'a>> + Clone {
 
 impl<'a, I: Iterator<Item = Source<'a>> + Clone> Writes<'a> for I {}
 
-impl Stream {
-    /// Sends what can be sent now. Without a wait in the result, the caller may try again at once.
+/// Zero copy, if the lane has it and can carry payload from this end now.
+fn usable_zcopy(stream: &mut Stream, offer: Offer) -> Option<&mut dyn Zcopy> {
+    stream.output.refresh_lane(&mut stream.session)?;
+    stream.session.zcopy().filter(|_| stream.loans.offer == offer && stream.output.fin == Fin::Open)
+}
+
+fn offer_expiry(stream: &mut Stream) -> Option<Instant> {
+    stream.output.refresh_lane(&mut stream.session).filter(|_| stream.loans.offer == Offer::Open)?;
+    stream.session.zcopy()?.offer_expiry()
+}
+
+/// Whether a send would now be copied by the library, and not by the kernel.
+fn would_copy(stream: &mut Stream) -> bool {
+    match stream.output.path {
+        Sending::Lane => stream.session.lane.as_mut().is_some_and(|lane| lane.unconsumed().1 < lane.traits().capacity),
+        Sending::Paused => false,
+        _ => !stream.is_on_tcp(),
+    }
+}
+
+impl Sender {
+    /// Sends what can be sent now, and gives its count. After `Ok`, the caller may go on with the rest at once. An error
+    /// comes with no bytes.
     ///
     /// # Safety
     /// While [`Sender::lent`] says so, the buffers stay readable, and the next try gets what is left of them.
     #[inline]
     pub unsafe fn try_send<'a>(
         &mut self,
+        stream: &mut Stream,
         kernel: &mut dyn Kernel,
-        sender: &mut Sender,
         writes: impl Writes<'a>,
         terms: SendTerms,
-    ) -> Result<Progress> {
-        if sender.lent().is_none() {
-            let Some(first) = writes.clone().next() else { return Ok(Progress::moved(0)) };
-            let is_new = matches!(sender.phase, Phase::NewPiece) && !sender.is_cut_short;
-            if !is_new || !self.may_offer(first.piece().len(), terms) {
-                return self.copy(kernel, sender, first, terms);
-            } else if terms.caller == Caller::NonBlocking && sender.has_offered {
-                // A call that must not block waits for one piece, and leaves the rest to the next call.
-                return Ok(Progress::waiting(Wait::Ready(Events::OUT)));
-            }
-            // SAFETY: the caller's promise.
-            match unsafe { self.offer(kernel, &first, terms) } {
-                0 => return self.copy(kernel, sender, first, terms),
-                len => {
-                    *sender = Sender { phase: Phase::Offering { len, refused_at: None }, has_offered: true, ..*sender }
-                }
-            }
-        }
-        // SAFETY: the caller's promise.
-        match unsafe { self.attend_offer(kernel, sender, &writes, terms) } {
-            Some(progress) => Ok(progress),
-            None => self.reclaim(kernel, sender, &writes, terms),
-        }
+    ) -> (usize, Attempt<()>) {
+        let outcome = match writes.clone().next() {
+            // SAFETY: the buffers stay readable while `lent` counts them, and it counts each piece that is offered.
+            _ if self.lent().is_some() => unsafe { self.attend_offer(stream, kernel, &writes, terms) },
+            None => Ok(()),
+            Some(first) if !self.may_offer(stream, &first, terms) => self.copy(stream, kernel, first, terms),
+            // A call that must not block waits for one piece, and leaves the rest to the next call.
+            Some(_) if terms.caller == Caller::NonBlocking && self.has_offered => Err(Stop::NO_ROOM),
+            // SAFETY: `first` is the start of `writes`, which stay readable while `lent` counts them.
+            Some(first) => unsafe { self.offer(stream, kernel, first, &writes, terms) },
+        };
+        (std::mem::take(&mut self.sent), outcome)
     }
 
-    /// Whether `len` contiguous bytes may go by zero copy, as far as their size and the kind of lane go.
     #[inline]
-    pub fn may_offer(&self, len: usize, terms: SendTerms) -> bool {
-        (1..=len).contains(&terms.smallest_offer()) && self.totals.best.is_some_and(|kind| kind.has_zcopy)
-    }
-
-    /// Whether a buffer of `len` bytes would be offered now.
-    pub fn would_offer(&mut self, len: usize, terms: SendTerms) -> bool {
-        self.may_offer(len, terms)
-            && self.sending_zcopy(Offer::None).is_some_and(|zcopy| zcopy.is_worthwhile(len, terms.for_lane()))
-    }
-
-    /// Zero copy, if the lane has it and can carry payload from this end now.
-    fn sending_zcopy(&mut self, offer: Offer) -> Option<&mut dyn Zcopy> {
-        self.refresh_live_lane().filter(|_| self.loans.offer == offer && self.fin == Fin::Open)?;
-        self.zcopy()
+    fn may_offer(&self, stream: &Stream, from: &Source, terms: SendTerms) -> bool {
+        matches!(self.phase, Phase::NewPiece) && !self.is_cut_short && terms.may_offer(stream, from.piece().len())
     }
 
     /// Copies `from`, up to its next piece that could be offered.
     #[inline]
-    fn copy(
-        &mut self,
-        kernel: &mut dyn Kernel,
-        sender: &mut Sender,
-        from: Source,
-        terms: SendTerms,
-    ) -> Result<Progress> {
-        let mut next = if self.may_offer(from.remaining(), terms) {
+    fn copy(&mut self, stream: &mut Stream, kernel: &mut dyn Kernel, from: Source, terms: SendTerms) -> Attempt<()> {
+        let mut next = if terms.may_offer(stream, from.remaining()) {
             from.before_large_piece(terms.smallest_offer())
         } else {
             from
         };
-        sender.phase = Phase::NewPiece;
-        let _faults = (next.piece().len() >= LARGE && self.would_copy()).then(fault::Unblocked::begin);
-        let room = Wait::Ready(Events::OUT);
-        match self.send(kernel, &mut next, terms.flags) {
-            Ok(count) => Ok(Progress { count, wait: (next.remaining() != 0 && !next.has_faulted()).then_some(room) }),
-            Err(Errno::AGAIN) => {
-                // A call may spin, and must not try to register its buffer at every turn.
-                if terms.caller != Caller::Asynchronous {
-                    sender.phase = Phase::Copying;
-                }
-                Ok(Progress::waiting(room))
-            }
-            Err(error) => Err(error),
-        }
+        let _faults = (next.piece().len() >= LARGE && would_copy(stream)).then(fault::Unblocked::begin);
+        let sent = stream.send(kernel, &mut next, terms.flags);
+        // A call may spin, and must not try to register its buffer at every turn.
+        let is_refused = sent == Err(Stop::NO_ROOM) && terms.caller != Caller::Asynchronous;
+        self.phase = if is_refused { Phase::Copying } else { Phase::NewPiece };
+        self.sent += sent?;
+        if next.remaining() != 0 && !next.has_faulted() { Err(Stop::NO_ROOM) } else { Ok(()) }
     }
 
-    /// Whether a send would now be copied by the library, and not by the kernel.
-    fn would_copy(&mut self) -> bool {
-        match self.sending {
-            Sending::Lane => self.lane.as_mut().is_some_and(|lane| lane.unconsumed().1 < lane.traits().capacity),
-            Sending::Paused => false,
-            _ => !self.is_plain(),
-        }
-    }
-
-    /// Offers the next piece of `from`, and returns its length or zero.
-    unsafe fn offer(&mut self, kernel: &mut dyn Kernel, from: &Source, terms: SendTerms) -> usize {
-        let Some(zcopy) = self.sending_zcopy(Offer::None) else { return 0 };
-        // SAFETY: the promise of `try_send`'s caller.
-        let len = unsafe { zcopy.offer(from, terms.for_lane()) };
-        if len != 0 {
-            self.loans.offer = Offer::Open;
-            self.start_link_check(kernel);
-        }
-        len
-    }
-
-    fn offer_expiry(&mut self) -> Option<Instant> {
-        self.refresh_live_lane().filter(|_| self.loans.offer == Offer::Open)?;
-        self.zcopy()?.offer_expiry()
-    }
-
-    /// Keeps as much on offer as the lane takes, so that the link does not wait between pieces. Gives `None` once the
-    /// offer is withdrawn.
-    unsafe fn attend_offer<'a>(
+    /// Offers the next piece of `first`, or copies it if the lane does not take it.
+    ///
+    /// # Safety
+    /// As for [`Sender::try_send`]. `first` is the first of `writes`.
+    unsafe fn offer<'a>(
         &mut self,
+        stream: &mut Stream,
         kernel: &mut dyn Kernel,
-        sender: &mut Sender,
+        first: Source,
         writes: &impl Writes<'a>,
         terms: SendTerms,
-    ) -> Option<Progress> {
-        let Phase::Offering { len, refused_at } = &mut sender.phase else { return None };
-        let may_grow = terms.caller != Caller::NonBlocking && !sender.is_cut_short;
+    ) -> Attempt<()> {
+        // SAFETY: `lent` counts the piece from here until the lane has let go of it.
+        let offer = |zcopy: &mut dyn Zcopy| unsafe { zcopy.offer(&first, terms.for_lane()) };
+        let Some(len @ 1..) = usable_zcopy(stream, Offer::None).map(offer) else {
+            return self.copy(stream, kernel, first, terms);
+        };
+        stream.loans.offer = Offer::Open;
+        stream.watch_link(kernel);
+        self.phase = Phase::Offering { len, refused_at: None };
+        self.has_offered = true;
+        // SAFETY: `writes` stay readable while `lent` counts them.
+        unsafe { self.attend_offer(stream, kernel, writes, terms) }
+    }
+
+    /// Keeps as much on offer as the lane takes, so that the link does not wait between pieces.
+    ///
+    /// # Safety
+    /// As for [`Sender::try_send`].
+    unsafe fn attend_offer<'a>(
+        &mut self,
+        stream: &mut Stream,
+        kernel: &mut dyn Kernel,
+        writes: &impl Writes<'a>,
+        terms: SendTerms,
+    ) -> Attempt<()> {
+        let Phase::Offering { len, refused_at } = &mut self.phase else {
+            return self.reclaim(stream, kernel, writes, terms);
+        };
+        let may_grow = terms.caller != Caller::NonBlocking && !self.is_cut_short;
         while may_grow
-            && let Some(next) = writes.beyond(*len).filter(|next| self.may_offer(next.piece().len(), terms))
-            && refused_at.is_none_or(|then| self.offer_expiry() != Some(then))
+            && let Some(next) = writes.beyond(*len).filter(|next| terms.may_offer(stream, next.piece().len()))
+            && refused_at.is_none_or(|then| offer_expiry(stream) != Some(then))
         {
-            // SAFETY: the promise of `try_send`'s caller.
+            // SAFETY: `lent` counts the piece from here until the lane has let go of it.
             let offer = |zcopy: &mut dyn Zcopy| unsafe { zcopy.offer(&next, terms.for_lane()) };
-            let Some(more @ 1..) = self.sending_zcopy(Offer::Open).map(offer) else {
-                *refused_at = self.offer_expiry();
+            let Some(more @ 1..) = usable_zcopy(stream, Offer::Open).map(offer) else {
+                *refused_at = offer_expiry(stream);
                 break;
             };
             *len += more;
             *refused_at = None;
         }
-        let (expiry, now) = (self.offer_expiry(), kernel.now());
-        let Some(expiry) = expiry.filter(|&expiry| expiry > now && !sender.is_cut_short) else {
-            self.end_offer();
-            sender.phase = Phase::Reclaiming { len: *len, until: now + TRANSFER_LIMIT };
-            return None;
+        let expiry = offer_expiry(stream);
+        let now = kernel.now();
+        let Some(expiry) = expiry.filter(|&expiry| expiry > now && !self.is_cut_short) else {
+            stream.loans.end_offer(&mut stream.session, &mut stream.accounts);
+            self.phase = Phase::Reclaiming { len: *len, until: now + durations::TRANSFER_LIMIT };
+            return self.reclaim(stream, kernel, writes, terms);
         };
-        let count = self.zcopy().map_or(0, |zcopy| zcopy.take_sent());
-        self.totals.sent.zcopy += count as u64;
-        *len -= count;
-        self.watch_backlog(kernel);
-        Some(Progress { count, wait: Some(Wait::Offer(expiry)) })
+        self.sent = stream.session.zcopy().map_or(0, |zcopy| zcopy.take_sent());
+        stream.accounts.sent.zcopy += self.sent as u64;
+        *len -= self.sent;
+        stream.watch_backlog(kernel);
+        Err(Wait::Offer(expiry).into())
     }
 
     /// Takes the buffers back once the device has let go of them, and copies what the peer did not take.
     fn reclaim<'a>(
         &mut self,
+        stream: &mut Stream,
         kernel: &mut dyn Kernel,
-        sender: &mut Sender,
         writes: &impl Writes<'a>,
         terms: SendTerms,
-    ) -> Result<Progress> {
-        let Phase::Reclaiming { len, until } = sender.phase else { return Ok(Progress::moved(0)) };
-        if self.refresh_live_lane().is_none() || self.lane.as_ref().is_some_and(|lane| lane.is_backed_up()) {
-            self.advance(kernel);
+    ) -> Attempt<()> {
+        let Phase::Reclaiming { len, until } = self.phase else { return Ok(()) };
+        let is_sound = stream.output.refresh_lane(&mut stream.session).is_some();
+        if !is_sound || stream.session.lane.as_ref().is_some_and(|lane| lane.is_backed_up()) {
+            stream.advance(kernel);
         }
-        if self.zcopy().is_some_and(|zcopy| zcopy.is_reading_offers()) {
+        if stream.session.zcopy().is_some_and(|zcopy| zcopy.is_reading_offers()) {
             if kernel.now() < until {
-                return Ok(Progress::waiting(Wait::Transfer(Some(until))));
+                return Err(Wait::Transfer(Some(until)).into());
             }
-            self.handle_lane_down(kernel);
+            stream.handle_lane_down(kernel);
         }
-        let count = if let Offer::Over(count) = std::mem::take(&mut self.loans.offer) { count } else { 0 };
-        sender.phase = Phase::NewPiece;
-        self.revise();
+        let count = if let Offer::Over(count) = std::mem::take(&mut stream.loans.offer) { count } else { 0 };
+        self.sent = count;
+        self.phase = Phase::NewPiece;
         // The receiver has seen the rest on offer, and counts on it.
-        let Some(rest) = writes.beyond(count).filter(|_| count != len && !self.is_closing()) else {
-            return Ok(Progress::moved(count));
+        let Some(rest) = writes.beyond(count).filter(|_| count != len && !stream.ending.is_closing()) else {
+            return Ok(());
         };
-        match self.copy(kernel, sender, rest, terms) {
-            Ok(copied) => Ok(Progress { count: count + copied.count, ..copied }),
-            Err(error) if count == 0 => Err(error),
-            Err(error) => {
-                self.keep_error(error);
-                Ok(Progress::moved(count))
+        match self.copy(stream, kernel, rest, terms) {
+            Err(Stop::Error(error)) if count != 0 => {
+                stream.tcp.keep_error(error);
+                Ok(())
             }
+            outcome => outcome,
         }
     }
 }

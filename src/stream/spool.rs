@@ -1,19 +1,17 @@
-//! Bytes that wait their turn inside the library.
+//! A buffer for bytes that a send has accepted, and that neither the kernel nor the lane has yet.
 
-use super::answer::Withheld;
 use crate::sys::allocator::make_room;
 use crate::sys::buffers::Source;
-use crate::sys::clock::Instant;
 use crate::wire::Record;
 
-/// A first-in, first-out buffer that holds no memory while it is empty.
+/// It is first-in, first-out, and holds no memory while it is empty.
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct Spool {
     bytes: Vec<u8>,
     start: usize,
 }
 
-impl Queue {
+impl Spool {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
@@ -41,7 +39,8 @@ impl Queue {
     /// there is no memory for them.
     #[must_use]
     pub fn put_first(&mut self, count: usize, fill: impl FnOnce(&mut Vec<u8>)) -> bool {
-        let (mut bytes, start) = (Vec::new(), Record::LEN);
+        let mut bytes = Vec::new();
+        let start = Record::LEN;
         if !make_room(&mut bytes, start + count + self.len()) {
             return false;
         }
@@ -72,60 +71,5 @@ impl Queue {
 
     pub fn clear(&mut self) {
         *self = Self::default();
-    }
-}
-
-/// Accepted bytes that neither the kernel nor the lane has yet.
-pub(super) struct Spool {
-    pub bytes: Queue,
-    /// How much it may hold while sends wait for a lane, and until when they do.
-    pub limit: usize,
-    pub hold_until: Instant,
-    /// How often the hold may yet be made longer.
-    pub extensions: u32,
-    /// Whether a sender that has filled it would be waiting on TCP too.
-    pub is_back_pressure: bool,
-    /// The program's send buffer.
-    pub send_limit: usize,
-    /// The socket was writable before a change of path, so the next send must not be refused.
-    pub owes_room: bool,
-    pub withheld: Option<Withheld>,
-    /// Whether the process's death would reset the connection.
-    pub is_guarded: bool,
-    /// Whether the kernel has been pressed to take these bytes.
-    pub has_overfilled: bool,
-    /// The offset on TCP at which this end's latest record ends. The peer has read all payload before it.
-    pub record_end: Option<u64>,
-}
-
-impl Spool {
-    pub fn new(limit: usize) -> Self {
-        Self {
-            bytes: Queue::default(),
-            limit,
-            hold_until: Instant::default(),
-            extensions: 0,
-            is_back_pressure: false,
-            send_limit: usize::MAX,
-            owes_room: false,
-            withheld: None,
-            is_guarded: false,
-            has_overfilled: false,
-            record_end: None,
-        }
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
-    }
-
-    pub fn room(&self) -> usize {
-        self.limit.saturating_sub(self.bytes.len())
-    }
-
-    /// Whether the program has set the size of its send buffer.
-    pub fn has_programs_limit(&self) -> bool {
-        self.send_limit != usize::MAX
     }
 }

@@ -1,5 +1,6 @@
 //! What an operation says when it cannot go on. The operation itself never waits.
 
+use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 
@@ -20,6 +21,8 @@ pub enum Wait {
     Reader(Instant),
     /// Only a change of state.
     Change(Option<Instant>),
+    /// Nothing. The call has made progress, and tries again as soon as others have had the lock.
+    Nothing,
 }
 
 impl Wait {
@@ -28,14 +31,14 @@ impl Wait {
             Self::Ready(events) => events,
             Self::MoreData | Self::Promise(_) => Events::IN,
             Self::Reader(_) => Events::OUT,
-            Self::Offer(_) | Self::Transfer(_) | Self::Change(_) => Events::empty(),
+            Self::Offer(_) | Self::Transfer(_) | Self::Change(_) | Self::Nothing => Events::empty(),
         }
     }
 
     /// When to try again at the latest.
     pub fn deadline(self) -> Option<Instant> {
         match self {
-            Self::Ready(_) | Self::MoreData => None,
+            Self::Ready(_) | Self::MoreData | Self::Nothing => None,
             Self::Offer(until) | Self::Promise(until) | Self::Reader(until) => Some(until),
             Self::Transfer(until) | Self::Change(until) => until,
         }
@@ -51,21 +54,30 @@ impl Wait {
     }
 }
 
-/// The outcome of one try at a send or a receive.
+/// The outcome of one try at any operation, from the stream up to the program's call.
+pub type Attempt<T> = Result<T, Stop>;
+
+/// Why a try has not given its result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Progress {
-    /// The bytes that it has moved. The caller passes over them.
-    pub count: usize,
-    /// What the next try must wait for.
-    pub wait: Option<Wait>,
+pub enum Stop {
+    /// Not yet. The next try must wait for this.
+    Wait(Wait),
+    Error(Errno),
 }
 
-impl Progress {
-    pub fn moved(count: usize) -> Self {
-        Self { count, wait: None }
-    }
+impl Stop {
+    pub const NO_DATA: Self = Self::Wait(Wait::Ready(Events::IN));
+    pub const NO_ROOM: Self = Self::Wait(Wait::Ready(Events::OUT));
+}
 
-    pub fn waiting(wait: Wait) -> Self {
-        Self { count: 0, wait: Some(wait) }
+impl From<Wait> for Stop {
+    fn from(wait: Wait) -> Self {
+        Self::Wait(wait)
+    }
+}
+
+impl From<Errno> for Stop {
+    fn from(error: Errno) -> Self {
+        Self::Error(error)
     }
 }

@@ -66,3 +66,11 @@ def test_each_layer_uses_only_those_below_it():
 def test_no_modules_import_each_other(folder):
     used = imports(folder)
     assert sorted(graphlib.TopologicalSorter(used).static_order()) == sorted(used)
+
+
+def test_poll_select_and_epoll_know_a_socket_only_by_its_trait():
+    waits = [SOURCE / "readiness" / "poll.rs", SOURCE / "readiness" / "select.rs", SOURCE / "connection" / "waiters.rs"]
+    waits += [*(SOURCE / "readiness" / "epoll").rglob("*.rs"), *(SOURCE / "connection" / "epoll").rglob("*.rs")]
+    assert any("Pollable" in code(file) for file in waits)
+    insides = re.compile(r"\b(?:Connection|Stream|Tracked|Io)\b|\.(?:io|stream|ownership|update|claim)\b(?!\(socket)")
+    assert {file.name: found for file in waits if (found := insides.findall(code(file)))} == {}

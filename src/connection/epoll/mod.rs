@@ -1,6 +1,6 @@
-//! A connection's registrations in the program's epoll sets.
+//! A socket's registrations in the program's epoll sets.
 //!
-//! The kernel's set holds the TCP socket all along. While the stream is plain, it has the program's own flags and data,
+//! The kernel's set holds the TCP socket all along. While the stream is on TCP, it has the program's own flags and data,
 //! and the library only notes the events that pass. Otherwise it has a cookie, and its events are only hints, as is the
 //! lane's bell, which joins the set too; the stream then says what is ready.
 //!
@@ -24,7 +24,8 @@ use registration::{Change, Registration};
 pub(crate) use set::{EverySet, SETS};
 pub use set::{Member, Set, SetState};
 
-use super::Connection;
+use super::pollable::Route;
+use super::{Handle, Mode, Pollable};
 use crate::setup;
 use crate::stream::Needs;
 use crate::sys::epoll::EpollEvent;
@@ -34,193 +35,184 @@ use crate::sys::{Errno, Result};
 use crate::wire::Reason;
 
 #[derive(Default)]
-pub(super) struct Registrations {
+pub struct Memberships {
     list: Vec<Registration>,
     /// Whether one has outlived its descriptor with the program's data, and so can never get a cookie.
     has_lost_one: bool,
+    /// The socket's revision that the kernel's sets know of.
+    revision: u32,
+    /// Whether they need an update even at that revision.
+    is_stale: bool,
 }
 
 /// The program's calls.
-impl Connection {
-    pub fn is_in_any_set(&self) -> bool {
-        !self.registrations.list.is_empty()
+impl Memberships {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.list.is_empty()
     }
 
     /// Whether the library serves the registration of `fd` in `set`. It may still have to check an event after the kernel
     /// has taken the socket over.
-    pub fn serves_in(&self, set: &Set, fd: Fd) -> bool {
-        !self.is_left_to_kernel() || self.registrations.place(set, fd).is_some()
-    }
-
-    /// Whether the stream has no say, and can get none.
-    fn is_left_to_kernel(&self) -> bool {
-        !self.needs_stream() && !self.is_fresh()
-    }
-
-    fn prepare_registration(&mut self, set: &Set) {
-        if self.is_managed() {
-            self.engage();
-        }
-        self.answer_late_bell();
-        if set.is_nested() {
-            self.news.force();
-        }
+    pub fn serves(&self, mode: Mode, set: &Set, fd: Fd) -> bool {
+        mode != Mode::KernelOnly || self.place(set, fd).is_some()
     }
 
     /// EPOLL_CTL_ADD.
-    pub fn add_to_set(&mut self, set: Arc<Set>, fd: Fd, wanted: EpollEvent) -> Result<()> {
-        self.prepare_registration(&set);
-        let stream = self.is_managed().then_some(&self.stream);
-        match self.registrations.list.iter_mut().find(|registration| registration.is(&set, fd)) {
-            Some(parked) if parked.is_parked() => parked.modify(stream, wanted),
+    pub(super) fn add(
+        &mut self,
+        handle: Handle,
+        route: Route,
+        set: Arc<Set>,
+        fd: Fd,
+        wanted: EpollEvent,
+    ) -> Result<()> {
+        self.is_stale |= set.is_nested();
+        match self.list.iter_mut().find(|registration| registration.is(&set, fd)) {
+            Some(parked) if parked.is_parked() => parked.modify(route, wanted),
             Some(_) => return Err(Errno(libc::EEXIST)),
             None => {
-                let registration = Registration::add(self.handle, stream, set, fd, wanted)?;
-                self.registrations.forget_closed_sets();
-                self.registrations.list.push(registration);
+                let registration = Registration::add(handle, route, set, fd, wanted)?;
+                self.forget_closed_sets();
+                self.list.push(registration);
             }
         }
         Ok(())
     }
 
     /// EPOLL_CTL_MOD.
-    pub fn modify_in_set(&mut self, set: &Set, fd: Fd, wanted: EpollEvent) -> Result<()> {
-        self.prepare_registration(set);
-        let stream = self.is_managed().then_some(&self.stream);
-        let place = self.registrations.place(set, fd).ok_or(Errno(libc::ENOENT))?;
-        let registration =
-            Some(&mut self.registrations.list[place]).filter(|it| !it.is_exclusive()).ok_or(Errno::INVAL)?;
-        registration.modify(stream, wanted);
+    pub(super) fn modify(&mut self, route: Route, set: &Set, fd: Fd, wanted: EpollEvent) -> Result<()> {
+        self.is_stale |= set.is_nested();
+        let place = self.place(set, fd).ok_or(Errno(libc::ENOENT))?;
+        let registration = Some(&mut self.list[place]).filter(|it| !it.is_exclusive()).ok_or(Errno::INVAL)?;
+        registration.modify(route, wanted);
         Ok(())
     }
 
     /// EPOLL_CTL_DEL. `None` leaves the kernel an entry for the program's own call to delete.
-    pub fn remove_from_set(&mut self, set: &Set, fd: Fd) -> Option<Result<()>> {
-        let place = self.registrations.list.iter().position(|registration| registration.is(set, fd))?;
-        if self.registrations.list[place].is_parked() {
+    pub fn remove(&mut self, mode: Mode, set: &Set, fd: Fd) -> Option<Result<()>> {
+        let place = self.list.iter().position(|registration| registration.is(set, fd))?;
+        if self.list[place].is_parked() {
             return Some(Err(Errno(libc::ENOENT)));
-        } else if self.stream.is_live() && self.registrations.list[place].park() {
+        } else if mode == Mode::OnLane && self.list[place].park() {
             return Some(Ok(()));
         }
-        self.registrations.list[place].remove_label();
-        self.registrations.list.remove(place).leave_mute_entry();
-        if set.is_nested() {
-            self.news.force();
-        }
+        self.list[place].remove_label();
+        self.list.remove(place).leave_mute_entry();
+        self.is_stale |= set.is_nested();
         None
     }
 
-    /// Goes to TCP for good if it is in a set that another process uses too.
-    pub fn leave_shared_sets(&mut self) {
-        if self.registrations.list.iter().any(|registration| registration.set().lock().is_contested()) {
-            self.hand_back(Reason::Shared);
-        }
+    /// Whether one of the sets is used by another process too.
+    pub fn has_shared_set(&self) -> bool {
+        self.list.iter().any(|registration| registration.set().lock().is_contested())
     }
 
-    /// A wait on `set` may have dropped this connection's hints.
-    pub fn recover_hints(&mut self, set: &Set) {
-        if self.registrations.list.iter().any(|it| std::ptr::eq(it.set(), set) && it.is_judged_by_stream()) {
-            self.answer_bell();
-        }
+    pub(super) fn takes_hints_from(&self, set: &Set) -> bool {
+        self.list.iter().any(|it| std::ptr::eq(it.set(), set) && it.is_judged_by_library())
     }
 
     /// `set` has just become nested.
     pub fn note_nesting(&mut self, set: &Set) {
-        if self.registrations.list.iter().any(|registration| std::ptr::eq(registration.set(), set)) {
-            self.news.force();
-        }
+        self.is_stale |= self.list.iter().any(|registration| std::ptr::eq(registration.set(), set));
     }
 
     /// Takes the cookies of a socket that the kernel alone serves out of the sets that `is_escaping` picks. That may
     /// cost an edge, but code that knows nothing of the library is about to wait on them.
-    pub fn leave_sets(&mut self, is_escaping: impl Fn(&Set) -> bool) {
-        if self.is_left_to_kernel() {
+    pub fn leave(&mut self, mode: Mode, is_escaping: impl Fn(&Set) -> bool) {
+        if mode == Mode::KernelOnly {
             let is_meant = |it: &mut Registration| it.is_own() && !it.is_detached() && is_escaping(it.set());
-            self.registrations.list.extract_if(.., is_meant).for_each(|registration| registration.give_back());
+            self.list.extract_if(.., is_meant).for_each(|registration| registration.give_back());
         }
     }
 }
 
-/// Following the stream.
-impl Connection {
+/// Following the socket.
+impl Memberships {
+    #[inline]
+    pub(super) fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    /// The caller updates them next, unless another process has the socket.
+    pub(super) fn forget_staleness(&mut self) {
+        self.is_stale = false;
+    }
+
     /// For a look at a member that another process has just had.
     #[inline]
-    fn catch_up_registrations(&mut self) {
-        if self.has_news() {
-            self.update_registrations();
+    fn catch_up(&mut self, socket: &mut dyn Pollable) {
+        if self.is_stale || self.revision != socket.revision() {
+            self.update(socket);
         }
     }
 
     /// Brings the kernel's sets up to date. Returns what the background thread must watch for them.
-    pub(super) fn update_registrations(&mut self) -> Needs {
-        if !self.is_in_any_set() {
-            return Needs::default();
-        }
+    pub(super) fn update(&mut self, socket: &mut dyn Pollable) -> Needs {
         loop {
-            let revision = self.stream.revision();
-            let needs = self.follow_stream(!self.stream.is_plain());
-            // Looking at the stream may have moved it on.
-            if revision == self.stream.revision() {
+            self.revision = socket.revision();
+            let needs = if self.is_empty() { Needs::default() } else { self.follow(socket, false) };
+            // Looking at the socket may have moved it on.
+            if self.revision == socket.revision() {
                 return needs;
             }
         }
     }
 
-    fn follow_stream(&mut self, needs_stream: bool) -> Needs {
-        if !self.stream.is_live() {
-            self.registrations.drop_parked();
+    fn follow(&mut self, socket: &mut dyn Pollable, expects_lane: bool) -> Needs {
+        let mode = socket.mode();
+        if mode != Mode::OnLane {
+            self.drop_parked();
         }
-        let needs_stream = needs_stream && self.is_managed();
-        for place in 0..self.registrations.list.len() {
-            let stays = !needs_stream && self.would_show_change(place);
-            let registration = &mut self.registrations.list[place];
-            registration.set_judge(needs_stream || stays);
+        let needs_library = mode.is_judged_by_library() || (expects_lane && mode.is_managed());
+        for place in 0..self.list.len() {
+            let stays = !needs_library && self.would_show_change(socket, place);
+            let registration = &mut self.list[place];
+            registration.set_judge(needs_library || stays);
             if stays {
                 registration.cool();
                 registration.show(None);
             } else if registration.is_exposed() {
                 registration.heat();
-                self.show_readiness(place);
+                self.show_readiness(socket, place);
             }
-            let stream = self.is_managed().then_some(&self.stream);
-            if self.registrations.list[place].update_kernel(stream) == Change::SwallowedEdge {
-                self.show_readiness(place);
+            if self.list[place].update_kernel(socket.route()) == Change::SwallowedEdge {
+                self.show_readiness(socket, place);
             }
         }
-        if !needs_stream && (self.is_left_to_kernel() || setup::is_drained()) {
-            self.registrations.list.iter().for_each(|registration| registration.set().lock().drop_wake_if_unused());
+        if !needs_library && (mode == Mode::KernelOnly || setup::is_drained()) {
+            self.list.iter().for_each(|registration| registration.set().lock().drop_wake_if_unused());
         }
-        let exposed = self.registrations.list.iter().filter(|registration| registration.is_exposed());
+        let exposed = self.list.iter().filter(|registration| registration.is_exposed());
         let wanted: Events = exposed.map(|registration| registration.wanted() | Events::HUP).collect();
-        Needs { tcp: wanted & (self.stream.delegated() | Events::HUP), bell: !wanted.is_empty(), ..Needs::default() }
+        Needs { tcp: wanted & (socket.route().delegated | Events::HUP), bell: !wanted.is_empty(), ..Needs::default() }
     }
 
-    /// Why its registrations could not serve a lane, if they could not.
-    pub(super) fn obstacle_in_sets(&self) -> Option<(Reason, &'static str)> {
-        let Registrations { list, has_lost_one } = &self.registrations;
-        if *has_lost_one {
+    /// Why they could not serve a lane, if they could not.
+    pub(super) fn obstacle(&self) -> Option<(Reason, &'static str)> {
+        if self.has_lost_one {
             Some((Reason::SocketOption, "an epoll entry whose descriptor is closed"))
-        } else if list.iter().any(Registration::may_have_fired_unseen) {
+        } else if self.list.iter().any(Registration::may_have_fired_unseen) {
             Some((Reason::SocketOption, "EPOLLET or EPOLLONESHOT with the same data as another entry"))
         } else {
-            let is_contested = |registration: &Registration| registration.set().lock().is_contested();
-            list.iter().any(is_contested).then_some((Reason::Shared, "an epoll set that another process uses"))
+            self.has_shared_set().then_some((Reason::Shared, "an epoll set that another process uses"))
         }
     }
 
-    /// Makes the registrations ready for a lane, before the peer can answer it by a record on TCP.
-    pub(super) fn prepare_registrations_for_lane(&mut self) -> Result<(), Reason> {
-        self.registrations.forget_closed_sets();
-        for mut set in self.registrations.list.iter().map(|registration| registration.set().lock()) {
+    /// Makes them ready for a lane, before the peer can answer it by a record on TCP.
+    pub(super) fn prepare_for_lane(&mut self, socket: &mut dyn Pollable) -> Result<(), Reason> {
+        self.forget_closed_sets();
+        for mut set in self.list.iter().map(|registration| registration.set().lock()) {
             set.enter().then_some(()).ok_or(Reason::Shared)?;
             set.prepare_wake().or(Err(Reason::NoResources))?;
         }
-        self.follow_stream(true);
+        self.follow(socket, true);
         Ok(())
     }
 }
 
-impl Registrations {
+/// The socket's life.
+impl Memberships {
     #[inline]
     fn place(&self, set: &Set, fd: Fd) -> Option<usize> {
         self.list.iter().position(|registration| registration.is(set, fd) && !registration.is_parked())
@@ -240,8 +232,14 @@ impl Registrations {
         self.list.extract_if(.., |it| it.is_parked()).for_each(|registration| registration.remove_from_kernel());
     }
 
-    pub fn heat(&mut self) {
+    pub(super) fn heat(&mut self) {
         self.list.iter_mut().for_each(Registration::heat);
+    }
+
+    /// Has every registration looked at again, also those of nested sets.
+    pub(super) fn recheck(&mut self) {
+        self.heat();
+        self.is_stale |= self.list.iter().any(Registration::is_exposed);
     }
 
     /// The socket has begun to connect, so what was reported of it before says nothing.
@@ -254,7 +252,7 @@ impl Registrations {
         self.drop_parked();
         if fate == Fate::StaysWithProgram {
             for registration in self.list.iter_mut().filter(|it| it.fd() == fd && it.is_own()) {
-                if registration.is_judged_by_stream() { registration.detach() } else { self.has_lost_one = true }
+                if registration.is_judged_by_library() { registration.detach() } else { self.has_lost_one = true }
             }
         }
         let is_gone = |registration: &mut Registration| registration.fd() == fd || fate != Fate::StaysWithProgram;
@@ -275,14 +273,17 @@ impl Registrations {
         self.list.iter_mut().for_each(Registration::add_again);
     }
 
-    /// Another process has had the socket, and may have changed a set that it shares with this one.
-    pub fn forget_kernel_state(&mut self) {
-        self.list.iter_mut().for_each(Registration::follow_relative);
+    /// This process uses the socket again. If another has had it meanwhile, that may have changed a set which both have.
+    pub(super) fn note_wake(&mut self, has_other_used_it: bool) {
+        self.is_stale = true;
+        if has_other_used_it {
+            self.list.iter_mut().for_each(Registration::follow_relative);
+        }
     }
 
     /// A child that waits on an inherited set takes over its members. Until then it leaves the set alone.
-    pub fn reset_in_child(&mut self, needs_stream: bool) {
-        self.list.iter_mut().for_each(|registration| registration.reset_in_child(needs_stream));
+    pub fn reset_in_child(&mut self, needs_library: bool) {
+        self.list.iter_mut().for_each(|registration| registration.reset_in_child(needs_library));
     }
 }
 

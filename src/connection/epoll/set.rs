@@ -133,7 +133,8 @@ impl Set {
 
     /// Call this before `fd` is closed.
     pub fn remove_descriptor(fd: Fd) {
-        let (_section, mut sets) = (Section::enter(), SETS.lock());
+        let _section = Section::enter();
+        let mut sets = SETS.lock();
         table::clear_epoll(fd);
         let Some(set) = sets.by_descriptor.remove(&fd) else { return };
         let mut state = set.lock();
@@ -211,7 +212,9 @@ impl SetState {
 
     pub(super) fn note_cookies(&mut self) {
         self.has_had_cookies = true;
-        self.sharing.iter().for_each(Sharing::note_cookies);
+        if let Some(sharing) = &self.sharing {
+            sharing.note_cookies();
+        }
     }
 
     /// Whether this process or a relative may have put one in the set.

@@ -2,9 +2,13 @@
 //!
 //! The *giver* hands back first and issues a ticket, since its *heir* may lack the library. An heir that has it takes the
 //! ticket. A lane needs that no ticket is left.
+//!
+//! A giver without the library issues no tickets, and may have relayed the socket. Its heir takes a lane only if it can
+//! see the giver in /proc and finds no other process there with the socket, or if `LISTEN_PID` names it.
 
-use super::{Note, Notes, Ownership, Way};
-use crate::connection::Connection;
+use super::{Note, Notes, Ownership, Standing, Way};
+use crate::connection::Io;
+use crate::connection::options::has_kernel_only_option;
 use crate::setup;
 use crate::sys::fd::{self, Fd};
 use crate::sys::process;
@@ -61,83 +65,76 @@ pub fn has_known_holders(socket: Fd) -> bool {
     Notes(socket).has(Note::AllKnown)
 }
 
-impl Connection {
-    /// Another program is about to get the socket, which has been released. Returns whether that has a ticket.
-    /// Otherwise the socket has escaped.
-    pub fn give(&mut self, by: Way) -> bool {
-        self.remove_stamp();
-        let (notes, way) = (self.notes(), by.reason());
-        let is_in_sight = by == Way::Pass || (!self.descriptors.may_hide_one() && !self.registrations.survive_exec());
-        let has_ticket = !self.stream.is_pinned()
-            && is_in_sight
-            && notes.set(Note::User, true).is_ok()
-            && notes.issue_ticket(by, setup::pid()).is_some();
-        if !has_ticket {
-            self.escape(way);
+impl Ownership {
+    /// Issues a ticket for a socket that has been released. Returns whether it has.
+    pub(in crate::connection) fn give(&mut self, io: &mut Io, by: Way, is_in_set: bool) -> bool {
+        let notes = Notes(io.fd());
+        if io.stream.search.is_over()
+            || notes.set(Note::User, true).is_err()
+            || notes.issue_ticket(by, setup::pid()).is_none()
+        {
             return false;
-        } else if self.sharing.are_known {
+        } else if self.are_known {
             let _ = notes.set(Note::AllKnown, true);
         }
-        self.begin_sharing(way);
-        self.stream.set_reason(way);
-        self.follow_holders();
-        if matches!(self.ownership, Ownership::User { .. }) && !self.must_stay_awake() {
-            self.fall_dormant(true);
+        self.begin_sharing(io, by.reason());
+        io.stream.accounts.set_reason(by.reason());
+        self.follow_stream(io, !is_in_set);
+        if self.standing == Standing::User && !is_in_set && io.requests.is_empty() {
+            self.fall_dormant(io, true);
         }
         true
     }
 
-    /// The call for which [`Connection::give`] has issued a ticket has failed.
-    pub fn take_back_ticket(&mut self, way: Way) {
-        self.notes().take_ticket(way, Some(setup::pid()));
+    /// The call for which a ticket was issued has failed.
+    pub fn take_back_ticket(&self, io: &Io, way: Way) {
+        Notes(io.fd()).take_ticket(way, Some(setup::pid()));
     }
 
-    /// Makes a new connection that of an heir. `is_vouched_for` says that no holder without the library will use it.
-    pub fn inherit(&mut self, giver: Giver, is_vouched_for: bool) {
-        self.begin_sharing(giver.way());
-        self.sharing.are_known = false;
+    /// Makes a new connection that of an heir.
+    pub fn inherit(&mut self, io: &mut Io, giver: Giver) {
+        self.begin_sharing(io, giver.way());
+        self.are_known = false;
         // Locks outlast an exec.
-        self.fall_dormant(true);
-        self.ownership = Ownership::Dormant { is_new: true };
-        if is_vouched_for {
-            self.note_sole_holder();
-        }
+        self.fall_dormant(io, true);
+        self.standing = Standing::Dormant { is_new: true };
     }
 
     /// Only /proc can tell from now on who has the socket.
-    pub fn doubt_holders(&mut self) {
-        self.sharing.are_known = false;
-        let _ = self.notes().set(Note::AllKnown, false);
+    pub fn doubt_holders(&mut self, io: &Io) {
+        self.are_known = false;
+        let _ = Notes(io.fd()).set(Note::AllKnown, false);
     }
 
-    pub(super) fn are_holders_known(&self) -> bool {
-        self.sharing.are_known || self.notes().has(Note::AllKnown)
+    /// No process without the library has the socket any more, or will use it.
+    pub fn trust_holders(&self, io: &Io) {
+        if has_kernel_only_option(io.fd()) {
+            Notes(io.fd()).pin(Reason::Shared);
+        } else {
+            let _ = Notes(io.fd()).set(Note::AllKnown, true);
+        }
+    }
+
+    pub(super) fn are_holders_known(&self, io: &Io) -> bool {
+        self.are_known || has_known_holders(io.fd())
     }
 
     /// Asks any holder that is in the way to make way. Ends the search if the socket is to stay on TCP.
-    pub fn holders(&mut self) -> Holders {
-        let (Some(way), notes) = (self.way_of_sharing(), self.notes()) else { return Holders::Dormant };
-        let is_idle = self.sharing.traffic_at_hand_back == Some(self.traffic());
+    pub fn holders(&mut self, io: &mut Io) -> Holders {
+        let Some(way) = self.way_of_sharing() else { return Holders::Dormant };
+        let notes = Notes(io.fd());
+        let is_idle = self.traffic_at_hand_back == Some(io.stream.accounts.traffic());
         match notes.obstacle(way).or(is_idle.then_some(way)) {
             Some(reason) => {
                 match notes.pinned() {
-                    Some(_) => self.stream.handle_no_lane(&mut self.tcp, Reason::Shared),
+                    Some(_) => io.end_search(Err(Reason::Shared)),
                     None if reason == way && !is_idle => notes.knock(),
                     None => {}
                 }
                 Holders::InTheWay(reason)
             }
-            None if self.are_holders_known() => Holders::Dormant,
+            None if self.are_holders_known(io) => Holders::Dormant,
             None => fd::inode(notes.0).map_or(Holders::Dormant, |inode| Holders::Unknown(way, inode)),
-        }
-    }
-
-    /// No process without the library has the socket any more.
-    pub fn note_sole_holder(&mut self) {
-        if self.has_kernel_only_option() {
-            self.notes().pin(Reason::Shared);
-        } else {
-            let _ = self.notes().set(Note::AllKnown, true);
         }
     }
 }

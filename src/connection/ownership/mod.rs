@@ -10,19 +10,24 @@
 //! A lane needs that all other holders are dormant. The owner says that it is one and then looks for users. A holder
 //! that wakes says that it is a user and then looks for an owner. So at least one sees the other. Nothing passes from
 //! one holder to the next but the kernel socket.
+//!
+//! If an shm lane's owner dies, the peer resends what that had not read, and another holder goes on by TCP. While that
+//! would not work, a note says that the owner is indispensable, and the next holder resets the connection.
+//!
+//! Closing any descriptor of a socket ends the process's locks, so an owner hands back before it closes one.
 
 mod gifts;
-mod notes;
 
 use std::time::Duration;
 
 pub use gifts::{Giver, Holders, INHERITED_NUMBERS, has_known_holders};
-pub(super) use notes::Notes;
-pub use notes::{Note, Way};
 
-use super::Connection;
+use super::Io;
+use super::notes::{Note, Notes, Way};
+use super::state::Origin;
+use crate::durations;
 use crate::setup;
-use crate::stream::{Kernel, Start, Successor, Wait};
+use crate::stream::{Kernel, Start, Stream, Successor, Wait};
 use crate::sys::clock::{self, Instant};
 use crate::sys::poll::Events;
 use crate::wire::Reason;
@@ -30,41 +35,47 @@ use crate::wire::Reason;
 /// Once others have used the socket this often between its own turns, a process keeps it on TCP, where that costs nothing.
 const MOST_TURNS: u8 = 16;
 
-/// How long a holder that is leaving waits for the peer to resend what is unread. A peer that is stopped does so later.
-/// One that is dying never will, and its bytes can be saved only while this process has them.
-const RESEND_WAIT: Duration = Duration::from_millis(100);
-
+/// This process's standing among the holders.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ownership {
+pub(super) enum Standing {
     /// No other process has the socket, as far as this one knows.
     Sole,
     /// It must wake before it uses the socket. A new holder's stream has yet to start.
     Dormant { is_new: bool },
-    /// It uses the socket, and the kernel has all that there is. It had moved this much when last asked to make way.
-    User { traffic: Option<u64> },
+    /// It uses the socket, and the kernel has all that there is.
+    User,
     /// It has a lane, or bytes from one. Once the kernel socket `is_clear`, others may write to it and pass it on.
     Owner { is_clear: bool },
     /// All holders have been told that the socket stays on TCP.
     Pinned,
 }
 
-/// What this process knows of the other holders.
-#[derive(Clone, Copy)]
-pub(super) struct Sharing {
-    /// How the latest of them has got the socket.
+pub struct Ownership {
+    standing: Standing,
+    /// How the latest of the other holders has got the socket.
     way: Reason,
     /// Whether each has come from a process with the library.
     are_known: bool,
     turns: u8,
+    /// What a user had moved when it was last asked to make way.
+    traffic_at_knock: Option<u64>,
     /// What it had moved when it last handed back for another. Until it moves more, it takes no lane.
     traffic_at_hand_back: Option<u64>,
     /// Until when the resend from the lane of this number is waited for.
     resend_due: Option<(u32, Instant)>,
 }
 
-impl Default for Sharing {
+impl Default for Ownership {
     fn default() -> Self {
-        Self { way: Reason::Forked, are_known: true, turns: 0, traffic_at_hand_back: None, resend_due: None }
+        Self {
+            standing: Standing::Sole,
+            way: Reason::Forked,
+            are_known: true,
+            turns: 0,
+            traffic_at_knock: None,
+            traffic_at_hand_back: None,
+            resend_due: None,
+        }
     }
 }
 
@@ -75,263 +86,258 @@ pub(super) struct Waking(Duration);
 impl Waking {
     /// The connection must not be locked, since the background thread may need it.
     pub fn pause(&mut self) {
-        self.0 = (self.0 * 2).clamp(Duration::from_micros(50), Duration::from_millis(20));
+        self.0 = (self.0 * 2).clamp(durations::FIRST_OWNER_PAUSE, durations::LONGEST_OWNER_PAUSE);
         clock::sleep(self.0);
     }
 }
 
-impl Connection {
-    pub(super) fn notes(&self) -> Notes {
-        Notes(self.tcp.fd())
+fn has_more_than_kernel(stream: &Stream) -> bool {
+    !stream.is_off_lane() || stream.has_news_for_program()
+}
+
+/// Whether an owner has said that nobody can go on without it.
+fn needs_owner(io: &mut Io) -> bool {
+    let notes = Notes(io.fd());
+    notes.has(Note::Indispensable) || notes.owed().is_some_and(|owed| io.tcp.written() < Some(owed))
+}
+
+/// Where a method takes `may_sleep`, that is false while an epoll set has the socket. The program may then use it with no
+/// further call on it, as it may with asynchronous requests. A sleeping thread makes a call when it is woken.
+impl Ownership {
+    #[inline]
+    pub(super) fn standing(&self) -> Standing {
+        self.standing
     }
 
     pub fn is_shared(&self) -> bool {
-        self.ownership != Ownership::Sole
+        self.standing != Standing::Sole
     }
 
-    /// Whether this process may use the stream without asking another.
     #[inline]
-    pub fn is_ours(&self) -> bool {
-        !matches!(self.ownership, Ownership::Dormant { .. }) || !self.needs_stream()
+    pub(super) fn is_dormant(&self) -> bool {
+        matches!(self.standing, Standing::Dormant { .. })
     }
 
     /// Whether closing one of the descriptors would end a lock that keeps other holders away.
-    pub fn owns_shared_socket(&self) -> bool {
-        matches!(self.ownership, Ownership::Owner { .. })
+    pub fn is_owner(&self) -> bool {
+        matches!(self.standing, Standing::Owner { .. })
     }
 
     /// How another process has come to hold the socket, if one has.
     pub(super) fn way_of_sharing(&self) -> Option<Reason> {
-        self.is_shared().then_some(self.sharing.way)
-    }
-
-    fn set_ownership(&mut self, ownership: Ownership) {
-        self.ownership = ownership;
-        self.news.force();
-    }
-
-    /// Whether it may use the socket with no further call on it. A sleeping thread makes one when it is woken.
-    fn must_stay_awake(&self) -> bool {
-        self.is_in_any_set() || self.requests.is_some()
-    }
-
-    fn has_more_than_kernel(&self) -> bool {
-        !self.stream.is_off_lane() || self.stream.has_news_for_program()
+        self.is_shared().then_some(self.way)
     }
 
     /// Another process is about to get the socket, or has it.
-    fn begin_sharing(&mut self, way: Reason) {
-        self.sharing.way = way;
-        self.stream.note_other_holders();
+    fn begin_sharing(&mut self, io: &mut Io, way: Reason) {
+        self.way = way;
+        io.stream.session.note_other_holders();
         if !self.is_shared() {
-            self.ownership = Ownership::User { traffic: None };
-            self.share_negative_timeouts();
+            self.become_user(None);
+            io.options.blocking.share(io.fd());
         }
     }
 
-    /// Gets ready for a fork. It can be called again.
-    pub fn prepare_fork(&mut self) {
-        self.registrations.drop_parked();
-        // This thread may still be listed from its last sleep.
-        self.sleepers.wake_caller();
-        // Whichever process connects a fresh socket, the other would not know.
-        self.veto(Reason::Forked);
-        if !self.is_managed() || self.descriptors.is_empty() {
-            return;
-        }
-        let (is_new, is_idle) = (!self.is_shared(), !self.must_stay_awake() && self.sleepers.is_empty());
+    fn become_user(&mut self, traffic_at_knock: Option<u64>) {
+        self.standing = Standing::User;
+        self.traffic_at_knock = traffic_at_knock;
+    }
+
+    /// The socket `is_awaited` if a thread sleeps on it or an epoll set has it.
+    pub(super) fn prepare_fork(&mut self, io: &mut Io, is_awaited: bool) {
+        let is_new = !self.is_shared();
         if is_new {
-            self.begin_sharing(Reason::Forked);
+            self.begin_sharing(io, Reason::Forked);
         }
-        match self.ownership {
-            Ownership::User { .. } if is_idle && !self.has_more_than_kernel() => self.fall_dormant(!is_new),
-            Ownership::User { .. } if is_new => {
-                if self.notes().set(Note::User, true).is_err() {
-                    self.hand_back(Reason::Shared);
-                }
-                self.spread_news();
-            }
-            _ => {}
+        if self.standing != Standing::User {
+        } else if !is_awaited && io.requests.is_empty() && !has_more_than_kernel(&io.stream) {
+            self.fall_dormant(io, !is_new);
+        } else if is_new && Notes(io.fd()).set(Note::User, true).is_err() {
+            io.hand_back(Reason::Shared);
         }
     }
 
-    pub(super) fn reset_ownership_in_child(&mut self) {
+    pub(super) fn reset_in_child(&mut self) {
         if self.is_shared() {
-            self.ownership = Ownership::Dormant { is_new: true };
+            self.standing = Standing::Dormant { is_new: true };
         }
     }
 
-    fn fall_dormant(&mut self, has_notes: bool) {
+    fn fall_dormant(&mut self, io: &mut Io, has_notes: bool) {
         if has_notes {
-            self.notes().clear_own();
+            Notes(io.fd()).clear_own();
         }
-        self.subscription.cancel(self.handle);
-        self.set_ownership(Ownership::Dormant { is_new: false });
-        // They must wake the connection again. Nor may they trust what the kernel says meanwhile.
-        self.stream.revise();
-        self.notify();
+        self.standing = Standing::Dormant { is_new: false };
+        // All who wait must wake the connection again, and may not trust what the kernel says meanwhile.
+        io.stream.invalidate();
     }
 
-    /// Makes this process a user. Returns false, and asks the owner to hand back, while another one has `awaited`.
-    pub(super) fn try_wake(&mut self, awaited: Note) -> bool {
-        let (Ownership::Dormant { is_new }, Some(origin), notes) = (self.ownership, self.origin(), self.notes()) else {
-            return true;
-        };
+    /// Makes a dormant process a user, and gives whether another has used the socket meanwhile. While the owner has
+    /// `awaited`, it only asks that to hand back.
+    pub(super) fn try_wake(&mut self, io: &mut Io, origin: Origin, awaited: Note) -> Option<bool> {
+        let Standing::Dormant { is_new } = self.standing else { return Some(false) };
+        let notes = Notes(io.fd());
         let _ = notes.set(Note::User, true);
         if notes.has(awaited) {
             notes.knock();
-            return false;
+            return None;
         }
         // An owner says this only while it is one. So if it stands before and after, the owner has died.
-        let has_lost = self.lacks_owner() && !notes.has(Note::Owner) && self.lacks_owner();
-        self.set_ownership(Ownership::User { traffic: None });
-        let offsets = self.tcp.census().map_or(self.stream.tcp_offsets(), |census| census.offsets);
-        if is_new || offsets != self.stream.tcp_offsets() {
-            self.sharing.turns = self.sharing.turns.saturating_add(u8::from(!is_new));
+        let has_lost = needs_owner(io) && !notes.has(Note::Owner) && needs_owner(io);
+        self.become_user(None);
+        let offsets = io.tcp.census().map_or(io.stream.tcp.offsets(), |census| census.offsets);
+        let restarts = is_new || offsets != io.stream.tcp.offsets();
+        if restarts {
+            self.turns = self.turns.saturating_add(u8::from(!is_new));
             // A required lane has been had if anything, a seal at least, was written.
             let start =
                 if origin.start == Start::Required && offsets.written != 0 { Start::Eager } else { origin.start };
-            self.stream.restart(setup::get().policy(start, Some(origin.endpoints)), offsets, Instant::now());
-            self.stream.note_other_holders();
-            self.registrations.forget_kernel_state();
+            io.stream.restart(setup::get().policy(start, Some(origin.endpoints)), offsets, Instant::now());
+            io.stream.session.note_other_holders();
         }
-        self.reread_options();
+        io.reread_low_water();
+        io.options.reread(notes.0);
         if has_lost {
-            self.stream.note_loss(&mut self.tcp);
+            io.stream.abort(&mut io.tcp, Reason::Shared);
         } else if let Some(reason) = notes.pinned().or_else(setup::vetoed) {
-            self.stream.pin(reason);
-        } else if self.sharing.turns > MOST_TURNS {
-            self.stream.pin(Reason::Shared);
+            io.pin(reason);
+        } else if self.turns > MOST_TURNS {
+            io.pin(Reason::Shared);
         }
-        true
-    }
-
-    /// Whether an owner has said that nobody can go on without it.
-    fn lacks_owner(&mut self) -> bool {
-        let notes = self.notes();
-        notes.has(Note::Indispensable) || notes.owed().is_some_and(|owed| self.tcp.written() < Some(owed))
+        Some(restarts)
     }
 
     /// What the background thread must watch on the socket, to hear another holder knock.
-    pub(super) fn knock_events(&self) -> Events {
-        match self.ownership {
-            Ownership::Owner { .. } => Events::OUT | Events::RDHUP,
-            Ownership::User { .. } => Events::OUT.when(!self.must_stay_awake() && self.needs_stream()),
-            Ownership::Sole | Ownership::Dormant { .. } | Ownership::Pinned => Events::empty(),
+    pub(super) fn knock_events(&self, io: &Io, may_sleep: bool) -> Events {
+        match self.standing {
+            Standing::Owner { .. } => Events::OUT | Events::RDHUP,
+            Standing::User => Events::OUT.when(may_sleep && io.requests.is_empty()),
+            Standing::Sole | Standing::Dormant { .. } | Standing::Pinned => Events::empty(),
         }
     }
 
     /// Makes way if another holder wants the socket. A user does so only once it has fallen quiet.
-    pub(super) fn answer_holders(&mut self) {
-        if self.knock_events().is_empty() || !self.is_managed() || !self.notes().has(Note::User) {
+    pub(super) fn answer_knock(&mut self, io: &mut Io, may_sleep: bool) {
+        if self.knock_events(io, may_sleep).is_empty() || !Notes(io.fd()).has(Note::User) {
             return;
         }
-        let traffic = Some(self.traffic());
-        match self.ownership {
+        let traffic = Some(io.stream.accounts.traffic());
+        match self.standing {
             // First bytes that must wait for a lane have nowhere else to go.
-            Ownership::Owner { .. } if self.stream.lacks_required_lane() && self.stream.lane_number().is_none() => {}
-            Ownership::Owner { .. } => self.release_for_holders(self.sharing.way),
-            Ownership::User { traffic: before } if before == traffic => self.fall_dormant(true),
-            _ => self.set_ownership(Ownership::User { traffic }),
+            Standing::Owner { .. } if io.stream.lacks_required_lane() && io.stream.session.lane_number().is_none() => {}
+            Standing::Owner { .. } => self.release(io, self.way),
+            _ if self.traffic_at_knock == traffic => self.fall_dormant(io, true),
+            _ => self.traffic_at_knock = traffic,
         }
     }
 
     /// Hands back for the other holders.
-    pub fn release_for_holders(&mut self, reason: Reason) {
-        self.abandon_requests(|_| true);
-        self.sharing.traffic_at_hand_back = Some(self.traffic());
-        self.stream.release(&mut self.tcp, Successor::Other, reason);
+    pub fn release(&mut self, io: &mut Io, reason: Reason) {
+        io.abandon_requests(|_| true);
+        self.traffic_at_hand_back = Some(io.stream.accounts.traffic());
+        io.try_release(Successor::Other, reason);
     }
 
     /// What is left to wait for, before a stream that is being released can be left to other holders.
-    pub fn departure_wait(&mut self) -> Option<Wait> {
-        if self.stream.is_settled() {
+    pub fn departure_wait(&mut self, stream: &Stream) -> Option<Wait> {
+        if stream.is_settled() {
             return None;
         }
-        let (lane, now) = (self.stream.lane_count(), Instant::now());
-        self.sharing.resend_due.take_if(|due| due.0 != lane);
-        let (_, due) = *self.sharing.resend_due.get_or_insert((lane, now + RESEND_WAIT));
-        if self.stream.is_clear() { (now < due).then_some(Wait::Change(Some(due))) } else { Some(Wait::Change(None)) }
-    }
-
-    /// Keeps other processes from the socket until the connection is unlocked. Gives the reason if one is in the way.
-    pub fn exclude_holders(&mut self) -> Result<(), Reason> {
-        if !matches!(self.ownership, Ownership::User { .. }) {
-            return Ok(());
-        }
-        self.become_owner()?;
-        self.are_holders_known().then_some(()).ok_or(self.sharing.way)
+        let lane = stream.session.lane_count();
+        let now = Instant::now();
+        self.resend_due.take_if(|due| due.0 != lane);
+        let (_, due) = *self.resend_due.get_or_insert((lane, now + durations::RESEND_WAIT));
+        if stream.is_clear() { (now < due).then_some(Wait::Change(Some(due))) } else { Some(Wait::Change(None)) }
     }
 
     /// Tells the other holders that this one is about to have more than the kernel. Gives the reason if one is in the way.
-    fn become_owner(&mut self) -> Result<(), Reason> {
-        let notes = self.notes();
-        self.set_ownership(Ownership::Owner { is_clear: false });
+    fn become_owner(&mut self, io: &mut Io) -> Result<(), Reason> {
+        let notes = Notes(io.fd());
+        self.standing = Standing::Owner { is_clear: false };
         notes.set(Note::Owner, true).and(notes.set(Note::Lane, true)).or(Err(Reason::NoResources))?;
-        self.tcp.set_owner(true);
-        notes.obstacle(self.sharing.way).map_or(Ok(()), Err)
+        io.tcp.set_owner(true);
+        notes.obstacle(self.way).map_or(Ok(()), Err)
+    }
+
+    /// Keeps other processes from the socket until the connection is unlocked. Gives the reason if one is in the way.
+    pub fn exclude_others(&mut self, io: &mut Io) -> Result<(), Reason> {
+        if self.standing != Standing::User {
+            return Ok(());
+        }
+        self.become_owner(io)?;
+        self.are_holders_known(io).then_some(()).ok_or(self.way)
     }
 
     /// A lane has been found.
-    pub(super) fn take_socket_for_lane(&mut self) -> Result<(), Reason> {
+    pub(super) fn take_socket_for_lane(&mut self, io: &mut Io) -> Result<(), Reason> {
         if !self.is_shared() {
             return Ok(());
         }
-        self.become_owner()?;
-        self.are_holders_known().then_some(()).ok_or(self.sharing.way)?;
+        self.become_owner(io)?;
+        self.are_holders_known(io).then_some(()).ok_or(self.way)?;
         // Two users may have had the socket at once.
-        if let Some(census) = self.tcp.census() {
-            self.stream.recount(census.offsets);
+        if let Some(census) = io.tcp.census() {
+            let Stream { tcp, accounts, .. } = &mut *io.stream;
+            tcp.recount(census.offsets, accounts);
         }
         Ok(())
     }
 
     /// Keeps the notes true to the stream.
-    pub(super) fn follow_holders(&mut self) {
-        let notes = self.notes();
-        if matches!(self.ownership, Ownership::User { .. })
-            && self.has_more_than_kernel()
-            && let Err(reason) = self.become_owner()
-            && !self.stream.lacks_required_lane()
+    pub(super) fn follow_stream(&mut self, io: &mut Io, may_sleep: bool) {
+        let notes = Notes(io.fd());
+        if self.standing == Standing::User
+            && has_more_than_kernel(&io.stream)
+            && let Err(reason) = self.become_owner(io)
+            && !io.stream.lacks_required_lane()
         {
-            self.release_for_holders(reason);
+            self.release(io, reason);
         }
-        if self.owns_shared_socket() && self.stream.has_rest_of_dead_peer(&mut self.tcp) {
-            // This process may die too.
-            self.release_for_holders(Reason::Closed);
+        if self.is_owner()
+            && io.stream.is_off_lane()
+            && io.stream.input.leftover_len() != 0
+            && io.tcp.has(Events::RDHUP)
+        {
+            // The peer has died, and the end of its stream is only here. This process may die too.
+            self.release(io, Reason::Closed);
         }
-        if let Ownership::Owner { is_clear: was_clear } = self.ownership {
-            let is_clear = self.stream.is_clear();
-            if is_clear != was_clear {
-                let _ = notes.set(Note::Lane, !is_clear);
-                self.ownership = Ownership::Owner { is_clear };
+        let Standing::Owner { is_clear: was_clear } = self.standing else { return };
+        let is_clear = io.stream.is_clear();
+        if is_clear != was_clear {
+            let _ = notes.set(Note::Lane, !is_clear);
+            self.standing = Standing::Owner { is_clear };
+        }
+        if !has_more_than_kernel(&io.stream) {
+            io.tcp.set_indispensable(false);
+            io.tcp.set_owner(false);
+            let _ = notes.set(Note::Owner, false);
+            self.become_user(Some(io.stream.accounts.traffic()));
+            if !io.stream.search.is_over() {
+                self.answer_knock(io, may_sleep);
             }
-            if !self.has_more_than_kernel() {
-                self.tcp.set_indispensable(false);
-                self.tcp.set_owner(false);
-                let _ = notes.set(Note::Owner, false);
-                self.ownership = Ownership::User { traffic: Some(self.traffic()) };
-                if !self.stream.is_pinned() {
-                    self.answer_holders();
-                }
-            }
-        }
-        if matches!(self.ownership, Ownership::User { .. }) && self.is_managed() && self.stream.is_pinned() {
-            notes.pin(self.reason().unwrap_or(Reason::Shared));
-            self.ownership = Ownership::Pinned;
         }
     }
 
+    /// Whether the stream stays on TCP, and the other holders have yet to hear.
+    pub(super) fn must_tell_of_pin(&self, io: &Io) -> bool {
+        self.standing == Standing::User && io.stream.search.is_over()
+    }
+
+    pub(super) fn tell_of_pin(&mut self, io: &Io, reason: Reason) {
+        Notes(io.fd()).pin(reason);
+        self.standing = Standing::Pinned;
+    }
+
     /// Closing any descriptor of the socket has ended this process's locks, and another may have got a lane meanwhile.
-    pub(super) fn renew_notes(&mut self) {
-        let notes = self.notes();
-        match self.ownership {
+    pub(super) fn renew_notes(&mut self, io: &mut Io) {
+        let notes = Notes(io.fd());
+        match self.standing {
             _ if notes.0.is_none() => {}
-            Ownership::User { .. } if notes.set(Note::User, true).is_ok() && notes.has(Note::Owner) => {
-                self.fall_dormant(false);
+            Standing::User if notes.set(Note::User, true).is_ok() && notes.has(Note::Owner) => {
+                self.fall_dormant(io, false);
                 notes.knock();
             }
-            Ownership::Owner { is_clear } => {
+            Standing::Owner { is_clear } => {
                 let _ = [notes.set(Note::User, true), notes.set(Note::Owner, true), notes.set(Note::Lane, !is_clear)];
             }
             _ => {}

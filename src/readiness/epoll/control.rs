@@ -6,7 +6,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use crate::connection::epoll::{Label, Set, SetState};
 use crate::connection::table::Entry;
-use crate::connection::{Connection, Locked, table};
+use crate::connection::{Handle, Pollable, Waiters, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
@@ -31,19 +31,28 @@ pub fn control(
     real: &mut impl FnMut() -> Result<usize>,
 ) -> Option<Result<usize>> {
     let set = table::entry(epoll).and_then(|_| Set::find(epoll))?;
-    let has_lane = |locked: Locked| locked.is_managed() && !locked.stream().is_off_lane();
-    if operation == EPOLL_CTL_ADD && table::lock(fd).is_some_and(has_lane) && !set.with_state(|state| state.enter()) {
+    let has_lane = |_: &mut Waiters, socket: &mut dyn Pollable| socket.mode().is_judged_by_library();
+    if operation == EPOLL_CTL_ADD
+        && table::lock(fd).is_some_and(|locked| locked.update_pollable(has_lane))
+        && !set.with_state(|state| state.enter())
+    {
         return None;
     }
     let handle = table::handle(fd);
     let outcome = table::lock(fd).and_then(|locked| match wanted {
         // Taking a socket out of a set is no use of it, and must not take it from another process.
-        _ if operation == EPOLL_CTL_DEL => {
-            Some(locked.update(|connection| connection.remove_from_set(&set, fd).unwrap_or_else(|| real().map(drop))))
+        _ if operation == EPOLL_CTL_DEL => Some(locked.update_pollable(|waiters, socket| {
+            waiters.memberships.remove(socket.mode(), &set, fd).unwrap_or_else(|| real().map(drop))
+        })),
+        Some(wanted) => {
+            let handle = locked.handle();
+            locked.claim_pollable(|waiters, socket| {
+                let is_served = waiters.memberships.serves(socket.mode(), &set, fd);
+                is_served.then(|| {
+                    waiters.register(socket, new_member(operation, wanted, handle)?, (set.clone(), fd), wanted)
+                })
+            })?
         }
-        Some(wanted) => locked.claim(|connection| {
-            connection.serves_in(&set, fd).then(|| register(connection, set.clone(), operation, fd, wanted))
-        })?,
         None => None,
     });
     // A registration has labelled itself.
@@ -58,11 +67,13 @@ pub fn control(
     Some(outcome)
 }
 
-fn register(connection: &mut Connection, set: Arc<Set>, operation: i32, fd: Fd, wanted: EpollEvent) -> Result<()> {
-    let (flags, is_exclusive) = (wanted.flags, { wanted.flags }.contains(EpollFlags::EXCLUSIVE));
+/// The handle for an EPOLL_CTL_ADD, and `None` for an EPOLL_CTL_MOD. Refuses what the kernel would.
+fn new_member(operation: i32, wanted: EpollEvent, handle: Handle) -> Result<Option<Handle>> {
+    let flags = wanted.flags;
+    let is_exclusive = flags.contains(EpollFlags::EXCLUSIVE);
     match operation {
-        EPOLL_CTL_ADD if !is_exclusive || WITH_EXCLUSIVE.contains(flags) => connection.add_to_set(set, fd, wanted),
-        EPOLL_CTL_MOD if !is_exclusive => connection.modify_in_set(&set, fd, wanted),
+        EPOLL_CTL_ADD if !is_exclusive || WITH_EXCLUSIVE.contains(flags) => Ok(Some(handle)),
+        EPOLL_CTL_MOD if !is_exclusive => Ok(None),
         _ => Err(Errno::INVAL),
     }
 }

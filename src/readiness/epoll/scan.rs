@@ -34,12 +34,13 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [EpollEvent], look: Look) 
             });
             break;
         };
-        handle.claim(|connection| {
-            if let Some(event) = connection.take_event(set, fd, wait, look) {
+        let Some(locked) = handle.lock() else { continue };
+        locked.claim_pollable(|waiters, socket| {
+            if let Some(event) = waiters.memberships.take_event(socket, set, fd, wait, look) {
                 *slot = event;
                 found.count += 1;
             }
-            found.expected_wait = found.expected_wait.or_else(|| connection.stream().expected_wait());
+            found.expected_wait = found.expected_wait.or_else(|| socket.expected_wait());
         });
     }
     found
@@ -49,10 +50,12 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [EpollEvent], look: Look) 
 pub(super) fn settle(set: &Set) {
     settle_children(set);
     if set.nest() {
-        connection::update_all(|connection| connection.note_nesting(set));
+        connection::update_all_pollable(|waiters, _| waiters.memberships.note_nesting(set));
     }
     for &(handle, fd) in &hot_members(set) {
-        handle.claim(|connection| connection.expose(set, fd));
+        handle
+            .lock()
+            .and_then(|locked| locked.claim_pollable(|waiters, socket| waiters.memberships.expose(socket, set, fd)));
     }
 }
 

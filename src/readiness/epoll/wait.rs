@@ -9,9 +9,9 @@ use libc::{sigset_t, timespec};
 
 use super::scan::{Found, scan, settle_children};
 use crate::connection::epoll::{Cookie, Look, Set, SetState};
-use crate::connection::{self, Connection, Handle, table};
+use crate::connection::{self, Handle, Waiters, table};
 use crate::next;
-use crate::readiness::spin::{Spinner, Step};
+use crate::readiness::spin::spin;
 use crate::readiness::{Patience, pace};
 use crate::sys::epoll::EpollEvent;
 use crate::sys::eventfd::sleep_on;
@@ -74,17 +74,20 @@ impl Wait<'_> {
         kept
     }
 
-    /// Lets a connection see an event that has the program's own data.
+    /// Lets a socket see an event that has the program's own data.
     fn pass_on(&self, event: EpollEvent) -> Option<EpollEvent> {
-        let (set, wait) = (&*self.set, self.number);
+        let set = &*self.set;
+        let wait = self.number;
         let (owner, is_contested) = set.with_state(|state| (state.labels.owner(event.data), state.is_contested()));
         let take = |fd| match table::lock(fd)? {
             locked if is_contested => {
-                locked.update(|it| it.note_labelled_event(set, fd, wait));
+                locked.update_pollable(|waiters, _| waiters.memberships.note_labelled_event(set, fd, wait));
                 None
             }
-            locked => locked.claim(|it| {
-                it.owns_labelled_event(set, fd, wait).then(|| it.take_kernel_event(set, fd, wait, event))
+            locked => locked.claim_pollable(|Waiters { memberships, .. }, socket| {
+                memberships
+                    .owns_labelled_event(set, fd, wait)
+                    .then(|| memberships.take_kernel_event(socket, set, fd, wait, event))
             })?,
         };
         let is_stale = || set.with_state(|state| state.labels.is_stale(event.data, wait));
@@ -95,18 +98,21 @@ impl Wait<'_> {
     /// lost. `returned` is how many of the interrupted sleeps are known to go on.
     fn clear_wake(&self, returned: u32) {
         if self.set.with_state(SetState::clear_wake) > returned {
-            connection::update_all(|connection| connection.recover_hints(&self.set));
+            connection::update_all_pollable(|waiters, socket| waiters.recover_hints(socket, &self.set));
         }
     }
 
     fn redeem(&self, cookie: Cookie, event: EpollEvent) -> Option<EpollEvent> {
         match cookie {
             Cookie::Wake => self.clear_wake(0),
-            Cookie::Bell(index) => Handle::at(index)?.update(Connection::answer_bell)?,
-            Cookie::Detached(index) => Handle::at(index)?.update(Connection::take_detached_hint)?,
+            Cookie::Bell(index) => Handle::at(index)?.lock()?.update_pollable(Waiters::answer_bell),
+            Cookie::Detached(index) => Handle::at(index)?
+                .lock()?
+                .update_pollable(|waiters, socket| waiters.memberships.take_detached_hint(socket.mode())),
             Cookie::Socket(fd) => {
-                return table::lock(fd)?
-                    .claim(|connection| connection.take_kernel_event(&self.set, fd, self.number, event))?;
+                return table::lock(fd)?.claim_pollable(|waiters, socket| {
+                    waiters.memberships.take_kernel_event(socket, &self.set, fd, self.number, event)
+                })?;
             }
         }
         None
@@ -207,20 +213,10 @@ impl Wait<'_> {
             }
         }
         let _masked = patience.hold_masked_signals();
-        let mut spinner = Spinner::default();
-        while let Some(expected) = self.expected_wait
-            && !self.is_watched
-            && !patience.is_signalled()
-        {
-            spinner.begin(expected);
-            let step = spinner.step(patience.deadline());
-            if step == Step::Over {
-                break;
-            }
-            if let count @ 1.. = self.look(Look::Spin, step == Step::Yielded || pace::is_due(), false)? {
-                spinner.succeed();
-                return Ok(count);
-            }
+        let expected_wait = self.expected_wait.filter(|_| !self.is_watched);
+        let look = |has_yielded| Ok((self.look(Look::Spin, has_yielded || pace::is_due(), false)?, self.expected_wait));
+        if let count @ 1.. = spin(patience, expected_wait, look)? {
+            return Ok(count);
         }
         let mut may_be_hot = is_hot;
         loop {
@@ -247,7 +243,8 @@ fn cancellable_wait(
     mask: Option<&sigset_t>,
     clock: Clock,
 ) -> Result<usize> {
-    let (start, len) = (events.as_mut_ptr(), events.len() as i32);
+    let start = events.as_mut_ptr();
+    let len = events.len() as i32;
     // SAFETY: the types are those of the two functions, and all that is pointed to outlives the call.
     let count = unsafe {
         match clock {

@@ -76,7 +76,7 @@ fn eager_ends_put_no_payload_on_tcp() {
     simulate(BOTH, arrange, |world| {
         for host in &world.hosts {
             assert!(host.socket.end().written <= 2 * Record::LEN as u64, "more than a seal and a last marker");
-            assert_eq!((host.stream.counts().0.tcp, host.stream.reason()), (0, None));
+            assert_eq!((host.stream.accounts.sent.tcp, host.stream.accounts.reason()), (0, None));
         }
     });
 }
@@ -91,7 +91,7 @@ fn a_plain_peer_gets_only_the_programs_bytes() {
     simulate(BOTH, arrange, |world| {
         ended_cleanly(world);
         assert_eq!(world.hosts[0].socket.end().written, world.ledger.accounts[0].sent as u64);
-        assert_eq!(world.hosts[0].stream.reason(), Some(Reason::NoAnswer));
+        assert_eq!(world.hosts[0].stream.accounts.reason(), Some(Reason::NoAnswer));
     });
 }
 
@@ -116,8 +116,8 @@ fn a_lane_through_an_impostor_is_refused() {
     };
     simulate(BOTH, arrange, |world| {
         ended_cleanly(world);
-        assert!(world.hosts.iter().all(|host| host.stream.best_lane().is_none()));
-        assert!(world.hosts.iter().any(|host| host.stream.reason() == Some(Reason::Unproven)));
+        assert!(world.hosts.iter().all(|host| host.stream.accounts.best_lane().is_none()));
+        assert!(world.hosts.iter().any(|host| host.stream.accounts.reason() == Some(Reason::Unproven)));
     });
 }
 
@@ -131,7 +131,7 @@ fn a_stream_survives_a_dead_link_and_returns_once_it_heals() {
     };
     simulate(&[Medium::Rdma], arrange, |world| {
         ended_cleanly(world);
-        assert!(world.hosts.iter().all(|host| host.stream.totals.lanes >= 2));
+        assert!(world.hosts.iter().all(|host| host.stream.accounts.switches >= 2));
     });
 }
 
@@ -163,8 +163,8 @@ fn a_stream_that_keeps_sending_one_way_finds_its_link_dead() {
         end_in_order(plan);
     };
     simulate(&[Medium::Rdma], arrange, |world| {
-        assert_eq!(world.hosts[0].stream.best_lane().map(|kind| kind.name), Some("rdma"));
-        assert!(world.hosts[0].stream.counts().0.tcp >= 15);
+        assert_eq!(world.hosts[0].stream.accounts.best_lane().map(|kind| kind.name), Some("rdma"));
+        assert!(world.hosts[0].stream.accounts.sent.tcp >= 15);
     });
 }
 
@@ -216,7 +216,7 @@ fn both_ends_can_escape_with_bytes_unread() {
     };
     simulate(BOTH, arrange, |world| {
         ended_cleanly(world);
-        assert!(world.hosts.iter().all(|host| host.stream.counts().1.tcp == 16));
+        assert!(world.hosts.iter().all(|host| host.stream.accounts.received.tcp == 16));
     });
 }
 
@@ -325,7 +325,7 @@ fn the_first_send_after_the_peers_close_makes_the_next_fail() {
         expect_lane(&mut plan);
         plan.ends[0].threads[0].extend([RECEIVE_ALL, Op::Send(1), Op::Sleep(10 * SECOND), Op::Send(1)]);
         let world = World::run(&plan, random);
-        assert_eq!(world.hosts[0].stream.counts().0.total(), world.hosts[1].stream.counts().1.total() + 1);
+        assert_eq!(world.hosts[0].stream.accounts.sent.total(), world.hosts[1].stream.accounts.received.total() + 1);
     });
 }
 
@@ -368,7 +368,7 @@ fn large_writes_go_by_zero_copy() {
         }
         end_in_order(plan);
     };
-    simulate(&[Medium::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.counts().1.zcopy, 0));
+    simulate(&[Medium::Rdma], arrange, |world| assert_ne!(world.hosts[1].stream.accounts.received.zcopy, 0));
 }
 
 #[test]
@@ -397,7 +397,9 @@ fn two_full_rings_are_no_deadlock_while_one_end_reads() {
         plan.ends[0].threads[1].extend([Op::ExpectLane, Op::Receive(593), Op::Sleep(SECOND)]);
         plan.ends[1].threads[1].extend([Op::Sleep(SECOND * 3 / 4), Op::Receive(600), Op::Sleep(SECOND)]);
     };
-    simulate(&[Medium::Shm], arrange, |world| assert!(world.hosts.iter().all(|host| host.stream.counts().0.tcp == 0)));
+    simulate(&[Medium::Shm], arrange, |world| {
+        assert!(world.hosts.iter().all(|host| host.stream.accounts.sent.tcp == 0))
+    });
 }
 
 #[test]
@@ -475,8 +477,8 @@ fn a_sender_that_leans_on_tcps_buffers_soon_gets_them() {
     for pause in [3 * SECOND, SECOND / 200] {
         let arrange = |plan: &mut Plan| {
             for end in &mut plan.ends {
-                end.policy.patience.stall_time = SECOND / 50;
-                end.policy.patience_on_host = end.policy.patience;
+                end.policy.timeouts.stall = SECOND / 50;
+                end.policy.timeouts_on_host = end.policy.timeouts;
                 end.send_buffer = 4000;
             }
             chat(plan, 1, Duration::ZERO);
@@ -502,6 +504,6 @@ fn bytes_count_for_tcp_only_if_it_has_had_them_though_the_peer_is_gone() {
     };
     simulate(BOTH, arrange, |world| {
         let after_seal = world.hosts[0].socket.end().written - Record::LEN as u64;
-        assert!(world.hosts[0].stream.counts().0.tcp <= after_seal);
+        assert!(world.hosts[0].stream.accounts.sent.tcp <= after_seal);
     });
 }

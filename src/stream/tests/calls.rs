@@ -6,10 +6,40 @@ use super::host::{Host, Stage};
 use super::ledger::Ledger;
 use crate::lane::{Caller, ShortWrite};
 use crate::stream::loans::Offer;
-use crate::stream::{Kernel, Progress, Receiver, SendTerms, Sender, Wait};
+use crate::stream::{Attempt, Kernel, Receiver, SendTerms, Sender, Stop, Wait};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result};
+
+/// What a try has moved, and what the next must wait for.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub count: usize,
+    pub wait: Option<Wait>,
+}
+
+impl Progress {
+    fn moved(count: usize) -> Self {
+        Self { count, wait: None }
+    }
+
+    fn waiting(wait: Wait) -> Self {
+        Self { count: 0, wait: Some(wait) }
+    }
+
+    fn of_send((count, outcome): (usize, Attempt<()>)) -> Result<Self> {
+        assert!(count == 0 || !matches!(outcome, Err(Stop::Error(_))), "an error hides a count");
+        Self::of_receive(outcome.map(|()| 0)).map(|progress| Self { count, ..progress })
+    }
+
+    fn of_receive(outcome: Attempt<usize>) -> Result<Self> {
+        match outcome {
+            Ok(count) => Ok(Self::moved(count)),
+            Err(Stop::Wait(wait)) => Ok(Self::waiting(wait)),
+            Err(Stop::Error(error)) => Err(error),
+        }
+    }
+}
 
 /// A call on the kernel socket, in an operation's terms.
 fn progress(result: Result<usize>, wanted: Events) -> Result<Progress> {
@@ -25,7 +55,7 @@ impl Host {
     /// One try at a send.
     ///
     /// # Safety
-    /// As for [`crate::stream::Stream::try_send`].
+    /// As for [`Sender::try_send`].
     pub unsafe fn send(
         &mut self,
         ledger: &mut Ledger,
@@ -33,17 +63,21 @@ impl Host {
         bytes: &[u8],
         terms: SendTerms,
     ) -> Result<Progress> {
-        let (side, was_lending, mut from) = (self.socket.side, sender.lent().is_some(), Source::new(bytes));
-        let is_unseen =
-            !was_lending && self.stream.is_plain() && !self.stream.is_too_early() && std::mem::take(&mut self.bypasses);
+        let side = self.socket.side;
+        let was_lending = sender.lent().is_some();
+        let mut from = Source::new(bytes);
+        let is_unseen = !was_lending
+            && self.stream.is_on_tcp()
+            && !self.stream.search.holds_first_bytes()
+            && std::mem::take(&mut self.bypasses);
         let result = match &mut self.stage {
             Stage::Driven if is_unseen => progress(
-                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.totals.sent.tcp += sent as u64),
+                self.socket.send(&mut from, 0).inspect(|&sent| self.stream.accounts.sent.tcp += sent as u64),
                 Events::OUT,
             ),
             Stage::Direct if !was_lending => {
                 let result = self.socket.send(&mut from, 0);
-                progress(result.inspect(|&sent| self.stream.count_direct_send(sent)), Events::OUT)
+                progress(result.inspect(|&sent| self.stream.count_direct(sent, 0)), Events::OUT)
             }
             _ => self.call(|stream, kernel| {
                 let is_short = !was_lending && bytes.len() < terms.smallest_offer();
@@ -56,8 +90,8 @@ impl Host {
                 if write != ShortWrite::NotTried {
                     return Ok(Progress::moved(bytes.len()));
                 }
-                // SAFETY: the caller's promise.
-                unsafe { stream.try_send(kernel, sender, std::iter::once(from), terms) }
+                // SAFETY: `bytes` stay readable while they are lent, and the next try gets their rest.
+                Progress::of_send(unsafe { sender.try_send(stream, kernel, std::iter::once(from), terms) })
             }),
         };
         trace!("    send {}: {result:?}", bytes.len());
@@ -82,7 +116,7 @@ impl Host {
     /// One try at a receive.
     ///
     /// # Safety
-    /// As for [`crate::stream::Stream::try_receive`].
+    /// As for [`Receiver::try_receive`].
     pub unsafe fn receive(
         &mut self,
         ledger: &mut Ledger,
@@ -94,29 +128,29 @@ impl Host {
         let mut room = unsafe { into.alias() };
         let is_peek = terms.0 & libc::MSG_PEEK != 0;
         if self.stage == Stage::Direct {
-            self.call(|stream, kernel| stream.collect_targets(kernel, receiver));
+            self.call(|stream, kernel| receiver.collect_targets(stream, kernel));
         }
         let result = match &mut self.stage {
             Stage::Direct if !receiver.has_begun() => {
                 let result = self.socket.receive(&mut room, terms.0);
                 progress(
-                    result.inspect(|&count| self.stream.count_direct_receive(if is_peek { 0 } else { count })),
+                    result.inspect(|&count| self.stream.count_direct(0, if is_peek { 0 } else { count })),
                     Events::IN,
                 )
             }
             _ => self.call(|stream, kernel| {
                 let room = room.as_piece().filter(|_| !is_peek && !receiver.has_begun());
                 match room.map_or(0, |room| stream.receive_short(room).count) {
-                    // SAFETY: the caller's promise.
-                    0 => unsafe { stream.try_receive(kernel, receiver, into, terms) },
+                    // SAFETY: `into` stays lent while the receiver has begun, and the next try gets it again.
+                    0 => Progress::of_receive(unsafe { receiver.try_receive(stream, kernel, into, terms) }),
                     count => Ok(Progress::moved(count)),
                 }
             }),
         };
         let result = match result {
             Ok(Progress { wait: Some(Wait::Transfer(_)), .. }) if terms.1 == Caller::NonBlocking => {
-                let wait = self.call(|stream, kernel| stream.hurry(kernel, receiver));
-                let limit = self.socket.now() + self.policy.patience.stall_time / 4;
+                let wait = self.call(|stream, kernel| receiver.hurry(stream, kernel.now()));
+                let limit = self.socket.now() + self.policy.timeouts.stall / 4;
                 assert!(wait.deadline().is_some_and(|until| until <= limit), "a call that must not block waits long");
                 Ok(Progress::waiting(wait))
             }
@@ -126,7 +160,7 @@ impl Host {
         self.is_receiving = receiver.has_begun();
         let was_promised = self.take_promise(Events::IN);
         if is_refusal(result) && was_promised {
-            let wait = self.call(|stream, kernel| stream.promised_wait(kernel, receiver));
+            let wait = self.call(|stream, kernel| receiver.promised_wait(stream, kernel));
             assert!(wait.is_some(), "a change of state took back what poll had promised");
         }
         match result {
@@ -163,7 +197,8 @@ impl Host {
             self.promised |= events;
         }
         ledger.may_hang_up |= self.shows_stray_reset || self.socket.end().is_refilled;
-        let (ours, theirs) = (ledger.accounts[self.socket.side], ledger.accounts[1 - self.socket.side]);
+        let ours = ledger.accounts[self.socket.side];
+        let theirs = ledger.accounts[1 - self.socket.side];
         if !ledger.could_be_reset() {
             let is_over = theirs.ended || ours.read_shut;
             assert!(!events.contains(Events::ERR), "POLLERR without a cause");
@@ -198,7 +233,7 @@ impl Host {
         let is_ready = !self.poll(ledger, wanted).is_empty();
         let has_changed_hands = releases != self.releases;
         // An offer can be declined or withdrawn, and then its bytes come a little later.
-        let is_offered = self.stream.has_promise();
+        let is_offered = self.stream.loans.has_promise(&self.stream.accounts);
         let result = call(self, ledger);
         self.socket.network.borrow_mut().racy = racy;
         match result {
@@ -212,8 +247,9 @@ impl Host {
     }
 
     pub fn check_counts(&self, ledger: &Ledger) {
-        let (account, (sent, received)) = (ledger.accounts[self.socket.side], self.stream.counts());
-        let [sent, received] = [sent, received].map(|counts| counts.total() as usize);
+        let account = ledger.accounts[self.socket.side];
+        let [sent, received] =
+            [self.stream.accounts.sent, self.stream.accounts.received].map(|counts| counts.total() as usize);
         let unheard = if let Offer::Over(count) = self.stream.loans.offer { count } else { 0 };
         assert_eq!(sent - unheard, account.sent, "the counts do not add up");
         assert!(

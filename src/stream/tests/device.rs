@@ -60,7 +60,8 @@ impl Card {
     }
 
     pub fn end(self, cable: Cable, side: usize, ring_size: usize) -> Unconnected<Simulated> {
-        let (lane_size, options) = (LaneSize { ring_size, queues: self.grant, queue_bytes: 0 }, self.options());
+        let lane_size = LaneSize { ring_size, queues: self.grant, queue_bytes: 0 };
+        let options = self.options();
         let parts = Resources::new(Simulated { cable, side, card: self }, lane_size, options.locked_memory)
             .expect("there is memory");
         Unconnected::new(PooledResources::new(parts, drop), options).expect("the queue has room")
@@ -175,7 +176,7 @@ impl Device for Simulated {
         for &request in requests {
             let is_iwarp = self.card.fabric().is_iwarp();
             assert!(if is_iwarp { request.immediate.is_none() } else { !request.is_read }, "an unknown operation");
-            // SAFETY: the caller's promise.
+            // SAFETY: a request's memory is readable while it is being posted.
             let inline = (request.len <= self.card.grant.inline).then(|| unsafe { QueuePair::read(&request) });
             self.enqueue(request.id, request.is_signalled, Job::Transfer { request, inline });
         }

@@ -79,7 +79,7 @@ impl QueuePair {
     /// # Safety
     /// The request's memory is readable.
     pub unsafe fn read(request: &WorkRequest) -> Vec<u8> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the request's memory is readable for its whole length.
         unsafe { std::slice::from_raw_parts(request.start as *const u8, request.len as usize) }.to_vec()
     }
 
@@ -175,15 +175,16 @@ impl Wire {
             return None;
         }
         for side in (0..2).filter(|_| self.medium == Medium::Rdma) {
-            let (peer_has_failed, peer_is_dropped) =
-                (self.ports[1 - side].pair.has_failed, self.ports[1 - side].is_dropped);
+            let peer_has_failed = self.ports[1 - side].pair.has_failed;
+            let peer_is_dropped = self.ports[1 - side].is_dropped;
             let peer = &self.ports[1 - side].pair;
             let is_peer_ready = !(peer_has_failed || (peer.has_had_repeat && peer.receives.is_empty()));
             let Port { pair, alarm, is_dropped, .. } = &mut self.ports[side];
-            let (has_job, awaits_answer) = (!pair.jobs.is_empty(), !pair.unacknowledged.is_empty());
+            let has_job = !pair.jobs.is_empty();
+            let awaits_answer = !pair.unacknowledged.is_empty();
             let is_connected = !self.is_cut && !pair.has_failed;
-            let (can_deliver, can_acknowledge) =
-                (has_job && is_connected && is_peer_ready, awaits_answer && is_connected);
+            let can_deliver = has_job && is_connected && is_peer_ready;
+            let can_acknowledge = awaits_answer && is_connected;
             let is_stuck = (has_job || awaits_answer) && !pair.has_failed && !can_deliver && !can_acknowledge;
             pair.fails_at = is_stuck.then(|| pair.fails_at.unwrap_or(self.now + RETRY_LIMIT));
             let moves = [
@@ -198,7 +199,8 @@ impl Wire {
     }
 
     fn plain_moves(&self, side: usize) -> impl Iterator<Item = Move> {
-        let (Port { pair, alarm, is_dropped, .. }, peer) = (&self.ports[side], &self.ports[1 - side].pair);
+        let Port { pair, alarm, is_dropped, .. } = &self.ports[side];
+        let peer = &self.ports[1 - side].pair;
         let has_answer = !pair.unacknowledged.is_empty();
         // A stopped queue pair ends its connection, behind all that has left. It may not have answered a read.
         let has_ended = peer.has_failed && peer.in_flight.is_empty() && !self.is_cut;

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use super::cable::{Cable, Plug, Port};
+use super::plan::End;
 use super::tcp::Socket;
-use crate::stream::{Ending, Fin, Kernel, Needs, Policy, Start, Stream, Successor};
+use crate::stream::{Ending, Fin, Kernel, Needs, Policy, Start, Stream, Successor, Tracked};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason};
@@ -43,10 +44,11 @@ pub enum Event {
 }
 
 pub struct Host {
-    pub stream: Stream,
+    pub stream: Tracked,
     pub socket: Socket,
     pub stage: Stage,
     pub policy: Policy,
+    pub has_other_holders: bool,
     /// Grows whenever the program's sleeping threads are woken.
     pub wakes: u32,
     pub stopped_until: Instant,
@@ -71,12 +73,13 @@ pub struct Host {
 
 impl Host {
     /// A plain host has no Sidelane.
-    pub fn new(mut socket: Socket, policy: Policy, is_plain: bool) -> Self {
+    pub fn new(mut socket: Socket, &End { policy, is_plain, has_other_holders, .. }: &End) -> Self {
         let mut host = Self {
-            stream: Stream::new(policy, socket.now()),
+            stream: Tracked::new(Stream::new(policy, socket.now())),
             socket,
             stage: Stage::Driven,
             policy,
+            has_other_holders,
             wakes: 0,
             stopped_until: Instant::default(),
             exited_at: Instant::default(),
@@ -91,8 +94,19 @@ impl Host {
             is_receiving: false,
             revision: 0,
         };
-        host.call(|stream, _| is_plain.then(|| stream.pin(Reason::Rule)));
+        if has_other_holders {
+            host.stream.session.note_other_holders();
+        }
+        if is_plain {
+            host.pin(Reason::Rule);
+        }
+        host.publish();
         host
+    }
+
+    fn pin(&mut self, reason: Reason) {
+        let Stream { search, accounts, .. } = &mut *self.stream;
+        search.pin(reason, accounts);
     }
 
     pub fn is_driven(&self) -> bool {
@@ -100,11 +114,14 @@ impl Host {
     }
 
     /// Calls the stream under its lock. Unlocking tells the watchers what has changed.
-    pub fn call<T>(&mut self, action: impl FnOnce(&mut Stream, &mut dyn Kernel) -> T) -> T {
-        let view = |stream: &Stream| (stream.needs(), stream.delegated(), stream.lane_number(), stream.is_settled());
+    pub fn call<T>(&mut self, action: impl FnOnce(&mut Tracked, &mut dyn Kernel) -> T) -> T {
+        let view =
+            |stream: &Stream| (stream.needs(), stream.delegated(), stream.session.lane_number(), stream.is_settled());
         let before = view(&self.stream);
         let result = action(&mut self.stream, &mut self.socket);
-        if !self.stream.leftover.is_empty() && matches!(self.stream.ending, Ending::Releasing(Successor::Other, _)) {
+        if !self.stream.input.leftover.is_empty()
+            && matches!(self.stream.ending, Ending::Releasing(Successor::Other, _))
+        {
             // Another holder may take the bytes.
             self.take_promise(Events::IN);
         }
@@ -126,10 +143,10 @@ impl Host {
             Stage::Releasing(heir) if self.stream.is_settled() => self.bequeath(heir),
             // A search has begun since the release ended, and before its caller looked.
             Stage::Releasing(heir) if !self.stream.ending.is_release() => return self.release(heir, Reason::Forked),
-            Stage::Driven if self.stream.is_kernel_only() => self.stage = Stage::Direct,
+            Stage::Driven if self.stream.stays_on_tcp() => self.stage = Stage::Direct,
             _ => {}
         }
-        self.revision = self.stream.revision();
+        self.wakes += u32::from(std::mem::replace(&mut self.revision, self.stream.revision()) != self.revision);
         let needs = if self.is_driven() { self.stream.needs() } else { Needs::default() };
         let before = std::mem::replace(&mut self.needs, needs);
         // A new or changed watch reports what is ready already.
@@ -141,7 +158,7 @@ impl Host {
         }
         self.timer = Instant::earliest([self.timer, needs.deadline]).filter(|_| self.is_driven());
         self.found.take_if(|_| !needs.seeking);
-        self.cable.take_if(|_| self.stream.lane_number().is_none());
+        self.cable.take_if(|_| self.stream.session.lane_number().is_none());
     }
 
     fn bequeath(&mut self, heir: Heir) {
@@ -149,14 +166,14 @@ impl Host {
         self.releases += 1;
         if matches!(heir, Heir::Stranger | Heir::Holder) {
             // Others get only the room and the bytes that have come about.
-            self.take_promise(Events::OUT | Events::IN.when(self.stream.has_promise()));
+            self.take_promise(Events::OUT | Events::IN.when(self.stream.loans.has_promise(&self.stream.accounts)));
         }
         match heir {
             Heir::Stranger => {
-                self.stream.pin(Reason::Exec);
+                self.pin(Reason::Exec);
                 self.stage = Stage::Direct;
             }
-            Heir::Pinned => self.stream.pin(Reason::SocketOption),
+            Heir::Pinned => self.pin(Reason::SocketOption),
             Heir::Holder => self.start_next_holder(),
             Heir::Nobody => {}
         }
@@ -164,15 +181,19 @@ impl Host {
 
     /// It knows nothing but what the kernel does.
     fn start_next_holder(&mut self) {
-        let (offsets, fins, is_pinned) =
-            (self.socket.offsets(), (self.stream.fin, self.stream.read_fin), self.stream.is_pinned());
+        let offsets = self.socket.offsets();
+        let fins = (self.stream.output.fin, self.stream.input.fin);
+        let is_pinned = self.stream.search.is_over();
         let had_lane = self.policy.start == Start::Required && offsets.written != 0;
         let start = if had_lane { Start::Eager } else { self.policy.start };
-        let shown_reset = self.stream.errors.has_shown_reset;
+        let shown_reset = self.stream.tcp.has_shown_reset;
         self.stream.restart(Policy { start, ..self.policy }, offsets, self.socket.now());
-        self.stream.errors.has_shown_reset = shown_reset;
+        self.stream.tcp.has_shown_reset = shown_reset;
+        if self.has_other_holders {
+            self.stream.session.note_other_holders();
+        }
         if is_pinned || fins != (Fin::Open, Fin::Open) {
-            self.stream.pin(Reason::Shared);
+            self.pin(Reason::Shared);
         }
     }
 
@@ -191,13 +212,13 @@ impl Host {
     /// The process dies, and another that holds the socket goes on. Returns whether that finds something lost.
     pub fn pass_to_survivor(&mut self) -> bool {
         let has_lost = std::mem::take(&mut self.socket.end().is_indispensable);
-        self.stream.lane = None;
+        self.stream.session.lane = None;
         self.found = None;
         self.stream.loans.promised_after = None;
         self.promised = Events::empty();
         self.releases += 1;
         self.start_next_holder();
-        self.call(|stream, kernel| has_lost.then(|| stream.note_loss(kernel)));
+        self.call(|stream, kernel| has_lost.then(|| stream.abort(kernel, Reason::Shared)));
         self.publish();
         has_lost
     }
@@ -221,7 +242,7 @@ impl Host {
     fn exit(&mut self) {
         self.stage = Stage::Gone;
         self.exited_at = self.socket.now();
-        self.stream.lane = None;
+        self.stream.session.lane = None;
         self.socket.close();
     }
 
@@ -264,11 +285,12 @@ impl Host {
             Event::Timer => {
                 self.timer = None;
                 self.call(|stream, kernel| stream.handle_timeout(kernel));
+                self.publish();
             }
             Event::Lane => {
                 let (cable, lane) = self.found.take().expect("a lane was found");
                 self.cable = Some(cable);
-                self.call(|stream, kernel| stream.handle_lane(kernel, lane));
+                self.call(|stream, kernel| stream.handle_search_result(kernel, Ok(lane)));
                 self.publish();
             }
         }
@@ -276,20 +298,22 @@ impl Host {
 
     /// Checks that the stream has no work waiting. On a sound lane, news may wait for the program's next call.
     pub fn check_idle(&mut self) {
-        let is_backed_up = |stream: &Stream| stream.lane.as_ref().is_some_and(|lane| lane.is_backed_up());
-        let view = |stream: &Stream| (stream.revision(), is_backed_up(stream));
-        let before = view(&self.stream);
+        let is_backed_up = |stream: &Stream| stream.session.lane.as_ref().is_some_and(|lane| lane.is_backed_up());
+        let view = |stream: &mut Tracked| (stream.revision(), is_backed_up(stream));
+        // A backlog that the program's own call has cleared leaves only a needless watch on the bell.
+        self.call(|stream, _| stream.session.is_backed_up &= is_backed_up(stream));
+        let before = view(&mut self.stream);
         // The kernel and the ring take bytes before they have room enough to wake a writer.
-        let is_ring_full =
-            self.stream.is_holding() && self.stream.lane.as_mut().is_some_and(|lane| !lane.is_writable());
+        let is_ring_full = self.stream.output.is_holding()
+            && self.stream.session.lane.as_mut().is_some_and(|lane| !lane.is_writable());
         let awaits_room = self.needs.tcp.contains(Events::OUT) || is_ring_full;
         // A half-close rings no bell, since its FIN is on its way.
         let has_half_closed =
-            self.stream.lane.as_mut().is_some_and(|lane| lane.peer_status().flags.contains(Flags::HALF_CLOSED));
-        let awaits_fin = has_half_closed && !self.stream.peer_flags().contains(Flags::HALF_CLOSED);
+            self.stream.session.lane.as_mut().is_some_and(|lane| lane.peer_status().flags.contains(Flags::HALF_CLOSED));
+        let awaits_fin = has_half_closed && !self.stream.session.theirs.flags.contains(Flags::HALF_CLOSED);
         if self.is_driven() && !awaits_room && !awaits_fin && (self.needs.bell || !self.stream.is_live() || before.1) {
             self.call(|stream, kernel| stream.advance(kernel));
-            assert!(view(&self.stream) == before, "work that nothing would have woken the background thread for");
+            assert!(view(&mut self.stream) == before, "work that nothing would have woken the background thread for");
         }
     }
 
@@ -301,12 +325,11 @@ impl Host {
 
 impl fmt::Display for Host {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Stream { step, sending, receiving, fin, errors, reason, tcp, loans, .. } = &self.stream;
-        let (error, offer) = (errors.pending, loans.offer);
-        let (stream, stage) = (&self.stream, &self.stage);
-        write!(out, "{stage:?} {step:?} {sending:?}/{receiving:?} {fin:?} {offer:?} lane {:?} ", stream.lane_number())?;
-        write!(out, "flags {:#x}/{:#x} ", stream.our_flags().bits(), stream.peer_flags().bits())?;
-        write!(out, "spool {} leftover {} {tcp:?}  ", stream.spool.bytes.len(), stream.leftover.len())?;
-        write!(out, "{error:?} {reason:?}{}", if self.needs.seeking { " seeking" } else { "" })
+        let Stream { switch, session, input, output, tcp, loans, accounts, .. } = &*self.stream;
+        write!(out, "{:?} {:?} {:?}/{:?} {:?} ", self.stage, switch.step, output.path, input.path, output.fin)?;
+        write!(out, "{:?} lane {:?} ", loans.offer, session.lane_number())?;
+        write!(out, "flags {:#x}/{:#x} ", session.ours.flags.bits(), session.theirs.flags.bits())?;
+        write!(out, "spool {} leftover {} {:?}  ", output.spool.len(), input.leftover.len(), tcp.offsets)?;
+        write!(out, "{:?} {:?}{}", tcp.error, accounts.last_reason(), if self.needs.seeking { " seeking" } else { "" })
     }
 }

@@ -56,7 +56,8 @@ impl Ledger {
     }
 
     pub fn note_end(&mut self, side: usize) {
-        let (peer, account) = (self.accounts[1 - side], &mut self.accounts[side]);
+        let peer = self.accounts[1 - side];
+        let account = &mut self.accounts[side];
         if !account.read_shut {
             assert!(
                 account.saw_reset || (peer.ended && account.received >= peer.sent),
@@ -86,7 +87,8 @@ impl Ledger {
 
     fn could_lose_bytes(&self) -> bool {
         let refuses = |side: usize| {
-            let (ours, theirs) = (self.accounts[side], self.accounts[1 - side]);
+            let ours = self.accounts[side];
+            let theirs = self.accounts[1 - side];
             ours.deaf && ours.received < theirs.sent.max(theirs.offered)
         };
         self.may_reset || (0..2).any(|side| refuses(side) || self.accounts[side].lacks_lane)

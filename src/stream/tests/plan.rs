@@ -9,7 +9,8 @@ use super::device::Card;
 use super::host::Heir;
 use super::program::{Op, RECEIVE_ALL};
 use super::random::Random;
-use crate::stream::{Patience, Policy, Start};
+use crate::durations::Timeouts;
+use crate::stream::{Policy, Start};
 use crate::wire::Reason;
 
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +59,7 @@ pub enum Cue {
 pub struct End {
     pub policy: Policy,
     pub is_plain: bool,
+    pub has_other_holders: bool,
     pub send_buffer: usize,
     pub receive_buffer: usize,
     /// One script for each thread. The socket is closed when all are done.
@@ -78,30 +80,31 @@ pub struct Plan {
 impl Plan {
     /// Eager ends with random sizes, and with no programs and no faults.
     pub fn blank(random: &mut Random, kind: Medium) -> Self {
-        let patience = Patience {
-            drain_wait: Duration::from_millis(25),
-            stall_time: Duration::from_secs(1),
-            end_wait: Duration::from_millis(10),
+        let timeouts = Timeouts {
+            switch: Duration::from_millis(25),
+            stall: Duration::from_secs(1),
+            end: Duration::from_millis(10),
         };
         let ends = [(); 2].map(|()| End {
             policy: Policy {
                 start: Start::Eager,
                 first_wait: Duration::from_millis(50),
-                patience,
-                patience_on_host: patience,
+                timeouts,
+                timeouts_on_host: timeouts,
                 handshake_timeout: Duration::from_secs(5),
                 ring_size: random.pick(&[64, 128, 512]),
                 switch_bytes: random.pick(&[1, 100, 500]),
                 switch_calls: random.pick(&[1, 2, 6]),
                 switch_age: Duration::from_millis(random.pick(&[0, 1, 100])),
-                has_other_holders: false,
             },
+            has_other_holders: false,
             is_plain: false,
             send_buffer: random.pick(&[32, 100, 2000]),
             receive_buffer: random.pick(&[32, 100, 2000]),
             threads: vec![Vec::new()],
         });
-        let (cards, client_seals_second) = (Card::random_pair(random), random.one_in(3));
+        let cards = Card::random_pair(random);
+        let client_seals_second = random.one_in(3);
         Self { kind, cards, client_seals_second, ends, faults: Vec::new() }
     }
 
@@ -113,12 +116,14 @@ impl Plan {
         let mut plan = Self::blank(random, kind);
         plan.set_starts(starts);
         plan.ends[random.below(2)].is_plain = random.one_in(30);
-        for End { policy, .. } in plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required) {
+        for End { policy, has_other_holders, .. } in
+            plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required)
+        {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));
-            policy.patience.stall_time = Duration::from_millis(random.pick(&[20, 1000]));
-            policy.patience.end_wait = Duration::from_micros(random.pick(&[0, 100, 10_000]));
-            policy.patience_on_host = policy.patience;
-            policy.has_other_holders = random.one_in(2);
+            policy.timeouts.stall = Duration::from_millis(random.pick(&[20, 1000]));
+            policy.timeouts.end = Duration::from_micros(random.pick(&[0, 100, 10_000]));
+            policy.timeouts_on_host = policy.timeouts;
+            *has_other_holders = random.one_in(2);
             policy.handshake_timeout = Duration::from_millis(random.pick(&[20, 5000, 5000]));
         }
         plan.add_conversation(random);
@@ -221,7 +226,8 @@ impl Plan {
 
 impl End {
     fn add_ending(&mut self, random: &mut Random, quits_early: bool) {
-        let (reader, pause) = (self.threads.len() - 1, Op::Sleep(random.milliseconds(8000)));
+        let reader = self.threads.len() - 1;
+        let pause = Op::Sleep(random.milliseconds(8000));
         match random.below(if quits_early { 3 } else { 12 }) {
             0 => self.threads[0].push(random.pick(&[Op::Abort, Op::Shutdown(SHUT_RDWR), Op::Shutdown(SHUT_RD)])),
             1 | 3..=6 => {

@@ -6,11 +6,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
+use super::calls::Progress;
 use super::host::{Host, Stage};
 use super::ledger::Ledger;
 use super::random::Random;
 use crate::lane::Caller;
-use crate::stream::{Kernel, Progress, Receiver, SendTerms, Sender, Wait};
+use crate::stream::{Kernel, Receiver, SendTerms, Sender, Wait};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
@@ -194,7 +195,8 @@ impl Thread {
                 rest: 0..len,
             };
         }
-        let (SendCall { sender, terms, rest }, buffer) = (&mut self.send, &self.buffer);
+        let SendCall { sender, terms, rest } = &mut self.send;
+        let buffer = &self.buffer;
         // SAFETY: the buffer stays as it is until the loan is over.
         let mut send =
             |host: &mut Host, ledger: &mut Ledger| unsafe { host.send(ledger, sender, &buffer[rest.clone()], *terms) };
@@ -224,7 +226,8 @@ impl Thread {
             self.claim_buffer();
             self.receive = ReceiveCall { receiver: Receiver::default(), terms, lens: [header, len - header] };
         }
-        let (ReceiveCall { receiver, terms, lens }, start) = (&mut self.receive, self.buffer.as_mut_ptr());
+        let ReceiveCall { receiver, terms, lens } = &mut self.receive;
+        let start = self.buffer.as_mut_ptr();
         let parts = [0, 1].map(|part| libc::iovec {
             iov_base: start.wrapping_add(part * BUFFER_LEN / 2).cast(),
             iov_len: lens[part],

@@ -101,7 +101,8 @@ impl Network {
 
     /// How many of `side`'s bytes its peer has room for.
     fn deliverable(&self, side: usize) -> usize {
-        let (from, to) = (&self.ends[side], &self.ends[1 - side]);
+        let from = &self.ends[side];
+        let to = &self.ends[1 - side];
         let window = if to.closed || to.dead { usize::MAX } else { to.receive_buffer - to.incoming.len() };
         if from.refused || window < from.first_segment { 0 } else { from.outgoing.len().min(window) }
     }
@@ -177,7 +178,8 @@ impl Socket {
 
     /// Starts a system call.
     fn enter(&self) -> RefMut<'_, Endpoint> {
-        let (mut network, peer) = (self.network.borrow_mut(), 1 - self.side);
+        let mut network = self.network.borrow_mut();
+        let peer = 1 - self.side;
         network.calls += 1;
         assert!(network.calls < MOST_CALLS, "a call loops without end");
         let is_due = network.racy && network.has_segment(peer) && network.ends[peer].delayed_until <= network.now;
@@ -194,7 +196,8 @@ impl Socket {
 
     /// As [`Kernel::poll`], for a waiter that is already asleep.
     pub fn events(&self, wanted: Events) -> Events {
-        let (connected, mut end) = (self.is_connected(), self.end());
+        let connected = self.is_connected();
+        let mut end = self.end();
         end.wants_room |= !end.is_writable();
         let events = [
             (!end.incoming.is_empty(), Events::IN),
@@ -229,7 +232,8 @@ impl Kernel for Socket {
     }
 
     fn send(&mut self, from: &mut Source, _flags: i32) -> Result<usize> {
-        let (connected, mut end) = (self.is_connected(), self.enter());
+        let connected = self.is_connected();
+        let mut end = self.enter();
         if let Some(error) = end.error.take().or(end.write_shut.then_some(Errno::PIPE)) {
             return Err(error);
         }
@@ -275,7 +279,8 @@ impl Kernel for Socket {
     }
 
     fn state(&mut self) -> TcpState {
-        let (connected, end) = (self.is_connected(), self.enter());
+        let connected = self.is_connected();
+        let end = self.enter();
         match connected {
             _ if end.write_shut || end.fin_received => TcpState::Ending,
             true => TcpState::Open,

@@ -16,6 +16,7 @@ use super::relay::Relay;
 use super::tcp::{Network, Socket};
 use super::waits::check_independence;
 use crate::stream::loans::Offer;
+use crate::stream::parting::Parting;
 use crate::stream::{Receiving, Start};
 use crate::sys::clock::Instant;
 use crate::wire::Flags;
@@ -88,9 +89,7 @@ impl World {
             socket.receive_buffer = end.receive_buffer;
         }
         let network = Rc::new(RefCell::new(network));
-        let host = |side: usize| {
-            Host::new(Socket { network: network.clone(), side }, plan.ends[side].policy, plan.ends[side].is_plain)
-        };
+        let host = |side: usize| Host::new(Socket { network: network.clone(), side }, &plan.ends[side]);
         let mut world = Self {
             hosts: [0, 1].map(host),
             ledger: Ledger::default(),
@@ -131,11 +130,13 @@ impl World {
     /// the peer still writes. This breaks the connection, which an impostor is allowed to do.
     fn is_broken_by_relay(&self) -> bool {
         let is_unawares = |side: usize| {
-            let (ours, theirs) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
-            let has_stopped_expecting = ours.our_flags().contains(Flags::LEFT) && ours.receiving == Receiving::Tcp;
+            let ours = &self.hosts[side].stream;
+            let theirs = &self.hosts[1 - side].stream;
+            let has_stopped_expecting =
+                ours.session.ours.flags.contains(Flags::LEFT) && ours.input.path == Receiving::Tcp;
             let has_missed_seal =
-                theirs.our_flags().contains(Flags::SEALED) && !theirs.our_flags().contains(Flags::LIVE);
-            has_stopped_expecting && !ours.peer_flags().is_empty() && has_missed_seal
+                theirs.session.ours.flags.contains(Flags::SEALED) && !theirs.session.ours.flags.contains(Flags::LIVE);
+            has_stopped_expecting && !ours.session.theirs.flags.is_empty() && has_missed_seal
         };
         self.hardware.medium == Medium::Rdma && self.is_relayed && (0..2).any(is_unawares)
     }
@@ -179,7 +180,8 @@ impl World {
 
     /// Lists what can happen now, and returns when something else can.
     fn list_actions(&mut self, actions: &mut Vec<Action>) -> Option<Instant> {
-        let (now, network) = (self.now(), self.network.borrow());
+        let now = self.now();
+        let network = self.network.borrow();
         let mut next = None;
         let mut is_due = |time: Instant| {
             next = Instant::earliest([next, Some(time).filter(|&time| time > now)]);
@@ -193,7 +195,8 @@ impl World {
         let has_segment = |&side: &usize| network.has_segment(side) && is_due(network.ends[side].delayed_until);
         actions.extend((0..2).filter(has_segment).map(Action::Segment));
         drop(network);
-        let (is_whole, is_prompt) = (is_due(self.cut_until), is_due(self.lane_delayed_until));
+        let is_whole = is_due(self.cut_until);
+        let is_prompt = is_due(self.lane_delayed_until);
         let counts =
             self.cables.iter().flat_map(|cable| cable.wire().ports.each_ref().map(|port| port.pair.empty_requests));
         self.empty_requests = counts.fold(self.empty_requests, u32::max);
@@ -258,7 +261,8 @@ impl World {
         host.check_counts(&self.ledger);
         let since = self.held_since[side].unwrap_or(self.now());
         self.longest_hold = self.longest_hold.max(self.now().since(since));
-        self.held_since[side] = (host.stream.is_holding() && !host.stream.spool.is_empty()).then_some(since);
+        self.held_since[side] =
+            (host.stream.output.is_holding() && !host.stream.output.spool.is_empty()).then_some(since);
         self.ledger.may_hang_up |= host.shows_stray_reset || host.socket.end().is_refilled;
         // Nothing can put a dead peer's bytes in front of those of its survivor, for another holder.
         self.ledger.may_reset |= host.socket.end().is_refilled && self.has_survivor[1 - side];
@@ -303,7 +307,8 @@ impl World {
 
     /// With a failed lane, leaving needs the peer's marker.
     fn check_waits(&self) {
-        let (now, network) = (self.now(), self.network.borrow());
+        let now = self.now();
+        let network = self.network.borrow();
         let is_prompt = network.ends.iter().all(|end| end.delayed_until <= now) && self.lane_delayed_until <= now;
         for side in (0..2).filter(|_| is_prompt && !self.has_lane_failed) {
             if self.hosts[side].stopped_until <= now && self.hosts[1 - side].stopped_until > now {
@@ -320,11 +325,12 @@ impl World {
                 _ if !self.network.borrow().connected => false,
                 Cue::Steps(steps) => steps.checked_sub(1).map(|rest| *steps = rest).is_none(),
                 Cue::Offer => self.hosts[*side].stream.loans.offer == Offer::Open,
-                Cue::Notice => self.hosts[*side].stream.notice_deadline().is_some(),
+                Cue::Notice => self.hosts[*side].stream.output.parting().and_then(Parting::deadline).is_some(),
                 Cue::Lane => self.hosts[*side].cable.is_some(),
                 Cue::Live => self.hosts.iter().all(|host| host.stream.is_live()),
             };
-            let (side, fault) = (*side, *fault);
+            let side = *side;
+            let fault = *fault;
             if !is_due {
                 return;
             }
@@ -360,26 +366,28 @@ impl World {
             }
             Fault::Bypass => host.bypasses = true,
             Fault::Relay => self.relays_next = true,
-            Fault::FailSearch(reason) if can_act => host.call(|stream, kernel| stream.handle_no_lane(kernel, reason)),
+            Fault::FailSearch(reason) if can_act => {
+                host.call(|stream, kernel| stream.handle_search_result(kernel, Err(reason)))
+            }
             Fault::DelayTcp(span) => host.socket.end().delayed_until = now + span,
             Fault::DelayLane(span) => self.lane_delayed_until = now + span,
             Fault::HandBack(reason) if can_act => host.call(|stream, kernel| stream.hand_back(kernel, reason)),
             Fault::Drain if can_act => host.call(|stream, kernel| stream.drain(kernel)),
-            Fault::Resume if can_act => host.call(|stream, _| stream.resume_search()),
+            Fault::Resume if can_act => host.call(|stream, _| stream.search.resume()),
             Fault::Release(heir, reason) if can_act => host.release(heir, reason),
             Fault::Stop(span) => host.stopped_until = now + span,
             Fault::Kill if host.stage != Stage::Gone => {
                 self.ledger.may_reset |= self.kill_may_reset(side);
                 // A seal that it has not read draws a reset.
-                self.ledger.may_hang_up |= self.hosts[side].stream.receiving == Receiving::Expecting;
+                self.ledger.may_hang_up |= self.hosts[side].stream.input.path == Receiving::Expecting;
                 self.note_exit(side);
                 self.hosts[side].kill();
             }
             Fault::KillOwner
                 if can_act
                     && host.stage == Stage::Driven
-                    && host.policy.has_other_holders
-                    && !host.stream.has_loans() =>
+                    && host.has_other_holders
+                    && !host.stream.loans.are_open() =>
             {
                 self.has_survivor[side] = true;
                 self.ledger.may_reset |= host.pass_to_survivor();
@@ -399,17 +407,18 @@ impl World {
     /// On shm that takes bytes which neither the kernel nor the ring had room for, or first bytes that wait for a lane.
     /// On rdma it takes bytes that are not known to have arrived, or a record that is unread or crosses the death.
     fn kill_may_reset(&self, side: usize) -> bool {
-        let (victim, peer) = (&self.hosts[side].stream, &self.hosts[1 - side].stream);
+        let victim = &self.hosts[side].stream;
+        let peer = &self.hosts[1 - side].stream;
         let has_record = match self.hardware.medium {
             Medium::Shm => {
-                (victim.receiving == Receiving::Expecting
-                    && (victim.policy.has_other_holders
-                        || !victim.step.is_switching()
-                        || !peer.step.is_switching()
+                (victim.input.path == Receiving::Expecting
+                    && (self.hosts[side].has_other_holders
+                        || !victim.switch.is_under_way()
+                        || !peer.switch.is_under_way()
                         || self.network.borrow().ends[side].has_unsent()))
-                    || matches!(victim.receiving, Receiving::Skipping(1..))
+                    || matches!(victim.input.path, Receiving::Skipping(1..))
             }
-            Medium::Rdma => victim.receiving != Receiving::Tcp || !peer.is_off_lane(),
+            Medium::Rdma => victim.input.path != Receiving::Tcp || !peer.is_off_lane(),
         };
         self.hosts[side].socket.end().abortive || has_record
     }

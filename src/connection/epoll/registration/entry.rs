@@ -5,8 +5,10 @@
 
 use super::{Heat, Judge, MUTE, Registration};
 use crate::connection::epoll::{Cookie, SetState};
-use crate::stream::Stream;
+use crate::connection::pollable::Route;
 use crate::sys::epoll::EpollFlags;
+use crate::sys::fd::Fd;
+use crate::sys::poll::Events;
 use crate::sys::{Result, epoll};
 
 /// In `changed_in`, until the kernel's entry has been changed.
@@ -40,7 +42,7 @@ impl Registration {
     /// The kernel has the program's own data for as long as it is the judge, unless the stream has spent a
     /// one-shot entry. The kernel would still report a hang-up for that.
     fn kernel_data(&self) -> u64 {
-        if self.judge == Judge::Stream || !self.is_armed() {
+        if self.judge == Judge::Library || !self.is_armed() {
             Cookie::Socket(self.fd).encode()
         } else {
             self.wanted.data
@@ -48,15 +50,16 @@ impl Registration {
     }
 
     /// `None` is for no entry at all: even a mute one could make a nested set readable.
-    pub(super) fn kernel_flags(&self, stream: Option<&Stream>) -> Option<EpollFlags> {
+    pub(super) fn kernel_flags(&self, route: Route) -> Option<EpollFlags> {
         match (self.judge, self.entry) {
             // The kernel has disarmed it.
             (Judge::Kernel, KernelEntry::Known(old)) if !self.is_armed() && old.contains(EpollFlags::ONESHOT) => {
                 Some(old)
             }
-            _ if (self.judge == Judge::Stream || !self.is_armed()) && self.set.is_nested() => None,
-            (Judge::Stream, _) => {
-                Some((self.wanted() & stream.map(Stream::delegated).unwrap_or_default()).to_epoll() | EpollFlags::ET)
+            _ if (self.judge == Judge::Library || !self.is_armed()) && self.set.is_nested() => None,
+            (Judge::Library, _) => {
+                let delegated = if route.mode.is_managed() { route.delegated } else { Events::empty() };
+                Some((self.wanted() & delegated).to_epoll() | EpollFlags::ET)
             }
             (Judge::Kernel | Judge::KernelAfterChange, _) => Some(self.plain_flags()),
         }
@@ -94,7 +97,7 @@ impl Registration {
     pub fn follow_relative(&mut self) {
         let set = self.set.lock();
         // In a set that both use, only the kernel knows what is armed.
-        let is_the_kernels = set.is_contested() && self.is_own() && self.judge != Judge::Stream;
+        let is_the_kernels = set.is_contested() && self.is_own() && self.judge != Judge::Library;
         let may_be_changed = set.has_had_cookies() && !is_the_kernels;
         drop(set);
         if may_be_changed || self.is_absent() {
@@ -110,11 +113,11 @@ impl Registration {
     }
 
     /// Call [`Registration::update_kernel`] next. In this order no wait can find the member neither hot nor in the kernel.
-    pub fn set_judge(&mut self, needs_stream: bool) {
-        match (self.judge == Judge::Stream, needs_stream || self.is_detached()) {
+    pub fn set_judge(&mut self, needs_library: bool) {
+        match (self.judge == Judge::Library, needs_library || self.is_detached()) {
             (false, true) => {
                 let _ = self.set.lock().prepare_wake();
-                self.change_judge(Judge::Stream);
+                self.change_judge(Judge::Library);
                 self.heat();
             }
             (true, false) => {
@@ -128,7 +131,7 @@ impl Registration {
 
     /// The judge passes between the kernel and the stream.
     fn change_judge(&mut self, judge: Judge) {
-        self.count_as_served(judge == Judge::Stream);
+        self.count_as_served(judge == Judge::Library);
         self.judge = judge;
         self.changed_in = CHANGING;
         self.forget_kernel_entry();
@@ -140,22 +143,24 @@ impl Registration {
         *served = if is_served { *served + 1 } else { served.saturating_sub(1) };
     }
 
-    pub fn update_kernel(&mut self, stream: Option<&Stream>) -> Change {
+    pub fn update_kernel(&mut self, route: Route) -> Change {
         if !self.is_own() {
             return Change::Unseen;
         }
-        if self.judge == Judge::Stream {
+        if self.judge == Judge::Library {
             self.set.lock().note_cookies();
         }
         let mut change = Change::Unseen;
-        match self.kernel_flags(stream) {
+        match self.kernel_flags(route) {
             _ if self.is_detached() => {}
             Some(flags) if self.entry != KernelEntry::Known(flags) => self.change_entry(flags),
             None if !self.is_absent() => change = self.withdraw_entry(),
             _ => {}
         }
-        if self.judge == Judge::Stream {
-            stream.into_iter().for_each(|stream| self.update_bell(stream));
+        if self.judge == Judge::Library {
+            if route.mode.is_managed() {
+                self.update_bell(route.bell);
+            }
         } else {
             self.show(None);
         }
@@ -187,8 +192,8 @@ impl Registration {
 
     /// The bell stays in the set as long as the lane lives. It rings only for someone who has armed it. It also rings
     /// for news that the program has no event for, so a nested set must not hold it.
-    fn update_bell(&mut self, stream: &Stream) {
-        let lane = stream.lane_number().filter(|_| !self.set.is_nested());
+    fn update_bell(&mut self, bell: Option<(u32, Fd)>) {
+        let lane = bell.map(|bell| bell.0).filter(|_| !self.set.is_nested());
         let old = std::mem::replace(&mut self.bell_of_lane, lane);
         if old.is_some() && old == lane {
             return;
@@ -196,7 +201,7 @@ impl Registration {
         let mut set = self.set.lock();
         let _ = set.prepare_wake();
         let cookie = Cookie::Bell(self.handle.index()).encode();
-        match stream.bell().filter(|_| old != lane) {
+        match bell.map(|bell| bell.1).filter(|_| old != lane) {
             Some(bell) if lane.is_some() => {
                 _ = epoll::add_or_modify(set.fd(), bell, EpollFlags::IN | EpollFlags::ET, cookie)
             }
@@ -207,7 +212,7 @@ impl Registration {
 
     /// Leaves the registration to the kernel, with the program's own data.
     pub fn give_back(&self) {
-        if self.judge == Judge::Stream || !matches!(self.entry, KernelEntry::Known(flags) if flags != MUTE) {
+        if self.judge == Judge::Library || !matches!(self.entry, KernelEntry::Known(flags) if flags != MUTE) {
             let _ = self.write_entry(&self.set.lock(), self.plain_flags(), self.wanted.data);
         }
     }
@@ -229,12 +234,12 @@ impl Registration {
     }
 
     /// The set has forgotten its hot members and what they showed.
-    pub fn reset_in_child(&mut self, needs_stream: bool) {
+    pub fn reset_in_child(&mut self, needs_library: bool) {
         self.heat = Heat::Cold;
         self.shown = None;
         self.entry = KernelEntry::Inherited { is_absent: self.is_absent() };
-        if needs_stream && self.judge != Judge::Stream {
-            self.change_judge(Judge::Stream);
+        if needs_library && self.judge != Judge::Library {
+            self.change_judge(Judge::Library);
         }
         self.heat();
     }

@@ -13,7 +13,7 @@ use super::labels::Label;
 use super::report::Report;
 use super::{Cookie, Set};
 use crate::connection::Handle;
-use crate::stream::Stream;
+use crate::connection::pollable::Route;
 use crate::sys::Result;
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
@@ -32,7 +32,7 @@ enum Judge {
     /// The stream has just left this to the kernel, whose next event may come of that change alone. It is checked.
     KernelAfterChange,
     /// The kernel's events are only hints.
-    Stream,
+    Library,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,8 +113,8 @@ impl Registration {
     }
 
     #[inline]
-    pub fn is_judged_by_stream(&self) -> bool {
-        self.judge == Judge::Stream
+    pub fn is_judged_by_library(&self) -> bool {
+        self.judge == Judge::Library
     }
 
     /// Whether it is an edge trigger that can fire again by itself.
@@ -153,7 +153,7 @@ impl Registration {
     /// Whether the library must show its readiness to those who wait on the set from outside.
     #[inline]
     pub fn is_exposed(&self) -> bool {
-        self.judge == Judge::Stream && self.set.is_nested()
+        self.judge == Judge::Library && self.set.is_nested()
     }
 
     #[inline]
@@ -173,12 +173,12 @@ impl Registration {
 
     /// Whether an event with the program's data can be its own, in the wait of this number.
     pub fn may_have_sent_data_to(&self, wait: u64) -> bool {
-        self.judge != Judge::Stream || wait <= self.changed_in || !self.is_own()
+        self.judge != Judge::Library || wait <= self.changed_in || !self.is_own()
     }
 
     /// Whether the library cannot tell what this one-shot or edge trigger has reported.
     pub fn may_have_fired_unseen(&self) -> bool {
-        self.judge != Judge::Stream && self.flags().intersects(MUTE) && self.set.lock().labels.is_ambiguous(self.fd)
+        self.judge != Judge::Library && self.flags().intersects(MUTE) && self.set.lock().labels.is_ambiguous(self.fd)
     }
 
     #[inline]
@@ -187,16 +187,16 @@ impl Registration {
     }
 }
 
-/// The program's calls. `stream` is `None` for a socket that the kernel alone serves.
+/// The program's calls.
 impl Registration {
     /// EPOLL_CTL_ADD.
-    pub fn add(handle: Handle, stream: Option<&Stream>, set: Arc<Set>, fd: Fd, wanted: EpollEvent) -> Result<Self> {
+    pub fn add(handle: Handle, route: Route, set: Arc<Set>, fd: Fd, wanted: EpollEvent) -> Result<Self> {
         let mut registration = Self {
             set,
             handle,
             fd,
             wanted,
-            judge: if stream.is_none_or(Stream::is_plain) { Judge::Kernel } else { Judge::Stream },
+            judge: if route.mode.is_judged_by_library() { Judge::Library } else { Judge::Kernel },
             arming: Arming::Armed,
             heat: Heat::Cold,
             entry: KernelEntry::Absent,
@@ -206,7 +206,7 @@ impl Registration {
             shown: None,
             bell_of_lane: None,
         };
-        if registration.is_judged_by_stream() {
+        if registration.is_judged_by_library() {
             registration.count_as_served(true);
         }
         // The data may have been an earlier entry's.
@@ -214,9 +214,9 @@ impl Registration {
         // Another thread's wait may get the first event at once.
         let old_label = registration.replace_label();
         // The kernel may refuse the registration, so it sees even one that is to have no entry.
-        let added = registration.add_to_kernel(registration.kernel_flags(stream).unwrap_or(MUTE));
+        let added = registration.add_to_kernel(registration.kernel_flags(route).unwrap_or(MUTE));
         added.inspect_err(|_| _ = registration.set.lock().labels.replace(fd, old_label))?;
-        registration.update_kernel(stream);
+        registration.update_kernel(route);
         registration.heat();
         Ok(registration)
     }
@@ -246,7 +246,7 @@ impl Registration {
     }
 
     /// EPOLL_CTL_MOD.
-    pub fn modify(&mut self, stream: Option<&Stream>, wanted: EpollEvent) {
+    pub fn modify(&mut self, route: Route, wanted: EpollEvent) {
         if { wanted.data } != { self.wanted.data } {
             self.retire_label();
         }
@@ -254,15 +254,15 @@ impl Registration {
         self.replace_label();
         self.arming = Arming::Armed;
         self.reported = None;
-        if self.judge != Judge::Stream || !self.is_own() {
+        if self.judge != Judge::Library || !self.is_own() {
             self.take_over();
         }
-        if self.judge != Judge::Stream && self.changed_in != 0 && self.flags().contains(EpollFlags::ONESHOT) {
+        if self.judge != Judge::Library && self.changed_in != 0 && self.flags().contains(EpollFlags::ONESHOT) {
             // The stream may have fired the last arming, while the kernel's event for it is still on its way.
             self.changed_in = CHANGING;
         }
-        self.set_judge(stream.is_some_and(|stream| !stream.is_plain()));
-        self.update_kernel(stream);
+        self.set_judge(route.mode.is_judged_by_library());
+        self.update_kernel(route);
         self.heat();
     }
 
@@ -323,7 +323,7 @@ impl Registration {
             self.reported = None;
         }
         match self.judge {
-            Judge::Stream => Trust::Hint,
+            Judge::Library => Trust::Hint,
             // The library has never touched the entry. A relative may have armed it again.
             Judge::Kernel if self.changed_in == 0 && !has_cookie => Trust::Whole,
             // A cookie may be that of an earlier socket with the same number.
@@ -382,7 +382,7 @@ impl Registration {
     /// Puts it on the hot list.
     pub fn heat(&mut self) {
         let was_cold = self.heat == Heat::Cold;
-        if was_cold && !(self.judge == Judge::Stream && self.is_armed()) {
+        if was_cold && !(self.judge == Judge::Library && self.is_armed()) {
             return;
         }
         self.heat = Heat::Hot { quiet_waits: 0 };
@@ -409,7 +409,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         self.cool();
         self.show(None);
-        if self.is_judged_by_stream() {
+        if self.is_judged_by_library() {
             self.count_as_served(false);
         }
     }

@@ -133,7 +133,7 @@ impl Notes {
     /// Has the other holders look at the notes. Setting this option wakes all who wait for room on the socket, if it has
     /// any. After a shutdown it may have none for long, but another shutdown then changes nothing and wakes all.
     pub fn knock(self) {
-        if let Ok([FIN_WAIT1 | FIN_WAIT2]) = net::option::<[u8; 1]>(self.0, libc::IPPROTO_TCP, libc::TCP_INFO) {
+        if let Ok(FIN_WAIT1 | FIN_WAIT2) = net::tcp_info(self.0).map(|info| info.tcpi_state) {
             let _ = net::shutdown(self.0, libc::SHUT_WR);
         } else if let Ok(value) = net::option::<i32>(self.0, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT) {
             let _ = net::set_option(self.0, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value);
