@@ -23,7 +23,7 @@ install: $(BUILT)/sidelane $(BUILT)/libsidelane.so
 	install -D -m 755 -t '$(ROOT)/bin' $(BUILT)/sidelane
 	install -D -m 644 -t '$(ROOT)/lib' $(BUILT)/libsidelane.so
 	install -D -m 644 -t '$(ROOT)/include' include/sdp_sock.h
-	install -D -m 644 -t '$(ROOT)/share/doc/sidelane' LICENSE README.md CHANGELOG.md
+	install -D -m 644 -t '$(ROOT)/share/doc/sidelane' LICENSE README.md CHANGELOG.md CONTRIBUTING.md
 	install -D -m 644 -t '$(ROOT)/share/doc/sidelane/docs' docs/*
 	install -D -m 644 -t '$(ROOT)/share/doc/sidelane/examples' config/*.conf packaging/tmpfiles.conf
 	umask 022 && mkdir -p '$(ROOT)/lib/pkgconfig' && \
