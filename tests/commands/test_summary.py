@@ -17,7 +17,9 @@ def test_it_gives_each_lane_and_each_reason_with_its_cure(bed):
     bed.server.start(f"talk listen {bed.address} {bed.port + 1} accept drain", Mode.PLAIN, port=bed.port + 1)
     bed.client.write("rules.conf", f"use tcp client * *:{bed.port + 1}\nuse sdp client * *:*\n")
     script = "; ".join(f"talk connect {bed.address} {port} send {MIB}" for port in (bed.port, bed.port + 1))
-    summary = bed.client.run(f"{RUN} --config rules.conf sh -c '{script}'", Mode.PLAIN).stderr.splitlines()
+    # The close waits a tenth of this for the reader, and gives TCP what is unread then.
+    run = f"env SIDELANE_STALL_TIME=9s {RUN} --config rules.conf sh -c '{script}'"
+    summary = bed.client.run(run, Mode.PLAIN).stderr.splitlines()
     assert summary[:3] == [
         "sidelane: shm: 1 connection of talk, 1.00 MiB by bcopy",
         "sidelane: tcp: 1 connection of talk, 1.00 MiB by tcp",

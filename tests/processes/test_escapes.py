@@ -37,14 +37,22 @@ def test_the_stream_keeps_its_lane_through(bed, side, change):
 
 @either_end
 @pytest.mark.parametrize(
-    ("change", "reason"), [("fork", None), ("exec", "exec"), ("unload exec", "exec"), ("stdio", "stdio")]
+    ("change", "reasons"),
+    [
+        # The parent's close races with the child's first read, and either ends the lane.
+        ("fork", {"closed", "forked", None}),
+        ("fork-and-wait", {"forked"}),
+        ("exec", {"exec"}),
+        ("unload exec", {"exec"}),
+        ("stdio", {"stdio"}),
+    ],
 )
-def test_the_stream_goes_on_over_tcp_after(bed, side, change, reason):
+def test_the_stream_goes_on_over_tcp_after(bed, side, change, reasons):
     end = change_in_mid_stream(bed, side, change)
     peer = bed.client if end is bed.server else bed.server
     bed.assert_reported(peer, 2 * BEFORE)
     assert bed.traffic().tcp_bytes < PAYLOAD - BEFORE, "the bytes before the change were on TCP too"
-    assert reason in end.reasons() | peer.reasons()
+    assert reasons & (end.reasons() | peer.reasons())
 
 
 @either_end

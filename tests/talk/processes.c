@@ -30,6 +30,11 @@ STEP(fork) {
   exit(child_status());
 }
 
+// The child goes on, and the parent keeps its copy until that has ended.
+STEP(fork_and_wait) {
+  if (CHECK(fork())) exit(child_status());
+}
+
 // A child closes its copy, and the parent goes on.
 STEP(fork_idle) {
   if (CHECK(fork()) == 0) exit(close(current.fd));
