@@ -100,6 +100,15 @@ def test_connections_in_turn_reuse_their_queue_pairs_and_rings(bed):
     assert (counts["opens"], counts["registrations"]) == (0, 2 * counts["queue_pairs"])
 
 
+def test_the_port_that_a_process_keeps_in_rdma_cm_costs_no_client_of_that_number_its_lane(bed):
+    """Each end's first lane binds one for good, and the model hands them out from 40001."""
+    _, target = start_echo(bed)
+    ports = range(40_001, 40_009)
+    turns = " ".join(f"with port {port} connect {target} {PROBE} close" for port in ports)
+    bed.client.run(f"talk connect {target} {PROBE} close {turns}")
+    bed.assert_probed_lane(bed.client, times=1 + len(ports))
+
+
 @pytest.mark.lanes("rdma")
 def test_a_queue_pair_serves_one_connection_after_another_on_real_verbs(bed):
     _, target = start_echo(bed)
