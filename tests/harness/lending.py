@@ -14,9 +14,6 @@ SMALL_LANES = "prlimit --memlock=655360"
 def start_lend(bed: Bed, server: str, client: str, env: dict[str, str] = FORCED) -> tuple[Process, Process]:
     """Both scripts start once the connection is on its lane."""
     target = f"{bed.address} {bed.port}"
-    if bed.is_iwarp:
-        # There a reader's registration is the peer's key, and so must end with each call.
-        server, client = (script.replace("take cached", "take zcopy") for script in (server, client))
     listener = bed.server.start(f"lend listen {target} accept answer {server} post end", port=bed.port, env=env)
     return listener, bed.client.start(f"lend connect {target} {PROBE} {client} post end", env=env)
 
