@@ -103,14 +103,20 @@ class Bed:
         rules = f"use tcp {self.variant.plain_end} * *:*\nuse both server * *:*\nuse both client * *:*\n"
         return self.server.start(command, Mode.CHURN, env=env | {"SIDELANE_CONFIG": self.server.write("rules", rules)})
 
-    def size(self, *, shm: int, rdma: int) -> int:
-        """Picks an amount of work: the guests are emulated, and far slower. The model card gets that of shm."""
-        return rdma if self.is_in_lab else shm
+    def size(self, *, shm: int, rdma: int, default: int | None = None) -> int:
+        """Picks an amount of work: the guests are emulated, and far slower. The model card gets that of shm.
 
-    def bulk_size(self, *, shm: int, rdma: int) -> int:
+        `default` is for the variant with no options outside the lab, where the work must outlast a late switch.
+        """
+        if self.is_in_lab:
+            return rdma
+        return default if default and self.variant is Variant.DEFAULT else shm
+
+    def bulk_size(self, *, shm: int, rdma: int, default: int | None = None) -> int:
         """As `size`, for bytes that are sent at full speed. With no options, they must outlast a lane's set-up."""
         is_racing = self.is_in_lab and self.variant is not Variant.AS_WRITTEN
-        return self.size(shm=shm, rdma=max(rdma, LAB_BYTES_TO_OUTLAST_A_SET_UP) if is_racing else rdma)
+        rdma = max(rdma, LAB_BYTES_TO_OUTLAST_A_SET_UP) if is_racing else rdma
+        return self.size(shm=shm, rdma=rdma, default=default)
 
     def alter(self, end: End, change: str, repair: str) -> None:
         """Runs a privileged script on an end's host. The guests outlive the test, so `repair` runs after it."""

@@ -51,7 +51,7 @@ def test_postgresql_serves_pgbench_from_forked_backends(bed):
 
 def run_php(bed, extension, command="", count=None):
     """Gives the payload."""
-    count = count or bed.size(shm=500, rdma=15)
+    count = count or bed.size(shm=500, rdma=15, default=5000)
     php = f"php --no-php-ini -d extension={extension} {bed.client.stage}/client.php"
     bed.client.run(f"{php} {extension} {bed.address} {bed.port} {count} {ROW_SIZE} {command}")
     return 2 * count * ROW_SIZE
@@ -101,7 +101,7 @@ def test_scp_copies_a_file_to_an_sshd_that_execs_with_the_socket(bed):
 
 def echo_through_socat(bed, address, mode):
     """Gives the payload of two connections, one after the other."""
-    size = 512 * KIB
+    size = bed.size(shm=512, rdma=512, default=32 * 1024) * KIB
     bed.server.start(f"socat TCP-LISTEN:{bed.port},fork {address}", mode, port=bed.port)
     bed.client.run(f"talk {f'crowd {bed.address} {bed.port} 1 {size} crowd-close ' * 2}", mode)
     return 4 * size
@@ -165,7 +165,8 @@ def test_redis_saves_and_replicates_under_load(bed):
 def test_nginx_reloads_under_wrk_and_fails_no_more_requests_than_on_tcp(bed, keep_alive):
     """On TCP too, a reload closes each idle connection, and wrk counts a request that crosses the close as failed."""
     # With no options, a connection for one request needs a long answer to earn a lane.
-    size = 64 * KIB if keep_alive or bed.variant is Variant.AS_WRITTEN else 8 * MIB
+    long_answer = bed.size(shm=8, rdma=8, default=128) * MIB
+    size = 64 * KIB if keep_alive or bed.variant is Variant.AS_WRITTEN else long_answer
     # The old workers are told to quit one by one. On TCP too, one can accept a client which another has just closed.
     closes_per_reload, reloads = CLIENTS * NGINX_WORKERS, 0
     bed.server.random_file("file", size)

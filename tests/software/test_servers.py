@@ -18,7 +18,7 @@ either_listener = pytest.mark.parametrize("option", ["", "reuseport"], ids=["sha
 
 
 def assert_curl_downloads_on_the_lane(bed):
-    size = bed.size(shm=16, rdma=4) * MIB
+    size = bed.size(shm=16, rdma=4, default=128) * MIB
     checksum = bed.server.random_file("file", size)
     bed.client.run(f"curl --silent --show-error --fail --output copy http://{bed.address}:{bed.port}/file")
     assert bed.client.checksum("copy") == checksum
@@ -29,7 +29,7 @@ def assert_curl_downloads_on_the_lane(bed):
 def test_redis_returns_what_it_was_given(bed):
     target = start_redis(bed)
     bed.client.run(f"redis-cli {target} -x set key", stdin=bed.client.write("value", VALUE))
-    gets = bed.size(shm=30, rdma=1)
+    gets = bed.size(shm=30, rdma=1, default=200)
     assert bed.client.run(f"redis-cli {target} -r {gets} get key").stdout == (VALUE + "\n") * gets
     bed.assert_on_lane((1 + gets) * len(VALUE), connections=2)
 
@@ -79,7 +79,7 @@ def test_python_http_server_sends_a_file_to_curl(bed):
 
 def echo_through(bed, command):
     """Gives the payload."""
-    sizes = [1, 100, 4 * KIB, 100 * KIB] * 10
+    sizes = [1, 100, 4 * KIB, 100 * KIB] * bed.size(shm=10, rdma=10, default=1000)
     turns = " ".join(f"send {size} recv {size}" for size in sizes)
     server = bed.server.start(f"{command.format(stage=bed.server.stage)} {bed.port}", port=bed.port)
     bed.client.run(f"talk connect {bed.address} {bed.port} {turns} shutdown eof")
