@@ -112,11 +112,10 @@ class Bed:
             return rdma
         return default if default and self.variant is Variant.DEFAULT else shm
 
-    def bulk_size(self, *, shm: int, rdma: int, default: int | None = None) -> int:
+    def bulk_size(self, *, shm: int, rdma: int) -> int:
         """As `size`, for bytes that are sent at full speed. With no options, they must outlast a lane's set-up."""
         is_racing = self.is_in_lab and self.variant is not Variant.AS_WRITTEN
-        rdma = max(rdma, LAB_BYTES_TO_OUTLAST_A_SET_UP) if is_racing else rdma
-        return self.size(shm=shm, rdma=rdma, default=default)
+        return self.size(shm=shm, rdma=max(rdma, LAB_BYTES_TO_OUTLAST_A_SET_UP) if is_racing else rdma)
 
     def alter(self, end: End, change: str, repair: str) -> None:
         """Runs a privileged script on an end's host. The guests outlive the test, so `repair` runs after it."""

@@ -39,7 +39,8 @@ def assert_escaped(bed, end, reasons):
 
 @pytest.mark.variants("rdma-default")
 def test_postgresql_serves_pgbench_from_forked_backends(bed):
-    transactions = bed.size(shm=500, rdma=15)
+    # With no options, the first transactions go by TCP while each backend loads the RDMA libraries.
+    transactions = bed.size(shm=500, rdma=300 if bed.variant is Variant.DEFAULT else 15)
     script = bed.client.write("script.sql", PGBENCH_SCRIPT)
     with postgresql(bed) as target:
         bed.client.run(f"bin/psql -c 'CREATE TABLE visits (client int)' {target}")

@@ -20,9 +20,12 @@ pytestmark = [pytest.mark.variants(*ON_SHM), pytest.mark.cards]
 @pytest.mark.variants("rdma-default")
 def test_iperf3_streams_on_the_lane(bed, options, ipv6):
     size = bed.bulk_size(shm=256 * MIB, rdma=16 * MIB)
-    if (bed.is_in_lab, bed.variant, options) == (True, Variant.DEFAULT, "--parallel 4"):
-        # Four threads share a guest's one core with the set-up. With megabytes in flight, none would drain in time.
-        size, options = 2 * size, f"{options} --window 128K"
+    if bed.is_in_lab and bed.variant is Variant.DEFAULT:
+        # The stream shares a guest's one core with the set-up.
+        size *= 2
+        if options == "--parallel 4":
+            # With megabytes in flight, none of the four would drain in time.
+            options += " --window 128K"
     result = iperf3(bed, Mode.EAGER, f"--bytes {size} {options}", ipv6=ipv6)
     bed.assert_on_lane(result.payload, connections=result.connections)
 
