@@ -15,8 +15,9 @@ import pytest
 from harness import CARDS, LANES, Lab, NotOnLane, Variant, open_bed, staged
 from harness.variants import CHURN_SEED, churn_seed
 
-# With no options a short transfer can end before its switch, and churn keeps some connections on TCP for good.
-MOST_TRIES_FOR_A_LANE = 30
+# With no options a busy machine can delay a switch. Churn keeps a third of the connections on TCP on purpose, and a
+# short one may miss its lane too: a test that misses every other time then fails once in a million runs.
+TRIES_FOR_A_LANE = {"default": 3, "churn": 20}
 # --quick runs one test in so many.
 QUICK_STEP = 8
 QUICK_STEP_IN_LAB = 40
@@ -127,16 +128,22 @@ def pytest_collection_modifyitems(config, items):
 def pytest_pyfunc_call(pyfuncitem):
     """Where chance decides the path, every try must give the right result, and one must prove the lane."""
     bed = pyfuncitem.funcargs.get("bed")
-    if bed and bed.variant is not Variant.AS_WRITTEN:
-        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-        for _ in range(MOST_TRIES_FOR_A_LANE - 1):
-            try:
-                pyfuncitem.obj(**arguments)
-            except NotOnLane:
-                bed.start_over()
-            else:
-                return True
-    return None
+    if not bed or bed.variant is Variant.AS_WRITTEN:
+        return None
+    kind = "churn" if bed.variant.has_churn else "default"
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    # Properties travel with the report, and so reach the summary from xdist's workers too.
+    pyfuncitem.user_properties.append(("kind", kind))
+    for _ in range(TRIES_FOR_A_LANE[kind] - 1):
+        try:
+            pyfuncitem.obj(**arguments)
+        except NotOnLane as miss:
+            pyfuncitem.user_properties.append(("retry", str(miss)))
+            bed.start_over()
+        else:
+            return True
+    pyfuncitem.obj(**arguments)
+    return True
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -148,8 +155,25 @@ def pytest_runtest_makereport(item):
             report.sections.append(("seed", f"CHURN_SEED={CHURN_SEED} pytest '{item.nodeid}'"))
 
 
+def recorded(report, name):
+    return [value for key, value in report.user_properties if key == name]
+
+
+def retry_summary(kind, reports):
+    tried = {report.nodeid: recorded(report, "retry") for report in reports if kind in recorded(report, "kind")}
+    retried = {test: misses for test, misses in sorted(tried.items()) if misses}
+    if tried:
+        yield f"Retries on {kind} beds: {sum(map(len, retried.values()))}, in {len(retried)} of {len(tried)} tests"
+    for test, misses in retried.items():
+        yield f"  {len(misses)} {test}: {misses[-1]}"
+
+
 def pytest_terminal_summary(terminalreporter):
-    """Prints what tests recorded under the name "summary"."""
-    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
-        for text in (value for name, value in report.user_properties if name == "summary"):
+    """Prints what tests recorded under the name "summary", and the retries."""
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    for report in reports:
+        for text in recorded(report, "summary"):
             terminalreporter.write_line(text)
+    for kind in TRIES_FOR_A_LANE:
+        for line in retry_summary(kind, reports):
+            terminalreporter.write_line(line)
