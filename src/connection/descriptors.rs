@@ -102,6 +102,7 @@ impl Connection {
     /// Makes the library use the socket through `fd`, since the descriptor that it used is about to be closed.
     fn use_descriptor(&mut self, fd: Fd) {
         self.subscription.cancel_tcp();
+        self.news.recheck();
         self.io.tcp.use_descriptor(fd);
     }
 

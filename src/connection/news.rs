@@ -11,7 +11,7 @@ use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::wire::Reason;
 
-/// What those others depend on. No change announces itself: this is compared after each update.
+/// What those others depend on. It is compared after each update, so a change to it needs no announcement.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Outline {
     /// The stream's revision, and the events that asynchronous requests take. Sleepers are woken for these.
@@ -30,7 +30,7 @@ pub(super) struct News {
 }
 
 impl News {
-    /// The background thread has forgotten what it was asked for, or has used it up.
+    /// What the background thread was asked for has been cancelled or used up, so it must be asked again.
     pub fn recheck(&mut self) {
         self.is_due = true;
     }

@@ -57,6 +57,20 @@ def test_the_lane_is_undisturbed_by(bed, change):
     bed.assert_left_tcp(2 * UNREAD)
 
 
+def test_the_background_thread_still_watches_a_socket_after_a_copy_of_it_is_closed(bed):
+    server, _ = start_talk(bed, "answer await go close-copy post closed await never", f"{PROBE} post up await never")
+    bed.client.posted("up")
+    inode = bed.server.shell(f"ss -Htne sport = :{bed.port}").split("ino:")[1].split()[0]
+
+    def is_watched():
+        return f"ino:{int(inode):x} " in bed.server.shell(f"cat /proc/{server.pid}/fdinfo/* || true")
+
+    assert eventually(is_watched, bed.server.seconds)
+    bed.server.write("go", "")
+    bed.server.posted("closed")
+    assert is_watched()
+
+
 def test_dup2_takes_the_librarys_descriptor_numbers_for_the_program(bed):
     posted = change_on_the_lane(bed, "dup2-over", last="close dup2-held")
     bed.assert_probed_lane(bed.client, times=2)

@@ -108,6 +108,8 @@ STEP(shutdown) { CHECK(shutdown(current.fd, SHUT_WR)); }
 
 STEP(close) { CHECK(close(current.fd)); }
 
+STEP(close_copy) { CHECK(close(CHECK(dup(current.fd)))); }
+
 // NUMBER: the socket goes on under that number alone.
 STEP(renumber) {
   int number = CHECK(dup2(current.fd, next_number()));
