@@ -26,7 +26,8 @@ fn refuse_unsupported(bytes: &[u8], path: &Path) -> Result<(), Flaw> {
         _ => return Ok(()),
     };
     let file = path.to_string_lossy().replace('\'', r"'\''");
-    let command = format!("iconv -f {encoding} -t UTF-8 < '{file}' > '{file}.utf8'");
+    // Without -c, a malformed character in a comment would cut off the rules after it.
+    let command = format!("iconv -c -f {encoding} -t UTF-8 < '{file}' > '{file}.utf8'");
     // The command is part of the cause, because the log and the report show only that.
     let cause =
         format!("the rule file is neither UTF-8 nor UTF-16 with a byte order mark: convert it with `{command}`");
