@@ -133,6 +133,10 @@ impl Stream {
                     if let Ok(count) = sent {
                         self.tcp.count_sent(count, &mut self.accounts);
                         self.output.owes_room &= count == 0;
+                        // Nagle's algorithm would hold these bytes behind the seal, and a reset would then drop them.
+                        if self.switch.is_sealed() {
+                            kernel.push();
+                        }
                         if self.search.note_traffic(count, &self.policy) {
                             self.seek(kernel);
                         }
