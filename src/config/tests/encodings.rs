@@ -48,8 +48,9 @@ fn utf32_and_unmarked_utf16_are_refused_with_a_command_that_converts_them() {
     let path = folder.path().join("it's $a rule.conf");
     let converted = folder.path().join("it's $a rule.conf.utf8");
     let text = CLEAN.replace('\n', "\r\n");
-    let mut damaged: Vec<u8> = format!("# ?\n{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    damaged[5] = 0xdc;
+    // The comment's last letter becomes half of a surrogate pair.
+    let [mut damaged, _] = utf16(CLEAN);
+    damaged[11] = 0xdc;
     for bytes in [&utf16(&text)[..], &utf32(&text), &utf32(&format!("\u{feff}{CLEAN}")), &[damaged]].concat() {
         fs::write(&path, &bytes).unwrap();
         let error = Config::from_file(&path).unwrap_err().to_string();
