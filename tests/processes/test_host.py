@@ -85,7 +85,9 @@ def test_more_hand_backs_than_the_reserve_holds_lose_nothing(bed):
     bed.server.write("go", "")
     server.wait()
     client.wait()
-    assert "quiesced" in bed.client.reasons()
+    assert [(line["lane"], line["sent"]["tcp"]) for line in bed.client.report()] == [("shm", size)] * count
+    # A connection whose bytes the kernel has taken may seek a new lane before the exit, and find no memory for it.
+    assert bed.client.reasons() <= {"quiesced", "no-resources"}
 
 
 def talk_checked(bed, program, env):
