@@ -106,6 +106,9 @@ pub const RETRY_WHILE_CONNECTING: Duration = Duration::from_millis(1);
 pub const RETRY_WHILE_UNTIDY: Duration = Duration::from_millis(100);
 /// After a search was refused for lack of time. A peer that requires a lane waits longer than this by default.
 pub const SEARCH_POSTPONEMENT: Duration = Duration::from_secs(1);
+/// How much older a connection must be to seek a lane, on a port where lanes have not paid. A lane is then a thousandth
+/// of its life.
+pub const RELUCTANT_AGE: Duration = Duration::from_secs(1);
 /// In a process with many connections, those that only age makes seek do so at most this often, after a burst.
 pub const AGED_SEARCH_INTERVAL: Duration = Duration::from_millis(8);
 /// Small eager connections to one peer get lanes at most this often, after a burst. A lane costs several times what
@@ -128,6 +131,9 @@ pub const DESCRIPTOR_SHORTAGE: Duration = Duration::from_secs(10);
 
 // The rendezvous.
 
+/// How long after it was made an shm lane's memory may go to another connection. So the checks that come before a
+/// rendezvous are made again now and then, and a process that falls idle soon holds nothing.
+pub const SPARE_LANE_LIFE: Duration = Duration::from_secs(1);
 /// The pause before a search's second try. It is short, since the first often misses its listener only by a moment.
 pub const FIRST_DIAL_PAUSE: Duration = Duration::from_micros(500);
 /// A gentle pause doubles up to this. Then it grows by this much or by a quarter, whichever is more.

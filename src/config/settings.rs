@@ -96,8 +96,19 @@ pub struct Settings {
     pub tos: Option<u8>,
 }
 
+impl Settings {
+    /// Whether the user has said when a connection seeks its lane.
+    pub fn fixes_switch(&self) -> bool {
+        (self.switch_bytes, self.switch_calls, self.switch_age) != DEFAULT_SWITCH
+    }
+}
+
+/// The bytes, calls and age.
+const DEFAULT_SWITCH: (u64, u32, Duration) = (64 << 10, 16, Duration::from_millis(20));
+
 impl Default for Settings {
     fn default() -> Self {
+        let (switch_bytes, switch_calls, switch_age) = DEFAULT_SWITCH;
         Settings {
             lane: LaneChoice::Auto,
             eager: false,
@@ -105,9 +116,9 @@ impl Default for Settings {
             zcopy_threshold: None,
             ring_size: 256 << 10,
             spin: Duration::from_micros(50),
-            switch_bytes: 64 << 10,
-            switch_calls: 16,
-            switch_age: Duration::from_millis(20),
+            switch_bytes,
+            switch_calls,
+            switch_age,
             handshake_timeout: Duration::from_secs(5),
             stall_time: None,
             locked_memory: None,

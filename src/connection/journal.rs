@@ -69,6 +69,7 @@ impl Journal {
             Reason::LinkDown if accounts.latest_lane().is_some_and(|kind| kind.is_immediate) => Reason::PeerLeft,
             // An end that closes during the switch says this.
             Reason::ShortLived if accounts.has_peers_reason() => Reason::HalfClosed,
+            Reason::ShortLived if io.stream.search.is_reluctant() => Reason::ShortLived,
             // The stream has started anew, after another process has used the socket.
             Reason::ShortLived if has_earned_lane() => ownership.way_of_sharing().unwrap_or(Reason::NoAnswer),
             reason => reason,
@@ -82,6 +83,7 @@ impl Journal {
         let folder = || setup.settings.shared_dir.path().map(|folder| folder.display().to_string());
         let detail = match reason {
             _ if let Some((_, detail)) = self.explanation.as_deref().filter(|it| it.0 == reason) => text(detail),
+            ShortLived if io.stream.search.is_reluctant() => text("lanes have not paid on this port"),
             ShortLived | NotDrained | HalfClosed | Unproven | LinkDown | PeerLeft | BadPeer | Idle | Unused => None,
             Stalled => Some(format!("stall-time is {}", Time(io.stream.policy.timeouts.stall))),
             NoAnswer => {

@@ -4,8 +4,10 @@ use log::Level;
 
 use super::admission::{Stage, admit};
 use super::descriptors::Descriptors;
+use super::history::{Outcome, Outlook};
 use super::notes::{Note, Way};
 use super::peers::Peer;
+use super::reuse::Reuse;
 use super::state::{Origin, State};
 use super::subscription::Subscription;
 use super::{Connection, Handle, Io, Options};
@@ -18,7 +20,7 @@ use crate::transport::Endpoints;
 use crate::wire::Reason;
 
 fn policy_for(origin: Option<Origin>) -> Policy {
-    setup::get().policy(origin.map_or(Start::Lazy, |origin| origin.start), origin.map(|origin| origin.endpoints))
+    origin.map_or_else(|| setup::get().policy(Start::Lazy, None), |origin| origin.policy(origin.start))
 }
 
 impl Connection {
@@ -31,6 +33,7 @@ impl Connection {
             calls: Default::default(),
             waiters: Default::default(),
             ownership: Default::default(),
+            reuse: Default::default(),
             subscription: Default::default(),
             idleness: Default::default(),
             activity: Default::default(),
@@ -71,7 +74,9 @@ impl Connection {
             Some(peer) if peer.is_rushing() => Start::Alert,
             _ => verdict.unwrap_or(Start::Lazy),
         };
-        let origin = Origin { endpoints, start, is_eager };
+        let learns = verdict == Ok(Start::Lazy) && !setup::get().settings.fixes_switch();
+        let outlook = learns.then(|| Peer::of(&endpoints)).flatten().map_or(Outlook::Fixed, |peer| peer.outlook());
+        let origin = Origin { endpoints, start, is_eager, outlook };
         let now = Instant::now();
         self.journal.start(Some(origin), now);
         self.io.begin(Stream::new(policy_for(Some(origin)), now), Some(endpoints));
@@ -84,6 +89,9 @@ impl Connection {
             self.heed_drain();
         }
         self.stay_reachable();
+        if learns && !setup::is_drained() {
+            self.begin_reuse();
+        }
         self.waiters.memberships.forget_reports();
         self.journal.log(Level::Info, format_args!("opened"));
     }
@@ -111,6 +119,7 @@ impl Connection {
 
     /// Starts to move the stream to TCP.
     pub fn hand_back(&mut self, reason: Reason) {
+        self.reuse.end();
         if self.is_active() {
             self.io.hand_back(reason);
         }
@@ -154,6 +163,8 @@ impl Connection {
     /// This process is done with the socket.
     pub fn close(&mut self) {
         self.io.abandon_requests(|_| true);
+        self.reuse.end();
+        self.note_outcome();
         if !self.is_ours() {
             self.journal.leave_report_to_relative();
         } else if self.state.is_managed() && self.ownership.is_shared() {
@@ -170,6 +181,24 @@ impl Connection {
             State::Managed(origin) | State::Closing(origin) => State::Closing(origin),
             state => State::Closed(state.origin()),
         };
+    }
+
+    /// Lets later connections on its port learn from this one.
+    fn note_outcome(&self) {
+        let (State::Managed(origin) | State::Direct(origin)) = self.state else { return };
+        let Stream { search, session, accounts, .. } = &*self.io.stream;
+        let has_used_spare = matches!(self.reuse, Reuse::Done);
+        if origin.outlook != Outlook::Fixed
+            && let Some(peer) = Peer::of(&origin.endpoints)
+        {
+            peer.note_outcome(&Outcome {
+                is_on_host: accounts.latest_lane().map_or_else(|| origin.is_on_host(), |kind| kind.is_immediate),
+                new_lanes: session.lane_count().saturating_sub(has_used_spare.into()),
+                has_used_spare,
+                has_searched: search.since().is_some(),
+                accounts: *accounts,
+            });
+        }
     }
 
     /// Whether it is a client that has sent, and has read nothing.
@@ -211,6 +240,7 @@ impl Connection {
 
     /// This process is about to exit or exec, and the kernel will close the socket or pass it on.
     pub fn note_departure(&mut self) {
+        self.note_outcome();
         if !self.is_ours() {
             self.journal.leave_report_to_relative();
         }
@@ -219,6 +249,7 @@ impl Connection {
 
     /// Gets ready for a fork. It can be called again.
     pub fn prepare_fork(&mut self) {
+        self.reuse.end();
         self.waiters.memberships.drop_parked();
         // This thread may still be listed from its last sleep.
         self.waiters.sleepers.wake_caller();
@@ -250,6 +281,7 @@ impl Connection {
             self.io.pin(reason);
         }
         self.news.recheck();
+        self.reuse = Reuse::Over;
         self.subscription = Subscription::default();
         self.calls = Default::default();
         self.waiters.reset_in_child(self.state.needs_stream());

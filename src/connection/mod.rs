@@ -13,6 +13,7 @@ mod blocking;
 pub mod calls;
 mod descriptors;
 pub mod epoll;
+mod history;
 mod idle;
 mod io;
 mod journal;
@@ -25,6 +26,7 @@ pub mod ownership;
 mod peers;
 mod pollable;
 mod pool;
+mod reuse;
 mod state;
 mod subscription;
 pub mod table;
@@ -57,6 +59,7 @@ pub struct Connection {
     pub calls: calls::Calls,
     pub waiters: Waiters,
     pub ownership: ownership::Ownership,
+    reuse: reuse::Reuse,
     subscription: subscription::Subscription,
     pub idleness: idle::Idleness,
     pub activity: activity::Activity,

@@ -61,9 +61,10 @@ impl Connection {
     }
 
     pub(super) fn spread_news(&mut self) {
+        let seen_by_caller = self.io.stream.revision();
+        self.follow_reuse();
         self.news.is_due = false;
         self.waiters.memberships.forget_staleness();
-        let seen_by_caller = self.io.stream.revision();
         self.activity.date_transfers(&mut self.io);
         self.journal.note_shortage(&self.io);
         let is_at_work = self.state.needs_stream() && self.is_ours();

@@ -1,8 +1,8 @@
-//! The peers for which first bytes are not worth holding under --eager. Connections to them start on TCP.
+//! What is remembered of each peer and port: whether lanes have paid, and whether first bytes are worth holding.
 //!
 //! Forked relatives share the table, since a server's child may live for only one connection.
 //!
-//! Such a peer has let a connection wait in vain, or gets a *rush*: small connections that follow each other so fast
+//! Under --eager, connections to a peer start on TCP if that has let a connection wait in vain, or gets a *rush*: small connections that follow each other so fast
 //! that their lanes would be most of the work. When clients that read no answer start a rush, those that still wait go
 //! by TCP at once.
 
@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
 
+use super::history::{History, Outcome, Outlook};
 use crate::durations;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
@@ -35,6 +36,7 @@ struct Slot {
     silent: AtomicU64,
     /// A lane costs several times what a small connection does.
     small_connections: Bucket,
+    history: History,
 }
 
 static TABLE: OnceBox<Mapping> = OnceBox::new();
@@ -54,6 +56,14 @@ impl Peer {
         // SAFETY: the slot is all atomics, aligned, and inside the table, which is used for nothing else.
         let slot = unsafe { &*table.at(hash as usize % SLOTS * size_of::<Slot>()).cast() };
         Some(Self { slot, key: hash | 1 })
+    }
+
+    pub fn outlook(&self) -> Outlook {
+        self.slot.history.outlook(self.key)
+    }
+
+    pub fn note_outcome(&self, outcome: &Outcome) {
+        self.slot.history.note(self.key, outcome);
     }
 
     pub fn is_silent(&self) -> bool {

@@ -189,6 +189,8 @@ impl Locked {
     pub fn claim<T>(mut self, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
         if !self.is_ours() {
             self = self.wake(Note::Owner)?;
+        } else if self.reuse.is_open() {
+            self.connection_mut().try_reuse();
         }
         Some(self.update(change))
     }

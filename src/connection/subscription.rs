@@ -20,6 +20,8 @@ pub(super) struct Subscription {
     timer: Option<Instant>,
     is_seeking: bool,
     has_failed: bool,
+    /// Whether the thread watches nothing until the next timer.
+    is_deferred: bool,
 }
 
 impl Subscription {
@@ -39,21 +41,30 @@ impl Subscription {
         }
     }
 
+    /// Leaves a new lane to the program's own calls, which hear of all that they need by its bell. Most connections that
+    /// get a spare lane have ended before their first timer.
+    pub fn defer(&mut self) {
+        self.is_deferred = self.timer.is_some();
+    }
+
     /// Returns whether the timer for `time` is the one that counts.
     pub fn take_timer(&mut self, time: Instant) -> bool {
-        self.timer.take_if(|timer| *timer == time).is_some()
+        let counts = self.timer.take_if(|timer| *timer == time).is_some();
+        self.is_deferred &= !counts;
+        counts
     }
 
     /// Brings the thread up to date with what the stream needs, and `also` with the connection's own needs.
     pub fn update(&mut self, handle: Handle, stream: &Stream, tcp: Fd, also: Needs) -> Result<()> {
+        self.is_deferred &= stream.is_served_by_bell() && !also.bell && also.tcp.is_empty();
         let outcome = self.try_update(handle, stream, tcp, stream.needs().and(also));
         self.has_failed = outcome.is_err();
         outcome
     }
 
     fn try_update(&mut self, handle: Handle, stream: &Stream, tcp: Fd, needs: Needs) -> Result<()> {
-        let lane = stream.session.lane_number();
-        let wanted_tcp = (!needs.tcp.is_empty()).then_some((tcp, needs.tcp));
+        let lane = stream.session.lane_number().filter(|_| !self.is_deferred);
+        let wanted_tcp = (!needs.tcp.is_empty() && !self.is_deferred).then_some((tcp, needs.tcp));
         let bell_events = if needs.bell { Events::IN } else { Events::RDHUP.when(stream.session.alarm().is_none()) };
         let wanted_bell = lane.filter(|_| !bell_events.is_empty()).map(|lane| (lane, bell_events));
         let earlier =

@@ -188,6 +188,9 @@ pub trait Lane: Send {
         false
     }
 
+    /// Lets the lane go, which has done no harm. What is slow to make may serve another connection.
+    fn retire(self: Box<Self>) {}
+
     /// Ends all traffic. Bytes that this end's device has acknowledged can still be read.
     fn stop(&mut self) {}
 

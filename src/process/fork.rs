@@ -17,6 +17,7 @@ use crate::connection::epoll::{EverySet, SETS};
 use crate::connection::{self, Connection, EveryConnection, Handle, POOL};
 use crate::device::verbs::{self, LIBRARY, SHARED_CONTEXTS};
 use crate::lane::budget;
+use crate::lane::shm::spare::SPARES;
 use crate::observe::{tap, totals};
 use crate::socket::quiesce;
 use crate::sys::aio::OUTBOX;
@@ -50,6 +51,7 @@ fn locks_of(rank: Rank) -> Option<&'static dyn Hold> {
         Rank::Set => &EverySet,
         Rank::Outbox => &OUTBOX,
         Rank::Agenda => &AGENDA,
+        Rank::Spares => &SPARES,
         Rank::Tap => &tap::RING,
         Rank::Library => &LIBRARY,
         Rank::SharedContexts => &SHARED_CONTEXTS,
@@ -159,6 +161,7 @@ pub(super) fn in_child() {
     socket::drop_spare_pipe();
     private::reset_in_child();
     verbs::forget_in_child();
+    SPARES.lock().reset_in_child();
     budget::reset_in_child();
     totals::reset_in_child();
     transport::forget_in_child();

@@ -61,6 +61,8 @@ struct Pass {
     asked: SmallVec<[PollEntry; SHORT]>,
     meanings: SmallVec<[Meaning; SHORT]>,
     found: Found,
+    /// Whether the kernel's list must not outgrow the program's.
+    is_tight: bool,
 }
 
 /// What a scan has found in the streams.
@@ -150,12 +152,11 @@ impl Pass {
         if before_sleep {
             let sources = socket.begin_sleep(entry.wanted);
             self.found.is_unserved |= sources.is_unserved;
-            // The list must not outgrow the program's. Where TCP has a say, the background thread answers the bell.
-            if sources.kernel.fd.is_none() {
-                self.ask(sources.bell, Meaning::Bell(handle))
-            } else {
-                self.ask(sources.kernel, Meaning::Hint)
+            // With no room for both, the background thread answers the bell.
+            if sources.kernel.fd.is_none() || !self.is_tight {
+                self.ask(sources.bell, Meaning::Bell(handle));
             }
+            self.ask(sources.kernel, Meaning::Hint);
         }
     }
 
@@ -230,7 +231,11 @@ pub fn poll(entries: &mut [PollEntry], patience: &mut Patience) -> Result<usize>
                 true => Until::Woken,
                 false => Until::Ready,
             };
-            patience.sleep(&mut pass.asked, until)?;
+            match patience.sleep(&mut pass.asked, until) {
+                // RLIMIT_NOFILE limits the list's length.
+                Err(Errno::INVAL) if !std::mem::replace(&mut pass.is_tight, true) => continue,
+                slept => slept?,
+            }
             let ready = pass.gather(entries);
             if ready != 0 && !pass.has_news() {
                 pace::note(ready, 0);

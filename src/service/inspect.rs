@@ -10,6 +10,7 @@ use crate::connection::agenda::{AGENDA, Poller, Topic};
 use crate::connection::epoll::Set;
 use crate::connection::{self, Connection, Handle};
 use crate::lane::budget;
+use crate::lane::shm::spare;
 use crate::observe::json;
 use crate::observe::report::OpenConnection;
 use crate::observe::tap::{self, Ring};
@@ -205,6 +206,7 @@ pub(super) fn heed_drain_mark() {
     if setup::reread_drain_mark() {
         log::warn!("{}", if setup::is_drained() { "drained: all connections go by TCP" } else { "resumed" });
         connection::update_all(Connection::heed_drain);
+        spare::clear();
         Set::drop_unused_wakes();
     }
 }

@@ -26,6 +26,7 @@ use crate::config::LaneChoice;
 use crate::connection::agenda::{self, AGENDA, Poller, Timer, Topic, Worker};
 use crate::connection::{self, Budget, Handle};
 use crate::durations;
+use crate::lane::shm::spare;
 use crate::sys::clock::{self, Instant};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
@@ -122,6 +123,7 @@ fn serve(poller: &Arc<Poller>) {
         turn.seekers.into_iter().for_each(|handle| service.update_search(handle));
         service.searches.retry_due(&(&**poller, Topic::Rendezvous));
         service.folder_searches.retry_due(&(&**poller, Topic::Folder));
+        spare::expire(Instant::now());
         transport::tidy();
     }
 }
@@ -188,6 +190,7 @@ impl Service<'_> {
             agenda.next_timer(),
             self.latest_ended.filter(|&time| time > now),
             own_deadline,
+            spare::next_expiry(),
             main_has_exited.then(|| now + durations::LAST_THREAD_CHECK),
         ];
         let next = Instant::earliest(deadlines);

@@ -11,6 +11,7 @@ use crate::connection::admission::{Stage, admit};
 use crate::connection::ownership::Holders;
 use crate::connection::{self, Handle};
 use crate::durations;
+use crate::lane::shm::spare;
 use crate::link::Links;
 use crate::setup;
 use crate::sys::clock::Instant;
@@ -35,6 +36,7 @@ pub(super) struct SearchRequest {
     endpoints: Endpoints,
     type_of_service: u8,
     is_required: bool,
+    is_recurring: bool,
     transport: Result<&'static dyn Transport, Reason>,
     /// Whether the shared folder is searched beside the chosen transport.
     has_folder: bool,
@@ -49,10 +51,19 @@ impl SearchRequest {
         let endpoints = locked.sought_endpoints()?;
         let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.io.fd(), endpoints.peer));
         let is_required = locked.io.stream.lacks_required_lane();
+        let is_recurring = locked.state.outlook().tries_spares();
         drop(locked);
         let transport = transport::choose(settings.lane, endpoints.peer);
         let has_folder = Folder::find(settings).is_some();
-        Some(Self { endpoints, type_of_service, is_required, transport, has_folder, delay: Duration::ZERO })
+        Some(Self {
+            endpoints,
+            type_of_service,
+            is_required,
+            is_recurring,
+            transport,
+            has_folder,
+            delay: Duration::ZERO,
+        })
     }
 
     /// The same request for the shared folder, if there is one.
@@ -119,7 +130,7 @@ pub(super) struct Searches {
 
 impl Search {
     fn begin(&mut self) -> Result<Box<dyn Rendezvous>, Reason> {
-        admit(Stage::Search(&|| self.params.pool.free_idle()))?;
+        admit(Stage::Search(&|| self.params.pool.free_idle() | spare::clear()))?;
         let transport = self.request.transport?;
         if !self.is_admitted {
             transport.admit(&self.params)?;
@@ -204,12 +215,15 @@ impl Searches {
         let index = handle.index();
         let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
         match request {
-            Some(request @ SearchRequest { endpoints, type_of_service, is_required, delay, .. }) if !is_open => {
+            Some(request @ SearchRequest { endpoints, type_of_service, is_required, is_recurring, delay, .. })
+                if !is_open =>
+            {
                 let link = self.links.between(endpoints.local.ip(), endpoints.peer.ip());
                 let pool = self.pool.clone();
                 let settings = setup::get().settings.clone();
                 let socket = Some(Arc::new(handle) as _);
-                let params = LaneParams { endpoints, settings, type_of_service, is_required, link, pool, socket };
+                let params =
+                    LaneParams { endpoints, settings, type_of_service, is_required, is_recurring, link, pool, socket };
                 let watched = [None; 2];
                 let pause = durations::FIRST_DIAL_PAUSE;
                 let search = Search {
@@ -239,6 +253,7 @@ impl Searches {
 
     /// Takes lanes from idle connections for a busy one. Returns whether the search is worth another try.
     fn make_room(&mut self, search: &mut Search) -> bool {
+        spare::clear();
         let traffic = search.handle.lock().map(|locked| locked.io.stream.accounts.traffic());
         let earlier = std::mem::replace(&mut search.traffic, traffic);
         if earlier.is_some() && earlier != traffic {

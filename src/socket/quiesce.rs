@@ -13,6 +13,7 @@ use crate::connection::Way;
 use crate::connection::agenda::{self, AGENDA};
 use crate::device::verbs;
 use crate::durations;
+use crate::lane::shm::spare;
 use crate::readiness::watch;
 use crate::stream::{Successor, Wait};
 use crate::sys::clock::Instant;
@@ -125,6 +126,7 @@ fn stop_work(rest: Rest) {
         }
     }
     agenda::stop_thread();
+    spare::clear();
     transport::tidy();
 }
 

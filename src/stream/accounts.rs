@@ -20,6 +20,9 @@ pub struct Edges {
 pub struct Accounts {
     pub sent: Counts,
     pub received: Counts,
+    /// The sends and receives that have moved those bytes.
+    pub calls_on_tcp: u64,
+    pub calls_on_lanes: u64,
     best: Option<&'static Kind>,
     /// The latest lane, though it may never have been live.
     latest: Option<&'static Kind>,
@@ -71,7 +74,7 @@ impl Accounts {
         self.sent.on_lane() + self.received.on_lane()
     }
 
-    fn traffic_on_tcp(&self) -> u64 {
+    pub fn traffic_on_tcp(&self) -> u64 {
         self.sent.tcp + self.received.tcp
     }
 

@@ -17,7 +17,10 @@ impl Tracked {
         let Stream { session, output, accounts, .. } = &mut self.stream;
         let lane = session.lane.as_mut().filter(|_| output.path == Sending::Lane && output.fin == Fin::Open);
         let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE));
-        accounts.sent.bcopy += if write == ShortWrite::NotTried { 0 } else { message.size() as u64 };
+        if write != ShortWrite::NotTried {
+            accounts.sent.bcopy += message.size() as u64;
+            accounts.calls_on_lanes += 1;
+        }
         write
     }
 
@@ -27,7 +30,10 @@ impl Tracked {
         let Stream { session, input, accounts, .. } = &mut self.stream;
         let lane = session.lane.as_mut().filter(|_| input.path == Receiving::Lane);
         let read = lane.map(|lane| lane.read_short(into, RECEIVE_TROUBLE)).unwrap_or_default();
-        accounts.received.bcopy += read.count as u64;
+        if read.count != 0 {
+            accounts.received.bcopy += read.count as u64;
+            accounts.calls_on_lanes += 1;
+        }
         read
     }
 
@@ -82,6 +88,7 @@ impl Stream {
         let (Some(lane), Offer::None) = (&mut self.session.lane, self.loans.offer) else { return 0 };
         let count = lane.write(from);
         self.accounts.sent.bcopy += count as u64;
+        self.accounts.calls_on_lanes += u64::from(count != 0);
         if needs_markers {
             self.watch_backlog(kernel);
             self.watch_link(kernel);

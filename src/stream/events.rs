@@ -58,6 +58,12 @@ impl Stream {
         }
     }
 
+    /// Whether the bell rings for all that a call could be waiting for, apart from the [`Stream::delegated`] events.
+    pub fn is_served_by_bell(&self) -> bool {
+        let is_simple = !matches!(self.input.path, Receiving::Skipping(_)) && !self.needs().tcp.contains(Events::OUT);
+        self.switch.step != Step::Off && !self.session.needs_markers() && is_simple
+    }
+
     fn wants_bell(&self) -> bool {
         let is_steady = self.output.path == Sending::Lane && self.input.path == Receiving::Lane;
         let is_ending = self.output.fin != Fin::Open || self.ending.is_closing();
@@ -186,8 +192,9 @@ impl Stream {
         }
     }
 
+    /// Starts a search now, if the stream is ready for one.
     #[cold]
-    pub(super) fn seek(&mut self, kernel: &mut dyn Kernel) {
+    pub fn seek(&mut self, kernel: &mut dyn Kernel) {
         let now = kernel.now();
         let state = kernel.state();
         if state == TcpState::Ending || (self.output.fin != Fin::Open && !self.output.is_holding()) {

@@ -307,7 +307,7 @@ impl Stream {
         if self.input.uses_lane() {
             self.input.keep_unread(&mut self.session, &mut self.tcp);
         }
-        if self.session.close() {
+        if self.session.retire() {
             self.stall = StallCheck::default();
         }
     }

@@ -108,6 +108,7 @@ impl Input {
             if lane.unread().1 != 0 { Ok(0) } else { self.nothing() }
         } else if let count @ 1.. = lane.read(into, peek) {
             accounts.received.bcopy += if peek { 0 } else { count as u64 };
+            accounts.calls_on_lanes += 1;
             Ok(count)
         } else if into.has_faulted() {
             Err(Errno::FAULT.into())

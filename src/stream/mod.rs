@@ -39,8 +39,7 @@ mod tcp_side;
 mod tests;
 mod wait;
 
-use accounts::Accounts;
-pub use accounts::Edges;
+pub use accounts::{Accounts, Edges};
 pub use backlog::Backlog;
 use ending::Ending;
 pub use ending::Successor;

@@ -70,6 +70,8 @@ pub struct Search {
     /// Whether anything but silence has been in the way, so that the peer may well have Sidelane.
     has_met_obstacle: bool,
     is_postponed: bool,
+    /// [`Policy::reluctance`], until the first search.
+    reluctance: u32,
     /// A hand-back that waits for a required lane to come up first.
     pub(super) deferred: Option<Reason>,
 }
@@ -88,6 +90,7 @@ impl Search {
             failures: 0,
             has_met_obstacle: false,
             is_postponed: false,
+            reluctance: policy.reluctance,
             deferred: None,
         }
     }
@@ -124,6 +127,11 @@ impl Search {
         self.start == Start::Eager && self.is_seeking()
     }
 
+    /// Whether it has yet to seek a lane, because others on its port have not paid.
+    pub fn is_reluctant(&self) -> bool {
+        self.reluctance > 1
+    }
+
     /// When it first looked for a lane.
     pub fn since(&self) -> Option<Instant> {
         self.since
@@ -147,7 +155,8 @@ impl Search {
         let Phase::Resting { .. } = self.phase else { return false };
         self.bytes += bytes as u64;
         self.calls += 1;
-        self.bytes >= policy.switch_bytes || self.calls >= policy.switch_calls
+        self.bytes / u64::from(self.reluctance) >= policy.switch_bytes
+            || self.calls / self.reluctance >= policy.switch_calls
     }
 
     /// Starts a search and returns true, or sets a time to try again. The stream `is_ready` once it is connected, and
@@ -158,6 +167,7 @@ impl Search {
         if is_ready && is_tidy && now >= self.not_before {
             self.phase = Phase::Seeking { until: now + policy.handshake_timeout };
             self.since.get_or_insert(now);
+            self.reluctance = 1;
             return true;
         }
         if !matches!(self.phase, Phase::Resting { wake: Some(set) } if set > now) {
@@ -173,6 +183,10 @@ impl Search {
         if now >= wake && self.start == Start::Alert && offsets != TcpOffsets::default() {
             self.start = Start::Lazy;
             self.phase = Phase::Resting { wake: Some(wake + policy.switch_age) };
+            return false;
+        } else if now >= wake && self.is_reluctant() && !self.is_postponed && offsets.read != 0 {
+            self.is_postponed = true;
+            self.phase = Phase::Resting { wake: Some(wake + durations::RELUCTANT_AGE) };
             return false;
         }
         now >= wake

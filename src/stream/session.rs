@@ -38,10 +38,16 @@ impl Session {
         self.publish(Flags::SHOWN | if self.has_other_holders { Flags::SHARED } else { Flags::empty() });
     }
 
-    /// Lets the lane go. Returns whether there was one.
-    pub(super) fn close(&mut self) -> bool {
+    /// Lets the lane go.
+    pub(super) fn close(&mut self) {
         self.is_backed_up = false;
-        self.lane.take().is_some()
+        self.lane = None;
+    }
+
+    /// As [`Session::close`], for a lane that has done no harm. Returns whether there was one.
+    pub(super) fn retire(&mut self) -> bool {
+        self.is_backed_up = false;
+        self.lane.take().map(Lane::retire).is_some()
     }
 
     pub(super) fn forgotten(self) -> Self {

@@ -49,12 +49,14 @@ impl TcpSide {
     pub fn count_sent(&mut self, count: usize, accounts: &mut Accounts) {
         self.offsets.written += count as u64;
         accounts.sent.tcp += count as u64;
+        accounts.calls_on_tcp += u64::from(count != 0);
     }
 
     /// Counts payload that the kernel has given.
     pub fn count_received(&mut self, count: usize, accounts: &mut Accounts) {
         self.offsets.read += count as u64;
         accounts.received.tcp += count as u64;
+        accounts.calls_on_tcp += u64::from(count != 0);
     }
 
     /// Writes bytes of the library's own.

@@ -17,6 +17,7 @@ pub use stamping::stamp_for;
 use crate::config::{LaneChoice, Settings};
 use crate::device::verbs;
 use crate::lane::Lane;
+use crate::lane::shm::spare::Service;
 use crate::link::Link;
 use crate::rules::Role;
 use crate::sys::Errno;
@@ -33,6 +34,11 @@ pub struct Endpoints {
 }
 
 impl Endpoints {
+    pub fn service(&self) -> Service {
+        let (client, server) = self.in_order();
+        (client.ip(), server)
+    }
+
     /// The client's address, then the server's.
     pub fn in_order(&self) -> (SocketAddr, SocketAddr) {
         match self.role {
@@ -50,6 +56,8 @@ pub struct LaneParams {
     pub type_of_service: u8,
     /// Whether the connection fails without a lane.
     pub is_required: bool,
+    /// Whether more connections to the same port are likely to want lanes.
+    pub is_recurring: bool,
     pub link: Arc<Link>,
     pub pool: Arc<QueuePairPool>,
     pub socket: Option<Arc<dyn TcpSocket>>,
@@ -63,6 +71,7 @@ impl LaneParams {
             settings,
             type_of_service: 0,
             is_required: false,
+            is_recurring: false,
             link: Arc::default(),
             pool: Arc::default(),
             socket: None,
@@ -71,8 +80,8 @@ impl LaneParams {
 
     /// Gives the connection a detail for `reason`, and returns that reason.
     fn explained(&self, reason: Reason, detail: String) -> Reason {
-        if let Some(holder) = &self.socket {
-            holder.explain(reason, detail);
+        if let Some(socket) = &self.socket {
+            socket.explain(reason, detail);
         }
         reason
     }

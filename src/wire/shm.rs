@@ -50,6 +50,28 @@ pub struct SharedStatus {
 pub struct Header {
     /// The dialler's side, then the listener's.
     pub sides: [Side; 2],
+    pub lease: Line<AtomicU64>,
+}
+
+/// The values of the word by which the two ends agree on the memory's next use. It is zero on a new lane.
+pub mod lease {
+    /// Both ends are done.
+    pub const FREE: u64 = done(0) | done(1);
+    const OFFERED: u64 = 4;
+    pub const TAKEN: u64 = 8;
+    pub const SENT: u64 = 16;
+
+    pub const fn done(side: usize) -> u64 {
+        1 << side
+    }
+
+    pub fn is_free(lease: u64) -> bool {
+        lease & FREE == FREE
+    }
+
+    pub fn offer(client_port: u16) -> u64 {
+        u64::from(client_port) << 8 | OFFERED
+    }
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_LEN);

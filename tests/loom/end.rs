@@ -118,7 +118,7 @@ pub fn compare<T: Send + 'static>(first: fn(&mut End) -> T, second: fn(&mut End)
     model.preemption_bound.get_or_insert(3);
     model.check(move || {
         let memory = Arc::new(Memory {
-            header: Header { sides: [side(), side()] },
+            header: Header { sides: [side(), side()], lease: Line(Default::default()) },
             rings: Default::default(),
             bells: Default::default(),
             sleepers: Default::default(),

@@ -4,26 +4,27 @@
 //! so that both ends copy at once.
 
 mod footprint;
+mod memory;
 mod pace;
 mod protocol;
+pub mod spare;
 mod stores;
 
-use std::sync::Arc;
-
+use footprint::Direction;
 pub use footprint::has_room_for_lane;
-use footprint::{Direction, Footprint};
+pub use memory::{Ends, Memory};
 use protocol::{Bell, Protocol};
+use spare::Channel;
 
 use super::ring::Ring;
 use super::{Kind, Lane, Leftover, Traits, WakeFor};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::fd::Fd;
-use crate::sys::memory::Mapping;
 use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net};
-use crate::wire::shm::{HEADER_LEN, Header, WAITS_FOR_DATA, WAITS_FOR_ROOM};
+use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Status};
 
 pub static KIND: Kind =
@@ -39,14 +40,11 @@ pub struct Shm {
     protocol: Protocol<'static, PrivateFd, STEP, FRONT>,
     outgoing: Ring,
     incoming: Ring,
-    footprint: Footprint,
-    stores: stores::Stores,
     pace: pace::Pace,
     traits: Traits,
-    published: Flags,
     has_hung_up: bool,
-    has_both_ends: bool,
-    mapping: Arc<Mapping>,
+    memory: Memory,
+    channel: Option<Channel>,
 }
 
 impl Bell for PrivateFd {
@@ -56,44 +54,29 @@ impl Bell for PrivateFd {
     }
 }
 
-/// What the rendezvous has found out of the two ends. See [`Traits`] for each.
-#[derive(Clone, Copy)]
-pub struct Ends {
-    /// 0 for the dialler, and 1 for the listener.
-    pub side: usize,
-    /// The id of the reply socket, which both seals name.
-    pub identity: u64,
-    pub seals_second: bool,
-    pub are_in_one_process: bool,
-}
-
 impl Shm {
-    /// `budget` is the shared memory that the process may hold.
+    /// The sides of the header. The server dials, and the client listens.
+    pub const SERVER: usize = 0;
+    pub const CLIENT: usize = 1;
+
+    /// With a `channel`, the memory is kept for another connection afterwards.
     #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
-    pub fn new(file: Fd, ring_size: usize, budget: usize, ends: Ends, bell: PrivateFd) -> Result<Self, Errno> {
-        let Ends { side, identity, seals_second, are_in_one_process } = ends;
-        let footprint = Footprint::new(ring_size, budget).ok_or(Errno::NOMEM)?;
-        let mapping = Mapping::of_file(file, HEADER_LEN + 2 * ring_size)?;
-        // SAFETY: the header is all atomics, and neither it nor the rings outlive the mapping beside them.
-        let (header, outgoing, incoming) = unsafe {
-            let ring = |side| Ring::new(&mapping, HEADER_LEN + side * ring_size, ring_size);
-            (&*mapping.at(0).cast::<Header>(), ring(side), ring(1 - side))
-        };
-        let traits = Traits { kind: &KIND, capacity: ring_size, identity, peer_identity: identity, seals_second };
-        let protocol = Protocol::new(header, side, outgoing.size(), traits.low_water(), bell);
-        Ok(Self {
-            protocol,
+    pub fn on(memory: Memory, bell: PrivateFd, channel: Option<Channel>) -> Self {
+        let Ends { side, identity, seals_second, .. } = memory.ends;
+        // SAFETY: neither the header nor the rings outlive the memory beside them.
+        let (header, outgoing, incoming) =
+            unsafe { (&*std::ptr::from_ref(memory.header()), memory.ring(side), memory.ring(1 - side)) };
+        let traits = Traits { kind: &KIND, capacity: outgoing.size(), identity, peer_identity: identity, seals_second };
+        Self {
+            protocol: Protocol::new(header, side, outgoing.size(), traits.low_water(), bell),
             outgoing,
             incoming,
-            footprint,
-            stores: Default::default(),
             pace: Default::default(),
             traits,
-            published: Flags::empty(),
             has_hung_up: false,
-            has_both_ends: are_in_one_process,
-            mapping: Arc::new(mapping),
-        })
+            memory,
+            channel,
+        }
     }
 }
 
@@ -112,15 +95,23 @@ impl Lane for Shm {
 
     fn publish(&mut self, status: Status) {
         self.protocol.publish(status);
-        let news = status.flags - std::mem::replace(&mut self.published, status.flags);
-        // These are followed by a hang-up, or by a FIN.
-        if !status.flags.contains(Flags::LEFT) && !news.contains(Flags::HALF_CLOSED) {
+        // A hang-up follows this.
+        if !status.flags.contains(Flags::LEFT) {
             self.protocol.ring_bell();
         }
     }
 
     fn has_both_ends(&self) -> bool {
-        self.has_both_ends
+        self.memory.ends.are_in_one_process
+    }
+
+    fn retire(self: Box<Self>) {
+        let Self { protocol, memory, channel, .. } = *self;
+        let is_sound = !protocol.fault.contains(Flags::BROKEN) && !memory.footprint.is_over();
+        drop(protocol);
+        if let Some(channel) = channel.filter(|_| is_sound) {
+            spare::keep(memory, channel);
+        }
     }
 
     fn hang_up(&mut self) {
@@ -131,8 +122,8 @@ impl Lane for Shm {
 
     fn write(&mut self, from: &mut Source) -> usize {
         self.protocol.write(from.remaining(), |position, count| {
-            self.footprint.extend(Direction::Out, position + count as u64);
-            self.stores.put(&self.outgoing, position, from, count)
+            self.memory.footprint.extend(Direction::Out, position + count as u64);
+            self.memory.stores.put(&self.outgoing, position, from, count)
         })
     }
 
@@ -146,7 +137,7 @@ impl Lane for Shm {
         };
         if !is_easy || self.protocol.write(message.size(), put) == 0 {
             ShortWrite::NotTried
-        } else if !self.footprint.extend(Direction::Out, self.protocol.position(self.protocol.offsets().0))
+        } else if !self.memory.footprint.extend(Direction::Out, self.protocol.position(self.protocol.offsets().0))
             || self.protocol.peer_flags().contains(Flags::LEFT)
         {
             ShortWrite::Last
@@ -159,7 +150,7 @@ impl Lane for Shm {
         let count = if self.refresh().intersects(unwelcome) { 0 } else { self.protocol.readable(into.size()) };
         let position = self.protocol.unread_position();
         if !(1..STEP).contains(&count)
-            || !self.footprint.covers(Direction::In, position.wrapping_add(count as u64))
+            || !self.memory.footprint.covers(Direction::In, position.wrapping_add(count as u64))
             || !self.incoming.get_piece(position, into, count)
         {
             return ShortRead::default();
@@ -207,7 +198,7 @@ impl Lane for Shm {
     fn take_unread(&mut self) -> Option<Leftover> {
         let (_, count) = self.protocol.unread();
         // SAFETY: the ring lies in that mapping.
-        Some(unsafe { Leftover::in_ring(&self.incoming, &self.mapping, self.protocol.unread_position(), count) })
+        Some(unsafe { Leftover::in_ring(&self.incoming, &self.memory.mapping, self.protocol.unread_position(), count) })
     }
 
     fn has_failed(&mut self) -> bool {
@@ -219,7 +210,7 @@ impl Lane for Shm {
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {
         self.protocol.read(into.remaining(), peek, |position, count| {
-            self.footprint.extend(Direction::In, position.saturating_add(count as u64));
+            self.memory.footprint.extend(Direction::In, position.saturating_add(count as u64));
             self.incoming.get(position, into, count)
         })
     }
@@ -229,7 +220,7 @@ impl Lane for Shm {
     }
 
     fn is_over_budget(&self) -> bool {
-        self.footprint.is_over()
+        self.memory.footprint.is_over()
     }
 
     fn bell(&self) -> Fd {

@@ -96,6 +96,7 @@ impl Plan {
                 switch_bytes: random.pick(&[1, 100, 500]),
                 switch_calls: random.pick(&[1, 2, 6]),
                 switch_age: Duration::from_millis(random.pick(&[0, 1, 100])),
+                reluctance: 1,
             },
             has_other_holders: false,
             is_plain: false,
@@ -123,6 +124,7 @@ impl Plan {
             policy.timeouts.stall = Duration::from_millis(random.pick(&[20, 1000]));
             policy.timeouts.end = Duration::from_micros(random.pick(&[0, 100, 10_000]));
             policy.timeouts_on_host = policy.timeouts;
+            policy.reluctance = random.pick(&[1, 1, 1, 3]);
             *has_other_holders = random.one_in(2);
             policy.handshake_timeout = Duration::from_millis(random.pick(&[20, 5000, 5000]));
         }

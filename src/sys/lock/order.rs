@@ -27,6 +27,8 @@ ranks! {
     /// Completions of asynchronous I/O.
     Outbox,
     Agenda,
+    /// The shm lanes that are kept for later connections.
+    Spares,
     Tap,
     /// The setup thread's inbox.
     Inbox,

@@ -121,7 +121,7 @@ impl Server {
     /// Gives EAGAIN while the try at this entry goes on.
     fn advance(&mut self) -> Result<Delivery> {
         if let Some(ServerStage::Requested { control, receiver }) = &self.stage {
-            let Some(delivery) = receiver.receive_lane(self.context.budget)? else {
+            let Some(delivery) = receiver.receive_lane(self.context.budget, None)? else {
                 let mut byte = [0];
                 let _ = net::receive(control.get(), &mut byte);
                 return self.context.note_refusal(byte[0]);
@@ -216,7 +216,7 @@ impl Client {
             return self.context.refuse(control, Reason::NoCallback);
         };
         let delivery =
-            reply_socket::deliver(passed.get(), request.ring_size.get() as usize, self.context.budget, true)?;
+            reply_socket::deliver(passed.get(), request.ring_size.get() as usize, self.context.budget, true, None)?;
         Ok(ClientStage::Served { delivery, port })
     }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::reply_socket::{self, REFUSED, ReplyReceiver, try_step};
+use crate::lane::shm::spare::Service;
 use crate::rules::Role;
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
@@ -26,9 +27,17 @@ impl Transport for Shm {
         let (client, server) = params.endpoints.in_order();
         let name = rendezvous_name(client, server);
         let budget = params.settings.shared_memory;
+        let service = params.endpoints.service();
+        let ring_size = params.settings.ring_size;
         Ok(match params.endpoints.role {
-            Role::Client => Box::new(Listener { name, budget, listener: None, caller: None }),
-            Role::Server => Box::new(Dialler { name, budget, ring_size: params.settings.ring_size, receiver: None }),
+            Role::Client => Box::new(Listener {
+                name,
+                budget,
+                service: params.is_recurring.then_some(service),
+                listener: None,
+                caller: None,
+            }),
+            Role::Server => Box::new(Dialler { name, budget, service, ring_size, receiver: None }),
         })
     }
 }
@@ -36,6 +45,7 @@ impl Transport for Shm {
 struct Dialler {
     name: String,
     budget: usize,
+    service: Service,
     ring_size: usize,
     receiver: Option<ReplyReceiver>,
 }
@@ -49,7 +59,7 @@ impl Dialler {
                 Some(ReplyReceiver::send_reply_socket(control.get(), &(self.ring_size as u32).to_le_bytes())?);
             return Ok(Outcome::Waiting);
         };
-        match receiver.receive_lane(self.budget) {
+        match receiver.receive_lane(self.budget, Some(self.service)) {
             Err(Errno::AGAIN) => Ok(Outcome::Waiting),
             collected => Ok(Outcome::Found(collected?.ok_or(REFUSED)?.lane)),
         }
@@ -69,6 +79,8 @@ impl Rendezvous for Dialler {
 struct Listener {
     name: String,
     budget: usize,
+    /// Set if the lane is to be kept afterwards.
+    service: Option<Service>,
     listener: Option<PrivateFd>,
     caller: Option<PrivateFd>,
 }
@@ -85,7 +97,8 @@ impl Listener {
         };
         let mut ring_size = [0; 4];
         let [passed] = rights::receive(control.get(), &mut ring_size)?.ok_or(REFUSED)?;
-        let delivery = reply_socket::deliver(passed.get(), u32::from_le_bytes(ring_size) as usize, self.budget, false)?;
+        let ring_size = u32::from_le_bytes(ring_size) as usize;
+        let delivery = reply_socket::deliver(passed.get(), ring_size, self.budget, false, self.service)?;
         Ok(Outcome::Found(delivery.lane))
     }
 }

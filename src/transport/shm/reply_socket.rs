@@ -6,7 +6,8 @@
 //! matters.
 
 use crate::lane::Lane;
-use crate::lane::shm::{self, Ends, Shm};
+use crate::lane::shm::spare::{Channel, Service};
+use crate::lane::shm::{self, Ends, Memory, Shm};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, fd, memory_file, net, process, rights};
@@ -16,6 +17,10 @@ use crate::wire::{Reason, is_ring_size};
 
 /// The peer has said something that makes no sense, or has hung up.
 pub const REFUSED: Errno = Errno(libc::ECONNREFUSED);
+
+/// The byte that comes with a lane's file: the socket beside it is the bell, or a channel in which the bell waits.
+const WITH_BELL: u8 = 0;
+const WITH_CHANNEL: u8 = 1;
 
 /// Takes a step, unless the process has no room for the lane. Failing early saves the peer from making its end.
 pub fn try_step(budget: usize, step: impl FnOnce() -> Result<Outcome>) -> Outcome {
@@ -82,25 +87,55 @@ impl ReplyReceiver {
         self.socket.get()
     }
 
-    /// `None` if the listener has sent no lane.
-    pub fn receive_lane(&self, budget: usize) -> Result<Option<Delivery>> {
-        let Some([file, bell]) = rights::receive(self.fd(), &mut [0])? else { return Ok(None) };
-        let ends =
-            Ends { side: 0, identity: self.socket_id, seals_second: false, are_in_one_process: is_own(bell.get()) };
-        let ring_size = ring_size_of(file.get())?;
+    /// `None` if the listener has sent no lane. With a `service`, the lane may be kept for its later connections.
+    pub fn receive_lane(&self, budget: usize, service: Option<Service>) -> Result<Option<Delivery>> {
+        let mut kind = [0];
+        let Some([file, socket]) = rights::receive(self.fd(), &mut kind)? else { return Ok(None) };
+        let are_in_one_process = is_own(socket.get());
+        let ends = Ends { side: Shm::SERVER, identity: self.socket_id, seals_second: false, are_in_one_process };
+        let memory = Memory::map(file.get(), ring_size_of(file.get())?, budget, ends)?;
+        let (bell, channel) = match kind {
+            [WITH_CHANNEL] => {
+                let [bell] = rights::receive(socket.get(), &mut [0]).ok().flatten().ok_or(REFUSED)?;
+                (bell, service.and_then(|service| open_channel(socket.get(), service, socket.get())))
+            }
+            _ => (socket, None),
+        };
         let bell_id = socket_id(bell.get())?;
-        let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(bell.get())?)?;
+        let lane = Shm::on(memory, PrivateFd::duplicate(bell.get())?, channel);
         Ok(Some(Delivery { lane: Box::new(lane), reply_socket: self.socket_id, bell: bell_id }))
     }
 }
 
-/// Makes a lane, and sends the dialler's end of it over `reply_socket`.
-pub fn deliver(reply_socket: Fd, ring_size: usize, budget: usize, seals_second: bool) -> Result<Delivery> {
+/// `peers_socket` is one that the process at the other end has made.
+fn open_channel(socket: Fd, service: Service, peers_socket: Fd) -> Option<Channel> {
+    let socket = Channel::is_available().then(|| PrivateFd::duplicate(socket).ok())??;
+    Some(Channel::new(socket, service, net::peer_process(peers_socket)))
+}
+
+/// Makes a lane, and sends the dialler's end of it over `reply_socket`. With a `service`, the lane may be kept for its
+/// later connections.
+pub fn deliver(
+    reply_socket: Fd,
+    ring_size: usize,
+    budget: usize,
+    seals_second: bool,
+    service: Option<Service>,
+) -> Result<Delivery> {
     let identity = socket_id(reply_socket)?;
     let file = memory_for(ring_size)?;
-    let ends = Ends { side: 1, identity, seals_second, are_in_one_process: is_own(reply_socket) };
+    let ends = Ends { side: Shm::CLIENT, identity, seals_second, are_in_one_process: is_own(reply_socket) };
+    let memory = Memory::map(file.get(), ring_size, budget, ends)?;
     let [own, bell] = net::unix_pair()?;
-    let lane = Shm::new(file.get(), ring_size, budget, ends, PrivateFd::duplicate(own.get())?)?;
-    rights::send(reply_socket, &[0], [file.get(), bell.get()])?;
-    Ok(Delivery { lane: Box::new(lane), reply_socket: identity, bell: socket_id(bell.get())? })
+    let own = PrivateFd::duplicate(own.get())?;
+    let channel = match service.filter(|_| Channel::is_available()) {
+        Some(service) => {
+            let [near, far] = net::unix_pair()?;
+            rights::send(near.get(), &[0], [bell.get()])?;
+            let channel = open_channel(near.get(), service, reply_socket);
+            rights::send(reply_socket, &[WITH_CHANNEL], [file.get(), far.get()]).map(|_| channel)?
+        }
+        None => rights::send(reply_socket, &[WITH_BELL], [file.get(), bell.get()]).map(|_| None)?,
+    };
+    Ok(Delivery { lane: Box::new(Shm::on(memory, own, channel)), reply_socket: identity, bell: socket_id(bell.get())? })
 }
