@@ -109,6 +109,9 @@ pub const SEARCH_POSTPONEMENT: Duration = Duration::from_secs(1);
 /// How much older a connection must be to seek a lane, on a port where lanes have not paid. A lane is then a thousandth
 /// of its life.
 pub const RELUCTANT_AGE: Duration = Duration::from_secs(1);
+/// A process that changes its credentials more often than this, after a burst, seeks no lanes. A change with a lane
+/// takes about a fiftieth of this time.
+pub const INTERRUPTION_INTERVAL: Duration = Duration::from_millis(25);
 /// In a process with many connections, those that only age makes seek do so at most this often, after a burst.
 pub const AGED_SEARCH_INTERVAL: Duration = Duration::from_millis(8);
 /// Small eager connections to one peer get lanes at most this often, after a burst. A lane costs several times what
@@ -126,7 +129,7 @@ pub const LONGEST_PATH_REST: Duration = Duration::from_secs(600);
 pub const PATH_PROBATION: Duration = Duration::from_secs(60);
 /// How long new connections stay on TCP after the kernel has refused memory.
 pub const MEMORY_SHORTAGE: Duration = Duration::from_secs(10);
-/// The same after the program has run out of descriptors, which it is likely to do again.
+/// The same after the program has run out of descriptors, unless it closes many sooner.
 pub const DESCRIPTOR_SHORTAGE: Duration = Duration::from_secs(10);
 
 // The rendezvous.

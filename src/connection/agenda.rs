@@ -145,6 +145,8 @@ pub struct Agenda {
     main_has_exited: bool,
     /// How many threads want no lane to begin. Once the thread has stopped, they also keep it from starting.
     refusers: u32,
+    /// Whether a connection has lost the thread meanwhile, or has wanted it.
+    is_missed: bool,
 }
 
 pub static AGENDA: Lock<Agenda> = Lock::new(
@@ -157,6 +159,7 @@ pub static AGENDA: Lock<Agenda> = Lock::new(
         asleep_until: None,
         main_has_exited: false,
         refusers: 0,
+        is_missed: false,
     },
 );
 
@@ -170,6 +173,7 @@ impl Agenda {
             self.running = Some((poller.clone(), OwnThread::spawn(c"sidelane", move || worker(&poller))?));
             self.epoch += 1;
         }
+        self.is_missed |= self.running.is_none();
         Ok(self.poller().map(|poller| (poller.clone(), self.epoch)))
     }
 
@@ -240,15 +244,16 @@ impl Agenda {
         self.start().ok().flatten().inspect(|(poller, _)| poller.wake.set()).is_some()
     }
 
-    /// Lets no lane begin until [`Agenda::allow_lanes`].
-    pub fn refuse_lanes(&mut self) {
+    /// Lets no lane begin until [`Agenda::allow_lanes`]. Returns whether there can be any now.
+    pub fn refuse_lanes(&mut self) -> bool {
         self.refusers += 1;
+        self.running.is_some() || self.is_missed
     }
 
-    /// Returns whether a thread may start again.
+    /// Returns whether a thread is wanted, and may start again.
     pub fn allow_lanes(&mut self) -> bool {
         self.refusers = self.refusers.saturating_sub(1);
-        self.refusers == 0
+        self.refusers == 0 && std::mem::take(&mut self.is_missed)
     }
 
     /// A forked child has no thread, and its copies of the descriptors are closed already.
@@ -264,6 +269,7 @@ pub fn stop_thread() {
     agenda.timers.clear();
     agenda.seekers.clear();
     let running = agenda.running.take();
+    agenda.is_missed |= running.is_some();
     drop(agenda);
     if let Some((poller, thread)) = running {
         thread.join(|| poller.wake.set());

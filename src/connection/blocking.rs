@@ -1,11 +1,13 @@
 //! Whether a call blocks, and for how long.
 //!
-//! The kernel has these settings, and a raw system call or a forked relative can change them unseen. So what the
-//! library remembers of them decides only whether to spin. The kernel is asked before a call gives up or sleeps.
+//! The kernel has these settings, and a raw system call or another holder can change them unseen. Where either is
+//! possible, what the library remembers decides only whether to spin, and the kernel is asked before a call gives up or
+//! sleeps.
 
 use std::time::Duration;
 
 use super::notes::{Note, Notes};
+use crate::raw_calls;
 use crate::sys::fd::Fd;
 use crate::sys::{fd, net};
 
@@ -50,6 +52,8 @@ impl Direction {
 pub struct Blocking {
     /// For each direction, how long the kernel last said that a call may wait. `None` is for ever.
     last_limits: [Option<Duration>; 2],
+    /// For each direction, whether the program has changed nothing through the hooks since.
+    is_known: [bool; 2],
     /// A bit for each direction whose time-out is negative. That means "do not wait", and reads back as "for ever".
     negative_timeouts: u32,
     /// Whether other processes have the socket, so that those bits are kept in its notes.
@@ -58,16 +62,24 @@ pub struct Blocking {
 
 impl Blocking {
     pub(super) fn new(is_nonblocking: bool) -> Self {
-        Self { last_limits: [is_nonblocking.then_some(Duration::ZERO); 2], ..Self::default() }
+        Self { last_limits: [is_nonblocking.then_some(Duration::ZERO); 2], is_known: [true; 2], ..Self::default() }
     }
 
     /// An accepted socket has its listener's time-outs.
     pub(super) fn for_accepted(self, is_nonblocking: bool) -> Self {
-        Self { negative_timeouts: self.negative_timeouts, ..Self::new(is_nonblocking || self.negative_timeouts != 0) }
+        Self {
+            negative_timeouts: self.negative_timeouts,
+            is_known: [is_nonblocking; 2],
+            ..Self::new(is_nonblocking || self.negative_timeouts != 0)
+        }
     }
 
     /// How long a call may wait, by the kernel's settings now. `None` is for ever.
     pub fn wait_limit(&mut self, socket: Fd, direction: Direction) -> Option<Duration> {
+        if self.is_known[direction as usize] && !self.is_shared && raw_calls::has_found_none() {
+            return self.last_wait_limit(direction);
+        }
+        self.is_known[direction as usize] = true;
         let limit = if fd::is_nonblocking(socket) { Some(Duration::ZERO) } else { self.timeout(socket, direction) };
         self.last_limits[direction as usize] = limit;
         limit
@@ -96,6 +108,7 @@ impl Blocking {
     /// The program may have changed a setting.
     pub fn forget_wait_limits(&mut self) {
         self.last_limits = [Some(Duration::ZERO); 2];
+        self.is_known = [false; 2];
     }
 
     fn timeout(&self, socket: Fd, direction: Direction) -> Option<Duration> {

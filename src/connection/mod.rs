@@ -26,6 +26,7 @@ pub mod ownership;
 mod peers;
 mod pollable;
 mod pool;
+pub mod restless;
 mod reuse;
 mod state;
 mod subscription;

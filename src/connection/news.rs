@@ -107,12 +107,15 @@ impl Connection {
             true => Needs::default(),
             false => this.with_waiters(|waiters, socket| waiters.memberships.update(socket)),
         };
-        let needs = needs.and(update_sets(self)).and(Needs {
+        let sits_out = self.sits_out();
+        let needs = needs.and(update_sets(self));
+        let sits_out = sits_out && needs == Needs::default();
+        let needs = needs.and(Needs {
             deadline: self.idleness.next_check(&self.io.stream),
             tcp: self.ownership.knock_events(&self.io, self.state.needs_stream() && !self.waiters.is_in_any_set()),
             ..Needs::default()
         });
-        if !self.state.needs_stream() && needs.tcp.is_empty() {
+        if sits_out || (!self.state.needs_stream() && needs.tcp.is_empty()) {
             self.subscription.cancel(self.handle);
         } else if self.subscription.update(self.handle, &self.io.stream, self.io.fd(), needs).is_err() {
             // There is no background thread to be had, so there can be no lane.

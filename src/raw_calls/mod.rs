@@ -60,6 +60,11 @@ pub fn note_load() -> bool {
     HAS_BEGUN.load(SeqCst)
 }
 
+/// Whether the code has been scanned, and has no such calls.
+pub fn has_found_none() -> bool {
+    HAS_BEGUN.load(SeqCst) && culprit().is_none()
+}
+
 /// A forked child goes by its parent's last scan, until it loads code itself.
 pub fn inherit_verdict() {
     IS_CURRENT.store(HAS_BEGUN.load(SeqCst), SeqCst);

@@ -70,7 +70,10 @@ struct Pass {
 struct Found {
     /// How many entries are ready.
     ready: usize,
-    has_socket: bool,
+    /// Whether another thread may have news for this one.
+    can_be_woken: bool,
+    /// Whether the kernel is about to call an epoll set readable.
+    has_ready_set: bool,
     expected_wait: Option<Duration>,
     /// Whether a connection lacks the background thread, which would wake this one.
     is_unserved: bool,
@@ -86,11 +89,7 @@ fn with_socket<T>(fd: Fd, look: impl FnOnce(Handle, &mut Waiters, &mut dyn Polla
         Entry::Socket(handle) if handle.is_managed() => handle
             .lock()?
             .claim_pollable(|waiters, socket| socket.mode().is_managed().then(|| look(handle, waiters, socket)))?,
-        Entry::Socket(_) => None,
-        Entry::Epoll => {
-            epoll::expose(fd);
-            None
-        }
+        Entry::Socket(_) | Entry::Epoll => None,
     }
 }
 
@@ -120,9 +119,25 @@ impl Pass {
             match with_socket(fd, look) {
                 Some(()) => {}
                 None if is_closed_to_program(entry.fd) => entry.found = Events::NVAL,
-                None => self.ask(*entry, Meaning::Entry(index)),
+                None => {
+                    self.ask(*entry, Meaning::Entry(index));
+                    if table::is_tracked(fd) {
+                        self.look_at_set(fd, before_sleep);
+                    }
+                }
             }
             self.found.ready += usize::from(!entry.found.is_empty());
+        }
+    }
+
+    fn look_at_set(&mut self, fd: Fd, before_sleep: bool) {
+        if let Some(Entry::Epoll) = table::entry(fd)
+            && let Some(set) = epoll::expose_to_poll(fd, before_sleep, self.is_tight)
+        {
+            self.found.can_be_woken = true;
+            self.found.has_ready_set |= set.has_ready_member;
+            self.found.expected_wait = self.found.expected_wait.or(set.expected_wait);
+            self.ask(PollEntry::new(set.bells, Events::IN), Meaning::Hint);
         }
     }
 
@@ -134,7 +149,7 @@ impl Pass {
         entry: &mut PollEntry,
         before_sleep: bool,
     ) {
-        self.found.has_socket = true;
+        self.found.can_be_woken = true;
         socket.engage();
         if before_sleep {
             waiters.prepare_sleep(socket, entry.wanted);
@@ -190,7 +205,8 @@ impl Pass {
     /// One look at the streams, and at the kernel if `thorough` or if it is its turn.
     fn look(&mut self, entries: &mut [PollEntry], thorough: bool) -> Result<usize> {
         self.scan(entries, false);
-        if self.asked.is_empty() || !(if self.found.ready == 0 { thorough } else { pace::is_due() }) {
+        let is_due = || self.found.has_ready_set || if self.found.ready == 0 { thorough } else { pace::is_due() };
+        if self.asked.is_empty() || !is_due() {
             return Ok(self.found.ready);
         }
         let from_kernel = match kernel::wait(&mut self.asked, Some(Duration::ZERO)) {
@@ -226,7 +242,7 @@ pub fn poll(entries: &mut [PollEntry], patience: &mut Patience) -> Result<usize>
         pass.scan(entries, true);
         if pass.found.ready == 0 {
             pass.asked.push(PollEntry::UNUSED);
-            let until = match pass.found.has_socket {
+            let until = match pass.found.can_be_woken {
                 true if pass.found.is_unserved => Until::Soon,
                 true => Until::Woken,
                 false => Until::Ready,

@@ -11,6 +11,7 @@ use super::{backlog, escape};
 use crate::connection::Connection;
 use crate::connection::Way;
 use crate::connection::agenda::{self, AGENDA};
+use crate::connection::restless;
 use crate::device::verbs;
 use crate::durations;
 use crate::lane::shm::spare;
@@ -88,8 +89,14 @@ pub fn resume() {
 
 fn stop_work(rest: Rest) {
     let section = Section::enter();
-    AGENDA.lock().refuse_lanes();
+    let may_have_lanes = AGENDA.lock().refuse_lanes();
     drop(section);
+    if rest == Rest::NoLane {
+        restless::note_interruption(may_have_lanes);
+        if !may_have_lanes {
+            return;
+        }
+    }
     let reason = if let Rest::Pinned(reason) = rest { reason } else { Reason::Quiesced };
     // All start together, so that the waits overlap.
     connection::update_all(|connection| connection.hand_back(reason));
@@ -157,10 +164,11 @@ pub(super) fn shed_descriptors() -> bool {
     if !is_at_work() || private::count_below_limit() == 0 {
         return false;
     }
-    private::note_crowding();
-    quiesced(Rest::Pinned(Reason::NoResources), || {
-        drop_spares();
-        private::close_loose(false);
+    private::note_crowding(|| {
+        quiesced(Rest::Pinned(Reason::NoResources), || {
+            drop_spares();
+            private::close_loose(false);
+        });
     });
     true
 }

@@ -15,6 +15,15 @@ pub struct Bucket {
 }
 
 impl Bucket {
+    pub const fn new() -> Self {
+        Self { full_at: AtomicU64::new(0) }
+    }
+
+    /// Whether anything has ever been taken. It reads no clock.
+    pub fn is_used(&self) -> bool {
+        self.full_at.load(Relaxed) != 0
+    }
+
     /// Whether more than `capacity` has been taken, and has yet to come back.
     pub fn is_empty(&self, capacity: Duration, now: Instant) -> bool {
         Instant(self.full_at.load(Relaxed)) > now + capacity

@@ -75,8 +75,8 @@ impl Memberships {
         event
     }
 
-    /// A member of a nested set stays hot. One that the kernel has taken over gets a last look, since this wait may
-    /// have asked the kernel before that.
+    /// For a member of a nested set, and for one that the kernel has taken over. That gets a last look, since this
+    /// wait may have asked the kernel before.
     #[cold]
     fn take_event_otherwise(&mut self, socket: &mut dyn Pollable, place: usize) -> Option<EpollEvent> {
         let registration = &self.list[place];
@@ -157,7 +157,12 @@ impl Memberships {
     pub(super) fn show_readiness(&mut self, socket: &mut dyn Pollable, place: usize) {
         self.arm_for(socket, place);
         let report = self.pending(socket, place);
-        self.list[place].show(report);
+        let registration = &mut self.list[place];
+        registration.show(report);
+        if registration.can_rest() && socket.mode() == Mode::OnLane {
+            registration.cool();
+        }
+        registration.set().lock().expected_wait = socket.expected_wait();
     }
 
     /// Makes a nested set's readiness true, as far as this member has a part in it.

@@ -4,8 +4,9 @@
 //! and the library only notes the events that pass. Otherwise it has a cookie, and its events are only hints, as is the
 //! lane's bell, which joins the set too; the stream then says what is ready.
 //!
-//! A set that is itself waited on is *nested*, and a hint would make it look ready from outside. So there the background
-//! thread takes the hints, and the set's wake is readable exactly while a member has an event to give.
+//! A set that is itself waited on is *nested*, and a hint would make it look ready from outside. So its wake is readable
+//! exactly while a member has an event to give, and its bells are in an instance of the library's own. A thread in poll
+//! sleeps on that too. For any other waiter, the background thread takes the hints.
 
 mod cookie;
 mod events;
@@ -112,7 +113,7 @@ impl Memberships {
         self.list.iter().any(|it| std::ptr::eq(it.set(), set) && it.is_judged_by_library())
     }
 
-    /// `set` has just become nested.
+    /// `set` has just become nested, or has come to need the background thread.
     pub fn note_nesting(&mut self, set: &Set) {
         self.is_stale |= self.list.iter().any(|registration| std::ptr::eq(registration.set(), set));
     }
@@ -185,7 +186,11 @@ impl Memberships {
         }
         let exposed = self.list.iter().filter(|registration| registration.is_exposed());
         let wanted: Events = exposed.map(|registration| registration.wanted() | Events::HUP).collect();
-        Needs { tcp: wanted & (socket.route().delegated | Events::HUP), bell: !wanted.is_empty(), ..Needs::default() }
+        Needs {
+            tcp: wanted & (socket.route().delegated | Events::HUP),
+            bell: self.list.iter().any(Registration::needs_thread),
+            ..Needs::default()
+        }
     }
 
     /// Why they could not serve a lane, if they could not.

@@ -6,18 +6,21 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::Cookie;
 use super::labels::Labels;
 use super::sharing::Sharing;
+use crate::connection::waker::Sleepers;
 use crate::connection::{Handle, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::eventfd::Wake;
 use crate::sys::fd::Fd;
 use crate::sys::lock::{Guard, Hold, Lock, Rank};
 use crate::sys::poll::Events;
+use crate::sys::private::PrivateFd;
 use crate::sys::thread::Section;
 use crate::sys::{Result, epoll, fd, poll};
 
@@ -59,6 +62,14 @@ pub struct SetState {
     wake: Option<Wake>,
     keeps_wake: bool,
     is_awake: bool,
+    /// An epoll instance of the library's own, with the bells of a nested set's members. Those members keep it open.
+    bells: Weak<PrivateFd>,
+    /// Threads that sleep on the set in poll, and must hear when it gets that instance.
+    pollers: Sleepers,
+    /// Whether anything but poll has waited for a nested set, so that the background thread must answer the bells.
+    pub(super) needs_thread: bool,
+    /// [`super::super::Pollable::expected_wait`] of the member of a nested set that was last looked at.
+    pub expected_wait: Option<Duration>,
 }
 
 pub(crate) struct Sets {
@@ -95,6 +106,8 @@ impl Sets {
             state.wake = None;
             state.is_awake = false;
             state.hot.clear();
+            state.bells = Weak::new();
+            state.pollers = Sleepers::default();
         }
     }
 }
@@ -173,16 +186,15 @@ impl Set {
         self.is_nested.load(Relaxed)
     }
 
-    /// The set is about to be waited on. Returns whether that is new.
-    pub fn nest(&self) -> bool {
-        if self.is_nested() {
-            return false;
-        }
-        let _section = Section::enter();
-        let mut state = self.lock();
-        let is_new = !self.is_nested.swap(true, Relaxed);
-        state.clear_wake();
-        is_new
+    /// The set is about to be waited on, and by more than poll if it `needs_thread`. Returns whether either is new.
+    pub fn nest(&self, needs_thread: bool) -> bool {
+        self.with_state(|state| {
+            let is_new = !self.is_nested.swap(true, Relaxed);
+            if is_new {
+                state.clear_wake();
+            }
+            is_new | (needs_thread && !std::mem::replace(&mut state.needs_thread, true))
+        })
     }
 
     pub fn survives_exec(&self) -> bool {
@@ -273,6 +285,34 @@ impl SetState {
         let Some(wake) = self.wake.as_ref().filter(|_| self.ready == 0) else { return 0 };
         self.is_awake = false;
         wake.clear()
+    }
+
+    /// Adds a bell to those of a nested set. Gives what the member must keep, or `None` if the bell is not heard.
+    pub(super) fn listen_to(&mut self, bell: Fd, cookie: u64) -> Option<Arc<PrivateFd>> {
+        let bells = self.bells.upgrade().or_else(|| {
+            let bells = Arc::new(epoll::create().ok()?);
+            self.bells = Arc::downgrade(&bells);
+            self.pollers.wake();
+            self.pollers.wake_caller();
+            Some(bells)
+        })?;
+        epoll::add_or_modify(bells.get(), bell, EpollFlags::IN | EpollFlags::ET, cookie).ok().map(|()| bells)
+    }
+
+    /// Fills `events` with the bells of a nested set that have rung.
+    pub fn rung_bells(&self, events: &mut [EpollEvent]) -> usize {
+        self.bells.upgrade().map_or(0, |bells| epoll::wait(bells.get(), events, Some(Duration::ZERO)).unwrap_or(0))
+    }
+
+    /// The calling thread is about to sleep on the set in poll. Gives what else it must sleep on.
+    pub fn add_poller(&mut self) -> Fd {
+        self.pollers.add_current();
+        self.bells.upgrade().map_or(Fd::NONE, |bells| bells.get())
+    }
+
+    /// Whether a member of a nested set has an event to give.
+    pub fn has_ready_member(&self) -> bool {
+        self.ready != 0
     }
 
     /// A member of a nested set has got a new event to give, or has none any more.

@@ -88,5 +88,5 @@ fn nest(parent: &Set, operation: i32, fd: Fd) {
             children.push(Arc::downgrade(&child));
         }
     });
-    super::scan::settle(&child);
+    super::scan::settle(&child, true);
 }

@@ -9,4 +9,5 @@ mod wait;
 
 pub use control::control;
 pub use scan::expose;
+pub(super) use scan::expose_to_poll;
 pub use wait::{Clock, wait};

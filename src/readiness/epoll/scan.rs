@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::connection;
-use crate::connection::epoll::{Look, Member, Set};
+use crate::connection::epoll::{Cookie, Look, Member, Set};
+use crate::connection::{self, Handle, Waiters};
 use crate::sys::epoll::EpollEvent;
 use crate::sys::fd::Fd;
 
@@ -46,27 +46,70 @@ pub(super) fn scan(set: &Set, wait: u64, events: &mut [EpollEvent], look: Look) 
     found
 }
 
-/// Makes the kernel's view of a set's readiness the true one, for those who wait on the set from outside.
-pub(super) fn settle(set: &Set) {
-    settle_children(set);
-    if set.nest() {
+/// Makes the members of a nested set hot whose bells have rung.
+pub(super) fn answer_bells(set: &Set) {
+    let mut events = [EpollEvent::UNUSED; 32];
+    loop {
+        let count = set.with_state(|state| state.rung_bells(&mut events));
+        for event in &events[..count] {
+            if let Some(Cookie::Bell(index)) = Cookie::decode(event.data)
+                && let Some(locked) = Handle::at(index).and_then(Handle::lock)
+            {
+                locked.update_pollable(Waiters::answer_bell);
+            }
+        }
+        if count < events.len() {
+            return;
+        }
+    }
+}
+
+/// As [`Set::nest`].
+pub(super) fn nest(set: &Set, needs_thread: bool) {
+    if set.nest(needs_thread) {
         connection::update_all_pollable(|waiters, _| waiters.memberships.note_nesting(set));
     }
+}
+
+/// Makes the kernel's view of a set's readiness the true one, for those who wait on the set from outside.
+pub(super) fn settle(set: &Set, needs_thread: bool) {
+    settle_children(set);
+    nest(set, needs_thread);
     for &(handle, fd) in &hot_members(set) {
         handle
             .lock()
             .and_then(|locked| locked.claim_pollable(|waiters, socket| waiters.memberships.expose(socket, set, fd)));
     }
+    answer_bells(set);
 }
 
 pub(super) fn settle_children(set: &Set) {
     let children: SmallVec<[_; 4]> = set.with_state(|state| state.children.iter().filter_map(Weak::upgrade).collect());
-    children.iter().for_each(|child| settle(child));
+    children.iter().for_each(|child| settle(child, true));
 }
 
-/// The instance `fd` is about to be polled.
+/// The instance `fd` is about to be waited on where the hooks cannot follow.
 pub fn expose(fd: Fd) {
     if let Some(set) = Set::find(fd) {
-        settle(&set);
+        settle(&set, true);
     }
+}
+
+/// What poll must know of an instance in its list.
+pub(in crate::readiness) struct Polled {
+    pub has_ready_member: bool,
+    pub expected_wait: Option<Duration>,
+    /// What a sleep must watch beside the instance.
+    pub bells: Fd,
+}
+
+/// The instance `fd` is about to be polled. A caller that cannot watch the bells `needs_thread`.
+pub(in crate::readiness) fn expose_to_poll(fd: Fd, before_sleep: bool, needs_thread: bool) -> Option<Polled> {
+    let set = Set::find(fd)?;
+    settle(&set, needs_thread);
+    Some(set.with_state(|state| Polled {
+        has_ready_member: state.has_ready_member(),
+        expected_wait: state.expected_wait,
+        bells: if before_sleep && !needs_thread { state.add_poller() } else { Fd::NONE },
+    }))
 }

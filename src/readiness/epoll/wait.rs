@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use libc::{sigset_t, timespec};
 
-use super::scan::{Found, scan, settle_children};
+use super::scan::{Found, answer_bells, nest, scan, settle_children};
 use crate::connection::epoll::{Cookie, Look, Set, SetState};
 use crate::connection::{self, Handle, Waiters, table};
 use crate::next;
@@ -170,9 +170,12 @@ impl Wait<'_> {
         Ok(from_kernel + from_lanes)
     }
 
-    /// Sleeps in the kernel, unless a member is hot. Those of a nested set always are, and its wake speaks for them.
+    /// Sleeps in the kernel, unless a member is hot. The wake of a nested set speaks for its hot ones.
     fn sleep(&mut self, patience: &mut Patience, clock: Clock) -> Result<usize> {
         let set = self.set.clone();
+        if set.is_nested() && !patience.is_instant() {
+            nest(&set, true);
+        }
         let lie_down = |state: &mut SetState| {
             (state.hot.is_empty() || set.is_nested()).then(|| {
                 state.sleepers += 1;
@@ -265,6 +268,9 @@ fn cancellable_wait(
 pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock: Clock) -> Option<Result<usize>> {
     thread::cancellation_point();
     let set = Set::find(epoll)?;
+    if set.is_nested() {
+        answer_bells(&set);
+    }
     let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = set.with_state(|state| {
         state.waits += 1;
         state.enter();

@@ -6,7 +6,8 @@
 
 use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
@@ -15,6 +16,7 @@ use crate::durations;
 use crate::sys::clock::Instant;
 use crate::sys::extent::FD_LIMIT;
 use crate::sys::fd::{self, Fd};
+use crate::sys::poll::{self, Events, PollEntry};
 use crate::sys::shortage::Shortage;
 use crate::sys::thread::{Section, Thread};
 use crate::sys::transient::{TransientNumbers, shares_table};
@@ -25,9 +27,11 @@ const HIGHEST_START: u64 = 1 << 16;
 /// The most descriptors that one message can bring.
 const MOST_RIGHTS: RawFd = 253;
 
-// Neither guards other memory.
+// None of these guards other memory.
 /// Until this instant, the program's own range is left alone.
 static CROWDED_UNTIL: AtomicU64 = AtomicU64::new(0);
+/// It is also left alone no longer than until this many of the sampled numbers are free.
+static ENOUGH_FREE: AtomicUsize = AtomicUsize::new(0);
 /// Where the margin starts, if the library may have descriptors below the limit.
 static MARGIN_START: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
@@ -207,12 +211,32 @@ pub fn count_below_limit() -> usize {
     all().iter().filter(|it| it.kind != Kind::Heirloom && it.get().0 < limit).count()
 }
 
-/// The program is running out of descriptors, and is likely to again.
-pub fn note_crowding() {
+const SAMPLES: usize = 32;
+
+/// How many of some numbers are free, which are spread evenly below the limit. It opens nothing.
+fn free_samples() -> usize {
+    let limit = capped(getrlimit(Resource::Nofile).current) as usize;
+    let number = |sample| Fd((limit * (2 * sample + 1) / (2 * SAMPLES)) as RawFd);
+    let mut entries: [_; SAMPLES] = std::array::from_fn(|sample| PollEntry::new(number(sample), Events::empty()));
+    let _ = poll::wait(&mut entries, Some(Duration::ZERO));
+    entries.iter().filter(|entry| entry.found.contains(Events::NVAL)).count()
+}
+
+/// The program is running out of descriptors, and `shed` gives the library's up. They are left to the program until
+/// it has closed an eighth of its range, or has not needed them for a while.
+pub fn note_crowding(shed: impl FnOnce()) {
     Shortage::Descriptors.note();
+    ENOUGH_FREE.store(usize::MAX, Relaxed);
     CROWDED_UNTIL.store((Instant::now() + durations::DESCRIPTOR_SHORTAGE).0, Relaxed);
+    shed();
+    ENOUGH_FREE.store(free_samples() + SAMPLES / 8, Relaxed);
 }
 
 pub fn is_crowded() -> bool {
-    Shortage::Descriptors.note_if(matches!(CROWDED_UNTIL.load(Relaxed), until @ 1.. if Instant::now().0 < until))
+    let until @ 1.. = CROWDED_UNTIL.load(Relaxed) else { return false };
+    let is_over = Instant::now().0 >= until || free_samples() >= ENOUGH_FREE.load(Relaxed);
+    if is_over {
+        let _ = CROWDED_UNTIL.compare_exchange(until, 0, Relaxed, Relaxed);
+    }
+    Shortage::Descriptors.note_if(!is_over)
 }

@@ -91,6 +91,7 @@ impl Registration {
     pub fn take_over(&mut self) {
         self.entry = if self.is_absent() { KernelEntry::Absent } else { KernelEntry::Stale };
         self.bell_of_lane = None;
+        self.bells = None;
     }
 
     /// Another process has had the socket. It has changed the entry only as the program has, unless there were cookies.
@@ -157,11 +158,12 @@ impl Registration {
             None if !self.is_absent() => change = self.withdraw_entry(),
             _ => {}
         }
-        if self.judge == Judge::Library {
-            if route.mode.is_managed() {
-                self.update_bell(route.bell);
-            }
+        if self.judge == Judge::Library && route.mode.is_managed() {
+            self.update_bell(route.bell);
         } else {
+            self.bells = None;
+        }
+        if self.judge != Judge::Library {
             self.show(None);
         }
         change
@@ -191,23 +193,25 @@ impl Registration {
     }
 
     /// The bell stays in the set as long as the lane lives. It rings only for someone who has armed it. It also rings
-    /// for news that the program has no event for, so a nested set must not hold it.
+    /// for news that the program has no event for, so a nested set keeps it apart.
     fn update_bell(&mut self, bell: Option<(u32, Fd)>) {
-        let lane = bell.map(|bell| bell.0).filter(|_| !self.set.is_nested());
-        let old = std::mem::replace(&mut self.bell_of_lane, lane);
-        if old.is_some() && old == lane {
+        let is_nested = self.set.is_nested();
+        let lane = bell.map(|bell| (bell.0, is_nested));
+        if std::mem::replace(&mut self.bell_of_lane, lane) == lane && lane.is_some() {
             return;
         }
         let mut set = self.set.lock();
         let _ = set.prepare_wake();
         let cookie = Cookie::Bell(self.handle.index()).encode();
-        match bell.map(|bell| bell.1).filter(|_| old != lane) {
-            Some(bell) if lane.is_some() => {
-                _ = epoll::add_or_modify(set.fd(), bell, EpollFlags::IN | EpollFlags::ET, cookie)
+        self.bells = bell.and_then(|(_, bell)| {
+            if is_nested {
+                epoll::remove(set.fd(), bell);
+                set.listen_to(bell, cookie)
+            } else {
+                let _ = epoll::add_or_modify(set.fd(), bell, EpollFlags::IN | EpollFlags::ET, cookie);
+                None
             }
-            Some(bell) => epoll::remove(set.fd(), bell),
-            None => {}
-        }
+        });
     }
 
     /// Leaves the registration to the kernel, with the program's own data.
@@ -237,6 +241,7 @@ impl Registration {
     pub fn reset_in_child(&mut self, needs_library: bool) {
         self.heat = Heat::Cold;
         self.shown = None;
+        self.bells = None;
         self.entry = KernelEntry::Inherited { is_absent: self.is_absent() };
         if needs_library && self.judge != Judge::Library {
             self.change_judge(Judge::Library);

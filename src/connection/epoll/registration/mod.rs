@@ -18,6 +18,7 @@ use crate::sys::Result;
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
+use crate::sys::private::PrivateFd;
 
 /// A member turns cold after this many waits in a row have returned without it.
 const QUIET_WAITS: u32 = 256;
@@ -84,7 +85,10 @@ pub(super) struct Registration {
     reported: Option<Report>,
     /// The event for which it keeps a nested set readable.
     shown: Option<Report>,
-    bell_of_lane: Option<u32>,
+    /// The number of the lane whose bell has been added, and whether the set was nested then.
+    bell_of_lane: Option<(u32, bool)>,
+    /// The bells of a nested set, if its own is among them.
+    bells: Option<Arc<PrivateFd>>,
 }
 
 /// Questions.
@@ -156,6 +160,16 @@ impl Registration {
         self.judge == Judge::Library && self.set.is_nested()
     }
 
+    /// Whether the background thread must answer its bell.
+    pub fn needs_thread(&self) -> bool {
+        self.is_exposed() && (self.bells.is_none() || self.set.lock().needs_thread)
+    }
+
+    /// Whether a member of a nested set has no event, and its bell will tell when it may have one.
+    pub fn can_rest(&self) -> bool {
+        self.shown.is_none() && self.bells.is_some()
+    }
+
     #[inline]
     pub fn is_news(&self, report: Report) -> bool {
         self.reported.is_none_or(|last| report.is_news_after(last))
@@ -205,6 +219,7 @@ impl Registration {
             reported: None,
             shown: None,
             bell_of_lane: None,
+            bells: None,
         };
         if registration.is_judged_by_library() {
             registration.count_as_served(true);
