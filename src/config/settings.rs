@@ -85,8 +85,8 @@ pub struct Settings {
     pub stall_time: Option<Duration>,
     /// The most memory to register with RDMA devices. `None` is half of RLIMIT_MEMLOCK.
     pub locked_memory: Option<usize>,
-    /// The most shared memory that the process's shm lanes may have in use.
-    pub shared_memory: usize,
+    /// The most shared memory that the process's shm lanes may have in use. `None` follows the memory that it may use.
+    pub shared_memory: Option<usize>,
     pub shared_dir: SharedDir,
     /// Whether to assume that no socket is given to an io_uring whose requests cannot be seen.
     pub trusts_io_uring: bool,
@@ -122,7 +122,7 @@ impl Default for Settings {
             handshake_timeout: Duration::from_secs(5),
             stall_time: None,
             locked_memory: None,
-            shared_memory: 64 << 20,
+            shared_memory: None,
             shared_dir: SharedDir::Auto,
             trusts_io_uring: false,
             trusts_raw_calls: false,
@@ -152,7 +152,7 @@ impl Display for Settings {
         writeln!(out, "set handshake-timeout {}", Time(self.handshake_timeout))?;
         writeln!(out, "set stall-time {}", or_auto(self.stall_time.map(|time| Time(time).to_string())))?;
         writeln!(out, "set locked-memory {}", or_auto(self.locked_memory.map(|bytes| Size(bytes as u64).to_string())))?;
-        writeln!(out, "set shared-memory {}", Size(self.shared_memory as u64))?;
+        writeln!(out, "set shared-memory {}", or_auto(self.shared_memory.map(|bytes| Size(bytes as u64).to_string())))?;
         writeln!(out, "set shared-dir {}", self.shared_dir)?;
         writeln!(out, "set trust-io-uring {}", on_or_off(self.trusts_io_uring))?;
         writeln!(out, "set trust-raw-calls {}", on_or_off(self.trusts_raw_calls))?;
@@ -183,7 +183,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("handshake-timeout", |to, text| time(text, MILLISECOND, HOUR).map(|value| to.handshake_timeout = value)),
     ("stall-time", |to, text| or_auto(text, |text| time(text, MILLISECOND, MINUTE)).map(|value| to.stall_time = value)),
     ("locked-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.locked_memory = value)),
-    ("shared-memory", |to, text| size(text, 0, 1024 * GIB).map(|value| to.shared_memory = value)),
+    ("shared-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.shared_memory = value)),
     ("shared-dir", |to, text| shared_dir(text).map(|value| to.shared_dir = value)),
     ("trust-io-uring", |to, text| switch(text).map(|value| to.trusts_io_uring = value)),
     ("trust-raw-calls", |to, text| switch(text).map(|value| to.trusts_raw_calls = value)),

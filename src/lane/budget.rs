@@ -3,6 +3,9 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use once_cell::race::OnceBox;
+
+use crate::sys::memory_limit::usable_memory;
 use crate::sys::shortage::Shortage;
 
 /// The bytes in use, and the shortage to report at the limit. The count guards no other memory.
@@ -12,6 +15,14 @@ pub struct Budget(AtomicUsize, Shortage);
 pub static PINNED: Budget = Budget(AtomicUsize::new(0), Shortage::LockedMemory);
 /// Touched in the files of shm lanes.
 pub static SHARED: Budget = Budget(AtomicUsize::new(0), Shortage::SharedMemory);
+
+/// How much of [`SHARED`] the process may hold, with this setting.
+pub fn shared_limit(setting: Option<usize>) -> usize {
+    /// By default it is this part of the memory that the process may use, or of 1 GiB if that is unknown.
+    const PART: u64 = 16;
+    static DEFAULT: OnceBox<usize> = OnceBox::new();
+    setting.unwrap_or_else(|| *DEFAULT.get_or_init(|| Box::new((usable_memory().unwrap_or(1 << 30) / PART) as usize)))
+}
 
 /// A forked child has none of its parent's lanes.
 pub(crate) fn reset_in_child() {

@@ -122,6 +122,14 @@ pub trait Lane: Send {
     fn read_short(&mut self, _into: Piece<Writable>, _unwelcome: Flags) -> ShortRead {
         ShortRead::default()
     }
+    /// As [`Lane::write`], for `len` bytes that wait in a pipe. It takes all or none.
+    fn write_from_pipe(&mut self, _pipe: Fd, _len: usize) -> usize {
+        0
+    }
+    /// As a peek, into a pipe that does not block. It may give fewer than have arrived, or none.
+    fn peek_into_pipe(&mut self, _pipe: Fd, _len: usize) -> usize {
+        0
+    }
     /// Whether there is surely no byte to read, and none of the `unwelcome` flags. A lane may always say no.
     fn is_silent(&mut self, _unwelcome: Flags) -> bool {
         false

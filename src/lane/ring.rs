@@ -6,6 +6,7 @@
 
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::fault;
+use crate::sys::fd::{self, Fd};
 use crate::sys::memory::{self, Mapping};
 
 /// Part of a mapping, addressed by stream offset. No offset or count can reach outside it.
@@ -90,6 +91,27 @@ impl Ring {
         // SAFETY: each span lies inside the ring and inside the piece, and `new` has armed the handler.
         let get = |span: *mut u8, len, at| unsafe { fault::copy(span, into.start().wrapping_add(at), len) };
         self.each_span(offset, count.min(into.size()), get)
+    }
+
+    /// Reads `count` bytes from a pipe that holds them, or none if they would wrap. Two reads could cut a packet, and the
+    /// kernel would drop its rest.
+    #[must_use]
+    pub fn put_from_pipe(&self, offset: u64, pipe: Fd, count: usize) -> bool {
+        let (index, first) = self.span(offset, count);
+        // SAFETY: the span lies inside the ring.
+        first == count && unsafe { fd::read_raw(pipe, self.at(index), count) } == Ok(count)
+    }
+
+    /// Writes up to `count` bytes to a pipe that does not block, and gives how many it has taken.
+    pub fn get_into_pipe(&self, offset: u64, pipe: Fd, count: usize) -> usize {
+        let mut taken = 0;
+        self.each_span(offset, count, |span, len, _| {
+            // SAFETY: the span lies inside the ring. A peer that writes to it meanwhile only spoils its own payload.
+            let step = unsafe { fd::write_raw(pipe, span, len) }.unwrap_or(0);
+            taken += step;
+            step == len
+        });
+        taken
     }
 
     /// Copies bytes of the library's own.

@@ -41,19 +41,23 @@ impl OwnPipe {
         Ok(Box::new(Self { reader: PrivateFd::duplicate(reader.get())?, writer: PrivateFd::duplicate(writer.get())? }))
     }
 
-    /// Reads from `source` without waiting.
-    pub fn read_from<'a>(&self, source: Fd, into: &'a mut [MaybeUninit<u8>]) -> Result<&'a [u8]> {
-        let count = pipe::splice(source, None, self.writer.get(), None, into.len(), SpliceFlags::NONBLOCK)?;
-        fd::fill_fresh(self.reader.get(), &mut into[..count])
+    pub fn reader(&self) -> Fd {
+        self.reader.get()
     }
 
-    /// Writes as much of `buffer` as `target` takes without waiting. It spoils the buffer.
-    pub fn write_to(&self, target: Fd, buffer: &mut [u8]) -> Result<usize> {
-        let held = fd::write(self.writer.get(), buffer)?;
-        let moved = pipe::splice(self.reader.get(), None, target, None, held, SpliceFlags::NONBLOCK);
-        if moved != Ok(held) {
-            fd::read(self.reader.get(), buffer)?;
-        }
+    pub fn writer(&self) -> Fd {
+        self.writer.get()
+    }
+
+    /// Takes up to `len` bytes from `source` without waiting.
+    pub fn take_from(&self, source: Fd, len: usize) -> Result<usize> {
+        Ok(pipe::splice(source, None, self.writer(), None, len, SpliceFlags::NONBLOCK)?)
+    }
+
+    /// Gives `target` as much as it takes without waiting, of the bytes that are `held`. The rest goes to `scratch`.
+    pub fn pass_to(&self, target: Fd, held: usize, scratch: &mut [MaybeUninit<u8>]) -> Result<usize> {
+        let moved = pipe::splice(self.reader(), None, target, None, held, SpliceFlags::NONBLOCK);
+        fd::fill_fresh(self.reader(), &mut scratch[..held - moved.unwrap_or(0)])?;
         Ok(moved?)
     }
 }

@@ -1,4 +1,5 @@
-//! splice between a pipe and a connection, through a buffer.
+//! splice between a pipe and a connection. On shm the kernel copies straight to or from the ring, and otherwise a
+//! buffer serves.
 //!
 //! Each step is made with the connection locked, and holds no byte afterwards. So each byte moves once, whoever else uses
 //! the socket or the pipe. A socket can be peeked at, so a step from one consumes what the pipe has taken. A pipe may have
@@ -21,7 +22,7 @@ use crate::lane::Caller;
 use crate::stream::{Attempt, Receiver, Stop, Wait};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
-use crate::sys::fd::Fd;
+use crate::sys::fd::{self, Fd};
 use crate::sys::poll::{self, Events};
 use crate::sys::private::is_hidden;
 use crate::sys::{Errno, Result, signal, thread};
@@ -140,9 +141,12 @@ impl Splice {
             Ok(room @ 1..) => room,
             refusal => return refused(connection, pipe, refusal.err()).map_err(Stop::Error),
         };
-        through_own_pipe(wanted.min(room), |own, buffer| match own.read_from(pipe, buffer) {
-            Ok([]) => Ok(Step::Last(0)),
-            Ok(bytes) => self.deliver(connection, bytes, bytes.len()),
+        through_own_pipe(wanted.min(room), |own, buffer| match own.take_from(pipe, buffer.len()) {
+            Ok(0) => Ok(Step::Last(0)),
+            Ok(count) => match count - connection.io.send_from_pipe(own.reader(), count) {
+                0 => Ok(Step::Moved(count)),
+                rest => self.deliver(connection, fd::fill_fresh(own.reader(), &mut buffer[..rest])?, count),
+            },
             Err(Errno::AGAIN) => Ok(Step::NeedsPipe),
             Err(error) => Err(error.into()),
         })
@@ -175,11 +179,15 @@ impl Splice {
             }
         }
         through_own_pipe(wanted, |own, buffer| {
-            let Some(bytes) = self.peek(connection, buffer)? else { return Ok(Step::NeedsSocket) };
-            if bytes.is_empty() {
-                return Ok(Step::Last(0));
-            }
-            let moved = match own.write_to(pipe, bytes) {
+            let held = match connection.io.peek_into_pipe(own.writer(), buffer.len()) {
+                0 => match self.peek(connection, buffer)? {
+                    None => return Ok(Step::NeedsSocket),
+                    Some([]) => return Ok(Step::Last(0)),
+                    Some(bytes) => fd::write(own.writer(), bytes)?,
+                },
+                held => held,
+            };
+            let moved = match own.pass_to(pipe, held, buffer) {
                 Err(Errno::AGAIN) => return Ok(Step::NeedsPipe),
                 moved => moved?,
             };

@@ -2,9 +2,10 @@
 
 use super::loans::Offer;
 use super::{Attempt, Fin, Kernel, RECEIVE_TROUBLE, Receiving, Sending, Stop, Stream, TROUBLE, Tracked};
-use crate::lane::{ShortRead, ShortWrite};
+use crate::lane::{Lane, ShortRead, ShortWrite};
 use crate::sys::Errno;
 use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
+use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Reason};
 
@@ -82,11 +83,32 @@ impl Stream {
         }
     }
 
+    /// Moves up to `len` bytes from a pipe straight into the ring, if the lane can do that now.
+    pub fn send_from_pipe(&mut self, kernel: &mut dyn Kernel, pipe: Fd, len: usize) -> usize {
+        let is_open = self.output.refresh_lane(&mut self.session).is_some() && self.output.fin == Fin::Open;
+        if is_open { self.write_lane(kernel, |lane| lane.write_from_pipe(pipe, len)) } else { 0 }
+    }
+
+    /// Copies up to `len` of the next bytes straight from the ring to a pipe, if the lane can do that now.
+    pub fn peek_into_pipe(&mut self, pipe: Fd, len: usize) -> usize {
+        let is_reading = self.is_reading_lane();
+        self.session.lane.as_mut().filter(|_| is_reading).map_or(0, |lane| lane.peek_into_pipe(pipe, len))
+    }
+
     #[inline]
     fn send_on_lane(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> usize {
+        let count = self.write_lane(kernel, |lane| lane.write(from));
+        if from.remaining() != 0 && !from.has_faulted() && self.loans.offer == Offer::None {
+            self.note_full_ring(kernel);
+        }
+        count
+    }
+
+    #[inline]
+    fn write_lane(&mut self, kernel: &mut dyn Kernel, write: impl FnOnce(&mut dyn Lane) -> usize) -> usize {
         let needs_markers = self.session.needs_markers();
         let (Some(lane), Offer::None) = (&mut self.session.lane, self.loans.offer) else { return 0 };
-        let count = lane.write(from);
+        let count = write(&mut **lane);
         self.accounts.sent.bcopy += count as u64;
         self.accounts.calls_on_lanes += u64::from(count != 0);
         if needs_markers {
@@ -95,9 +117,6 @@ impl Stream {
         } else if lane.refresh().contains(Flags::LEFT) || lane.is_over_budget() {
             // A peer that has left may have taken its last look at the ring before these bytes were there.
             self.advance(kernel);
-        }
-        if from.remaining() != 0 && !from.has_faulted() {
-            self.note_full_ring(kernel);
         }
         count
     }

@@ -106,16 +106,35 @@ pub fn write(fd: Fd, from: &[u8]) -> Result<usize> {
     Ok(io::write(fd, from)?)
 }
 
-/// Fills memory that need not be initialised, from a pipe that holds enough. A read ends with each packet.
-pub fn fill_fresh(pipe: Fd, into: &mut [MaybeUninit<u8>]) -> Result<&[u8]> {
+/// Writes memory that others may change meanwhile.
+///
+/// # Safety
+/// `from` is readable for `len` bytes.
+pub unsafe fn write_raw(fd: Fd, from: *const u8, len: usize) -> Result<usize> {
+    // SAFETY: the kernel only reads those bytes.
+    unsafe { super::syscall!(SYS_write, fd.0, from, len) }
+}
+
+/// Fills such memory from a pipe that holds enough. A read ends with each packet.
+///
+/// # Safety
+/// `into` is writable for `len` bytes.
+pub unsafe fn read_raw(pipe: Fd, into: *mut u8, len: usize) -> Result<usize> {
     let mut filled = 0;
-    while filled < into.len()
-        && let count @ 1.. = io::read(pipe, &mut into[filled..])?.0.len()
+    while filled < len
+        // SAFETY: the kernel writes only to the rest of those bytes.
+        && let count @ 1.. = unsafe { super::syscall!(SYS_read, pipe.0, into.add(filled), len - filled) }?
     {
         filled += count;
     }
-    // SAFETY: the reads have written that much.
-    Ok(unsafe { std::slice::from_raw_parts(into.as_ptr().cast(), filled) })
+    Ok(filled)
+}
+
+/// As [`read_raw`], for memory that need not be initialised.
+pub fn fill_fresh(pipe: Fd, into: &mut [MaybeUninit<u8>]) -> Result<&[u8]> {
+    let start = into.as_mut_ptr().cast();
+    // SAFETY: the slice is writable, and the reads have written as much as they count.
+    unsafe { Ok(std::slice::from_raw_parts(start, read_raw(pipe, start, into.len())?)) }
 }
 
 /// Reads into memory that need not be initialised, and gives the part that is.

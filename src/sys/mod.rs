@@ -31,6 +31,7 @@ pub mod maps;
 pub mod memo;
 pub mod memory;
 pub mod memory_file;
+pub mod memory_limit;
 pub mod modules;
 pub mod net;
 pub mod netlink;

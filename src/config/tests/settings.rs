@@ -25,7 +25,7 @@ fn every_setting_reaches_its_field_and_prints_back() {
         handshake_timeout: Duration::from_millis(1500),
         stall_time: Some(Duration::from_secs(3)),
         locked_memory: Some(64 << 20),
-        shared_memory: 8 << 20,
+        shared_memory: Some(8 << 20),
         shared_dir: SharedDir::At(Path::new("/mnt/our lanes").into()),
         trusts_io_uring: true,
         trusts_raw_calls: true,

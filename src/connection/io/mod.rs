@@ -298,6 +298,17 @@ impl Io {
         output.room_on_lane(session)
     }
 
+    /// See [`Stream::send_from_pipe`].
+    pub fn send_from_pipe(&mut self, pipe: Fd, len: usize) -> usize {
+        let is_direct = self.is_simple() && !self.stream.session.needs_markers();
+        if is_direct { self.stream.send_from_pipe(&mut self.tcp, pipe, len) } else { 0 }
+    }
+
+    /// See [`Stream::peek_into_pipe`].
+    pub fn peek_into_pipe(&mut self, pipe: Fd, len: usize) -> usize {
+        if self.is_simple() { self.stream.peek_into_pipe(pipe, len) } else { 0 }
+    }
+
     /// Copies `bytes` into the stream. It falls short of the sure room only if memory is short.
     pub fn send_into_room(&mut self, bytes: &[u8]) -> Result<usize, Errno> {
         let sent = self.copy(bytes)?;

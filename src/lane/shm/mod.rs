@@ -168,6 +168,24 @@ impl Lane for Shm {
         }
     }
 
+    fn write_from_pipe(&mut self, pipe: Fd, len: usize) -> usize {
+        if !self.protocol.has_room(len) {
+            return 0;
+        }
+        // The first step puts them all.
+        let mut is_put = false;
+        self.protocol.write(len, |position, _| {
+            self.memory.footprint.extend(Direction::Out, position + if is_put { 0 } else { len as u64 });
+            is_put = is_put || self.outgoing.put_from_pipe(position, pipe, len);
+            is_put
+        })
+    }
+
+    fn peek_into_pipe(&mut self, pipe: Fd, len: usize) -> usize {
+        let count = self.protocol.readable(len);
+        if count == 0 { 0 } else { self.incoming.get_into_pipe(self.protocol.unread_position(), pipe, count) }
+    }
+
     fn is_silent(&mut self, unwelcome: Flags) -> bool {
         self.protocol.readable(1) == 0 && !self.refresh().intersects(unwelcome)
     }

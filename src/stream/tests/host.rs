@@ -8,7 +8,7 @@ use super::tcp::Socket;
 use crate::stream::{Ending, Fin, Kernel, Needs, Policy, Start, Stream, Successor, Tracked};
 use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
-use crate::wire::{Flags, Reason};
+use crate::wire::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Heir {

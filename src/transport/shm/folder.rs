@@ -16,6 +16,7 @@ use super::reply_socket::{self, Delivery, REFUSED, ReplyReceiver, is_peers_doing
 use super::udp_callback;
 use crate::config::{LaneChoice, Settings};
 use crate::durations;
+use crate::lane::budget::shared_limit;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
@@ -55,7 +56,7 @@ impl Transport for Folder {
     fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
         let folder = params.settings.shared_dir.path().ok_or(Reason::SharedDir)?.into();
         let endpoints = params.endpoints;
-        let budget = params.settings.shared_memory;
+        let budget = shared_limit(params.settings.shared_memory);
         let context = FolderContext { folder, endpoints, budget, socket: params.socket.clone(), trouble: None };
         Ok(match endpoints.role {
             Role::Client => Box::new(Client { context, entry: None, stage: None }),

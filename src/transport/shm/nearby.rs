@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::reply_socket::{self, REFUSED, ReplyReceiver, try_step};
+use crate::lane::budget::shared_limit;
 use crate::lane::shm::spare::Service;
 use crate::rules::Role;
 use crate::sys::fd::Fd;
@@ -26,7 +27,7 @@ impl Transport for Shm {
     fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
         let (client, server) = params.endpoints.in_order();
         let name = rendezvous_name(client, server);
-        let budget = params.settings.shared_memory;
+        let budget = shared_limit(params.settings.shared_memory);
         let service = params.endpoints.service();
         let ring_size = params.settings.ring_size;
         Ok(match params.endpoints.role {
