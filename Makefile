@@ -26,7 +26,7 @@ TEST_RUNTIMES := $(addprefix target/runtimes/,scikit-learn bun $(if $(HAS_CONDA)
 # What is linked with these runs on each of those.
 OLD_SYSROOT := $(abspath target/sysroots/2.28/x86_64-conda-linux-gnu/sysroot)
 OLD_FLAGS := $(if $(HAS_CONDA),--sysroot=$(OLD_SYSROOT) -B$(OLD_SYSROOT)/usr/lib64 -L$(OLD_SYSROOT)/usr/lib64)
-BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
+BENCH_PROGRAMS := $(CARD) $(addprefix target/bench/,pair patterns bare-verbs calls burst reqrep libcopy-clock.so libsmc.so smc-eid)
 
 .PHONY: build build-churn build-old test test-quick test-churn test-delivery test-programs card lint demo demo-rdma bench bench-hosts plots clean
 # Package installs take turns, and cargo already uses every core.
