@@ -2,9 +2,9 @@
 //!
 //! Forked relatives share the table, since a server's child may live for only one connection.
 //!
-//! Under --eager, connections to a peer start on TCP if that has let a connection wait in vain, or gets a *rush*: small connections that follow each other so fast
-//! that their lanes would be most of the work. When clients that read no answer start a rush, those that still wait go
-//! by TCP at once.
+//! Under --eager, connections to a peer start on TCP if that has let a connection wait in vain, or gets a *rush*: small
+//! connections that follow each other so fast that their lanes would be most of the work. When clients that read no
+//! answer start a rush, those that still wait go by TCP at once.
 
 #![allow(unsafe_code, reason = "the table lies in shared memory")]
 

@@ -307,11 +307,7 @@ impl Host {
         let is_ring_full = self.stream.output.is_holding()
             && self.stream.session.lane.as_mut().is_some_and(|lane| !lane.is_writable());
         let awaits_room = self.needs.tcp.contains(Events::OUT) || is_ring_full;
-        // A half-close rings no bell, since its FIN is on its way.
-        let has_half_closed =
-            self.stream.session.lane.as_mut().is_some_and(|lane| lane.peer_status().flags.contains(Flags::HALF_CLOSED));
-        let awaits_fin = has_half_closed && !self.stream.session.theirs.flags.contains(Flags::HALF_CLOSED);
-        if self.is_driven() && !awaits_room && !awaits_fin && (self.needs.bell || !self.stream.is_live() || before.1) {
+        if self.is_driven() && !awaits_room && (self.needs.bell || !self.stream.is_live() || before.1) {
             self.call(|stream, kernel| stream.advance(kernel));
             assert!(view(&mut self.stream) == before, "work that nothing would have woken the background thread for");
         }
