@@ -126,6 +126,8 @@ STEP(_exit) { _exit(0); }
 
 STEP(kill) { raise(SIGKILL); }
 
+STEP(stop) { raise(SIGSTOP); }
+
 // Each of these closes every descriptor above the socket's.
 
 STEP(close_range) { CHECK(close_range(current.fd + 1, ~0U, 0)); }
