@@ -1,0 +1,48 @@
+"""With no options, a process stops seeking lanes where they do not pay, and seeks them again when they do."""
+
+import pytest
+
+from harness import KIB, Mode
+from harness.workloads import PROBE, talk
+
+pytestmark = pytest.mark.lanes("shm")
+LAZY = (Mode.LAZY, Mode.LAZY)
+
+
+def distinct(end, name):
+    return len(set(end.read(name).split()))
+
+
+def test_a_port_whose_lanes_do_not_pay_stops_making_them_and_a_long_connection_still_gets_one(bed):
+    """Each connection has a new server process, so no lane is used twice. The pause is time enough for a search."""
+    count, target = 100, f"{bed.address} {bed.port}"
+    serving = f"repeat {count + 1} accept child echo close reap 0"
+    bed.server.start(f"talk listen {target} {serving}", Mode.LAZY, port=bed.port)
+    short = f"connect {target} times 10 send 9 recv 9 done pause 3000 3000 send 9 recv 9 note-memories close"
+    long = f"connect {target} times 2000 send 9 recv 9 done {PROBE}"
+    bed.client.run(f"talk times {count} {short} done {long}", Mode.LAZY)
+    assert 0 < distinct(bed.client, "memories") < count / 4
+    assert "lanes have not paid on this port" in {line["detail"] for line in bed.client.report()}
+    bed.assert_probed_lane(bed.client)
+
+
+@pytest.mark.parametrize("end", ["server", "client"])
+def test_a_process_that_changes_user_for_each_request_stops_seeking_until_it_is_calm(bed, end):
+    count = 2000
+    change = {end: "note-threads setuid"}
+    server = f"answer times {count} recv 9 send 9 {change.get('server', '')} done answer eof"
+    client = f"{PROBE} times {count} send 9 recv 9 {change.get('client', '')} done {PROBE}"
+    talk(bed, server, client, LAZY)
+    assert 0 < distinct(getattr(bed, end), "threads") < count / 10
+    bed.assert_probed_lane(bed.client, times=2)
+
+
+@pytest.mark.parametrize("end", ["server", "client"])
+def test_lanes_return_once_a_shortage_of_descriptors_is_over(bed, end):
+    """The probe gives up before the shortage would be forgotten by its age."""
+    target, shortage = f"{bed.address} {bed.port}", {end: "files"}
+    server = f"answer {shortage.get('server', '')} send {KIB} eof close accept answer eof"
+    client = f"{PROBE} {shortage.get('client', '')} recv {KIB} close connect {target} probe 5"
+    talk(bed, server, client, LAZY, wrapper="prlimit --nofile=256")
+    bed.assert_probed_lane(bed.client, times=2)
+    assert "no-resources" in getattr(bed, end).reasons()
