@@ -268,6 +268,15 @@ def test_no_memory_is_kept_once_the_user_says_when_to_switch(bed):
     assert memories(bed) == COUNT
 
 
+@either_end
+def test_a_plugin_with_raw_calls_that_is_loaded_between_connections_gets_no_spare(bed, end):
+    raw = ("raw-send 100", "recv 100") if end == "server" else ("recv 100", "raw-send 100")
+    last = connection(bed, DISTINCT, times(10, EXCHANGE), raw, EXCHANGE)
+    run(bed, series(bed), at(end, f"raw-plugin {bed.server.stage}/libraw.so"), last)
+    assert_reused(bed, COUNT)
+    assert getattr(bed, end).report()[-1]["lane"] == "tcp"
+
+
 @pytest.mark.parametrize("way", ["poll", "select", "epoll"])
 def test_a_nested_set_is_readable_just_when_a_connection_on_a_spare_is(bed, way):
     """The pauses outlast a spin, so that the other end sleeps."""
