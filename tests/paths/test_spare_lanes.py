@@ -100,6 +100,14 @@ def test_nothing_of_a_connection_reaches_the_next(bed, ending):
     bed.assert_on_lane(COUNT * EXCHANGES * 2 * SIZE, connections=COUNT)
 
 
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_connection_may_end_at_any_step_of_its_switch_to_a_spare(bed, ending):
+    """The connections between pay for the lanes, and leave a spare."""
+    cut_short = [connection(bed, DISTINCT, times(count, EXCHANGE), ENDINGS[ending]) for count in range(6)]
+    run(bed, times(3, *(joined(series(bed, 3), steps) for steps in cut_short)))
+    bed.assert_probed_lane(bed.client, times=3 * 3 * len(cut_short))
+
+
 @pytest.mark.parametrize("way", ["", "epoll", "splice"], ids=["blocking", "epoll", "splice"])
 def test_downloads_of_many_sizes_follow_each_other(bed, way):
     sizes = [1, 4 * KIB + 1, 64 * KIB, 256 * KIB - 1, 256 * KIB + 1, 3000 * KIB]
