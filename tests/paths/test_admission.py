@@ -37,6 +37,14 @@ def test_a_process_that_changes_user_for_each_request_stops_seeking_until_it_is_
     bed.assert_probed_lane(bed.client, times=2)
 
 
+def test_a_new_connection_gets_a_lane_once_its_process_is_calm(bed):
+    target = f"{bed.address} {bed.port}"
+    bed.server.start(f"talk listen {target} serve", Mode.LAZY, port=bed.port)
+    restless = f"times 200 connect {target} times 10 send 9 setuid recv 9 done close done"
+    bed.client.run(f"talk {restless} connect {target} {PROBE}", Mode.LAZY)
+    bed.assert_probed_lane(bed.client)
+
+
 @pytest.mark.parametrize("end", ["server", "client"])
 def test_lanes_return_once_a_shortage_of_descriptors_is_over(bed, end):
     """The probe gives up before the shortage would be forgotten by its age."""
