@@ -15,8 +15,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/param.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
@@ -386,9 +388,13 @@ static void measure(const struct pattern *pattern, pid_t server) {
   double start = seconds_on(CLOCK_MONOTONIC), used = seconds_on(servers_clock) + seconds_on(CLOCK_PROCESS_CPUTIME_ID);
   long count = run_for(pattern, MEASURED_SECONDS);
   used = seconds_on(servers_clock) + seconds_on(CLOCK_PROCESS_CPUTIME_ID) - used;
+  double seconds = seconds_on(CLOCK_MONOTONIC) - start;
+  // Behind a slow reader, the end of a stream has not been sent yet.
+  int queued = 0;
+  if (sockets[0]) CHECK(ioctl(sockets[0], TIOCOUTQ, &queued));
   printf("{\"count\": %ld, \"seconds\": %f, \"processor_seconds\": %f, \"payload\": %ld, "
          "\"connections\": %ld}\n",
-         count, seconds_on(CLOCK_MONOTONIC) - start, used, (long)payload, (long)connections);
+         count, seconds, used, payload - queued, (long)connections);
   fflush(stdout);
 }
 
@@ -409,10 +415,10 @@ int main(int argc, char **argv) {
   CHECK(bind(listener, (struct sockaddr *)&address, sizeof address));
   CHECK(listen(listener, MOST_SOCKETS));
   pid_t server = CHECK(fork());
-  if (server == 0) pattern->server(), _exit(0);
+  if (server == 0) prctl(PR_SET_PDEATHSIG, SIGKILL), pattern->server(), _exit(0);
   close(listener);
   measure(pattern, server);
-  // The client's threads must not see the server go.
-  kill(server, SIGKILL);
+  // Neither end may see the other go, so the server stands still until the client's exit kills it.
+  kill(server, SIGSTOP);
   _exit(0);
 }
