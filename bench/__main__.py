@@ -40,6 +40,7 @@ def main() -> int:
     failures = []
     print(f"Linux {platform.release()}, {os.cpu_count()} cores. Runs of each side: {runs}.")
     print("The kernel's counters confirm which way each run's bytes went.\n")
+    table.make_room_for(rows)
     print(table.header(), flush=True)
     with staged() as stage, contextlib.closing(Lab()) as lab:
         for row in rows:

@@ -15,11 +15,18 @@ class CountedResult(Result):
     copied: int = 0  # Bytes that Sidelane's code copied, at both ends together.
 
 
+@dataclass(frozen=True, kw_only=True)
+class TimedResult(Result):
+    processor: float  # Microseconds of processor time for each operation, in all processes together.
+    tcp_bytes: int  # By the kernel's count, with headers.
+
+
 class Path(enum.Enum):
     """Where the kernel's counters must find a run's payload."""
 
     TCP = enum.auto()
     OFF_TCP = enum.auto()
+    EITHER = enum.auto()  # Sidelane may rightly leave these connections on TCP.
     NOWHERE = enum.auto()  # The run has no payload to speak of.
 
 
@@ -44,12 +51,13 @@ class Side:
     path: Path = Path.OFF_TCP
     measure: Measure | None = None  # In place of the row's, where that tool cannot use this path.
     target: str = ""
+    processor_target: str = ""
     bed: str | None = None  # In place of the row's.
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str  # It starts with the bed, with "sdp" for zero copy on rdma, or with "card" and the model's profile.
+    name: str  # It starts with the bed, with "sdp" for zero copy on rdma, or with "card" and a profile or "pattern".
     title: str
     unit: Unit
     measure: Measure
@@ -59,4 +67,5 @@ class Row:
     @property
     def bed(self) -> str:
         kind, second, *_ = self.name.split("-")
-        return {"shm": "shm", "bridge": "bridge", "card": second, "siw": "rdma_siw"}.get(kind, "rdma")
+        profile = "mlx5" if second == "pattern" else second
+        return {"shm": "shm", "bridge": "bridge", "card": profile, "siw": "rdma_siw"}.get(kind, "rdma")

@@ -23,10 +23,11 @@ DEFAULT = Side("Sidelane", Mode.LAZY)
 # For runs that are too short to outlast the switch, as all are in the lab.
 EAGER = Side("Sidelane", Mode.EAGER)
 UNCONNECTED = replace(DEFAULT, path=Path.NOWHERE)
+ON_EITHER_PATH = replace(DEFAULT, path=Path.EITHER)
 
 
-def tcp(target: str = "") -> Side:
-    return Side("TCP", Mode.PLAIN, Path.TCP, target=target)
+def tcp(target: str = "", processor_target: str = "") -> Side:
+    return Side("TCP", Mode.PLAIN, Path.TCP, target=target, processor_target=processor_target)
 
 
 def libc(target: str) -> Side:
@@ -100,6 +101,22 @@ def card_rows(profile: str) -> list[Row]:
     ]
 
 
+def pattern_row(kind: str, arguments: str, ours: Side, peer: Side) -> Row:
+    name, measure = arguments.replace(" ", "-"), partial(speeds.pattern, arguments=arguments)
+    return Row(f"{kind}-pattern-{name}", arguments, RATE, measure, ours, (peer,))
+
+
+def shm_pattern(name: str, sizes: str) -> Row:
+    arguments = f"{name} {sizes}"
+    peer = PATTERN_TARGETS.get(arguments) or PATTERN_TARGETS.get(name) or tcp("0.95x", "≤1.1")
+    return pattern_row("shm", arguments, DEFAULT if name in STREAMS else ON_EITHER_PATH, peer)
+
+
+def card_pattern(name: str, sizes: str) -> Row:
+    peer = tcp(processor_target="≤1.15" if name in ("requests", "download") else "")
+    return pattern_row("card", f"{name} {sizes}", ON_EITHER_PATH, peer)
+
+
 def netpipe_row(size: int, repeats: int, target: str, verbs_target: str = "") -> Row:
     name = size_name(size)
     measure, peers = partial(netpipe, size=size, repeats=repeats), rdma_peers(target)
@@ -121,6 +138,50 @@ DEVICE_FUNCTIONS = {
 ONE_CORE = speeds.on_cores(1)
 median = partial(speeds.round_trip, percentile=50)
 bcopy_only = partial(sdp.stream, threshold="0")
+
+# The table at the end of programs/patterns.c says what the numbers mean.
+PATTERN_SIZES = {
+    "echo": ["64", "4096", "100000", "1000000", "64 50", "64 1000"],
+    "hogs": ["64", "100000"],
+    "user": ["64", "16384"],
+    "worker": ["64 5", "4096 20", "65536 200"],
+    "stream": ["64 65536", "1500 1500", "65536 512", "65536 65536", "4000000 65536"],
+    "hogs-stream": ["64 65536", "65536 65536"],
+    "splice": ["4096 4096", "65536 65536", "1000000 65536"],
+    "sendfile": ["4096 65536", "65536 65536", "10000000 65536"],
+    "writev": ["4 65536", "64 65536", "1024 65536"],
+    "requests": ["1", "3", "10", "20", "30", "50", "100", "1000"],
+    "download": ["1000", "30000", "100000", "300000", "1000000", "3000000", "10000000", "100000000"],
+    "poll": ["10", "100", "1000"],
+    "select": ["10", "500"],
+    "epoll": ["10", "1000", "4000"],
+    "epoll-all": ["10", "1000"],
+    "nested": ["10", "1000", "4000"],
+    "re-add": ["10", "1000"],
+    "oneshot": ["10 2", "100 8"],
+    "paced": ["1 50", "100 200", "100 5000"],
+    "threads": ["4 0", "16 10", "200 50"],
+    "crowd": ["500 20000", "5000 600000"],
+    "open": ["10", "1000"],
+    "fork": ["10", "100", "1000"],
+    "system": ["10", "100", "1000"],
+    "signal": ["10", "1000"],
+    "pipe": ["10", "1000"],
+}
+# One busy connection for the whole run, which must get a lane.
+STREAMS = ("stream", "splice", "sendfile", "writev")
+# Where the target is other than to keep up with TCP.
+PATTERN_TARGETS = {
+    "requests 30": tcp("1.5x", "≤1.1"),
+    "requests 100": tcp("4x", "≤1.1"),
+    "download 1000000": tcp("1.3x", "≤1.1"),
+    "download 10000000": tcp("2x", "≤1.1"),
+    "splice": tcp("2x"),
+    "nested 1000": tcp("2x"),
+    "crowd 5000 600000": tcp("1x"),
+    "fork 1000": tcp("0.5x"),
+    "system 100": tcp("0.9x"),
+}
 
 # fmt: off
 SHM_ROWS = [
@@ -220,4 +281,7 @@ SDP_ROWS = [
 # fmt: on
 
 CARD_ROWS = card_rows("mlx5") + card_rows("bnxt_re")
-ROWS = SHM_ROWS + BRIDGE_ROWS + APP_ROWS + COST_ROWS + RDMA_ROWS + SIW_ROWS + SDP_ROWS + CARD_ROWS
+PATTERN_ROWS = [
+    row(name, sizes) for row in (shm_pattern, card_pattern) for name, cases in PATTERN_SIZES.items() for sizes in cases
+]
+ROWS = SHM_ROWS + BRIDGE_ROWS + APP_ROWS + COST_ROWS + RDMA_ROWS + SIW_ROWS + SDP_ROWS + CARD_ROWS + PATTERN_ROWS

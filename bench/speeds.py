@@ -7,6 +7,8 @@ from harness import KIB, Bed, Mode, Process
 from harness.servers import start_nginx, start_redis, wrk
 from harness.workloads import Result, number_after, qperf, sockperf_output
 
+from .model import TimedResult
+
 MESSAGE = 64
 SMALL_FILE = KIB
 # A GET of redis-benchmark's key, and the reply with its three-byte value.
@@ -58,6 +60,21 @@ def busy_pairs(bed: Bed, mode: Mode, count: int, channel: str = "tcp") -> Result
     leaders = [bed.client.start(f"{command} {end}", mode) for end in ends]
     results = [pair_result("round-trip", MESSAGE, "messages", leader.wait().json()) for leader in leaders]
     return Result(sum(result.value for result in results), sum(result.payload for result in results), count)
+
+
+def pattern(bed: Bed, mode: Mode, arguments: str) -> Result:
+    """The value is operations a second, of a pattern in programs/patterns.c."""
+    found = bed.client.run(f"patterns {bed.address} {bed.port} {arguments}", mode).json()
+    count = found["count"]
+    if count == 0:
+        raise AssertionError("the pattern made no progress")
+    return TimedResult(
+        count / found["seconds"],
+        found["payload"],
+        found["connections"],
+        processor=1e6 * found["processor_seconds"] / count,
+        tcp_bytes=bed.traffic().tcp_bytes,
+    )
 
 
 def redis_get(bed: Bed, mode: Mode, clients: int, unix: bool = False) -> Result:

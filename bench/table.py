@@ -1,13 +1,20 @@
 """The results as a Markdown table, a row at a time."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 
 from harness.workloads import Result
 
-from .model import Better, CountedResult, Row, Side, Unit
+from .model import Better, CountedResult, Row, Side, TimedResult, Unit
 from .runner import Figures
 
 COLUMNS = {"Row": 21, "Measure": 25, "Path": 13, "Result": 45, "Sidelane is": 11, "Target": 6}
+PROCESSOR_TIME = Unit("µs", Better.LESS)
+
+
+def make_room_for(rows: list[Row]) -> None:
+    COLUMNS["Row"] = max(COLUMNS["Row"], *(len(row.name) for row in rows))
 
 
 def cells(*texts: str) -> str:
@@ -47,7 +54,34 @@ def comparison(ours: float, theirs: float, better: Better) -> str:
     return f"{above / below:.2f}x" if below else ""
 
 
+def timed_lines(row: Row, ours: list[TimedResult], theirs: list[TimedResult]) -> str:
+    """Each ratio is the median of those of the pairs, which drifts less than a ratio of medians."""
+
+    def ratio(figure: Callable[[TimedResult], float]) -> float:
+        return median(figure(one) / figure(other) for one, other in zip(ours, theirs, strict=True))
+
+    def processor(results: list[TimedResult]) -> str:
+        return summary([replace(result, value=result.processor) for result in results], PROCESSOR_TIME)
+
+    (tcp,) = row.peers
+    # TCP's own run tells how many bytes of headers go with a payload.
+    off_tcp = max(0, 1 - ratio(lambda result: result.tcp_bytes / result.payload))
+    speed, cost = ratio(lambda result: result.value), ratio(lambda result: result.processor)
+    return "\n".join(
+        [
+            cells(row.name, row.title, row.ours.name, f"{summary([*ours], row.unit)}, {off_tcp:.0%} off TCP"),
+            cells("", "", tcp.name, summary([*theirs], row.unit), f"{speed:.2f}x", tcp.target),
+            cells("", "processor time for each", row.ours.name, processor(ours)),
+            cells("", "", tcp.name, processor(theirs), f"{cost:.2f} of it", tcp.processor_target),
+        ]
+    )
+
+
 def lines(row: Row, figures: Figures) -> str:
+    timed = [[run for run in figures[side] if isinstance(run, TimedResult)] for side in (row.ours, *row.peers)]
+    if all(timed):
+        return timed_lines(row, *timed)
+
     def peer_line(peer: Side) -> str:
         verdict = comparison(middle(figures[row.ours]), middle(figures[peer]), row.unit.better)
         return cells("", "", peer.name, summary(figures[peer], row.unit), verdict, peer.target)
