@@ -229,6 +229,10 @@ APP_ROWS = [
     shm("app-mariadb", "point selects, 4 clients", RATE, apps.sysbench, tcp("1.5x")),
     shm("app-node", "1 KiB answers, 16 clients", RATE, apps.node, tcp("1.5x")),
     shm("app-grpc", "1 KiB echoes in Python", RATE, apps.grpc, tcp("1.5x")),
+    *(shm(f"app-{upstream.__name__}-{size_name(size)}", f"behind nginx, {size // KIB} KiB", RATE,
+          partial(apps.behind_nginx, upstream=upstream, size=size), tcp("0.97x"), ours=ON_EITHER_PATH)
+      for upstream in (apps.gunicorn, apps.puma) for size in (KIB, 256 * KIB)),
+    shm("app-samba", "fetching 4 KiB files", RATE, apps.samba, tcp("0.97x"), ours=ON_EITHER_PATH),
 ]
 
 COST_ROWS = [
