@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::fork::has_managed_connections;
 use crate::device::verbs;
+use crate::lane::shm::spare;
 use crate::socket::escape::escape_all;
 use crate::sys::thread::{Thread, without_cancellation};
 use crate::sys::transient::Turn;
@@ -32,7 +33,7 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
     drop(Turn::take());
     verbs::share_with_program();
     // An object without start files does not call `before_constructors`.
-    if raw_calls::note_load()
+    if note_load()
         && flags & libc::RTLD_NOLOAD == 0
         && let Some(file) = file.filter(|file| file.to_bytes().contains(&b'/'))
         && has_managed_connections()
@@ -54,14 +55,19 @@ pub fn before_open(file: Option<&CStr>, flags: i32) {
 
 /// An object has been loaded, and none of its code has run yet.
 pub fn before_constructors() {
-    if raw_calls::note_load()
-        && !setup::stands_aside()
-        && !Thread::current().is_inside()
-        && has_managed_connections()
-        && setup::has_raw_calls()
-    {
+    if note_load() && has_managed_connections() && setup::has_raw_calls() {
         leave_to_raw_calls();
     }
+}
+
+/// Returns whether there may be lanes, which the new code must be scanned for. The next one then comes from a search,
+/// and not from a spare, since only a search scans.
+fn note_load() -> bool {
+    let may_have_lanes = raw_calls::note_load() && !setup::stands_aside() && !Thread::current().is_inside();
+    if may_have_lanes {
+        without_cancellation(spare::clear);
+    }
+    may_have_lanes
 }
 
 /// dlopen is no cancellation point, and a thread that ended inside it would leave the loader's lock held.
