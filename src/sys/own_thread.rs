@@ -86,7 +86,7 @@ fn with_small_stack<T>(create: impl FnOnce(&libc::pthread_attr_t) -> T) -> T {
         // glibc takes the process's thread-local storage out of each stack.
         let least = next!(__pthread_get_minstack(&libc::pthread_attr_t) -> isize)(attributes);
         if least > 0 {
-            libc::pthread_attr_setstacksize(attributes, least as usize + 4 * STACK_IN_USE);
+            libc::pthread_attr_setstacksize(attributes, least as usize + 2 * STACK_IN_USE);
         }
         let created = create(attributes);
         libc::pthread_attr_destroy(attributes);
