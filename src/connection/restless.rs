@@ -31,6 +31,8 @@ impl Connection {
         // A peer that has sent nothing may be waiting for a lane.
         let sits_out = is_restless() && self.state.is_managed() && stream.is_on_tcp() && stream.tcp.offsets().read != 0;
         if sits_out {
+            // With no timer, only traffic can start its next search.
+            self.io.stream.search.end_reluctance();
             self.io.end_search(Err(Reason::Quiesced));
         }
         sits_out && self.io.stream.is_on_tcp()

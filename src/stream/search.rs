@@ -132,6 +132,11 @@ impl Search {
         self.reluctance > 1
     }
 
+    /// Lets the usual traffic start the next search.
+    pub fn end_reluctance(&mut self) {
+        self.reluctance = 1;
+    }
+
     /// When it first looked for a lane.
     pub fn since(&self) -> Option<Instant> {
         self.since
@@ -167,7 +172,7 @@ impl Search {
         if is_ready && is_tidy && now >= self.not_before {
             self.phase = Phase::Seeking { until: now + policy.handshake_timeout };
             self.since.get_or_insert(now);
-            self.reluctance = 1;
+            self.end_reluctance();
             return true;
         }
         if !matches!(self.phase, Phase::Resting { wake: Some(set) } if set > now) {
