@@ -142,6 +142,11 @@ pub(super) fn clear_epoll(fd: Fd) {
     clear(fd, EPOLL);
 }
 
+/// The descriptors of all connections.
+pub fn sockets() -> impl Iterator<Item = Fd> {
+    within(Fd(0), Fd(i32::MAX)).filter(|&fd| cell(fd).is_some_and(|cell| cell.load(Relaxed) != EPOLL))
+}
+
 /// The tracked descriptors from `first` to `last`.
 pub fn within(first: Fd, last: Fd) -> impl Iterator<Item = Fd> {
     (first.0..=last.0.min(HIGHEST.load(Relaxed))).map(Fd).filter(|&fd| is_tracked(fd))

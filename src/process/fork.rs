@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::connection::agenda::AGENDA;
 use crate::connection::epoll::{EverySet, SETS};
-use crate::connection::{self, Connection, EveryConnection, Handle, POOL};
+use crate::connection::{self, Handle, POOL, UsedConnections};
 use crate::device::verbs::{self, LIBRARY, SHARED_CONTEXTS};
 use crate::lane::budget;
 use crate::lane::shm::spare::SPARES;
@@ -22,7 +22,6 @@ use crate::observe::{tap, totals};
 use crate::socket::quiesce;
 use crate::sys::aio::OUTBOX;
 use crate::sys::allocator::HEAP;
-use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::loader::PATCHING;
 use crate::sys::lock::{Hold, Rank};
@@ -46,7 +45,7 @@ fn locks_of(rank: Rank) -> Option<&'static dyn Hold> {
     Some(match rank {
         Rank::Scan => &raw_calls::PROGRESS,
         Rank::Pool => &POOL,
-        Rank::Connection => &EveryConnection,
+        Rank::Connection => &UsedConnections,
         Rank::Sets => &SETS,
         Rank::Set => &EverySet,
         Rank::Outbox => &OUTBOX,
@@ -75,7 +74,7 @@ fn hold_all() {
     // SAFETY: the ranks come in order, and the connections are visited while all of them are held.
     unsafe {
         locks(|rank| rank <= Rank::Connection).for_each(|locks| locks.hold());
-        EveryConnection::visit(Connection::prepare_fork);
+        UsedConnections::prepare_fork();
         SETS.lock().prepare_fork();
         locks(|rank| rank > Rank::Connection).for_each(|locks| locks.hold());
     }
@@ -170,11 +169,10 @@ pub(super) fn in_child() {
     // The ring is not mapped here.
     std::mem::forget(tap::replace(None));
     SETS.lock().reset_in_child();
-    let now = Instant::now();
     // SAFETY: `prepare` holds the pool and the connections, which have not been let go yet.
     unsafe {
-        EveryConnection::visit(|connection| connection.reset_in_child(now));
-        let_go(|rank| rank <= Rank::Connection);
+        UsedConnections::park_in_child();
+        let_go(|rank| rank < Rank::Connection);
     }
 }
 

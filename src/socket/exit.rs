@@ -20,7 +20,7 @@ static EXITING: AtomicI32 = AtomicI32::new(0);
 
 /// Closes every connection as the process ends, and waits until all accepted bytes are safe.
 pub fn close_at_exit() {
-    if quiesce::is_at_work() {
+    if quiesce::is_at_work() && !connection::are_unused_since_fork() {
         close_all();
     }
 }

@@ -8,7 +8,7 @@ use crate::connection::{Note, Way};
 use crate::readiness::watch;
 use crate::setup;
 use crate::stream::{Successor, Wait};
-use crate::sys::fd::Fd;
+use crate::sys::fd::{self, Fd};
 use crate::wire::Reason;
 
 /// The connections that one call gives away.
@@ -25,6 +25,10 @@ impl Gifts {
     /// Gives those away that another program is about to inherit.
     pub fn of_inherited(way: Way) -> Self {
         let mut gifts = Self::new(way);
+        // This takes no connection's lock, so a forked child that passes none on need not reset them.
+        if connection::is_unused() || setup::stands_aside() || !table::sockets().any(fd::survives_exec) {
+            return gifts;
+        }
         // All start together, so that the waits overlap.
         each_inherited(|handle| {
             handle.update(|connection| {

@@ -109,6 +109,31 @@ impl<T> Lock<T> {
         std::mem::forget(self.lock());
     }
 
+    /// As [`Lock::hold`], if the lock is free.
+    #[inline]
+    pub fn try_hold(&self) -> bool {
+        let is_taken = self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok();
+        #[cfg(feature = "churn")]
+        if is_taken {
+            self.rank.note_locking();
+        }
+        is_taken
+    }
+
+    /// Leaves a lock that this thread holds to whichever calls [`Lock::take_over`].
+    pub fn leave_held(&self) {
+        #[cfg(feature = "churn")]
+        self.rank.note_release();
+    }
+
+    /// # Safety
+    /// No other thread has taken the lock over since [`Lock::leave_held`], and that has happened before this call.
+    pub unsafe fn take_over(&self) -> Guard<'_, T> {
+        #[cfg(feature = "churn")]
+        self.rank.note_locking();
+        Guard(self, PhantomData)
+    }
+
     /// The value, for one who holds the lock through [`Lock::hold`].
     #[inline]
     pub fn value(&self) -> *mut T {

@@ -7,7 +7,8 @@
 mod loose;
 mod room;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::ManuallyDrop;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
@@ -34,18 +35,23 @@ static BITS: [AtomicU64; FD_LIMIT / 64] = [const { AtomicU64::new(0) }; FD_LIMIT
 /// number's bit again.
 static CLOSING: AtomicI32 = AtomicI32::new(-1);
 
-pub(crate) static OPEN: Lock<Registry> =
-    Lock::new(Rank::Descriptors, Registry { open: BTreeMap::new(), limit_keepers: 0 });
+/// How many forks lie between this process and the one that loaded the library. It changes while there is one thread.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+pub(crate) static OPEN: Lock<Registry> = Lock::new(Rank::Descriptors, Registry::EMPTY);
 
 pub(crate) struct Registry {
-    open: BTreeMap<RawFd, Weak<Shared>>,
+    open: BTreeSet<RawFd>,
+    /// Those of them that are not [`Kind::Fixed`].
+    loose: BTreeMap<RawFd, Weak<Shared>>,
     /// How many [`LimitKept`] exist.
     limit_keepers: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    Fixed,
+    /// It is open only in the process of this generation. So a child need not write to each, which would copy its page.
+    Fixed(u32),
     /// It is loose, and its owner can open another.
     Replaceable,
     /// As `Replaceable`. It is an eventfd, and a write to it ends the sleep of those who hold it.
@@ -77,14 +83,24 @@ impl Shared {
 
     #[inline]
     fn get(&self) -> Fd {
-        Fd(self.number.load(Relaxed))
+        match self.kind {
+            Kind::Fixed(generation) if generation != GENERATION.load(Relaxed) => Fd::NONE,
+            _ => Fd(self.number.load(Relaxed)),
+        }
+    }
+
+    /// Gives the number, which is no longer its own afterwards. The caller holds `OPEN`.
+    fn take(&self) -> Fd {
+        let fd = self.get();
+        self.number.store(-1, Relaxed);
+        fd
     }
 
     fn disown(&self) -> Fd {
         let mut registry = OPEN.lock();
-        let fd = self.number.swap(-1, Relaxed);
-        registry.forget(fd);
-        Fd(fd)
+        let fd = self.take();
+        registry.forget(fd.0);
+        fd
     }
 }
 
@@ -98,24 +114,30 @@ impl Drop for Shared {
 }
 
 impl Registry {
+    const EMPTY: Self = Self { open: BTreeSet::new(), loose: BTreeMap::new(), limit_keepers: 0 };
+
     fn insert(&mut self, fd: RawFd, shared: &Arc<Shared>) {
         shared.number.store(fd, Relaxed);
-        self.open.insert(fd, Arc::downgrade(shared));
+        self.open.insert(fd);
+        if !matches!(shared.kind, Kind::Fixed(_)) {
+            self.loose.insert(fd, Arc::downgrade(shared));
+        }
         BITS[fd as usize / 64].fetch_or(1 << (fd % 64), Relaxed);
         // The program may have closed this number past the hooks.
         known::forget(fd as usize);
     }
 
     fn forget(&mut self, fd: RawFd) {
-        if self.open.remove(&fd).is_some() {
-            BITS[fd as usize / 64].fetch_and(!(1 << (fd % 64)), Relaxed);
+        self.loose.remove(&fd);
+        if self.open.remove(&fd) {
+            clear_bit(fd);
         }
     }
 
     /// The bit stays set until after the close, when the kernel may already have given the number to the program.
     /// `CLOSING` makes `is_private` wait out that gap.
     fn close(&mut self, shared: &Shared) {
-        if let fd @ 0.. = shared.number.swap(-1, Relaxed) {
+        if let Fd(fd @ 0..) = shared.take() {
             CLOSING.store(fd, SeqCst);
             let _ = fd::close(Fd(fd));
             race_point();
@@ -125,30 +147,32 @@ impl Registry {
     }
 }
 
+fn clear_bit(fd: RawFd) {
+    BITS[fd as usize / 64].fetch_and(!(1 << (fd % 64)), Relaxed);
+}
+
 /// Call this with no lock held, since each may be the last reference.
-fn all() -> Vec<Arc<Shared>> {
-    OPEN.lock().open.values().filter_map(Weak::upgrade).collect()
+fn all_loose() -> Vec<Arc<Shared>> {
+    OPEN.lock().loose.values().filter_map(Weak::upgrade).collect()
 }
 
 /// Closes a forked child's copies. Their owners find -1 from then on.
 pub(crate) fn reset_in_child() {
+    let loose = all_loose();
     let mut registry = OPEN.lock();
-    let mut alive = Vec::new();
-    registry.limit_keepers = 0;
-    for (fd, shared) in registry.open.clone() {
-        let shared = shared.upgrade().inspect(|shared| shared.users.store(0, Relaxed));
-        match &shared {
-            Some(shared) if shared.kind == Kind::Heirloom => {}
-            Some(shared) => registry.close(shared),
-            // Another thread was about to close it.
-            None => {
-                let _ = fd::close(Fd(fd));
-                registry.forget(fd);
-            }
+    GENERATION.fetch_add(1, Relaxed);
+    let inherited = ManuallyDrop::new(std::mem::replace(&mut *registry, Registry::EMPTY));
+    for shared in &loose {
+        shared.users.store(0, Relaxed);
+        match shared.take() {
+            Fd(fd @ 0..) if shared.kind == Kind::Heirloom => registry.insert(fd, shared),
+            _ => {}
         }
-        alive.extend(shared);
     }
-    drop(registry);
+    for &fd in inherited.open.difference(&registry.open) {
+        let _ = fd::close(Fd(fd));
+        clear_bit(fd);
+    }
 }
 
 /// Whether `fd` is private, or was until a moment ago.
@@ -199,7 +223,7 @@ pub fn between(mut first: u32, last: u32, visit: &mut dyn FnMut(u32, u32) -> Res
     let _turn = Turn::take();
     known::forget_range(first as usize, last as usize);
     let registry = OPEN.lock();
-    for fd in registry.open.keys().map(|&fd| fd as u32).filter(|&fd| fd <= last) {
+    for fd in registry.open.iter().map(|&fd| fd as u32).filter(|&fd| fd <= last) {
         if fd > first {
             visit(first, fd - 1)?;
         }
@@ -217,7 +241,7 @@ impl PrivateFd {
     }
 
     pub fn duplicate(fd: Fd) -> Result<Self> {
-        Shared::duplicate(fd, Kind::Fixed).map(Self)
+        Shared::duplicate(fd, Kind::Fixed(GENERATION.load(Relaxed))).map(Self)
     }
 
     #[inline]

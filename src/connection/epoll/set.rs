@@ -14,7 +14,7 @@ use super::Cookie;
 use super::labels::Labels;
 use super::sharing::Sharing;
 use crate::connection::waker::Sleepers;
-use crate::connection::{Handle, table};
+use crate::connection::{Handle, pool, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::eventfd::Wake;
 use crate::sys::fd::Fd;
@@ -161,6 +161,8 @@ impl Set {
     }
 
     pub fn find(fd: Fd) -> Option<Arc<Self>> {
+        // That makes a child's members hot.
+        pool::finish_fork();
         let _section = Section::enter();
         SETS.lock().by_descriptor.get(&fd).cloned()
     }

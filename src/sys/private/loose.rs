@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Kind, OPEN, Shared, all};
+use super::{Kind, OPEN, Shared, all_loose};
 use crate::durations;
 use crate::sys::fd::{self, Fd};
 use crate::sys::thread::Section;
@@ -105,7 +105,7 @@ fn change(shared: &Shared, work: impl FnOnce()) {
 /// Closes the loose descriptors that their owners can replace, or with `even_heirlooms` all.
 pub fn close_loose(even_heirlooms: bool) {
     let _section = Section::enter();
-    for shared in all().iter().filter(|it| it.kind != Kind::Fixed && (even_heirlooms || it.kind != Kind::Heirloom)) {
+    for shared in all_loose().iter().filter(|it| even_heirlooms || it.kind != Kind::Heirloom) {
         change(shared, || OPEN.lock().close(shared));
     }
 }
@@ -113,7 +113,7 @@ pub fn close_loose(even_heirlooms: bool) {
 /// Frees the number `fd`, if a loose descriptor has it. One that can be replaced is closed.
 pub fn move_loose(fd: Fd) {
     let _section = Section::enter();
-    let Some(shared) = all().into_iter().find(|it| it.get() == fd && it.kind != Kind::Fixed) else { return };
+    let Some(shared) = all_loose().into_iter().find(|it| it.get() == fd) else { return };
     change(&shared, || {
         let _numbers = TransientNumbers::begin();
         let mut registry = OPEN.lock();

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
-use super::{Kind, OPEN, Registry, all};
+use super::{Kind, OPEN, Registry, all_loose};
 use crate::durations;
 use crate::sys::clock::Instant;
 use crate::sys::extent::FD_LIMIT;
@@ -106,7 +106,7 @@ impl Registry {
 
     /// The first free number from `lowest` on. The caller has [`TransientNumbers`].
     fn first_free(&self, lowest: RawFd) -> Option<RawFd> {
-        let probe = copy_from(*self.open.keys().next()?, lowest).ok()?;
+        let probe = copy_from(*self.open.first()?, lowest).ok()?;
         let _ = fd::close(Fd(probe));
         Some(probe)
     }
@@ -208,7 +208,8 @@ pub fn is_below_limit(fd: Fd) -> bool {
 pub fn count_below_limit() -> usize {
     let _section = Section::enter();
     let limit = true_limit() as RawFd;
-    all().iter().filter(|it| it.kind != Kind::Heirloom && it.get().0 < limit).count()
+    let heirlooms = all_loose().iter().filter(|it| it.kind == Kind::Heirloom && it.get().0 < limit).count();
+    OPEN.lock().open.range(..limit).count().saturating_sub(heirlooms)
 }
 
 const SAMPLES: usize = 32;

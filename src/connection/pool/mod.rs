@@ -2,9 +2,14 @@
 
 #![allow(unsafe_code, reason = "holds a lock without a guard")]
 
+mod parking;
+
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+
+pub(crate) use parking::UsedConnections;
+pub use parking::{are_unused_since_fork, finish_fork};
 
 use super::notes::Note;
 use super::ownership::Waking;
@@ -12,7 +17,7 @@ use super::{Connection, Io, Options};
 use crate::lane::{ShortRead, ShortWrite};
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::fd::{self, Fd};
-use crate::sys::lock::{Hold, Lock, Rank};
+use crate::sys::lock::{Lock, Rank};
 use crate::sys::thread::Section;
 use crate::transport::Endpoints;
 
@@ -24,15 +29,19 @@ pub struct Slot {
     is_managed: AtomicBool,
     /// Its two ports, as of its last update. They guard no other memory.
     ports: AtomicU32,
+    parking: parking::Parking,
     index: u32,
 }
 
 pub(crate) struct Pool {
     slots: Vec<&'static Slot>,
     free: Vec<&'static Slot>,
+    /// Those that are not parked.
+    used: Vec<&'static Slot>,
 }
 
-pub(crate) static POOL: Lock<Pool> = Lock::new(Rank::Pool, Pool { slots: Vec::new(), free: Vec::new() });
+pub(crate) static POOL: Lock<Pool> =
+    Lock::new(Rank::Pool, Pool { slots: Vec::new(), free: Vec::new(), used: Vec::new() });
 
 /// Whether a connection has ever been made. It guards no other memory.
 static IS_USED: AtomicBool = AtomicBool::new(false);
@@ -74,16 +83,19 @@ impl Handle {
         IS_USED.store(true, Relaxed);
         let slot = {
             let mut pool = POOL.lock();
+            pool.finish_fork();
             pool.free.pop().unwrap_or_else(|| {
                 let slot = Slot {
                     connection: Lock::new(Rank::Connection, None),
                     generation: AtomicU32::new(0),
                     is_managed: AtomicBool::new(false),
                     ports: AtomicU32::new(0),
+                    parking: Default::default(),
                     index: pool.slots.len() as u32,
                 };
                 let slot = &*Box::leak(Box::new(slot));
                 pool.slots.push(slot);
+                pool.used.push(slot);
                 slot
             })
         };
@@ -151,7 +163,9 @@ impl Locked {
     #[inline]
     fn of(slot: &'static Slot) -> Self {
         let section = Section::enter();
-        slot.connection.hold();
+        if !slot.connection.try_hold() {
+            slot.hold_after_wait();
+        }
         Self { slot, _section: section }
     }
 
@@ -298,35 +312,4 @@ pub fn count() -> usize {
 /// [`Locked::update`], for each connection in turn.
 pub fn update_all(mut change: impl FnMut(&mut Connection)) {
     all().into_iter().for_each(|handle| _ = handle.update(&mut change));
-}
-
-/// Every connection's lock. A fork holds the pool's first.
-pub(crate) struct EveryConnection;
-
-impl EveryConnection {
-    /// # Safety
-    /// The caller holds the pool's lock.
-    unsafe fn slots() -> impl Iterator<Item = &'static Slot> {
-        // SAFETY: nobody can change the list while its lock is held.
-        unsafe { &*POOL.value() }.slots.iter().copied()
-    }
-
-    /// # Safety
-    /// The caller holds them all.
-    pub(crate) unsafe fn visit(mut visit: impl FnMut(&mut Connection)) {
-        // SAFETY: each lock is held with no guard, so this is the only reference to its connection.
-        unsafe { Self::slots().filter_map(|slot| (*slot.connection.value()).as_mut()).for_each(&mut visit) }
-    }
-}
-
-impl Hold for EveryConnection {
-    unsafe fn hold(&self) {
-        // SAFETY: the pool's rank is the one before.
-        unsafe { Self::slots() }.for_each(|slot| slot.connection.hold());
-    }
-
-    unsafe fn let_go(&self) {
-        // SAFETY: `hold` has taken each, and the pool's lock has kept the list as it was.
-        unsafe { Self::slots().for_each(|slot| slot.connection.let_go()) }
-    }
 }
