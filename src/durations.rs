@@ -169,6 +169,8 @@ pub const BUSY_SPIN: Duration = Duration::from_micros(3);
 pub const QUICK_YIELD: Duration = Duration::from_micros(2);
 /// A yield that takes longer has lost the core for a time slice, where a sleeper would have been woken at once.
 pub const COSTLY_YIELD: Duration = Duration::from_millis(1);
+/// How much time such yields may lose in a row. An idle machine too takes a core away for a slice or two now and then.
+pub const YIELD_ALLOWANCE: Duration = Duration::from_millis(8);
 /// The longest that a ready kernel descriptor goes unreported while lanes are ready.
 pub const KERNEL_POLL_INTERVAL: Duration = Duration::from_micros(25);
 /// How far apart the reads of a dense shm stream are kept, so that the two cores do not share each cache line.

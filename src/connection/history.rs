@@ -5,8 +5,8 @@
 //! lane only once that would be a small part of its cost. Such connections pay the debt off slowly, which brings a rare
 //! new try.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::stream::Accounts;
 
@@ -19,6 +19,9 @@ const NEW_LANE_ON_NETWORK: u64 = 1500;
 const SPARE_LANE: u64 = 12;
 /// On a search that finds nobody.
 const SEARCH: u64 = 20;
+
+/// A connection that has come so far is taken to last. The usual search begins at twice this.
+const LASTING: u64 = 8;
 
 /// A port may owe this many new lanes.
 const ALLOWANCE: u64 = 4;
@@ -56,6 +59,15 @@ fn new_lane(is_on_host: bool) -> u64 {
     if is_on_host { NEW_LANE } else { NEW_LANE_ON_NETWORK }
 }
 
+/// Whether a connection is past the end of most short ones.
+pub fn has_lasted(accounts: &Accounts) -> bool {
+    work(accounts.calls_on_tcp + accounts.calls_on_lanes, accounts.traffic()) >= LASTING
+}
+
+fn work(calls: u64, bytes: u64) -> u64 {
+    calls + bytes / BYTES_IN_A_CALL
+}
+
 /// What a connection has spent on lanes, and what it has moved.
 pub struct Outcome {
     pub is_on_host: bool,
@@ -74,8 +86,8 @@ impl Outcome {
             (0, false) if self.has_searched => SEARCH * lane / NEW_LANE,
             (new_lanes, has_used_spare) => new_lanes * lane + u64::from(has_used_spare) * SPARE_LANE,
         };
-        let on_lanes = accounts.calls_on_lanes + accounts.traffic_on_lanes() / BYTES_IN_A_CALL;
-        let on_tcp = accounts.calls_on_tcp + accounts.traffic_on_tcp() / BYTES_IN_A_CALL;
+        let on_lanes = work(accounts.calls_on_lanes, accounts.traffic_on_lanes());
+        let on_tcp = work(accounts.calls_on_tcp, accounts.traffic_on_tcp());
         // A long connection that has not tried shows that a lane would have paid.
         let missed = if cost == 0 { on_tcp.saturating_sub(8 * lane) } else { 0 };
         let parts = |calls: u64| calls.saturating_mul(PARTS) / lane;
@@ -89,6 +101,7 @@ impl Outcome {
 pub struct History {
     key: AtomicU64,
     debt: AtomicU64,
+    has_latest_lasted: AtomicBool,
 }
 
 impl History {
@@ -101,12 +114,18 @@ impl History {
         }
     }
 
+    /// Whether the next connection should take a spare before it has shown that it lasts.
+    pub fn expects_lasting(&self) -> bool {
+        self.has_latest_lasted.load(Relaxed)
+    }
+
     pub fn note(&self, key: u64, outcome: &Outcome) {
         let (cost, gain) = outcome.cost_and_gain();
         let is_known = self.key.load(Relaxed) == key;
         if is_known || cost != 0 {
             let debt = if is_known { self.debt.load(Relaxed) } else { 0 };
             self.debt.store((debt + cost).saturating_sub(gain).min((ALLOWANCE + 3) * PARTS), Relaxed);
+            self.has_latest_lasted.store(has_lasted(&outcome.accounts), Relaxed);
             self.key.store(key, Relaxed);
         }
     }

@@ -62,6 +62,10 @@ impl Peer {
         self.slot.history.outlook(self.key)
     }
 
+    pub fn expects_lasting(&self) -> bool {
+        self.slot.history.expects_lasting()
+    }
+
     pub fn note_outcome(&self, outcome: &Outcome) {
         self.slot.history.note(self.key, outcome);
     }

@@ -1,8 +1,9 @@
 //! Gives a new connection the memory of an earlier one's lane. The program's own calls take every step, since waking
 //! the background thread would cost more than a short connection gains.
 
-use super::Connection;
+use super::peers::Peer;
 use super::state::State;
+use super::{Connection, history};
 use crate::lane::shm::spare::{self, Offers};
 use crate::rules::Role;
 
@@ -13,8 +14,8 @@ pub(super) enum Reuse {
     Over,
     /// A client has offered spare lanes.
     Offered(Box<Offers>),
-    /// A server has spare lanes that its client may offer.
-    Expected,
+    /// A server has spare lanes that its client may offer. It takes one `at_once`, or when the connection has lasted.
+    Expected { at_once: bool },
     /// The first lane has been a spare.
     Done,
 }
@@ -22,7 +23,7 @@ pub(super) enum Reuse {
 impl Reuse {
     #[inline]
     pub fn is_open(&self) -> bool {
-        matches!(self, Self::Offered(_) | Self::Expected)
+        matches!(self, Self::Offered(_) | Self::Expected { .. })
     }
 
     pub fn end(&mut self) {
@@ -40,7 +41,9 @@ impl Connection {
             Role::Client if origin.outlook.tries_spares() => {
                 Offers::make(endpoints.service(), endpoints.local.port()).map_or(Reuse::Over, Reuse::Offered)
             }
-            Role::Server if spare::may_be_offered(endpoints.service()) => Reuse::Expected,
+            Role::Server if spare::may_be_offered(endpoints.service()) => {
+                Reuse::Expected { at_once: Peer::of(&endpoints).is_none_or(|peer| peer.expects_lasting()) }
+            }
             _ => Reuse::Over,
         };
     }
@@ -49,9 +52,11 @@ impl Connection {
     #[cold]
     pub(super) fn try_reuse(&mut self) {
         let Some(endpoints) = self.state.endpoints().filter(|_| self.may_reuse()) else { return self.reuse.end() };
+        let is_due = history::has_lasted(&self.io.stream.accounts) || self.io.stream.search.is_seeking();
         let lane = match &mut self.reuse {
             Reuse::Offered(offers) => offers.accepted(),
-            Reuse::Expected => spare::take_offer(endpoints.service(), endpoints.peer.port()),
+            Reuse::Expected { at_once: false } if !is_due => None,
+            Reuse::Expected { .. } => spare::take_offer(endpoints.service(), endpoints.peer.port()),
             Reuse::Over | Reuse::Done => None,
         };
         if let Some(lane) = lane {

@@ -1,7 +1,8 @@
 //! How long a thread looks for an event before it sleeps. Each thread learns this from its own last waits.
 //!
 //! A spin starts busy, and goes on by yielding. The yields let a peer on the same core run, at a fraction of the
-//! cost of a sleep and a wake-up.
+//! cost of a sleep and a wake-up. Where threads outnumber the cores, a yield loses a whole time slice instead. So a
+//! thread stops yielding while that has taken more than a small share of its time.
 //!
 //! No thread spins on a lane whose round trip is long. On rdma a spin is longer by the time that the network should
 //! take, for a round trip and for the bytes in flight.
@@ -14,8 +15,11 @@ use crate::durations;
 use crate::setup;
 use crate::sys::Result;
 use crate::sys::clock::Instant;
+use crate::sys::rate::Bucket;
 
 const MOST_SKIPS: u16 = 255;
+/// Costly yields may take one part in so many of a thread's time.
+const COSTLY_SHARE: u32 = 64;
 
 #[derive(Clone, Copy)]
 struct Habit {
@@ -28,6 +32,7 @@ struct Habit {
 
 thread_local! {
     static HABIT: Cell<Habit> = const { Cell::new(Habit { skips: 0, penalty: 0, shares_core: false }) };
+    static COSTLY_YIELDS: Bucket = const { Bucket::new() };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,6 +110,9 @@ impl Spinner {
         }
         rustix::thread::sched_yield();
         *last_yield = Instant::now().since(now);
+        if *last_yield > durations::COSTLY_YIELD {
+            note_costly_yield(*last_yield, now);
+        }
         Step::Yielded
     }
 }
@@ -118,8 +126,17 @@ fn first_phase(expected: Duration) -> Phase {
         return Phase::Over;
     }
     let now = Instant::now();
+    if COSTLY_YIELDS.with(|lost| lost.is_empty(durations::YIELD_ALLOWANCE * COSTLY_SHARE, now)) {
+        let until = now + expected + durations::BUSY_SPIN.min(limit);
+        return Phase::Spinning { busy_until: until, until, last_yield: Duration::ZERO };
+    }
     let busy_until = if habit.shares_core { now } else { now + expected + durations::BUSY_SPIN.min(limit) };
     Phase::Spinning { busy_until, until: now + expected + limit, last_yield: Duration::ZERO }
+}
+
+#[cold]
+fn note_costly_yield(time: Duration, now: Instant) {
+    COSTLY_YIELDS.with(|lost| lost.take(time * COSTLY_SHARE, 2 * durations::YIELD_ALLOWANCE * COSTLY_SHARE, now));
 }
 
 fn learn_from_failure() {
