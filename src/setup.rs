@@ -301,7 +301,6 @@ impl Setup {
             switch_bytes: settings.switch_bytes,
             switch_calls: settings.switch_calls,
             switch_age: settings.switch_age,
-            reluctance: 1,
         }
     }
 }

@@ -48,6 +48,10 @@ impl Kernel for Socket {
         self.now
     }
 
+    fn reluctance(&mut self) -> u32 {
+        1
+    }
+
     fn nonce(&mut self) -> Option<Nonce> {
         Some([0xaa; 16])
     }

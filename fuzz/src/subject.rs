@@ -128,7 +128,6 @@ impl<P: Peer> Subject<P> {
             switch_bytes: 64,
             switch_calls: 2,
             switch_age: Duration::from_secs(1),
-            reluctance: 1,
         };
         let mut socket = Socket::default();
         socket.room = 1 << 20;

@@ -31,11 +31,8 @@ const RARITY: u64 = 128;
 const PARTS: u64 = 1 << 20;
 
 /// What a port's earlier connections say of the next.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outlook {
-    /// Nothing is learned, since the user has said when to seek.
-    #[default]
-    Fixed,
     Unknown,
     /// Others have sought lanes lately, so the next lane's memory is worth keeping.
     Good,
@@ -114,7 +111,7 @@ impl History {
         }
     }
 
-    /// Whether the next connection should take a spare before it has shown that it lasts.
+    /// Whether the next connection should get its lane before it has shown that it lasts.
     pub fn expects_lasting(&self) -> bool {
         self.has_latest_lasted.load(Relaxed)
     }

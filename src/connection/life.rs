@@ -4,9 +4,9 @@ use log::Level;
 
 use super::admission::{Stage, admit};
 use super::descriptors::Descriptors;
-use super::history::{Outcome, Outlook};
+use super::history::Outcome;
 use super::notes::{Note, Way};
-use super::peers::Peer;
+use super::peers::{Peer, Port};
 use super::reuse::Reuse;
 use super::state::{Origin, State};
 use super::subscription::Subscription;
@@ -20,7 +20,7 @@ use crate::transport::Endpoints;
 use crate::wire::Reason;
 
 fn policy_for(origin: Option<Origin>) -> Policy {
-    origin.map_or_else(|| setup::get().policy(Start::Lazy, None), |origin| origin.policy(origin.start))
+    setup::get().policy(origin.map_or(Start::Lazy, |origin| origin.start), origin.map(|origin| origin.endpoints))
 }
 
 impl Connection {
@@ -75,8 +75,8 @@ impl Connection {
             _ => verdict.unwrap_or(Start::Lazy),
         };
         let learns = verdict == Ok(Start::Lazy) && !setup::get().settings.fixes_switch();
-        let outlook = learns.then(|| Peer::of(&endpoints)).flatten().map_or(Outlook::Fixed, |peer| peer.outlook());
-        let origin = Origin { endpoints, start, is_eager, outlook };
+        self.io.tcp.port = learns.then(|| Port::of(&endpoints)).flatten();
+        let origin = Origin { endpoints, start, is_eager };
         let now = Instant::now();
         self.journal.start(Some(origin), now);
         self.io.begin(Stream::new(policy_for(Some(origin)), now), Some(endpoints));
@@ -89,7 +89,7 @@ impl Connection {
             self.heed_drain();
         }
         self.stay_reachable();
-        if learns && !setup::is_drained() {
+        if !setup::is_drained() {
             self.begin_reuse();
         }
         self.waiters.memberships.forget_reports();
@@ -185,14 +185,11 @@ impl Connection {
 
     /// Lets later connections on its port learn from this one.
     fn note_outcome(&self) {
-        let (State::Managed(origin) | State::Direct(origin)) = self.state else { return };
         let Stream { search, session, accounts, .. } = &*self.io.stream;
         let has_used_spare = matches!(self.reuse, Reuse::Done);
-        if origin.outlook != Outlook::Fixed
-            && let Some(peer) = Peer::of(&origin.endpoints)
-        {
-            peer.note_outcome(&Outcome {
-                is_on_host: accounts.latest_lane().map_or_else(|| origin.is_on_host(), |kind| kind.is_immediate),
+        if let (State::Managed(_) | State::Direct(_), Some(port)) = (self.state, &self.io.tcp.port) {
+            port.note(&Outcome {
+                is_on_host: accounts.latest_lane().map_or(port.is_on_host, |kind| kind.is_immediate),
                 new_lanes: session.lane_count().saturating_sub(has_used_spare.into()),
                 has_used_spare,
                 has_searched: search.since().is_some(),

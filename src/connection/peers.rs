@@ -15,12 +15,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use once_cell::race::OnceBox;
 
 use super::history::{History, Outcome, Outlook};
-use crate::durations;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
 use crate::sys::memory::Mapping;
 use crate::sys::rate::Bucket;
-use crate::transport::Endpoints;
+use crate::transport::{self, Endpoints};
+use crate::{durations, setup};
 
 const SLOTS: usize = 256;
 /// How many small connections may come at once.
@@ -58,18 +58,6 @@ impl Peer {
         Some(Self { slot, key: hash | 1 })
     }
 
-    pub fn outlook(&self) -> Outlook {
-        self.slot.history.outlook(self.key)
-    }
-
-    pub fn expects_lasting(&self) -> bool {
-        self.slot.history.expects_lasting()
-    }
-
-    pub fn note_outcome(&self, outcome: &Outcome) {
-        self.slot.history.note(self.key, outcome);
-    }
-
     pub fn is_silent(&self) -> bool {
         self.slot.silent.load(Relaxed) == self.key
     }
@@ -95,5 +83,34 @@ impl Peer {
         };
         let most = durations::SMALL_CONNECTION_INTERVAL * SMALL_BURST + aftermath;
         self.slot.small_connections.take(durations::SMALL_CONNECTION_INTERVAL * weight, most, Instant::now());
+    }
+}
+
+/// A connection's way to the history of its port.
+pub struct Port {
+    peer: Peer,
+    /// Whether the addresses alone show that the peer is on this host.
+    pub is_on_host: bool,
+}
+
+impl Port {
+    pub fn of(endpoints: &Endpoints) -> Option<Self> {
+        Some(Self {
+            peer: Peer::of(endpoints)?,
+            is_on_host: transport::is_quick(setup::get().settings.lane, endpoints),
+        })
+    }
+
+    pub fn outlook(&self) -> Outlook {
+        self.peer.slot.history.outlook(self.peer.key)
+    }
+
+    /// See [`History::expects_lasting`].
+    pub fn expects_lasting(&self) -> bool {
+        self.peer.slot.history.expects_lasting()
+    }
+
+    pub fn note(&self, outcome: &Outcome) {
+        self.peer.slot.history.note(self.peer.key, outcome);
     }
 }

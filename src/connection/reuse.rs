@@ -1,11 +1,12 @@
 //! Gives a new connection the memory of an earlier one's lane. The program's own calls take every step, since waking
 //! the background thread would cost more than a short connection gains.
 
-use super::peers::Peer;
-use super::state::State;
-use super::{Connection, history};
+use super::Connection;
+use super::history::{self, Outlook};
+use super::state::{Origin, State};
 use crate::lane::shm::spare::{self, Offers};
 use crate::rules::Role;
+use crate::stream::Stream;
 
 #[derive(Default)]
 pub(super) enum Reuse {
@@ -34,18 +35,22 @@ impl Reuse {
 }
 
 impl Connection {
+    /// With no spare in sight, a connection that is likely to last seeks a new lane early.
     pub(super) fn begin_reuse(&mut self) {
-        let State::Managed(origin) = self.state else { return };
-        let endpoints = origin.endpoints;
+        let (State::Managed(Origin { endpoints, .. }), Some(port)) = (self.state, &self.io.tcp.port) else { return };
         self.reuse = match endpoints.role {
-            Role::Client if origin.outlook.tries_spares() => {
+            Role::Client if port.outlook().tries_spares() => {
                 Offers::make(endpoints.service(), endpoints.local.port()).map_or(Reuse::Over, Reuse::Offered)
             }
             Role::Server if spare::may_be_offered(endpoints.service()) => {
-                Reuse::Expected { at_once: Peer::of(&endpoints).is_none_or(|peer| peer.expects_lasting()) }
+                Reuse::Expected { at_once: port.expects_lasting() }
             }
             _ => Reuse::Over,
         };
+        if !self.reuse.is_open() && port.is_on_host && port.outlook() == Outlook::Good && port.expects_lasting() {
+            let Stream { search, policy, .. } = &mut *self.io.stream;
+            search.begin_early(policy);
+        }
     }
 
     /// Begins a switch if the two ends have agreed on a spare.

@@ -8,11 +8,9 @@
 //!          +-> Closing -> (the stream has settled) ---+
 //! ```
 
-use super::history::Outlook;
 use super::peers::Peer;
-use crate::setup;
-use crate::stream::{Policy, Start};
-use crate::transport::{self, Endpoints};
+use crate::stream::Start;
+use crate::transport::Endpoints;
 
 #[derive(Clone, Copy)]
 pub enum State {
@@ -35,20 +33,6 @@ pub struct Origin {
     pub(super) start: Start,
     /// Whether the rules want its first bytes held, though `start` may have spared it that.
     pub(super) is_eager: bool,
-    pub(super) outlook: Outlook,
-}
-
-impl Origin {
-    pub(super) fn is_on_host(&self) -> bool {
-        transport::is_quick(setup::get().settings.lane, &self.endpoints)
-    }
-
-    pub(super) fn policy(&self, start: Start) -> Policy {
-        Policy {
-            reluctance: self.outlook.reluctance(self.is_on_host()),
-            ..setup::get().policy(start, Some(self.endpoints))
-        }
-    }
 }
 
 impl State {
@@ -96,10 +80,6 @@ impl State {
 
     pub fn endpoints(&self) -> Option<Endpoints> {
         self.origin().map(|origin| origin.endpoints)
-    }
-
-    pub fn outlook(&self) -> Outlook {
-        self.origin().map(|origin| origin.outlook).unwrap_or_default()
     }
 
     /// What is remembered of the peer of an eager connection.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use libc::{IPPROTO_TCP, SO_LINGER, SO_SNDBUF, SOL_SOCKET, TCP_NOTSENT_LOWAT};
 
 use super::notes::{Note, Notes};
+use super::peers::Port;
 use crate::lane::Leftover;
 use crate::rules::Role;
 use crate::stream::{Kernel, TcpOffsets, TcpState};
@@ -28,6 +29,8 @@ pub struct Tcp {
     is_indispensable: bool,
     owes: bool,
     is_owner: bool,
+    /// `None` if nothing is learned, as when the user has said when to seek a lane.
+    pub(super) port: Option<Port>,
 }
 
 /// How many bytes have ever been written, if the kernel's counts add up.
@@ -51,7 +54,16 @@ fn cookie_of(fd: Fd) -> Option<[u8; 8]> {
 
 impl Tcp {
     pub fn new(fd: Fd) -> Self {
-        Self { fd, saved_linger: None, cookie: None, is_indispensable: false, owes: false, is_owner: false }
+        Self { fd, saved_linger: None, cookie: None, is_indispensable: false, owes: false, is_owner: false, port: None }
+    }
+
+    pub(super) fn reset_in_child(&mut self) {
+        *self = Self { port: self.port.take(), ..Self::new(self.fd) };
+    }
+
+    /// Whether others on its port have sought lanes lately, so that a spare is worth having.
+    pub fn is_recurring(&self) -> bool {
+        self.port.as_ref().is_some_and(|port| port.outlook().tries_spares())
     }
 
     #[inline]
@@ -164,6 +176,10 @@ impl Kernel for Tcp {
 
     fn nonce(&mut self) -> Option<Nonce> {
         random::bytes()
+    }
+
+    fn reluctance(&mut self) -> u32 {
+        self.port.as_ref().map_or(1, |port| port.outlook().reluctance(port.is_on_host))
     }
 
     fn send(&mut self, from: &mut Source, flags: i32) -> Result<usize> {

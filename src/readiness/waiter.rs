@@ -158,18 +158,23 @@ impl Waiter {
                 return Err(Pause::Spin(wait));
             }
             connection.with_waiters(|waiters, socket| waiters.prepare_sleep(socket, wait.events()));
+            if wait == Wait::Ready(wait.events()) && connection.io.stream.is_on_tcp() {
+                // The sleep is on the kernel socket itself, and so misses nothing.
+                return Err(self.plan_sleep(connection, wait));
+            }
             armed = Some(wait.events());
         }
     }
 
     #[inline]
     fn spins(&mut self, connection: &Connection) -> bool {
+        let stream = &connection.io.stream;
         if self.spinner.is_new()
-            && let Some(expected) = connection.io.stream.session.expected_wait()
+            && let Some(expected) = stream.session.expected_wait().or_else(|| stream.expected_wait_in_switch())
         {
             self.spinner.begin(expected);
         }
-        self.spinner.is_spinning() && connection.io.stream.is_live()
+        self.spinner.is_spinning() && (stream.is_live() || stream.expected_wait_in_switch().is_some())
     }
 
     #[cold]

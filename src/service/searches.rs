@@ -51,7 +51,7 @@ impl SearchRequest {
         let endpoints = locked.sought_endpoints()?;
         let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.io.fd(), endpoints.peer));
         let is_required = locked.io.stream.lacks_required_lane();
-        let is_recurring = locked.state.outlook().tries_spares();
+        let is_recurring = locked.io.tcp.is_recurring();
         drop(locked);
         let transport = transport::choose(settings.lane, endpoints.peer);
         let has_folder = Folder::find(settings).is_some();

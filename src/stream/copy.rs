@@ -163,7 +163,7 @@ impl Stream {
                         if self.switch.is_sealed() {
                             kernel.push();
                         }
-                        if self.search.note_traffic(count, &self.policy) {
+                        if self.search.note_traffic(kernel, count, &self.policy) {
                             self.seek(kernel);
                         }
                     }
@@ -229,7 +229,7 @@ impl Stream {
                         Err(error) => return Err(self.tcp.show(error).into()),
                     };
                 self.tcp.count_received(count, &mut self.accounts);
-                if self.search.note_traffic(count, &self.policy) {
+                if self.search.note_traffic(kernel, count, &self.policy) {
                     self.seek(kernel);
                 }
                 if self.session.lane.is_none() {

@@ -1,5 +1,7 @@
 //! What a stream needs watched between the program's calls, and what it does when that happens.
 
+use std::time::Duration;
+
 use super::revision::State;
 use super::search::Phase;
 use super::{Fin, Kernel, Receiving, Sending, StallCheck, Step, Stream, TROUBLE, TcpState};
@@ -62,6 +64,11 @@ impl Stream {
     pub fn is_served_by_bell(&self) -> bool {
         let is_simple = !matches!(self.input.path, Receiving::Skipping(_)) && !self.needs().tcp.contains(Events::OUT);
         self.switch.step != Step::Off && !self.session.needs_markers() && is_simple
+    }
+
+    /// As [`Lane::expected_wait`], during a switch on this host. The peer takes each of its steps in a few system calls.
+    pub fn expected_wait_in_switch(&self) -> Option<Duration> {
+        (self.switch.is_under_way() && !self.session.needs_markers()).then_some(Duration::ZERO)
     }
 
     fn wants_bell(&self) -> bool {
@@ -151,7 +158,7 @@ impl Stream {
         if is_past(self.input.seal_deadline(&self.session)) {
             self.input.expect_payload();
         }
-        if self.search.is_due(&self.policy, self.tcp.offsets, now) {
+        if self.search.is_due(kernel, &self.policy, self.tcp.offsets, now) {
             self.seek(kernel);
         } else if self.search.is_seeking() && is_past(self.search.deadline()) {
             self.leave(kernel, Reason::NoAnswer);

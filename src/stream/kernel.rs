@@ -19,6 +19,8 @@ pub enum TcpState {
 pub trait Kernel {
     fn now(&mut self) -> Instant;
     fn nonce(&mut self) -> Option<Nonce>;
+    /// How many times the usual traffic the first search needs. Above 1 it also needs more age, unless the peer is silent.
+    fn reluctance(&mut self) -> u32;
 
     fn send(&mut self, from: &mut Source, flags: i32) -> Result<usize>;
     fn receive(&mut self, into: &mut Sink, flags: i32) -> Result<usize>;

@@ -18,8 +18,6 @@ pub struct Policy {
     pub switch_bytes: u64,
     pub switch_calls: u32,
     pub switch_age: Duration,
-    /// The first search needs this many times the traffic. Above 1 it also needs more age, unless the peer is silent.
-    pub reluctance: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Accounts, Policy, Start, TcpOffsets};
+use super::{Accounts, Kernel, Policy, Start, TcpOffsets};
 use crate::durations;
 use crate::sys::clock::Instant;
 use crate::wire::Reason;
@@ -70,8 +70,8 @@ pub struct Search {
     /// Whether anything but silence has been in the way, so that the peer may well have Sidelane.
     has_met_obstacle: bool,
     is_postponed: bool,
-    /// [`Policy::reluctance`], until the first search.
-    reluctance: u32,
+    /// [`Kernel::reluctance`], from when it would first have sought a lane until it does.
+    reluctance: Option<u32>,
     /// A hand-back that waits for a required lane to come up first.
     pub(super) deferred: Option<Reason>,
 }
@@ -90,7 +90,7 @@ impl Search {
             failures: 0,
             has_met_obstacle: false,
             is_postponed: false,
-            reluctance: policy.reluctance,
+            reluctance: None,
             deferred: None,
         }
     }
@@ -129,12 +129,21 @@ impl Search {
 
     /// Whether it has yet to seek a lane, because others on its port have not paid.
     pub fn is_reluctant(&self) -> bool {
-        self.reluctance > 1
+        self.reluctance > Some(1)
     }
 
     /// Lets the usual traffic start the next search.
     pub fn end_reluctance(&mut self) {
-        self.reluctance = 1;
+        self.reluctance = Some(1);
+    }
+
+    fn reluctance(&mut self, kernel: &mut dyn Kernel) -> u32 {
+        *self.reluctance.get_or_insert_with(|| kernel.reluctance())
+    }
+
+    /// Lets the first traffic start a search.
+    pub fn begin_early(&mut self, policy: &Policy) {
+        self.calls = policy.switch_calls;
     }
 
     /// When it first looked for a lane.
@@ -156,12 +165,14 @@ impl Search {
 
     /// Counts a call that has moved `bytes` by TCP. Returns whether that has earned a search.
     #[inline]
-    pub(super) fn note_traffic(&mut self, bytes: usize, policy: &Policy) -> bool {
+    pub(super) fn note_traffic(&mut self, kernel: &mut dyn Kernel, bytes: usize, policy: &Policy) -> bool {
         let Phase::Resting { .. } = self.phase else { return false };
         self.bytes += bytes as u64;
         self.calls += 1;
-        self.bytes / u64::from(self.reluctance) >= policy.switch_bytes
-            || self.calls / self.reluctance >= policy.switch_calls
+        let Self { bytes, calls, .. } = *self;
+        let has_earned =
+            |times| bytes / u64::from(times) >= policy.switch_bytes || calls / times >= policy.switch_calls;
+        has_earned(1) && has_earned(self.reluctance(kernel))
     }
 
     /// Starts a search and returns true, or sets a time to try again. The stream `is_ready` once it is connected, and
@@ -183,13 +194,19 @@ impl Search {
     }
 
     /// Returns whether the time for a search has come. An alert stream that has had traffic waits as a lazy one does.
-    pub(super) fn is_due(&mut self, policy: &Policy, offsets: TcpOffsets, now: Instant) -> bool {
+    pub(super) fn is_due(
+        &mut self,
+        kernel: &mut dyn Kernel,
+        policy: &Policy,
+        offsets: TcpOffsets,
+        now: Instant,
+    ) -> bool {
         let Phase::Resting { wake: Some(wake) } = self.phase else { return false };
         if now >= wake && self.start == Start::Alert && offsets != TcpOffsets::default() {
             self.start = Start::Lazy;
             self.phase = Phase::Resting { wake: Some(wake + policy.switch_age) };
             return false;
-        } else if now >= wake && self.is_reluctant() && !self.is_postponed && offsets.read != 0 {
+        } else if now >= wake && !self.is_postponed && offsets.read != 0 && self.reluctance(kernel) > 1 {
             self.is_postponed = true;
             self.phase = Phase::Resting { wake: Some(wake + durations::RELUCTANT_AGE) };
             return false;

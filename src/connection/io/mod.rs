@@ -73,7 +73,7 @@ impl Io {
         let fresh = self.stream.for_child(policy);
         std::mem::forget(std::mem::replace(&mut *self.stream, fresh));
         self.apply_send_limit();
-        self.tcp = Tcp::new(self.fd());
+        self.tcp.reset_in_child();
         self.requests = Requests::default();
     }
 

@@ -192,7 +192,7 @@ impl Ownership {
             // A required lane has been had if anything, a seal at least, was written.
             let start =
                 if origin.start == Start::Required && offsets.written != 0 { Start::Eager } else { origin.start };
-            io.stream.restart(origin.policy(start), offsets, Instant::now());
+            io.stream.restart(setup::get().policy(start, Some(origin.endpoints)), offsets, Instant::now());
             io.stream.session.note_other_holders();
         }
         io.reread_low_water();

@@ -60,6 +60,7 @@ pub struct End {
     pub policy: Policy,
     pub is_plain: bool,
     pub has_other_holders: bool,
+    pub reluctance: u32,
     pub send_buffer: usize,
     pub receive_buffer: usize,
     /// One script for each thread. The socket is closed when all are done.
@@ -96,10 +97,10 @@ impl Plan {
                 switch_bytes: random.pick(&[1, 100, 500]),
                 switch_calls: random.pick(&[1, 2, 6]),
                 switch_age: Duration::from_millis(random.pick(&[0, 1, 100])),
-                reluctance: 1,
             },
             has_other_holders: false,
             is_plain: false,
+            reluctance: 1,
             send_buffer: random.pick(&[32, 100, 2000]),
             receive_buffer: random.pick(&[32, 100, 2000]),
             threads: vec![Vec::new()],
@@ -117,14 +118,14 @@ impl Plan {
         let mut plan = Self::blank(random, kind);
         plan.set_starts(starts);
         plan.ends[random.below(2)].is_plain = random.one_in(30);
-        for End { policy, has_other_holders, .. } in
+        for End { policy, has_other_holders, reluctance, .. } in
             plan.ends.iter_mut().filter(|end| end.policy.start != Start::Required)
         {
             policy.first_wait = Duration::from_millis(random.pick(&[1, 50, 50, 50_000]));
             policy.timeouts.stall = Duration::from_millis(random.pick(&[20, 1000]));
             policy.timeouts.end = Duration::from_micros(random.pick(&[0, 100, 10_000]));
             policy.timeouts_on_host = policy.timeouts;
-            policy.reluctance = random.pick(&[1, 1, 1, 3]);
+            *reluctance = random.pick(&[1, 1, 1, 3]);
             *has_other_holders = random.one_in(2);
             policy.handshake_timeout = Duration::from_millis(random.pick(&[20, 5000, 5000]));
         }

@@ -21,6 +21,7 @@ const EVERY_EVENT: Events = Events::all();
 
 #[derive(Default)]
 pub struct Endpoint {
+    pub reluctance: u32,
     pub send_buffer: usize,
     pub receive_buffer: usize,
     pub program_aborts: bool,
@@ -224,6 +225,10 @@ impl Socket {
 impl Kernel for Socket {
     fn now(&mut self) -> Instant {
         self.network.borrow().now
+    }
+
+    fn reluctance(&mut self) -> u32 {
+        self.end().reluctance
     }
 
     fn nonce(&mut self) -> Option<Nonce> {

@@ -85,6 +85,7 @@ impl World {
         network.racy = random.one_in(2);
         network.connected = !random.one_in(8);
         for (socket, end) in network.ends.iter_mut().zip(&plan.ends) {
+            socket.reluctance = end.reluctance;
             socket.send_buffer = end.send_buffer;
             socket.receive_buffer = end.receive_buffer;
         }
