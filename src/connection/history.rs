@@ -2,9 +2,10 @@
 //!
 //! All is counted in *calls*: a send or a receive on TCP takes about as long as one, and so do 16 KiB. Each port has a
 //! debt. A lane adds its cost, and takes off the work that it has carried. While the debt is high, a connection seeks a
-//! lane only once that would be a small part of its cost. Such connections pay the debt off slowly, which brings a rare
-//! new try.
+//! lane only once that would be a small part of its cost. A rare one is a *trial*, which seeks as usual. The client's port
+//! number picks it, since each end has a history of its own and both must try at once.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -25,7 +26,7 @@ const LASTING: u64 = 8;
 
 /// A port may owe this many new lanes.
 const ALLOWANCE: u64 = 4;
-/// Tries cost at most one part in so many of the work on TCP.
+/// Trials cost at most one part in so many of the work on TCP.
 const RARITY: u64 = 128;
 /// The debt is counted in these parts of a new lane.
 const PARTS: u64 = 1 << 20;
@@ -46,9 +47,13 @@ impl Outlook {
         matches!(self, Self::Good | Self::Doubtful)
     }
 
+    fn is_bad(self) -> bool {
+        matches!(self, Self::Doubtful | Self::Poor)
+    }
+
     /// How many times the usual traffic a connection must have before it seeks a lane.
     pub fn reluctance(self, is_on_host: bool) -> u32 {
-        if matches!(self, Self::Doubtful | Self::Poor) { new_lane(is_on_host) as u32 } else { 1 }
+        if self.is_bad() { new_lane(is_on_host) as u32 } else { 1 }
     }
 }
 
@@ -58,7 +63,11 @@ fn new_lane(is_on_host: bool) -> u64 {
 
 /// Whether a connection is past the end of most short ones.
 pub fn has_lasted(accounts: &Accounts) -> bool {
-    work(accounts.calls_on_tcp + accounts.calls_on_lanes, accounts.traffic()) >= LASTING
+    total_work(accounts) >= LASTING
+}
+
+fn total_work(accounts: &Accounts) -> u64 {
+    work(accounts.calls_on_tcp + accounts.calls_on_lanes, accounts.traffic())
 }
 
 fn work(calls: u64, bytes: u64) -> u64 {
@@ -71,6 +80,7 @@ pub struct Outcome {
     pub new_lanes: u32,
     pub has_used_spare: bool,
     pub has_searched: bool,
+    pub is_trial: bool,
     pub accounts: Accounts,
 }
 
@@ -84,11 +94,16 @@ impl Outcome {
             (new_lanes, has_used_spare) => new_lanes * lane + u64::from(has_used_spare) * SPARE_LANE,
         };
         let on_lanes = work(accounts.calls_on_lanes, accounts.traffic_on_lanes());
-        let on_tcp = work(accounts.calls_on_tcp, accounts.traffic_on_tcp());
         // A long connection that has not tried shows that a lane would have paid.
-        let missed = if cost == 0 { on_tcp.saturating_sub(8 * lane) } else { 0 };
+        let missed = if cost == 0 { total_work(accounts).saturating_sub(8 * lane) } else { 0 };
         let parts = |calls: u64| calls.saturating_mul(PARTS) / lane;
-        (parts(cost), parts(on_lanes + missed).saturating_add(parts(on_tcp) / RARITY))
+        (parts(cost), parts(on_lanes + missed))
+    }
+
+    /// One in so many connections like this one may be a trial. It is a power of two, so where the two ends differ,
+    /// the rarer trials are among the others.
+    fn trial_interval(&self) -> u64 {
+        (RARITY * new_lane(self.is_on_host) / total_work(&self.accounts).max(LASTING)).next_power_of_two()
     }
 }
 
@@ -98,6 +113,7 @@ impl Outcome {
 pub struct History {
     key: AtomicU64,
     debt: AtomicU64,
+    trial_interval: AtomicU64,
     has_latest_lasted: AtomicBool,
 }
 
@@ -111,6 +127,13 @@ impl History {
         }
     }
 
+    /// Whether the connection from `client_port` seeks a lane in spite of the debt.
+    pub fn is_trial(&self, key: u64, client_port: u16) -> bool {
+        // Linux gives clients even ports, in small steps.
+        let lot = || BuildHasherDefault::<DefaultHasher>::new().hash_one(client_port);
+        self.outlook(key).is_bad() && lot().is_multiple_of(self.trial_interval.load(Relaxed))
+    }
+
     /// Whether the next connection should get its lane before it has shown that it lasts.
     pub fn expects_lasting(&self) -> bool {
         self.has_latest_lasted.load(Relaxed)
@@ -121,6 +144,9 @@ impl History {
         let is_known = self.key.load(Relaxed) == key;
         if is_known || cost != 0 {
             let debt = if is_known { self.debt.load(Relaxed) } else { 0 };
+            // One trial that pays is enough.
+            let debt = if outcome.is_trial && cost != 0 { debt.min(ALLOWANCE * PARTS) } else { debt };
+            self.trial_interval.store(outcome.trial_interval(), Relaxed);
             self.debt.store((debt + cost).saturating_sub(gain).min((ALLOWANCE + 3) * PARTS), Relaxed);
             self.has_latest_lasted.store(has_lasted(&outcome.accounts), Relaxed);
             self.key.store(key, Relaxed);
@@ -134,21 +160,32 @@ mod tests {
 
     const KEY: u64 = 7;
 
-    /// Runs connections of so many calls, of which a lane carries all after the 16th. Gives how many have made one.
-    fn lanes_among(history: &History, connections: u32, calls: u64) -> u32 {
-        let connect = |_: &u32| {
-            let has_lane = calls > 16 * u64::from(history.outlook(KEY).reluctance(true));
+    /// Runs connections of so many calls between ends with these histories. A lane needs all of them to seek, and
+    /// carries all calls after the 16th. Gives how many have made one.
+    fn lanes_between(ends: &[&History], connections: u32, calls: u64) -> u32 {
+        let connect = |number: &u32| {
+            let port = 32768 + (number * 2 % 28232) as u16;
+            let is_trial = |end: &History| end.is_trial(KEY, port);
+            let seeks = |end: &History| is_trial(end) || calls > 16 * u64::from(end.outlook(KEY).reluctance(true));
+            let has_lane = ends.iter().all(|end| seeks(end));
             let mut accounts = Accounts::default();
             accounts.calls_on_tcp = if has_lane { 16 } else { calls };
             accounts.calls_on_lanes = calls - accounts.calls_on_tcp;
-            let new_lanes = has_lane.into();
-            history.note(
-                KEY,
-                &Outcome { is_on_host: true, new_lanes, has_used_spare: false, has_searched: has_lane, accounts },
-            );
+            for end in ends {
+                let (new_lanes, has_searched, is_trial) = (has_lane.into(), seeks(end), is_trial(end));
+                let has_used_spare = false;
+                end.note(
+                    KEY,
+                    &Outcome { is_on_host: true, new_lanes, has_used_spare, has_searched, is_trial, accounts },
+                );
+            }
             has_lane
         };
         (0..connections).filter(connect).count() as u32
+    }
+
+    fn lanes_among(history: &History, connections: u32, calls: u64) -> u32 {
+        lanes_between(&[history], connections, calls)
     }
 
     #[test]
@@ -173,6 +210,16 @@ mod tests {
             let history = History::default();
             lanes_among(&history, 1000, 20);
             assert!(lanes_among(&history, 1000, calls) > 900, "{calls} calls");
+        }
+    }
+
+    #[test]
+    fn two_ends_with_different_pasts_get_their_lanes_back_together() {
+        for (connections, calls) in [(100, 17), (777, 40), (5000, 100)] {
+            let (client, server) = (History::default(), History::default());
+            lanes_among(&client, 1000, 20);
+            lanes_among(&server, connections, calls);
+            assert!(lanes_between(&[&client, &server], 2000, 300) > 1500, "after {connections} of {calls} calls");
         }
     }
 

@@ -193,6 +193,7 @@ impl Connection {
                 new_lanes: session.lane_count().saturating_sub(has_used_spare.into()),
                 has_used_spare,
                 has_searched: search.since().is_some(),
+                is_trial: port.is_trial,
                 accounts: *accounts,
             });
         }

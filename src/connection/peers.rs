@@ -91,18 +91,22 @@ pub struct Port {
     peer: Peer,
     /// Whether the addresses alone show that the peer is on this host.
     pub is_on_host: bool,
+    /// See [`History::is_trial`].
+    pub is_trial: bool,
 }
 
 impl Port {
     pub fn of(endpoints: &Endpoints) -> Option<Self> {
+        let peer = Peer::of(endpoints)?;
         Some(Self {
-            peer: Peer::of(endpoints)?,
             is_on_host: transport::is_quick(setup::get().settings.lane, endpoints),
+            is_trial: peer.slot.history.is_trial(peer.key, endpoints.in_order().0.port()),
+            peer,
         })
     }
 
     pub fn outlook(&self) -> Outlook {
-        self.peer.slot.history.outlook(self.peer.key)
+        if self.is_trial { Outlook::Good } else { self.peer.slot.history.outlook(self.peer.key) }
     }
 
     /// See [`History::expects_lasting`].
