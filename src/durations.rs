@@ -137,6 +137,8 @@ pub const DESCRIPTOR_SHORTAGE: Duration = Duration::from_secs(10);
 /// How long after it was made an shm lane's memory may go to another connection. So the checks that come before a
 /// rendezvous are made again now and then, and a process that falls idle soon holds nothing.
 pub const SPARE_LANE_LIFE: Duration = Duration::from_secs(1);
+/// How long a search for an shm lane goes on after its connection, to leave a spare. It spans the first three tries.
+pub const LATE_SEARCH: Duration = Duration::from_millis(2);
 /// The pause before a search's second try. It is short, since the first often misses its listener only by a moment.
 pub const FIRST_DIAL_PAUSE: Duration = Duration::from_micros(500);
 /// A gentle pause doubles up to this. Then it grows by this much or by a quarter, whichever is more.

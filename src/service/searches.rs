@@ -1,5 +1,9 @@
 //! The searches that one thread runs. They run without any connection's lock.
+//!
+//! A connection may be over sooner than a search is. Where others are likely to follow, its search goes on *late* for a
+//! moment, and leaves them a spare lane.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,6 +15,7 @@ use crate::connection::admission::{Stage, admit};
 use crate::connection::ownership::Holders;
 use crate::connection::{self, Handle};
 use crate::durations;
+use crate::lane::Lane;
 use crate::lane::shm::spare;
 use crate::link::Links;
 use crate::setup;
@@ -22,6 +27,9 @@ use crate::transport::{
     self, Endpoints, Folder, LaneParams, Outcome, QueuePairPool, Rendezvous, TcpPath, TcpSocket, Transport,
 };
 use crate::wire::Reason;
+
+/// Added to a connection's index for its late search, since the next connection takes that index.
+const LATE: u32 = 1 << 31;
 
 /// The epoll set that a thread waits on.
 pub(super) trait Watcher {
@@ -75,6 +83,10 @@ impl SearchRequest {
     pub fn is_slow(&self) -> bool {
         self.transport.is_ok_and(|transport| transport.is_slow())
     }
+
+    fn may_leave_spare(&self) -> bool {
+        self.is_recurring && self.transport.is_ok_and(|transport| transport.is_quick(&self.endpoints))
+    }
 }
 
 impl TcpSocket for Handle {
@@ -114,6 +126,7 @@ struct Search {
     pause: Duration,
     /// The connection's traffic when resources were last found lacking.
     traffic: Option<u64>,
+    late_until: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -171,12 +184,27 @@ impl Search {
     fn step(&mut self) -> Outcome {
         if setup::is_drained() {
             return Outcome::Failed(Reason::Drained);
+        } else if self.late_until.is_some_and(|end| Instant::now() >= end || admit(Stage::Search(&|| false)).is_err()) {
+            return Outcome::Failed(Reason::NoAnswer);
         } else if self.attempt.is_none() && (self.yields_to_folder() || self.yields_to_holders()) {
             return Outcome::Retry;
         }
         match self.attempt.take().map_or_else(|| self.begin(), Ok) {
             Ok(attempt) => self.attempt.insert(attempt).step(),
             Err(reason) => Outcome::Failed(reason),
+        }
+    }
+
+    fn conclude(&self, result: Result<Box<dyn Lane>, Reason>) {
+        let mut result = Some(result);
+        if self.late_until.is_none() {
+            self.handle.update(|connection| {
+                let is_wanted = connection.sought_endpoints().is_some();
+                result.take_if(|_| is_wanted).map(|result| connection.handle_search_result(result))
+            });
+        }
+        if let Some(Ok(lane)) = result {
+            lane.retire();
         }
     }
 
@@ -214,6 +242,9 @@ impl Searches {
     pub fn update(&mut self, poller: &dyn Watcher, handle: Handle, request: Option<SearchRequest>) {
         let index = handle.index();
         let is_open = self.open.get(&index).is_some_and(|search| search.handle.is_current());
+        if !is_open || (request.is_none() && handle.is_current()) {
+            self.end(poller, index);
+        }
         match request {
             Some(request @ SearchRequest { endpoints, type_of_service, is_required, is_recurring, delay, .. })
                 if !is_open =>
@@ -238,6 +269,7 @@ impl Searches {
                     has_yielded: false,
                     pause,
                     traffic: None,
+                    late_until: None,
                 };
                 self.open.insert(index, search);
                 if delay.is_zero() {
@@ -246,8 +278,19 @@ impl Searches {
                     self.retries.insert((Instant::now() + delay, index));
                 }
             }
-            None if handle.is_current() || !is_open => drop(self.open.remove(&index)),
             _ => {}
+        }
+    }
+
+    /// Drops a search that its connection needs no more, or makes it late.
+    fn end(&mut self, poller: &dyn Watcher, index: u32) {
+        if let Some(search) = self.open.remove(&index).filter(|search| search.request.may_leave_spare())
+            && let Entry::Vacant(place) = self.open.entry(index | LATE)
+        {
+            let end = Instant::now() + durations::LATE_SEARCH;
+            place.insert(Search { late_until: Some(end), ..search });
+            self.retries.insert((end, index | LATE));
+            self.step(poller, index | LATE);
         }
     }
 
@@ -322,7 +365,7 @@ impl Searches {
             }
         };
         search.attempt = None;
-        search.handle.update(|connection| connection.handle_search_result(result));
+        search.conclude(result);
     }
 }
 

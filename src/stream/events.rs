@@ -234,7 +234,10 @@ impl Stream {
                 Err(Reason::LinkDown)
             }
             Err(reason) => Err(reason),
-            Ok(_) if kernel.state() != TcpState::Open => Err(Reason::HalfClosed),
+            Ok(lane) if kernel.state() != TcpState::Open => {
+                lane.retire();
+                Err(Reason::HalfClosed)
+            }
             Ok(_) if !self.is_done_with_last_lane() => Err(Reason::NotDrained),
             Ok(_) if kernel.written() != Some(self.tcp.offsets.written) => Err(Reason::UntrackedIo),
             Ok(lane) => kernel.nonce().map(|nonce| (lane, nonce)).ok_or(Reason::NoResources),
