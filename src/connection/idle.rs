@@ -1,11 +1,14 @@
 //! An idle connection gives its lane up, unless keeping it costs next to nothing.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Io;
+use super::{Handle, Io, all};
 use crate::durations;
 use crate::stream::Stream;
 use crate::sys::clock::Instant;
+use crate::sys::private;
 use crate::wire::Reason;
 
 /// An shm lane that has carried no more than this has touched under 64 KiB, with its header and partly used pages.
@@ -26,6 +29,27 @@ struct Watch {
 
 fn next_check() -> Instant {
     (Instant::now() + Duration::from_nanos(1)).round_up(durations::IDLE_CHECK)
+}
+
+/// Frees up to so many lanes that have been quiet since an earlier call.
+pub fn evict_quiet(most: usize) {
+    let now = Instant::now();
+    let evict = |handle: &Handle| handle.update(|connection| connection.idleness.evict(&mut connection.io, now));
+    let managed = all().into_iter().filter(|handle| handle.is_managed());
+    managed.filter(|handle| evict(handle) == Some(true)).take(most).for_each(drop);
+}
+
+/// The kernel copies each lane's mapping and descriptor in a fork, only for the child to drop them. So a process that
+/// has many lanes and keeps forking gives up those that it does not use. The caller holds no lock.
+pub fn note_fork() {
+    /// A lane adds about as much to so many forks as its hand-back costs.
+    const FORKS: u32 = 32;
+    const MANY: usize = 64;
+    /// It guards no other memory.
+    static COUNT: AtomicU32 = AtomicU32::new(1);
+    if COUNT.fetch_add(1, Relaxed).is_multiple_of(FORKS) && private::count() >= MANY {
+        evict_quiet(usize::MAX);
+    }
 }
 
 impl Idleness {
@@ -52,7 +76,7 @@ impl Idleness {
     }
 
     /// Returns whether the connection was quiet, and has given its lane up.
-    pub fn evict(&mut self, io: &mut Io, now: Instant) -> bool {
+    fn evict(&mut self, io: &mut Io, now: Instant) -> bool {
         let Some(watch) = &mut self.0 else { return false };
         let carried = io.stream.accounts.traffic_on_lanes();
         let since = watch.quiet_since.filter(|quiet| quiet.0 == carried).map_or(now, |quiet| quiet.1);

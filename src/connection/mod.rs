@@ -41,6 +41,7 @@ pub mod waker;
 
 pub use blocking::Direction;
 pub use descriptors::Closure;
+pub use idle::{evict_quiet, note_fork};
 pub use io::{Io, Request};
 pub use notes::{Note, Way};
 pub use options::{LARGEST_LOW_WATER, Options, is_routing_option, kernel_only_option};
@@ -62,7 +63,7 @@ pub struct Connection {
     pub ownership: ownership::Ownership,
     reuse: reuse::Reuse,
     subscription: subscription::Subscription,
-    pub idleness: idle::Idleness,
+    idleness: idle::Idleness,
     pub activity: activity::Activity,
     pub journal: journal::Journal,
     news: news::News,

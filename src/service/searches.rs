@@ -296,11 +296,12 @@ impl Searches {
 
     /// Takes lanes from idle connections for a busy one. Returns whether the search is worth another try.
     fn make_room(&mut self, search: &mut Search) -> bool {
+        const EVICTIONS: usize = 8;
         spare::clear();
         let traffic = search.handle.lock().map(|locked| locked.io.stream.accounts.traffic());
         let earlier = std::mem::replace(&mut search.traffic, traffic);
         if earlier.is_some() && earlier != traffic {
-            self.evictions.run(durations::EVICTION_AGE, 0, || evict(Instant::now()));
+            self.evictions.run(durations::EVICTION_AGE, 0, || connection::evict_quiet(EVICTIONS));
         }
         search.pause = search.pause.max(durations::EVICTION_AGE / 2);
         earlier != traffic
@@ -367,14 +368,4 @@ impl Searches {
         search.attempt = None;
         search.conclude(result);
     }
-}
-
-/// Frees a few lanes that have been quiet since an earlier call.
-fn evict(now: Instant) {
-    const EVICTIONS: usize = 8;
-    let managed = connection::all().into_iter().filter(|handle| handle.is_managed());
-    managed
-        .filter(|handle| handle.update(|connection| connection.idleness.evict(&mut connection.io, now)) == Some(true))
-        .take(EVICTIONS)
-        .for_each(drop);
 }

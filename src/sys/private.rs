@@ -175,6 +175,12 @@ pub(crate) fn reset_in_child() {
     }
 }
 
+/// How many there are.
+pub fn count() -> usize {
+    let _section = Section::enter();
+    OPEN.lock().open.len()
+}
+
 /// Whether `fd` is private, or was until a moment ago.
 #[inline]
 pub fn may_be_private(fd: Fd) -> bool {
