@@ -54,3 +54,15 @@ def test_lanes_return_once_a_shortage_of_descriptors_is_over(bed, end):
     talk(bed, server, client, LAZY, wrapper="prlimit --nofile=256")
     bed.assert_probed_lane(bed.client, times=2)
     assert "no-resources" in getattr(bed, end).reasons()
+
+
+def test_a_port_whose_lanes_do_not_pay_holds_back_no_other(bed):
+    """Each connection has a new server process. Those on the second port are too short to outlast a reluctance."""
+    count, poor, good = 50, f"{bed.address} {bed.port}", f"{bed.address} {bed.port + 1}"
+    for target, port in ((poor, bed.port), (good, bed.port + 1)):
+        bed.server.start(f"talk listen {target} repeat {count} accept child echo close reap 0", Mode.LAZY, port=port)
+    short = f"connect {poor} times 10 send 9 recv 9 done pause 3000 3000 send 9 recv 9 close"
+    long = f"connect {good} times 10 send 9 recv 9 done pause 10000 10000 times 500 send {KIB} recv {KIB} done close"
+    bed.client.run(f"talk times {count} {short} {long} done", Mode.LAZY)
+    assert "lanes have not paid on this port" in {line["detail"] for line in bed.client.report()}
+    bed.assert_on_lane(count * 1000 * KIB, connections=2 * count, tcp_share=0.2)
