@@ -10,6 +10,8 @@ from .commands import Mode, Process
 NETPIPE_TRIALS = 3
 # talk's step that waits for a lane, and records whether it came.
 PROBE = "probe 20"
+# A process that is told when to switch learns nothing, so each connection seeks a lane even if the last did not pay.
+NO_LEARNING = {"SIDELANE_SWITCH_CALLS": "15"}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from harness import Mode, eventually
-from harness.workloads import PROBE
+from harness.workloads import NO_LEARNING, PROBE
 
 FACTOR = int(os.environ.get("CROSSING_FACTOR", "1"))
 FOR_EVER = 10**9
@@ -24,8 +24,9 @@ def run_rounds(bed, server, client, count):
     """Gives the `count` lines that the server notes in `rounds`. A first connection proves that there are lanes."""
     target = f"{bed.address} {bed.port}"
     bed.server.writes_report = bed.client.writes_report = False
-    listener = bed.server.start(f"talk listen {target} accept answer eof close {server}", Mode.LAZY, port=bed.port)
-    dialler = bed.client.start(f"talk connect {target} {PROBE} close {client}", Mode.LAZY)
+    listening = f"talk listen {target} accept answer eof close {server}"
+    listener = bed.server.start(listening, Mode.LAZY, port=bed.port, env=NO_LEARNING)
+    dialler = bed.client.start(f"talk connect {target} {PROBE} close {client}", Mode.LAZY, env=NO_LEARNING)
 
     def lines():
         return bed.server.read("rounds").splitlines()
