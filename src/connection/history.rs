@@ -3,13 +3,16 @@
 //! All is counted in *calls*: a send or a receive on TCP takes about as long as one, and so do 16 KiB. Each port has a
 //! debt. A lane adds its cost, and takes off the work that it has carried. While the debt is high, a connection seeks a
 //! lane only once that would be a small part of its cost. A rare one is a *trial*, which seeks as usual. The client's port
-//! number picks it, since each end has a history of its own and both must try at once.
+//! number picks it, since each end has a history of its own and both must try at once. A port that has spent nothing on
+//! lanes for a while starts afresh.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use crate::durations;
 use crate::stream::Accounts;
+use crate::sys::clock::Instant;
 
 const BYTES_IN_A_CALL: u64 = 16 << 10;
 
@@ -79,19 +82,24 @@ pub struct Outcome {
     pub is_on_host: bool,
     pub new_lanes: u32,
     pub has_used_spare: bool,
+    /// Whether it has sought a lane, and nothing at this end has been in the way.
     pub has_searched: bool,
     pub is_trial: bool,
     pub accounts: Accounts,
 }
 
 impl Outcome {
+    fn is_unanswered(&self) -> bool {
+        self.has_searched && self.new_lanes == 0 && !self.has_used_spare
+    }
+
     /// What it adds to the debt, and what it takes off.
     fn cost_and_gain(&self) -> (u64, u64) {
         let Self { accounts, .. } = self;
         let lane = new_lane(self.is_on_host);
-        let cost = match (u64::from(self.new_lanes), self.has_used_spare) {
-            (0, false) if self.has_searched => SEARCH * lane / NEW_LANE,
-            (new_lanes, has_used_spare) => new_lanes * lane + u64::from(has_used_spare) * SPARE_LANE,
+        let cost = match self.is_unanswered() {
+            true => self.cost_of_try(true),
+            false => u64::from(self.new_lanes) * lane + u64::from(self.has_used_spare) * SPARE_LANE,
         };
         let on_lanes = work(accounts.calls_on_lanes, accounts.traffic_on_lanes());
         // A long connection that has not tried shows that a lane would have paid.
@@ -100,10 +108,14 @@ impl Outcome {
         (parts(cost), parts(on_lanes + missed))
     }
 
+    fn cost_of_try(&self, is_unanswered: bool) -> u64 {
+        new_lane(self.is_on_host) * if is_unanswered { SEARCH } else { NEW_LANE } / NEW_LANE
+    }
+
     /// One in so many connections like this one may be a trial. It is a power of two, so where the two ends differ,
     /// the rarer trials are among the others.
-    fn trial_interval(&self) -> u64 {
-        (RARITY * new_lane(self.is_on_host) / total_work(&self.accounts).max(LASTING)).next_power_of_two()
+    fn trial_interval(&self, is_unanswered: bool) -> u64 {
+        (RARITY * self.cost_of_try(is_unanswered) / total_work(&self.accounts).max(LASTING)).next_power_of_two()
     }
 }
 
@@ -114,6 +126,9 @@ pub struct History {
     key: AtomicU64,
     debt: AtomicU64,
     trial_interval: AtomicU64,
+    /// When a connection last spent anything on a lane.
+    charged_at: AtomicU64,
+    is_unanswered: AtomicBool,
     has_latest_lasted: AtomicBool,
 }
 
@@ -139,18 +154,34 @@ impl History {
         self.has_latest_lasted.load(Relaxed)
     }
 
-    pub fn note(&self, key: u64, outcome: &Outcome) {
+    /// Whether the latest search has found nobody.
+    pub fn is_unanswered(&self) -> bool {
+        self.is_unanswered.load(Relaxed)
+    }
+
+    pub fn forget_if_old(&self, now: Instant) {
+        if self.key.load(Relaxed) != 0 && now >= Instant(self.charged_at.load(Relaxed)) + durations::HISTORY_LIFE {
+            self.key.store(0, Relaxed);
+        }
+    }
+
+    pub fn note(&self, key: u64, outcome: &Outcome, now: Instant) {
         let (cost, gain) = outcome.cost_and_gain();
         let is_known = self.key.load(Relaxed) == key;
-        if is_known || cost != 0 {
-            let debt = if is_known { self.debt.load(Relaxed) } else { 0 };
-            // One trial that pays is enough.
-            let debt = if outcome.is_trial && cost != 0 { debt.min(ALLOWANCE * PARTS) } else { debt };
-            self.trial_interval.store(outcome.trial_interval(), Relaxed);
-            self.debt.store((debt + cost).saturating_sub(gain).min((ALLOWANCE + 3) * PARTS), Relaxed);
-            self.has_latest_lasted.store(has_lasted(&outcome.accounts), Relaxed);
-            self.key.store(key, Relaxed);
+        if cost != 0 {
+            self.charged_at.store(now.0, Relaxed);
+            self.is_unanswered.store(outcome.is_unanswered(), Relaxed);
+        } else if !is_known || total_work(&outcome.accounts) == 0 {
+            // A process that has only held the socket knows nothing of how it went.
+            return;
         }
+        let debt = if is_known { self.debt.load(Relaxed) } else { 0 };
+        // One trial that pays is enough.
+        let debt = if outcome.is_trial && cost != 0 { debt.min(ALLOWANCE * PARTS) } else { debt };
+        self.debt.store((debt + cost).saturating_sub(gain).min((ALLOWANCE + 3) * PARTS), Relaxed);
+        self.trial_interval.store(outcome.trial_interval(self.is_unanswered()), Relaxed);
+        self.has_latest_lasted.store(has_lasted(&outcome.accounts), Relaxed);
+        self.key.store(key, Relaxed);
     }
 }
 
@@ -159,6 +190,7 @@ mod tests {
     use super::*;
 
     const KEY: u64 = 7;
+    const START: Instant = Instant(1);
 
     /// Runs connections of so many calls between ends with these histories. A lane needs all of them to seek, and
     /// carries all calls after the 16th. Gives how many have made one.
@@ -166,7 +198,8 @@ mod tests {
         let connect = |number: &u32| {
             let port = 32768 + (number * 2 % 28232) as u16;
             let is_trial = |end: &History| end.is_trial(KEY, port);
-            let seeks = |end: &History| is_trial(end) || calls > 16 * u64::from(end.outlook(KEY).reluctance(true));
+            let reluctance = |end: &History| if is_trial(end) { 1 } else { end.outlook(KEY).reluctance(true) };
+            let seeks = |end: &History| calls > 16 * u64::from(reluctance(end));
             let has_lane = ends.iter().all(|end| seeks(end));
             let mut accounts = Accounts::default();
             accounts.calls_on_tcp = if has_lane { 16 } else { calls };
@@ -177,6 +210,7 @@ mod tests {
                 end.note(
                     KEY,
                     &Outcome { is_on_host: true, new_lanes, has_used_spare, has_searched, is_trial, accounts },
+                    START,
                 );
             }
             has_lane
@@ -221,6 +255,26 @@ mod tests {
             lanes_among(&server, connections, calls);
             assert!(lanes_between(&[&client, &server], 2000, 300) > 1500, "after {connections} of {calls} calls");
         }
+    }
+
+    #[test]
+    fn a_debt_lapses() {
+        let history = History::default();
+        lanes_among(&history, 100, 20);
+        history.forget_if_old(START + durations::HISTORY_LIFE / 2);
+        assert!(history.outlook(KEY).is_bad());
+        history.forget_if_old(START + durations::HISTORY_LIFE);
+        assert!(history.outlook(KEY) == Outlook::Unknown);
+    }
+
+    #[test]
+    fn a_socket_that_was_only_held_changes_nothing() {
+        let history = History::default();
+        lanes_among(&history, 100, 20);
+        let trials = || (0..=u16::MAX).filter(|&port| history.is_trial(KEY, port)).count();
+        let before = trials();
+        lanes_among(&history, 1, 0);
+        assert!(history.expects_lasting() && trials() == before);
     }
 
     #[test]

@@ -69,7 +69,10 @@ impl Journal {
             Reason::LinkDown if accounts.latest_lane().is_some_and(|kind| kind.is_immediate) => Reason::PeerLeft,
             // An end that closes during the switch says this.
             Reason::ShortLived if accounts.has_peers_reason() => Reason::HalfClosed,
-            Reason::ShortLived if io.stream.search.is_reluctant() => Reason::ShortLived,
+            Reason::ShortLived if io.stream.search.is_reluctant() => match &io.tcp.port {
+                Some(port) if port.is_unanswered() => Reason::NoAnswer,
+                _ => Reason::ShortLived,
+            },
             // The stream has started anew, after another process has used the socket.
             Reason::ShortLived if has_earned_lane() => ownership.way_of_sharing().unwrap_or(Reason::NoAnswer),
             reason => reason,
@@ -86,6 +89,7 @@ impl Journal {
             ShortLived if io.stream.search.is_reluctant() => text("lanes have not paid on this port"),
             ShortLived | NotDrained | HalfClosed | Unproven | LinkDown | PeerLeft | BadPeer | Idle | Unused => None,
             Stalled => Some(format!("stall-time is {}", Time(io.stream.policy.timeouts.stall))),
+            NoAnswer if io.stream.search.is_reluctant() => text("to earlier searches on this port"),
             NoAnswer => {
                 let time = Instant::now().since(io.stream.search.since()?);
                 (time < durations::BRIEF_SEARCH)

@@ -75,9 +75,9 @@ impl Connection {
             _ => verdict.unwrap_or(Start::Lazy),
         };
         let learns = verdict == Ok(Start::Lazy) && !setup::get().settings.fixes_switch();
-        self.io.tcp.port = learns.then(|| Port::of(&endpoints)).flatten();
-        let origin = Origin { endpoints, start, is_eager };
         let now = Instant::now();
+        self.io.tcp.port = learns.then(|| Port::of(&endpoints, now)).flatten();
+        let origin = Origin { endpoints, start, is_eager };
         self.journal.start(Some(origin), now);
         self.io.begin(Stream::new(policy_for(Some(origin)), now), Some(endpoints));
         self.state = State::Managed(origin);
@@ -187,12 +187,13 @@ impl Connection {
     fn note_outcome(&self) {
         let Stream { search, session, accounts, .. } = &*self.io.stream;
         let has_used_spare = matches!(self.reuse, Reuse::Done);
+        let was_hindered = matches!(accounts.reason(), Some(Reason::NoResources | Reason::Quiesced | Reason::Drained));
         if let (State::Managed(_) | State::Direct(_), Some(port)) = (self.state, &self.io.tcp.port) {
             port.note(&Outcome {
                 is_on_host: accounts.latest_lane().map_or(port.is_on_host, |kind| kind.is_immediate),
                 new_lanes: session.lane_count().saturating_sub(has_used_spare.into()),
                 has_used_spare,
-                has_searched: search.since().is_some(),
+                has_searched: search.since().is_some() && !was_hindered,
                 is_trial: port.is_trial,
                 accounts: *accounts,
             });

@@ -96,8 +96,9 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn of(endpoints: &Endpoints) -> Option<Self> {
+    pub fn of(endpoints: &Endpoints, now: Instant) -> Option<Self> {
         let peer = Peer::of(endpoints)?;
+        peer.slot.history.forget_if_old(now);
         Some(Self {
             is_on_host: transport::is_quick(setup::get().settings.lane, endpoints),
             is_trial: peer.slot.history.is_trial(peer.key, endpoints.in_order().0.port()),
@@ -114,7 +115,12 @@ impl Port {
         self.peer.slot.history.expects_lasting()
     }
 
+    /// See [`History::is_unanswered`].
+    pub fn is_unanswered(&self) -> bool {
+        self.peer.slot.history.is_unanswered()
+    }
+
     pub fn note(&self, outcome: &Outcome) {
-        self.peer.slot.history.note(self.peer.key, outcome);
+        self.peer.slot.history.note(self.peer.key, outcome, Instant::now());
     }
 }

@@ -66,3 +66,39 @@ def test_a_port_whose_lanes_do_not_pay_holds_back_no_other(bed):
     bed.client.run(f"talk times {count} {short} {long} done", Mode.LAZY)
     assert "lanes have not paid on this port" in {line["detail"] for line in bed.client.report()}
     bed.assert_on_lane(count * 1000 * KIB, connections=2 * count, tcp_share=0.2)
+
+
+@pytest.mark.parametrize("end", ["server", "client"])
+def test_a_shortage_of_descriptors_leaves_no_mark_on_a_port(bed, end):
+    """The other end has met only silence, and learns from a trial that lanes are to be had."""
+    count, target, size = 1000, f"{bed.address} {bed.port}", 100 * KIB
+
+    def connections(count):
+        exchanges = f"times 100 recv {KIB} send {KIB} done", f"times 100 send {KIB} recv {KIB} done"
+        steps = f"accept {exchanges[0]} eof close", f"connect {target} {exchanges[1]} close"
+        return [f"times {count} {side} done" for side in steps]
+
+    def script(name, before, after):
+        return f"hold-files {205 if name == end else 0} {before} free-files post over await go {after}"
+
+    server, client = map(script, ("server", "client"), connections(80), connections(count))
+    limit = "prlimit --nofile=256"
+    processes = [bed.server.start(f"{limit} talk listen {target} {server}", Mode.LAZY, port=bed.port)]
+    processes.append(bed.client.start(f"{limit} talk {client}", Mode.LAZY))
+    for process in processes:
+        process.end.posted("over")
+    bed.assert_on_tcp(80 * 2 * size)
+    bed.forget_traffic()
+    for process in processes:
+        process.end.write("go", "")
+    for process in processes:
+        process.wait()
+    bed.assert_left_tcp(count * 2 * size, connections=count, tcp_share=0.5)
+
+
+def test_a_plain_peer_is_still_named_once_its_port_seldom_seeks(bed):
+    target = f"{bed.address} {bed.port}"
+    bed.server.start(f"talk listen {target} serve", Mode.PLAIN, port=bed.port)
+    bed.client.run(f"talk times 100 connect {target} times 50 send 9 recv 9 done close done", Mode.LAZY)
+    assert bed.client.reasons() == {"no-answer"}
+    assert "to earlier searches on this port" in {line["detail"] for line in bed.client.report()}

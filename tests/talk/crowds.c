@@ -142,6 +142,19 @@ STEP(churn) {
   record_probe(on_lanes);
 }
 
+static int held[1024];
+static size_t held_count;
+
+// COUNT: opens so many files, until `free-files`.
+STEP(hold_files) {
+  for (size_t count = next_number(); held_count < count && held_count < COUNT(held);)
+    held[held_count++] = CHECK(open("/dev/null", O_RDONLY));
+}
+
+STEP(free_files) {
+  while (held_count > 0) CHECK(close(held[--held_count]));
+}
+
 // Counts how many more files the program can open, for `post`.
 STEP(files) {
   int *opened = calloc(getdtablesize(), sizeof *opened);
