@@ -181,6 +181,9 @@ pub fn exec<T>(call: impl FnOnce() -> T) -> T {
     }
     let mut gifts = Gifts::of_inherited(Way::Exec);
     let _limit = LimitKept::begin();
+    if connection::are_unused_since_fork() {
+        return call();
+    }
     quiesced(Rest::Clear, || {
         connection::update_all(|connection| _ = connection.state.is_connected().then(|| connection.note_departure()));
         let outcome = call();
