@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::backoff::Backoff;
 use crate::config::LaneChoice;
 use crate::connection::admission::{Stage, admit};
-use crate::connection::ownership::Holders;
+use crate::connection::ownership::{self, Holders};
 use crate::connection::{self, Handle};
 use crate::durations;
 use crate::lane::Lane;
@@ -45,6 +45,8 @@ pub(super) struct SearchRequest {
     type_of_service: u8,
     is_required: bool,
     is_recurring: bool,
+    /// [`ownership::sharings`], if no other process had the socket.
+    sole_at: Option<u32>,
     transport: Result<&'static dyn Transport, Reason>,
     /// Whether the shared folder is searched beside the chosen transport.
     has_folder: bool,
@@ -60,6 +62,7 @@ impl SearchRequest {
         let type_of_service = settings.tos.unwrap_or_else(|| net::type_of_service(locked.io.fd(), endpoints.peer));
         let is_required = locked.io.stream.lacks_required_lane();
         let is_recurring = locked.io.tcp.is_recurring();
+        let sole_at = (!locked.ownership.is_shared()).then(ownership::sharings);
         drop(locked);
         let transport = transport::choose(settings.lane, endpoints.peer);
         let has_folder = Folder::find(settings).is_some();
@@ -68,6 +71,7 @@ impl SearchRequest {
             type_of_service,
             is_required,
             is_recurring,
+            sole_at,
             transport,
             has_folder,
             delay: Duration::ZERO,
@@ -84,8 +88,11 @@ impl SearchRequest {
         self.transport.is_ok_and(|transport| transport.is_slow())
     }
 
+    /// If the connection may live on in another process, a late search would take that one's rendezvous.
     fn may_leave_spare(&self) -> bool {
-        self.is_recurring && self.transport.is_ok_and(|transport| transport.is_quick(&self.endpoints))
+        self.is_recurring
+            && self.sole_at == Some(ownership::sharings())
+            && self.transport.is_ok_and(|transport| transport.is_quick(&self.endpoints))
     }
 }
 

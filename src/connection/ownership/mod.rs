@@ -18,6 +18,8 @@
 
 mod gifts;
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use gifts::{Giver, Holders, INHERITED_NUMBERS, has_known_holders};
@@ -34,6 +36,14 @@ use crate::wire::Reason;
 
 /// Once others have used the socket this often between its own turns, a process keeps it on TCP, where that costs nothing.
 const MOST_TURNS: u8 = 16;
+
+/// It guards no other memory.
+static SHARINGS: AtomicU32 = AtomicU32::new(0);
+
+/// A count that changes whenever one of this process's sockets gets another holder.
+pub fn sharings() -> u32 {
+    SHARINGS.load(Relaxed)
+}
 
 /// This process's standing among the holders.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,6 +140,7 @@ impl Ownership {
 
     /// Another process is about to get the socket, or has it.
     fn begin_sharing(&mut self, io: &mut Io, way: Reason) {
+        SHARINGS.fetch_add(1, Relaxed);
         self.way = way;
         io.stream.session.note_other_holders();
         if !self.is_shared() {
