@@ -135,6 +135,24 @@ CASE(a_child_waits_on_the_epoll_set_that_it_inherited) {
   show_epoll(epoll, PATIENCE_MS);
 }
 
+CASE(a_child_gets_one_event_from_a_set_whose_lane_has_gone_since_the_fork) {
+  struct pair p = warm_pair();
+  int epoll = epoll_watching(p.b, EPOLLIN, 7), baton[2];
+  MUST(pipe(baton));
+  deliver(p.a, p.b, "unread");
+  allow_hand_back();
+  pid_t child = MUST(fork());
+  if (child == 0) {
+    drain(baton[0], 1);
+    show_epoll(epoll, PATIENCE_MS);
+    _exit(0);
+  }
+  SHOW(fdopen(p.a, "w") != NULL);
+  usleep(1000 * BRIEF_MS);
+  put(baton[1], "x");
+  show_status(child);
+}
+
 CASE(a_child_gets_lanes_of_its_own_beside_its_parents) {
   struct pair p = warm_pair();
   pid_t child = MUST(fork());

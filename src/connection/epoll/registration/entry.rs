@@ -104,6 +104,8 @@ impl Registration {
         if may_be_changed || self.is_absent() {
             self.set_judge(true);
             self.take_over();
+            // The other may have put the program's own data there, and a wait may have fetched that already.
+            self.changed_in = CHANGING;
         } else if !self.is_own() {
             self.set_judge(false);
             self.cool();
