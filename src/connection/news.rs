@@ -18,6 +18,7 @@ struct Outline {
     readiness: (u32, Events),
     state: Discriminant<State>,
     standing: Standing,
+    is_shared_and_in_set: bool,
     fd: Fd,
     has_descriptors: bool,
 }
@@ -43,6 +44,7 @@ impl Connection {
             readiness: (self.io.stream.revision(), self.io.requests.events()),
             state: discriminant(&self.state),
             standing: self.ownership.standing(),
+            is_shared_and_in_set: self.ownership.is_shared() && self.waiters.is_in_any_set(),
             fd: self.io.fd(),
             has_descriptors: !self.descriptors.is_empty(),
         }
@@ -77,6 +79,7 @@ impl Connection {
         if is_at_work {
             self.io.options.follow_low_water(self.io.fd(), self.io.stream.delegated());
             self.ownership.follow_stream(&mut self.io, self.state.is_managed() && !self.waiters.is_in_any_set());
+            self.ownership.follow_sets(&self.io, self.waiters.is_in_any_set());
             if self.state.is_managed() && self.ownership.must_tell_of_pin(&self.io) {
                 let reason = self.journal.reason(&self.io, &self.ownership);
                 self.ownership.tell_of_pin(&self.io, reason.unwrap_or(Reason::Shared));

@@ -25,6 +25,8 @@ pub enum Note {
     Lane = 10,
     /// This process may use the socket at any moment. This and all later locks keep other processes off a lane.
     User = 12,
+    /// This user has the socket in an epoll set. So it never makes way, and a knock would only give it a false edge.
+    Watcher = 14,
 }
 
 /// How a socket goes to its heir. The values pick the offsets for the tickets.
@@ -73,7 +75,7 @@ impl Notes {
     }
 
     pub fn set(self, note: Note, is_set: bool) -> Result<()> {
-        let term = if matches!(note, Note::Owner | Note::Lane | Note::User) { Term::Process } else { Term::File };
+        let term = if note as i64 >= Note::Owner as i64 { Term::Process } else { Term::File };
         file_lock::set(self.0, term, byte(note as i64), is_set)
     }
 
@@ -84,7 +86,7 @@ impl Notes {
 
     /// Takes back all that this process has said of itself.
     pub fn clear_own(self) {
-        let _ = file_lock::set(self.0, Term::Process, Note::Owner as i64..Note::User as i64 + 1, false);
+        let _ = file_lock::set(self.0, Term::Process, Note::Owner as i64..Note::Watcher as i64 + 1, false);
     }
 
     pub fn set_owed(self, written: Option<u64>) {

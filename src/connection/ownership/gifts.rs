@@ -128,7 +128,7 @@ impl Ownership {
             Some(reason) => {
                 match notes.pinned() {
                     Some(_) => io.end_search(Err(Reason::Shared)),
-                    None if reason == way && !is_idle => notes.knock(),
+                    None if reason == way && !is_idle && !notes.has(Note::Watcher) => notes.knock(),
                     None => {}
                 }
                 Holders::InTheWay(reason)

@@ -67,6 +67,8 @@ pub struct Ownership {
     /// Whether each has come from a process with the library.
     are_known: bool,
     turns: u8,
+    /// Whether it has set [`Note::Watcher`].
+    is_watcher: bool,
     /// What a user had moved when it was last asked to make way.
     traffic_at_knock: Option<u64>,
     /// What it had moved when it last handed back for another. Until it moves more, it takes no lane.
@@ -82,6 +84,7 @@ impl Default for Ownership {
             way: Reason::Forked,
             are_known: true,
             turns: 0,
+            is_watcher: false,
             traffic_at_knock: None,
             traffic_at_hand_back: None,
             resend_due: None,
@@ -168,7 +171,16 @@ impl Ownership {
         }
     }
 
+    /// Tells the other holders whether an epoll set has the socket.
+    pub(super) fn follow_sets(&mut self, io: &Io, is_in_set: bool) {
+        let is_watcher = is_in_set && matches!(self.standing, Standing::User | Standing::Owner { .. });
+        if std::mem::replace(&mut self.is_watcher, is_watcher) != is_watcher {
+            let _ = Notes(io.fd()).set(Note::Watcher, is_watcher);
+        }
+    }
+
     pub(super) fn reset_in_child(&mut self) {
+        self.is_watcher = false;
         if self.is_shared() {
             self.standing = Standing::Dormant { is_new: true };
         }
@@ -178,6 +190,7 @@ impl Ownership {
         if has_notes {
             Notes(io.fd()).clear_own();
         }
+        self.is_watcher = false;
         self.standing = Standing::Dormant { is_new: false };
         // All who wait must wake the connection again, and may not trust what the kernel says meanwhile.
         io.stream.invalidate();
@@ -342,9 +355,12 @@ impl Ownership {
     /// Closing any descriptor of the socket has ended this process's locks, and another may have got a lane meanwhile.
     pub(super) fn renew_notes(&mut self, io: &mut Io) {
         let notes = Notes(io.fd());
+        let was_watcher = std::mem::take(&mut self.is_watcher);
+        self.follow_sets(io, was_watcher && !notes.0.is_none());
         match self.standing {
             _ if notes.0.is_none() => {}
             Standing::User if notes.set(Note::User, true).is_ok() && notes.has(Note::Owner) => {
+                self.follow_sets(io, false);
                 self.fall_dormant(io, false);
                 notes.knock();
             }

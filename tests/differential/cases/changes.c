@@ -86,6 +86,17 @@ CASE(a_childs_turn_on_the_socket_is_no_edge) {
   show_only_true_edges(watched);
 }
 
+CASE(a_child_that_seeks_a_lane_gives_its_parent_no_edge) {
+  struct pair p = cold_pair();
+  SHOW(fdopen(p.a, "w") != NULL);
+  deliver(p.a, p.b, "unread");
+  struct watched watched = watch_edges(p);
+  if (MUST(fork()) == 0) _exit(read(p.b, &(char){0}, 1) != 1 || usleep(1000 * WHILE_MS));
+  MUST(wait(NULL));
+  show_only_true_edges(watched);
+  show_exchange(warm_pair());
+}
+
 CASE(bytes_that_replace_those_read_by_stdio_are_an_edge) {
   struct watched watched = watch_with_bytes_unread();
   char bytes[6];
