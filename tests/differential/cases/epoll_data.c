@@ -146,7 +146,9 @@ static void send_with_signal(int fd, struct task *sleeper, void (*handler)(int))
   MUST(sched_setscheduler(sleeper->tid, SCHED_IDLE, &(struct sched_param){0}));
   put(fd, "x");
   pthread_kill(sleeper->thread, SIGUSR1);
-  MUST(sched_setaffinity(0, sizeof all, &all) | sched_setaffinity(sleeper->tid, sizeof all, &all));
+  MUST(sched_setaffinity(0, sizeof all, &all));
+  // The sleeper may have ended already.
+  MUST(sched_setaffinity(sleeper->tid, sizeof all, &all) && errno != ESRCH ? -1 : 0);
 }
 
 static atomic_bool is_in_handler, may_return;
