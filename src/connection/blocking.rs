@@ -1,8 +1,7 @@
 //! Whether a call blocks, and for how long.
 //!
-//! The kernel has these settings, and a raw system call or another holder can change them unseen. Where either is
-//! possible, what the library remembers decides only whether to spin, and the kernel is asked before a call gives up or
-//! sleeps.
+//! The kernel has these settings, and a raw system call or another holder can change them unseen. So it is asked before a
+//! call sleeps. It is also asked before a call gives up, unless nothing points to either.
 
 use std::time::Duration;
 
@@ -54,6 +53,8 @@ pub struct Blocking {
     last_limits: [Option<Duration>; 2],
     /// For each direction, whether the program has changed nothing through the hooks since.
     is_known: [bool; 2],
+    /// Whether a setting has been seen to change past the hooks.
+    has_changed_unseen: bool,
     /// A bit for each direction whose time-out is negative. That means "do not wait", and reads back as "for ever".
     negative_timeouts: u32,
     /// Whether other processes have the socket, so that those bits are kept in its notes.
@@ -76,11 +77,14 @@ impl Blocking {
 
     /// How long a call may wait, by the kernel's settings now. `None` is for ever.
     pub fn wait_limit(&mut self, socket: Fd, direction: Direction) -> Option<Duration> {
-        if self.is_known[direction as usize] && !self.is_shared && raw_calls::has_found_none() {
-            return self.last_wait_limit(direction);
+        let last = self.last_wait_limit(direction);
+        let is_known = std::mem::replace(&mut self.is_known[direction as usize], true);
+        let is_trusted = is_known && !self.is_shared && !self.has_changed_unseen;
+        if last == Some(Duration::ZERO) && is_trusted && raw_calls::has_found_none() {
+            return last;
         }
-        self.is_known[direction as usize] = true;
         let limit = if fd::is_nonblocking(socket) { Some(Duration::ZERO) } else { self.timeout(socket, direction) };
+        self.has_changed_unseen |= is_known && limit != last;
         self.last_limits[direction as usize] = limit;
         limit
     }
