@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from functools import partial
 
 import pytest
 
@@ -58,10 +59,15 @@ def test_redis_under_load_is_drained_and_resumed_twenty_times(bed):
 @pytest.mark.variants("shm-churn", "mlx5-churn", "iwarp")
 def test_a_stream_in_both_directions_loses_no_byte_whichever_end_is_drained(bed):
     processes = start_talk(bed, STREAM, STREAM, LAZY)
+
+    def is_on_lane(process):
+        return bed.lane in {row["lane"] for row in order(process.end, f"stat --json -p {process.pid}").json()}
+
     for process in processes * bed.size(shm=10, rdma=1):
+        assert bed.variant.has_churn or eventually(partial(is_on_lane, process), process.end.seconds)
+        time.sleep(bed.size(shm=30, rdma=2000) / 1000)
         order(process.end, f"drain {process.pid}")
         order(process.end, f"resume {process.pid}")
-        time.sleep(bed.size(shm=30, rdma=2000) / 1000)
     assert_ends_whole(bed, processes)
     if not bed.variant.has_churn:
         bed.assert_left_tcp(sum(bed.client.posted("end")[way] for way in ("sent", "received")), tcp_share=0.98)

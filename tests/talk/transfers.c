@@ -109,10 +109,14 @@ STEP(flood) {
 STEP(duplex) {
   size_t size = next_number();
   char *stop = next_word();
-  do {
+  // A guest has one core, and the test needs some of it. Most pauses come with bytes unread, but a switch needs one that
+  // comes with none.
+  for (size_t round = 1; access(stop, F_OK); round++) {
     send_pattern(size);
-    usleep(10000);  // A guest has one core, and the test needs some of it.
-  } while (receive_unless_ended(size) && access(stop, F_OK));
+    if (round % 4) usleep(10000);
+    if (!receive_unless_ended(size)) break;
+    if (round % 4 == 0) usleep(10000);
+  }
   CHECK(shutdown(current.fd, SHUT_WR));
   drain();
 }
