@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from harness import KIB, MIB, Mode, eventually
-from harness.workloads import PROBE, number_after
+from harness.workloads import NO_LEARNING, PROBE, number_after
 
 DESCRIPTORS = 1024
 NO_REPORT = {"SIDELANE_REPORT": "/dev/null"}
@@ -90,11 +90,12 @@ def test_thousands_of_connections_are_live_at_once(bed):
 @pytest.mark.slow
 def test_memory_and_descriptors_are_flat_after_many_connections(bed):
     total, every = bed.size(shm=200_000, rdma=1000), bed.size(shm=100, rdma=25)
-    server, target = start_echo(bed, Mode.LAZY, env=NO_REPORT)
+    env = NO_REPORT | NO_LEARNING
+    server, target = start_echo(bed, Mode.LAZY, env=env)
     steps = (
         f"churn {target} {total // 10} {every} post warm await go churn {target} {total} {every} post end await never"
     )
-    processes = server, bed.client.start(f"talk {steps}", Mode.LAZY, env=NO_REPORT)
+    processes = server, bed.client.start(f"talk {steps}", Mode.LAZY, env=env)
 
     def usage():
         return [amount for process in processes for amount in (memory(process), *holdings(process))]
