@@ -138,6 +138,10 @@ impl Registry {
     /// `CLOSING` makes `is_private` wait out that gap.
     fn close(&mut self, shared: &Shared) {
         if let Fd(fd @ 0..) = shared.take() {
+            if shared.kind == Kind::Event {
+                // A child that has just been forked has a copy, which keeps it in the program's epoll set.
+                let _ = fd::read(Fd(fd), &mut [0; 8]);
+            }
             CLOSING.store(fd, SeqCst);
             let _ = fd::close(Fd(fd));
             race_point();
