@@ -44,10 +44,14 @@ fn register_fork_handlers() {
     if !HAS_FORK_HANDLERS.swap(true, Relaxed) {
         // An allocator or a sanitizer starts at its first use, and registers its fork handlers then. Ours must come
         // later, and so run earlier: they wait for threads that may be inside malloc.
+        // pthread_atfork would tie them to this library, and exit would remove them with its destructors. A fork that is
+        // under way by then would keep every lock.
+        type Handler = extern "C" fn();
         // SAFETY: the block is freed once, and the handlers live as long as the process.
         unsafe {
             libc::free(std::hint::black_box(libc::malloc(1)));
-            libc::pthread_atfork(Some(fork::prepare_in_libc), Some(fork::in_parent), Some(fork::in_child_of_libc));
+            let register = next!(__register_atfork(Handler, Handler, Handler, *mut c_void) -> i32);
+            register(fork::prepare_in_libc, fork::in_parent, fork::in_child_of_libc, null_mut());
         }
     }
 }

@@ -103,7 +103,7 @@ def test_sent_bytes_outlive_their_process(bed, ending):
         bed.assert_on_tcp(SIZE)
 
 
-@pytest.mark.parametrize("ending", ["exit-sending", "quick-exit-sending", "exit-flushing"])
+@pytest.mark.parametrize("ending", ["exit-sending", "exit-forking", "quick-exit-sending", "exit-flushing"])
 def test_what_is_sent_as_the_process_ends_arrives(bed, ending):
     posted = read_after_the_end(bed, f"{PROBE} {ending} {KIB}", "answer")
     assert (posted["received"], posted["ending"]) == (KIB, "eof")

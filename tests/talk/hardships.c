@@ -6,8 +6,17 @@
 #include "talk.h"
 
 static size_t farewell;
+static bool forks_for_farewell;
 
-static void send_farewell(void) { send_pattern(farewell); }
+static void send_farewell(void) {
+  if (!forks_for_farewell) return send_pattern(farewell);
+  send_pattern(farewell / 2);
+  if (CHECK(fork()) == 0) {
+    send_pattern(farewell - farewell / 2);
+    _exit(0);
+  }
+  if (child_status()) errx(1, "the child has failed");
+}
 
 static void send_on_exit(int status __attribute__((unused)), void *unused __attribute__((unused))) { send_farewell(); }
 
@@ -20,6 +29,13 @@ __attribute__((used, section(".preinit_array"))) static void (*const first)(void
 
 // SIZE: exits, and the last handler sends.
 STEP(exit_sending) {
+  farewell = next_number();
+  exit(0);
+}
+
+// SIZE: as `exit-sending`, but the handler forks a child for the second half.
+STEP(exit_forking) {
+  forks_for_farewell = true;
   farewell = next_number();
   exit(0);
 }
