@@ -46,7 +46,7 @@ pub fn note_fork() {
     const FORKS: u32 = 32;
     const MANY: usize = 64;
     /// It guards no other memory.
-    static COUNT: AtomicU32 = AtomicU32::new(1);
+    static COUNT: AtomicU32 = AtomicU32::new(0);
     if COUNT.fetch_add(1, Relaxed).is_multiple_of(FORKS) && private::count() >= MANY {
         evict_quiet(usize::MAX);
     }
