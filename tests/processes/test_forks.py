@@ -1,4 +1,4 @@
-"""A fork passes over the connections that are not in use. Each still works afterwards, in whichever process wants it."""
+"""A fork passes over the connections that are not in use. Each still works afterwards, in any process that has it."""
 
 import pytest
 
