@@ -50,7 +50,13 @@ def test_they_agree_with_the_report_after_ten_thousand_connections_under_nginx(b
         stat(bed.server, f"--totals --port {bed.port}")
     client.wait()
     assert eventually(lambda: len(bed.server.report()) == short + long, 10)
-    workers, lines = stat(bed.server, f"--totals --json --port {bed.port}").json(), bed.server.report()
+
+    def ask():
+        return stat(bed.server, f"--totals --json --port {bed.port}").json()
+
+    # A spare lane stays for a second.
+    eventually(lambda: not any(totals["memory"]["shared"] for totals in ask()), 3)
+    workers, lines = ask(), bed.server.report()
     assert len(workers) == NGINX_WORKERS
     for totals in workers:
         assert_agree(totals, lines)
