@@ -106,9 +106,9 @@ pub const RETRY_WHILE_CONNECTING: Duration = Duration::from_millis(1);
 pub const RETRY_WHILE_UNTIDY: Duration = Duration::from_millis(100);
 /// After a search was refused for lack of time. A peer that requires a lane waits longer than this by default.
 pub const SEARCH_POSTPONEMENT: Duration = Duration::from_secs(1);
-/// How much older a connection must be to seek a lane, on a port where lanes have not paid. A lane is then a thousandth
-/// of its life.
-pub const RELUCTANT_AGE: Duration = Duration::from_secs(1);
+/// How much older a connection must be to seek a lane, on a port where lanes have not paid. An shm lane is then under a
+/// hundredth of its life.
+pub const RELUCTANT_AGE: Duration = Duration::from_millis(100);
 /// How long a port's history holds after it last spent anything on a lane. Learning it again costs a few lanes.
 pub const HISTORY_LIFE: Duration = Duration::from_secs(10);
 /// A process that changes its credentials more often than this, after a burst, seeks no lanes. A change with a lane
