@@ -54,8 +54,8 @@ pub const ANSWER_WAIT: Duration = Duration::from_secs(60);
 /// How long the FIN of a peer that has died may take to follow the hang-up of its bell. Without the FIN, the stream
 /// ends in a reset.
 pub const FIN_WAIT: Duration = Duration::from_millis(250);
-/// How long a holder that is leaving waits for the peer to resend what is unread. A peer that is stopped does so later.
-/// One that is dying never will, and its bytes can be saved only while this process has them.
+/// How long a holder that is leaving waits for the peer to resend what is unread, or to read a seal. A peer that is
+/// stopped does so later. One that is dying never will, and only this process can make up for that.
 pub const RESEND_WAIT: Duration = Duration::from_millis(100);
 /// How long exit waits for peers that do not answer. Those whose bytes are then still in this process get a reset.
 pub const EXIT_WAIT: Duration = Duration::from_secs(30);

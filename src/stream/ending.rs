@@ -62,6 +62,15 @@ impl Ending {
         }
     }
 
+    /// Whether there is time to wait for the peer to read a seal.
+    pub(super) fn may_await_peer(&mut self, kernel: &mut dyn Kernel) -> bool {
+        match self {
+            Self::None => true,
+            Self::Releasing(_, due) => kernel.now() < *due.get_or_insert(kernel.now() + durations::RESEND_WAIT),
+            Self::Closing(_) | Self::Abandoned => false,
+        }
+    }
+
     /// A release has bytes of a peer that has died. Once it may go on, gives whether that peer's FIN has come.
     fn await_fin(&mut self, kernel: &mut dyn Kernel) -> Option<bool> {
         let Self::Releasing(_, due) = self else { return None };
@@ -274,6 +283,9 @@ impl Stream {
 
     fn step_release(&mut self, kernel: &mut dyn Kernel, successor: Successor) {
         if !self.is_off_lane() || self.search.is_seeking() {
+            if self.tcp.unread_seal.is_none() || self.session.lane.is_none() {
+                self.ending = Ending::Releasing(successor, None);
+            }
             return;
         }
         if successor == Successor::Other {

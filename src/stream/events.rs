@@ -98,7 +98,7 @@ impl Stream {
             self.step_shutdown(kernel);
             self.step_parting(kernel);
             self.flush(kernel);
-            self.retire_lane();
+            self.retire_lane(kernel);
             self.step_ending(kernel);
             if std::mem::replace(&mut state, State::of(self)) == state {
                 break;
@@ -274,6 +274,10 @@ impl Stream {
             self.guard(kernel);
             self.session.ours.tcp_read = self.tcp.offsets.read;
             self.session.publish(Flags::DRAINED);
+        }
+        if self.ending.is_release() && !self.output.is_holding() && !self.lacks_required_lane() {
+            // The lane is about to be left. A seal would only draw a reset from a peer that is dying.
+            return;
         }
         match self.switch.advance(kernel, &mut self.session, &self.input, &mut self.output, &mut self.tcp) {
             Ok(true) => self.accounts.note_switch(),

@@ -312,11 +312,13 @@ impl Stream {
         }
     }
 
-    /// Drops a lane that neither direction uses, once the peer no longer needs our status.
-    pub(super) fn retire_lane(&mut self) {
+    /// Drops a lane that neither direction uses, once the peer no longer needs our status. While our seal is unread, only
+    /// the lane can tell whether a reset comes of that.
+    pub(super) fn retire_lane(&mut self, kernel: &mut dyn Kernel) {
         let flags = self.session.ours.flags;
         let Some(lane) = self.session.lane.as_mut().filter(|_| flags.contains(Flags::LEFT)) else { return };
-        if !self.input.uses_lane() && (flags.contains(Flags::SEALED) || lane.confirm()) {
+        let awaits_peer = self.tcp.unread_seal.is_some() && self.ending.may_await_peer(kernel);
+        if !awaits_peer && !self.input.uses_lane() && (flags.contains(Flags::SEALED) || lane.confirm()) {
             self.drop_lane();
         } else {
             lane.hang_up();

@@ -415,7 +415,7 @@ impl World {
                 (victim.input.path == Receiving::Expecting
                     && (self.hosts[side].has_other_holders
                         || !victim.switch.is_under_way()
-                        || !peer.switch.is_under_way()
+                        || (!peer.switch.is_under_way() && peer.tcp.unread_seal.is_none())
                         || self.network.borrow().ends[side].has_unsent()))
                     || matches!(victim.input.path, Receiving::Skipping(1..))
             }
