@@ -148,7 +148,14 @@ pub fn shutdown(fd: Fd, how: i32, mut real: impl Real) -> Result<usize> {
     if let Some(locked) =
         handle.lock().filter(|locked| locked.io.stream.output.owes_fin()).and_then(backlog::await_reader)
     {
-        locked.update(|connection| connection.is_ours().then(|| connection.io.advance()));
+        locked.update(|connection| {
+            if connection.is_ours() {
+                connection.io.advance();
+            }
+            if connection.io.stream.output.is_leaving_for_fin() {
+                backlog::note_owed_fin();
+            }
+        });
     }
     Ok(0)
 }

@@ -91,6 +91,11 @@ impl Output {
         self.fin == Fin::Owed
     }
 
+    /// Whether the FIN waits for the stream to reach TCP.
+    pub fn is_leaving_for_fin(&self) -> bool {
+        self.owes_fin() && self.path != Sending::Tcp
+    }
+
     /// Whether some accepted bytes exist only in this process.
     pub fn has_spooled_bytes(&self) -> bool {
         !self.spool.is_empty()

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import KIB, Mode, eventually
-from harness.workloads import PROBE, talk
+from harness.workloads import PROBE, start_talk, talk
 
 LAZY = (Mode.LAZY, Mode.LAZY)
 FORK = "child exit reap 0"
@@ -72,4 +72,15 @@ def test_a_process_that_keeps_forking_gives_up_only_its_quiet_lanes_and_gets_the
     assert eventually(lambda: lanes_mapped(client) == CROWD + 1, bed.client.seconds)
     bed.client.write("end", "")
     client.wait()
+    bed.assert_probed_lane(bed.client)
+
+
+@pytest.mark.cards
+def test_a_shutdown_before_a_fork_holds_though_the_parent_is_killed(bed):
+    """The reader is late, so the stream is still on its lane when shutdown returns on rdma."""
+    client = f"{PROBE} send 26 shutdown child post,forked,await,never kill"
+    reader, _ = start_talk(bed, "answer await go recv 26 eof", client, LAZY)
+    bed.client.posted("forked")
+    bed.server.write("go", "")
+    reader.wait()
     bed.assert_probed_lane(bed.client)
