@@ -77,8 +77,8 @@ impl Lane for Model {
 
     fn publish(&mut self, status: Status) {
         self.with(|ours, theirs| {
-            let news = status.flags - std::mem::replace(&mut ours.shm.status, status).flags;
-            if !status.flags.contains(Flags::LEFT) && !news.contains(Flags::HALF_CLOSED) {
+            ours.shm.status = status;
+            if !status.flags.contains(Flags::LEFT) {
                 ring_for(theirs, WAITS_FOR_STATUS);
             }
         });
