@@ -283,7 +283,7 @@ impl Stream {
 
     fn step_release(&mut self, kernel: &mut dyn Kernel, successor: Successor) {
         if !self.is_off_lane() || self.search.is_seeking() {
-            if self.tcp.unread_seal.is_none() || self.session.lane.is_none() {
+            if self.tcp.unread_seal.is_none() {
                 self.ending = Ending::Releasing(successor, None);
             }
             return;

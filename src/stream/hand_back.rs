@@ -316,9 +316,13 @@ impl Stream {
     /// the lane can tell whether a reset comes of that.
     pub(super) fn retire_lane(&mut self, kernel: &mut dyn Kernel) {
         let flags = self.session.ours.flags;
+        // A dead peer's FIN may lie behind bytes that only the next holder will read.
+        self.tcp.unread_seal.take_if(|_| flags.contains(Flags::LEFT) && !self.ending.may_await_peer(kernel));
         let Some(lane) = self.session.lane.as_mut().filter(|_| flags.contains(Flags::LEFT)) else { return };
-        let awaits_peer = self.tcp.unread_seal.is_some() && self.ending.may_await_peer(kernel);
-        if !awaits_peer && !self.input.uses_lane() && (flags.contains(Flags::SEALED) || lane.confirm()) {
+        if self.tcp.unread_seal.is_none()
+            && !self.input.uses_lane()
+            && (flags.contains(Flags::SEALED) || lane.confirm())
+        {
             self.drop_lane();
         } else {
             lane.hang_up();
