@@ -43,12 +43,6 @@ static size_t some_pause(size_t bits) { return plan->recipe.slowness * some_size
 
 static struct member *active(enum end end) { return &sides[end].holders[sides[end].turn]; }
 
-static bool has_been_shared(enum end end) {
-  for (int holder = 1; holder < MOST_HOLDERS; holder++)
-    if (sides[end].holders[holder].state != UNBORN) return true;
-  return false;
-}
-
 static struct step *add(enum end end, enum action action) {
   if (plan->length == MOST_STEPS) fail("the plan is too long");
   struct step *step = &plan->steps[plan->length++];
@@ -120,7 +114,7 @@ static void leave(enum end end, int successor) {
   step->departure = departures[below(COUNT(departures))];
   if (step->departure >= BY_SIGKILL && !may_be_killed(end, active(end), successor == NOBODY)) step->departure = BY_BARE_EXIT;
   if (step->departure >= BY_SIGKILL && active(end)->may_have_lane)
-    step->excuse = successor != NOBODY ? ANY_RESET : has_been_shared(end) ? RESET_AFTER_ALL_BYTES : RESET_ON_RDMA;
+    step->excuse = successor == NOBODY ? PEERS_RESET : ANY_RESET;
   active(end)->state = step->departure == BY_CLOSE ? CLOSED : GONE;
   pass_turn(end, successor);
   if (successor != NOBODY && step->departure != BY_CLOSE) perhaps_outlive(end, step->actor);

@@ -114,15 +114,14 @@ bool referee_as_server(int control) {
 }
 
 // An owner's kill may cost a reset if a relative goes on. On rdma it also may if its card has not confirmed every byte.
-// If a seal is on its way to a socket that has been shared, the peer gets a reset after the last byte.
+// If a seal or a resend is on its way to the killed process, its peer gets a reset after the last byte.
 static bool is_reset_excused(const struct result *result, enum end end, bool is_rdma) {
   for (size_t i = 0; i < board->plan.length; i++) {
     const struct step *step = &board->plan.steps[i];
     if (i > result->ends[step->end].step) continue;
     if (step->excuse == ANY_RESET) return true;
-    if (step->end == end) continue;
-    if (step->excuse >= RESET_ON_RDMA && is_rdma) return true;
-    if (step->excuse == RESET_AFTER_ALL_BYTES && result->ends[end].received == result->ends[step->end].sent) return true;
+    bool has_all = result->ends[end].received == result->ends[step->end].sent;
+    if (step->excuse == PEERS_RESET && step->end != end && (is_rdma || has_all)) return true;
   }
   return false;
 }

@@ -69,8 +69,8 @@ enum action {
 enum call { BY_BLOCKING, BY_VECTOR, BY_POLL, BY_EPOLL, BY_SPLICE, BY_SENDFILE, BY_PEEK };
 enum route { BY_FORK, BY_FORK_EXEC, BY_VFORK, BY_SPAWN, BY_RIGHTS, ROUTES };
 enum departure { BY_CLOSE, BY_EXIT, BY_BARE_EXIT, BY_SIGKILL, BY_SIGTERM };
-// The resets that a kill may cause. Each allows those before it.
-enum excuse { NO_RESET, RESET_ON_RDMA, RESET_AFTER_ALL_BYTES, ANY_RESET };
+// The resets that a kill may cause.
+enum excuse { NO_RESET, PEERS_RESET, ANY_RESET };
 
 struct step {
   enum end end;
