@@ -1,7 +1,7 @@
 //! From TCP to a lane.
 //!
-//! Each end shows a nonce on the lane, and how much it has read whenever it finds its socket empty. An end whose bytes
-//! have all been read writes a seal on TCP. The seal starts with that nonce, and names the end as the lane sees it. So
+//! Each end shows a nonce on the lane, and how much it has read whenever it finds its socket empty. An end writes a
+//! seal on TCP once both have read all. The seal starts with that nonce, and names the end as the lane sees it. So
 //! it proves that the lane leads to the TCP peer, and to nobody in between: an echoed token would prove less, since a
 //! relay could pass it on. Nothing unread lies before a seal, so the peer can always take it out of the stream.
 //!
@@ -126,10 +126,12 @@ impl Switch {
         let written = tcp.offsets.written;
         let read = session.theirs.flags.contains(Flags::DRAINED).then_some(session.theirs.tcp_read);
         let is_all_read = read == Some(written) || self.step == Step::Sealed(written);
+        // If the peer died, a seal would reset its socket, and cost the bytes that its kernel has yet to send.
+        let is_peer_safe = session.theirs.tcp_written == u64::MAX || tcp.offsets.read >= session.theirs.tcp_written;
         match self.step {
             Step::Off => {}
             Step::Shown if read > Some(written) => return Err(Exit::Leave(Reason::UntrackedIo)),
-            Step::Shown if is_all_read && self.may_seal(session, input) => {
+            Step::Shown if is_all_read && is_peer_safe && self.may_seal(session, input) => {
                 self.step = Step::Announced;
                 session.publish(Flags::SEALING);
             }

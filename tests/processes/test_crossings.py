@@ -102,3 +102,17 @@ def test_an_escape_never_reads_the_seal_of_a_peer_that_was_stopped_before_it(bed
     peer.shell(f"kill -{signal.SIGCONT.value} {pid}")
     client.wait()
     server.wait()
+
+
+@pytest.mark.lanes("shm")
+@pytest.mark.no_card
+@pytest.mark.parametrize("life", [21_000, 25_000, 35_000, 50_000])
+def test_a_sender_that_is_killed_in_a_switch_with_bytes_unsent_loses_none_and_holds_up_no_exec(bed, life):
+    """The reader seeks a lane after 20 ms. The switch cannot end, since it reads nothing. The FIN lies behind those."""
+    size, delay = 300_000, life + 10_000
+    server = f"child pause,{delay},{delay},exec,recv,{size},eof close reap 0 accept answer eof"
+    sender = f"child connect,{bed.address},{bed.port},send,{size},pause,{life},{life},kill reap 137"
+    reader = bed.server.start(f"talk listen {bed.address} {bed.port} accept {server}", Mode.LAZY, port=bed.port)
+    bed.client.run(f"talk {sender} connect {bed.address} {bed.port} {PROBE}", Mode.LAZY)
+    reader.wait()
+    bed.assert_probed_lane(bed.client)
