@@ -48,10 +48,18 @@ impl Ring {
     /// Gives `copy` each span with its length and its distance from `offset`, for as long as it succeeds.
     #[inline(always)]
     fn each_span(&self, offset: u64, count: usize, mut copy: impl FnMut(*mut u8, usize, usize) -> bool) -> bool {
-        let (index, first) = self.span(offset, self.size);
-        if count <= first {
+        let (index, _) = self.span(offset, count);
+        if index + count <= self.size {
             return copy(self.at(index), count, 0);
         }
+        self.both_spans(index, count, copy)
+    }
+
+    /// Out of line, so that a short copy need not keep its registers.
+    #[cold]
+    #[inline(never)]
+    fn both_spans(&self, index: usize, count: usize, mut copy: impl FnMut(*mut u8, usize, usize) -> bool) -> bool {
+        let first = self.size - index;
         copy(self.at(index), first, 0) && copy(self.start, (count - first).min(index), first)
     }
 
@@ -79,8 +87,9 @@ impl Ring {
     #[inline]
     #[must_use]
     pub fn put_piece(&self, offset: u64, from: Piece<Readable>) -> bool {
+        let start = from.start();
         // SAFETY: each span lies inside the ring, and `new` has armed the handler.
-        let put = |span, len, at| unsafe { fault::copy(from.start().wrapping_add(at), span, len) };
+        let put = move |span, len, at| unsafe { fault::copy(start.wrapping_add(at), span, len) };
         self.each_span(offset, from.size(), put)
     }
 
@@ -88,8 +97,9 @@ impl Ring {
     #[inline]
     #[must_use]
     pub fn get_piece(&self, offset: u64, into: Piece<Writable>, count: usize) -> bool {
+        let start = into.start();
         // SAFETY: each span lies inside the ring and inside the piece, and `new` has armed the handler.
-        let get = |span: *mut u8, len, at| unsafe { fault::copy(span, into.start().wrapping_add(at), len) };
+        let get = move |span: *mut u8, len, at| unsafe { fault::copy(span, start.wrapping_add(at), len) };
         self.each_span(offset, count.min(into.size()), get)
     }
 

@@ -26,15 +26,16 @@ impl Tracked {
     }
 
     /// Receives a few bytes in the fewest steps, or none. If they were the lane's last, as for [`Tracked::send_short`].
-    #[inline]
+    #[inline(always)]
     pub fn receive_short(&mut self, into: Piece<Writable>) -> ShortRead {
         let Stream { session, input, accounts, .. } = &mut self.stream;
         let lane = session.lane.as_mut().filter(|_| input.path == Receiving::Lane);
         let read = lane.map(|lane| lane.read_short(into, RECEIVE_TROUBLE)).unwrap_or_default();
-        if read.count != 0 {
-            accounts.received.bcopy += read.count as u64;
-            accounts.calls_on_lanes += 1;
+        if read.count == 0 {
+            return ShortRead::default();
         }
+        accounts.received.bcopy += read.count as u64;
+        accounts.calls_on_lanes += 1;
         read
     }
 

@@ -181,7 +181,7 @@ impl Io {
     }
 
     /// Receives a few bytes in the fewest steps, or none. It leaves the cursor where it is.
-    #[inline]
+    #[inline(always)]
     pub fn receive_short(&mut self, into: &mut Sink) -> ShortRead {
         into.as_piece().filter(|_| self.is_simple()).map(|room| self.stream.receive_short(room)).unwrap_or_default()
     }

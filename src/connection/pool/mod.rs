@@ -235,14 +235,20 @@ impl Locked {
     }
 
     /// As [`Locked::send_short`], for a receive.
-    #[inline]
+    #[inline(always)]
     pub fn receive_short(&mut self, into: &mut Sink) -> ShortRead {
         let read = self.managed_io().map(|io| io.receive_short(into)).unwrap_or_default();
         if read.is_last {
-            self.connection_mut().io.advance();
-            self.connection_mut().spread_news();
+            self.follow_last_read();
         }
         read
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn follow_last_read(&mut self) {
+        self.connection_mut().io.advance();
+        self.connection_mut().spread_news();
     }
 
     /// The cheapest look of a reader that spins.

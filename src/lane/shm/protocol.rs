@@ -99,13 +99,14 @@ impl<'a, B: Bell, const STEP: usize, const FRONT: usize> Protocol<'a, B, STEP, F
 
     #[inline]
     fn load_peer_written(&mut self) {
-        let most = self.consumed + self.ring_size as u64;
+        let (shown, known) = (&self.theirs.written.0, self.peer_written);
+        let room = (self.ring_size - self.available()) as u64;
         // Pairs with the stores in `write`: the bytes are in the ring.
-        match self.theirs.written.0.offset.load(Acquire) {
-            offset if (self.peer_written..=most).contains(&offset) => self.peer_written = offset,
+        match shown.offset.load(Acquire) {
+            offset if offset.wrapping_sub(known) <= room => self.peer_written = offset,
             _ => self.fault |= Flags::BROKEN,
         }
-        self.peer_origin = self.theirs.written.0.origin.load(Relaxed);
+        self.peer_origin = shown.origin.load(Relaxed);
     }
 
     #[inline]
