@@ -309,7 +309,7 @@ impl Host {
         let awaits_room = self.needs.tcp.contains(Events::OUT) || is_ring_full;
         if self.is_driven() && !awaits_room && (self.needs.bell || !self.stream.is_live() || before.1) {
             self.call(|stream, kernel| stream.advance(kernel));
-            assert!(view(&mut self.stream) == before, "work that nothing would have woken the background thread for");
+            assert!(view(&mut self.stream) == before, "nothing would have woken the background thread to reach {self}");
         }
     }
 

@@ -35,6 +35,10 @@ impl Relay {
             if std::mem::replace(&mut self.shown[side], status) != status {
                 let lie = if status.flags.contains(Flags::SEALED) { Flags::LIVE } else { Flags::empty() };
                 self.legs[1 - side].1.publish(Status { flags: status.flags | lie, ..status });
+                // On shm only a hang-up announces that an end has left.
+                if status.flags.contains(Flags::LEFT) {
+                    self.legs[1 - side].1.hang_up();
+                }
             }
         }
         (0..2).all(|side| !self.legs[side].0.wire().ports[side].is_dropped)
