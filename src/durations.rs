@@ -57,6 +57,9 @@ pub const FIN_WAIT: Duration = Duration::from_millis(250);
 /// How long a holder that is leaving waits for the peer to resend what is unread, or to read a seal. A peer that is
 /// stopped does so later. One that is dying never will, and only this process can make up for that.
 pub const RESEND_WAIT: Duration = Duration::from_millis(100);
+/// The same for a resend on shm, unless the peer is seen to be stopped. On a crowded host, or under a quota, a process may
+/// go without a processor for several times [`RESEND_WAIT`].
+pub const STARVED_PEER_WAIT: Duration = Duration::from_millis(1500);
 /// How long exit waits for peers that do not answer. Those whose bytes are then still in this process get a reset.
 pub const EXIT_WAIT: Duration = Duration::from_secs(30);
 /// A handshake on one host is over when connect returns, unless a firewall drops it.

@@ -161,6 +161,10 @@ pub trait Lane: Send {
     fn has_both_ends(&self) -> bool {
         false
     }
+    /// Whether the peer of an immediate lane may lack only a processor, if it does not answer. It takes system calls.
+    fn may_peer_be_starved(&self) -> bool {
+        false
+    }
     /// After this end has left an immediate lane, wakes the peer, whatever it is waiting for. Dropping the lane does so
     /// too.
     fn hang_up(&mut self) {}

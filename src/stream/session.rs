@@ -64,6 +64,11 @@ impl Session {
         self.count
     }
 
+    /// As [`Lane::may_peer_be_starved`].
+    pub fn may_peer_be_starved(&self) -> bool {
+        self.lane.as_ref().is_some_and(|lane| lane.may_peer_be_starved())
+    }
+
     pub fn bell(&self) -> Option<Fd> {
         self.lane.as_ref().map(|lane| lane.bell())
     }

@@ -4,7 +4,7 @@ use rustix::process::{self, Pid, PidfdFlags, Resource};
 use rustix::thread::CapabilitySet;
 
 use super::fd::TransientFd;
-use super::poll;
+use super::{files, poll};
 use crate::sys::poll::Events;
 
 #[inline(always)]
@@ -23,6 +23,11 @@ pub fn has_ended(id: i32) -> bool {
         Ok(handle) => !poll::now(handle.get(), Events::IN).is_empty(),
         Err(_) => process::test_kill_process(id) == Err(rustix::io::Errno::SRCH),
     }
+}
+
+/// Whether a signal has stopped the process, as far as this one can see.
+pub fn is_stopped(id: i32) -> bool {
+    files::text(format!("/proc/{id}/status")).contains("\nState:\tT")
 }
 
 /// The soft limit. Where there is none, it is the largest number.

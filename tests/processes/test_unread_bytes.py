@@ -204,3 +204,15 @@ def test_a_reader_with_no_memory_left_gets_all_that_its_peers_sent_before_they_c
     time.sleep(0.5)
     bed.server.write("go", "")
     server.wait()
+
+
+@pytest.mark.lanes("bridge")
+@pytest.mark.no_card
+def test_an_heir_gets_the_bytes_of_a_peer_that_was_slow_to_die(bed):
+    """From another container, a stopped peer looks like one that gets no processor."""
+    server, client = start_with_bytes_unread(bed, f"{PROBE} {MEET} post giving unload spawn recv,10,eof reap 0")
+    stop_and_go(bed, server)
+    bed.client.posted("giving")
+    time.sleep(0.3)
+    server.stop(signal.SIGKILL)
+    client.wait()

@@ -73,8 +73,8 @@ pub struct Ownership {
     traffic_at_knock: Option<u64>,
     /// What it had moved when it last handed back for another. Until it moves more, it takes no lane.
     traffic_at_hand_back: Option<u64>,
-    /// Until when the resend from the lane of this number is waited for.
-    resend_due: Option<(u32, Instant)>,
+    /// Since when the resend from the lane of this number has been waited for.
+    awaits_resend: Option<(u32, Instant)>,
 }
 
 impl Default for Ownership {
@@ -87,7 +87,7 @@ impl Default for Ownership {
             is_watcher: false,
             traffic_at_knock: None,
             traffic_at_hand_back: None,
-            resend_due: None,
+            awaits_resend: None,
         }
     }
 }
@@ -269,9 +269,17 @@ impl Ownership {
         }
         let lane = stream.session.lane_count();
         let now = Instant::now();
-        self.resend_due.take_if(|due| due.0 != lane);
-        let (_, due) = *self.resend_due.get_or_insert((lane, now + durations::RESEND_WAIT));
-        if stream.is_clear() { (now < due).then_some(Wait::Change(Some(due))) } else { Some(Wait::Change(None)) }
+        self.awaits_resend.take_if(|awaited| awaited.0 != lane);
+        let (_, since) = *self.awaits_resend.get_or_insert((lane, now));
+        if !stream.is_clear() {
+            return Some(Wait::Change(None));
+        }
+        let due = since + durations::RESEND_WAIT;
+        if now < due {
+            return Some(Wait::Change(Some(due)));
+        }
+        let may_come = now < since + durations::STARVED_PEER_WAIT && stream.session.may_peer_be_starved();
+        may_come.then_some(Wait::Change(Some(now + durations::RESEND_WAIT)))
     }
 
     /// Tells the other holders that this one is about to have more than the kernel. Gives the reason if one is in the way.

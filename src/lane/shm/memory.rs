@@ -11,7 +11,7 @@ use super::stores::Stores;
 use crate::lane::ring::Ring;
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, net, process};
 use crate::wire::shm::{HEADER_LEN, Header, Side};
 
 /// What the rendezvous has found out of the two ends. See [`crate::lane::Traits`] for each.
@@ -22,7 +22,17 @@ pub struct Ends {
     /// The id of the reply socket, which both seals name.
     pub identity: u64,
     pub seals_second: bool,
+    /// The process at the other end, or zero if it is in another pid namespace.
+    pub peer: i32,
     pub are_in_one_process: bool,
+}
+
+impl Ends {
+    /// `peers_socket` is one that the process at the other end has made.
+    pub fn new(side: usize, identity: u64, seals_second: bool, peers_socket: Fd) -> Self {
+        let peer = net::peer_process(peers_socket);
+        Self { side, identity, seals_second, peer, are_in_one_process: peer == process::id() }
+    }
 }
 
 pub struct Memory {

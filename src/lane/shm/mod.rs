@@ -23,7 +23,7 @@ use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, net};
+use crate::sys::{Errno, net, process};
 use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Status};
 
@@ -103,6 +103,10 @@ impl Lane for Shm {
 
     fn has_both_ends(&self) -> bool {
         self.memory.ends.are_in_one_process
+    }
+
+    fn may_peer_be_starved(&self) -> bool {
+        !process::is_stopped(self.memory.ends.peer)
     }
 
     fn retire(self: Box<Self>) {

@@ -48,8 +48,6 @@ pub(crate) static SPARES: Lock<Spares> = Lock::new(Rank::Spares, Spares(Vec::new
 pub struct Channel {
     socket: PrivateFd,
     service: Service,
-    /// The process at its other end, as far as this one can tell.
-    peer: i32,
     made_at: Instant,
 }
 
@@ -58,9 +56,9 @@ impl Channel {
         CHANNELS.load(Relaxed) < MOST_CHANNELS
     }
 
-    pub fn new(socket: PrivateFd, service: Service, peer: i32) -> Self {
+    pub fn new(socket: PrivateFd, service: Service) -> Self {
         CHANNELS.fetch_add(1, Relaxed);
-        Self { socket, service, peer, made_at: Instant::now() }
+        Self { socket, service, made_at: Instant::now() }
     }
 
     fn expiry(&self) -> Instant {
@@ -187,7 +185,7 @@ impl Offers {
                 let spare = &spares[place];
                 if spare.is_for(Shm::CLIENT, service)
                     && lease::is_free(spare.lease().load(Acquire))
-                    && chosen.iter().all(|other| other.channel.peer != spare.channel.peer)
+                    && chosen.iter().all(|other| other.memory.ends.peer != spare.memory.ends.peer)
                 {
                     chosen.push(spares.remove(place));
                 }

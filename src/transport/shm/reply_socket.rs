@@ -10,7 +10,7 @@ use crate::lane::shm::spare::{Channel, Service};
 use crate::lane::shm::{self, Ends, Memory, Shm};
 use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Result, fd, memory_file, net, process, rights};
+use crate::sys::{Errno, Result, fd, memory_file, net, rights};
 use crate::transport::Outcome;
 use crate::wire::shm::HEADER_LEN;
 use crate::wire::{Reason, is_ring_size};
@@ -44,11 +44,6 @@ fn socket_id(socket: Fd) -> Result<u64> {
         return Err(REFUSED);
     }
     Ok(net::option::<u64>(socket, libc::SOL_SOCKET, libc::SO_COOKIE)? ^ fd::inode(socket).ok_or(REFUSED)? << 32)
-}
-
-/// Whether this process has made the pair that `socket` belongs to.
-fn is_own(socket: Fd) -> bool {
-    net::peer_process(socket) == process::id()
 }
 
 fn memory_for(ring_size: usize) -> Result<PrivateFd> {
@@ -91,13 +86,12 @@ impl ReplyReceiver {
     pub fn receive_lane(&self, budget: usize, service: Option<Service>) -> Result<Option<Delivery>> {
         let mut kind = [0];
         let Some([file, socket]) = rights::receive(self.fd(), &mut kind)? else { return Ok(None) };
-        let are_in_one_process = is_own(socket.get());
-        let ends = Ends { side: Shm::SERVER, identity: self.socket_id, seals_second: false, are_in_one_process };
+        let ends = Ends::new(Shm::SERVER, self.socket_id, false, socket.get());
         let memory = Memory::map(file.get(), ring_size_of(file.get())?, budget, ends)?;
         let (bell, channel) = match kind {
             [WITH_CHANNEL] => {
                 let [bell] = rights::receive(socket.get(), &mut [0]).ok().flatten().ok_or(REFUSED)?;
-                (bell, service.and_then(|service| open_channel(socket.get(), service, socket.get())))
+                (bell, service.and_then(|service| open_channel(socket.get(), service)))
             }
             _ => (socket, None),
         };
@@ -107,10 +101,9 @@ impl ReplyReceiver {
     }
 }
 
-/// `peers_socket` is one that the process at the other end has made.
-fn open_channel(socket: Fd, service: Service, peers_socket: Fd) -> Option<Channel> {
+fn open_channel(socket: Fd, service: Service) -> Option<Channel> {
     let socket = Channel::is_available().then(|| PrivateFd::duplicate(socket).ok())??;
-    Some(Channel::new(socket, service, net::peer_process(peers_socket)))
+    Some(Channel::new(socket, service))
 }
 
 /// Makes a lane, and sends the dialler's end of it over `reply_socket`. With a `service`, the lane may be kept for its
@@ -124,7 +117,7 @@ pub fn deliver(
 ) -> Result<Delivery> {
     let identity = socket_id(reply_socket)?;
     let file = memory_for(ring_size)?;
-    let ends = Ends { side: Shm::CLIENT, identity, seals_second, are_in_one_process: is_own(reply_socket) };
+    let ends = Ends::new(Shm::CLIENT, identity, seals_second, reply_socket);
     let memory = Memory::map(file.get(), ring_size, budget, ends)?;
     let [own, bell] = net::unix_pair()?;
     let own = PrivateFd::duplicate(own.get())?;
@@ -132,7 +125,7 @@ pub fn deliver(
         Some(service) => {
             let [near, far] = net::unix_pair()?;
             rights::send(near.get(), &[0], [bell.get()])?;
-            let channel = open_channel(near.get(), service, reply_socket);
+            let channel = open_channel(near.get(), service);
             rights::send(reply_socket, &[WITH_CHANNEL], [file.get(), far.get()]).map(|_| channel)?
         }
         None => rights::send(reply_socket, &[WITH_BELL], [file.get(), bell.get()]).map(|_| None)?,
