@@ -108,6 +108,10 @@ impl Kernel for Socket {
         self.arrived + u64::from(self.has_fin)
     }
 
+    fn unread(&mut self) -> usize {
+        self.unread.len()
+    }
+
     fn written(&mut self) -> Option<u64> {
         Some(self.written)
     }

@@ -212,6 +212,10 @@ impl Kernel for Tcp {
         self.info().map_or(0, |info| info.tcpi_bytes_received)
     }
 
+    fn unread(&mut self) -> usize {
+        net::unread(self.fd)
+    }
+
     fn written(&mut self) -> Option<u64> {
         written(&self.info()?)
     }

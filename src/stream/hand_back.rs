@@ -191,6 +191,9 @@ impl Stream {
             self.exit_on(kernel, outcome);
         }
         self.input.skip_repeats(kernel, &mut self.tcp);
+        if self.output.fin == Fin::Sent && self.input.shut_behind_repeat(kernel) == Some(true) {
+            self.end_with(kernel, Some(Errno::CONNRESET));
+        }
         if self.input.path == Receiving::Skipping(0) {
             self.input.leave_reading_to_kernel(kernel, &mut self.tcp, self.ending.is_release());
         }

@@ -359,6 +359,19 @@ impl Input {
         }
     }
 
+    /// Gives the kernel an owed SHUT_RD once it has the leftover's repeat, and says whether more has come before that.
+    /// A kernel that is shut both ways answers payload with a reset, so the caller must do that for it.
+    pub(super) fn shut_behind_repeat(&mut self, kernel: &mut dyn Kernel) -> Option<bool> {
+        (self.fin == Fin::Owed && self.path == Receiving::Skipping(0)).then_some(())?;
+        (kernel.unread() >= self.leftover.len()).then_some(())?;
+        let _ = kernel.shutdown(libc::SHUT_RD);
+        let has_more = kernel.unread() > self.leftover.len();
+        if !has_more {
+            self.expect_payload();
+        }
+        Some(has_more)
+    }
+
     /// Whether payload has come that the program has not read.
     pub(super) fn has_unread(&self, kernel: &mut dyn Kernel, session: &mut Session, is_off_lane: bool) -> bool {
         match self.path {

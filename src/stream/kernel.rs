@@ -35,6 +35,8 @@ pub trait Kernel {
 
     /// How many bytes have ever arrived on the socket, read or not. A FIN counts as one.
     fn arrived(&mut self) -> u64;
+    /// How many can be read now.
+    fn unread(&mut self) -> usize;
     /// How many bytes have ever been written to the socket, by any route.
     fn written(&mut self) -> Option<u64>;
     /// Whether it is sure that more than `count` have been.

@@ -88,3 +88,23 @@ def test_a_peer_that_is_killed_after_an_escape_ends_as_it_would_on_its_lane(bed)
     # A send on shm is whole when it returns. One on rdma may not have left the process.
     assert (posted["received"], posted["ending"]) == (0, "eof" if bed.lane == "shm" else "ECONNRESET")
     bed.assert_probed_lane(bed.client)
+
+
+@pytest.mark.lanes("shm")
+def test_a_write_that_follows_the_resend_to_a_peer_that_has_shut_both_ways_draws_a_reset(bed):
+    shutter = "answer await go shutdown-both post shut await read drain post end"
+    server, client = start_talk(bed, shutter, f"{PROBE} send 6 post sent await go eof send 1 post wrote failed")
+    bed.client.posted("sent")
+    client.send_signal(signal.SIGSTOP)
+    bed.server.write("go", "")
+    bed.server.posted("shut")
+    server.send_signal(signal.SIGSTOP)
+    client.send_signal(signal.SIGCONT)
+    bed.client.write("go", "")
+    bed.client.posted("wrote")
+    server.send_signal(signal.SIGCONT)
+    client.wait(seconds=5)
+    bed.server.write("read", "")
+    posted = server.wait().end.posted("end")
+    assert (posted["received"], posted["ending"]) == (6, "ECONNRESET")
+    bed.assert_probed_lane(bed.client)

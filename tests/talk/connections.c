@@ -2,6 +2,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/syscall.h>
 
 #include "../programs/raw.h"
@@ -105,6 +106,15 @@ STEP(cloexec_others) { CHECK(close_range(current.fd + 1, ~0U, CLOSE_RANGE_CLOEXE
 
 // Ends the outgoing stream.
 STEP(shutdown) { CHECK(shutdown(current.fd, SHUT_WR)); }
+
+STEP(shutdown_both) { CHECK(shutdown(current.fd, SHUT_RDWR)); }
+
+// Waits until the socket has an error.
+STEP(failed) {
+  struct pollfd entry = {current.fd, 0, 0};
+  CHECK(poll(&entry, 1, -1));
+  if (!(entry.revents & POLLERR)) errx(1, "the socket has hung up with no error");
+}
 
 STEP(close) { CHECK(close(current.fd)); }
 

@@ -298,6 +298,10 @@ impl Kernel for Socket {
         end.arrived + u64::from(end.fin_received)
     }
 
+    fn unread(&mut self) -> usize {
+        self.enter().incoming.len()
+    }
+
     fn written(&mut self) -> Option<u64> {
         Some(self.enter().written)
     }
