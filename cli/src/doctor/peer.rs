@@ -159,6 +159,8 @@ fn transmit(args: &Args, host: &str) -> Result<Option<Output>> {
         .envs(args.lane_options.variables()?.changes())
         // Wait longer for the lane, so that a slow peer is not reported as a failure.
         .env("SIDELANE_EAGER_WAIT", "1s")
+        // And longer for it to read the last bytes, which would otherwise go by TCP.
+        .env("SIDELANE_STALL_TIME", "20s")
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()?;
