@@ -29,7 +29,7 @@ def only(side):
 @pytest.mark.parametrize("server", ["sdp", "both"])
 def test_sdp_and_both_meet_on_the_lane(bed, server, client):
     env = with_rules(bed, f"use {server} server * *:*\nuse {client} client * *:*\n")
-    scripts = f"send {KIB} recv {KIB} answer recv {MIB} eof", f"send {KIB} recv {KIB} {PROBE} send {MIB}"
+    scripts = f"send {KIB} recv {KIB} answer recv {MIB} send 1 eof", f"send {KIB} recv {KIB} {PROBE} send {MIB} recv 1"
     talk(bed, *scripts, (Mode.LAZY, Mode.LAZY), env)
     bed.assert_probed_lane(bed.client)
     bed.assert_on_lane(MIB)

@@ -171,7 +171,8 @@ def test_nginx_reloads_under_wrk_and_fails_no_more_requests_than_on_tcp(bed, kee
     # The old workers are told to quit one by one. On TCP too, one can accept a client which another has just closed.
     closes_per_reload, reloads = CLIENTS * NGINX_WORKERS, 0
     bed.server.random_file("file", size)
-    nginx = start_nginx(bed)
+    # Churn would end nearly every switch while megabytes were still draining from the kernel.
+    nginx = start_nginx(bed, option="sndbuf=128k" if bed.variant.has_churn and not keep_alive else "")
     header = "" if keep_alive else "--header 'Connection: close'"
     load = wrk(bed, f"--connections {CLIENTS} --duration {bed.size(shm=4, rdma=8)}s {header}")
     while load.status(seconds=bed.size(shm=1, rdma=2)) is None:
