@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import KIB
+from harness import KIB, eventually
 from harness.workloads import PROBE, start_talk
 
 SIZE = 16 * KIB
@@ -23,6 +23,12 @@ def start_with_stopped_server(bed, steps, env=None):
     bed.server.write("read", "")
     bed.client.write("go", "")
     return server, client
+
+
+def stop_every_thread(process):
+    process.send_signal(signal.SIGSTOP)
+    states = f"cut -d ' ' -f 3 /proc/{process.pid}/task/*/stat"
+    assert eventually(lambda: set(process.end.shell(states).split()) == {"T"}, 5)
 
 
 def deepen_send_buffers(bed):
@@ -95,10 +101,10 @@ def test_a_write_that_follows_the_resend_to_a_peer_that_has_shut_both_ways_draws
     shutter = "answer await go shutdown-both post shut await read drain post end"
     server, client = start_talk(bed, shutter, f"{PROBE} send 6 post sent await go eof send 1 post wrote failed")
     bed.client.posted("sent")
-    client.send_signal(signal.SIGSTOP)
+    stop_every_thread(client)
     bed.server.write("go", "")
     bed.server.posted("shut")
-    server.send_signal(signal.SIGSTOP)
+    stop_every_thread(server)
     client.send_signal(signal.SIGCONT)
     bed.client.write("go", "")
     bed.client.posted("wrote")
