@@ -106,6 +106,7 @@ impl Lane for Scripted {
             identity: 1,
             peer_identity: 2,
             seals_second: false,
+            peer_process: None,
         }
     }
 

@@ -44,6 +44,8 @@ pub struct Traits {
     /// Whether this end must write nothing on TCP before the peer's seal, because only that shows that the peer has
     /// Sidelane.
     pub seals_second: bool,
+    /// The process at the other end of an immediate lane, or zero if that is in another pid namespace.
+    pub peer_process: Option<i32>,
 }
 
 impl Traits {
@@ -159,10 +161,6 @@ pub trait Lane: Send {
 
     /// Whether this process has the other end of an immediate lane too, so that its death would take the unread bytes.
     fn has_both_ends(&self) -> bool {
-        false
-    }
-    /// Whether the peer of an immediate lane may lack only a processor, if it does not answer. It takes system calls.
-    fn may_peer_be_starved(&self) -> bool {
         false
     }
     /// After this end has left an immediate lane, wakes the peer, whatever it is waiting for. Dropping the lane does so

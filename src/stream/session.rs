@@ -64,9 +64,9 @@ impl Session {
         self.count
     }
 
-    /// As [`Lane::may_peer_be_starved`].
-    pub fn may_peer_be_starved(&self) -> bool {
-        self.lane.as_ref().is_some_and(|lane| lane.may_peer_be_starved())
+    /// As [`Traits::peer_process`], for the latest lane.
+    pub fn peer_process(&self) -> Option<i32> {
+        self.traits?.peer_process
     }
 
     pub fn bell(&self) -> Option<Fd> {

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import KIB, Mode
+from harness import KIB, Mode, eventually
 from harness.workloads import PROBE, start_talk
 
 LAZY = (Mode.LAZY, Mode.LAZY)
@@ -214,5 +214,19 @@ def test_an_heir_gets_the_bytes_of_a_peer_that_was_slow_to_die(bed):
     stop_and_go(bed, server)
     bed.client.posted("giving")
     time.sleep(0.3)
+    server.stop(signal.SIGKILL)
+    client.wait()
+
+
+@not_in_lab
+@pytest.mark.no_card
+def test_an_heir_gets_the_bytes_of_a_peer_that_has_left_the_lane_and_dies_before_its_resend(bed):
+    server, client = start_with_bytes_unread(bed, f"{PROBE} {MEET} post giving unload spawn recv,10,eof reap 0")
+    delay = f"strace --follow-forks --inject=sendto,sendmsg:delay_enter=1s --attach {server.pid}"
+    tracer = bed.server.start(delay, Mode.PLAIN, privileged=True)
+    assert eventually(lambda: "attached" in tracer.stderr, 5)
+    bed.client.write("go", "")
+    bed.client.posted("giving")
+    time.sleep(0.4)
     server.stop(signal.SIGKILL)
     client.wait()

@@ -32,6 +32,7 @@ use crate::setup;
 use crate::stream::{Kernel, Start, Stream, Successor, Wait};
 use crate::sys::clock::{self, Instant};
 use crate::sys::poll::Events;
+use crate::sys::process;
 use crate::wire::Reason;
 
 /// Once others have used the socket this often between its own turns, a process keeps it on TCP, where that costs nothing.
@@ -278,7 +279,8 @@ impl Ownership {
         if now < due {
             return Some(Wait::Change(Some(due)));
         }
-        let may_come = now < since + durations::STARVED_PEER_WAIT && stream.session.may_peer_be_starved();
+        let may_come = now < since + durations::STARVED_PEER_WAIT
+            && stream.session.peer_process().is_some_and(|peer| !process::is_stopped(peer));
         may_come.then_some(Wait::Change(Some(now + durations::RESEND_WAIT)))
     }
 

@@ -116,7 +116,7 @@ impl<D: Device> Unconnected<D> {
             outgoing,
             incoming,
             peer,
-            traits: Traits { kind, capacity, identity, peer_identity, seals_second: false },
+            traits: Traits { kind, capacity, identity, peer_identity, seals_second: false, peer_process: None },
             options,
             window: capacity,
             written: 0,

@@ -23,7 +23,7 @@ use crate::sys::buffers::{Piece, Readable, Sink, Source, Writable};
 use crate::sys::fd::Fd;
 use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, net, process};
+use crate::sys::{Errno, net};
 use crate::wire::shm::{WAITS_FOR_DATA, WAITS_FOR_ROOM};
 use crate::wire::{Flags, Status};
 
@@ -62,11 +62,18 @@ impl Shm {
     /// With a `channel`, the memory is kept for another connection afterwards.
     #[allow(unsafe_code, reason = "the header and the rings lie in shared memory")]
     pub fn on(memory: Memory, bell: PrivateFd, channel: Option<Channel>) -> Self {
-        let Ends { side, identity, seals_second, .. } = memory.ends;
+        let Ends { side, identity, seals_second, peer, .. } = memory.ends;
         // SAFETY: neither the header nor the rings outlive the memory beside them.
         let (header, outgoing, incoming) =
             unsafe { (&*std::ptr::from_ref(memory.header()), memory.ring(side), memory.ring(1 - side)) };
-        let traits = Traits { kind: &KIND, capacity: outgoing.size(), identity, peer_identity: identity, seals_second };
+        let traits = Traits {
+            kind: &KIND,
+            capacity: outgoing.size(),
+            identity,
+            peer_identity: identity,
+            seals_second,
+            peer_process: Some(peer),
+        };
         Self {
             protocol: Protocol::new(header, side, outgoing.size(), traits.low_water(), bell),
             outgoing,
@@ -103,10 +110,6 @@ impl Lane for Shm {
 
     fn has_both_ends(&self) -> bool {
         self.memory.ends.are_in_one_process
-    }
-
-    fn may_peer_be_starved(&self) -> bool {
-        !process::is_stopped(self.memory.ends.peer)
     }
 
     fn retire(self: Box<Self>) {

@@ -31,7 +31,8 @@ pub fn end(cable: Cable, side: usize, peer: usize, hardware: Hardware) -> Box<dy
     let capacity = hardware.ring_sizes[1];
     let seals_second = hardware.client_seals_second && side == 0;
     let [identity, peer_identity] = [side as u64, peer as u64];
-    let traits = Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, seals_second };
+    let traits =
+        Traits { kind: &crate::lane::shm::KIND, capacity, identity, peer_identity, seals_second, peer_process: None };
     Box::new(Model { cable, side, traits })
 }
 
