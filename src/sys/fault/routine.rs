@@ -23,7 +23,8 @@ macro_rules! routine {
     };
 }
 
-// Short copies are two moves that may overlap, one from each end.
+// Short copies are two moves that may overlap, one from each end. On AMD's Zen 3, `rep movsb` runs at a fifteenth of its
+// speed if the target's offset in its page is just past the source's. A large buffer from malloc lies so to a ring.
 #[cfg(target_arch = "x86_64")]
 routine!(
     [
@@ -62,6 +63,7 @@ routine!(
         ".Labove_64:",
         "   cmp rdx, 1024",
         "   jae .Llong",
+        ".Lby_lines:",
         "   lea r8, [rsi + rdx - 64]; lea r9, [rdi + rdx - 64]",
         ".Lnext_line:",
         "   movups xmm0, [rsi]; movups xmm1, [rsi + 16]; movups xmm2, [rsi + 32]; movups xmm3, [rsi + 48]",
@@ -73,6 +75,8 @@ routine!(
         "   movups [r9], xmm0; movups [r9 + 16], xmm1; movups [r9 + 32], xmm2; movups [r9 + 48], xmm3",
         "   ret",
         ".Llong:",
+        "   lea ecx, [rdi - 1]; sub ecx, esi; test ecx, 0xfc0",
+        "   jz .Lby_lines",
         "   mov rcx, rdx",
         "   rep movsb",
         "   ret",
@@ -205,6 +209,19 @@ mod tests {
                 assert!(unsafe { copier(from[3..].as_ptr(), to[offset..].as_mut_ptr(), len) });
                 assert_eq!(to, [&vec![0; offset], &from[3..][..len], &[0; 64][..]].concat());
             }
+        }
+    }
+
+    #[test]
+    fn a_long_copy_moves_exactly_its_bytes_at_any_distance() {
+        let pattern = Vec::from_iter((0..3 * 4096).map(|n| (n % 251) as u8));
+        for target in 4096..2 * 4096 {
+            let (mut found, mut expected) = (pattern.clone(), pattern.clone());
+            expected.copy_within(..1500, target);
+            let start = found.as_mut_ptr();
+            // SAFETY: both ranges lie in the vector, and the first ends before the second begins.
+            assert!(unsafe { copy(start, start.wrapping_add(target), 1500) });
+            assert!(found == expected, "{target}");
         }
     }
 
