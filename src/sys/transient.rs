@@ -3,8 +3,8 @@
 //! The kernel gives each new descriptor the lowest free number, and only then can the library move it away. Meanwhile
 //! the program's `close` or `dup2` could hit ours, and its `open` would get another number. So the two take turns. A
 //! *moment* is a time in which the library holds such a number, and [`TransientNumbers`] marks it. A [`Turn`] is a time
-//! in which it may not. The library waits for a gap between the program's calls, and blocks none of them while it
-//! waits.
+//! in which it may not. The library waits for a gap between the program's calls. If it has found none for a while, the
+//! next call leaves one. No call waits for the library while that waits for another call.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
@@ -26,8 +26,12 @@ static HOME: AtomicI32 = AtomicI32::new(0);
 static HOLDERS: AtomicU32 = AtomicU32::new(0);
 const LOW_HALF: u32 = 0xffff;
 const ONE_TURN: u32 = LOW_HALF + 1;
+/// The low half, while the first thread of a moment checks that no call has slipped in.
+const UNCONFIRMED: u32 = LOW_HALF;
 /// The program's calls that sleep until a moment is over.
 static SLEEPERS: AtomicU32 = AtomicU32::new(0);
+/// The threads that have long looked for a gap. It guards no other memory.
+static STARVED: AtomicU32 = AtomicU32::new(0);
 
 /// Calls that open a descriptor, and seldom block.
 pub static BRIEF_CALLS: Calls = Calls::new();
@@ -74,11 +78,16 @@ impl TransientNumbers {
             // Only time spent asleep counts. The clock could also include a pause of the whole machine, in which no
             // call could go on.
             let mut slept = Duration::ZERO;
+            let mut is_starved = false;
             while !try_begin(slept >= durations::BLOCKING_OPEN_WAIT, slept >= patience) {
+                if slept >= durations::LONGEST_OPEN_PAUSE && !std::mem::replace(&mut is_starved, true) {
+                    STARVED.fetch_add(1, Relaxed);
+                }
                 let pause = (slept / 4).clamp(durations::FIRST_OPEN_PAUSE, durations::LONGEST_OPEN_PAUSE);
                 clock::sleep(pause);
                 slept += pause;
             }
+            STARVED.fetch_sub(is_starved.into(), Relaxed);
         }
         Self { _section: section }
     }
@@ -91,19 +100,25 @@ fn try_begin(is_done_with_blocking: bool, is_done_with_brief: bool) -> bool {
             && !BLOCKING_CALLS.keep_waiting(is_done_with_blocking)
             && !BRIEF_CALLS.keep_waiting(is_done_with_brief)
     };
-    // Another thread's moment is joined at once, since that thread may be waiting for a lock of this one's.
-    let enter = |holders: u32| (holders & LOW_HALF != 0 || (holders == 0 && is_gap())).then_some(holders + 1);
+    let enter = |holders: u32| match holders & LOW_HALF {
+        0 => (holders == 0 && is_gap()).then_some(UNCONFIRMED),
+        UNCONFIRMED => None,
+        // Another thread's moment is joined at once, since that thread may be waiting for a lock of this one's.
+        _ => Some(holders + 1),
+    };
     match HOLDERS.fetch_update(SeqCst, SeqCst, enter) {
-        Ok(0) if !is_gap() => {
-            end_moment();
-            false
+        Ok(0) => {
+            let has_begun = is_gap();
+            release(UNCONFIRMED - u32::from(has_begun));
+            has_begun
         }
         entered => entered.is_ok(),
     }
 }
 
-fn end_moment() {
-    if HOLDERS.fetch_sub(1, SeqCst) & LOW_HALF == 1 && SLEEPERS.load(SeqCst) != 0 {
+/// Takes `count` off the low half.
+fn release(count: u32) {
+    if HOLDERS.fetch_sub(count, SeqCst) & LOW_HALF == count && SLEEPERS.load(SeqCst) != 0 {
         lock::wake(&HOLDERS, i32::MAX);
     }
 }
@@ -112,7 +127,7 @@ impl Drop for TransientNumbers {
     fn drop(&mut self) {
         let depth = &Thread::current().transients;
         if depth.replace(depth.get() - 1) == 1 {
-            end_moment();
+            release(1);
         }
     }
 }
@@ -201,6 +216,9 @@ impl Calls {
 
     #[inline]
     fn join(&'static self) -> CountedCall {
+        if STARVED.load(Relaxed) != 0 {
+            leave_gap();
+        }
         loop {
             let counted = CountedCall { calls: self, round: self.state.fetch_add(1, SeqCst) & !LOW_HALF };
             let is_gap = || HOLDERS.load(SeqCst) & LOW_HALF == 0;
@@ -212,6 +230,17 @@ impl Calls {
                 return counted;
             }
         }
+    }
+}
+
+/// On a crowded host, a thread that opens without a pause is mostly inside a call when the library looks.
+#[cold]
+fn leave_gap() {
+    let _section = Section::enter();
+    let is_wanted = || STARVED.load(Relaxed) != 0 && BRIEF_CALLS.state.load(Relaxed) & LOW_HALF == 0;
+    let deadline = clock::Instant::now() + durations::OPEN_WAIT;
+    while is_wanted() && shares_table() && clock::Instant::now() < deadline {
+        clock::sleep(durations::THREAD_PAUSE);
     }
 }
 
@@ -234,6 +263,7 @@ pub fn forget_all() {
     HOME.store(getpid().as_raw_pid(), Relaxed);
     HOLDERS.store(0, SeqCst);
     SLEEPERS.store(0, SeqCst);
+    STARVED.store(0, Relaxed);
     BRIEF_CALLS.give_up();
     BLOCKING_CALLS.give_up();
 }
@@ -242,8 +272,48 @@ pub fn forget_all() {
 mod tests {
     use super::*;
 
+    /// The counts are the whole process's.
+    static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
+    /// Makes the calls while other threads take moments. Gives how many calls have overlapped with one.
+    fn overlaps(calls: usize, pause: impl Fn()) -> usize {
+        let _alone = ALONE.lock();
+        set_turn_taking(true);
+        let (moments, is_done) = (AtomicU32::new(0), AtomicBool::new(false));
+        let take_moments = || {
+            while !is_done.load(SeqCst) {
+                let _numbers = TransientNumbers::begin_long();
+                moments.fetch_add(1, SeqCst);
+            }
+        };
+        let overlaps = || {
+            let before = moments.load(SeqCst);
+            pause();
+            moments.load(SeqCst) != before
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(take_moments);
+            scope.spawn(take_moments);
+            while moments.load(SeqCst) == 0 {}
+            let count = (0..calls).filter(|_| BRIEF_CALLS.in_turn(overlaps)).count();
+            is_done.store(true, SeqCst);
+            count
+        })
+    }
+
+    #[test]
+    fn no_thread_joins_a_moment_that_a_call_has_prevented() {
+        assert_eq!(overlaps(20_000, || (0..100).for_each(|_| std::hint::spin_loop())), 0);
+    }
+
+    #[test]
+    fn slow_calls_that_follow_each_other_at_once_keep_their_turns() {
+        assert_eq!(overlaps(600, || std::thread::sleep(Duration::from_millis(1))), 0);
+    }
+
     #[test]
     fn an_open_goes_ahead_while_the_library_waits_for_its_moment() {
+        let _alone = ALONE.lock();
         set_turn_taking(true);
         let turn = Turn::take();
         let has_begun = AtomicBool::new(false);
