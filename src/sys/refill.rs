@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use crate::durations;
 use libc::SOL_SOCKET;
-use rustix::net::{self as raw, SocketFlags, SocketType, sockopt};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self as raw, SocketFlags, SocketType};
 
-use super::fd::{self, Fd, TransientFd};
+use super::fd::{Fd, TransientFd};
 use super::poll::{self, Events, PollEntry};
 use super::{Errno, Result, net};
 
@@ -20,11 +21,12 @@ use super::{Errno, Result, net};
 /// the socket is left without a connection.
 pub fn refill(socket: Fd, fill: impl FnOnce(Fd) -> bool) -> Result<()> {
     let local = SocketAddr::try_from(raw::getsockname(socket)?)?;
-    let was_nonblocking = fd::is_nonblocking(socket);
-    fd::set_nonblocking(socket, true)?;
+    // O_NONBLOCK would also keep connect from blocking, but another holder's read could then give EAGAIN.
+    let programs_limit = sockopt::socket_timeout(socket, Timeout::Send)?;
+    sockopt::set_socket_timeout(socket, Timeout::Send, Some(durations::LOOPBACK_CONNECT_WAIT))?;
     let far =
         connect_to_new_socket(socket, local).map(Some).or_else(|_| connect_to_itself(socket, local).map(|()| None));
-    let _ = fd::set_nonblocking(socket, was_nonblocking);
+    let _ = sockopt::set_socket_timeout(socket, Timeout::Send, programs_limit);
     let far = far.inspect_err(|_| net::disconnect(socket))?;
     let writer = far.as_ref().map_or(socket, TransientFd::get);
     match (fill(writer), far) {
