@@ -30,7 +30,7 @@ struct Head {
 }
 
 /// All that a policy rule can select by. A zero stands for none.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub struct Flow {
     pub source: SocketAddr,
     pub destination: SocketAddr,

@@ -1,6 +1,9 @@
 //! Which connections get the [`Stamp`]. It shows on the wire, so it goes only where a lane could need it.
 
+use std::hash::BuildHasher;
 use std::net::SocketAddr;
+
+use rustc_hash::FxBuildHasher;
 
 use super::rdma::may_carry_lane;
 use super::shm::Folder;
@@ -10,18 +13,19 @@ use crate::device::verbs;
 use crate::sys::fd::Fd;
 use crate::sys::interface::{self, Interface};
 use crate::sys::memo::Memo;
-use crate::sys::net;
 use crate::sys::netlink::Netlink;
 use crate::sys::route::{self, Flow};
 use crate::sys::thread::Section;
+use crate::sys::{Result, net};
 
 // A stale answer costs a lane, or a needless stamp.
 static HAS_DEVICES: Memo = Memo::new();
 static LEADS_TO_CONTAINERS: [Memo; 4] = [const { Memo::new() }; 4];
 static LEADS_TO_CARD: [Memo; 4] = [const { Memo::new() }; 4];
+static IS_WANTED: [Memo; 64] = [const { Memo::new() }; 64];
 
-fn remembered(memos: &[Memo], interface: u32, find: impl FnOnce() -> bool) -> bool {
-    memos[interface as usize % memos.len()].get(interface, find)
+fn remembered(memos: &[Memo], key: u32, find: impl FnOnce() -> bool) -> bool {
+    memos[key as usize % memos.len()].get(key, find)
 }
 
 /// Whether packets that leave by this interface can reach another namespace of this host.
@@ -43,24 +47,29 @@ pub fn stamp_for(socket: Fd, peer: SocketAddr, settings: &Settings) -> Option<St
     if !(has_folder || has_devices || is_rdma_only) || net::option(socket, stamp.0, stamp.1) != Ok(USUAL) {
         return None;
     }
-    let is_wanted = Netlink::with(|kernel| {
-        let flow = Flow::of(socket, peer)?;
-        let route = flow.route(kernel)?;
-        let source = flow.source.ip();
-        let index = route.interface;
-        let may_get_lane = match route.is_local {
-            true => has_folder || is_rdma_only,
-            false if has_folder && remembered(&LEADS_TO_CONTAINERS, index, || leads_to_containers(kernel, index)) => {
-                true
-            }
-            false => has_devices && remembered(&LEADS_TO_CARD, index, || may_carry_lane(kernel, index)),
-        };
-        // A transparent proxy must not vouch for the client whose address it has taken.
-        let is_own = || source.is_unspecified() || route::owner_of(kernel, source, flow.interface).is_some();
-        Ok(may_get_lane
-            && is_own()
-            && !route.has_hop_limit
-            && (peer.is_ipv4() || interface::ipv6_hop_limit(kernel, index) == Some(USUAL)))
-    });
-    (is_wanted == Ok(true)).then_some(stamp)
+    let flow = Flow::of(socket, peer).ok()?;
+    let ask = || Netlink::with(|kernel| is_wanted(kernel, flow, has_folder, has_devices, is_rdma_only)) == Ok(true);
+    if flow.source.port() != 0 || !flow.source.ip().is_unspecified() {
+        return ask().then_some(stamp);
+    }
+    // The questions cost half as much as the connection, and a client mostly connects where it has just been.
+    let namespace = net::option::<u64>(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).ok();
+    remembered(&IS_WANTED, FxBuildHasher.hash_one((flow, namespace, has_folder)) as u32, ask).then_some(stamp)
+}
+
+fn is_wanted(kernel: Netlink, flow: Flow, has_folder: bool, has_devices: bool, is_rdma_only: bool) -> Result<bool> {
+    let route = flow.route(kernel)?;
+    let source = flow.source.ip();
+    let index = route.interface;
+    let may_get_lane = match route.is_local {
+        true => has_folder || is_rdma_only,
+        false if has_folder && remembered(&LEADS_TO_CONTAINERS, index, || leads_to_containers(kernel, index)) => true,
+        false => has_devices && remembered(&LEADS_TO_CARD, index, || may_carry_lane(kernel, index)),
+    };
+    // A transparent proxy must not vouch for the client whose address it has taken.
+    let is_own = || source.is_unspecified() || route::owner_of(kernel, source, flow.interface).is_some();
+    Ok(may_get_lane
+        && is_own()
+        && !route.has_hop_limit
+        && (flow.destination.is_ipv4() || interface::ipv6_hop_limit(kernel, index) == Some(USUAL)))
 }
