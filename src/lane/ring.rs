@@ -138,6 +138,11 @@ impl Ring {
         memory::prepare_write(self.at(self.span(offset, 0).0));
     }
 
+    #[inline]
+    pub fn prepare_read(&self, offset: u64) {
+        memory::prepare_read(self.at(self.span(offset, 0).0));
+    }
+
     pub fn append_to(&self, offset: u64, to: &mut Vec<u8>, count: usize) {
         let start = to.len();
         to.resize(start + count, 0);

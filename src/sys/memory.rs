@@ -94,6 +94,18 @@ pub fn keep_pages_small(range: std::ops::Range<usize>) {
     let _ = unsafe { mm::madvise(start as _, range.end - start, mm::Advice::LinuxNoHugepage) };
 }
 
+/// Hints that this core is about to read the cache line at `address`.
+#[inline]
+pub fn prepare_read(address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes no memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Hints that this core is about to write to the cache line at `address`.
 #[inline]
 pub fn prepare_write(address: *const u8) {

@@ -194,6 +194,8 @@ impl Lane for Shm {
     }
 
     fn is_silent(&mut self, unwelcome: Flags) -> bool {
+        // The message's first line then travels together with its offset, and not after it.
+        self.incoming.prepare_read(self.protocol.unread_position());
         self.protocol.readable(1) == 0 && !self.refresh().intersects(unwelcome)
     }
 
