@@ -66,7 +66,7 @@ impl Waiters {
         &mut self,
         socket: &mut dyn Pollable,
         handle: Option<Handle>,
-        (set, fd): (Arc<Set>, Fd),
+        (set, fd): (&Arc<Set>, Fd),
         wanted: EpollEvent,
     ) -> Result<()> {
         if socket.mode().is_managed() {
@@ -75,7 +75,7 @@ impl Waiters {
         self.answer_late_bell(socket);
         match handle {
             Some(handle) => self.memberships.add(handle, socket.route(), set, fd, wanted),
-            None => self.memberships.modify(socket.route(), &set, fd, wanted),
+            None => self.memberships.modify(socket.route(), set, fd, wanted),
         }
     }
 

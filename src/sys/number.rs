@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 /// A borrowed descriptor. It has no lifetime, since the program may close its own at any moment.
 ///
 /// Those that the library owns are a [`super::fd::TransientFd`] or a [`super::private::PrivateFd`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct Fd(pub RawFd);
 

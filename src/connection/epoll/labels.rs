@@ -2,31 +2,62 @@
 //!
 //! Until a lane needs a cookie, the kernel's events carry that data. It is then all that tells whose they are.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
 
 use crate::connection::Handle;
 use crate::sys::fd::{self, Fd};
 
-#[derive(Clone, Copy)]
 pub struct Label {
     data: u64,
     /// `None` for any descriptor but a connection's.
     connection: Option<Handle>,
     /// Whether another member has had the same data, so that an event may have passed with no known owner.
     is_ambiguous: bool,
-    /// Event loops delete and add at every request. So a label whose data is its alone keeps its place in both trees.
-    is_deleted: bool,
+    latch: Option<Latch>,
 }
 
 impl Label {
     pub fn new(data: u64, connection: Option<Handle>) -> Self {
-        Self { data, connection, is_ambiguous: false, is_deleted: false }
+        Self { data, connection, is_ambiguous: false, latch: None }
+    }
+
+    pub fn with_latch(self, latch: Option<Latch>) -> Self {
+        Self { latch, ..self }
+    }
+
+    /// Ends the latch's say. Returns whether the label is a member's.
+    fn unlatch(&mut self) -> bool {
+        self.latch.take().is_none_or(|latch| latch.0.swap(Latch::LOST, Relaxed) != Latch::DELETED)
+    }
+}
+
+/// Deletes a label and brings it back without the set's lock, since event loops do that at every request. It guards no
+/// other memory.
+#[derive(Clone, Default)]
+pub struct Latch(Arc<AtomicU8>);
+
+impl Latch {
+    const PRESENT: u8 = 0;
+    const DELETED: u8 = 1;
+    /// The label has been replaced, or another has its data.
+    const LOST: u8 = 2;
+
+    /// Returns false if that takes [`Labels::replace`].
+    #[inline]
+    pub fn set_present(&self, is_present: bool) -> bool {
+        let state = if is_present { Self::PRESENT } else { Self::DELETED };
+        self.0.fetch_update(Relaxed, Relaxed, |old| (old != Self::LOST).then_some(state)).is_ok()
     }
 }
 
 #[derive(Default)]
 pub struct Labels {
-    by_member: BTreeMap<Fd, Label>,
+    by_member: FxHashMap<Fd, Label>,
     by_data: BTreeSet<(u64, Fd)>,
     /// The data of the latest one-shot entries that a stream has served and that are gone, each with the last
     /// wait that began before.
@@ -40,23 +71,22 @@ impl Labels {
 
     /// Gives the label that `fd` had before.
     pub fn replace(&mut self, fd: Fd, label: Option<Label>) -> Option<Label> {
-        if let Some(old) = self.by_member.get_mut(&fd).filter(|old| !old.is_ambiguous)
-            && let new = label.unwrap_or(Label { is_deleted: true, ..*old })
-            && new.data == old.data
-        {
-            return Some(std::mem::replace(old, new)).filter(|old| !old.is_deleted);
-        }
         let old = self.remove(fd);
         if let Some(mut label) = label {
-            label.is_ambiguous |= self.mark_bearer(label.data);
-            self.by_member.insert(fd, label);
+            if self.mark_bearer(label.data) {
+                label.is_ambiguous = true;
+                label.unlatch();
+            }
             self.by_data.insert((label.data, fd));
+            self.by_member.insert(fd, label);
         }
         old
     }
 
     fn remove(&mut self, fd: Fd) -> Option<Label> {
-        self.by_member.remove(&fd).inspect(|old| _ = self.by_data.remove(&(old.data, fd))).filter(|old| !old.is_deleted)
+        let mut old = self.by_member.remove(&fd)?;
+        self.by_data.remove(&(old.data, fd));
+        old.unlatch().then_some(old)
     }
 
     /// Returns whether a member has this data. Of several, all are marked already.
@@ -65,7 +95,7 @@ impl Labels {
         while let Some(fd) = { self.bearers(data).next() }
             && let Some(label) = self.by_member.get_mut(&fd)
         {
-            if !label.is_deleted && label.connection.map_or_else(|| fd::is_open(fd), Handle::is_current) {
+            if label.unlatch() && label.connection.map_or_else(|| fd::is_open(fd), Handle::is_current) {
                 label.is_ambiguous = true;
                 return true;
             }
@@ -75,7 +105,8 @@ impl Labels {
     }
 
     fn is_member(&self, fd: Fd) -> bool {
-        self.by_member.get(&fd).is_some_and(|label| !label.is_deleted)
+        let is_present = |latch: &Latch| latch.0.load(Relaxed) != Latch::DELETED;
+        self.by_member.get(&fd).is_some_and(|label| label.latch.as_ref().is_none_or(is_present))
     }
 
     /// The member that alone has this data.
@@ -130,6 +161,20 @@ mod tests {
         assert!(labels.owner(DATA).is_none() && labels.is_stale(DATA, 1));
         assert!(labels.replace(FIRST, label()).is_none());
         assert!(labels.owner(DATA) == Some(FIRST) && !labels.is_stale(DATA, 1));
+    }
+
+    #[test]
+    fn a_latch_deletes_and_restores_a_label_until_another_takes_its_data() {
+        for is_present in [false, true] {
+            let (mut labels, latch) = (Labels::default(), Latch::default());
+            labels.replace(FIRST, label().map(|label| label.with_latch(Some(latch.clone()))));
+            assert!(latch.set_present(false) && labels.owner(DATA).is_none());
+            assert!(latch.set_present(true) && labels.owner(DATA) == Some(FIRST));
+            latch.set_present(is_present);
+            labels.replace(SECOND, label());
+            assert!(!latch.set_present(true) && labels.is_ambiguous(SECOND) == is_present);
+            assert!(labels.owner(DATA) == (!is_present).then_some(SECOND));
+        }
     }
 
     #[test]

@@ -59,21 +59,27 @@ impl Memberships {
         mode != Mode::KernelOnly || self.place(set, fd).is_some()
     }
 
+    /// Whether `fd` is registered in `set`, or has been left there after the program deleted it.
+    #[inline]
+    pub fn has_entry(&self, set: &Set, fd: Fd) -> bool {
+        self.list.iter().any(|registration| registration.is(set, fd))
+    }
+
     /// EPOLL_CTL_ADD.
     pub(super) fn add(
         &mut self,
         handle: Handle,
         route: Route,
-        set: Arc<Set>,
+        set: &Arc<Set>,
         fd: Fd,
         wanted: EpollEvent,
     ) -> Result<()> {
         self.is_stale |= set.is_nested();
-        match self.list.iter_mut().find(|registration| registration.is(&set, fd)) {
+        match self.list.iter_mut().find(|registration| registration.is(set, fd)) {
             Some(parked) if parked.is_parked() => parked.modify(route, wanted),
             Some(_) => return Err(Errno(libc::EEXIST)),
             None => {
-                let registration = Registration::add(handle, route, set, fd, wanted)?;
+                let registration = Registration::add(handle, route, set.clone(), fd, wanted)?;
                 self.forget_closed_sets();
                 self.list.push(registration);
             }

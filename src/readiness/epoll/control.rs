@@ -6,7 +6,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use crate::connection::epoll::{Label, Set, SetState};
 use crate::connection::table::Entry;
-use crate::connection::{Handle, Pollable, Waiters, table};
+use crate::connection::{Handle, table};
 use crate::sys::epoll::{EpollEvent, EpollFlags};
 use crate::sys::fd::Fd;
 use crate::sys::thread::Section;
@@ -31,36 +31,35 @@ pub fn control(
     real: &mut impl FnMut() -> Result<usize>,
 ) -> Option<Result<usize>> {
     let set = table::entry(epoll).and_then(|_| Set::find(epoll))?;
-    let has_lane = |_: &mut Waiters, socket: &mut dyn Pollable| socket.mode().is_judged_by_library();
-    if operation == EPOLL_CTL_ADD
-        && table::lock(fd).is_some_and(|locked| locked.update_pollable(has_lane))
-        && !set.with_state(|state| state.enter())
-    {
-        return None;
-    }
+    let mut is_contested = false;
     let handle = table::handle(fd);
+    let mut by_kernel = || {
+        real()?;
+        set.with_state(|state| state.labels.replace(fd, wanted.map(|wanted| Label::new(wanted.data, handle))));
+        Ok(())
+    };
     let outcome = table::lock(fd).and_then(|locked| match wanted {
         // Taking a socket out of a set is no use of it, and must not take it from another process.
         _ if operation == EPOLL_CTL_DEL => Some(locked.update_pollable(|waiters, socket| {
-            waiters.memberships.remove(socket.mode(), &set, fd).unwrap_or_else(|| real().map(drop))
+            waiters.memberships.remove(socket.mode(), &set, fd).unwrap_or_else(&mut by_kernel)
         })),
         Some(wanted) => {
             let handle = locked.handle();
             locked.claim_pollable(|waiters, socket| {
-                let is_served = waiters.memberships.serves(socket.mode(), &set, fd);
-                is_served.then(|| {
-                    waiters.register(socket, new_member(operation, wanted, handle)?, (set.clone(), fd), wanted)
-                })
+                let mode = socket.mode();
+                let adds_lane = operation == EPOLL_CTL_ADD && mode.is_judged_by_library();
+                is_contested =
+                    adds_lane && !waiters.memberships.has_entry(&set, fd) && !set.with_state(|it| it.enter());
+                (!is_contested && waiters.memberships.serves(mode, &set, fd))
+                    .then(|| waiters.register(socket, new_member(operation, wanted, handle)?, (&set, fd), wanted))
             })?
         }
         None => None,
     });
-    // A registration has labelled itself.
-    let needs_label = outcome.is_none() || operation == EPOLL_CTL_DEL;
-    let outcome = outcome.map_or_else(real, |outcome| outcome.map(|()| 0));
-    if outcome.is_ok() && needs_label {
-        set.with_state(|state| state.labels.replace(fd, wanted.map(|wanted| Label::new(wanted.data, handle))));
+    if is_contested {
+        return None;
     }
+    let outcome = outcome.unwrap_or_else(by_kernel).map(|()| 0);
     if let (Ok(_), Some(Entry::Epoll)) = (outcome, table::entry(fd)) {
         nest(&set, operation, fd);
     }

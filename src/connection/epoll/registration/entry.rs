@@ -4,6 +4,7 @@
 //! for a registration, and gives one back to the kernel only at a moment when that causes no event.
 
 use super::{Heat, Judge, MUTE, Registration};
+use crate::connection::Mode;
 use crate::connection::epoll::{Cookie, SetState};
 use crate::connection::pollable::Route;
 use crate::sys::epoll::EpollFlags;
@@ -144,6 +145,14 @@ impl Registration {
         // Closing the set forgets the count.
         let served = &mut self.set.lock().served;
         *served = if is_served { *served + 1 } else { served.saturating_sub(1) };
+    }
+
+    /// Whether the kernel's set has all that a lane needs, whatever the program asks for.
+    #[inline]
+    pub(super) fn is_kernel_current(&self, route: Route) -> bool {
+        (self.judge, self.entry, route.mode) == (Judge::Library, KernelEntry::Known(EpollFlags::ET), Mode::OnLane)
+            && self.kernel_flags(route) == Some(EpollFlags::ET)
+            && route.bell.is_some_and(|(lane, _)| self.bell_of_lane == Some((lane, false)))
     }
 
     pub fn update_kernel(&mut self, route: Route) -> Change {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(super) use entry::Change;
 use entry::{CHANGING, KernelEntry};
 
-use super::labels::Label;
+use super::labels::{Label, Latch};
 use super::report::Report;
 use super::{Cookie, Set};
 use crate::connection::Handle;
@@ -73,6 +73,8 @@ pub(super) struct Registration {
     fd: Fd,
     /// The program's flags and data.
     wanted: EpollEvent,
+    /// For its label, from the first time that it has been added again after being parked.
+    latch: Option<Latch>,
     judge: Judge,
     arming: Arming,
     heat: Heat,
@@ -210,6 +212,7 @@ impl Registration {
             handle,
             fd,
             wanted,
+            latch: None,
             judge: if route.mode.is_judged_by_library() { Judge::Library } else { Judge::Kernel },
             arming: Arming::Armed,
             heat: Heat::Cold,
@@ -237,13 +240,21 @@ impl Registration {
     }
 
     /// Gives the label that the descriptor had before.
-    fn replace_label(&self) -> Option<Label> {
+    fn replace_label(&mut self) -> Option<Label> {
+        self.latch = (self.latch.is_some() || self.is_parked()).then(Latch::default);
         let mut set = self.set.lock();
         if self.flags().contains(EpollFlags::ONESHOT) {
             // No other process would know that the entry is armed.
             set.enter();
         }
-        set.labels.replace(self.fd, Some(Label::new(self.wanted.data, Some(self.handle))))
+        set.labels
+            .replace(self.fd, Some(Label::new(self.wanted.data, Some(self.handle)).with_latch(self.latch.clone())))
+    }
+
+    /// As [`Latch::set_present`].
+    #[inline]
+    fn latch_label(&self, is_present: bool) -> bool {
+        self.latch.as_ref().is_some_and(|latch| latch.set_present(is_present))
     }
 
     /// The kernel's entry is about to go.
@@ -262,11 +273,14 @@ impl Registration {
 
     /// EPOLL_CTL_MOD.
     pub fn modify(&mut self, route: Route, wanted: EpollEvent) {
-        if { wanted.data } != { self.wanted.data } {
+        let keeps_data = { wanted.data } == { self.wanted.data };
+        if !keeps_data {
             self.retire_label();
         }
         self.wanted = wanted;
-        self.replace_label();
+        if !(keeps_data && !self.flags().contains(EpollFlags::ONESHOT) && self.latch_label(true)) {
+            self.replace_label();
+        }
         self.arming = Arming::Armed;
         self.reported = None;
         if self.judge != Judge::Library || !self.is_own() {
@@ -276,8 +290,10 @@ impl Registration {
             // The stream may have fired the last arming, while the kernel's event for it is still on its way.
             self.changed_in = CHANGING;
         }
-        self.set_judge(route.mode.is_judged_by_library());
-        self.update_kernel(route);
+        if !self.is_kernel_current(route) {
+            self.set_judge(route.mode.is_judged_by_library());
+            self.update_kernel(route);
+        }
         self.heat();
     }
 
@@ -285,6 +301,9 @@ impl Registration {
     pub fn park(&mut self) -> bool {
         if self.entry == KernelEntry::Known(EpollFlags::ET) {
             self.arming = Arming::Parked;
+            if !self.latch_label(false) {
+                self.set.lock().labels.replace(self.fd, None);
+            }
             self.cool();
         }
         self.is_parked()
