@@ -12,11 +12,19 @@ use crate::sys::poll::Events;
 /// How a wait looks at a hot member.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Look {
-    /// The first look of a wait, which ages quiet members.
-    First,
+    /// The first look of a wait, which ages quiet members by so many waits.
+    First(u32),
     Spin,
     /// Every member is armed, and only those that are ready stay hot.
     Arm,
+}
+
+impl Look {
+    /// The first look at so many hot members. Many no longer fit the cache, and a look at each then costs several times
+    /// as much. So they turn cold sooner.
+    pub fn first(members: usize) -> Self {
+        Self::First(if members <= 100 { 1 } else { 4 })
+    }
 }
 
 impl Memberships {
@@ -62,7 +70,7 @@ impl Memberships {
         } else if !registration.is_judged_by_library() || set.is_nested() {
             return self.take_event_otherwise(socket, place);
         }
-        let arms = registration.age((look == Look::First).into()) || look == Look::Arm;
+        let arms = registration.age(if let Look::First(waits) = look { waits } else { 0 }) || look == Look::Arm;
         if arms {
             self.arm_for(socket, place);
         }

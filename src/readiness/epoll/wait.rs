@@ -203,10 +203,11 @@ impl Wait<'_> {
         Ok(if from_kernel == count { count } else { from_kernel + self.scan(from_kernel, Look::Spin) })
     }
 
-    fn run(&mut self, patience: &mut Patience, clock: Clock, is_hot: bool, lanes_first: bool) -> Result<usize> {
+    fn run(&mut self, patience: &mut Patience, clock: Clock, hot: usize, lanes_first: bool) -> Result<usize> {
+        let is_hot = hot != 0;
         if is_hot {
             let thorough = lanes_first || pace::is_due();
-            let mut count = self.look(Look::First, thorough, lanes_first)?;
+            let mut count = self.look(Look::first(hot), thorough, lanes_first)?;
             if count == 0 && patience.is_instant() && !thorough {
                 count = self.look(Look::Spin, true, false)?;
             }
@@ -271,11 +272,11 @@ pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock
     if set.is_nested() {
         answer_bells(&set);
     }
-    let (number, is_hot, has_sleepers, lanes_first, has_children, inbox) = set.with_state(|state| {
+    let (number, hot, has_sleepers, lanes_first, has_children, inbox) = set.with_state(|state| {
         state.waits += 1;
         state.enter();
         let inbox = state.inboxes.pop();
-        (state.waits, !state.hot.is_empty(), state.sleepers != 0, state.lanes_first, !state.children.is_empty(), inbox)
+        (state.waits, state.hot.len(), state.sleepers != 0, state.lanes_first, !state.children.is_empty(), inbox)
     });
     if has_children {
         settle_children(&set);
@@ -284,7 +285,7 @@ pub fn wait(epoll: Fd, events: &mut [EpollEvent], patience: &mut Patience, clock
     inbox.resize(events.len().min(LARGEST_INBOX), EpollEvent::UNUSED);
     let is_watched = has_sleepers || set.is_nested();
     let mut wait = Wait { epoll, set, number, events, inbox, is_watched, expected_wait: None };
-    let count = wait.run(patience, clock, is_hot, lanes_first);
+    let count = wait.run(patience, clock, hot, lanes_first);
     wait.set.with_state(|state| {
         state.inboxes.push(wait.inbox);
         // What this call leaves hot has no armed bell, so others who wait must be told of it.
