@@ -51,8 +51,10 @@ const PINS: i64 = 1 << 10;
 const TICKETS: i64 = 256;
 const PROCESSES: i64 = 1 << 22;
 
-/// A lock at this offset plus a count says that the owner is indispensable until so many bytes have been written.
-const OWED: i64 = 1 << 40;
+/// A lock at this range's start plus a count says that the owner is indispensable until so many bytes have been written.
+const OWED: Range<i64> = 1 << 40..1 << 61;
+/// As [`OWED`]. The peer has yet to resend bytes, so its stream cannot end when just so many have been read.
+const AWAITED: Range<i64> = OWED.end..i64::MAX;
 
 fn byte(offset: i64) -> Range<i64> {
     offset..offset + 1
@@ -89,13 +91,30 @@ impl Notes {
         let _ = file_lock::set(self.0, Term::Process, Note::Owner as i64..Note::Watcher as i64 + 1, false);
     }
 
+    fn set_count(self, offsets: Range<i64>, count: Option<u64>) {
+        let range = count.map_or(offsets.clone(), |count| byte(offsets.start + count as i64));
+        let _ = file_lock::set(self.0, Term::File, range, count.is_some());
+    }
+
+    fn count(self, offsets: Range<i64>) -> Option<u64> {
+        Some((file_lock::find(self.0, offsets.clone()).ok()??.start - offsets.start) as u64)
+    }
+
     pub fn set_owed(self, written: Option<u64>) {
-        let range = written.map_or(OWED..i64::MAX, |written| byte(OWED + written as i64));
-        let _ = file_lock::set(self.0, Term::File, range, written.is_some());
+        self.set_count(OWED, written);
     }
 
     pub fn owed(self) -> Option<u64> {
-        Some((file_lock::find(self.0, OWED..i64::MAX).ok()??.start - OWED) as u64)
+        self.count(OWED)
+    }
+
+    pub fn set_awaited(self, read: Option<u64>) {
+        self.set_count(AWAITED, None);
+        self.set_count(AWAITED, read);
+    }
+
+    pub fn awaited(self) -> Option<u64> {
+        self.count(AWAITED)
     }
 
     pub fn pin(self, reason: Reason) {
@@ -127,7 +146,7 @@ impl Notes {
 
     /// Why this process can have no lane now. `for_user` is the reason to give if another process uses the socket.
     pub fn obstacle(self, for_user: Reason) -> Option<Reason> {
-        let lock = self.find(Note::User as i64..OWED)?;
+        let lock = self.find(Note::User as i64..OWED.start)?;
         let is_ticket = |&way: &Way| tickets(way, None).contains(&lock.start);
         Some([Way::Exec, Way::Spawn, Way::Pass].into_iter().find(is_ticket).map_or(for_user, Way::reason))
     }

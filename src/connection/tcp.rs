@@ -280,6 +280,8 @@ impl Kernel for Tcp {
         is_whole &= rest.is_empty() || net::receive(self.fd, rest) == Ok(queued);
         is_whole &= net::receive(self.fd, &mut [0]) == Ok(0);
         let fill = |far| Self::new(far).overfill(&mut Source::new(&bytes), false) == Ok(bytes.len()) && is_whole;
+        // The kernel's counts start again.
+        Notes(self.fd).set_awaited(None);
         let _ = refill(self.fd, fill);
     }
 

@@ -197,6 +197,16 @@ impl Stream {
             && !self.is_indispensable()
     }
 
+    /// For a stream that is being released: the offset on TCP at which the peer is to resend what is unread, if anything is.
+    pub fn resend_offset(&mut self) -> Option<u64> {
+        let (repeated, unread) = match self.input.path {
+            Receiving::Lane if !self.session.needs_markers() => (0, self.session.unread()),
+            Receiving::Skipping(repeated) => (repeated, self.input.leftover.len()),
+            _ => return None,
+        };
+        (unread != 0).then_some(self.tcp.offsets.read + repeated)
+    }
+
     /// The program has sent its last byte. Gives what to wait for, so that its bytes need not go by TCP.
     pub fn await_reader(&mut self, kernel: &mut dyn Kernel) -> Option<Wait> {
         let is_first_lane = self.accounts.switches <= u64::from(self.switch.step == Step::Live);

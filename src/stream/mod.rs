@@ -156,7 +156,7 @@ impl Stream {
 
     /// Whether it is on TCP, and can be left to the kernel for good. A call that ends a loan may yet keep an error.
     pub fn stays_on_tcp(&self) -> bool {
-        self.search.is_over() && self.is_on_tcp() && !self.loans.are_open()
+        self.search.is_over() && self.is_on_tcp() && !self.loans.are_open() && !self.tcp.awaits_resend()
     }
 
     /// Whether it has bytes or an error that the kernel socket would not give.

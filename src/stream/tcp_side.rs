@@ -23,6 +23,8 @@ pub struct TcpSide {
     pub(super) has_shown_reset: bool,
     /// The offset at which this end's seal ends, while the peer may die before it has read that.
     pub(super) unread_seal: Option<u64>,
+    /// The offset at which the peer must resend bytes that another holder has left unread on a lane.
+    pub awaits_resend_at: Option<u64>,
     /// There was no memory for bytes from the lane. The connection is reset before TCP gets any more.
     pub(super) lacks_memory: bool,
 }
@@ -102,6 +104,11 @@ impl TcpSide {
         !session.refresh().intersects(PAST_SEAL)
             && self.unread_seal == Some(self.offsets.written)
             && kernel.arrived() >= session.theirs.tcp_written
+    }
+
+    /// Whether the stream's end, if it came now, would mean that bytes are lost.
+    pub(super) fn awaits_resend(&self) -> bool {
+        self.awaits_resend_at == Some(self.offsets.read)
     }
 
     /// Keeps an error for the program: the kernel reports each only once. EPIPE comes again by itself.

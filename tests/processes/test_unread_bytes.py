@@ -174,6 +174,21 @@ def test_a_process_that_dies_with_both_ends_of_a_lane_leaves_its_child_no_clean_
     bed.assert_probed_lane(bed.client)
 
 
+@not_in_lab
+@pytest.mark.no_card
+@pytest.mark.parametrize("leaving", ["", "close"], ids=["exit", "close"])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT])
+def test_an_heir_gets_no_clean_end_in_place_of_bytes_that_a_stopped_peer_has_yet_to_resend(bed, leaving, fate):
+    heir = "await,read,drain,post,end" if fate == signal.SIGKILL else "await,read,recv,10,post,end"
+    server, client = start_with_bytes_unread(bed, f"{PROBE} child {heir} {MEET} {leaving}")
+    stop_and_go(bed, server)
+    client.wait(seconds=prompt_seconds(bed))
+    server.send_signal(fate)
+    bed.client.write("read", "")
+    end = bed.client.posted("end")
+    assert (end["ending"] == "ECONNRESET", end["received"]) == ((True, 0) if fate == signal.SIGKILL else (False, 10))
+
+
 @pytest.mark.parametrize("past", ["system-idle", "child await,never", "spawn await,never"])
 def test_exit_with_bytes_unread_does_not_wait_for_a_stopped_peer(bed, past):
     server, client = start_with_bytes_unread(bed, f"{past} {PROBE} {MEET}")

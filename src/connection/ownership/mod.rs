@@ -220,6 +220,7 @@ impl Ownership {
             io.stream.restart(setup::get().policy(start, Some(origin.endpoints)), offsets, Instant::now());
             io.stream.session.note_other_holders();
         }
+        io.stream.tcp.awaits_resend_at = notes.awaited();
         io.reread_low_water();
         io.options.reread(notes.0);
         if has_lost {
@@ -261,6 +262,14 @@ impl Ownership {
         io.abandon_requests(|_| true);
         self.traffic_at_hand_back = Some(io.stream.accounts.traffic());
         io.try_release(Successor::Other, reason);
+    }
+
+    /// Hands back for good. If the peer dies before it has resent what is unread, another holder then gets a reset.
+    pub(super) fn depart(&mut self, io: &mut Io) {
+        self.release(io, Reason::Closed);
+        if let offset @ Some(_) = io.stream.resend_offset() {
+            Notes(io.fd()).set_awaited(offset);
+        }
     }
 
     /// What is left to wait for, before a stream that is being released can be left to other holders.
