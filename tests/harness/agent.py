@@ -70,10 +70,11 @@ class Agent:
         """Gives the exit status, or None if the command still runs."""
         # Popen.wait polls, which would disturb a benchmark on a guest's only core.
         pidfd = os.pidfd_open(pid)
-        select.select([pidfd], [], [], seconds)
+        has_ended, _, _ = select.select([pidfd], [], [], seconds)
         os.close(pidfd)
         # The child stays a zombie until clean_up, so that its group's id cannot be reused.
-        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        # One that is traced has ended a moment before its tracer lets it go, so this may block.
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT) if has_ended else None
         if ended is None:
             return None
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
