@@ -139,6 +139,10 @@ impl Connection {
             way != Way::Pass && (self.descriptors.may_hide_one() || self.waiters.memberships.survive_exec());
         let has_ticket = !may_be_missed && self.ownership.give(&mut self.io, way, self.waiters.is_in_any_set());
         if !has_ticket {
+            if !self.io.stream.is_settled() {
+                // What the peer has yet to resend is the heir's too, so a close here must not reset the connection.
+                self.ownership.begin_sharing(&mut self.io, way.reason());
+            }
             self.escape(way.reason());
         }
         has_ticket

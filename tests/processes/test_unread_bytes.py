@@ -189,6 +189,17 @@ def test_an_heir_gets_no_clean_end_in_place_of_bytes_that_a_stopped_peer_has_yet
     assert (end["ending"] == "ECONNRESET", end["received"]) == ((True, 0) if fate == signal.SIGKILL else (False, 10))
 
 
+@pytest.mark.parametrize("leaving", ["", "close"], ids=["exit", "close"])
+@pytest.mark.parametrize("past", ["shutdown", "shutdown unload", "epoll"])
+def test_a_giver_that_issues_no_ticket_leaves_the_unread_bytes_to_its_heir(bed, past, leaving):
+    server, client = start_with_bytes_unread(bed, f"{PROBE} {MEET} {past} spawn await,read,recv,10,post,end {leaving}")
+    stop_and_go(bed, server)
+    client.wait(seconds=prompt_seconds(bed))
+    server.send_signal(signal.SIGCONT)
+    bed.client.write("read", "")
+    assert bed.client.posted("end")["received"] == 10
+
+
 @pytest.mark.parametrize("past", ["system-idle", "child await,never", "spawn await,never"])
 def test_exit_with_bytes_unread_does_not_wait_for_a_stopped_peer(bed, past):
     server, client = start_with_bytes_unread(bed, f"{past} {PROBE} {MEET}")

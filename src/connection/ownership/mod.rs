@@ -143,7 +143,7 @@ impl Ownership {
     }
 
     /// Another process is about to get the socket, or has it.
-    fn begin_sharing(&mut self, io: &mut Io, way: Reason) {
+    pub(super) fn begin_sharing(&mut self, io: &mut Io, way: Reason) {
         SHARINGS.fetch_add(1, Relaxed);
         self.way = way;
         io.stream.session.note_other_holders();
