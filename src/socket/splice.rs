@@ -19,7 +19,7 @@ use super::{Real, bounce, escape};
 use crate::connection::{Connection, Direction, table};
 use crate::durations;
 use crate::lane::Caller;
-use crate::stream::{Attempt, Receiver, Stop, Wait};
+use crate::stream::{Attempt, Receiver, Stop, Stream, Wait};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::fd::{self, Fd};
@@ -221,7 +221,13 @@ impl Splice {
             match unsafe { connection.io.try_receive(&mut self.receiver, &Sink::discard(count), (0, Caller::Blocking)) }
             {
                 Ok(dropped @ 1..) => count -= dropped,
-                Ok(_) | Err(Stop::Wait(_)) => return,
+                Ok(_) => return,
+                // A socket that is being released hides what its peer is about to resend.
+                Err(Stop::Wait(_)) => {
+                    let Stream { input, accounts, .. } = &mut *connection.io.stream;
+                    input.skip_peeked(count, accounts);
+                    return connection.io.advance();
+                }
                 Err(Stop::Error(error)) => return connection.io.keep_error(error),
             }
         }

@@ -130,6 +130,14 @@ impl Input {
         }
     }
 
+    /// The program has had `count` bytes by a peek, which have since been left to the peer's resend.
+    pub fn skip_peeked(&mut self, count: usize, accounts: &mut Accounts) {
+        let repeated = if let Receiving::Skipping(repeated) = self.path { repeated } else { 0 };
+        self.leftover.pop(count.min(self.leftover.len()));
+        self.path = Receiving::Skipping(repeated + count as u64);
+        accounts.received.tcp += count as u64;
+    }
+
     /// From here on TCP brings only bytes for the program.
     pub(super) fn expect_payload(&mut self) {
         self.leftover.clear();

@@ -200,6 +200,25 @@ def test_a_giver_that_issues_no_ticket_leaves_the_unread_bytes_to_its_heir(bed, 
     assert bed.client.posted("end")["received"] == 10
 
 
+@not_in_lab
+@pytest.mark.no_card
+def test_a_giver_splices_each_byte_once_though_the_peer_leaves_the_lane_meanwhile(bed):
+    """The reader's write to its pipe returns late, and the peer's resend begins later still."""
+    steps = f"{PROBE} {MEET} system-idle splice post given await splice recv 4 recv 6"
+    server, client = start_with_bytes_unread(bed, steps)
+    delays = (server, "sendto,sendmsg:delay_enter=700ms"), (client, "splice:delay_exit=500ms:when=1")
+    stop_and_go(bed, server)
+    bed.client.posted("given")
+    for process, delay in delays:
+        command = f"strace --follow-forks --inject={delay} --attach {process.pid}"
+        tracer = process.end.start(command, Mode.PLAIN, privileged=True)
+        assert eventually(lambda: "attached" in tracer.stderr, 5)  # noqa: B023
+    bed.client.write("splice", "")
+    time.sleep(0.2)
+    server.send_signal(signal.SIGCONT)
+    client.wait()
+
+
 @pytest.mark.parametrize("past", ["system-idle", "child await,never", "spawn await,never"])
 def test_exit_with_bytes_unread_does_not_wait_for_a_stopped_peer(bed, past):
     server, client = start_with_bytes_unread(bed, f"{past} {PROBE} {MEET}")
