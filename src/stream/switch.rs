@@ -22,6 +22,9 @@ use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Nonce, Reason, Record};
 
+/// What a long send gives the kernel at a time, while the peer may seal. It is half of the window that TCP starts with.
+pub(super) const SWITCH_STEP: usize = 32 << 10;
+
 /// How far this end has come with the latest lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Step {
@@ -195,8 +198,10 @@ impl Switch {
         }
         let written = tcp.offsets.written;
         tcp.unread_seal.take_if(|end| *end != written);
+        let is_long = written.saturating_sub(session.ours.tcp_written) >= SWITCH_STEP as u64;
+        let crosses_seal = is_long && !session.is_proven && session.theirs.flags.contains(Flags::SEALING);
         session.ours.tcp_written = session.ours.tcp_written.max(written);
-        if is_refused || written >= self.pause_at {
+        if is_refused || crosses_seal || written >= self.pause_at {
             self.is_back_pressure |= is_refused;
             output.path = Sending::Paused;
         }

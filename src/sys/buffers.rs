@@ -198,6 +198,12 @@ impl<'a> Source<'a> {
         Self { later, remaining, ..self.clone() }
     }
 
+    /// Up to `most` bytes of the current buffer.
+    pub fn head(&self, most: usize) -> Self {
+        let len = self.len.min(most);
+        Self { len, later: &[], remaining: len, ..self.clone() }
+    }
+
     /// What follows the next `count` bytes.
     pub fn after(&self, count: usize) -> Self {
         let mut rest = self.clone();

@@ -16,12 +16,13 @@ GRACE_SECONDS = 60
 pytestmark = pytest.mark.slow
 
 
-def stress(bed, mode):
+def stress(bed, mode, plan=None):
     """Gives the client's counts."""
     bed.server.writes_report = bed.client.writes_report = False
     bed.server.start(f"stress serve {bed.listening_address} {bed.port}", mode, port=bed.port)
     # A process's first lane on a card takes 30 ms.
-    options = f"--seed {bed.seed} --seconds {SECONDS} {'--rdma --slowness 3' if bed.card else ''}"
+    plan = plan or f"--seed {bed.seed} --seconds {SECONDS}"
+    options = f"{plan} {'--rdma --slowness 3' if bed.card else ''}"
     client = bed.client.start(f"stress ask {bed.address} {bed.port} {options}", mode)
     if client.wait(None, SECONDS + GRACE_SECONDS).status() != 0:
         pytest.fail(client.stderr, pytrace=False)
@@ -44,3 +45,10 @@ def test_moved_sockets_lose_no_byte(bed):
     assert bed.card or counts["excused_resets"] <= 3 + counts["conversations"] / 50
     if counts["left_tcp"] < counts["conversations"] / 4:
         raise NotOnLane(f"too few conversations had a lane: {counts}")
+
+
+@pytest.mark.lanes("shm")
+def test_a_sender_whose_long_last_write_crosses_a_seal_loses_nothing_to_a_kill(bed):
+    """In this conversation a server sends 2 MB in two writes and is killed, while its client's heir switches."""
+    counts = stress(bed, Mode.LAZY, "--seed 1992940090 --replay 13829 --seconds 3")
+    bed.assert_left_tcp(counts["bytes"], connections=counts["conversations"], tcp_share=0.95)
