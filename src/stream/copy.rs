@@ -227,7 +227,12 @@ impl Stream {
                 count
             }
             Receiving::Lane => self.input.read_lane(&mut self.session, &mut self.accounts, into, peek)?,
-            Receiving::Expecting | Receiving::Skipping(_) => return self.input.nothing(),
+            Receiving::Expecting => return self.input.nothing(),
+            Receiving::Skipping(_) => {
+                // The program now waits for a new edge, though it may have had one for the hidden leftover.
+                self.accounts.edges.arrivals += u64::from(!self.input.leftover.is_empty());
+                return self.input.nothing();
+            }
             Receiving::Tcp => {
                 let count =
                     match self.tcp.receive(kernel, &mut self.session, into, if peek { libc::MSG_PEEK } else { 0 }) {

@@ -195,7 +195,7 @@ impl Stream {
             self.end_with(kernel, Some(Errno::CONNRESET));
         }
         if self.input.path == Receiving::Skipping(0) {
-            self.input.leave_reading_to_kernel(kernel, &mut self.tcp, self.ending.is_release());
+            self.input.leave_reading_to_kernel(kernel, &mut self.tcp, &mut self.accounts, self.ending.is_release());
         }
     }
 

@@ -342,7 +342,13 @@ impl Input {
 
     /// Drops the leftover once the kernel has its repeat, since other holders need the bytes there. Dropping it sooner
     /// would take back what poll and FIONREAD have told the program.
-    pub(super) fn leave_reading_to_kernel(&mut self, kernel: &mut dyn Kernel, tcp: &mut TcpSide, is_release: bool) {
+    pub(super) fn leave_reading_to_kernel(
+        &mut self,
+        kernel: &mut dyn Kernel,
+        tcp: &mut TcpSide,
+        accounts: &mut Accounts,
+        is_release: bool,
+    ) {
         let len = self.leftover.len() as u64;
         if len == 0 {
             return self.expect_payload();
@@ -359,6 +365,8 @@ impl Input {
             (false, false) => len,
         };
         if repeated >= needed {
+            // An edge trigger may have fired for the bytes that the kernel still lacks. They must count as news again.
+            accounts.edges.arrivals += len.saturating_sub(repeated);
             self.expect_payload();
         } else if is_cut_off {
             self.path = Receiving::Skipping(len);

@@ -219,6 +219,20 @@ def test_a_giver_splices_each_byte_once_though_the_peer_leaves_the_lane_meanwhil
     client.wait()
 
 
+def test_a_givers_edge_trigger_fires_again_for_bytes_that_its_peer_resends(bed):
+    reader = f"{PROBE} epoll post waiting recv 1 post arrived await go system-idle post given recv 9"
+    server, client = start_talk(bed, "answer await send send 10 await never", reader, LAZY)
+    bed.client.posted("waiting")
+    bed.server.write("send", "")
+    bed.client.posted("arrived")
+    bed.assert_probed_lane(bed.client)
+    stop_and_go(bed, server)
+    bed.client.posted("given")
+    time.sleep(0.2)
+    server.send_signal(signal.SIGCONT)
+    client.wait()
+
+
 @pytest.mark.parametrize("past", ["system-idle", "child await,never", "spawn await,never"])
 def test_exit_with_bytes_unread_does_not_wait_for_a_stopped_peer(bed, past):
     server, client = start_with_bytes_unread(bed, f"{past} {PROBE} {MEET}")
