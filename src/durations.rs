@@ -197,7 +197,7 @@ pub const NAP: Duration = Duration::from_millis(1);
 pub const LOCK_FAIRNESS: Duration = Duration::from_micros(250);
 /// The sleep between two looks at another thread's work, where that takes only a few system calls.
 pub const THREAD_PAUSE: Duration = Duration::from_micros(50);
-/// How long a call waits for a thread of the library's to start, or to vanish from the kernel's count.
+/// How long a call waits for a thread of the library's to start.
 pub const THREAD_WAIT: Duration = Duration::from_millis(100);
 /// How long the library lets a program's call that opens a descriptor go first. The kernel takes a number as a call
 /// begins. One that is kept off the processor for longer may get a higher number than the lowest.

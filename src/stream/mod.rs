@@ -138,12 +138,6 @@ impl Stream {
         matches!(self.switch.step, Step::Live | Step::HalfClosed)
     }
 
-    /// Whether sends go by TCP, while the peer may write its seal at any moment.
-    #[inline]
-    fn awaits_seal(&self) -> bool {
-        self.switch.is_under_way() && !self.session.is_proven && !self.output.is_holding()
-    }
-
     /// Whether the kernel socket carries nothing of ours, and we owe it nothing.
     pub fn is_off_lane(&self) -> bool {
         self.output.is_flushed()

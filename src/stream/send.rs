@@ -3,7 +3,6 @@
 #![allow(unsafe_code, reason = "lends the program's buffer to the lane")]
 
 use super::loans::Offer;
-use super::switch::SWITCH_STEP;
 use super::{Attempt, Fin, Kernel, Sending, Stop, Stream, Wait};
 use crate::durations;
 use crate::lane::{Caller, Terms, Zcopy};
@@ -154,47 +153,6 @@ impl Sender {
     /// Copies `from`, up to its next piece that could be offered.
     #[inline]
     fn copy(&mut self, stream: &mut Stream, kernel: &mut dyn Kernel, from: Source, terms: SendTerms) -> Attempt<()> {
-        if from.remaining() > SWITCH_STEP && !self.is_cut_short && stream.awaits_seal() {
-            self.copy_in_steps(stream, kernel, from, terms)
-        } else {
-            self.copy_at_once(stream, kernel, from, terms)
-        }
-    }
-
-    /// The peer seals whenever it has read all that it knows of. If this process then died with that seal unread, its
-    /// kernel would drop what is unsent. So the peer hears of each step, and each is small enough to leave at once.
-    #[cold]
-    fn copy_in_steps(
-        &mut self,
-        stream: &mut Stream,
-        kernel: &mut dyn Kernel,
-        mut from: Source,
-        terms: SendTerms,
-    ) -> Attempt<()> {
-        loop {
-            let is_last = from.remaining() <= SWITCH_STEP || !stream.awaits_seal();
-            let before = self.sent;
-            let outcome =
-                self.copy_at_once(stream, kernel, if is_last { from.clone() } else { from.head(SWITCH_STEP) }, terms);
-            match outcome {
-                Err(Stop::Error(error)) if before != 0 => {
-                    stream.tcp.keep_error(error);
-                    return Ok(());
-                }
-                Ok(()) if !is_last && self.sent != before => from.advance(self.sent - before),
-                outcome => return outcome,
-            }
-        }
-    }
-
-    #[inline]
-    fn copy_at_once(
-        &mut self,
-        stream: &mut Stream,
-        kernel: &mut dyn Kernel,
-        from: Source,
-        terms: SendTerms,
-    ) -> Attempt<()> {
         let mut next = if terms.may_offer(stream, from.remaining()) {
             from.before_large_piece(terms.smallest_offer())
         } else {

@@ -9,10 +9,9 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::clock::Instant;
 use super::shortage::Shortage;
-use super::thread::{Section, Thread, without_cancellation};
-use super::{Errno, Result, memory, signal, transient};
+use super::thread::{self, Section, Thread, without_cancellation};
+use super::{Errno, Result, clock, memory, signal, transient};
 use crate::durations;
 use crate::next;
 
@@ -36,7 +35,7 @@ impl OwnThread {
             let frame = (&raw const name).addr();
             memory::keep_pages_small(frame - STACK_IN_USE..frame);
             work();
-            null_mut()
+            std::ptr::without_provenance_mut(thread::id() as usize)
         }
         // pthread_create calls the program's allocator, which the signal may have interrupted.
         if Shortage::Threads.note_if(Thread::current().is_in_handler()) {
@@ -60,20 +59,31 @@ impl OwnThread {
         Ok(Self(thread))
     }
 
-    /// Calls `stop`, and waits for the thread's end. The kernel goes on counting it for a moment after the join, and
-    /// unshare would then fail.
+    /// Calls `stop`, and waits until the thread has left the process.
     pub fn join(self, stop: impl FnOnce()) {
-        let was_alone = program_threads() == Some(1);
         // It is uncounted first. If the count outlasted the thread, `program_threads` would be one too low.
         COUNT.fetch_sub(1, Relaxed);
         stop();
+        let mut id = null_mut();
         // SAFETY: the thread is joinable, and only this value has its handle.
-        without_cancellation(|| unsafe { libc::pthread_join(self.0, null_mut()) });
-        let patience = Instant::now() + durations::THREAD_WAIT;
-        while was_alone && program_threads() > Some(1) && !patience.remaining().is_zero() {
+        without_cancellation(|| unsafe { libc::pthread_join(self.0, &mut id) });
+        await_removal(id.addr() as i32);
+    }
+}
+
+/// The kernel goes on counting a thread for a moment after the join, and unshare or setns would then fail.
+fn await_removal(id: i32) {
+    const YIELDS: u32 = 16;
+    for tries in (0..).take_while(|_| signal::reaches_thread(id)) {
+        if tries < YIELDS {
             rustix::thread::sched_yield();
+        } else {
+            clock::sleep(durations::THREAD_PAUSE);
         }
     }
+    // The id goes just before the thread's place in the process. Both happen under a lock that a change of mask takes.
+    let mask = signal::change_mask(libc::SIG_BLOCK, !0);
+    signal::change_mask(libc::SIG_SETMASK, mask);
 }
 
 /// The default stack has megabytes, which count against a program that locks or limits its memory.
@@ -116,4 +126,20 @@ pub fn exit_on_new_thread() -> bool {
     }
     // SAFETY: the handle is writable, and the function takes no argument.
     unsafe { libc::pthread_create(&mut 0, null(), last, null_mut()) == 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_thread_that_has_been_joined_has_left_the_process() {
+        for _ in 0..1000 {
+            let (tell, hear) = mpsc::channel();
+            OwnThread::spawn(c"test", move || tell.send(thread::id()).unwrap()).unwrap().join(|| ());
+            assert!(!std::fs::exists(format!("/proc/self/task/{}", hear.recv().unwrap())).unwrap());
+        }
+    }
 }

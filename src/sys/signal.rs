@@ -49,6 +49,12 @@ pub fn queue(signal: i32, info: &libc::siginfo_t) {
     let _ = unsafe { syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info)) };
 }
 
+/// Whether this process has a thread with this id.
+pub fn reaches_thread(id: i32) -> bool {
+    // SAFETY: tgkill takes no pointer.
+    unsafe { syscall!(SYS_tgkill, getpid().as_raw_pid(), id, 0) }.is_ok()
+}
+
 /// Sends `signal` to the calling thread.
 pub fn raise(signal: i32) {
     // SAFETY: tgkill takes no pointer.
