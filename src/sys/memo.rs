@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::clock::Instant;
+use super::shortage::Shortage;
 
 /// The question's key, then the second in which it was asked, then the answer. It guards no other memory.
 pub struct Memo(AtomicU64);
@@ -19,8 +20,12 @@ impl Memo {
         if known >> 1 == question {
             return known & 1 != 0;
         }
+        let shortages = Shortage::count();
         let answer = find();
-        self.0.store(question << 1 | u64::from(answer), Relaxed);
+        // A file that could not be opened looks like one that is not there.
+        if Shortage::count() == shortages {
+            self.0.store(question << 1 | u64::from(answer), Relaxed);
+        }
         answer
     }
 }
@@ -28,5 +33,17 @@ impl Memo {
 impl Default for Memo {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_that_was_found_during_a_shortage_is_not_kept() {
+        let memo = Memo::new();
+        assert!(!memo.get(0, || !Shortage::Descriptors.note_if(true)));
+        assert!(memo.get(0, || true));
     }
 }

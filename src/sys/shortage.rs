@@ -1,7 +1,7 @@
 //! Which limit has last stood in the library's way. It gives the reason `no-resources` its detail.
 
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32};
 
 #[derive(Clone, Copy)]
 pub enum Shortage {
@@ -13,13 +13,20 @@ pub enum Shortage {
     LockedMemory,
 }
 
-/// It guards no other memory.
+// They guard no other memory.
 static LAST: AtomicU8 = AtomicU8::new(u8::MAX);
+static COUNT: AtomicU32 = AtomicU32::new(0);
 
 impl Shortage {
     #[cold]
     pub fn note(self) {
         LAST.store(self as u8, Relaxed);
+        COUNT.fetch_add(1, Relaxed);
+    }
+
+    /// It changes with each shortage.
+    pub fn count() -> u32 {
+        COUNT.load(Relaxed)
     }
 
     /// Notes the shortage if `is_short`, and gives that back.
