@@ -19,7 +19,7 @@ use super::{Real, bounce, escape};
 use crate::connection::{Connection, Direction, table};
 use crate::durations;
 use crate::lane::Caller;
-use crate::stream::{Attempt, Receiver, Stop, Stream, Wait};
+use crate::stream::{Attempt, Receiver, Stop, Wait};
 use crate::sys::buffers::Sink;
 use crate::sys::clock::Instant;
 use crate::sys::fd::{self, Fd};
@@ -223,11 +223,7 @@ impl Splice {
                 Ok(dropped @ 1..) => count -= dropped,
                 Ok(_) => return,
                 // A socket that is being released hides what its peer is about to resend.
-                Err(Stop::Wait(_)) => {
-                    let Stream { input, accounts, .. } = &mut *connection.io.stream;
-                    input.skip_peeked(count, accounts);
-                    return connection.io.advance();
-                }
+                Err(Stop::Wait(_)) => return connection.io.stream.skip_peeked(&mut connection.io.tcp, count),
                 Err(Stop::Error(error)) => return connection.io.keep_error(error),
             }
         }

@@ -96,6 +96,15 @@ impl Stream {
         self.session.lane.as_mut().filter(|_| is_reading).map_or(0, |lane| lane.peek_into_pipe(pipe, len))
     }
 
+    /// The program has had `count` bytes by a peek, and a release has since left them to the peer's resend.
+    pub fn skip_peeked(&mut self, kernel: &mut dyn Kernel, count: usize) {
+        if !matches!(self.input.path, Receiving::Skipping(_)) {
+            self.input.path = Receiving::Skipping(0);
+        }
+        self.input.consume_leftover(count, &mut self.accounts);
+        self.advance(kernel);
+    }
+
     #[inline]
     fn send_on_lane(&mut self, kernel: &mut dyn Kernel, from: &mut Source) -> usize {
         let count = self.write_lane(kernel, |lane| lane.write(from));

@@ -120,7 +120,7 @@ impl Input {
     }
 
     pub(super) fn consume_leftover(&mut self, count: usize, accounts: &mut Accounts) {
-        self.leftover.pop(count);
+        self.leftover.pop(count.min(self.leftover.len()));
         if let Receiving::Skipping(repeated) = &mut self.path {
             *repeated += count as u64;
             // The sender counts them for TCP too.
@@ -128,14 +128,6 @@ impl Input {
         } else {
             accounts.received.bcopy += count as u64;
         }
-    }
-
-    /// The program has had `count` bytes by a peek, which have since been left to the peer's resend.
-    pub fn skip_peeked(&mut self, count: usize, accounts: &mut Accounts) {
-        let repeated = if let Receiving::Skipping(repeated) = self.path { repeated } else { 0 };
-        self.leftover.pop(count.min(self.leftover.len()));
-        self.path = Receiving::Skipping(repeated + count as u64);
-        accounts.received.tcp += count as u64;
     }
 
     /// From here on TCP brings only bytes for the program.
