@@ -154,7 +154,7 @@ impl Stream {
             _ if self.search.holds_first => return Ok(0),
             Sending::Lane => return Ok(self.send_on_lane(kernel, from)),
             Sending::Paused => return Ok(0),
-            Sending::Tcp if self.output.spool.is_empty() => match kernel.send(from, flags) {
+            Sending::Tcp if self.output.spool.is_empty() => match self.send_on_tcp(kernel, from, flags) {
                 Err(Errno::CONNRESET) if self.input.path == Receiving::Lane && self.session.needs_markers() => {
                     // Our own marker may have drawn it just now. That is settled where records are read.
                     self.tcp.latch(Errno::CONNRESET);
@@ -190,6 +190,13 @@ impl Stream {
             self.advance(kernel);
         }
         Ok(count)
+    }
+
+    fn send_on_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize, Errno> {
+        match self.switch.announce_send(&mut self.session, &self.tcp, from.remaining()) {
+            None => kernel.send(from, flags),
+            Some(most) => kernel.send(&mut from.head(most), flags).inspect(|&count| from.advance(count)),
+        }
     }
 
     /// Takes in the peer's news. Returns whether its bytes come by the lane, and all is well with that.

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use super::TcpOffsets;
 use crate::lane::{Lane, Traits, WakeFor, Zcopy};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
@@ -132,6 +133,30 @@ impl Session {
         if let Some(lane) = &mut self.lane {
             lane.publish(self.ours);
             self.is_backed_up = lane.is_backed_up();
+        }
+    }
+
+    /// See [`Status::tcp_written`].
+    pub(super) fn show_written(&mut self, offset: u64) {
+        self.ours.tcp_written = offset;
+        self.publish(Flags::empty());
+    }
+
+    /// The peer's status at this moment.
+    fn latest(&self) -> Status {
+        self.lane.as_ref().map_or(self.theirs, |lane| lane.peer_status())
+    }
+
+    /// Whether the peer has announced a seal that this end has yet to read.
+    pub(super) fn awaits_seal(&self) -> bool {
+        !self.is_proven && self.latest().flags.contains(Flags::SEALING)
+    }
+
+    /// How much of what the peer has written on TCP, or is writing, this end has yet to read.
+    pub(super) fn unread_on_tcp(&self, offsets: TcpOffsets) -> u64 {
+        match self.latest().tcp_written {
+            u64::MAX => 0,
+            written => written.saturating_sub(offsets.read),
         }
     }
 

@@ -11,6 +11,9 @@
 //!
 //! An end announces its seal, and looks whether the peer has left once that has arrived. An end that leaves looks for the
 //! announcement once its own news has arrived. At least one sees the other's, so a stopped peer's seal is not waited for.
+//!
+//! A long send is announced in the same way, and never crosses a seal. If the sender died with that seal unread, its
+//! kernel would reset the connection, and drop what is unsent.
 
 use std::time::Duration;
 
@@ -22,8 +25,8 @@ use crate::sys::clock::Instant;
 use crate::sys::poll::Events;
 use crate::wire::{Flags, Nonce, Reason, Record};
 
-/// What a long send gives the kernel at a time, while the peer may seal. It is half of the window that TCP starts with.
-pub(super) const SWITCH_STEP: usize = 32 << 10;
+/// Two sends of this size fit well within the window that TCP starts with, so they may cross a seal.
+const SHORT_SEND: usize = 16 << 10;
 
 /// How far this end has come with the latest lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,14 +132,15 @@ impl Switch {
         let written = tcp.offsets.written;
         let read = session.theirs.flags.contains(Flags::DRAINED).then_some(session.theirs.tcp_read);
         let is_all_read = read == Some(written) || self.step == Step::Sealed(written);
-        // If the peer died, a seal would reset its socket, and cost the bytes that its kernel has yet to send.
-        let is_peer_safe = session.theirs.tcp_written == u64::MAX || tcp.offsets.read >= session.theirs.tcp_written;
         match self.step {
             Step::Off => {}
             Step::Shown if read > Some(written) => return Err(Exit::Leave(Reason::UntrackedIo)),
-            Step::Shown if is_all_read && is_peer_safe && self.may_seal(session, input) => {
+            Step::Shown if is_all_read && self.may_seal(session, input) && session.unread_on_tcp(tcp.offsets) == 0 => {
                 self.step = Step::Announced;
                 session.publish(Flags::SEALING);
+                if session.unread_on_tcp(tcp.offsets) > 2 * SHORT_SEND as u64 {
+                    return Err(Exit::Leave(Reason::NotDrained));
+                }
             }
             Step::Announced if session.lane.as_mut().is_some_and(|lane| lane.confirm()) => self.step = Step::Due,
             Step::Due if self.may_seal(session, input) => self.seal(kernel, session, output, tcp)?,
@@ -191,6 +195,21 @@ impl Switch {
         }
     }
 
+    /// The program is about to send `len` bytes by TCP. Gives the most that may go, if a seal is on its way.
+    pub fn announce_send(&self, session: &mut Session, tcp: &TcpSide, len: usize) -> Option<usize> {
+        if len <= SHORT_SEND || !self.is_under_way() || session.is_proven {
+            return None;
+        }
+        if !session.awaits_seal() {
+            session.show_written(tcp.offsets.written + len as u64);
+            if !session.awaits_seal() {
+                return None;
+            }
+            session.show_written(tcp.offsets.written);
+        }
+        Some(SHORT_SEND)
+    }
+
     /// The program has sent by TCP. A sender that keeps ahead of its reader is refused for a moment, as by a full buffer.
     pub fn note_send(&mut self, session: &mut Session, output: &mut Output, tcp: &mut TcpSide, is_refused: bool) {
         if !self.is_under_way() {
@@ -198,14 +217,12 @@ impl Switch {
         }
         let written = tcp.offsets.written;
         tcp.unread_seal.take_if(|end| *end != written);
-        let is_long = written.saturating_sub(session.ours.tcp_written) >= SWITCH_STEP as u64;
-        let crosses_seal = is_long && !session.is_proven && session.theirs.flags.contains(Flags::SEALING);
-        session.ours.tcp_written = session.ours.tcp_written.max(written);
-        if is_refused || crosses_seal || written >= self.pause_at {
+        session.show_written(written);
+        let is_ahead = written.saturating_sub(session.theirs.tcp_read) >= SHORT_SEND as u64;
+        if is_refused || (is_ahead && session.awaits_seal()) || written >= self.pause_at {
             self.is_back_pressure |= is_refused;
             output.path = Sending::Paused;
         }
-        session.publish(Flags::empty());
     }
 
     /// The deadline has passed. A switch that delays no send may go on for `extension` more.

@@ -49,7 +49,8 @@ pub struct Status {
     pub nonce: Nonce,
     /// How many bytes the end had read from its TCP socket when it last found that empty.
     pub tcp_read: u64,
-    /// How many it has written there during the switch, or the maximum if it holds first bytes. Only an immediate lane carries this.
+    /// How many it has written there during the switch, with any long send that is under way. It is the maximum if the end
+    /// holds first bytes. Only an immediate lane carries this.
     pub tcp_written: u64,
     pub reason: Option<Reason>,
 }
