@@ -49,6 +49,7 @@ pub mod rights;
 pub mod route;
 pub mod shortage;
 pub mod signal;
+pub mod sock_diag;
 pub mod thread;
 pub mod transient;
 pub mod uring;

@@ -121,6 +121,11 @@ pub fn socket(family: i32, kind: SocketType) -> Result<TransientFd> {
     TransientFd::open(|| net::socket_with(AddressFamily::from_raw(family as _), kind, QUIET, None))
 }
 
+/// Without a protocol it is one of rtnetlink.
+pub(super) fn netlink_socket(protocol: Option<net::Protocol>) -> Result<TransientFd> {
+    TransientFd::open(|| net::socket_with(AddressFamily::NETLINK, SocketType::RAW, QUIET, protocol))
+}
+
 /// A socket of the family that `address` has.
 pub fn socket_for(address: SocketAddr, kind: SocketType) -> Result<TransientFd> {
     socket(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, kind)

@@ -1,6 +1,6 @@
-//! Questions to the kernel by rtnetlink. None needs a privilege, and each is answered before its call returns.
+//! Questions to the kernel by netlink. None needs a privilege, and each is answered before its call returns.
 
-use rustix::net::{self, SocketType};
+use rustix::net::{self, Protocol};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::fd::Fd;
@@ -71,8 +71,13 @@ impl<'a> Attributes<'a> {
 pub struct Netlink(Fd);
 
 impl Netlink {
+    /// For questions about routes, addresses and interfaces.
     pub fn with<T>(work: impl FnOnce(Self) -> Result<T>) -> Result<T> {
-        files::with_descriptor(super::net::socket(libc::AF_NETLINK, SocketType::RAW)?, |socket| work(Self(socket)))
+        Self::with_protocol(None, work)
+    }
+
+    pub(super) fn with_protocol<T>(protocol: Option<Protocol>, work: impl FnOnce(Self) -> Result<T>) -> Result<T> {
+        files::with_descriptor(super::net::netlink_socket(protocol)?, |socket| work(Self(socket)))
     }
 
     pub fn socket(self) -> Fd {

@@ -1,6 +1,7 @@
 //! The ways in which two ends can find each other and make a lane. They are tried in order, and the shared
 //! folder beside whichever is chosen.
 
+mod caller;
 mod rdma;
 mod shm;
 mod stamp;

@@ -1,11 +1,9 @@
 //! The names and messages of a rendezvous in the shared folder.
 
-use std::net::{IpAddr, SocketAddr};
-
-use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::VERSION;
+use super::{VERSION, WireAddress};
 
 /// How many clients with one port can be in the shared folder at once.
 pub const ENTRIES_PER_PORT: u8 = 8;
@@ -22,25 +20,9 @@ pub const ENTRY_PREFIX: &str = "lane-";
 #[repr(C)]
 pub struct LaneRequest {
     pub ring_size: U32,
-    /// The client, as the server sees it.
+    /// The connection, as the server sees it.
     pub client: WireAddress,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct WireAddress {
-    ip: [u8; 16],
-    port: U16,
-}
-
-impl From<SocketAddr> for WireAddress {
-    fn from(address: SocketAddr) -> Self {
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
-        Self { ip: ip.octets(), port: address.port().into() }
-    }
+    pub server: WireAddress,
 }
 
 /// A client's answer to the UDP callback: the ids of the reply socket that it has got, and of the bell that it has sent

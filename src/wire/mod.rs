@@ -1,5 +1,6 @@
 //! Everything that one end of a connection shows the other. A release that changes any of it raises [`VERSION`].
 
+mod address;
 pub mod atomic;
 pub mod folder;
 pub mod inspect;
@@ -12,6 +13,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 
+pub use address::WireAddress;
 pub use reason::Reason;
 pub use record::{Nonce, Record};
 pub use status::{Flags, Status};

@@ -93,7 +93,7 @@ reasons! {
     Interposed = 31, "interposed", true;
     /// Code in the process reaches a C library past the hooks.
     OtherLibc = 32, "other-libc", true;
-    /// NAT has changed the client's address, so the server cannot be sure of it.
+    /// NAT has changed the connection's addresses, so that an end cannot be sure of its peer.
     Nat = 33, "nat", true;
     /// The shared folder cannot be used.
     SharedDir = 34, "shared-dir", true;

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import signal
+import time
 
 import pytest
 
 from harness import KIB, MIB, Mode, eventually, open_bed
-from harness.containers import CLIENT, GATEWAY, LAYOUTS
+from harness.containers import CLIENT, GATEWAY, LAYOUTS, SERVER
 from harness.servers import start_redis
 from harness.workloads import PROBE, iperf3, start_talk, talk
 
@@ -258,3 +259,22 @@ def test_a_link_in_the_folder_is_never_followed(bed):
     talk(bed, "answer eof", PROBE, LAZY)
     bed.assert_probed_lane(bed.client)
     assert service.status() is None
+
+
+@pytest.mark.lanes("bridge", "dnat")
+def test_a_server_never_gets_the_lane_of_another_connection_from_the_same_port(bed):
+    """The first connection waits in the folder for its plain server. Neither has carried a byte when they seek."""
+    bed.client.shell("echo 40000 40000 >/proc/sys/net/ipv4/ip_local_port_range", privileged=True)
+    listen, other = f"talk listen {bed.listening_address}", bed.port + 1
+    bed.server.start(f"{listen} {other} accept eof", Mode.PLAIN, port=other)
+    server = bed.server.start(f"{listen} {bed.port} accept await go answer send {SIZE} eof", Mode.LAZY, port=bed.port)
+    bed.client.start(f"talk connect {bed.address} {other} await never", Mode.LAZY)
+    assert eventually(lambda: entries(bed), 5)
+    client = bed.client.start(f"talk connect {bed.address} {bed.port} await go probe 3 recv {SIZE}", Mode.LAZY)
+    time.sleep(0.3)
+    for end in (bed.server, bed.client):
+        end.write("go", "")
+    client.wait()
+    server.wait()
+    # Behind DNAT, nothing says which of the two connections a server has.
+    assert bed.client.read("probes").split() == ["lane" if bed.address == SERVER else "tcp"]

@@ -19,7 +19,8 @@ from mock_peer import HEADER_SIZE, RING_SIZE, Flags, Side, mark
 
 CLIENT = (sys.argv[3], 40000)
 ENTRY = f"lane-2-{CLIENT[1]}-0"
-REQUEST = struct.pack("<I16sH", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
+# It names no server, as if DNAT hid that.
+REQUEST = struct.pack("<I16sH18x", RING_SIZE, socket.inet_pton(socket.AF_INET6, f"::ffff:{CLIENT[0]}"), CLIENT[1])
 ANSWER_ACCEPTED = b"\1"
 
 

@@ -23,6 +23,7 @@ use crate::sys::fd::Fd;
 use crate::sys::memo::Memo;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
+use crate::transport::caller::Caller;
 use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous, TcpSocket, Transport};
 use crate::wire::Reason;
 use crate::wire::folder::{ANSWER_ACCEPTED, CallbackAnswer, ENTRIES_PER_PORT, LaneRequest, entry_name};
@@ -110,9 +111,10 @@ enum ServerStage {
 
 impl Server {
     fn request(&self, number: u8) -> Result<ServerStage> {
-        let client = self.context.endpoints.peer;
+        let (client, server) = self.context.endpoints.in_order();
         let control = entries::dial(&self.context.folder.join(entry_name(client.port(), number))).or(Err(REFUSED))?;
-        let request = LaneRequest { ring_size: (self.ring_size as u32).into(), client: client.into() };
+        let request =
+            LaneRequest { ring_size: (self.ring_size as u32).into(), client: client.into(), server: server.into() };
         Ok(ServerStage::Requested {
             receiver: ReplyReceiver::send_reply_socket(control.get(), request.as_bytes())?,
             control,
@@ -212,6 +214,11 @@ impl Client {
         let [passed] = rights::receive(control, request.as_mut_bytes())?.ok_or(REFUSED)?;
         if request.client != local.into() {
             return self.context.refuse(control, Reason::Nat);
+        }
+        match Caller::at(request.server, self.context.endpoints) {
+            Caller::Peer => {}
+            Caller::Other => return Err(REFUSED),
+            Caller::Unknown => return self.context.refuse(control, Reason::Nat),
         }
         let Ok(port) = udp_callback::open_port(local) else {
             return self.context.refuse(control, Reason::NoCallback);
