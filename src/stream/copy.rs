@@ -155,17 +155,17 @@ impl Stream {
             Sending::Lane => return Ok(self.send_on_lane(kernel, from)),
             Sending::Paused => return Ok(0),
             Sending::Tcp if self.output.spool.is_empty() => match self.send_on_tcp(kernel, from, flags) {
-                Err(Errno::CONNRESET) if self.input.path == Receiving::Lane && self.session.needs_markers() => {
+                (Err(Errno::CONNRESET), _) if self.input.path == Receiving::Lane && self.session.needs_markers() => {
                     // Our own marker may have drawn it just now. That is settled where records are read.
                     self.tcp.latch(Errno::CONNRESET);
                     return self.send_otherwise(kernel, from, flags);
                 }
-                Err(Errno::AGAIN) if self.output.owes_room => {
+                (Err(Errno::AGAIN), _) if self.output.owes_room => {
                     if self.switch.is_under_way() {
                         self.leave(kernel, Reason::NotDrained);
                     }
                 }
-                sent => {
+                (sent, is_refused) => {
                     if let Ok(count) = sent {
                         self.tcp.count_sent(count, &mut self.accounts);
                         self.output.owes_room &= count == 0;
@@ -177,7 +177,6 @@ impl Stream {
                             self.seek(kernel);
                         }
                     }
-                    let is_refused = from.remaining() != 0 && !from.has_faulted();
                     self.switch.note_send(&mut self.session, &mut self.output, &mut self.tcp, is_refused);
                     return if sent == Err(Errno::AGAIN) { Ok(0) } else { sent.map_err(|error| self.tcp.show(error)) };
                 }
@@ -192,10 +191,24 @@ impl Stream {
         Ok(count)
     }
 
-    fn send_on_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> Result<usize, Errno> {
-        match self.switch.announce_send(&mut self.session, &self.tcp, from.remaining()) {
-            None => kernel.send(from, flags),
-            Some(most) => kernel.send(&mut from.head(most), flags).inspect(|&count| from.advance(count)),
+    /// Also gives whether the kernel has refused any bytes.
+    fn send_on_tcp(&mut self, kernel: &mut dyn Kernel, from: &mut Source, flags: i32) -> (Result<usize, Errno>, bool) {
+        let is_refused = |rest: &Source| rest.remaining() != 0 && !rest.has_faulted();
+        let Some(most) = self.switch.announce_send(&mut self.session, &self.tcp, from.remaining()) else {
+            return (kernel.send(from, flags), is_refused(from));
+        };
+        let mut sent = 0;
+        loop {
+            let mut head = from.head(most - sent);
+            let count = match kernel.send(&mut head, flags) {
+                Err(error) if sent == 0 => return (Err(error), true),
+                outcome => outcome.inspect_err(|&error| self.tcp.keep_error(error)).unwrap_or(0),
+            };
+            from.advance(count);
+            sent += count;
+            if count == 0 || head.remaining() != 0 || sent == most {
+                return (Ok(sent), is_refused(&head));
+            }
         }
     }
 

@@ -26,7 +26,7 @@ use crate::sys::poll::Events;
 use crate::wire::{Flags, Nonce, Reason, Record};
 
 /// Two sends of this size fit well within the window that TCP starts with, so they may cross a seal.
-const SHORT_SEND: usize = 16 << 10;
+const SHORT_SEND: usize = 24 << 10;
 
 /// How far this end has come with the latest lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,6 +56,8 @@ pub(super) struct Switch {
     pub extensions: u32,
     /// Whether a sender that the switch refuses would be waiting on TCP too.
     is_back_pressure: bool,
+    /// Whether the sender is paused only until the peer's seal has come.
+    is_paused_for_seal: bool,
     /// The offset on TCP at which a sender pauses for the switch.
     pause_at: u64,
     /// No seal is written after this, since the peer may have stopped expecting one.
@@ -154,6 +156,9 @@ impl Switch {
                 self.pause_at = written + output.hold_limit as u64;
                 output.path = Sending::Tcp;
             }
+            _ if self.is_paused_for_seal && session.is_proven && output.path == Sending::Paused => {
+                output.path = Sending::Tcp;
+            }
             _ => {}
         }
         Ok(false)
@@ -219,7 +224,9 @@ impl Switch {
         tcp.unread_seal.take_if(|end| *end != written);
         session.show_written(written);
         let is_ahead = written.saturating_sub(session.theirs.tcp_read) >= SHORT_SEND as u64;
-        if is_refused || (is_ahead && session.awaits_seal()) || written >= self.pause_at {
+        let is_full = is_refused || written >= self.pause_at;
+        if is_full || (is_ahead && session.awaits_seal()) {
+            self.is_paused_for_seal = !is_full;
             self.is_back_pressure |= is_refused;
             output.path = Sending::Paused;
         }
