@@ -172,7 +172,8 @@ impl Connection {
         if !self.is_ours() {
             self.journal.leave_report_to_relative();
         } else if self.state.is_managed() && self.ownership.is_shared() {
-            self.ownership.depart(&mut self.io);
+            self.ownership.release(&mut self.io, Reason::Closed);
+            self.ownership.note_unread(&mut self.io);
         } else if self.state.is_managed() {
             self.io.stream.close(&mut self.io.tcp);
             if self.io.stream.accounts.traffic() < setup::get().settings.switch_bytes

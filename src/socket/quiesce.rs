@@ -126,7 +126,10 @@ fn stop_work(rest: Rest) {
                         connection.ownership.departure_wait(&connection.io.stream)
                     });
                 }
-                handle.update(|connection| connection.io.drop_lane());
+                handle.update(|connection| {
+                    connection.ownership.note_unread(&mut connection.io);
+                    connection.io.drop_lane();
+                });
             }
             _ if is_ours => escape::release(handle, successor, reason, |_, _| {}),
             _ => {}

@@ -176,7 +176,7 @@ def test_a_process_that_dies_with_both_ends_of_a_lane_leaves_its_child_no_clean_
 
 @not_in_lab
 @pytest.mark.no_card
-@pytest.mark.parametrize("leaving", ["", "close"], ids=["exit", "close"])
+@pytest.mark.parametrize("leaving", ["", "close", "cloexec exec"], ids=["exit", "close", "exec"])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT])
 def test_an_heir_gets_no_clean_end_in_place_of_bytes_that_a_stopped_peer_has_yet_to_resend(bed, leaving, fate):
     heir = "await,read,drain,post,end" if fate == signal.SIGKILL else "await,read,recv,10,post,end"

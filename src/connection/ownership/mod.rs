@@ -264,10 +264,10 @@ impl Ownership {
         io.try_release(Successor::Other, reason);
     }
 
-    /// Hands back for good. If the peer dies before it has resent what is unread, another holder then gets a reset.
-    pub(super) fn depart(&mut self, io: &mut Io) {
-        self.release(io, Reason::Closed);
-        if let offset @ Some(_) = io.stream.resend_offset() {
+    /// This process is leaving a socket that it has released. If the peer dies before it has resent what is unread,
+    /// another holder then gets a reset.
+    pub fn note_unread(&self, io: &mut Io) {
+        if let offset @ Some(_) = io.stream.resend_offset().filter(|_| self.is_shared()) {
             Notes(io.fd()).set_awaited(offset);
         }
     }
