@@ -6,12 +6,20 @@ use crate::sys::memory::page_size;
 use crate::sys::shortage::Shortage;
 use crate::wire::shm::HEADER_LEN;
 
+/// The memory that a ring takes once it has been touched up to `end`. A page that is larger than the header is shared with
+/// what lies before the ring.
+fn pages_up_to(end: usize, page: usize) -> usize {
+    (HEADER_LEN % page + end).next_multiple_of(page)
+}
+
 /// What a lane with only small messages touches.
-const SMALLEST: usize = HEADER_LEN + 2 * FRONT;
+fn smallest(page: usize) -> usize {
+    HEADER_LEN - HEADER_LEN % page + 2 * pages_up_to(FRONT, page)
+}
 
 /// Whether a process that may hold `limit` bytes of shared memory can have one more lane.
 pub fn has_room_for_lane(limit: usize) -> bool {
-    !Shortage::SharedMemory.note_if(SHARED.left(limit) < SMALLEST)
+    !Shortage::SharedMemory.note_if(SHARED.left(limit) < smallest(page_size()))
 }
 
 #[derive(Clone, Copy)]
@@ -31,7 +39,7 @@ pub(super) struct Footprint {
 
 impl Footprint {
     pub fn new(ring_size: usize, limit: usize) -> Option<Self> {
-        let charge = SHARED.charge(SMALLEST, limit)?;
+        let charge = SHARED.charge(smallest(page_size()), limit)?;
         Some(Self { reach: [FRONT as u64; 2], ring_size: ring_size as u64, charge, limit, is_over: false })
     }
 
@@ -48,15 +56,26 @@ impl Footprint {
 
     #[cold]
     fn grow(&mut self, direction: Direction, end: u64) -> bool {
-        let end = end.min(self.ring_size).next_multiple_of(page_size() as u64).min(self.ring_size);
+        let end = end.min(self.ring_size).next_multiple_of(FRONT as u64);
         let reach = if end == self.ring_size { u64::MAX } else { end };
-        let more = end - std::mem::replace(&mut self.reach[direction as usize], reach);
-        self.is_over |= !self.charge.grow(more as usize, self.limit);
+        let before = std::mem::replace(&mut self.reach[direction as usize], reach);
+        let more = pages_up_to(end as usize, page_size()) - pages_up_to(before as usize, page_size());
+        self.is_over |= !self.charge.grow(more, self.limit);
         !self.is_over
     }
 
     #[inline]
     pub fn is_over(&self) -> bool {
         self.is_over
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_lane_is_charged_the_whole_pages_that_it_touches() {
+        assert_eq!([4, 16, 64].map(|page| smallest(page << 10) >> 10), [12, 32, 128]);
     }
 }
