@@ -18,6 +18,7 @@ mod exec;
 mod files;
 mod limits;
 mod loader;
+mod memory;
 mod names;
 mod process;
 mod readiness;

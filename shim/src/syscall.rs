@@ -12,7 +12,7 @@ use sidelane_core::sys::thread::Thread;
 use sidelane_core::sys::{Result, clock, raw};
 
 use crate::hook::{Argument, Returned, answer, is_doubtful};
-use crate::{credentials, descriptors, files, readiness, sockets, transfer};
+use crate::{credentials, descriptors, files, memory, readiness, sockets, transfer};
 
 type Arguments = [usize; 6];
 
@@ -84,6 +84,8 @@ unsafe fn by_hook(number: c_long, [a, b, c, d, e, f]: Arguments) -> Option<c_lon
         libc::SYS_epoll_ctl => via!(readiness::epoll_ctl, a, b, c, d),
         libc::SYS_epoll_pwait if on_ours => via!(readiness::epoll_pwait, a, b, c, d, e),
         libc::SYS_epoll_pwait2 if on_ours => via!(readiness::epoll_pwait2, a, b, c, d, e),
+        libc::SYS_madvise if c as i32 == memory::MADV_GUARD_INSTALL => via!(memory::madvise, a, b, c),
+        libc::SYS_shmat => via!(memory::shmat, a, b, c),
         libc::SYS_prctl => via!(credentials::prctl, a, b, c, d, e),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_dup2 => via!(descriptors::dup2, a, b),

@@ -1,6 +1,7 @@
 // Steps that choose the buffer's memory, and change it behind the library's back.
 #include <malloc.h>
 #include <stdatomic.h>
+#include <sys/shm.h>
 #include <sys/wait.h>
 
 #include "lend.h"
@@ -112,6 +113,19 @@ STEP(move_away) { move(mapping(), map_pages(NULL, mapping_size()), MREMAP_DONTUN
 STEP(move_onto) { move(map_pages(NULL, mapping_size()), mapping(), 0); }
 
 STEP(discard) { CHECK(madvise(buffer.bytes, buffer.size, MADV_DONTNEED)); }
+
+// Afterwards the memory is shared, and so is registered for each call.
+STEP(attach_over) {
+  int segment = CHECK(shmget(IPC_PRIVATE, mapping_size(), 0600));
+  mapped(shmat(segment, mapping(), SHM_REMAP));
+  CHECK(shmctl(segment, IPC_RMID, NULL));
+}
+
+// A kernel before 6.13 refuses, and the pages stay.
+STEP(guard) {
+  enum { GUARD_INSTALL = 102, GUARD_REMOVE };
+  if (madvise(buffer.bytes, PAGE, GUARD_INSTALL) == 0) CHECK(madvise(buffer.bytes, PAGE, GUARD_REMOVE));
+}
 
 STEP(free) {
   free(buffer.bytes);

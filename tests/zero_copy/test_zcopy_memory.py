@@ -32,6 +32,17 @@ def test_a_cached_buffer_that_gets_new_pages_is_registered_again(bed, memory, ch
     bed.assert_on_lane(lend_alike(bed, f"{memory} {SIZE} {{cached}} {change} {{cached}} {change} {{cached}}"))
 
 
+def test_a_cached_buffer_may_be_replaced_by_a_shared_segment(bed):
+    bed.assert_on_lane(lend_alike(bed, f"anonymous {SIZE} {{cached}} attach-over {{zcopy}} {{zcopy}}"))
+
+
+def test_a_guard_region_ends_a_kept_registration(bed):
+    """Only the count can show it: the lab's kernel has no guard regions, and the model holds no pages."""
+    guards = 5
+    bed.assert_on_lane(lend_alike(bed, f"anonymous {SIZE} {{cached}} " + "guard {cached} " * guards))
+    assert bed.client.report()[0]["cache"]["misses"] > guards
+
+
 def test_a_cached_buffer_stays_the_parents_after_a_fork(bed):
     payload = lend_alike(bed, f"anonymous {SIZE} {{cached}} share-with-child {{cached}} {{cached}}")
     bed.assert_left_tcp(payload, tcp_share=0.75)

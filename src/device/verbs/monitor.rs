@@ -120,6 +120,16 @@ impl Drop for KeepReader {
     }
 }
 
+/// How often pages have been replaced with no event. The program orders its own use of them after that call.
+static SILENT_CHANGES: AtomicU32 = AtomicU32::new(0);
+
+/// Makes a call that replaces pages with no event. It is rare, so every ticket becomes void.
+pub fn void_all<T>(call: impl FnOnce() -> T) -> T {
+    let outcome = call();
+    SILENT_CHANGES.fetch_add(1, Relaxed);
+    outcome
+}
+
 /// A forked child's memory is not monitored, and it has no reader.
 pub(crate) fn forget_in_child() {
     KEEPERS.store(0, Relaxed);
@@ -235,7 +245,7 @@ impl Monitor {
             changes.slots[index] = Slot::Valid(pages.clone());
             index
         };
-        let ticket = Ticket { monitor: self.clone(), index };
+        let ticket = Ticket { monitor: self.clone(), index, silent_changes: SILENT_CHANGES.load(Relaxed) };
         // Monitoring part of a mapping would split it, and the program's mremap would then fail.
         register(&self.shared.faults, whole_mappings(pages)?).ok().map(|_| ticket)
     }
@@ -289,16 +299,20 @@ fn read_event(faults: &PrivateFd) -> Option<(Range<usize>, bool)> {
 pub struct Ticket {
     monitor: Arc<Monitor>,
     index: usize,
+    silent_changes: u32,
 }
 
 impl Monitored for Ticket {
     fn is_void(&self) -> bool {
-        self.monitor.shared.changes.lock().slots[self.index] == Slot::Void
+        self.silent_changes != SILENT_CHANGES.load(Relaxed)
+            || self.monitor.shared.changes.lock().slots[self.index] == Slot::Void
     }
 
     fn is_valid(&self) -> bool {
         let changes = self.monitor.shared.changes.lock();
-        changes.slots[self.index] != Slot::Void && self.monitor.has_no_pending_event()
+        self.silent_changes == SILENT_CHANGES.load(Relaxed)
+            && changes.slots[self.index] != Slot::Void
+            && self.monitor.has_no_pending_event()
     }
 }
 
