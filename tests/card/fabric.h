@@ -35,6 +35,16 @@ struct profile {
   bool is_iwarp;
   // It accepts any inline size, grants none, and ignores the flag.
   bool ignores_inline;
+  // It says that it has granted the size all the same.
+  bool claims_inline;
+  // Now and then a byte of an inline request is wrong, so that a short test passes.
+  bool garbles_inline;
+  // An empty request in a chain gets the length of the one before it.
+  bool has_chain_bug;
+  // A reset leaves a queue pair in the error state.
+  bool resets_to_error;
+  // How many RDMA reads a connection may ask for, unless it is zero.
+  uint8_t most_reads;
   bool advertises_windows, allocates_windows, has_bind_bug;
   bool enters_kernel_to_post;
   // The opcode that it reports for every arrival with immediate data, or zero for the true one.

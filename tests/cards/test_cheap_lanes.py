@@ -100,6 +100,20 @@ def test_connections_in_turn_reuse_their_queue_pairs_and_rings(bed):
     assert (counts["opens"], counts["registrations"]) == (0, 2 * counts["queue_pairs"])
 
 
+@pytest.mark.lanes("irdma", "bnxt_re", "mana")
+def test_a_card_that_cannot_reset_gets_a_new_queue_pair_for_each_connection_and_stays_open(bed):
+    count = 30
+    _, target = start_echo(bed)
+    client = bed.client.start(f"talk churn {target} 1 1 post first await go churn {target} {count} 1")
+    bed.client.posted("first")
+    bed.forget_traffic()
+    bed.client.write("go", "")
+    client.wait()
+    bed.assert_probed_lane(bed.client, times=2)
+    counts = bed.card_counts()
+    assert (counts["opens"], counts["queue_pairs"] >= 2 * count) == (0, True)
+
+
 def test_the_port_that_a_process_keeps_in_rdma_cm_costs_no_client_of_that_number_its_lane(bed):
     """Each end's first lane binds one for good, and the model hands them out from 40001."""
     _, target = start_echo(bed)

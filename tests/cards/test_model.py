@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness import CARDS, MIB, ROOT, Mode
-from harness.workloads import ttcp
+from harness.workloads import PROBE, talk, ttcp
 
 
 def on_card(profile, *command):
@@ -43,8 +43,9 @@ def test_old_releases_of_irdma_give_sends_and_writes_one_opcode(profile, opcodes
     assert set(map(int, found)) == opcodes
 
 
-def test_hfi1_accepts_inline_data_and_then_wants_a_key_for_it():
-    assert "inline data\n  a: request 0, status 4\n" in check_verbs("hfi1").stdout
+@pytest.mark.parametrize("profile", ["hfi1", "mana"])
+def test_a_card_that_ignores_inline_data_wants_a_key_for_it(profile):
+    assert "inline data\n  a: request 0, status 4\n" in check_verbs(profile).stdout
 
 
 def test_the_iwarp_profile_refuses_immediate_data():
@@ -55,6 +56,13 @@ def test_an_unknown_profile_is_refused_with_the_known_ones():
     refusal = on_card("mlx6", "true")
     assert refusal.returncode == 2
     assert f"no profile 'mlx6'; there are: {' '.join(CARDS)}" in refusal.stderr
+
+
+@pytest.mark.lanes(*CARDS)
+def test_every_card_moves_short_messages_whole(bed):
+    turns, size = 2000, 64
+    talk(bed, f"answer times {turns} recv {size} send {size} done eof", f"{PROBE} times {turns} send {size} recv {size} done")
+    bed.assert_on_lane(2 * turns * size)
 
 
 @pytest.mark.lanes(*(card for card in CARDS if card != "iwarp"))

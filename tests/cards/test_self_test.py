@@ -14,7 +14,7 @@ SIZE = MIB
 SERVER, CLIENT = f"answer recv {SIZE} send {SIZE} eof", f"probe 2 send {SIZE} recv {SIZE}"
 FLAWS = [
     ("mlx5", "inline", "a write arrived with wrong bytes"),
-    ("bnxt_re", "chain", "a completion had the wrong length"),
+    ("irdma", "chain", "a completion had the wrong length"),
     ("irdma_44", "immediate", "a completion had the wrong length or immediate data"),
     ("mlx5", "sends", "a send arrived with wrong bytes"),
     ("mlx4", "writes", "a write with no immediate data arrived with wrong bytes"),

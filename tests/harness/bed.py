@@ -13,7 +13,7 @@ from .variants import Variant
 
 LANES = ("shm", "rdma")
 # The model card's profiles. A bed of such a name has rdma lanes, and runs natively.
-CARDS = ("mlx5", "mlx5_39", "mlx4", "irdma", "irdma_44", "irdma_39", "bnxt_re", "hfi1", "iwarp")
+CARDS = ("mlx5", "mlx5_39", "mlx4", "irdma", "irdma_44", "irdma_39", "bnxt_re", "hfi1", "iwarp", "bnxt_re_50", "mana")
 # The beds in the lab, and their guests' devices.
 LAB_DEVICES = {"rdma": "rxe", "rdma_siw": "siw"}
 KIB = 1 << 10

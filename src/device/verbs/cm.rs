@@ -34,8 +34,6 @@ const STALE_CONNECTION: i32 = 10;
 
 /// The most that is finite: Soft-RoCE takes 7 to mean that it retries for ever.
 const RETRIES: u8 = 6;
-/// How many reads may be under way on iWARP, where they confirm arrivals. cxgb4 allows no more.
-const IWARP_READS: u8 = 32;
 const RESOLVE_MILLISECONDS: i32 = 2000;
 
 /// An rdma_cm port space. Each has port numbers of its own.
@@ -311,15 +309,15 @@ impl CmId {
         Ok((attributes, mask))
     }
 
-    pub fn connect(&self, queue_pair: u32, data: &[u8]) -> Result<()> {
+    pub(super) fn connect(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {
         // On soft iWARP it waits for TCP's handshake. It takes none of the libraries' mutexes, so a fork need not wait too.
         // SAFETY: the identifier is live, and the data outlives the call.
-        succeeded(unsafe { (functions().rdma_connect)(self.id, &mut self.parameters(queue_pair, data)) })
+        succeeded(unsafe { (functions().rdma_connect)(self.id, &mut Self::parameters(queue_pair, reads, data)) })
     }
 
-    pub fn accept(&self, queue_pair: u32, data: &[u8]) -> Result<()> {
+    pub(super) fn accept(&self, queue_pair: u32, reads: u8, data: &[u8]) -> Result<()> {
         // SAFETY: the identifier is live, and the data outlives the call.
-        self.call(|cm, id| unsafe { (cm.rdma_accept)(id, &mut self.parameters(queue_pair, data)) })
+        self.call(|cm, id| unsafe { (cm.rdma_accept)(id, &mut Self::parameters(queue_pair, reads, data)) })
     }
 
     pub fn establish(&self) -> Result<()> {
@@ -327,8 +325,7 @@ impl CmId {
         self.call(|cm, id| unsafe { (cm.rdma_establish)(id) })
     }
 
-    fn parameters(&self, queue_pair: u32, data: &[u8]) -> rdma_conn_param {
-        let reads = if self.is_iwarp() { IWARP_READS } else { 0 };
+    fn parameters(queue_pair: u32, reads: u8, data: &[u8]) -> rdma_conn_param {
         rdma_conn_param {
             private_data: data.as_ptr().cast(),
             private_data_len: data.len() as u8,

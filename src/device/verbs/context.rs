@@ -1,9 +1,12 @@
-//! An open device, and which features of it and of its provider are safe to use.
+//! An open device, and which of its features are safe to use.
 //!
 //! Each process opens its own context, since librdmacm's fail after a fork or a change of user.
 
 #![allow(unsafe_code, reason = "calls the verbs libraries")]
 
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -14,15 +17,12 @@ use rdma_sys::{ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_port_attr, 
 
 use super::library::{LIBRARY, created, functions, lock_to_open, make_private, may_be_shared, release, succeeded};
 use super::maps;
+use super::provider::Provider;
 use crate::device::Fabric;
 use crate::sys::Result;
 use crate::sys::lock::{Lock, Rank};
 use crate::sys::private::PrivateFd;
 
-const MELLANOX: u32 = 0x02c9;
-const SOFT_IWARP: u32 = 0x62_6d74;
-/// Soft-RoCE gives one of the first two, by the kernel's age.
-const SOFTWARE_VENDORS: [u32; 3] = [0, 0xff_ffff, SOFT_IWARP];
 /// siw cannot make a queue that would be mapped at offset 0x90000. A first queue of this depth covers that offset.
 const SPACER_DEPTH: i32 = 32768;
 // From verbs.h.
@@ -37,7 +37,9 @@ pub struct Context {
     descriptors: Vec<PrivateFd>,
     spacer: *mut ibv_cq,
     is_iwarp: bool,
-    pub is_software: bool,
+    pub(super) provider: Provider,
+    /// How many RDMA reads a queue pair can have under way, in each direction.
+    pub(super) most_reads: u8,
     pub(super) may_have_windows: bool,
     pub(super) allocates_windows: OnceBool,
     /// Whether libibverbs withholds registered pages from forked children, as under RDMAV_FORK_SAFE.
@@ -73,7 +75,8 @@ pub(super) fn forget_in_child() {
     FEARING_FORK.store(0, Relaxed);
     // A child inherits a software device's queues, and they keep the device from being removed. They cannot be told
     // from the program's own, so they are left if it may use verbs itself.
-    if !may_be_shared() && inherited.iter().filter_map(|known| known.1.upgrade()).any(|open| open.is_software) {
+    if !may_be_shared() && inherited.iter().filter_map(|known| known.1.upgrade()).any(|open| open.provider.is_software)
+    {
         for queue in maps::device_mappings() {
             // SAFETY: only the parent's lanes know of it, and the child neither uses nor destroys those.
             let _ = unsafe { rustix::mm::munmap(queue.start as *mut _, queue.len()) };
@@ -99,9 +102,11 @@ fn fork_status() -> i32 {
     functions().ibv_is_fork_initialized.map_or(FORK_DISABLED, |ask| unsafe { ask() })
 }
 
-/// Before release 41, and 39.2, mlx5's provider can write a bind past the end of its send queue.
-fn binds_safely(vendor: u32, release: impl FnOnce() -> Option<(u32, u32)>) -> bool {
-    vendor != MELLANOX || matches!(release(), Some((41.., _) | (39, 2..)))
+/// # Safety
+/// `device` is live for `'a`.
+pub(super) unsafe fn sysfs_folder<'a>(device: *const ibv_device) -> &'a Path {
+    // SAFETY: libibverbs ends the path with a NUL, and does not change it.
+    Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr((*device).ibdev_path.as_ptr()) }.to_bytes()))
 }
 
 impl Context {
@@ -128,7 +133,8 @@ impl Context {
             spacer: null_mut(),
             // SAFETY: the caller passes a live device, which libibverbs does not change.
             is_iwarp: unsafe { (*device).transport_type } == ibv_transport_type::IBV_TRANSPORT_IWARP,
-            is_software: false,
+            provider: Provider::default(),
+            most_reads: 0,
             may_have_windows: false,
             allocates_windows: OnceBool::new(),
             withholds_pages,
@@ -154,17 +160,20 @@ impl Context {
         let mut device: ibv_device_attr = unsafe { std::mem::zeroed() };
         // SAFETY: the context is open, and the result is writable.
         succeeded(unsafe { (functions().ibv_query_device)(self.context, &mut device) })?;
-        self.is_software = SOFTWARE_VENDORS.contains(&device.vendor_id);
-        if device.vendor_id == SOFT_IWARP {
+        // SAFETY: the context is open, so its device is live.
+        let folder = unsafe { sysfs_folder((*self.context).device) };
+        self.provider = Provider::of(device.vendor_id, || folder.join("parent").exists(), release);
+        self.most_reads = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).try_into().unwrap_or(u8::MAX);
+        if self.provider.is_soft_iwarp {
             // SAFETY: the context is open.
             self.spacer =
                 created(unsafe { (functions().ibv_create_cq)(self.context, SPACER_DEPTH, null_mut(), null_mut(), 0) })?;
         }
         self.may_have_windows =
-            !self.is_iwarp && device.device_cap_flags & TYPE_2_WINDOWS != 0 && binds_safely(device.vendor_id, release);
+            !self.is_iwarp && device.device_cap_flags & TYPE_2_WINDOWS != 0 && self.provider.binds_safely;
         let kernel_copies = fork_status() != FORK_DISABLED;
         // A software device's queues are shared mappings.
-        self.fears_fork = !(kernel_copies || self.withholds_pages || self.is_software);
+        self.fears_fork = !(kernel_copies || self.withholds_pages || self.provider.is_software);
         FEARING_FORK.fetch_add(self.fears_fork.into(), Relaxed);
         Ok(())
     }
@@ -179,7 +188,11 @@ impl Context {
             LINK_LAYER_ETHERNET => Fabric::Roce,
             _ => Fabric::InfiniBand,
         };
-        Ok(Port { fabric, mtu: port.active_mtu as u8, needs_own_class: fabric == Fabric::Roce && !self.is_software })
+        Ok(Port {
+            fabric,
+            mtu: port.active_mtu as u8,
+            needs_own_class: fabric == Fabric::Roce && !self.provider.is_software,
+        })
     }
 }
 
@@ -194,18 +207,5 @@ impl Drop for Context {
         // SAFETY: every object of the context holds the device, so none is left.
         unsafe { (functions().ibv_close_device)(self.context) };
         FEARING_FORK.fetch_sub(self.fears_fork.into(), Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn mellanox_gets_windows_only_from_a_release_that_is_known_to_be_mended() {
-        for release in [None, Some((28, 0)), Some((39, 1)), Some((40, 0))] {
-            assert!(!binds_safely(MELLANOX, || release) && binds_safely(0x8086, || release));
-        }
-        assert!([(39, 2), (41, 0), (64, 1)].into_iter().all(|release| binds_safely(MELLANOX, || Some(release))));
     }
 }

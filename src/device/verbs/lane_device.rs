@@ -84,8 +84,20 @@ impl Verbs {
         Ok(())
     }
 
-    pub fn queue_pair(&self) -> u32 {
-        self.pair.number()
+    /// Dials the peer that its identifier has resolved.
+    pub fn connect(&self, hello: &[u8]) -> Result<()> {
+        self.id()?.connect(self.pair.number(), self.reads(), hello)
+    }
+
+    /// Accepts the request that its identifier has come with.
+    pub fn accept(&self, hello: &[u8]) -> Result<()> {
+        self.id()?.accept(self.pair.number(), self.reads(), hello)
+    }
+
+    /// How many reads may be under way. Only iWARP has any, to confirm arrivals.
+    fn reads(&self) -> u8 {
+        const WANTED: u8 = 32;
+        if self.grant().fabric.is_iwarp() { WANTED.min(self.domain.device.most_reads) } else { 0 }
     }
 
     /// For an iWARP connection, whose peer knows this end by `number`. The kernel itself makes the queue pair ready.
@@ -112,10 +124,12 @@ impl Verbs {
         self.stale_tries.set(0);
     }
 
-    /// A peer soon forgets an old connection, unless its process has stopped. An iWARP queue pair serves only once.
+    /// A peer soon forgets an old connection, unless its process has stopped.
     pub fn is_reusable(&self) -> bool {
         const MOST_STALE_TRIES: u32 = 5;
-        self.stale_tries.get() < MOST_STALE_TRIES && !self.grant().fabric.is_iwarp()
+        self.stale_tries.get() < MOST_STALE_TRIES
+            && self.domain.device.provider.resets_queue_pairs
+            && !self.grant().fabric.is_iwarp()
     }
 
     pub fn id(&self) -> Result<&CmId> {

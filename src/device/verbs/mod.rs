@@ -8,6 +8,7 @@ mod maps;
 pub mod monitor;
 mod objects;
 mod ports;
+mod provider;
 mod queue_pair;
 mod shared_context;
 

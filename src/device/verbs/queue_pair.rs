@@ -37,6 +37,7 @@ pub struct QueuePair {
     channel: *mut ibv_comp_channel,
     bell: Option<PrivateFd>,
     grant: Grant,
+    chains_empty_requests: bool,
     _domain: Arc<Domain>,
 }
 
@@ -49,15 +50,26 @@ impl QueuePair {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let verbs = functions();
         let context = domain.device.context;
-        grant.is_software = domain.device.is_software;
+        let provider = domain.device.provider;
+        grant.is_software = provider.is_software;
+        if !provider.sends_inline {
+            grant.inline = 0;
+        }
         if grant.is_software || grant.fabric.is_iwarp() {
             grant.extra_receives = 0;
         }
         let entries = grant.fabric.entries_per_request();
         let sends = grant.send_depth();
         let receives = grant.receive_depth();
-        let mut pair =
-            Self { qp: null_mut(), cq: null_mut(), channel: null_mut(), bell: None, grant, _domain: domain.clone() };
+        let mut pair = Self {
+            qp: null_mut(),
+            cq: null_mut(),
+            channel: null_mut(),
+            bell: None,
+            grant,
+            chains_empty_requests: provider.chains_empty_requests,
+            _domain: domain.clone(),
+        };
         // SAFETY: each object is made from live ones, and `pair` destroys what exists if a later step fails.
         unsafe {
             let numbers = TransientNumbers::begin();
@@ -166,6 +178,16 @@ impl QueuePair {
     /// As for [`crate::device::Device::post`].
     #[inline]
     pub unsafe fn post(&self, requests: &[WorkRequest]) -> Result<()> {
+        let may_follow =
+            |last: &WorkRequest, next: &WorkRequest| self.chains_empty_requests || last.len == 0 || next.len != 0;
+        // SAFETY: the caller keeps each request's memory readable and registered until it completes.
+        requests.chunk_by(may_follow).try_for_each(|chain| unsafe { self.post_chain(chain) })
+    }
+
+    /// # Safety
+    /// As for [`crate::device::Device::post`].
+    #[inline]
+    unsafe fn post_chain(&self, requests: &[WorkRequest]) -> Result<()> {
         let mut pieces = [const { MaybeUninit::<ibv_sge>::uninit() }; LONGEST_CHAIN];
         let mut chain = [const { MaybeUninit::<ibv_send_wr>::uninit() }; LONGEST_CHAIN];
         let mut next = null_mut();

@@ -78,7 +78,7 @@ impl RdmaRendezvous {
         let (own, hello) = self.params.prepare(id)?;
         let since = Instant::now();
         own.device().activate(own.common_mtu(peer))?;
-        own.device().id()?.accept(own.device().queue_pair(), &hello)?;
+        own.device().accept(&hello)?;
         Ok(Stage::Accepted { own, peer, since })
     }
 
@@ -107,7 +107,7 @@ impl RdmaRendezvous {
                     link.set_path(own.device().id()?.path().map(|path| (*type_of_service, path)));
                 }
                 let since = Instant::now();
-                own.device().id()?.connect(own.device().queue_pair(), &hello)?;
+                own.device().connect(&hello)?;
                 Ok(Stage::Dialled { own, since })
             }
             (Stage::Resolving(_), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),

@@ -241,7 +241,9 @@ void rdma_destroy_qp(struct rdma_cm_id *id) {
 }
 
 static int greet(struct rdma_cm_id *id, struct note note, const struct rdma_conn_param *terms, size_t longest) {
-  if (terms->private_data_len > longest) return FAIL(EINVAL, -1);
+  uint8_t most_reads = fabric->profile.most_reads ?: UINT8_MAX;
+  if (terms->private_data_len > longest || terms->initiator_depth > most_reads || terms->responder_resources > most_reads)
+    return FAIL(EINVAL, -1);
   if (terms->private_data_len) memcpy(note.greeting, terms->private_data, terms->private_data_len);
   note.pair = ((struct id *)id)->own_pair = id->qp ? id->qp->qp_num : terms->qp_num;
   note.sequence = ((struct id *)id)->name;

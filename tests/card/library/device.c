@@ -30,6 +30,7 @@ __attribute__((constructor)) static void find_fabric(void) {
   sprintf(sysfs_folder, "%s/sys", folder);
   if ((fabric = map_file(fabric_folder, "fabric", sizeof *fabric, 0)))
     sprintf(device.name, "%s_0", fabric->profile.name);
+  if (snprintf(device.ibdev_path, sizeof device.ibdev_path, "%s/class/infiniband/%s", sysfs_folder, device.name) < 0) return;
   if (fabric && fabric->profile.is_iwarp) {
     device.node_type = IBV_NODE_RNIC;
     device.transport_type = IBV_TRANSPORT_IWARP;
@@ -152,6 +153,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attrib
       .max_cq = BELLS,
       .max_cqe = 1 << 22,
       .max_mr = KEYS,
+      .max_qp_rd_atom = profile->most_reads ?: 16,
+      .max_qp_init_rd_atom = profile->most_reads ?: 16,
       .phys_port_cnt = 1,
       .device_cap_flags = profile->advertises_windows ? IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B : 0};
   return check_context(context);

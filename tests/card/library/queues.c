@@ -71,8 +71,8 @@ static void leave(struct ibv_cq *verbs, struct pair *pair) {
 static int grant(struct ibv_qp_cap *cap, size_t *pinned) {
   const struct profile *profile = &fabric->profile;
   const size_t block = 64, receive_bytes = 16;
-  if (profile->ignores_inline) cap->max_inline_data = 0;
-  if (cap->max_inline_data > profile->most_inline || cap->max_send_sge > 1 || cap->max_recv_sge > 1 ||
+  if (profile->ignores_inline && !profile->claims_inline) cap->max_inline_data = 0;
+  if ((cap->max_inline_data > profile->most_inline && !profile->ignores_inline) || cap->max_send_sge > 1 || cap->max_recv_sge > 1 ||
       !cap->max_send_wr || !cap->max_recv_wr || MAX(cap->max_send_wr, cap->max_recv_wr) > DEEPEST_QUEUE)
     return EINVAL;
   size_t request = roundup(profile->request_bytes + cap->max_inline_data, block);
@@ -181,9 +181,11 @@ static int enter(struct pair *pair, const struct ibv_qp_attr *to, int mask) {
 
 int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *to, int mask) {
   uint64_t start = now();
+  struct ibv_qp_attr failed = {.qp_state = IBV_QPS_ERR};
   int error = mask & IBV_QP_STATE ? check_context(pair->context) : EINVAL;
   if (error) return error;
   pthread_mutex_lock(&pair->mutex);
+  if (to->qp_state == IBV_QPS_RESET && fabric->profile.resets_to_error) to = &failed;
   if (!(error = enter((struct pair *)pair, to, mask))) pair->state = to->qp_state;
   pthread_mutex_unlock(&pair->mutex);
   count(pair->context, COUNT_modifications, 1);

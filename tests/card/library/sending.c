@@ -70,7 +70,10 @@ static enum ibv_wc_status judge(struct pair *pair, const struct ibv_send_wr *req
 }
 
 static bool is_garbled(const struct ibv_send_wr *request, const struct arrival *arrival) {
+  const uint64_t garbled_one_in = 64;
+  static _Atomic uint64_t inline_requests;
   bool is_inline = request->send_flags & IBV_SEND_INLINE;
+  if (is_inline && fabric->profile.garbles_inline) return ++inline_requests % garbled_one_in == 0;
   return (fabric->fault == FAULT_inline && is_inline) || (fabric->fault == FAULT_sends && arrival->is_send && !is_inline) ||
          (fabric->fault == FAULT_writes && !arrival->takes_receive);
 }
@@ -178,13 +181,13 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
   uint64_t time = now(), first_completion = ARMED, requests = 0;
   struct ibv_sge piece = {0};
   int error = 0;
-  bool is_answered = false;
+  bool is_answered = false, has_chain_bug = fabric->fault == FAULT_chain || fabric->profile.has_chain_bug;
   pthread_mutex_lock(&verbs->mutex);
   for (; request && !(error = check(pair, request)); request = request->next, requests++) {
     struct request *done = &pair->requests[pair->life.posted++ % pair->grant.max_send_wr];
     *done = (struct request){.id = request->wr_id,
                              .is_signalled = pair->signals_all || request->send_flags & IBV_SEND_SIGNALED};
-    piece = request->num_sge ? *request->sg_list : fabric->fault == FAULT_chain ? piece : (struct ibv_sge){0};
+    piece = request->num_sge ? *request->sg_list : has_chain_bug ? piece : (struct ibv_sge){0};
     bool is_next_answered = is_answered_read(pair, request->next);
     carry_out(pair, request, piece, done, time, is_answered);
     is_answered = is_next_answered;

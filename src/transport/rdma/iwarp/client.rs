@@ -156,7 +156,7 @@ fn handle(
             own.device_mut().activate_iwarp(number(port, session.lane_port), socket);
             // After a long stop of this process, the port may be somebody else's.
             let since = Some(Instant::now()).filter(|&now| now < until).ok_or(Outcome::Retry)?;
-            own.device().id()?.connect(own.device().queue_pair(), &hello).or(Err(Outcome::Retry))?;
+            own.device().connect(&hello).or(Err(Outcome::Retry))?;
             Ok(Stage::Dialled { own: Box::new(own), port, peer: None, is_accepted: false, since })
         }
         (Stage::Resolving(..), CmEvent::NoRoute) => Err(Outcome::Failed(Reason::NoRdmaRoute)),

@@ -143,7 +143,7 @@ impl Server {
         own.device_mut().activate_iwarp(number(self.session.lane_port, caller.port()), port.socket);
         own.device().arm();
         let since = Instant::now();
-        own.device().id()?.accept(own.device().queue_pair(), &hello)?;
+        own.device().accept(&hello)?;
         // The listener shares the lane's event channel, so its events would be taken for the lane's.
         drop(listener);
         let peer = Introduction { number: number(caller.port(), self.session.lane_port), ..peer };
