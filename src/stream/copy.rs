@@ -259,7 +259,7 @@ impl Stream {
             Receiving::Expecting => return self.input.nothing(),
             Receiving::Skipping(_) => {
                 // The program now waits for a new edge, though it may have had one for the hidden leftover.
-                self.accounts.edges.arrivals += u64::from(!self.input.leftover.is_empty());
+                self.accounts.edges.arrivals += u64::from(self.input.hides_leftover());
                 return self.input.nothing();
             }
             Receiving::Tcp => {

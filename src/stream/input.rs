@@ -40,6 +40,8 @@ pub struct Input {
     marker: Vec<u8>,
     /// Whether the socket is being released to another holder, which may read the leftover's repeat from the kernel.
     pub(super) is_given_away: bool,
+    /// Until when a call that must not block waits for that repeat.
+    pub(super) awaits_repeat_until: Option<Instant>,
 }
 
 /// Payload.
@@ -66,6 +68,12 @@ impl Input {
             Receiving::Skipping(_) if self.is_given_away => 0,
             _ => self.leftover.len(),
         }
+    }
+
+    /// Whether bytes that poll may have shown are out of reach until the peer has sent them again.
+    #[inline]
+    pub fn hides_leftover(&self) -> bool {
+        self.is_given_away && matches!(self.path, Receiving::Skipping(_)) && !self.leftover.is_empty()
     }
 
     /// The lane offset up to which the program has read, once the lane itself is no longer read.

@@ -160,6 +160,16 @@ impl Receiver {
     }
 }
 
+impl Stream {
+    /// As [`Receiver::promised_wait`], for a leftover that a release hides. A stopped peer is waited for only once.
+    pub fn await_repeat(&mut self, kernel: &mut dyn Kernel) -> Option<Wait> {
+        let now = kernel.now();
+        let patience = brief_wait(self, 3).max(durations::RESEND_WAIT);
+        let until = *self.input.awaits_repeat_until.get_or_insert(now + patience);
+        (now < until).then_some(Wait::Promise(until))
+    }
+}
+
 /// Zero copy, if the next bytes of the stream are on offer and no other receive is under way.
 #[inline]
 fn next_offer(stream: &mut Stream) -> Option<&mut dyn Zcopy> {

@@ -15,7 +15,7 @@ pub enum Wait {
     Offer(Instant),
     /// The end of a transfer that has begun. The caller's buffer is lent.
     Transfer(Option<Instant>),
-    /// Bytes that were on offer, and so made the socket readable, and now come another way.
+    /// Bytes that have made the socket readable, and now come another way.
     Promise(Instant),
     /// The peer's reading of the last bytes.
     Reader(Instant),

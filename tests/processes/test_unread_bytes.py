@@ -233,6 +233,19 @@ def test_a_givers_edge_trigger_fires_again_for_bytes_that_its_peer_resends(bed):
     client.wait()
 
 
+@pytest.mark.lanes("rdma")
+def test_a_giver_gets_no_eagain_for_bytes_that_poll_has_shown(bed):
+    reader = f"{PROBE} {MEET} system-idle post given still-readable recv 10"
+    server, client = start_talk(bed, "answer send 10 await never", reader, LAZY, {"SIDELANE_STALL_TIME": "4s"})
+    bed.client.posted("arrived")
+    bed.assert_probed_lane(bed.client)
+    stop_and_go(bed, server)
+    bed.client.posted("given")
+    time.sleep(0.1)
+    server.send_signal(signal.SIGCONT)
+    client.wait()
+
+
 @pytest.mark.parametrize("past", ["system-idle", "child await,never", "spawn await,never"])
 def test_exit_with_bytes_unread_does_not_wait_for_a_stopped_peer(bed, past):
     server, client = start_with_bytes_unread(bed, f"{past} {PROBE} {MEET}")

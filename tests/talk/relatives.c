@@ -101,3 +101,5 @@ STEP(readable) {
   }
   if (recv(current.fd, &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT) < 0) err(1, "a read after %s", way);
 }
+
+STEP(still_readable) { CHECK(recv(current.fd, &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT)); }

@@ -236,7 +236,11 @@ impl Io {
     /// What a call that must not block gives when it has found nothing: EAGAIN, unless poll has promised it bytes.
     pub fn give_up_receiving(&mut self, receiver: &Receiver) -> Stop {
         let is_first = !self.requests.events().contains(Events::IN);
-        let wait = is_first.then(|| receiver.promised_wait(&self.stream, &mut self.tcp)).flatten();
+        let wait = match self.stream.input.hides_leftover() {
+            _ if !is_first => None,
+            true => self.stream.await_repeat(&mut self.tcp),
+            false => receiver.promised_wait(&self.stream, &mut self.tcp),
+        };
         wait.map_or(Stop::Error(Errno::AGAIN), Stop::Wait)
     }
 
