@@ -235,8 +235,8 @@ impl Stream {
     }
 
     /// What a receive gives when the kernel has given no bytes.
-    fn end_of_tcp(&mut self, into: &Sink) -> Attempt<usize> {
-        if self.tcp.awaits_resend() && into.remaining() != 0 && !self.input.is_shut() {
+    fn end_of_tcp(&mut self, kernel: &mut dyn Kernel, into: &Sink) -> Attempt<usize> {
+        if into.remaining() != 0 && !self.input.is_shut() && self.tcp.has_lost_resend(kernel) {
             self.tcp.latch(Errno::CONNRESET);
         }
         self.tcp.take_error().map_or(Ok(0), |error| Err(error.into()))
@@ -265,7 +265,7 @@ impl Stream {
             Receiving::Tcp => {
                 let count =
                     match self.tcp.receive(kernel, &mut self.session, into, if peek { libc::MSG_PEEK } else { 0 }) {
-                        Ok(0) => return self.end_of_tcp(into),
+                        Ok(0) => return self.end_of_tcp(kernel, into),
                         Ok(count) if peek => return Ok(count),
                         Ok(count) => count,
                         Err(Errno::AGAIN) => return self.input.nothing(),

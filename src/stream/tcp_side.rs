@@ -106,9 +106,15 @@ impl TcpSide {
             && kernel.arrived() >= session.theirs.tcp_written
     }
 
-    /// Whether the stream's end, if it came now, would mean that bytes are lost.
+    /// Whether the stream's end, if it came now, might mean that bytes are lost.
     pub(super) fn awaits_resend(&self) -> bool {
-        self.awaits_resend_at == Some(self.offsets.read)
+        self.awaits_resend_at.is_some_and(|offset| self.offsets.read <= offset)
+    }
+
+    /// Whether the FIN, which counts as a byte, has come in place of the resend. Only the kernel knows what other holders
+    /// have read since.
+    pub(super) fn has_lost_resend(&self, kernel: &mut dyn Kernel) -> bool {
+        self.awaits_resend() && self.awaits_resend_at >= Some(kernel.arrived().saturating_sub(1))
     }
 
     /// Keeps an error for the program: the kernel reports each only once. EPIPE comes again by itself.
