@@ -149,7 +149,7 @@ impl Connection {
     }
 
     /// Makes this process a user of the socket. Returns false, and asks the owner to hand back, while that has `awaited`.
-    pub(super) fn try_wake(&mut self, awaited: Note) -> bool {
+    pub fn try_wake(&mut self, awaited: Note) -> bool {
         let Some(origin) = self.state.origin() else { return true };
         let Some(has_restarted) = self.ownership.try_wake(&mut self.io, origin, awaited) else { return false };
         self.waiters.memberships.note_wake(has_restarted);

@@ -7,6 +7,7 @@ use super::Connection;
 use super::ownership::Standing;
 use super::state::State;
 use crate::stream::Needs;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::wire::Reason;
@@ -114,7 +115,7 @@ impl Connection {
         let needs = needs.and(update_sets(self));
         let sits_out = sits_out && needs == Needs::default();
         let needs = needs.and(Needs {
-            deadline: self.idleness.next_check(&self.io.stream),
+            deadline: Instant::earliest([self.idleness.next_check(&self.io.stream), self.ownership.deadline()]),
             tcp: self.ownership.knock_events(&self.io, self.state.needs_stream() && !self.waiters.is_in_any_set()),
             ..Needs::default()
         });

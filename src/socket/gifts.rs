@@ -32,7 +32,9 @@ impl Gifts {
         // All start together, so that the waits overlap.
         each_inherited(|handle| {
             handle.update(|connection| {
-                if connection.state.is_managed() && connection.io.stream.is_live() && connection.check_socket() {
+                if connection.state.is_managed() && !connection.is_ours() {
+                    connection.try_wake(Note::Lane);
+                } else if connection.state.is_managed() && connection.io.stream.is_live() && connection.check_socket() {
                     connection.io.try_release(Successor::Other, way.reason());
                     connection.ownership.departure_wait(&connection.io.stream);
                 }

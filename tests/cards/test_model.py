@@ -61,7 +61,11 @@ def test_an_unknown_profile_is_refused_with_the_known_ones():
 @pytest.mark.lanes(*CARDS)
 def test_every_card_moves_short_messages_whole(bed):
     turns, size = 2000, 64
-    talk(bed, f"answer times {turns} recv {size} send {size} done eof", f"{PROBE} times {turns} send {size} recv {size} done")
+    talk(
+        bed,
+        f"answer times {turns} recv {size} send {size} done eof",
+        f"{PROBE} times {turns} send {size} recv {size} done",
+    )
     bed.assert_on_lane(2 * turns * size)
 
 

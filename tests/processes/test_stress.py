@@ -52,3 +52,10 @@ def test_a_sender_whose_long_last_write_crosses_a_seal_loses_nothing_to_a_kill(b
     """In this conversation a server sends 2 MB in two writes and is killed, while its client's heir switches."""
     counts = stress(bed, Mode.LAZY, "--seed 1992940090 --replay 13829 --seconds 3")
     bed.assert_left_tcp(counts["bytes"], connections=counts["conversations"], tcp_share=0.95)
+
+
+@pytest.mark.lanes("shm")
+def test_an_heir_loses_nothing_to_a_sender_that_is_killed_as_the_socket_goes_over_an_exec(bed):
+    """In this conversation a forked child execs, while its parent has bytes unread and the client dies."""
+    counts = stress(bed, Mode.LAZY, "--seed 2476153279 --replay 36065 --seconds 5")
+    assert counts["left_tcp"] > counts["conversations"] / 2

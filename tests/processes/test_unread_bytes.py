@@ -202,6 +202,34 @@ def test_a_giver_that_issues_no_ticket_leaves_the_unread_bytes_to_its_heir(bed, 
 
 @not_in_lab
 @pytest.mark.no_card
+def test_an_heir_gets_a_clean_end_once_another_has_read_the_resend(bed):
+    heirs = "child await,read,recv,10,post,first child await,first,drain,post,end"
+    server, client = start_with_bytes_unread(bed, f"{PROBE} {heirs} {MEET}")
+    stop_and_go(bed, server)
+    client.wait(seconds=prompt_seconds(bed))
+    server.send_signal(signal.SIGCONT)
+    bed.server.write("close", "")
+    server.wait()
+    bed.client.write("read", "")
+    assert bed.client.posted("end")["ending"] == "eof"
+
+
+@not_in_lab
+@pytest.mark.no_card
+def test_the_waits_of_a_forked_child_for_many_stopped_peers_do_not_add_up(bed):
+    target, count, size = f"{bed.address} {bed.port}", 60, 16 * KIB
+    server = bed.server.start(
+        f"talk listen {target} gather {count} {size} crowd-send 1 post sent await end", port=bed.port
+    )
+    client = bed.client.start(f"talk crowd {target} {count} {size} await go fork-exec-idle fork-exec-idle crowd-close")
+    bed.server.posted("sent")
+    bed.assert_left_tcp(count * 2 * size, connections=count)
+    stop_and_go(bed, server)
+    client.wait(seconds=prompt_seconds(bed))
+
+
+@not_in_lab
+@pytest.mark.no_card
 def test_a_giver_splices_each_byte_once_though_the_peer_leaves_the_lane_meanwhile(bed):
     """The reader's write to its pipe returns late, and the peer's resend begins later still."""
     steps = f"{PROBE} {MEET} system-idle splice post given await splice recv 4 recv 6"

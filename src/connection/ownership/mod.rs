@@ -55,7 +55,8 @@ pub(super) enum Standing {
     Dormant { is_new: bool },
     /// It uses the socket, and the kernel has all that there is.
     User,
-    /// It has a lane, or bytes from one. Once the kernel socket `is_clear`, others may write to it and pass it on.
+    /// It has a lane, or bytes from one. Once the kernel socket `is_clear`, and the peer has had its time to resend,
+    /// others may pass it on.
     Owner { is_clear: bool },
     /// All holders have been told that the socket stays on TCP.
     Pinned,
@@ -76,6 +77,8 @@ pub struct Ownership {
     traffic_at_hand_back: Option<u64>,
     /// Since when the resend from the lane of this number has been waited for.
     awaits_resend: Option<(u32, Instant)>,
+    /// When an owner looks again whether the other holders must still wait for that.
+    next_look: Option<Instant>,
 }
 
 impl Default for Ownership {
@@ -89,6 +92,7 @@ impl Default for Ownership {
             traffic_at_knock: None,
             traffic_at_hand_back: None,
             awaits_resend: None,
+            next_look: None,
         }
     }
 }
@@ -242,6 +246,11 @@ impl Ownership {
         }
     }
 
+    /// When [`Ownership::follow_stream`] is due, though nothing has changed.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.next_look.filter(|_| self.is_owner())
+    }
+
     /// Makes way if another holder wants the socket. A user does so only once it has fallen quiet.
     pub(super) fn answer_knock(&mut self, io: &mut Io, may_sleep: bool) {
         if self.knock_events(io, may_sleep).is_empty() || !Notes(io.fd()).has(Note::User) {
@@ -345,7 +354,10 @@ impl Ownership {
             self.release(io, Reason::Closed);
         }
         let Standing::Owner { is_clear: was_clear } = self.standing else { return };
-        let is_clear = io.stream.is_clear();
+        // An heir may read the kernel socket at once. If the peer died now, that would have its end before its bytes.
+        let may_lack_bytes = io.stream.is_clear() && has_more_than_kernel(&io.stream);
+        self.next_look = may_lack_bytes.then(|| self.departure_wait(&io.stream)?.deadline()).flatten();
+        let is_clear = io.stream.is_clear() && self.next_look.is_none();
         if is_clear != was_clear {
             let _ = notes.set(Note::Lane, !is_clear);
             self.standing = Standing::Owner { is_clear };
