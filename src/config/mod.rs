@@ -4,6 +4,7 @@ mod error;
 mod file;
 mod load;
 mod misspelling;
+mod networks;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ pub use file::{DEFAULT_FILES, MAX_FILE_SIZE};
 use load::Loader;
 pub use load::Variables;
 pub use misspelling::Misspelling;
+pub use networks::Networks;
 pub use settings::{LaneChoice, Settings, SharedDir};
 
 use crate::observe::logger;

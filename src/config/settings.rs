@@ -5,6 +5,7 @@ use std::path::{self, Path};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::networks::Networks;
 use super::units::{GIB, KIB, MIB, Size, Time, parse_size, parse_time};
 use crate::rules::{Flaw, Quoted, keyword};
 
@@ -88,6 +89,7 @@ pub struct Settings {
     /// The most shared memory that the process's shm lanes may have in use. `None` follows the memory that it may use.
     pub shared_memory: Option<usize>,
     pub shared_dir: SharedDir,
+    pub rdma_networks: Networks,
     /// Whether to assume that no socket is given to an io_uring whose requests cannot be seen.
     pub trusts_io_uring: bool,
     /// Whether to assume that no system call instruction outside libc is used on a socket.
@@ -124,6 +126,7 @@ impl Default for Settings {
             locked_memory: None,
             shared_memory: None,
             shared_dir: SharedDir::Auto,
+            rdma_networks: Networks::default(),
             trusts_io_uring: false,
             trusts_raw_calls: false,
             tos: None,
@@ -154,6 +157,7 @@ impl Display for Settings {
         writeln!(out, "set locked-memory {}", or_auto(self.locked_memory.map(|bytes| Size(bytes as u64).to_string())))?;
         writeln!(out, "set shared-memory {}", or_auto(self.shared_memory.map(|bytes| Size(bytes as u64).to_string())))?;
         writeln!(out, "set shared-dir {}", self.shared_dir)?;
+        writeln!(out, "set rdma-networks {}", self.rdma_networks)?;
         writeln!(out, "set trust-io-uring {}", on_or_off(self.trusts_io_uring))?;
         writeln!(out, "set trust-raw-calls {}", on_or_off(self.trusts_raw_calls))?;
         write!(out, "set tos {}", or_auto(self.tos.map(|tos| tos.to_string())))
@@ -185,6 +189,7 @@ pub(super) const SETTERS: &[(&str, Setter)] = &[
     ("locked-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.locked_memory = value)),
     ("shared-memory", |to, text| or_auto(text, |text| size(text, 0, 1024 * GIB)).map(|value| to.shared_memory = value)),
     ("shared-dir", |to, text| shared_dir(text).map(|value| to.shared_dir = value)),
+    ("rdma-networks", |to, text| Networks::parse(text).map(|value| to.rdma_networks = value)),
     ("trust-io-uring", |to, text| switch(text).map(|value| to.trusts_io_uring = value)),
     ("trust-raw-calls", |to, text| switch(text).map(|value| to.trusts_raw_calls = value)),
     ("tos", |to, text| or_auto(text, |text| number(text, u8::MAX)).map(|value| to.tos = value)),

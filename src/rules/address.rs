@@ -24,7 +24,7 @@ pub enum Hosts {
 
 impl Hosts {
     /// Parses `*` or `IP[/LEN]`. IPv6 may stand in brackets, with the length inside or outside them.
-    pub(super) fn parse(text: &str) -> Result<Hosts, Flaw> {
+    pub(crate) fn parse(text: &str) -> Result<Hosts, Flaw> {
         if text == "*" {
             return Ok(Hosts::Any);
         }
@@ -77,7 +77,11 @@ impl Subnet {
         }
     }
 
-    fn contains(&self, ip: IpAddr) -> bool {
+    pub(crate) fn is_one_address(&self) -> bool {
+        self.length == if self.base.is_ipv4() { 32 } else { 128 }
+    }
+
+    pub fn contains(&self, ip: IpAddr) -> bool {
         let shared_bits = match (self.base, ip) {
             (IpAddr::V4(base), IpAddr::V4(ip)) => (base.to_bits() ^ ip.to_bits()).leading_zeros(),
             (IpAddr::V6(base), IpAddr::V6(ip)) => (base.to_bits() ^ ip.to_bits()).leading_zeros(),
