@@ -130,6 +130,10 @@ pub const UNANSWERED_RUSH_AFTERMATH: Duration = Duration::from_millis(2500);
 pub const PATH_REST_UNIT: Duration = Duration::from_millis(30);
 /// The limit on that rest, so that a path which has been repaired is used again.
 pub const LONGEST_PATH_REST: Duration = Duration::from_secs(600);
+/// After the nth failure of a lane or a dial in a row, other paths come first for n times this.
+pub const PATH_DOUBT_UNIT: Duration = Duration::from_secs(2);
+/// The limit on that time. Each new try of a dead path keeps some connections on TCP for [`PATH_ANSWER_WAIT`].
+pub const LONGEST_PATH_DOUBT: Duration = Duration::from_secs(30);
 /// A path that has been in use for this long with no failure starts afresh.
 pub const PATH_PROBATION: Duration = Duration::from_secs(60);
 /// How long new connections stay on TCP after the kernel has refused memory.
@@ -156,11 +160,13 @@ pub const NEARBY_FIRST: Duration = Duration::from_millis(10);
 pub const FOLDER_FIRST: Duration = Duration::from_millis(600);
 /// A client on this host answers the UDP callback at once, unless a firewall drops it.
 pub const UDP_CALLBACK_WAIT: Duration = Duration::from_millis(500);
-/// Before an iWARP client listens, its host refuses only the first few probes, and then stays silent. So the pauses
-/// grow fourfold from this.
+/// Before a client listens on UDP, its host refuses only the first few probes, and then stays silent. So the pauses
+/// grow from this.
 pub const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(10);
 /// How long an end waits for the other's next step on iWARP. An older datagram does not lead to a dial.
 pub const IWARP_STEP_WAIT: Duration = Duration::from_secs(5);
+/// How long a server waits for an answer about `rdma-networks`, and for each step on a path while it has another to try.
+pub const PATH_ANSWER_WAIT: Duration = Duration::from_millis(500);
 /// How long an idle queue pair is kept. It holds pinned memory and a descriptor.
 pub const IDLE_QUEUE_PAIR_LIFE: Duration = Duration::from_secs(2);
 /// A peer that has Sidelane may well need this long to answer, and the report says so of a shorter search.

@@ -33,6 +33,16 @@ pub struct Link {
     /// How many lanes have failed one after another, and when the last did.
     failures: AtomicU32,
     last_failure: AtomicU64,
+    /// How many lanes or dials have failed since its last answer, and when the last did.
+    doubts: AtomicU32,
+    last_doubt: AtomicU64,
+    /// Each lane that counts as being on it has a clone.
+    uses: Arc<()>,
+}
+
+/// Counts as one lane on a link, until it is dropped.
+pub struct LinkUse {
+    _count: Arc<()>,
 }
 
 impl Default for Link {
@@ -45,6 +55,9 @@ impl Default for Link {
             refusals: 0.into(),
             failures: 0.into(),
             last_failure: 0.into(),
+            doubts: 0.into(),
+            last_doubt: 0.into(),
+            uses: Arc::default(),
         }
     }
 }
@@ -95,6 +108,27 @@ impl Link {
         if self.last_failure.fetch_update(Relaxed, Relaxed, |last| (last <= since.0).then_some(now.0)).is_ok() {
             self.failures.store(if is_fresh { 1 } else { self.failures.load(Relaxed).saturating_add(1) }, Relaxed);
         }
+        self.note_doubt(now);
+    }
+
+    /// A lane or a dial has failed. Those that fail together count once.
+    pub fn note_doubt(&self, now: Instant) {
+        self.doubts.fetch_add(self.doubt_age(now).is_none().into(), Relaxed);
+        self.last_doubt.store(now.0, Relaxed);
+    }
+
+    /// The time since its last failure, while other paths to the same host should come first.
+    pub fn doubt_age(&self, now: Instant) -> Option<Duration> {
+        let limit = (durations::PATH_DOUBT_UNIT * self.doubts.load(Relaxed)).min(durations::LONGEST_PATH_DOUBT);
+        Some(now.since(Instant(self.last_doubt.load(Relaxed)))).filter(|&age| age < limit)
+    }
+
+    pub fn begin_use(&self) -> LinkUse {
+        LinkUse { _count: self.uses.clone() }
+    }
+
+    pub fn uses(&self) -> usize {
+        Arc::strong_count(&self.uses) - 1
     }
 
     /// No lane should be tried before this.
@@ -113,6 +147,7 @@ impl Link {
 
     pub fn note_answer(&self) {
         self.refusals.store(0, Relaxed);
+        self.doubts.store(0, Relaxed);
     }
 
     pub fn note_refusal(&self) {
@@ -125,17 +160,31 @@ impl Link {
     }
 }
 
-/// The links of one process.
+/// The links of one process. Only the thread that makes lanes takes the lock.
+pub struct Links(Lock<Known>);
+
 #[derive(Default)]
-pub struct Links {
+struct Known {
     /// By the local address and the peer's, since each local address can be on another device. Each has the number of
     /// its last use.
     known: BTreeMap<(IpAddr, IpAddr), (Arc<Link>, usize)>,
     uses: usize,
 }
 
+impl Default for Links {
+    fn default() -> Self {
+        Self(Lock::new(Rank::Links, Known::default()))
+    }
+}
+
 impl Links {
-    pub fn between(&mut self, local: IpAddr, peer: IpAddr) -> Arc<Link> {
+    pub fn between(&self, local: IpAddr, peer: IpAddr) -> Arc<Link> {
+        self.0.lock().between(local, peer)
+    }
+}
+
+impl Known {
+    fn between(&mut self, local: IpAddr, peer: IpAddr) -> Arc<Link> {
         self.uses += 1;
         if self.uses.is_multiple_of(MOST_IDLE / 2) {
             self.known.retain(|_, (link, used)| Arc::strong_count(link) > 1 || self.uses - *used < MOST_IDLE / 2);
@@ -156,7 +205,7 @@ mod tests {
 
     #[test]
     fn lanes_to_one_peer_share_what_they_measure_and_no_other_peer_gets_it() {
-        let mut links = Links::default();
+        let links = Links::default();
         links.between(address(0), address(1)).note_rate(80);
         links.between(address(0), address(1)).note_rate(900);
         assert_eq!(links.between(address(0), address(1)).rate(), Some(80));
@@ -165,10 +214,10 @@ mod tests {
 
     #[test]
     fn peers_that_are_long_gone_are_forgotten_and_one_in_use_is_not() {
-        let mut links = Links::default();
+        let links = Links::default();
         let in_use = links.between(address(1), address(1));
         (0..10_000).for_each(|peer| drop(links.between(address(0), address(peer))));
-        assert!(links.known.len() <= MOST_IDLE + 1);
+        assert!(links.0.lock().known.len() <= MOST_IDLE + 1);
         assert!(Arc::ptr_eq(&in_use, &links.between(address(1), address(1))));
     }
 
@@ -188,6 +237,19 @@ mod tests {
         assert_eq!(rests[..3], [0, 90, 240].map(Duration::from_millis));
         assert!(rests.is_sorted() && rests[199] == durations::LONGEST_PATH_REST);
         assert_eq!(fail(&link, durations::PATH_PROBATION), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_path_is_doubted_for_longer_after_each_failure_until_it_answers() {
+        let link = Link::default();
+        let at = |units| Instant::default() + durations::PATH_DOUBT_UNIT * units;
+        link.note_doubt(at(0));
+        link.note_doubt(at(0));
+        assert!(link.doubt_age(at(0)).is_some() && link.doubt_age(at(1)).is_none());
+        link.note_doubt(at(1));
+        assert!(link.doubt_age(at(2)).is_some() && link.doubt_age(at(3)).is_none());
+        link.note_answer();
+        assert!(link.doubt_age(at(2)).is_none());
     }
 
     #[test]

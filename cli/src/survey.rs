@@ -28,6 +28,8 @@ pub struct Row {
     pub lane: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fabric: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     pub reason: Option<String>,
     pub detail: Option<String>,
     pub sent: Option<Counts>,
@@ -116,6 +118,7 @@ impl Row {
             peer: socket.peer,
             lane: "tcp".to_owned(),
             fabric: None,
+            device: None,
             reason: None,
             detail: None,
             sent: None,
@@ -149,10 +152,11 @@ impl Row {
     }
 
     fn take_over(&mut self, answer: OpenConnection) {
-        let Line { program, lane, fabric, reason, detail, sent, received, cache, .. } = answer.report;
+        let Line { program, lane, fabric, device, reason, detail, sent, received, cache, .. } = answer.report;
         self.program = program.into();
         self.lane = lane.into();
         self.fabric = fabric.map(Into::into);
+        self.device = device;
         self.reason = reason.map(Into::into);
         self.detail = detail;
         self.sent = Some(sent);

@@ -278,6 +278,8 @@ impl Peer for Scripted {
             is_threshold_fixed: true,
             smallest_target: 16,
             largest_piece: 4 << 10,
+            hosts: [0; 2],
+            seals_second: false,
         };
         let ring = Remote { address: u64::MAX, key: 0, len: RING_SIZE as u32 };
         let mut capabilities = Capabilities::TAKES_OFFERS;

@@ -29,6 +29,8 @@ pub struct Journal {
     shortage: Option<Shortage>,
     /// The detail that a search has given for its reason.
     explanation: Option<Box<(Reason, String)>>,
+    /// The device of its latest rdma lane.
+    device: Option<Box<str>>,
     /// When this process got the connection.
     since: Instant,
     /// What the process's totals have of it.
@@ -110,6 +112,10 @@ impl Journal {
     /// The detail holds until the connection gets a lane.
     pub fn explain(&mut self, reason: Reason, detail: String) {
         self.explanation = Some(Box::new((reason, detail)));
+    }
+
+    pub fn name_device(&mut self, name: String) {
+        self.device = Some(name.into());
     }
 
     pub(super) fn forget_explanation(&mut self) {
@@ -205,14 +211,15 @@ impl Journal {
         let Endpoints { local, peer, .. } = self.origin?.endpoints;
         let detail = reason.and_then(|reason| self.detail(io, reason));
         let Stream { accounts, loans, session, .. } = &mut *io.stream;
-        let kind = accounts.best_lane().filter(|kind| kind.name == lane);
+        let fabric = accounts.best_lane().filter(|kind| kind.name == lane).and_then(|kind| kind.fabric);
         Some(report::Line {
             pid: setup::pid(),
             program: String::from_utf8_lossy(setup::program()),
             local,
             peer,
             lane: lane.into(),
-            fabric: kind.and_then(|kind| kind.fabric).map(Into::into),
+            fabric: fabric.map(Into::into),
+            device: fabric.and(self.device.as_deref()).map(Into::into),
             reason: reason.map(|reason| reason.name().into()),
             detail,
             sent: accounts.sent,

@@ -8,7 +8,7 @@ use crate::stream::SendTerms;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{fd, net};
-use crate::transport::{Endpoints, Stamp};
+use crate::transport::{Endpoints, Stamp, Stamped};
 use crate::wire::Reason;
 
 /// A larger SO_RCVLOWAT could wait for more than the smallest ring holds.
@@ -253,16 +253,16 @@ impl Options {
 
     /// The program is about to read or set this option, and must find its own value there.
     pub fn restore(&mut self, socket: Fd, level: i32, name: i32) {
-        if self.stamp == Some(Stamp(level, name)) {
+        if self.stamp.is_some_and(|stamp| stamp.option == (level, name)) {
             self.remove_stamp(socket);
         }
     }
 
-    /// Whether the handshake had the stamp. A client that has inherited its socket cannot tell, and leaves that to the server.
-    pub fn is_stamped(&self, socket: Fd, endpoints: Endpoints) -> bool {
+    /// The stamp that the handshake had. A client that has inherited its socket cannot tell, and leaves that to the server.
+    pub fn stamped(&self, socket: Fd, endpoints: Endpoints) -> Option<Stamped> {
         match endpoints.role {
-            Role::Server => Stamp::has_come(socket, endpoints.peer),
-            Role::Client => !self.is_unstamped,
+            Role::Server => Stamped::on(socket, endpoints.peer),
+            Role::Client => (!self.is_unstamped).then(|| Stamped::by(&setup::get().settings)),
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use super::Handle;
 use super::agenda::{AGENDA, Timer, Topic};
+use crate::setup;
 use crate::stream::{Needs, Stream};
 use crate::sys::Result;
 use crate::sys::clock::Instant;
 use crate::sys::epoll::EpollFlags;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
+use crate::sys::thread::{self, Thread};
 
 /// What the thread has been told to watch for one connection.
 #[derive(Default)]
@@ -22,6 +24,8 @@ pub(super) struct Subscription {
     has_failed: bool,
     /// Whether the thread watches nothing until the next timer.
     is_deferred: bool,
+    /// Where the program's thread ran that has last needed anything, if there may be a choice of devices.
+    pub node: Option<u32>,
 }
 
 impl Subscription {
@@ -78,6 +82,9 @@ impl Subscription {
         let Some((poller, epoch)) = agenda.start()? else { return Ok(()) };
         if self.epoch != epoch {
             *self = Self { epoch, ..Self::default() };
+        }
+        if !setup::get().settings.rdma_networks.is_empty() && !Thread::current().is_own.get() {
+            self.node = thread::numa_node();
         }
         if let Some(time) = earlier(self.timer) {
             self.timer = Some(time);

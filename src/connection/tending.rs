@@ -85,6 +85,11 @@ impl Connection {
         self.state.endpoints().filter(|_| self.subscription.is_seeking())
     }
 
+    /// The NUMA node on which the program uses it, if that matters.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.subscription.node
+    }
+
     /// The search goes on. If it times out, this says more than that nobody has answered.
     pub fn note_search_trouble(&mut self, reason: Reason) {
         let Stream { search, accounts, .. } = &mut *self.io.stream;

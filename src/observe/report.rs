@@ -29,6 +29,9 @@ pub struct Line<'a> {
     /// The kind of network under an rdma lane.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fabric: Option<Cow<'a, str>>,
+    /// The RDMA device that has had its latest lane.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     /// What the reason is about, such as which option or which limit.
     pub detail: Option<String>,
     #[serde(skip_deserializing, default = "Utc::now")]
@@ -90,6 +93,7 @@ mod tests {
             received: Counts { tcp: 4, bcopy: 5, zcopy: u64::MAX },
             cache: Cache { hits: 8, misses: 9 },
             fabric: Some("roce".into()),
+            device: None,
             detail: None,
             time: Utc(UNIX_EPOCH),
             duration: Duration::from_nanos(1_999),

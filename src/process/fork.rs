@@ -61,7 +61,7 @@ fn locks_of(rank: Rank) -> Option<&'static dyn Hold> {
         // These are taken only under `Library`.
         Rank::Contexts | Rank::Monitor => return None,
         // These belong to the parent's threads and lanes, which the child forgets.
-        Rank::Inbox | Rank::Devices | Rank::IdleQueuePairs | Rank::Path | Rank::Changes => return None,
+        Rank::Inbox | Rank::Devices | Rank::IdleQueuePairs | Rank::Links | Rank::Path | Rank::Changes => return None,
     })
 }
 

@@ -24,7 +24,8 @@ use crate::sys::fd::Fd;
 use crate::sys::rate::Throttle;
 use crate::sys::{Errno, holders, interface, net};
 use crate::transport::{
-    self, Endpoints, Folder, LaneParams, Outcome, QueuePairPool, Rendezvous, TcpPath, TcpSocket, Transport,
+    self, Endpoints, Fds, Folder, LaneParams, Outcome, QueuePairPool, Rendezvous, Stamped, TcpPath, TcpSocket,
+    Transport,
 };
 use crate::wire::Reason;
 
@@ -45,6 +46,7 @@ pub(super) struct SearchRequest {
     type_of_service: u8,
     is_required: bool,
     is_recurring: bool,
+    node: Option<u32>,
     /// [`ownership::sharings`], if no other process had the socket.
     sole_at: Option<u32>,
     transport: Result<&'static dyn Transport, Reason>,
@@ -63,6 +65,7 @@ impl SearchRequest {
         let is_required = locked.io.stream.lacks_required_lane();
         let is_recurring = locked.io.tcp.is_recurring();
         let sole_at = (!locked.ownership.is_shared()).then(ownership::sharings);
+        let node = locked.numa_node();
         drop(locked);
         let transport = transport::choose(settings.lane, endpoints.peer);
         let has_folder = Folder::find(settings).is_some();
@@ -71,6 +74,7 @@ impl SearchRequest {
             type_of_service,
             is_required,
             is_recurring,
+            node,
             sole_at,
             transport,
             has_folder,
@@ -97,10 +101,9 @@ impl SearchRequest {
 }
 
 impl TcpSocket for Handle {
-    fn is_stamped(&self) -> bool {
-        self.lock().is_some_and(|locked| {
-            locked.state.endpoints().is_some_and(|ends| locked.io.options.is_stamped(locked.io.fd(), ends))
-        })
+    fn stamp(&self) -> Option<Stamped> {
+        let locked = self.lock()?;
+        locked.io.options.stamped(locked.io.fd(), locked.state.endpoints()?)
     }
 
     fn path(&self) -> Result<TcpPath, Errno> {
@@ -114,6 +117,10 @@ impl TcpSocket for Handle {
     fn explain(&self, reason: Reason, detail: String) {
         self.update(|connection| connection.journal.explain(reason, detail));
     }
+
+    fn name_device(&self, name: String) {
+        self.update(|connection| connection.journal.name_device(name));
+    }
 }
 
 /// One connection that wants a lane.
@@ -123,7 +130,7 @@ struct Search {
     params: LaneParams,
     is_admitted: bool,
     attempt: Option<Box<dyn Rendezvous>>,
-    watched: [Option<Fd>; 2],
+    watched: Fds,
     /// The attempt's own deadline, which is among the retries.
     deadline: Option<Instant>,
     /// When this search first saw its client in the shared folder, and began to wait for that.
@@ -142,7 +149,7 @@ pub(super) struct Searches {
     open: BTreeMap<u32, Search>,
     retries: BTreeSet<(Instant, u32)>,
     evictions: Throttle,
-    links: Links,
+    links: Arc<Links>,
     pool: Arc<QueuePairPool>,
     /// The last local address that was asked about, and whether it is a container's.
     last_address: Option<(IpAddr, bool)>,
@@ -253,16 +260,27 @@ impl Searches {
             self.end(poller, index);
         }
         match request {
-            Some(request @ SearchRequest { endpoints, type_of_service, is_required, is_recurring, delay, .. })
-                if !is_open =>
-            {
+            Some(
+                request @ SearchRequest { endpoints, type_of_service, is_required, is_recurring, node, delay, .. },
+            ) if !is_open => {
                 let link = self.links.between(endpoints.local.ip(), endpoints.peer.ip());
                 let pool = self.pool.clone();
                 let settings = setup::get().settings.clone();
                 let socket = Some(Arc::new(handle) as _);
-                let params =
-                    LaneParams { endpoints, settings, type_of_service, is_required, is_recurring, link, pool, socket };
-                let watched = [None; 2];
+                let params = LaneParams {
+                    endpoints,
+                    settings,
+                    type_of_service,
+                    is_required,
+                    is_recurring,
+                    node,
+                    link,
+                    links: self.links.clone(),
+                    network_use: None,
+                    pool,
+                    socket,
+                };
+                let watched = Fds::default();
                 let pause = durations::FIRST_DIAL_PAUSE;
                 let search = Search {
                     handle,

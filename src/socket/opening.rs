@@ -97,7 +97,8 @@ fn could_reach(peer: SocketAddr) -> Result<(), Reason> {
     let _section = Section::enter();
     let settings = &setup::get().settings;
     thread::without_cancellation(|| {
-        let reached = transport::choose(settings.lane, peer).and_then(|transport| transport.could_reach(peer));
+        let reached =
+            transport::choose(settings.lane, peer).and_then(|transport| transport.could_reach(peer, settings));
         reached.or_else(|reason| Folder::find(settings).map(drop).ok_or(reason))
     })
 }

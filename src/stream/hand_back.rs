@@ -88,7 +88,8 @@ impl Stream {
         self.output.owes_room = is_offering || self.output.has_room(&mut self.session, &self.loans);
         if self.switch.step == Step::Live {
             self.accounts.note_hand_back(reason);
-            if self.session.has_carried_much() {
+            // A path that keeps failing has a rest of its own, and the next lane may take another.
+            if self.session.has_carried_much() || (reason == Reason::LinkDown && self.session.needs_markers()) {
                 self.search.failures = 0;
             }
         }

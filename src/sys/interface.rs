@@ -67,6 +67,17 @@ impl Interface {
     }
 }
 
+/// All addresses of this network namespace.
+pub fn addresses(kernel: Netlink) -> Result<Vec<IpAddr>> {
+    /// `struct ifaddrmsg`.
+    type Head = [u8; 8];
+    // Only IPv4 and a link with a fixed peer have the first. The second is then that peer's.
+    let parse =
+        |_: Head, found: Attributes| found.get(libc::IFA_LOCAL).or(found.get(libc::IFA_ADDRESS)).and_then(route::ip_of);
+    let request = Request::new(libc::RTM_GETADDR, libc::NLM_F_DUMP, &Head::default());
+    Ok(kernel.ask(request, parse)?.into_iter().flatten().collect())
+}
+
 /// Whether the interface that has `ip` is a container's.
 pub fn is_containers(ip: IpAddr) -> bool {
     let owner = |kernel| Interface::get(kernel, route::owner_of(kernel, ip, 0).ok_or(Errno(libc::ENODEV))?);

@@ -63,7 +63,7 @@ fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-fn ip_of(octets: &[u8]) -> Option<IpAddr> {
+pub(super) fn ip_of(octets: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(octets).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
 }
 

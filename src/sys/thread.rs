@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use super::number::Fd;
-use super::signal;
+use super::{signal, syscall};
 
 /// What the library knows about one thread. Only that thread and its signal handlers touch it.
 pub struct Thread {
@@ -27,7 +27,7 @@ pub struct Thread {
     /// Set while a dependency must not get a socket.
     pub refuses_sockets: Cell<bool>,
     /// Whether the library has started it.
-    pub(super) is_own: Cell<bool>,
+    pub is_own: Cell<bool>,
     /// How many `TransientNumbers` it has.
     pub(super) transients: Cell<u32>,
 }
@@ -129,6 +129,13 @@ impl Drop for Section {
             signal::change_mask(libc::SIG_UNBLOCK, self.0.deferred.take());
         }
     }
+}
+
+/// The NUMA node on which the calling thread runs now.
+pub fn numa_node() -> Option<u32> {
+    let mut node = 0u32;
+    // SAFETY: getcpu writes one number, and takes null for the other two arguments.
+    unsafe { syscall!(SYS_getcpu, 0, &raw mut node, 0) }.ok().map(|_| node)
 }
 
 pub fn id() -> i32 {

@@ -12,14 +12,14 @@ use std::sync::Arc;
 
 pub use rdma::{QueuePairPool, Rdma, Refusal, TcpPath};
 pub use shm::{Folder, Shm, await_removal, forget_in_child};
-pub use stamp::Stamp;
+pub use stamp::{Stamp, Stamped};
 pub use stamping::stamp_for;
 
 use crate::config::{LaneChoice, Settings};
 use crate::device::verbs;
 use crate::lane::Lane;
 use crate::lane::shm::spare::Service;
-use crate::link::Link;
+use crate::link::{Link, LinkUse, Links};
 use crate::rules::Role;
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
@@ -59,7 +59,13 @@ pub struct LaneParams {
     pub is_required: bool,
     /// Whether more connections to the same port are likely to want lanes.
     pub is_recurring: bool,
+    /// The NUMA node of the thread that has last used the connection.
+    pub node: Option<u32>,
+    /// The link between the endpoints, and all that the process knows.
     pub link: Arc<Link>,
+    pub links: Arc<Links>,
+    /// Set if the endpoints are those of a path in `rdma-networks`.
+    pub network_use: Option<Arc<LinkUse>>,
     pub pool: Arc<QueuePairPool>,
     pub socket: Option<Arc<dyn TcpSocket>>,
 }
@@ -73,7 +79,10 @@ impl LaneParams {
             type_of_service: 0,
             is_required: false,
             is_recurring: false,
+            node: None,
             link: Arc::default(),
+            links: Arc::default(),
+            network_use: None,
             pool: Arc::default(),
             socket: None,
         }
@@ -90,19 +99,21 @@ impl LaneParams {
 
 /// What a rendezvous can ask of the connection and its TCP socket.
 pub trait TcpSocket: Send + Sync {
-    /// Whether the client has given the handshake its [`Stamp`].
-    fn is_stamped(&self) -> bool;
+    /// The [`Stamp`] that the client has given the handshake.
+    fn stamp(&self) -> Option<Stamped>;
     /// Reads the socket's path. The resulting lane is accepted only if the program has not changed the path since.
     fn path(&self) -> Result<TcpPath, Errno>;
     /// Gives the detail for a reason that the search is about to end with.
     fn explain(&self, reason: Reason, detail: String);
+    /// Names the device of the rdma lane that the search is about to end with.
+    fn name_device(&self, name: String);
 }
 
 pub trait Transport: Sync {
     /// Whether a peer at this address is one for this transport. If not, the next is asked.
     fn is_for(&self, peer: SocketAddr) -> Result<(), Reason>;
     /// Whether this host has what a lane to `peer` needs. It sends nothing, and says nothing of the other end.
-    fn could_reach(&self, _peer: SocketAddr) -> Result<(), Reason> {
+    fn could_reach(&self, _peer: SocketAddr, _settings: &Settings) -> Result<(), Reason> {
         Ok(())
     }
     /// Loads whatever a rendezvous would have to ask the dynamic loader for.
@@ -124,11 +135,13 @@ pub trait Transport: Sync {
     fn tidy(&self) {}
 }
 
+/// The descriptors that a rendezvous waits on.
+pub type Fds = [Option<Fd>; 3];
+
 /// One try at finding the other end. The client listens, and the server dials.
 pub trait Rendezvous: Send {
     fn step(&mut self) -> Outcome;
-    /// The descriptors to wait on.
-    fn fds(&self) -> [Option<Fd>; 2];
+    fn fds(&self) -> Fds;
     /// When to step again, though none of them is readable.
     fn deadline(&self) -> Option<Instant> {
         None

@@ -36,7 +36,7 @@ fn leads_to_containers(kernel: Netlink, index: u32) -> bool {
 
 /// The stamp for a `socket` that is about to connect to `peer`, unless it would override a hop limit.
 pub fn stamp_for(socket: Fd, peer: SocketAddr, settings: &Settings) -> Option<Stamp> {
-    let stamp = Stamp::towards(peer);
+    let stamp = Stamp::towards(peer, settings);
     let is_rdma_only = settings.lane == LaneChoice::Rdma;
     if (peer.ip().is_loopback() || peer.ip().is_unspecified()) && !is_rdma_only {
         return None;
@@ -44,11 +44,11 @@ pub fn stamp_for(socket: Fd, peer: SocketAddr, settings: &Settings) -> Option<St
     let _section = Section::enter();
     let has_folder = Folder::is_likely(settings);
     let has_devices = settings.lane != LaneChoice::Shm && HAS_DEVICES.get(0, verbs::host_has_devices);
-    if !(has_folder || has_devices || is_rdma_only) || net::option(socket, stamp.0, stamp.1) != Ok(USUAL) {
+    if !(has_folder || has_devices || is_rdma_only) || stamp.read(socket) != Some(USUAL) {
         return None;
     }
     let flow = Flow::of(socket, peer).ok()?;
-    let ask = || Netlink::with(|kernel| is_wanted(kernel, flow, has_folder, has_devices, is_rdma_only)) == Ok(true);
+    let ask = || Netlink::with(|kernel| is_wanted(kernel, flow, has_folder, has_devices, settings)) == Ok(true);
     if flow.source.port() != 0 || !flow.source.ip().is_unspecified() {
         return ask().then_some(stamp);
     }
@@ -57,12 +57,13 @@ pub fn stamp_for(socket: Fd, peer: SocketAddr, settings: &Settings) -> Option<St
     remembered(&IS_WANTED, FxBuildHasher.hash_one((flow, namespace, has_folder)) as u32, ask).then_some(stamp)
 }
 
-fn is_wanted(kernel: Netlink, flow: Flow, has_folder: bool, has_devices: bool, is_rdma_only: bool) -> Result<bool> {
+fn is_wanted(kernel: Netlink, flow: Flow, has_folder: bool, has_devices: bool, settings: &Settings) -> Result<bool> {
     let route = flow.route(kernel)?;
     let source = flow.source.ip();
     let index = route.interface;
     let may_get_lane = match route.is_local {
-        true => has_folder || is_rdma_only,
+        true => has_folder || settings.lane == LaneChoice::Rdma,
+        false if has_devices && !settings.rdma_networks.is_empty() => true,
         false if has_folder && remembered(&LEADS_TO_CONTAINERS, index, || leads_to_containers(kernel, index)) => true,
         false => has_devices && remembered(&LEADS_TO_CARD, index, || may_carry_lane(kernel, index)),
     };

@@ -4,11 +4,13 @@
 //! lines of JSON, and then an empty line. A descriptor is the memory file of a tap's ring, and the answer is
 //! [`TAP_STARTED`] or [`TAP_BUSY`]. The tap lasts until either side hangs up.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use super::WireAddress;
 
 /// The start of the socket's abstract name. The number is the version of this file's layouts.
 pub const NAME_PREFIX: &str = "sidelane/inspect/1/";
@@ -65,29 +67,8 @@ struct PacketLayout {
     len: U16,
     is_sent: u8,
     is_client: u8,
-    local: AddressLayout,
-    peer: AddressLayout,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct AddressLayout {
-    ip: [u8; 16],
-    port: U16,
-}
-
-impl AddressLayout {
-    fn of(address: SocketAddr) -> Self {
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
-        Self { ip: ip.octets(), port: address.port().into() }
-    }
-
-    fn address(&self) -> SocketAddr {
-        SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port.get())
-    }
+    local: WireAddress,
+    peer: WireAddress,
 }
 
 impl Packet {
@@ -104,8 +85,8 @@ impl Packet {
             len: self.len.into(),
             is_sent: self.is_sent.into(),
             is_client: self.is_client.into(),
-            local: AddressLayout::of(self.local),
-            peer: AddressLayout::of(self.peer),
+            local: self.local.into(),
+            peer: self.peer.into(),
         })
     }
 
@@ -119,8 +100,8 @@ impl Packet {
             len: layout.len.get(),
             is_sent: layout.is_sent != 0,
             is_client: layout.is_client != 0,
-            local: layout.local.address(),
-            peer: layout.peer.address(),
+            local: layout.local.into(),
+            peer: layout.peer.into(),
         }
     }
 }

@@ -5,6 +5,7 @@ pub mod atomic;
 pub mod folder;
 pub mod inspect;
 pub mod iwarp;
+pub mod networks;
 pub mod rdma;
 mod reason;
 mod record;
@@ -13,7 +14,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-pub use address::WireAddress;
+pub use address::{WireAddress, WireIp};
 pub use reason::Reason;
 pub use record::{Nonce, Record};
 pub use status::{Flags, Status};

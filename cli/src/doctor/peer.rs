@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::Deserialize;
-use sidelane_core::config::{Config, LaneChoice};
+use sidelane_core::config::{Config, LaneChoice, Settings};
 use sidelane_core::observe::Counts;
-use sidelane_core::rules::{Role, Verdict};
+use sidelane_core::observe::text::Printable;
+use sidelane_core::rules::{Hosts, Role, Subnet, Verdict};
 use sidelane_core::sys::fd::Fd;
 use sidelane_core::sys::net;
 use sidelane_core::transport::{Rdma, Refusal, TcpPath, Transport};
@@ -25,6 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Deserialize)]
 struct Trial {
     lane: String,
+    device: Option<String>,
     reason: Option<String>,
     detail: Option<String>,
     sent: Counts,
@@ -50,10 +52,26 @@ pub fn check(findings: &mut Findings, args: &Args, host: &str, config: Config) -
     };
     let config = config.for_program(b"sidelane");
     let mut has_path = false;
-    for peer in peers {
+    for &peer in &peers {
         has_path |= check_path(findings, peer, &config);
     }
-    if has_path { prove(findings, args, host) } else { Ok(()) }
+    let settings = &config.settings;
+    let is_by_shm = settings.lane != LaneChoice::Rdma && peers.iter().all(|&peer| net::is_local(peer));
+    if !has_path {
+        return Ok(());
+    } else if settings.rdma_networks.is_empty() || is_by_shm {
+        return prove(findings, args, host, None);
+    }
+    let addresses = Rdma::addresses_in_networks(settings);
+    for &subnet in settings.rdma_networks.subnets() {
+        if addresses.iter().any(|&ip| subnet.contains(ip)) {
+            prove(findings, args, host, Some(subnet))?;
+        } else {
+            let text = format!("no RDMA device has an address in {}", Hosts::Subnet(subnet));
+            findings.note("lane", text, Cure::free("Give the device's interface one, or take the subnet out."));
+        }
+    }
+    if addresses.is_empty() { prove(findings, args, host, None) } else { Ok(()) }
 }
 
 /// Returns whether a lane could reach `peer`. It sends nothing.
@@ -74,6 +92,9 @@ fn check_path(findings: &mut Findings, peer: SocketAddr, config: &Config) -> boo
         _ if host::is_drained(&config.settings) => Err(Reason::Drained.into()),
         (_, LaneChoice::Auto | LaneChoice::Shm) if net::is_local(peer) => Ok("shm".to_owned()),
         (_, LaneChoice::Shm) => Err(Reason::RemotePeer.into()),
+        _ if !Rdma::addresses_in_networks(&config.settings).is_empty() => {
+            Ok(format!("rdma in {}", config.settings.rdma_networks))
+        }
         _ => check_rdma(peer).map(|()| {
             format!("rdma by {}", devices::transport(interface, &devices::ports()).as_deref().unwrap_or("rdma_cm"))
         }),
@@ -98,25 +119,35 @@ fn check_rdma(peer: SocketAddr) -> Result<(), Refusal> {
     let probe =
         UdpSocket::bind(any).and_then(|probe| probe.connect(peer).map(|()| probe)).or(Err(Reason::NoRdmaRoute))?;
     Rdma::check_path(&TcpPath::of(Fd(probe.as_raw_fd()), peer, Role::Client).or(Err(Reason::NoRdmaRoute))?)?;
-    Ok(Rdma.could_reach(peer)?)
+    Ok(Rdma.could_reach(peer, &Settings::default())?)
 }
 
-fn prove(findings: &mut Findings, args: &Args, host: &str) -> Result<()> {
+/// With a `network`, the lane may take only that one of `rdma-networks`.
+fn prove(findings: &mut Findings, args: &Args, name: &str, network: Option<Subnet>) -> Result<()> {
     let port = args.port;
-    let start_receiver = format!("Run `sidelane ttcp -r -s -p {port}` on {host}, and let that TCP port through.");
-    let start_receiver = Cure { cure: &start_receiver, cost: "The port is open until one connection has ended." };
-    let Some(output) = transmit(args, host)? else {
+    let network = network.map(|subnet| Hosts::Subnet(subnet).to_string());
+    let (keep, cost) = match network {
+        Some(_) => (" --keep", "The port is open until that is ended."),
+        None => ("", "The port is open until one connection has ended."),
+    };
+    let start_receiver = format!("Run `sidelane ttcp -r -s -p {port}{keep}` on {name}, and let that TCP port through.");
+    let start_receiver = Cure { cure: &start_receiver, cost };
+    let host = &network.as_ref().map_or(name.to_owned(), |network| format!("{name} in {network}"));
+    let Some(output) = transmit(args, name, network)? else {
         findings.fault("lane", format_args!("no result from {host} port {port} in {PATIENCE:?}"), start_receiver);
         return Ok(());
     };
     let complaint = String::from_utf8_lossy(&output.stderr);
     let complaint = complaint.lines().last().unwrap_or_default();
     match serde_json::from_slice::<Trial>(&output.stdout) {
-        Ok(Trial { lane, reason: None, sent, kernel_tcp, .. }) if lane != "tcp" => {
+        Ok(Trial { lane, device, reason: None, sent, kernel_tcp, .. }) if lane != "tcp" => {
+            let device = device.map(|device| format!(" by {}", Printable(device))).unwrap_or_default();
             let witness = kernel_tcp.map(|kernel| format!("; the kernel counts {} on TCP", kernel.sent));
             let carried = sent.bcopy + sent.zcopy;
-            findings
-                .ok("lane", format_args!("{lane} carried {carried} bytes to {host}{}", witness.unwrap_or_default()));
+            findings.ok(
+                "lane",
+                format_args!("{lane} carried {carried} bytes to {host}{device}{}", witness.unwrap_or_default()),
+            );
         }
         Ok(Trial { reason, detail, .. }) => {
             let reason = reason.as_deref().unwrap_or(reasons::UNTRACKED);
@@ -139,7 +170,7 @@ fn prove(findings: &mut Findings, args: &Args, host: &str) -> Result<()> {
 }
 
 /// Runs `sidelane ttcp -t`, and gives `None` if it takes too long.
-fn transmit(args: &Args, host: &str) -> Result<Option<Output>> {
+fn transmit(args: &Args, host: &str, network: Option<String>) -> Result<Option<Output>> {
     let mut ttcp = Command::new(env::current_exe()?)
         .args([
             "ttcp",
@@ -157,6 +188,7 @@ fn transmit(args: &Args, host: &str) -> Result<Option<Output>> {
             host,
         ])
         .envs(args.lane_options.variables()?.changes())
+        .envs(network.map(|network| ("SIDELANE_RDMA_NETWORKS", network)))
         // Wait longer for the lane, so that a slow peer is not reported as a failure.
         .env("SIDELANE_EAGER_WAIT", "1s")
         // And longer for it to read the last bytes, which would otherwise go by TCP.

@@ -111,7 +111,7 @@ fn check_address(findings: &mut Findings, interface: &Interface, ports: &[Port],
     let ip = interface.ip();
     let name = &interface.name;
     let transport = devices::transport(name, ports);
-    if Rdma.could_reach(SocketAddr::new(ip, 1)).is_err() {
+    if Rdma.could_reach(SocketAddr::new(ip, 1), &Settings::default()).is_err() {
         match transport.filter(|_| !ip.is_loopback()) {
             Some(transport) => {
                 findings.ok("address", format_args!("{ip} on {name}: shm only, since {transport} gives it no lane"))

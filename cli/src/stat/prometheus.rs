@@ -82,6 +82,7 @@ pub fn connections(rows: &[&Row]) -> String {
         let owner = format!(r#"{},local="{}",peer="{}""#, process_labels(row.pid, &row.program), row.local, row.peer);
         let mut info = vec![("lane", row.lane.as_str()), ("reason", row.reason.as_deref().unwrap_or_default())];
         info.extend(row.fabric.as_deref().map(|fabric| ("fabric", fabric)));
+        info.extend(row.device.as_deref().map(|device| ("device", device)));
         samples.add("info", &owner, &info, 1);
         samples.add_bytes("bytes", &owner, row.sent, row.received);
         samples.add("queue_bytes", &owner, &[("queue", "unread")], row.unread);

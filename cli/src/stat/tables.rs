@@ -49,20 +49,20 @@ fn short_size(bytes: u64) -> String {
 }
 
 pub fn connections(rows: &[&Row], with_rates: bool) -> String {
-    const HEADINGS: [&str; 16] = [
+    const HEADINGS: [&str; 17] = [
         "PID", "PROGRAM", "LOCAL", "PEER", "LANE", "REASON", "TCP", "BCOPY", "ZCOPY", "RECV-Q", "SEND-Q", "CACHE",
-        "SENT/S", "RECV/S", "FABRIC", "DETAIL",
+        "SENT/S", "RECV/S", "FABRIC", "DEVICE", "DETAIL",
     ];
     let is_shown = |heading: &str| match heading {
         "SENT/S" | "RECV/S" => with_rates,
-        "FABRIC" => rows.iter().any(|row| row.fabric.is_some()),
+        "FABRIC" | "DEVICE" => rows.iter().any(|row| row.fabric.is_some()),
         "DETAIL" => rows.iter().any(|row| row.detail.is_some()),
         _ => true,
     };
     table(HEADINGS, 6, is_shown, rows.iter().map(|row| connection_cells(row)))
 }
 
-fn connection_cells(row: &Row) -> [String; 16] {
+fn connection_cells(row: &Row) -> [String; 17] {
     let size = |bytes: Option<u64>| bytes.map_or(UNKNOWN.to_owned(), short_size);
     let both = row.sent.zip(row.received).map(|(sent, received)| sent.saturating_add(received));
     let cache = row.cache.filter(|cache| (cache.hits, cache.misses) != (0, 0));
@@ -82,6 +82,7 @@ fn connection_cells(row: &Row) -> [String; 16] {
         size(row.sent_per_second),
         size(row.received_per_second),
         text_or_dash(&row.fabric),
+        text_or_dash(&row.device),
         Printable(row.detail.as_deref().unwrap_or(UNKNOWN)).to_string(),
     ]
 }

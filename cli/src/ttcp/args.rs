@@ -22,6 +22,9 @@ pub struct Args {
     /// Receive one connection
     #[arg(short, long, group = "direction")]
     pub receive: bool,
+    /// With -r, go on to the next connection, until it is ended
+    #[arg(short, long, conflicts_with = "transmit")]
+    pub keep: bool,
     /// With -t, the receiver; with -r, the address to listen on [default: all]
     pub host: Option<String>,
     /// Send a pattern and discard what arrives, in place of stdin and stdout

@@ -1,4 +1,4 @@
-//! Makes the one connection. Every call goes through libc, where the library sees it.
+//! Makes connections. Every call goes through libc, where the library sees it.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -19,7 +19,7 @@ pub fn connect(args: &Args) -> Result<TcpStream> {
     })
 }
 
-pub fn accept(args: &Args) -> Result<TcpStream> {
+pub fn listener(args: &Args) -> Result<TcpListener> {
     let any_v4 = (Ipv4Addr::UNSPECIFIED, args.port).into();
     let any_v6 = (Ipv6Addr::UNSPECIFIED, args.port).into();
     let listener = match &args.host {
@@ -34,7 +34,7 @@ pub fn accept(args: &Args) -> Result<TcpStream> {
     // One write, so that a script that waits for this line never reads half of it.
     let ready = format!("ttcp-r: listening on {}\n", listener.local_addr()?);
     eprint!("{ready}");
-    Ok(listener.accept().context("cannot accept a connection")?.0)
+    Ok(listener)
 }
 
 fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {

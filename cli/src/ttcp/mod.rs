@@ -12,6 +12,7 @@ mod witness;
 
 use std::env;
 use std::io::{self, Write};
+use std::net::TcpStream;
 
 use anyhow::{Context, Error, Result};
 pub use args::Args;
@@ -26,15 +27,29 @@ use crate::warn;
 pub fn run(args: Args) -> Result<()> {
     restart_if_needed(&args)?;
     let mut job = Job::new(&args)?;
-    let mut stream = if args.transmit { endpoint::connect(&args)? } else { endpoint::accept(&args)? };
+    let listener = args.receive.then(|| endpoint::listener(&args)).transpose()?;
     // Scripts expect the receiver's first line to say where it listens.
     misspellings().for_each(warn);
+    let Some(listener) = listener else { return measure(&args, job, endpoint::connect(&args)?) };
+    loop {
+        let (stream, _) = listener.accept().context("cannot accept a connection")?;
+        if !args.keep {
+            drop(listener);
+            return measure(&args, job, stream);
+        } else if let Err(error) = measure(&args, job, stream) {
+            warn(format_args!("{error:#}"));
+        }
+        job = Job::new(&args)?;
+    }
+}
+
+fn measure(args: &Args, mut job: Job, mut stream: TcpStream) -> Result<()> {
     stream.set_nodelay(args.nodelay || args.round_trip).context("cannot set TCP_NODELAY")?;
     let ends = (stream.local_addr()?, stream.peer_addr().context("the peer has already gone")?);
 
     let mut meter = Meter::start(args.planned_bytes(), args.omit);
     job.run(&mut stream, &mut meter).with_context(|| format!("failed after {} bytes", meter.bytes()))?;
-    let summary = Summary::new(&args, ends, meter.stop(), &stream)?;
+    let summary = Summary::new(args, ends, meter.stop(), &stream)?;
     drop(stream);
 
     let text = if args.json { serde_json::to_string(&summary)? } else { summary.to_string() };

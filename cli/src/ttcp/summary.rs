@@ -108,6 +108,7 @@ fn without_library(args: &Args, bytes: u64) -> Report {
     let reason = if args.kernel { NO_LIBRARY } else { UNTRACKED };
     Report {
         lane: "tcp".into(),
+        device: None,
         reason: Some(reason.into()),
         detail: None,
         sent: by_tcp(args.transmit),

@@ -16,6 +16,8 @@ const SIDELANE_REPORT: libc::c_int = 1;
 #[derive(Deserialize, Serialize)]
 pub struct Report {
     pub lane: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     pub reason: Option<String>,
     pub detail: Option<String>,
     pub sent: Counts,

@@ -11,7 +11,7 @@ use rdma_sys::{
     rdma_cm_id, rdma_conn_param, rdma_event_channel, rdma_port_space,
 };
 
-use super::context::{Context, Port};
+use super::context::{Context, Port, sysfs_folder};
 use super::library::{Functions, LIBRARY, created, functions, lock_to_open, make_private, succeeded};
 use crate::sys::address::Address;
 use crate::sys::fd::Fd;
@@ -19,7 +19,7 @@ use crate::sys::poll::{self, Events};
 use crate::sys::private::PrivateFd;
 use crate::sys::thread::Thread;
 use crate::sys::transient::TransientNumbers;
-use crate::sys::{Errno, Result, fd};
+use crate::sys::{Errno, Result, fd, files};
 
 // From rdma_cma.h; rdma-sys lacks them.
 const RDMA_OPTION_ID: i32 = 0;
@@ -204,6 +204,13 @@ impl CmId {
 
     pub fn is_iwarp(&self) -> bool {
         self.has_transport(ibv_transport_type::IBV_TRANSPORT_IWARP)
+    }
+
+    /// Its device's, where the machine has several.
+    pub fn numa_node(&self) -> Option<u32> {
+        // SAFETY: the context that librdmacm gave it is live, and so is its device.
+        let folder = unsafe { sysfs_folder(self.shared_context().as_ref()?.device) };
+        files::text(folder.join("device/numa_node")).trim().parse().ok()
     }
 
     /// Binds the identifier and leaks it. The kernel frees its own part when the channel is closed.

@@ -155,14 +155,18 @@ impl Context {
         Ok(open)
     }
 
+    /// The device's folder in sysfs.
+    pub(super) fn folder(&self) -> &Path {
+        // SAFETY: the context is open, so its device is live.
+        unsafe { sysfs_folder((*self.context).device) }
+    }
+
     fn examine(&mut self) -> Result<()> {
         // SAFETY: all zeroes is a valid `ibv_device_attr`.
         let mut device: ibv_device_attr = unsafe { std::mem::zeroed() };
         // SAFETY: the context is open, and the result is writable.
         succeeded(unsafe { (functions().ibv_query_device)(self.context, &mut device) })?;
-        // SAFETY: the context is open, so its device is live.
-        let folder = unsafe { sysfs_folder((*self.context).device) };
-        self.provider = Provider::of(device.vendor_id, || folder.join("parent").exists(), release);
+        self.provider = Provider::of(device.vendor_id, || self.folder().join("parent").exists(), release);
         self.most_reads = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).try_into().unwrap_or(u8::MAX);
         if self.provider.is_soft_iwarp {
             // SAFETY: the context is open.

@@ -84,6 +84,11 @@ impl Verbs {
         Ok(())
     }
 
+    /// Its device's name.
+    pub fn name(&self) -> String {
+        self.domain.device.folder().file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     /// Dials the peer that its identifier has resolved.
     pub fn connect(&self, hello: &[u8]) -> Result<()> {
         self.id()?.connect(self.pair.number(), self.reads(), hello)

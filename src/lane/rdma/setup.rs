@@ -30,6 +30,11 @@ pub struct Options {
     pub smallest_target: usize,
     /// The most that is pinned for one offer or one target.
     pub largest_piece: usize,
+    /// Tell this end's host and the peer's from others, where the lane's addresses are not the connection's. A device's
+    /// numbers alone could be matched by a relay on a third host.
+    pub hosts: [u32; 2],
+    /// As [`Traits::seals_second`].
+    pub seals_second: bool,
 }
 
 /// What one end must know of the other.
@@ -102,8 +107,8 @@ impl<D: Device> Unconnected<D> {
         let capacity = memory.ring_size().min(peer.ring.len as usize);
         // SAFETY: the lane holds both the rings and their memory.
         let (outgoing, incoming) = unsafe { memory.rings(capacity) };
-        let identity = device.number().into();
-        let peer_identity = peer.number.into();
+        let identity = u64::from(options.hosts[0]) << 32 | u64::from(device.number());
+        let peer_identity = u64::from(options.hosts[1]) << 32 | u64::from(peer.number);
         let kind = kind(device.grant().fabric);
         device.ring_on_alarm();
         Rdma {
@@ -116,7 +121,14 @@ impl<D: Device> Unconnected<D> {
             outgoing,
             incoming,
             peer,
-            traits: Traits { kind, capacity, identity, peer_identity, seals_second: false, peer_process: None },
+            traits: Traits {
+                kind,
+                capacity,
+                identity,
+                peer_identity,
+                seals_second: options.seals_second,
+                peer_process: None,
+            },
             options,
             window: capacity,
             written: 0,

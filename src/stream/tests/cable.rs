@@ -85,7 +85,7 @@ pub struct Hardware {
     pub medium: Medium,
     pub cards: [Card; 2],
     pub ring_sizes: [usize; 2],
-    /// Whether the ends of an shm lane meet as through the shared folder.
+    /// Whether the ends meet as through the shared folder, or by `rdma-networks`.
     pub client_seals_second: bool,
 }
 
@@ -108,7 +108,9 @@ impl Cable {
             let ends = [0, 1].map(|side| shm::end(cable.clone(), side, peer_of(side), hardware));
             return (cable, ends);
         }
-        let ends = [0, 1].map(|side| (side, cards[side].end(cable.clone(), side, ring_sizes[side])));
+        let ends = [0, 1].map(|side| {
+            (side, cards[side].end(cable.clone(), side, ring_sizes[side], hardware.client_seals_second && side == 0))
+        });
         let introductions = ends.each_ref().map(|(_, end)| end.introduction());
         let ends = ends.map(|(side, end)| {
             let peer = Introduction { number: peer_of(side) as u32, ..introductions[1 - side] };

@@ -59,15 +59,15 @@ impl Card {
         (self.grant.fabric, self.grant.is_software) = (Fabric::Roce, true);
     }
 
-    pub fn end(self, cable: Cable, side: usize, ring_size: usize) -> Unconnected<Simulated> {
+    pub fn end(self, cable: Cable, side: usize, ring_size: usize, seals_second: bool) -> Unconnected<Simulated> {
         let lane_size = LaneSize { ring_size, queues: self.grant, queue_bytes: 0 };
-        let options = self.options();
+        let options = self.options(seals_second);
         let parts = Resources::new(Simulated { cable, side, card: self }, lane_size, options.locked_memory)
             .expect("there is memory");
         Unconnected::new(PooledResources::new(parts, drop), options).expect("the queue has room")
     }
 
-    fn options(self) -> Options {
+    fn options(self, seals_second: bool) -> Options {
         Options {
             // Runs in other threads draw on the same budget, and must not change this one's course.
             locked_memory: usize::MAX / 2,
@@ -76,6 +76,8 @@ impl Card {
             is_threshold_fixed: self.is_threshold_fixed,
             smallest_target: 16,
             largest_piece: self.largest_piece,
+            hosts: [0; 2],
+            seals_second,
         }
     }
 }

@@ -36,6 +36,8 @@ ranks! {
     Devices,
     /// Its idle queue pairs.
     IdleQueuePairs,
+    /// The list of links.
+    Links,
     /// A link's InfiniBand path.
     Path,
     /// Calls that take rdma-core's global mutexes.

@@ -1,15 +1,18 @@
 //! The client listens with rdma_cm on its TCP socket's own address and port, and the server dials that. Both use
 //! the port space `RDMA_PS_IB`, where other services have `RDMA_PS_TCP`. iWARP shares its ports with TCP, and has a
-//! rendezvous of its own.
+//! rendezvous of its own. With the setting `rdma-networks`, the ends first agree on other addresses to use.
 
+mod control;
 mod iwarp;
+mod networks;
 mod path;
 mod pool;
 mod rendezvous;
 mod setup;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use networks::NetworkRendezvous;
 use path::Risk;
 pub use path::TcpPath;
 pub(super) use path::may_carry_lane;
@@ -17,6 +20,7 @@ pub use pool::QueuePairPool;
 use rendezvous::RdmaRendezvous;
 
 use super::{LaneParams, Rendezvous, Transport};
+use crate::config::Settings;
 use crate::device::verbs::{self, EventChannel, PortSpace};
 use crate::rules::Role;
 use crate::sys::netlink::Netlink;
@@ -60,6 +64,13 @@ impl Rdma {
         Self::judge(path)
     }
 
+    /// This host's addresses in `rdma-networks` that an RDMA device has.
+    pub fn addresses_in_networks(settings: &Settings) -> Vec<IpAddr> {
+        let may_have_some = !settings.rdma_networks.is_empty() && check_host().is_ok();
+        let found = may_have_some.then(|| networks::own_addresses(settings).ok()).flatten();
+        found.into_iter().flatten().map(|address| address.ip).collect()
+    }
+
     fn judge(path: &TcpPath) -> Result<(), Refusal> {
         let detail = match Netlink::with(|kernel| path.risk(kernel)) {
             Ok(None) => return Ok(()),
@@ -78,14 +89,36 @@ impl Rdma {
     }
 }
 
+/// Whether a lane between the connection's own addresses would skip nothing. It sends nothing.
+fn admit_own_addresses(params: &LaneParams) -> Result<(), Refusal> {
+    let Some(holder) = &params.socket else { return Ok(()) };
+    Rdma::judge(&holder.path().or(Err(Reason::NoRdmaRoute))?)?;
+    // Only the stamp shows that no proxy is in between. Without it nothing is sent, so the host of a client that
+    // lacks the library gets no packet.
+    if holder.stamp().is_some() {
+        return Ok(());
+    }
+    check_address(params.endpoints.local)?;
+    Err(match params.endpoints.role {
+        Role::Client => Reason::Unstamped.into(),
+        Role::Server => {
+            let detail = "the handshake had no stamp, as from a plain client or through a proxy";
+            Refusal { reason: Reason::NoAnswer, detail: Some(detail.to_owned()) }
+        }
+    })
+}
+
 impl Transport for Rdma {
     fn is_for(&self, _: SocketAddr) -> Result<(), Reason> {
         Ok(())
     }
 
-    /// Whether the route to `peer` starts at an address that an RDMA device has.
-    fn could_reach(&self, peer: SocketAddr) -> Result<(), Reason> {
+    /// Whether an RDMA device has an address in the networks, or the one at which the route to `peer` starts.
+    fn could_reach(&self, peer: SocketAddr, settings: &Settings) -> Result<(), Reason> {
         check_host()?;
+        if !Self::addresses_in_networks(settings).is_empty() {
+            return Ok(());
+        }
         check_address(net::source_address(peer).ok_or(Reason::NoRdmaRoute)?)
     }
 
@@ -93,24 +126,13 @@ impl Transport for Rdma {
         if !params.pool.has_open_device() {
             check_host()?;
         }
-        let Some(holder) = &params.socket else { return Ok(()) };
-        let path = holder.path().or(Err(Reason::NoRdmaRoute))?;
-        Self::judge(&path).map_err(|Refusal { reason, detail }| match detail {
-            Some(detail) => params.explained(reason, detail),
-            None => reason,
-        })?;
-        // Only the stamp shows that no proxy is in between. Without it nothing is sent, so the host of a client that
-        // lacks the library gets no packet.
-        if holder.is_stamped() {
+        if !params.settings.rdma_networks.is_empty() {
+            // Its rendezvous asks, if it comes to the connection's own addresses.
             return Ok(());
         }
-        check_address(params.endpoints.local)?;
-        Err(match params.endpoints.role {
-            Role::Client => Reason::Unstamped,
-            Role::Server => {
-                let detail = "the handshake had no stamp, as from a plain client or through a proxy";
-                params.explained(Reason::NoAnswer, detail.to_owned())
-            }
+        admit_own_addresses(params).map_err(|Refusal { reason, detail }| match detail {
+            Some(detail) => params.explained(reason, detail),
+            None => reason,
         })
     }
 
@@ -123,7 +145,11 @@ impl Transport for Rdma {
     }
 
     fn start(&self, params: &LaneParams) -> Result<Box<dyn Rendezvous>, Reason> {
-        verbs::load().then(|| Box::new(RdmaRendezvous::new(params.clone())) as _).ok_or(Reason::NoRdmaLibrary)
+        match params.settings.rdma_networks.is_empty() {
+            _ if !verbs::load() => Err(Reason::NoRdmaLibrary),
+            true => Ok(Box::new(RdmaRendezvous::new(params.clone()))),
+            false => Ok(Box::new(NetworkRendezvous::new(params.clone()))),
+        }
     }
 
     fn tidy(&self) {

@@ -55,6 +55,12 @@ impl TcpPath {
         })
     }
 
+    /// Whether the socket's own options have a say in its route.
+    pub(super) fn is_sockets_choice(&self) -> bool {
+        let is_scoped = matches!(self.flow.destination, SocketAddr::V6(peer) if peer.scope_id() == self.flow.interface);
+        self.flow.has_mark() || self.has_source_route || (self.flow.interface != 0 && !is_scoped)
+    }
+
     pub(super) fn risk(&self, kernel: Netlink) -> Result<Option<Risk>> {
         let Self { flow, .. } = self;
         let route = self.flow.route(kernel)?;

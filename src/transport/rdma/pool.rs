@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use crate::device::verbs::{self, Context, Verbs};
 use crate::durations;
 use crate::lane::rdma::{PooledResources, Resources};
-use crate::link::Link;
+use crate::link::{Link, LinkUse};
 use crate::sys::clock::Instant;
 use crate::sys::eventfd::EventFd;
 use crate::sys::fd::Fd;
@@ -67,10 +67,18 @@ impl QueuePairPool {
         Some(idle.remove(place).resources)
     }
 
-    /// The resources come back to the pool once their lane, or their rendezvous, is over.
-    pub(super) fn lend(self: &Arc<Self>, resources: Resources<Verbs>, link: Arc<Link>) -> PooledResources<Verbs> {
+    /// The resources come back to the pool once their lane, or their rendezvous, is over. `link_use` ends then.
+    pub(super) fn lend(
+        self: &Arc<Self>,
+        resources: Resources<Verbs>,
+        link: Arc<Link>,
+        link_use: Option<Arc<LinkUse>>,
+    ) -> PooledResources<Verbs> {
         let pool = Arc::downgrade(self);
-        PooledResources::new(resources, move |resources| Self::take_back(&pool, resources, link))
+        PooledResources::new(resources, move |resources| {
+            drop(link_use);
+            Self::take_back(&pool, resources, link);
+        })
     }
 
     fn take_back(pool: &Weak<Self>, mut resources: Resources<Verbs>, link: Arc<Link>) {

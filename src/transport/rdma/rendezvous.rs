@@ -9,8 +9,7 @@ use crate::device::{Device, Fabric};
 use crate::lane::rdma::{Introduction, SelfTest, Unconnected};
 use crate::rules::Role;
 use crate::sys::clock::Instant;
-use crate::sys::fd::Fd;
-use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous};
+use crate::transport::{Endpoints, Fds, LaneParams, Outcome, Rendezvous};
 use crate::wire::Reason;
 
 enum Stage {
@@ -29,6 +28,7 @@ pub(super) struct RdmaRendezvous {
     channel: Option<Arc<EventChannel>>,
     /// Whether it has set out to dial, and has heard nothing from the peer's host.
     is_unanswered: bool,
+    steps: u32,
 }
 
 impl Drop for RdmaRendezvous {
@@ -45,7 +45,19 @@ type Step = Result<Stage, Outcome>;
 
 impl RdmaRendezvous {
     pub fn new(params: LaneParams) -> Self {
-        Self { params, stage: Stage::New, channel: None, is_unanswered: false }
+        Self { params, stage: Stage::New, channel: None, is_unanswered: false, steps: 0 }
+    }
+
+    pub fn is_unanswered(&self) -> bool {
+        self.is_unanswered
+    }
+
+    /// It grows whenever the fabric or the peer has answered.
+    pub fn steps(&self) -> u32 {
+        match &self.stage {
+            Stage::Iwarp(negotiation) => negotiation.steps(),
+            _ => self.steps,
+        }
     }
 
     fn begin(&mut self) -> Step {
@@ -84,6 +96,7 @@ impl RdmaRendezvous {
 
     fn handle(&mut self, stage: Stage, event: CmEvent) -> Step {
         let LaneParams { link, type_of_service, .. } = &self.params;
+        self.steps += 1;
         self.is_unanswered =
             matches!((&stage, &event), (Stage::Resolving(_), _) | (Stage::Dialled { .. }, CmEvent::Ended));
         match (stage, event) {
@@ -144,7 +157,12 @@ impl RdmaRendezvous {
             if let Stage::Testing(mut self_test) = stage {
                 // A failed self-test explains why the peer has hung up, so it is looked for first.
                 match self_test.step() {
-                    Ok(true) => return Err(Outcome::Found(self_test.into_lane())),
+                    Ok(true) => {
+                        if let Some(socket) = &self.params.socket {
+                            socket.name_device(self_test.device().name());
+                        }
+                        return Err(Outcome::Found(self_test.into_lane()));
+                    }
                     Ok(false) => stage = Stage::Testing(self_test),
                     Err(failure) => {
                         let detail = format!("a new lane's test: {failure}");
@@ -169,11 +187,11 @@ impl Rendezvous for RdmaRendezvous {
         }
     }
 
-    fn fds(&self) -> [Option<Fd>; 2] {
+    fn fds(&self) -> Fds {
         match &self.stage {
             Stage::Iwarp(negotiation) => negotiation.fds(),
-            Stage::Testing(self_test) => [Some(self_test.device().alarm()), Some(self_test.device().bell())],
-            _ => [self.channel.as_ref().map(|channel| channel.fd()), None],
+            Stage::Testing(self_test) => [Some(self_test.device().alarm()), Some(self_test.device().bell()), None],
+            _ => [self.channel.as_ref().map(|channel| channel.fd()), None, None],
         }
     }
 

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 
 use crate::device::verbs::{CmId, ConnectData, Port, Verbs};
 use crate::lane::rdma::{Allowance, Introduction, LaneSize, Options, Resources, SelfTest, Unconnected};
+use crate::rules::Role;
 use crate::sys::Errno;
 use crate::sys::clock::Instant;
 use crate::sys::shortage::Shortage;
 use crate::transport::{LaneParams, Outcome};
-use crate::wire::Reason;
 use crate::wire::rdma::Hello;
+use crate::wire::{Reason, WireIp};
 
 impl From<Errno> for Outcome {
     fn from(error: Errno) -> Self {
@@ -68,7 +69,9 @@ impl LaneParams {
     }
 
     pub(super) fn prepare(&self, id: CmId) -> Result<(Unconnected<Verbs>, [u8; Hello::LEN]), Errno> {
-        let LaneParams { link, pool, settings, .. } = self;
+        let LaneParams { endpoints, link, network_use, pool, settings, .. } = self;
+        let is_on_network = network_use.is_some();
+        let low_bits = |address: SocketAddr| WireIp::from(address.ip()).to_bits() as u32;
         let allowance = Allowance::new(settings.locked_memory);
         let (mut resources, port) = match self.find_resources(&id, allowance) {
             // The pool may hold the memory that is lacking. Or a change that the hooks have missed may have made its
@@ -86,9 +89,11 @@ impl LaneParams {
             spin: settings.spin,
             is_threshold_fixed: settings.zcopy_threshold.is_some(),
             smallest_target: 32 << 10,
+            hosts: if is_on_network { [endpoints.local, endpoints.peer].map(low_bits) } else { [0; 2] },
+            seals_second: is_on_network && endpoints.role == Role::Client,
             largest_piece: (allowance.bytes / 4).clamp(16 << 10, 2 << 20),
         };
-        let own = Unconnected::for_self_test(pool.lend(resources, link.clone()), options)?;
+        let own = Unconnected::for_self_test(pool.lend(resources, link.clone(), network_use.clone()), options)?;
         let Introduction { ring, capabilities, mtu, .. } = own.introduction();
         Ok((own, Hello { server_port: self.server().port(), ring, capabilities, mtu }.encode()))
     }

@@ -24,7 +24,7 @@ use crate::sys::memo::Memo;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
 use crate::transport::caller::Caller;
-use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous, TcpSocket, Transport};
+use crate::transport::{Endpoints, Fds, LaneParams, Outcome, Rendezvous, TcpSocket, Transport};
 use crate::wire::Reason;
 use crate::wire::folder::{ANSWER_ACCEPTED, CallbackAnswer, ENTRIES_PER_PORT, LaneRequest, entry_name};
 
@@ -131,7 +131,7 @@ impl Server {
             };
             // Whoever can answer on loopback is in this namespace, and could take the abstract name as well.
             let peer = self.context.endpoints.peer;
-            if !peer.ip().is_loopback() && !self.context.socket.as_ref().is_some_and(|holder| holder.is_stamped()) {
+            if !peer.ip().is_loopback() && self.context.socket.as_ref().and_then(|holder| holder.stamp()).is_none() {
                 return self.context.refuse(delivery.lane.bell(), Reason::Unstamped);
             }
             let Ok(callback) = udp_callback::call(self.context.endpoints.local, self.context.endpoints.peer) else {
@@ -178,12 +178,12 @@ impl Rendezvous for Server {
         try_step(self.context.budget, || self.try_entries())
     }
 
-    fn fds(&self) -> [Option<Fd>; 2] {
+    fn fds(&self) -> Fds {
         let awaited = self.stage.as_ref().map(|stage| match stage {
             ServerStage::Requested { receiver, .. } => receiver.fd(),
             ServerStage::CalledBack { callback, .. } => callback.get(),
         });
-        [awaited, None]
+        [awaited, None, None]
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -270,11 +270,11 @@ impl Rendezvous for Client {
         try_step(self.context.budget, || self.serve_entry())
     }
 
-    fn fds(&self) -> [Option<Fd>; 2] {
+    fn fds(&self) -> Fds {
         match &self.stage {
-            None => [self.entry.as_ref().map(Entry::fd), None],
-            Some(ClientStage::Accepted(control)) => [Some(control.get()), None],
-            Some(ClientStage::Served { delivery, port }) => [Some(delivery.lane.bell()), Some(port.get())],
+            None => [self.entry.as_ref().map(Entry::fd), None, None],
+            Some(ClientStage::Accepted(control)) => [Some(control.get()), None, None],
+            Some(ClientStage::Served { delivery, port }) => [Some(delivery.lane.bell()), Some(port.get()), None],
         }
     }
 

@@ -6,10 +6,9 @@ use super::reply_socket::{self, REFUSED, ReplyReceiver, try_step};
 use crate::lane::budget::shared_limit;
 use crate::lane::shm::spare::Service;
 use crate::rules::Role;
-use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, Result, net, rights};
-use crate::transport::{Endpoints, LaneParams, Outcome, Rendezvous, Transport};
+use crate::transport::{Endpoints, Fds, LaneParams, Outcome, Rendezvous, Transport};
 use crate::wire::Reason;
 use crate::wire::shm::rendezvous_name;
 
@@ -72,8 +71,8 @@ impl Rendezvous for Dialler {
         try_step(self.budget, || self.dial())
     }
 
-    fn fds(&self) -> [Option<Fd>; 2] {
-        [self.receiver.as_ref().map(ReplyReceiver::fd), None]
+    fn fds(&self) -> Fds {
+        [self.receiver.as_ref().map(ReplyReceiver::fd), None, None]
     }
 }
 
@@ -112,7 +111,7 @@ impl Rendezvous for Listener {
         })
     }
 
-    fn fds(&self) -> [Option<Fd>; 2] {
-        [self.caller.as_ref().or(self.listener.as_ref()).map(PrivateFd::get), None]
+    fn fds(&self) -> Fds {
+        [self.caller.as_ref().or(self.listener.as_ref()).map(PrivateFd::get), None, None]
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::net::{self as raw, SocketType};
 
-use super::{ControlSocket, Reservation, Step, number, with_port};
+use super::{ControlSocket, Reservation, Step, number, receive, send, with_port};
 use crate::device::verbs::{CmEvent, CmId, EventChannel, Verbs};
 use crate::durations;
 use crate::lane::rdma::{Introduction, Unconnected};
@@ -50,17 +50,13 @@ pub struct Client {
 
 impl Client {
     pub fn new(params: &LaneParams, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
-        Ok(Self {
-            attempt: None,
-            control: ControlSocket(net::bound_to(params.endpoints.local, SocketType::DGRAM)?),
-            channel,
-        })
+        Ok(Self { attempt: None, control: ControlSocket::at(params.endpoints.local)?, channel })
     }
 
     pub fn fds(&self) -> [Fd; 2] {
         match &self.attempt {
-            Some(Attempt { stage: Stage::Checking(socket), .. }) => [self.control.0.get(), socket.get()],
-            _ => [self.control.0.get(), self.channel.fd()],
+            Some(Attempt { stage: Stage::Checking(socket), .. }) => [self.control.fd(), socket.get()],
+            _ => [self.control.fd(), self.channel.fd()],
         }
     }
 
@@ -70,7 +66,7 @@ impl Client {
 
     pub fn run(mut self, params: &LaneParams) -> Step<Self> {
         self.attempt.take_if(|attempt| Instant::now() >= attempt.until);
-        if let Some((received, from)) = self.control.receive(params)? {
+        if let Some((received, from)) = receive(&self.control, params)? {
             self.handle_datagram(params, received, from)?;
         }
         while let Some(event) = self.channel.next() {
@@ -85,7 +81,7 @@ impl Client {
                     return Ok(Continue(self));
                 }
                 attempt.stage = Stage::Answered;
-                self.control.send(Kind::Answer, attempt.session, attempt.server)?;
+                send(&self.control, Kind::Answer, attempt.session, attempt.server)?;
             }
             // siw can miss a send that comes before its accept is over.
             Stage::Dialled { own, peer: Some(peer), is_accepted: true, since, .. } => {
@@ -118,7 +114,7 @@ impl Client {
                 self.attempt = Some(Attempt { stage: Stage::Checking(socket), session, server, until });
             }
             (Kind::Probe, Some(Attempt { stage: Stage::Answered, session, .. })) => {
-                self.control.send(Kind::Answer, *session, server)?;
+                send(&self.control, Kind::Answer, *session, server)?;
             }
             (Kind::Listening, Some(attempt @ Attempt { stage: Stage::Answered, .. })) if attempt.session == session => {
                 let port = Reservation::new(params)?;
@@ -128,7 +124,7 @@ impl Client {
                 attempt.stage = Stage::Resolving(port, id);
             }
             (Kind::Listening, attempt) if attempt.as_ref().is_none_or(|attempt| attempt.session != session) => {
-                self.control.send(Kind::Abort, session, server)?;
+                send(&self.control, Kind::Abort, session, server)?;
             }
             (Kind::Accepted, Some(Attempt { stage: Stage::Dialled { is_accepted, .. }, session: agreed, .. })) => {
                 *is_accepted |= *agreed == session;

@@ -15,21 +15,18 @@ use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use rustix::net::{self as raw, RecvFlags, SendFlags, SocketType};
+use rustix::net::SocketType;
 
+use super::control::{ControlSocket, with_port};
 use crate::device::verbs::{self, CmId, EventChannel, PortSpace, Verbs};
 use crate::lane::rdma::SelfTest;
 use crate::rules::Role;
 use crate::sys::clock::Instant;
-use crate::sys::fd::Fd;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Errno, net};
-use crate::transport::{LaneParams, Outcome};
+use crate::transport::{Fds, LaneParams, Outcome};
 use crate::wire::Reason;
 use crate::wire::iwarp::{Datagram, Kind, Session};
-
-/// The most datagrams that one step takes, so that a flood cannot hold up other searches.
-const MOST_DATAGRAMS: usize = 16;
 
 /// The next state, or a queue pair that is connected, or the end of the try.
 type Step<T> = Result<ControlFlow<Box<SelfTest<Verbs>>, T>, Outcome>;
@@ -54,11 +51,17 @@ impl Negotiation {
         })
     }
 
-    pub fn fds(&self) -> [Option<Fd>; 2] {
-        match self {
-            Self::Client(client) => client.fds().map(Some),
-            Self::Server(server) => server.fds().map(Some),
-        }
+    pub fn fds(&self) -> Fds {
+        let [first, second] = match self {
+            Self::Client(client) => client.fds(),
+            Self::Server(server) => server.fds(),
+        };
+        [Some(first), Some(second), None]
+    }
+
+    /// How far a server has come.
+    pub fn steps(&self) -> u32 {
+        if let Self::Server(server) = self { server.steps() } else { 0 }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -67,11 +70,6 @@ impl Negotiation {
             Self::Server(server) => Some(server.deadline()),
         }
     }
-}
-
-fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
-    address.set_port(port);
-    address
 }
 
 /// iWARP does not report the peer's queue pair number, so an end is known by both ports of the iWARP connection.
@@ -102,30 +100,13 @@ impl Reservation {
     }
 }
 
-/// The UDP socket of one end.
-struct ControlSocket(PrivateFd);
+/// Sends one of the rendezvous' datagrams.
+fn send(control: &ControlSocket, kind: Kind, session: Session, to: SocketAddr) -> Result<(), Errno> {
+    control.send(&Datagram { kind, session }.encode(), to)
+}
 
-impl ControlSocket {
-    fn send(&self, kind: Kind, session: Session, to: SocketAddr) -> Result<(), Errno> {
-        raw::sendto(self.0.get(), &Datagram { kind, session }.encode(), SendFlags::DONTWAIT, &to)?;
-        Ok(())
-    }
-
-    /// The next datagram about `params`'s connection, with its sender.
-    fn receive(&self, params: &LaneParams) -> Result<Option<(Datagram, SocketAddr)>, Errno> {
-        for _ in 0..MOST_DATAGRAMS {
-            let mut bytes = [0; Datagram::LEN + 1];
-            let (len, _, from) = match raw::recvfrom(self.0.get(), &mut bytes[..], RecvFlags::DONTWAIT) {
-                Err(rustix::io::Errno::AGAIN) => break,
-                received => received?,
-            };
-            let from = from.and_then(|from| SocketAddr::try_from(from).ok());
-            if let Some((datagram, from)) = Datagram::decode(&bytes[..len]).zip(from)
-                && (from.ip(), datagram.session.server_port) == (params.endpoints.peer.ip(), params.server().port())
-            {
-                return Ok(Some((datagram, from)));
-            }
-        }
-        Ok(None)
-    }
+/// The next datagram about `params`'s connection, with its sender.
+fn receive(control: &ControlSocket, params: &LaneParams) -> Result<Option<(Datagram, SocketAddr)>, Errno> {
+    let expected = (params.endpoints.peer.ip(), params.server().port());
+    control.receive(|bytes, from| Datagram::decode(bytes).filter(|it| (from.ip(), it.session.server_port) == expected))
 }

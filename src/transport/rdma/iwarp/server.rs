@@ -4,16 +4,14 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::net::{self as raw, SocketType};
-
-use super::{ControlSocket, Reservation, Step, number, with_port};
+use super::{ControlSocket, Reservation, Step, number, receive, send};
 use crate::device::Device;
 use crate::device::verbs::{CmEvent, CmId, ConnectData, EventChannel, Verbs};
 use crate::durations;
 use crate::lane::rdma::{Introduction, Unconnected};
 use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
-use crate::sys::{Errno, net, random};
+use crate::sys::{Errno, random};
 use crate::transport::{LaneParams, Outcome};
 use crate::wire::iwarp::{Datagram, Kind, Session};
 
@@ -38,9 +36,7 @@ impl Server {
     pub fn new(params: &LaneParams, channel: Arc<EventChannel>) -> Result<Self, Outcome> {
         let port = Reservation::new(params)?;
         let now = Instant::now();
-        let control = ControlSocket(net::bound_to(with_port(port.address, 0), SocketType::DGRAM)?);
-        // Only a connected socket hears of a refusal.
-        raw::connect(control.0.get(), &params.endpoints.peer).map_err(Errno::from)?;
+        let control = ControlSocket::towards(port.address, params.endpoints.peer)?;
         let server_port = params.server().port();
         let lane_port = port.address.port();
         let session = Session { server_port, lane_port, server_nonce: random::name_part(), client_nonce: 0 };
@@ -58,7 +54,15 @@ impl Server {
     pub fn fds(&self) -> [Fd; 2] {
         match &self.stage {
             Stage::Accepted { own, .. } => [self.channel.fd(), own.device().bell()],
-            _ => [self.channel.fd(), self.control.0.get()],
+            _ => [self.channel.fd(), self.control.fd()],
+        }
+    }
+
+    pub fn steps(&self) -> u32 {
+        match self.stage {
+            Stage::Probing(_) => 0,
+            Stage::Listening(..) => 1,
+            Stage::Accepted { .. } => 2,
         }
     }
 
@@ -72,7 +76,7 @@ impl Server {
             Outcome::Retry
         };
         if !matches!(self.stage, Stage::Accepted { .. })
-            && let Some((received, _)) = self.control.receive(params).map_err(refused)?
+            && let Some((received, _)) = receive(&self.control, params).map_err(refused)?
         {
             self = self.handle_datagram(received)?;
         }
@@ -114,10 +118,10 @@ impl Server {
             self.due = now + self.pause;
             self.pause *= 4;
             match self.stage {
-                Stage::Probing(_) => self.control.send(Kind::Probe, self.session, params.endpoints.peer)?,
-                Stage::Listening(..) => self.control.send(Kind::Listening, self.session, params.endpoints.peer)?,
+                Stage::Probing(_) => send(&self.control, Kind::Probe, self.session, params.endpoints.peer)?,
+                Stage::Listening(..) => send(&self.control, Kind::Listening, self.session, params.endpoints.peer)?,
                 // A client that has received it closes its port, so an error here means nothing.
-                Stage::Accepted { .. } => _ = self.control.send(Kind::Accepted, self.session, params.endpoints.peer),
+                Stage::Accepted { .. } => _ = send(&self.control, Kind::Accepted, self.session, params.endpoints.peer),
             }
         }
         Ok(())
