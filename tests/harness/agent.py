@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 NOBODY = 65534
-RXE_COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
+RDMA_DEVICES = Path("/sys/class/infiniband")
+RXE_PACKETS = "ports/1/hw_counters/sent_pkts"
 # siw has no packets of its own, so its bytes are counted in pieces of this size.
 RDMA_MTU = 4096
 TCP_LISTEN = "0A"
@@ -121,8 +122,11 @@ class Agent:
             return {"tcp_bytes": sum(int(row[9]) for row in rows if not row[0].startswith("port")), "rdma_packets": 0}
         if os.environ["LAB_DEVICE"] == "siw":
             return {"tcp_bytes": bytes_through(action=1), "rdma_packets": -(-bytes_through(action=2) // RDMA_MTU)}
-        packets = int(self.read(str(RXE_COUNTERS / "sent_pkts")) or 0)
-        return {"tcp_bytes": bytes_through(action=1), "rdma_packets": packets}
+        return {"tcp_bytes": bytes_through(action=1), "rdma_packets": sum(self.packets_by_device().values())}
+
+    def packets_by_device(self) -> dict[str, int]:
+        """What each Soft-RoCE device has sent."""
+        return {device.name: int(self.read(f"{device}/{RXE_PACKETS}") or 0) for device in RDMA_DEVICES.glob("rxe*")}
 
     def kill_all(self) -> None:
         for pid, child in self.children.items():
