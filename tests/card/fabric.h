@@ -8,7 +8,6 @@
 
 // The card's timing, in nanoseconds.
 enum {
-  PICOSECONDS_PER_BYTE = 80,
   SHORTEST_REQUEST = 50,
   ONE_WAY = 1500,
   WINDOW_TIME = 2500,
@@ -89,7 +88,8 @@ enum fault { NO_FAULT, FAULTS(AS_FAULT) };
 struct fabric {
   struct profile profile;
   enum fault fault;
-  bool moves_large_payloads, has_old_kernel;
+  bool moves_large_payloads, has_old_kernel, lacks_localhost;
+  uint32_t gigabits;
   atomic_bool is_cut, is_stalled;
   atomic_int route_failures;
   atomic_uint last_name, key_cursor, pair_cursor, bell_cursor, context_cursor, port_cursor, live_pairs;

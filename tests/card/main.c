@@ -165,6 +165,8 @@ static int run(const struct profile *profile, char **command) {
   fabric->fault = find_fault(getenv("CARD_FAULT") ?: "");
   fabric->moves_large_payloads = !option("CARD_SKIP_LARGE");
   fabric->has_old_kernel = option("CARD_OLD_KERNEL");
+  fabric->lacks_localhost = option("CARD_NO_LOCALHOST");
+  fabric->gigabits = option("CARD_GIGABITS") ?: 100;
   fabric->route_failures = option("CARD_ROUTE_FAILURES");
   CHECK(getrandom(&fabric->id, sizeof fabric->id, 0));
 

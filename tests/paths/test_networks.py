@@ -14,15 +14,18 @@ from harness.workloads import PROBE, start_talk, talk
 SIZE = 64 * KIB
 LAZY = (Mode.LAZY, Mode.LAZY)
 SERVER, CLIENT = f"answer recv {SIZE} send {SIZE} eof", f"{PROBE} send {SIZE} recv {SIZE}"
-# The model card has every address of its host. Connections stay on 127.0.0.1.
+# The model card has every address of its host but 127.0.0.1, on which the connections stay.
 ON_MODEL = "127.0.1.0/24"
 
 pytestmark = pytest.mark.lanes("rdma")
-on_model = pytest.mark.lanes("mlx5", "iwarp")
+
+
+def on_model(test):
+    return pytest.mark.lanes("mlx5", "iwarp")(pytest.mark.card_settings(CARD_NO_LOCALHOST="1")(test))
 
 
 def use_model_network(bed):
-    bed.server.shell("ip address add 127.0.1.1/24 dev lo", privileged=True)
+    bed.server.shell("ip address replace 127.0.1.1/24 dev lo", privileged=True)
     name_networks(bed, ON_MODEL, ON_MODEL)
 
 
@@ -220,7 +223,7 @@ def test_a_server_never_gets_the_lane_of_another_connection_from_the_same_port(b
         end.write("go", "")
     client.wait()
     server.wait()
-    assert bed.card_counts()["connects"] == 0 or not is_by_dnat
+    assert bed.card_counts()["requests"] == 0 or not is_by_dnat
 
 
 @pytest.mark.lanes("shm")

@@ -161,6 +161,9 @@ static bool take_port(struct id *id, uint16_t port) {
 int rdma_bind_addr(struct rdma_cm_id *cm, struct sockaddr *address) {
   struct id *id = (struct id *)cm;
   if (id->port) return FAIL(EINVAL, -1);
+  bool is_localhost =
+      address->sa_family == AF_INET && ((struct sockaddr_in *)address)->sin_addr.s_addr == htonl(INADDR_LOOPBACK);
+  if (is_localhost && fabric->lacks_localhost) return FAIL(ENODEV, -1);
   memcpy(source_of(cm), address, size_of(address));
   uint16_t port = ntohs(source_of(cm)->v4.sin_port);
   for (int tries = 0; !take_port(id, port ?: FIRST_FREE_PORT + ++fabric->port_cursor % (PORTS - FIRST_FREE_PORT));

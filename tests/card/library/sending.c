@@ -17,7 +17,7 @@ static _Atomic uint64_t link_busy_until;
 // Gives the time at which the last byte has left.
 static uint64_t occupy_link(struct pair *pair, uint64_t posted, uint64_t size) {
   uint64_t before = atomic_load_explicit(&link_busy_until, memory_order_relaxed), end;
-  do end = MAX(MAX(posted, before), pair->life.busy_until) + MAX(SHORTEST_REQUEST, size * PICOSECONDS_PER_BYTE / 1000);
+  do end = MAX(MAX(posted, before), pair->life.busy_until) + MAX(SHORTEST_REQUEST, size * 8 / fabric->gigabits);
   while (!atomic_compare_exchange_weak(&link_busy_until, &before, end));
   return pair->life.busy_until = end;
 }
