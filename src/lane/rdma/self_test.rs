@@ -235,12 +235,12 @@ impl<D: Device> SelfTest<D> {
         // length for them.
         let [short, long, empty] = [short, full_packet, 0].map(|len| self.next_write(len));
         self.post([short, long, empty, self.write_at(self.written, 0)])?;
-        let fill = match self.peer.capabilities.contains(Capabilities::POSTS_DIRECT_RECEIVES) {
-            true => self.announced(self.request(0, FILL, None)),
-            false => self.write_at(FILL_AT, FILL),
-        };
+        if self.peer.capabilities.contains(Capabilities::POSTS_DIRECT_RECEIVES) {
+            let fill = self.announced(self.request(0, FILL, None));
+            self.post([fill])?;
+        }
         let message = self.announced(self.request(MESSAGE_AT, Message::LEN, None));
-        self.post([fill, WorkRequest { id: LAST, is_signalled: true, ..message }])
+        self.post([self.write_at(FILL_AT, FILL), WorkRequest { id: LAST, is_signalled: true, ..message }])
     }
 
     /// Returns false if the peer has hung up, which its alarm will say too.
@@ -279,8 +279,7 @@ impl<D: Device> SelfTest<D> {
                 check(&read(&self.incoming, at, len), at, "a write arrived with wrong bytes")
             }
             (true, true) if body.get(..len) == Some(&LAST_MESSAGE.encode()) => {
-                let len = if supports_direct_receives(self.device().grant()) { 0 } else { FILL };
-                let fill = read(&self.incoming, FILL_AT, len);
+                let fill = read(&self.incoming, FILL_AT, FILL);
                 check(&fill, FILL_AT, "a write with no immediate data arrived with wrong bytes")
             }
             _ => Err("a message arrived with wrong bytes"),
