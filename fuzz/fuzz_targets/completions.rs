@@ -58,6 +58,7 @@ enum Move {
     /// Fills the target that the lane has opened last.
     FillTarget,
     Decline(u8),
+    Placed(u16),
     Withdraw,
     Raw {
         bytes: [u8; Message::LEN],
@@ -324,6 +325,7 @@ impl Peer for Scripted {
                 self.send(Message::Filled { len });
             }
             Move::Decline(id) => self.send(Message::Decline { id: id.into() }),
+            Move::Placed(len) => self.send(Message::Placed { len: len.into() }),
             Move::Withdraw => self.send(Message::Withdraw),
             Move::Raw { bytes, len, immediate } => self.deliver(len, Immediate::decode(immediate), bytes),
             Move::Repeat => {

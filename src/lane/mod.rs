@@ -226,6 +226,13 @@ pub struct Terms {
     pub is_forced: bool,
 }
 
+/// Offered bytes that have gone, by either way.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sent {
+    pub zcopy: usize,
+    pub bcopy: usize,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PeerOffers {
     /// How many the peer has made on this lane.
@@ -243,14 +250,15 @@ pub trait Zcopy {
     /// written until [`Zcopy::withdraw`].
     ///
     /// # Safety
-    /// The piece stays readable until `take_sent` has counted it, or until the device has let go after `withdraw`.
+    /// The piece stays readable until `take_sent` has counted all of it, or the device has let go after `withdraw`.
     unsafe fn offer(&mut self, from: &Source, terms: Terms) -> usize;
-    /// How long the offers are worth waiting for, or `None` once they are taken or declined.
+    /// Moves the offers on. Gives how long they are worth waiting for, or `None` once they are taken or declined.
     fn offer_expiry(&mut self) -> Option<Instant>;
-    /// How many more offered bytes the peer has.
-    fn take_sent(&mut self) -> usize;
+    /// How many more offered bytes the peer has, or the ring. While any is left, they may not be the first ones. Those
+    /// of an asynchronous caller always are.
+    fn take_sent(&mut self) -> Sent;
     /// Ends the offers, and returns how many more of their bytes count as sent. Some may still be on their way.
-    fn withdraw(&mut self) -> usize;
+    fn withdraw(&mut self) -> Sent;
     /// Whether the device still reads from withdrawn offers. If so, the bell rings when it is done.
     fn is_reading_offers(&mut self) -> bool;
 

@@ -1,6 +1,6 @@
 //! What this process has done with a stream, over all lanes and changes of owner, and why bytes have gone by TCP.
 
-use crate::lane::Kind;
+use crate::lane::{Kind, Sent};
 use crate::observe::Counts;
 use crate::observe::totals::Tally;
 use crate::wire::Reason;
@@ -58,6 +58,13 @@ impl Accounts {
 
     pub(super) fn for_child(&self) -> Self {
         Self { edges: Edges { arrivals: self.edges.arrivals + self.received.total(), ..self.edges }, ..Self::default() }
+    }
+
+    /// Returns how many bytes that is.
+    pub(super) fn count_offered(&mut self, sent: Sent) -> usize {
+        self.sent.zcopy += sent.zcopy as u64;
+        self.sent.bcopy += sent.bcopy as u64;
+        sent.zcopy + sent.bcopy
     }
 
     pub fn tally(&self) -> Tally {

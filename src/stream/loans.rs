@@ -46,9 +46,8 @@ impl Loans {
 
     pub(super) fn end_offer(&mut self, session: &mut Session, accounts: &mut Accounts) {
         if self.offer == Offer::Open {
-            let sent = session.zcopy().map_or(0, |zcopy| zcopy.withdraw());
-            accounts.sent.zcopy += sent as u64;
-            self.offer = Offer::Over(sent);
+            let sent = session.zcopy().map(|zcopy| zcopy.withdraw());
+            self.offer = Offer::Over(accounts.count_offered(sent.unwrap_or_default()));
         }
     }
 

@@ -227,8 +227,8 @@ impl Sender {
             self.phase = Phase::Reclaiming { len: *len, until: now + durations::TRANSFER_LIMIT };
             return self.reclaim(stream, kernel, writes, terms);
         };
-        self.sent = stream.session.zcopy().map_or(0, |zcopy| zcopy.take_sent());
-        stream.accounts.sent.zcopy += self.sent as u64;
+        let sent = stream.session.zcopy().map(|zcopy| zcopy.take_sent());
+        self.sent = stream.accounts.count_offered(sent.unwrap_or_default());
         *len -= self.sent;
         stream.watch_backlog(kernel);
         Err(Wait::Offer(expiry).into())
@@ -256,6 +256,10 @@ impl Sender {
         let count = if let Offer::Over(count) = std::mem::take(&mut stream.loans.offer) { count } else { 0 };
         self.sent = count;
         self.phase = Phase::NewPiece;
+        if is_sound {
+            // The last bytes may have gone through the ring.
+            stream.watch_link(kernel);
+        }
         // The receiver has seen the rest on offer, and counts on it.
         let Some(rest) = writes.beyond(count).filter(|_| count != len && !stream.ending.is_closing()) else {
             return Ok(());

@@ -176,6 +176,10 @@ pub enum Message {
     Filled {
         len: u32,
     },
+    /// The next `len` bytes of the ring are there already, by writes with no immediate data.
+    Placed {
+        len: u32,
+    },
     /// The receiver wants the rest of the offer through the ring.
     Decline {
         id: u32,
@@ -217,6 +221,7 @@ impl Message {
             Self::Decline { id } => (5, id, 0),
             Self::Withdraw => (6, 0, 0),
             Self::DirectReceive { id, len, number } => (7, id, u64::from(number) << 32 | u64::from(len)),
+            Self::Placed { len } => (8, 0, len.into()),
         };
         transmute!(MessageLayout { kind, word: word.into(), count: count.into(), ..layout })
     }
@@ -239,6 +244,7 @@ impl Message {
             5 => Self::Decline { id: word },
             6 => Self::Withdraw,
             7 => Self::DirectReceive { id: word, len: count as u32, number: (count >> 32) as u32 },
+            8 => Self::Placed { len: count.try_into().ok()? },
             _ => return None,
         })
     }

@@ -39,6 +39,7 @@ fn message() -> impl Strategy<Value = Message> {
         (any::<u32>(), remote()).prop_map(|(id, buffer)| Message::Target { id, buffer }),
         any::<u32>().prop_map(|len| Message::Filled { len }),
         any::<u32>().prop_map(|id| Message::Decline { id }),
+        any::<u32>().prop_map(|len| Message::Placed { len }),
         Just(Message::Withdraw),
         any::<(u32, u32, u32)>().prop_map(|(id, len, number)| Message::DirectReceive { id, len, number }),
     ]

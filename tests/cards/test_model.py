@@ -73,7 +73,7 @@ def test_every_card_moves_short_messages_whole(bed):
 def test_every_card_with_immediate_data_moves_large_writes_by_zero_copy_with_kept_registrations(bed):
     count = 200
     for result in ttcp(bed, MIB, count):
-        assert result["zcopy_share"] > 0.9
+        assert result["zcopy_share"] > 0.8
     bed.assert_on_lane(count * MIB)
     counts = bed.card_counts()
     assert (counts["binds"], counts["queue_pairs"]) == (0, 2)

@@ -13,10 +13,12 @@ pytestmark = [pytest.mark.lanes("rdma"), pytest.mark.cards]
 HOPEFUL_MISSES = 12
 
 
-def test_nearly_all_bytes_of_mebibyte_writes_are_zcopy(bed):
+@pytest.mark.parametrize("env", [{}, FORCED], ids=["auto", "forced"])
+def test_nearly_all_bytes_of_mebibyte_writes_are_zcopy(bed, env):
     count = 64
-    for result in ttcp(bed, MIB, count):
-        assert result["zcopy_share"] > 0.95
+    has_tails = bed.card and not bed.is_iwarp and not env
+    for result in ttcp(bed, MIB, count, env=env):
+        assert result["zcopy_share"] > (0.8 if has_tails else 0.95)
     bed.assert_on_lane(count * MIB)
 
 

@@ -240,11 +240,7 @@ impl<D: Device> Rdma<D> {
             if is_direct {
                 self.handle_unfilled_direct_receive();
             }
-            if self.available() + len as usize > self.traits.capacity {
-                return Err(Violation::RingOverrun);
-            }
-            self.arrived += u64::from(len);
-            Ok(())
+            self.handle_payload(len)
         } else if is_direct {
             self.take_receive(immediate, true)?;
             self.handle_filled(len, true)
@@ -256,6 +252,15 @@ impl<D: Device> Rdma<D> {
         }
     }
 
+    #[inline]
+    fn handle_payload(&mut self, len: u32) -> Result<(), Violation> {
+        if self.available() + len as usize > self.traits.capacity {
+            return Err(Violation::RingOverrun);
+        }
+        self.arrived += u64::from(len);
+        Ok(())
+    }
+
     fn handle_message(&mut self, message: Message) -> Result<(), Violation> {
         match message {
             Message::Status(status) => {
@@ -263,6 +268,7 @@ impl<D: Device> Rdma<D> {
             }
             Message::Offer { id, len } => self.zcopy.incoming.handle_offer(id, len)?,
             Message::Filled { len } => self.handle_filled(len, false)?,
+            Message::Placed { len } => self.handle_payload(len)?,
             Message::Withdraw => self.handle_withdrawal(),
             Message::Target { id, buffer } => self.handle_target(id, Destination::Memory(buffer))?,
             Message::DirectReceive { id, len, number } => {
@@ -373,9 +379,9 @@ impl<D: Device> Lane for Rdma<D> {
     }
 
     fn recall(&mut self, to: &mut Vec<u8>) -> u64 {
-        self.recall_fills(to);
+        let arrived = self.recall_fills(to);
         self.outgoing.append_to(self.peer_consumed, to, self.held());
-        self.peer_consumed + self.zcopy.outgoing.sent
+        self.peer_consumed + arrived
     }
 
     fn read(&mut self, into: &mut Sink, peek: bool) -> usize {

@@ -160,8 +160,27 @@ impl<D: Device> Rdma<D> {
     }
 
     fn write_to_ring(&mut self, count: usize) -> WorkRequest {
-        let (index, len) = self.outgoing.span(self.posted, count);
-        self.posted += len as u64;
+        let write = self.ring_write(self.posted, count);
+        self.posted += u64::from(write.len);
+        write
+    }
+
+    /// Writes bytes that do not wrap to the peer's ring, and tells it nothing. Returns the request's number.
+    pub(super) fn post_unannounced(&mut self, offset: u64, len: usize) -> Option<u64> {
+        if !self.fault.is_empty() || !self.requests.have_room(self.resources.device.grant().sends) {
+            return None;
+        }
+        let write = self.requests.number(self.ring_write(offset, len), true);
+        // SAFETY: the ring is registered for as long as the queue pair exists.
+        if unsafe { self.resources.device.post(&[write]) }.is_err() {
+            self.fault |= Flags::DOWN;
+        }
+        Some(write.id)
+    }
+
+    /// A write of up to `count` bytes, as far as the ring's end.
+    fn ring_write(&self, offset: u64, count: usize) -> WorkRequest {
+        let (index, len) = self.outgoing.span(offset, count);
         WorkRequest {
             start: self.outgoing.at(index) as usize,
             len: len as u32,

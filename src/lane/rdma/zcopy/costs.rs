@@ -101,6 +101,15 @@ impl Costs {
             || self.is_copy_slower(len)
     }
 
+    /// Whether a copy keeps up with the wire. Each refusal lowers its figure, so that it is timed again in the end.
+    pub(super) fn try_copying(&mut self, len: usize) -> bool {
+        let lags = self.copy.time(len).zip(self.wire().time(len)).is_some_and(|(copy, wire)| copy > wire);
+        if lags {
+            self.copy.decay();
+        }
+        !lags
+    }
+
     fn is_copy_slower(&self, len: usize) -> bool {
         self.copy.time(len).zip(self.wire().time(len)).is_some_and(|(copy, wire)| copy >= wire + self.round_trip() * 2)
     }

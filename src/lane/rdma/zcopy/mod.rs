@@ -13,6 +13,7 @@ mod cache;
 mod costs;
 mod receive;
 mod send;
+mod tail;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ pub(super) use send::{Destination, DirectReceive};
 
 use super::Rdma;
 use crate::device::Device;
-use crate::lane::{PeerOffers, Terms, Zcopy};
+use crate::lane::{PeerOffers, Sent, Terms, Zcopy};
 use crate::link::Link;
 use crate::sys::buffers::{Sink, Source};
 use crate::sys::clock::Instant;
@@ -62,16 +63,17 @@ impl<D: Device> Zcopy for Rdma<D> {
         self.expiry()
     }
 
-    fn take_sent(&mut self) -> usize {
+    fn take_sent(&mut self) -> Sent {
         self.take_confirmed()
     }
 
-    fn withdraw(&mut self) -> usize {
+    fn withdraw(&mut self) -> Sent {
         self.end_offers()
     }
 
     fn is_reading_offers(&mut self) -> bool {
-        !self.confirm_fills()
+        // Ordering is relaxed, so other bytes may go to the place of a dropped tail only once that has arrived.
+        !self.confirm_fills() || !self.requests.is_done(self.zcopy.outgoing.tail.last_request)
     }
 
     fn peer_offers(&self) -> PeerOffers {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::{Buffer, Purpose};
+use super::tail::Tail;
 use crate::device::{Device, Region, WorkRequest};
 use crate::durations;
 use crate::lane::rdma::{PAYLOAD_RESERVE, Rdma, Violation};
-use crate::lane::{Caller, Terms};
+use crate::lane::{Caller, Sent, Terms};
 use crate::sys::buffers::Source;
 use crate::sys::clock::Instant;
 use crate::wire::rdma::{Capabilities, Message, OFFERS, Remote};
@@ -26,6 +27,8 @@ struct Piece<D: Device> {
     /// How much has been promised to targets, and how much of that the peer is known to have.
     filled: usize,
     confirmed: usize,
+    /// How many bytes go through the ring before it.
+    ring_offset: u64,
 }
 
 /// Where the peer wants the next bytes of an offer.
@@ -58,6 +61,7 @@ pub(in crate::lane::rdma) struct Outgoing<D: Device> {
     id: u32,
     pieces: VecDeque<Piece<D>>,
     fills: VecDeque<Fill>,
+    pub(super) tail: Tail,
     pub direct_receives: VecDeque<DirectReceive>,
     /// A withdrawn offer for which a direct receive may yet come. The peer's read cannot return until this end has used
     /// that receive up.
@@ -82,6 +86,7 @@ impl<D: Device> Outgoing<D> {
             id: 0,
             pieces: VecDeque::new(),
             fills: VecDeque::new(),
+            tail: Tail::default(),
             direct_receives: VecDeque::new(),
             unanswered: None,
             unreported: 0,
@@ -97,6 +102,12 @@ impl<D: Device> Outgoing<D> {
     /// The offered bytes that the peer is not known to have.
     pub fn pending(&self) -> usize {
         self.pieces.iter().map(|piece| piece.len - piece.confirmed).sum()
+    }
+
+    /// Whether every offered byte has been given to the device.
+    pub(super) fn has_posted_all(&self) -> bool {
+        self.pieces.back().is_none_or(|piece| piece.filled == piece.len)
+            && self.fills.back().is_none_or(|fill| fill.posted.is_some())
     }
 
     /// The next fill. It, or the `Filled` behind it, is about to be posted as request number `then`.
@@ -121,7 +132,7 @@ impl<D: Device> Rdma<D> {
         if self.credits <= PAYLOAD_RESERVE || !is_possible {
             return false;
         } else if outgoing.is_open {
-            return outgoing.expiry.is_some() && outgoing.pieces.len() < OFFERS;
+            return outgoing.expiry.is_some() && outgoing.pieces.len() < OFFERS && outgoing.tail.unsent.is_empty();
         }
         // While the peer is offering too, each program may be waiting for the other to read.
         (terms.caller == Caller::Asynchronous || self.zcopy.incoming.offered() == 0)
@@ -164,9 +175,13 @@ impl<D: Device> Rdma<D> {
         if outgoing.pieces.is_empty() {
             outgoing.expiry = Some(self.resources.device.now() + outgoing.patience);
         }
-        outgoing.pieces.push_back(Piece { registration, start, len, filled: 0, confirmed: 0 });
-        let id = outgoing.id;
-        self.send_message(Message::Offer { id, len: len as u32 });
+        let (id, ring_offset) = (outgoing.id, self.written);
+        let offered = len - self.choose_tail(len, terms.caller);
+        let piece = Piece { registration, start, len: offered, filled: 0, confirmed: 0, ring_offset };
+        self.zcopy.outgoing.pieces.push_back(piece);
+        self.send_message(Message::Offer { id, len: offered as u32 });
+        // SAFETY: the tail is part of the piece that the caller lends.
+        unsafe { self.place_tail(start + offered..start + len) };
         len
     }
 
@@ -244,19 +259,22 @@ impl<D: Device> Rdma<D> {
         outgoing.fills.is_empty()
     }
 
-    pub(super) fn take_confirmed(&mut self) -> usize {
+    pub(super) fn take_confirmed(&mut self) -> Sent {
         self.confirm_fills();
-        std::mem::take(&mut self.zcopy.outgoing.unreported)
+        let outgoing = &mut self.zcopy.outgoing;
+        Sent { zcopy: std::mem::take(&mut outgoing.unreported), bcopy: std::mem::take(&mut outgoing.tail.unreported) }
     }
 
     pub(super) fn expiry(&mut self) -> Option<Instant> {
+        self.send_tail();
         self.confirm_fills();
         self.zcopy.outgoing.expiry.filter(|_| !self.zcopy.outgoing.pieces.is_empty())
     }
 
-    pub(super) fn end_offers(&mut self) -> usize {
-        let confirmed = self.take_confirmed();
+    pub(super) fn end_offers(&mut self) -> Sent {
+        let sent = self.take_confirmed();
         let outgoing = &mut self.zcopy.outgoing;
+        outgoing.tail.unsent = 0..0;
         let declined = outgoing.expiry.take().is_none();
         if std::mem::take(&mut outgoing.is_open) && outgoing.pieces.iter().any(|piece| piece.filled != piece.len) {
             if !declined {
@@ -270,17 +288,24 @@ impl<D: Device> Rdma<D> {
         let pieces = &mut self.zcopy.outgoing.pieces;
         pieces.iter_mut().for_each(|piece| piece.len = piece.filled);
         pieces.retain(|piece| piece.confirmed != piece.len);
-        confirmed + self.zcopy.outgoing.pending()
+        Sent { zcopy: sent.zcopy + self.zcopy.outgoing.pending(), ..sent }
     }
 
-    /// Appends the bytes that are on their way to targets, and may not arrive.
-    pub(in crate::lane::rdma) fn recall_fills(&mut self, to: &mut Vec<u8>) {
+    /// Appends the bytes that are on their way to targets, and may not arrive. Returns how many others went by zero copy.
+    pub(in crate::lane::rdma) fn recall_fills(&mut self, to: &mut Vec<u8>) -> u64 {
         self.confirm_fills();
-        for &Piece { start, filled, confirmed, .. } in &self.zcopy.outgoing.pieces {
+        let mut arrived = self.zcopy.outgoing.sent;
+        for &Piece { start, filled, confirmed, ring_offset, .. } in &self.zcopy.outgoing.pieces {
+            // The peer has read some of a tail behind it.
+            if self.peer_consumed > ring_offset {
+                arrived += (filled - confirmed) as u64;
+                continue;
+            }
             // SAFETY: `add_offer`'s caller keeps the memory readable while a fill is left.
             to.extend_from_slice(unsafe {
                 std::slice::from_raw_parts((start + confirmed) as *const u8, filled - confirmed)
             });
         }
+        arrived
     }
 }
