@@ -142,12 +142,18 @@ impl<D: Device> Rdma<D> {
             && self.resources.device.now() >= outgoing.paused_until
     }
 
+    /// A long buffer is cut from its end, so its pieces find their registrations however much of it has been sent.
+    fn first_piece(&self, len: usize) -> usize {
+        let odd = len % self.options.largest_piece;
+        if odd >= 2 * self.options.smallest_target { odd } else { len.min(self.options.largest_piece) }
+    }
+
     /// # Safety
     /// The memory stays readable until the peer is known to have its bytes, or the offers have ended and no fill is left.
     pub(super) unsafe fn add_offer(&mut self, from: &Source, terms: Terms) -> usize {
         self.confirm_fills();
         let start = from.piece().start;
-        let len = from.piece().len().min(self.options.largest_piece);
+        let len = self.first_piece(from.piece().len());
         if len == 0 || !self.may_offer(len, terms) {
             return 0;
         }
