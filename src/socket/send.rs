@@ -152,10 +152,8 @@ pub fn shutdown(fd: Fd, how: i32, mut real: impl Real) -> Result<usize> {
             if connection.is_ours() {
                 connection.io.advance();
             }
-            if connection.io.stream.output.is_leaving_for_fin() {
-                backlog::note_owed_fin();
-            }
         });
+        backlog::await_fin(handle);
     }
     Ok(0)
 }

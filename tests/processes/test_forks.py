@@ -7,6 +7,7 @@ from harness.workloads import PROBE, start_talk, talk
 
 LAZY = (Mode.LAZY, Mode.LAZY)
 FORK = "child exit reap 0"
+IDLE_CHILD = "child post,forked,await,never"
 CROWD = 100
 
 
@@ -76,9 +77,10 @@ def test_a_process_that_keeps_forking_gives_up_only_its_quiet_lanes_and_gets_the
 
 
 @pytest.mark.cards
-def test_a_shutdown_before_a_fork_holds_though_the_parent_is_killed(bed):
-    """The reader is late, so the stream is still on its lane when shutdown returns on rdma."""
-    client = f"{PROBE} send 26 shutdown child post,forked,await,never kill"
+@pytest.mark.parametrize("steps", [f"shutdown {IDLE_CHILD}", f"{IDLE_CHILD} shutdown"], ids=["before", "after"])
+def test_a_shutdown_beside_a_fork_holds_though_the_parent_is_killed(bed, steps):
+    """The reader is late, so the shutdown must take the stream off its lane."""
+    client = f"{PROBE} send 26 {steps} kill"
     reader, _ = start_talk(bed, "answer await go recv 26 eof", client, LAZY)
     bed.client.posted("forked")
     bed.server.write("go", "")

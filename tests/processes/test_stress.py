@@ -59,3 +59,10 @@ def test_an_heir_loses_nothing_to_a_sender_that_is_killed_as_the_socket_goes_ove
     """In this conversation a forked child execs, while its parent has bytes unread and the client dies."""
     counts = stress(bed, Mode.LAZY, "--seed 2476153279 --replay 36065 --seconds 5")
     assert counts["left_tcp"] > counts["conversations"] / 2
+
+
+@pytest.mark.lanes("mlx5")
+def test_a_shutdown_holds_though_its_holder_is_killed_as_the_reader_gives_its_socket_away(bed):
+    """In this conversation a server's heir sends, shuts down and dies, while the client starts a child."""
+    counts = stress(bed, Mode.LAZY, "--seed 3895663879 --replay 27113 --seconds 3")
+    assert counts["left_tcp"] > counts["conversations"] / 2
