@@ -9,7 +9,7 @@ use crate::lane::rate::Rate;
 use crate::link::Link;
 use crate::sys::clock::Instant;
 
-/// From this size up, the handshake's cost is negligible beside the transfer's on any network.
+/// From this size up, zero copy is always used. On a quick link, where copies can fill the wire, it takes twice this.
 pub(super) const ALWAYS_WORTH: usize = 512 << 10;
 /// Shorter copies are not worth a look at the clock.
 const SHORTEST_SAMPLE: usize = 32 << 10;
@@ -67,7 +67,7 @@ impl Costs {
         self.link.note_rate(Rate::of(len, time.saturating_sub(round_trip).max(time / 4)));
         // No copy is timed while zero copy serves, so without this decay one slow spell would rule copying out for
         // ever.
-        if len < ALWAYS_WORTH && self.is_copy_slower(len) {
+        if len < self.always_worth() && self.is_copy_slower(len) {
             self.copy.decay();
         }
     }
@@ -96,9 +96,13 @@ impl Costs {
     /// each other, so the transfer must dwarf the handshake, or a copy be slower than both. While the wire's rate is
     /// unknown, zero copy is tried.
     pub(super) fn repays_handshake(&self, len: usize) -> bool {
-        len >= ALWAYS_WORTH
-            || self.wire().time(len).is_none_or(|wire| wire >= 16 * self.round_trip())
+        len >= self.always_worth()
+            || self.wire().time(len).is_none_or(|wire| wire >= 28 * self.round_trip())
             || self.is_copy_slower(len)
+    }
+
+    fn always_worth(&self) -> usize {
+        if self.round_trip() <= durations::QUICK_ROUND_TRIP { 2 * ALWAYS_WORTH } else { ALWAYS_WORTH }
     }
 
     /// Whether a copy keeps up with the wire. Each refusal lowers its figure, so that it is timed again in the end.
@@ -149,12 +153,12 @@ mod tests {
     #[test]
     fn a_middling_buffer_is_copied_unless_that_is_slower_than_the_wire_and_the_handshake() {
         let card = measured(3_000, 80, 100);
-        assert!(!card.repays_handshake(64 * KIB) && !card.repays_handshake(256 * KIB));
+        assert!(!card.repays_handshake(64 * KIB) && !card.repays_handshake(768 * KIB));
         assert!(card.repays_handshake(1024 * KIB));
         assert!(measured(3_000, 20, 200).repays_handshake(64 * KIB));
         let slow = measured(1_500_000, 36_000, 1_000);
         assert!(!slow.repays_handshake(128 * KIB));
-        assert!(slow.repays_handshake(1024 * KIB));
+        assert!(slow.repays_handshake(512 * KIB));
     }
 
     #[test]

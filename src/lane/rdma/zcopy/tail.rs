@@ -72,7 +72,9 @@ impl<D: Device> Rdma<D> {
         loop {
             self.zcopy.outgoing.tail.placed = placed;
             let offset = self.written + placed as u64;
-            let (_, len) = self.outgoing.span(offset, STEP.min(first_part - placed));
+            // The link may be idle already, so the first steps are short.
+            let step = (placed + STEP / 4).min(STEP);
+            let (_, len) = self.outgoing.span(offset, step.min(first_part - placed));
             if len == 0 || !self.copy_tail(len) {
                 return;
             }
@@ -94,10 +96,15 @@ impl<D: Device> Rdma<D> {
             self.pass_tail(placed);
             self.send_message(Message::Placed { len: placed as u32 });
         }
-        // It goes as one write, so that credit is left for the next offer.
+        // The peer copies one write while the other travels. More would leave no credit for the next offer.
         let rest = self.zcopy.outgoing.tail.unsent.len().min(self.room());
-        if rest != 0 && self.copy_tail(rest) {
-            self.pass_tail(rest);
+        let (_, before_wrap) = self.outgoing.span(self.written, rest);
+        let first = if before_wrap == rest { rest / 2 } else { before_wrap };
+        for len in [first, rest - first] {
+            if !self.copy_tail(len) {
+                return;
+            }
+            self.pass_tail(len);
             self.transmit(false);
         }
     }
