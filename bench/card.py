@@ -6,6 +6,7 @@ from harness import LIBRARY, MIB, Bed, Mode, eventually
 from harness.copying import copy_routine
 from harness.workloads import Result, number_after
 
+from .model import CardResult
 from .speeds import MESSAGE, pair_result
 
 # Opening the device takes longer than a whole run's share of noise.
@@ -20,12 +21,17 @@ def run_pair(bed: Bed, mode: Mode, work: str, size: int, env: dict[str, str] | N
     return found
 
 
-def ours(bed: Bed, mode: Mode, work: str, size: int = MESSAGE) -> Result:
+def result_of(bed: Bed, work: str, size: int, found: Any) -> Result:
     """The value is a stream's MB a second, or else the median round trip in microseconds."""
-    found = run_pair(bed, mode, work, size)
-    return (
-        pair_result("stream", size, "MB", found) if work == "stream" else pair_result("round-trip", size, "p50", found)
-    )
+    work, figure = ("stream", "MB") if work == "stream" else ("round-trip", "p50")
+    result = pair_result(work, size, figure, found)
+    spent = sum(number_after("microseconds:", end.processes[-1].stderr) for end in (bed.server, bed.client))
+    busy = spent - bed.card_counts()["waiting_nanoseconds"] / 1000
+    return CardResult(result.value, result.payload, busy=busy * size / result.payload, size=size)
+
+
+def ours(bed: Bed, mode: Mode, work: str, size: int = MESSAGE) -> Result:
+    return result_of(bed, work, size, run_pair(bed, mode, work, size))
 
 
 def bare(bed: Bed, mode: Mode, work: str, size: int = MESSAGE) -> Result:
@@ -34,7 +40,8 @@ def bare(bed: Bed, mode: Mode, work: str, size: int = MESSAGE) -> Result:
     if not eventually(lambda: server.stdout, bed.server.seconds):
         raise AssertionError("bare-verbs does not listen")
     found = bed.client.run(f"{command} connect {target}", mode).json()
-    return pair_result(work, size, "MB" if work == "stream" else "p50", found)
+    server.wait()
+    return result_of(bed, work, size, found)
 
 
 def copying(bed: Bed, mode: Mode, threshold: str = "auto") -> Result:

@@ -21,6 +21,12 @@ class TimedResult(Result):
     tcp_bytes: int  # By the kernel's count, with headers.
 
 
+@dataclass(frozen=True, kw_only=True)
+class CardResult(Result):
+    busy: float  # Microseconds of processor time for each message, at both ends together, without the spinning.
+    size: int
+
+
 class Path(enum.Enum):
     """Where the kernel's counters must find a run's payload."""
 
@@ -63,6 +69,7 @@ class Row:
     measure: Measure
     ours: Side
     peers: tuple[Side, ...]
+    gigabits: int = 100  # The model card's rate.
 
     @property
     def bed(self) -> str:

@@ -15,7 +15,8 @@ class RunFailed(Exception):
 
 
 def run_once(row: Row, side: Side, lab: Lab, stage: pathlib.Path) -> Result:
-    with open_bed(side.bed or row.bed, lab, stage, card_settings={"CARD_SKIP_LARGE": "1"}) as bed:
+    settings = {"CARD_SKIP_LARGE": "1", "CARD_GIGABITS": str(row.gigabits)}
+    with open_bed(side.bed or row.bed, lab, stage, card_settings=settings) as bed:
         # A report is no default setting, and costs a write to a file for each connection.
         bed.server.writes_report = bed.client.writes_report = False
         try:

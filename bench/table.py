@@ -6,7 +6,7 @@ from statistics import median
 
 from harness.workloads import Result
 
-from .model import Better, CountedResult, Row, Side, TimedResult, Unit
+from .model import Better, CardResult, CountedResult, Row, Side, TimedResult, Unit
 from .runner import Figures
 
 COLUMNS = {"Row": 21, "Measure": 25, "Path": 13, "Result": 45, "Sidelane is": 11, "Target": 6}
@@ -77,6 +77,17 @@ def timed_lines(row: Row, ours: list[TimedResult], theirs: list[TimedResult]) ->
     )
 
 
+def added_time(row: Row, figures: Figures) -> list[str]:
+    """For a card row, the processor time that Sidelane takes beyond that of bare verbs."""
+    sides = [[run for run in figures[side] if isinstance(run, CardResult)] for side in (row.ours, *row.peers)]
+    if not all(sides):
+        return []
+    ours, theirs = sides
+    added = median(one.busy - other.busy for one, other in zip(ours, theirs, strict=True))
+    text = f"{number(added)} µs a message, {number(added * 1e6 / ours[0].size)} µs a MB"
+    return [cells("", "processor time added", row.ours.name, text)]
+
+
 def lines(row: Row, figures: Figures) -> str:
     timed = [[run for run in figures[side] if isinstance(run, TimedResult)] for side in (row.ours, *row.peers)]
     if all(timed):
@@ -87,4 +98,4 @@ def lines(row: Row, figures: Figures) -> str:
         return cells("", "", peer.name, summary(figures[peer], row.unit), verdict, peer.target)
 
     first = cells(row.name, row.title, row.ours.name, summary(figures[row.ours], row.unit), "", row.ours.target)
-    return "\n".join([first, *map(peer_line, row.peers)])
+    return "\n".join([first, *map(peer_line, row.peers), *added_time(row, figures)])

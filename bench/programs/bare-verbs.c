@@ -52,6 +52,8 @@ static void follow(size_t size) {
   next_completion();
 }
 
+static clock_t sorting;
+
 static void lead(bool echoes, size_t size, double seconds) {
   static float samples[MOST_SAMPLES];
   size_t count = 0;
@@ -70,7 +72,9 @@ static void lead(bool echoes, size_t size, double seconds) {
   hear();
   seconds = now() - start;
   size_t kept = MIN(count, MOST_SAMPLES);
+  sorting = clock();
   qsort(samples, kept, sizeof *samples, by_value);
+  sorting = clock() - sorting;
   printf("{\"count\": %zu, \"seconds\": %f, \"p50\": %f, \"p99\": %f}\n", count, seconds, samples[kept / 2],
          samples[kept * 99 / 100]);
 }
@@ -85,8 +89,10 @@ int main(int argc, char **argv) {
   end = leads ? verbs_dial(address, size) : verbs_answer(listener, size);
   for (int i = 0; i < 2; i++) MUST(post_receive(&end, 0, 0, 0));
   await_established(&end, leads);
+  clock_t before = clock();
   if (leads)
     lead(echoes, size, atof(argv[3]));
   else
     follow(size);
+  fprintf(stderr, "processor microseconds: %ld\n", clock() - before - sorting);
 }

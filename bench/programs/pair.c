@@ -41,6 +41,7 @@ static size_t buffer_size;
 // With a single copy the rings carry only offsets, and the reader fetches the bytes from this process.
 static bool is_single_copy;
 static pid_t writer;
+static clock_t sorting;
 
 static size_t ring_write(const char *bytes, size_t size) {
   static size_t written, consumed;
@@ -131,7 +132,9 @@ static void lead(bool echoes, size_t size, double seconds) {
   receive_some(1);
   seconds = now() - start;
   size_t kept = echoes ? MIN(count, MOST_SAMPLES) : 0;
+  sorting = clock();
   qsort(samples, kept, sizeof *samples, by_value);
+  sorting = clock() - sorting;
   printf("{\"count\": %zu, \"seconds\": %f, \"p50\": %f, \"p99\": %f, \"wake_ups\": %ld}\n", count, seconds,
          samples[kept / 2], samples[kept * 99 / 100], sleeps);
 }
@@ -187,9 +190,11 @@ int main(int argc, char **argv) {
                                               : over_ring();
   if (strcmp(argv[1], "epoll") == 0)
     CHECK(epoll_ctl(epoll_set = CHECK(epoll_create1(0)), EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}));
+  clock_t before = clock();
   if (leads)
     lead(echoes, size, atof(argv[3]));
   else
     follow(echoes, size);
+  fprintf(stderr, "processor microseconds: %ld\n", clock() - before - sorting);
   if (writer) CHECK(wait(NULL));
 }

@@ -59,7 +59,8 @@ const char *profile_names(void);
   X(opens)                                                                                                     \
   X(domains)                                                                                                   \
   X(registrations) X(windows) X(completion_queues) X(queue_pairs) X(modifications) X(path_queries) X(connects) \
-      X(rejections) X(doorbells) X(requests) X(receives) X(binds) X(arms) X(interrupts) X(bytes) X(overruns) X(faults)
+      X(rejections) X(doorbells) X(requests) X(receives) X(binds) X(arms) X(interrupts) X(bytes) X(overruns) X(faults) \
+          X(waiting_nanoseconds)
 #define AS_NAME(name) COUNT_##name,
 enum count { COUNTS(AS_NAME) KINDS_OF_COUNT };
 

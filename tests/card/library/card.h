@@ -114,6 +114,8 @@ uint32_t claim(void *table, size_t entry_size, size_t entries, atomic_uint *curs
   claim(fabric->table, sizeof *fabric->table, sizeof fabric->table / sizeof *fabric->table, &fabric->cursor, owner)
 uint32_t index_of(struct ibv_context *context);
 extern atomic_uint forks;
+// When this thread last polled in vain, or zero if it has had work since. From then to its next poll it only waits.
+extern _Thread_local uint64_t waiting_since __attribute__((tls_model("initial-exec")));
 
 // memory.c
 bool pin(size_t bytes);

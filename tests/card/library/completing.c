@@ -164,6 +164,16 @@ static bool has_overrun(struct queue *queue, struct pair *pair, uint64_t *clock)
   return waiting > queue->verbs.cqe;
 }
 
+_Thread_local uint64_t waiting_since;
+
+// A longer gap between two polls is a sleep, and takes no processor time.
+enum { LONGEST_SPIN = 3000 };
+
+static void count_waiting(struct ibv_context *context, uint64_t time, bool goes_on) {
+  if (time - waiting_since < LONGEST_SPIN) count(context, COUNT_waiting_nanoseconds, time - waiting_since);
+  waiting_since = goes_on ? time : 0;
+}
+
 int poll_queue(struct ibv_cq *verbs, int most, struct ibv_wc *completions) {
   struct queue *queue = (struct queue *)verbs;
   uint64_t clock = 0;
@@ -183,5 +193,6 @@ int poll_queue(struct ibv_cq *verbs, int most, struct ibv_wc *completions) {
     pthread_mutex_unlock(&pair->verbs.mutex);
   }
   pthread_mutex_unlock(&verbs->mutex);
+  if (!fabric->moves_large_payloads) count_waiting(verbs->context, clock ?: now(), found == 0);
   return found;
 }

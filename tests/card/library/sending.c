@@ -194,6 +194,7 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
     if (done->is_signalled || done->status) first_completion = MIN(first_completion, done->time);
   }
   pthread_mutex_unlock(&verbs->mutex);
+  waiting_since = 0;
   count(verbs->context, COUNT_doorbells, 1);
   count(verbs->context, COUNT_requests, requests);
   if (first_completion != ARMED) ring(verbs->context, ((struct queue *)verbs->send_cq)->bell, first_completion);
