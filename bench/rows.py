@@ -6,7 +6,7 @@ from functools import partial
 from harness import KIB, MIB, Mode
 from harness.workloads import iperf3, netpipe
 
-from . import apps, card, costs, sdp, speeds
+from . import apps, card, costs, cuts, sdp, speeds
 from .model import Better, Measure, Path, Row, Side, Unit
 
 TIME = Unit("µs", Better.LESS)
@@ -88,13 +88,17 @@ def card_rows(profile: str) -> list[Row]:
         measure = partial(card.ours, work="stream", size=size)
         return row(size_name(size), f"{size:,} B writes", THROUGHPUT, measure, bare(target, "stream", size))
 
-    bcopy = replace(EAGER, name="bcopy only", measure=partial(card.copying, threshold="0"), target="10x")
+    bcopy = replace(EAGER, name="bcopy only", measure=partial(card.copying, threshold="0"), target="5x")
     asleep = replace(EAGER, target="0")
     return [
         row("blocking", "64 B round trip", TIME, partial(card.ours, work="round-trip"), bare("0.8x", "round-trip")),
         row("epoll", "the same by epoll", TIME, partial(card.ours, work="epoll"), bare("0.8x", "round-trip")),
-        *(stream(size * KIB, "0.75x") for size in (16, 64, 128, 256)),
-        *(stream(size * MIB, "0.9x") for size in (1, 4)),
+        *(stream(size * KIB, "0.93x") for size in (16, 64, 128, 256, 512)),
+        *(stream(size * MIB, "0.95x") for size in (1, 4)),
+        *(
+            replace(stream(size, ""), name=f"card-{profile}-400g-{size_name(size)}", gigabits=400)
+            for size in (64 * KIB, MIB, 4 * MIB)
+        ),
         row("copying", "time in copies, 1 MiB", TIME, card.copying, bcopy),
         row("feed", "wake-ups a second, paced", COUNT, partial(card.wake_ups, work="feed"), ours=asleep),
         row("header", "the same, header and body", COUNT, partial(card.wake_ups, work="header"), ours=asleep),
@@ -264,6 +268,10 @@ RDMA_ROWS = [
     rdma("redis-50", "GET, 50 clients", RATE, partial(speeds.redis_get, clients=50), smc("1.1x")),
     *(rdma(f"cost-{name}", f"{name} a message", COUNT, partial(costs.device_work, function=function), *rdma_peers())
       for name, function in DEVICE_FUNCTIONS.items()),
+    Row("rdma-cuts-time", "longest time on TCP", Unit("s", Better.LESS), partial(cuts.cuts, figure="longest"),
+        replace(EAGER, path=Path.EITHER, target="1"), ()),
+    Row("rdma-cuts-share", "bytes off TCP", Unit("of all", Better.MORE), partial(cuts.cuts, figure="share"),
+        replace(EAGER, path=Path.EITHER, target="0.9"), ()),
     rdma("sockperf", "64 B round trip, median", TIME, median, tcp()),
     rdma("iperf3", "one stream", THROUGHPUT, partial(iperf3, options="--time 3"), tcp()),
 ]

@@ -1,6 +1,8 @@
 """The lab's spare wires: one for TCP alone, and one for a second RDMA network."""
 
-from .bed import RDMA_MTU, Bed
+from .bed import MIB, RDMA_MTU, Bed
+from .commands import End, eventually
+from .links import HEAL, RETURN_SECONDS
 from .protections import Setting
 
 FIRST, SECOND = "198.51.100.0/24", "192.0.2.0/24"
@@ -37,6 +39,26 @@ def use_ethernet(bed: Bed, server: str | None = FIRST, client: str | None = FIRS
 def name_networks(bed: Bed, server: str | None, client: str | None) -> None:
     for end, networks in ((bed.server, server), (bed.client, client)):
         end.host_environment = end.host_environment | {"SIDELANE_RDMA_NETWORKS": networks or "off"}
+
+
+def use_two_networks(bed: Bed) -> None:
+    SECOND_PORT.apply(bed)
+    use_ethernet(bed, f"{FIRST},{SECOND}", f"{FIRST},{SECOND}")
+    for interface in INTERFACES.values():
+        for end in (bed.server, bed.client):
+            bed.alter(end, "true", f"{HEAL.replace('eth0', interface)} || true")
+
+
+def change_network(end: End, command: str, device: str) -> None:
+    """Runs a command that names eth0 on that device's interface."""
+    end.shell(command.replace("eth0", INTERFACES[device]), privileged=True)
+
+
+def await_busy_device(bed: Bed) -> str:
+    witness = DeviceWitness(bed)
+    assert eventually(lambda: max(witness.bytes().values()) > MIB, RETURN_SECONDS), "no device is busy"
+    carried = witness.bytes()
+    return max(carried, key=carried.__getitem__)
 
 
 class DeviceWitness:

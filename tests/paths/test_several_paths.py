@@ -3,36 +3,26 @@
 import pytest
 
 from harness import KIB, MIB, Mode, eventually
-from harness.links import CUT, HEAL, RETURN_SECONDS, TURN, assert_ends_whole, start_stream
-from harness.networks import FIRST, INTERFACES, SECOND, SECOND_PORT, DeviceWitness, use_ethernet
+from harness.links import CUT, HEAL, RETURN_SECONDS, assert_ends_whole, start_stream
+from harness.networks import (
+    FIRST,
+    INTERFACES,
+    SECOND,
+    DeviceWitness,
+    await_busy_device,
+    change_network,
+    use_two_networks,
+)
 from harness.workloads import PROBE, iperf3
 
-BOTH = f"{FIRST},{SECOND}"
 CUTS = 20
-# What a stream carries on a path before that is cut.
-SPELL = 64 * TURN
 
 pytestmark = pytest.mark.lanes("rdma")
 
 
 @pytest.fixture(autouse=True)
 def two_networks(bed):
-    SECOND_PORT.apply(bed)
-    use_ethernet(bed, BOTH, BOTH)
-    for interface in INTERFACES.values():
-        for end in (bed.server, bed.client):
-            bed.alter(end, "true", f"{HEAL.replace('eth0', interface)} || true")
-
-
-def change(end, command, device):
-    end.shell(command.replace("eth0", INTERFACES[device]), privileged=True)
-
-
-def await_busy_device(bed):
-    witness = DeviceWitness(bed)
-    assert eventually(lambda: max(witness.bytes().values()) > SPELL, RETURN_SECONDS), "no device is busy"
-    carried = witness.bytes()
-    return max(carried, key=carried.get)
+    use_two_networks(bed)
 
 
 def test_eight_streams_use_both_networks_about_equally(bed):
@@ -50,22 +40,22 @@ def test_a_stream_moves_to_the_other_network_at_each_cut_and_loses_nothing(bed):
     processes = start_stream(bed)
     device = await_busy_device(bed)
     for end in [bed.server, bed.server, bed.client, bed.client] * (CUTS // 4):
-        change(end, CUT, device)
+        change_network(end, CUT, device)
         dead, device = device, await_busy_device(bed)
         assert device != dead
-        change(end, HEAL, dead)
+        change_network(end, HEAL, dead)
     assert_ends_whole(bed, processes)
 
 
 @pytest.mark.parametrize("dead", INTERFACES)
 def test_new_connections_pass_a_dead_network_by_and_return_to_it_once_it_has_healed(bed, dead):
     target, count = f"{bed.address} {bed.port}", 4
-    change(bed.client, CUT, dead)
+    change_network(bed.client, CUT, dead)
     bed.server.start(f"talk listen {target} serve", Mode.LAZY, port=bed.port)
     bed.client.run(f"talk times {count} connect {target} {PROBE} done", Mode.LAZY)
     bed.assert_probed_lane(bed.client, times=count)
     assert {line["device"] for line in bed.client.report()} == INTERFACES.keys() - {dead}
-    change(bed.client, HEAL, dead)
+    change_network(bed.client, HEAL, dead)
 
     def takes_healed_path():
         bed.client.run(f"talk times 2 connect {target} {PROBE} send {KIB} recv {KIB} done", Mode.LAZY)
@@ -89,7 +79,7 @@ def test_doctor_proves_each_network_and_names_a_dead_one(bed):
     found = bed.client.run(doctor, Mode.PLAIN).stdout
     for network, device in zip((FIRST, SECOND), INTERFACES, strict=True):
         assert f"rdma carried {MIB} bytes to {bed.address} in {network} by {device}" in found
-    change(bed.server, CUT, "rxe1")
+    change_network(bed.server, CUT, "rxe1")
     found = bed.client.run(doctor, Mode.PLAIN, status=1).stdout
     assert f"in {FIRST} by rxe0" in found
     assert f"the bytes went to {bed.address} in {SECOND} by TCP" in found

@@ -29,7 +29,9 @@ def test_a_stream_copies_at_most_a_fifth_of_its_bytes(bed, size):
 
 def test_a_stream_has_tails_with_no_options_and_across_a_fork(bed):
     target, stream = f"{bed.address} {bed.port}", f"anonymous {MIB} put {32 * MIB}"
-    server = bed.server.start(f"lend listen {target} accept answer {RECEIVER} get-rest post end", Mode.LAZY, port=bed.port)
+    server = bed.server.start(
+        f"lend listen {target} accept answer {RECEIVER} get-rest post end", Mode.LAZY, port=bed.port
+    )
     client = bed.client.start(f"lend connect {target} {PROBE} {stream} system-idle {stream} post end", Mode.LAZY)
     finish(bed, (server, client))
     assert_began_with_tails(bed)
