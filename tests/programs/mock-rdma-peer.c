@@ -162,7 +162,7 @@ static void prove(struct lane *lane) {
     EXPECT(!perform(lane, IBV_WR_RDMA_WRITE_WITH_IMM, pattern + i, (struct remote){ring.address + i, ring.key, 1}));
   struct remote fill = {ring.address + FILL_AT, ring.key, FILL};
   if (lane->peer_posts_direct) EXPECT(!perform(lane, IBV_WR_SEND_WITH_IMM, pattern, fill));
-  else EXPECT(!perform(lane, IBV_WR_RDMA_WRITE, pattern + FILL_AT, fill));
+  EXPECT(!perform(lane, IBV_WR_RDMA_WRITE, pattern + FILL_AT, fill));
   tell(lane, (struct message){.kind = FILLED, .count = FILL});
   await_message(lane, FILLED);
   lane->is_tested = true;
