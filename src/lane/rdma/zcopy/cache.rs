@@ -56,6 +56,10 @@ impl<D: Device> Cache<D> {
         Self { entries: VecDeque::new(), budget, run: 0, hits: 0, misses: 0 }
     }
 
+    pub fn has_just_hit(&self) -> bool {
+        self.run == 0
+    }
+
     fn find(&mut self, range: &Range<usize>) -> Option<Arc<Buffer<D>>> {
         self.entries.retain(|(entry, _)| !entry.monitored.as_ref().is_some_and(Monitored::is_void));
         let index = self
@@ -85,6 +89,17 @@ impl<D: Device> Cache<D> {
             let is_unused =
                 |(entry, used): &(Arc<_>, u64)| Arc::strong_count(entry) == 1 && self.hits + self.misses - used >= age;
             self.entries.remove(self.entries.iter().position(is_unused)?);
+        }
+    }
+
+    /// Gives up the entries that lie inside `range`, if that makes room for one that serves for them all.
+    fn make_way_for(&mut self, range: &Range<usize>) {
+        let is_inside = |(entry, _): &(Arc<Buffer<D>>, u64)| {
+            Arc::strong_count(entry) == 1 && range.start <= entry.range.start && entry.range.end <= range.end
+        };
+        let inside = self.entries.iter().filter(|it| is_inside(it)).map(|(entry, _)| memory::whole_pages(&entry.range));
+        if memory::whole_pages(range) <= PINNED.left(buffer_budget(self.budget)) + inside.sum::<usize>() {
+            self.entries.retain(|it| !is_inside(it));
         }
     }
 
@@ -119,11 +134,15 @@ impl<D: Device> Cache<D> {
         if !(is_hopeful || is_worth_one_use) {
             return Err(Errno::AGAIN);
         }
+        let may_keep = is_hopeful && purpose != Purpose::Open;
+        if may_keep {
+            self.make_way_for(&range);
+        }
         // Where the buffers in use do not all fit, copying some is cheaper than registering each in turn.
         let pin =
             self.pin(memory::whole_pages(&range), if is_worth_one_use { 0 } else { STALE_AGE }).ok_or(Errno::NOMEM)?;
         // Monitoring comes first, so that no change can fall between the two.
-        let monitored = (is_hopeful && purpose != Purpose::Open).then(|| device.monitor(range.clone())).flatten();
+        let monitored = may_keep.then(|| device.monitor(range.clone())).flatten();
         let access = match purpose {
             Purpose::Open => Access::RemoteWrite,
             Purpose::Source if monitored.is_none() => Access::Read,

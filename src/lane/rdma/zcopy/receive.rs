@@ -123,7 +123,8 @@ impl<D: Device> Rdma<D> {
     /// Whether `room` bytes deserve a target for an offer with `left` to go. Overlapping round trips are free.
     fn is_worth_a_target(&self, room: usize, left: usize, overlaps: bool) -> bool {
         let len = room.min(self.options.largest_piece);
-        let repays = overlaps || self.options.is_threshold_fixed || self.zcopy.costs.repays_handshake(len);
+        let is_sure = overlaps || self.options.is_threshold_fixed || len >= ALWAYS_WORTH;
+        let repays = is_sure || self.zcopy.costs.repays_handshake(len);
         len >= left || (len >= self.options.smallest_target && repays)
     }
 

@@ -44,6 +44,8 @@ impl<D: Device> Rdma<D> {
         // The rest of the ring takes the next tail's first part, while the peer reads this one.
         let tail = (len / 6).min(self.window / 8 * 5);
         let is_useful = is_stream
+            // A registration takes far longer than a tail can cover.
+            && self.zcopy.cache.has_just_hit()
             && len >= SMALLEST_PIECE * self.options.smallest_target
             && caller != Caller::Asynchronous
             && !self.options.is_threshold_fixed
