@@ -15,8 +15,10 @@ impl Tracked {
     /// [`Stream::advance`] before the program hears of it.
     #[inline]
     pub fn send_short(&mut self, message: Piece<Readable>) -> ShortWrite {
-        let Stream { session, output, accounts, .. } = &mut self.stream;
-        let lane = session.lane.as_mut().filter(|_| output.path == Sending::Lane && output.fin == Fin::Open);
+        let Stream { session, output, accounts, loans, .. } = &mut self.stream;
+        // Another thread's offer comes before all that is written after it.
+        let is_free = output.path == Sending::Lane && output.fin == Fin::Open && loans.offer == Offer::None;
+        let lane = session.lane.as_mut().filter(|_| is_free);
         let write = lane.map_or(ShortWrite::NotTried, |lane| lane.write_short(message, TROUBLE));
         if write != ShortWrite::NotTried {
             accounts.sent.bcopy += message.size() as u64;

@@ -81,3 +81,16 @@ def test_the_death_of_the_receiver_ends_an_offer(bed):
     _, client = start_lend(bed, f"{RECEIVER} get {MIB} kill", f"{SENDER} put-part put-part")
     assert client.wait().end.posted("end")["ending"] in ("ECONNRESET", "EPIPE")
     assert_large_send_began_as_zcopy(bed)
+
+
+@pytest.mark.parametrize("threshold", ["auto", "64k"])
+@pytest.mark.card_settings(CARD_GIGABITS="4")
+def test_another_threads_short_sends_fall_between_offers(bed, threshold):
+    program = f"python3 {bed.client.stage}/two_writers.py"
+    size, count = 3_000_000, bed.size(shm=24, rdma=3)
+    work, env = f"{bed.address} {bed.port} {size} {count}", {"SIDELANE_ZCOPY_THRESHOLD": threshold}
+    reader = bed.server.start(f"{program} listen {work}", port=bed.port, env=env)
+    bed.client.run(f"{program} connect {work}", env=env)
+    reader.wait()
+    bed.assert_on_lane(size * count)
+    assert zcopy_bytes(bed.client) > 0
