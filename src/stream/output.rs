@@ -91,9 +91,9 @@ impl Output {
         self.fin == Fin::Owed
     }
 
-    /// Whether the FIN waits for the stream to reach TCP.
+    /// Whether the FIN waits for the stream to part from its lane.
     pub fn is_leaving_for_fin(&self) -> bool {
-        self.owes_fin() && self.path != Sending::Tcp
+        self.owes_fin() && self.parting().is_some()
     }
 
     /// Whether some accepted bytes exist only in this process.
