@@ -3,7 +3,6 @@
 
 use std::time::Duration;
 
-use super::TcpOffsets;
 use crate::lane::{Lane, Traits, WakeFor, Zcopy};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
@@ -153,10 +152,10 @@ impl Session {
     }
 
     /// How much of what the peer has written on TCP, or is writing, this end has yet to read.
-    pub(super) fn unread_on_tcp(&self, offsets: TcpOffsets) -> u64 {
+    pub(super) fn unread_on_tcp(&self, read: u64) -> u64 {
         match self.latest().tcp_written {
             u64::MAX => 0,
-            written => written.saturating_sub(offsets.read),
+            written => written.saturating_sub(read),
         }
     }
 

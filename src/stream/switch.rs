@@ -137,10 +137,12 @@ impl Switch {
         match self.step {
             Step::Off => {}
             Step::Shown if read > Some(written) => return Err(Exit::Leave(Reason::UntrackedIo)),
-            Step::Shown if is_all_read && self.may_seal(session, input) && session.unread_on_tcp(tcp.offsets) == 0 => {
+            Step::Shown
+                if is_all_read && self.may_seal(session, input) && session.unread_on_tcp(tcp.offsets.read) == 0 =>
+            {
                 self.step = Step::Announced;
                 session.publish(Flags::SEALING);
-                if session.unread_on_tcp(tcp.offsets) > 2 * SHORT_SEND as u64 {
+                if session.unread_on_tcp(tcp.offsets.read) > 2 * SHORT_SEND as u64 {
                     return Err(Exit::Leave(Reason::NotDrained));
                 }
             }
