@@ -36,15 +36,23 @@ impl Networks {
         self.0.is_empty()
     }
 
-    /// Whether one subnet has both addresses. A link-local address does not say which interface it is for.
+    /// Whether one subnet has both addresses.
     pub fn join(&self, one: IpAddr, other: IpAddr) -> bool {
-        let is_link_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         self.0.iter().any(|subnet| [one, other].into_iter().all(|ip| subnet.contains(ip) && !is_link_local(ip)))
     }
 }
 
+/// Such an address does not say which interface it is for.
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 fn subnet(text: &str) -> Result<Subnet, Flaw> {
     match text.contains('/').then(|| Hosts::parse(text)).transpose()? {
+        Some(Hosts::Subnet(subnet)) if is_link_local(subnet.base()) => Err(Flaw::new(
+            format_args!("{} is link-local, and so names no one network", Quoted(text)),
+            "give the RDMA interfaces other addresses, and write their subnet",
+        )),
         Some(Hosts::Subnet(subnet)) if !subnet.is_one_address() => Ok(subnet),
         _ => Err(Flaw::new(
             format_args!("{} is not a subnet", Quoted(text)),

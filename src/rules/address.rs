@@ -77,6 +77,10 @@ impl Subnet {
         }
     }
 
+    pub(crate) fn base(&self) -> IpAddr {
+        self.base
+    }
+
     pub(crate) fn is_one_address(&self) -> bool {
         self.length == if self.base.is_ipv4() { 32 } else { 128 }
     }

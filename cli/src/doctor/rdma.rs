@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use if_addrs::Interface;
 use sidelane_core::config::{LaneChoice, Settings};
 use sidelane_core::device::verbs;
+use sidelane_core::rules::Hosts;
 use sidelane_core::transport::{Rdma, Transport};
 use sidelane_core::wire::Reason;
 
@@ -26,6 +27,10 @@ const GIVE_ADDRESS: Cure = Cure {
     cure: "Give the device's interface an IP address, in this network namespace. On InfiniBand, load `ib_ipoib` first.",
     cost: "Peers must connect to that address.",
 };
+const NAME_OWN_NETWORK: Cure = Cure {
+    cure: "Give a device's interface an address there, or correct `rdma-networks`.",
+    cost: "Payload crosses each named network in clear.",
+};
 const DO_WITHOUT: Cure = Cure {
     cure: "The device lacks what a lane needs, as one with no reliable connections does. Use `--lane auto`.",
     cost: "Connections to other hosts stay on TCP.",
@@ -40,6 +45,16 @@ pub fn check(findings: &mut Findings, settings: &Settings) -> Result<bool> {
     check_ports(findings, &ports);
     let interfaces = if_addrs::get_if_addrs().context("cannot list this host's addresses")?;
     let lanes = interfaces.iter().filter(|interface| check_address(findings, interface, &ports, settings)).count();
+    for &subnet in settings.rdma_networks.subnets() {
+        let is_on_device = |ip| Rdma.could_reach(SocketAddr::new(ip, 1), &Settings::default()).is_ok();
+        match interfaces.iter().map(Interface::ip).find(|&ip| subnet.contains(ip) && is_on_device(ip)) {
+            Some(ip) => findings.ok("network", format_args!("{} has this host's {ip}", Hosts::Subnet(subnet))),
+            None => {
+                let text = format!("no RDMA device has an address in {}", Hosts::Subnet(subnet));
+                findings.add(Grade::Note, "network", text, NAME_OWN_NETWORK);
+            }
+        }
+    }
     if lanes == 0 && !ports.is_empty() {
         check_device_files(findings);
         let has_address = interfaces.iter().any(|interface| devices::transport(&interface.name, &ports).is_some());

@@ -47,7 +47,7 @@ fn auto_undoes_an_earlier_value() {
 
 #[test]
 fn two_addresses_share_a_network_only_if_one_subnet_has_both() {
-    let networks = load("set rdma-networks 10.1.0.7/16; 10.2.0.0/16 [fe80::]/10").settings.rdma_networks;
+    let networks = load("set rdma-networks 10.1.0.7/16; 10.2.0.0/16 [fe00::]/7").settings.rdma_networks;
     let join = |one: &str, other: &str| networks.join(one.parse().unwrap(), other.parse().unwrap());
     assert!(join("10.1.0.1", "10.1.9.9") && join("10.2.0.1", "10.2.0.2"));
     assert!(!join("10.1.0.1", "10.2.0.1") && !join("10.1.0.1", "10.3.0.1") && !join("fe80::1", "fe80::2"));
@@ -82,6 +82,7 @@ fn a_bad_value_is_refused_with_what_would_do() {
         ("rdma-networks ib0", "`ib0` is not a subnet"),
         ("rdma-networks 10.1.0.0/16, 10.2.0.1", "`10.2.0.1` is not a subnet"),
         ("rdma-networks 10.1.0.1/32", "holds both hosts' RDMA addresses"),
+        ("rdma-networks fe80::/64", "is link-local"),
         ("rdma-networks *", "is not a subnet"),
         ("rdma-networks 10.1.0.0/33", "from 0 to 32"),
         ("rdma-networks 10.1.0.0/255.255.0.0", "write the mask as `/16`"),
