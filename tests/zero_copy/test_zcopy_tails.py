@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import KIB, MIB, Mode, eventually
+from harness import KIB, LIBRARY, MIB, Mode, eventually
 from harness.lending import finish, lend, start_lend, zcopy_bytes
 from harness.workloads import PROBE, ttcp
 
@@ -35,6 +35,14 @@ def test_a_stream_has_tails_with_no_options_and_across_a_fork(bed):
     client = bed.client.start(f"lend connect {target} {PROBE} {stream} system-idle {stream} post end", Mode.LAZY)
     finish(bed, (server, client))
     assert_began_with_tails(bed)
+
+
+@pytest.mark.lanes("rdma")
+def test_tails_work_on_real_verbs(bed):
+    stage, size = bed.client.stage, 8 * MIB
+    env = {"LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libas-card.so"}
+    bed.assert_on_lane(lend(bed, RECEIVER, SENDER, env))
+    assert size / 2 < zcopy_bytes(bed.client) < 0.95 * size
 
 
 def test_writes_that_are_answered_have_no_tails(bed):

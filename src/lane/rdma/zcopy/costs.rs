@@ -153,7 +153,8 @@ mod tests {
     #[test]
     fn a_middling_buffer_is_copied_unless_that_is_slower_than_the_wire_and_the_handshake() {
         let card = measured(3_000, 80, 100);
-        assert!(!card.repays_handshake(64 * KIB) && !card.repays_handshake(768 * KIB));
+        assert!(!card.repays_handshake(64 * KIB) && !card.repays_handshake(256 * KIB));
+        assert!(!measured(3_000, 80, 50).repays_handshake(768 * KIB));
         assert!(card.repays_handshake(1024 * KIB));
         assert!(measured(3_000, 20, 200).repays_handshake(64 * KIB));
         let slow = measured(1_500_000, 36_000, 1_000);

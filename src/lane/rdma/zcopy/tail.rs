@@ -49,7 +49,7 @@ impl<D: Device> Rdma<D> {
             && len >= SMALLEST_PIECE * self.options.smallest_target
             && caller != Caller::Asynchronous
             && !self.options.is_threshold_fixed
-            && self.is_quick()
+            && !self.resources.device.grant().is_software
             && !self.is_iwarp()
             && self.zcopy.costs.try_copying(tail);
         if is_useful { tail } else { 0 }
