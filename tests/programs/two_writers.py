@@ -43,7 +43,7 @@ def read(connection):
             connection.sendall(b"!")
     assert received.translate(None, SHORT) == block * count, "the large buffers differ"
     beats = received.translate(None, LARGE)
-    assert beats and beats == SHORT * (len(beats) // len(SHORT)), "the short messages differ"
+    assert beats == SHORT * max(1, len(beats) // len(SHORT)), "the short messages differ"
 
 
 if side == "listen":

@@ -120,8 +120,8 @@ static _Noreturn void referee_conversations(int64_t last_start) {
   become_referee(CLIENT);
   while (now_us() < last_start && (!counts->failures || settings.keeps_going)) {
     uint64_t number = ++counts->conversations;
-    struct recipe recipe = {settings.seed, settings.replayed ?: number, settings.slowness};
-    struct result result = referee_as_client(control, recipe, settings.is_rdma);
+    struct recipe recipe = {settings.seed, settings.replayed ?: number, settings.slowness, settings.is_rdma};
+    struct result result = referee_as_client(control, recipe);
     count(&result);
     if (result.is_right) continue;
     report_failure(&result);

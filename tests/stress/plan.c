@@ -281,6 +281,13 @@ static enum end half_close(enum end end) {
   return other(end);
 }
 
+// When an rdma lane's owner is killed, the peer gets its reset only once a relative uses the socket.
+static bool may_owe_reset(enum end end) {
+  for (const struct step *step = plan->steps; plan->recipe.is_rdma && step < plan->steps + plan->length; step++)
+    if (step->end == end && (step->action == SHUT_DOWN || step->excuse == ANY_RESET)) return step->action != SHUT_DOWN;
+  return false;
+}
+
 static void close_conversation(enum end closer) {
   if (one_in(3)) closer = half_close(closer);
   enum end reader = other(closer);
@@ -291,7 +298,7 @@ static void close_conversation(enum end closer) {
   if (one_in(3)) add_events(closer, 2);
   leave_one_by_one(closer);
 
-  if (sides[reader].unread <= SLACK && one_in(2)) add(reader, AWAIT_PEER);
+  if (sides[reader].unread <= SLACK && one_in(2) && !may_owe_reset(reader)) add(reader, AWAIT_PEER);
   if (one_in(5)) receive_amid_events(reader, 0, 2);
   else read_to_the_end(reader);
   leave_one_by_one(reader);

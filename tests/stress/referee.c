@@ -126,7 +126,7 @@ static bool is_reset_excused(const struct result *result, enum end end, bool is_
   return false;
 }
 
-struct result referee_as_client(int control, struct recipe recipe, bool is_rdma) {
+struct result referee_as_client(int control, struct recipe recipe) {
   struct result result = {.is_right = true};
   in_port_t port;
   bool has_server = tell(control, &recipe, sizeof recipe) && hear(control, &port, sizeof port);
@@ -137,7 +137,7 @@ struct result referee_as_client(int control, struct recipe recipe, bool is_rdma)
   }
   for (enum end end = SERVER; end <= CLIENT; end++) {
     enum outcome outcome = result.ends[end].outcome;
-    result.is_right &= outcome == DONE || (outcome == RESET && is_reset_excused(&result, end, is_rdma));
+    result.is_right &= outcome == DONE || (outcome == RESET && is_reset_excused(&result, end, recipe.is_rdma));
   }
   return result;
 }

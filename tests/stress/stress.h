@@ -93,6 +93,7 @@ struct recipe {
   uint64_t seed, number;
   // Stretches every pause, for a bed on which a lane takes longer to come.
   size_t slowness;
+  bool is_rdma;
 };
 
 // The steps of both ends, in an order in which they could be taken.
@@ -177,7 +178,7 @@ struct result {
 
 // Has a conversation with the referee at the other end of `control`. Gives false if that has gone.
 bool referee_as_server(int control);
-struct result referee_as_client(int control, struct recipe recipe, bool is_rdma);
+struct result referee_as_client(int control, struct recipe recipe);
 // Kills whatever holders there are.
 void clear_holders(void);
 

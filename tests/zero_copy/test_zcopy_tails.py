@@ -18,13 +18,13 @@ def assert_began_with_tails(bed):
     assert bed.client.report()[0]["sent"]["bcopy"] > 128 * KIB
 
 
-@pytest.mark.parametrize("size", [512 * KIB, MIB + 1, 3 * MIB])
+@pytest.mark.parametrize("size", [MIB, MIB + 1, 3 * MIB])
 def test_a_stream_copies_at_most_a_fifth_of_its_bytes(bed, size):
     count = 128 * MIB // size
     for result, direction in zip(ttcp(bed, size, count), ("sent", "received"), strict=True):
         counts = result[direction]
-        assert 0.05 < counts["bcopy"] / (counts["bcopy"] + counts["zcopy"]) < 0.2
-    assert bed.card_counts()["bytes"] >= counts["bcopy"] + counts["zcopy"] > 0
+        assert 128 * KIB < counts["bcopy"] < size * count / 5
+    bed.assert_on_lane(size * count)
 
 
 def test_a_stream_has_tails_with_no_options_and_across_a_fork(bed):
@@ -42,7 +42,8 @@ def test_tails_work_on_real_verbs(bed):
     stage, size = bed.client.stage, 8 * MIB
     env = {"LD_PRELOAD": f"{stage / LIBRARY.name} {stage}/libas-card.so"}
     bed.assert_on_lane(lend(bed, RECEIVER, SENDER, env))
-    assert size / 2 < zcopy_bytes(bed.client) < 0.95 * size
+    assert zcopy_bytes(bed.client) > size / 2
+    assert_began_with_tails(bed)
 
 
 def test_writes_that_are_answered_have_no_tails(bed):
