@@ -180,6 +180,10 @@ impl Stream {
                         }
                     }
                     self.switch.note_send(&mut self.session, &mut self.output, &mut self.tcp, is_refused);
+                    if self.tcp.unread_seal.is_some() && !self.switch.is_under_way() {
+                        // The lane was kept only for a seal that had nothing behind it.
+                        self.advance(kernel);
+                    }
                     return if sent == Err(Errno::AGAIN) { Ok(0) } else { sent.map_err(|error| self.tcp.show(error)) };
                 }
             },
