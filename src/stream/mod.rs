@@ -172,7 +172,11 @@ impl Stream {
     /// Whether another holder of the socket could not go on if this process died now. On shm it mostly could, since the
     /// peer keeps what it has been sent, and resends what was not read.
     fn is_indispensable(&self) -> bool {
-        self.input.is_indispensable(&self.session) || self.output.is_indispensable() || self.tcp.error.is_some()
+        let owes_marker = self.switch.is_sealed() && self.session.needs_markers();
+        self.input.is_indispensable(&self.session)
+            || self.output.is_indispensable()
+            || self.tcp.error.is_some()
+            || owes_marker
     }
 
     /// Tells the kernel what this process's death would mean now.
