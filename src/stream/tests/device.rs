@@ -74,7 +74,8 @@ impl Card {
             mtu: 5,
             spin: Duration::ZERO,
             is_threshold_fixed: self.is_threshold_fixed,
-            smallest_target: 16,
+            // Tails begin at sixteen times this, so pieces of 200 bytes have them too.
+            smallest_target: if self.largest_piece == 200 { 12 } else { 16 },
             largest_piece: self.largest_piece,
             hosts: [0; 2],
             seals_second,
