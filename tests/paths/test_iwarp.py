@@ -65,7 +65,7 @@ def test_the_report_and_stat_name_the_fabric(bed):
         bed.client.run(f"sidelane stat {form} --pid {client.pid}", Mode.PLAIN).stdout
         for form in ("", "--json", "--prometheus")
     )
-    assert [line.split()[-1] for line in table.splitlines()] == ["FABRIC", fabric]
+    assert [line.split()[-2] for line in table.splitlines()] == ["FABRIC", fabric]
     assert [row["fabric"] for row in json.loads(rows)] == [fabric]
     assert f'fabric="{fabric}"' in metrics
     bed.client.write("go", "")
