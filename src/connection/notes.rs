@@ -19,14 +19,16 @@ pub enum Note {
     Indispensable = 2,
     NegativeReceiveTimeout = 4,
     NegativeSendTimeout = 6,
+    /// A holder without the library may have kept a copy, whatever any process remembers.
+    Doubted = 8,
     /// This process has bytes that the kernel lacks, so no other may read.
-    Owner = 8,
+    Owner = 10,
     /// This process has a lane or is leaving it, so no other may do anything with the socket.
-    Lane = 10,
+    Lane = 12,
     /// This process may use the socket at any moment. This and all later locks keep other processes off a lane.
-    User = 12,
+    User = 14,
     /// This user has the socket in an epoll set. So it never makes way, and a knock would only give it a false edge.
-    Watcher = 14,
+    Watcher = 16,
 }
 
 /// How a socket goes to its heir. The values pick the offsets for the tickets.

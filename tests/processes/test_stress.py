@@ -66,3 +66,9 @@ def test_a_shutdown_holds_though_its_holder_is_killed_as_the_reader_gives_its_so
     """In this conversation a server's heir sends, shuts down and dies, while the client starts a child."""
     counts = stress(bed, Mode.LAZY, "--seed 3895663879 --replay 27113 --seconds 3")
     assert counts["left_tcp"] > counts["conversations"] / 2
+
+
+@pytest.mark.lanes("mlx5")
+def test_no_holder_takes_a_lane_after_one_without_the_library_has_relayed_the_socket(bed):
+    """In this conversation that one passes the socket back and goes on using it, while the first has it in an epoll set."""
+    assert stress(bed, Mode.LAZY, "--seed 1201612032 --replay 22695 --seconds 3")["conversations"] > 0

@@ -62,7 +62,7 @@ impl Giver {
 
 /// Whether a process with the library has vouched for all holders of `socket`.
 pub fn has_known_holders(socket: Fd) -> bool {
-    Notes(socket).has(Note::AllKnown)
+    Notes(socket).has(Note::AllKnown) && !Notes(socket).has(Note::Doubted)
 }
 
 impl Ownership {
@@ -103,7 +103,7 @@ impl Ownership {
     /// Only /proc can tell from now on who has the socket.
     pub fn doubt_holders(&mut self, io: &Io) {
         self.are_known = false;
-        let _ = Notes(io.fd()).set(Note::AllKnown, false);
+        let _ = Notes(io.fd()).set(Note::Doubted, true);
     }
 
     /// No process without the library has the socket any more, or will use it.
@@ -111,12 +111,12 @@ impl Ownership {
         if has_kernel_only_option(io.fd()) {
             Notes(io.fd()).pin(Reason::Shared);
         } else {
-            let _ = Notes(io.fd()).set(Note::AllKnown, true);
+            let _ = [Notes(io.fd()).set(Note::AllKnown, true), Notes(io.fd()).set(Note::Doubted, false)];
         }
     }
 
     pub(super) fn are_holders_known(&self, io: &Io) -> bool {
-        self.are_known || has_known_holders(io.fd())
+        if self.are_known { !Notes(io.fd()).has(Note::Doubted) } else { has_known_holders(io.fd()) }
     }
 
     /// Asks any holder that is in the way to make way. Ends the search if the socket is to stay on TCP.
