@@ -116,6 +116,7 @@ fn prepare() {
     if setup::stands_aside() || Thread::current().is_inside() {
         return;
     }
+    socket::finish_shutdowns();
     connection::note_fork();
     HAS_PAUSED.set(verbs::fears_fork());
     if HAS_PAUSED.get() {

@@ -1,6 +1,9 @@
 //! Waits for the work that a connection has accepted, and has yet to finish.
 
-use crate::connection::{Connection, Handle, Locked};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::connection::{self, Connection, Handle, Locked};
 use crate::durations;
 use crate::readiness::{wait_until, watch};
 use crate::stream::Wait;
@@ -24,12 +27,26 @@ pub(super) fn await_reader(locked: Locked) -> Option<Locked> {
     handle.lock()
 }
 
-/// Waits until a stream that is shut down has left its lane, which mostly takes only the peer's device. If this process
-/// were killed before that, another holder would keep the socket open with no FIN.
-pub(super) fn await_fin(handle: Handle) {
+/// Whether a shutdown has returned before its FIN since the last fork. It guards no other memory.
+static MAY_OWE_FIN: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn note_owed_fin() {
+    MAY_OWE_FIN.store(true, Relaxed);
+}
+
+/// Waits until each stream that is shut down has left its lane, which takes only the peer's device. If this process were
+/// killed before that, a child would keep the socket open with no FIN.
+pub fn finish_shutdowns() {
+    if !MAY_OWE_FIN.load(Relaxed) || !MAY_OWE_FIN.swap(false, Relaxed) {
+        return;
+    }
+    let deadline = Instant::now() + durations::RESEND_WAIT;
+    connection::all().into_iter().filter_map(Handle::lock).for_each(|locked| await_fin(locked, deadline));
+}
+
+pub(super) fn await_fin(locked: Locked, deadline: Instant) {
     let is_due = |connection: &Connection| connection.io.stream.output.is_leaving_for_fin();
-    if let Some(locked) = handle.lock().filter(|locked| is_due(locked)) {
-        let deadline = Instant::now() + durations::RESEND_WAIT;
+    if is_due(&locked) {
         watch(locked, |it| (is_due(it) && Instant::now() < deadline).then_some(Wait::Change(Some(deadline))));
     }
 }

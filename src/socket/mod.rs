@@ -28,6 +28,7 @@ mod spares;
 mod splice;
 pub mod uring;
 
+pub use backlog::finish_shutdowns;
 pub use closing::{close, close_from, close_range, close_stream, withdraw};
 pub use control::{epoll_control, fcntl, ioctl};
 pub use descriptors::{concerns_dup, dup, dup_onto, evict, note_unhooked, open, open_once, with_room};

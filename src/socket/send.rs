@@ -7,10 +7,12 @@ use log::Level;
 use super::blocking::{self, Transfer};
 use super::{Real, backlog, escape};
 use crate::connection::{Connection, Direction, Io, Locked, table};
+use crate::durations;
 use crate::lane::{Caller, ShortWrite};
 use crate::readiness::Try;
 use crate::stream::{Attempt, Sender, Stop, Wait};
 use crate::sys::buffers::Source;
+use crate::sys::clock::Instant;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Events;
 use crate::sys::{Errno, Result, signal, thread};
@@ -152,8 +154,14 @@ pub fn shutdown(fd: Fd, how: i32, mut real: impl Real) -> Result<usize> {
             if connection.is_ours() {
                 connection.io.advance();
             }
+            if connection.io.stream.output.is_leaving_for_fin() {
+                backlog::note_owed_fin();
+            }
         });
-        backlog::await_fin(handle);
+        // If this process were killed now, another holder would keep the socket open with no FIN.
+        if let Some(locked) = handle.lock().filter(|locked| locked.ownership.is_shared()) {
+            backlog::await_fin(locked, Instant::now() + durations::RESEND_WAIT);
+        }
     }
     Ok(0)
 }

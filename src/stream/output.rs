@@ -91,9 +91,9 @@ impl Output {
         self.fin == Fin::Owed
     }
 
-    /// Whether the FIN waits for the stream to part from its lane.
+    /// Whether the FIN waits for the stream to reach TCP.
     pub fn is_leaving_for_fin(&self) -> bool {
-        self.owes_fin() && self.parting().is_some()
+        self.owes_fin() && self.path != Sending::Tcp
     }
 
     /// Whether some accepted bytes exist only in this process.

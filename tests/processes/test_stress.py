@@ -70,5 +70,5 @@ def test_a_shutdown_holds_though_its_holder_is_killed_as_the_reader_gives_its_so
 
 @pytest.mark.lanes("mlx5")
 def test_no_holder_takes_a_lane_after_one_without_the_library_has_relayed_the_socket(bed):
-    """In this conversation that one passes the socket back and goes on using it, while the first has it in an epoll set."""
+    """In this conversation it passes the socket back and goes on using it, while the first has it in epoll."""
     assert stress(bed, Mode.LAZY, "--seed 1201612032 --replay 22695 --seconds 3")["conversations"] > 0
