@@ -67,7 +67,7 @@ fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool) -> Option<()> {
         known.update(|connection| {
             connection.add_descriptor(fd);
             if may_be_relayed {
-                connection.ownership.doubt_holders(&connection.io);
+                connection.ownership.doubt_holders(fd);
             }
         });
         return matches!(giver, Giver::Sender { .. }).then(|| giver.take_ticket(fd))?;
@@ -90,7 +90,7 @@ fn adopt(fd: Fd, giver: Giver, is_vouched_for: bool) -> Option<()> {
             connection.ownership.trust_holders(&connection.io);
         }
         if may_be_relayed {
-            connection.ownership.doubt_holders(&connection.io);
+            connection.ownership.doubt_holders(fd);
         }
     });
     giver.take_ticket(fd)

@@ -100,10 +100,10 @@ impl Ownership {
         self.standing = Standing::Dormant { is_new: true };
     }
 
-    /// Only /proc can tell from now on who has the socket.
-    pub fn doubt_holders(&mut self, io: &Io) {
+    /// Only /proc can tell from now on who has `socket`. A connection that is closing may have no descriptor of its own.
+    pub fn doubt_holders(&mut self, socket: Fd) {
         self.are_known = false;
-        let _ = Notes(io.fd()).set(Note::Doubted, true);
+        let _ = Notes(socket).set(Note::Doubted, true);
     }
 
     /// No process without the library has the socket any more, or will use it.
